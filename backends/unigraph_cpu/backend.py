@@ -1,0 +1,55 @@
+"""The cpu backend. Its arrays are unigraph's own, and PyTorch's CPU tensors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from unigraph.backend import ArenaRecording, Array, BareBackend, Capabilities, Layout, Storage
+from unigraph_cpu.device import HostDevice
+
+
+def _tensors() -> Any:
+    # Only reached once the user has imported PyTorch.
+    from unigraph_cpu import tensors
+
+    return tensors
+
+
+class CpuBackend(BareBackend):
+    name = "cpu"
+    capabilities = Capabilities(raw_graphs=False)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._device = HostDevice()
+
+    def device(self, index: int) -> HostDevice:
+        if index != 0:
+            raise ValueError(f"The cpu backend has no device {index}. Use 0.")
+        return self._device
+
+    @contextmanager
+    def route(self, recording: ArenaRecording) -> Iterator[None]:
+        operators = _tensors().recorded(self) if sys.modules.get("torch") else nullcontext()
+        with super().route(recording), operators:
+            yield
+
+    def owns(self, value: Any) -> bool:
+        torch = sys.modules.get("torch")
+        return super().owns(value) or bool(
+            torch and isinstance(value, torch.Tensor) and value.is_cpu
+        )
+
+    def layout(self, array: Any) -> Layout:
+        return array.layout if isinstance(array, Array) else _tensors().layout_of(array)
+
+    def storage(self, array: Any) -> Storage:
+        return array.storage if isinstance(array, Array) else _tensors().storage_of(array)
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int, like: Any = None) -> Any:
+        if isinstance(like, Array) or not self.owns(like):
+            return super().empty(shape, dtype, device)
+        return _tensors().empty(shape, dtype)

@@ -1,0 +1,65 @@
+"""Recorded host work, with the shape of a CUDA graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from unigraph.backend import Graph, Move, Node, Topology
+from unigraph.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from unigraph_cpu.device import HostDevice
+
+Work = Callable[[], object]
+
+
+class HostGraph:
+    handle = 0
+
+    def __init__(self, device: HostDevice) -> None:
+        self._device = device
+        self._work: list[Work] = []
+        self._nodes: list[Node] = []
+        self.edges: list[tuple[int, int]] = []
+
+    def add(self, node: Node, work: Work, after: frozenset[int]) -> int:
+        index = len(self._nodes)
+        self._nodes.append(node)
+        self._work.append(work)
+        self.edges += ((earlier, index) for earlier in sorted(after))
+        return index
+
+    def leaves(self) -> set[int]:
+        return set(range(len(self))) - {earlier for earlier, _ in self.edges}
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def topology(self) -> Topology:
+        return Topology(list(self._nodes), sorted(self.edges))
+
+    def instantiate(self) -> HostExecutable:
+        return HostExecutable(self._device, tuple(self._work))
+
+    def moved(self, moves: Sequence[Move]) -> Graph:
+        raise UnsupportedError("A rehearsed graph has no pointers to replace. Use a GPU backend.")
+
+    def close(self) -> None:
+        self._work.clear()
+
+
+class HostExecutable:
+    handle = 0
+
+    def __init__(self, device: HostDevice, work: tuple[Work, ...]) -> None:
+        self._device = device
+        self._work = work
+
+    def launch(self, stream: int) -> None:
+        self._device.refuse_in_capture(stream, "a graph was launched")
+        for work in self._work:
+            work()
+
+    def close(self) -> None:
+        self._work = ()

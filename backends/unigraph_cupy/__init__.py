@@ -1,0 +1,94 @@
+"""unigraph on CuPy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+
+from unigraph.backend import (
+    Array,
+    Device,
+    Extent,
+    GpuBackend,
+    Layout,
+    Storage,
+    Stream,
+    dtype_name,
+    require_gpu,
+)
+from unigraph.errors import BackendUnavailableError
+from unigraph_cupy.pool import CupyPool, pointer_to
+
+__all__ = ["CupyBackend"]
+
+
+class CupyBackend(GpuBackend):
+    name = "cupy"
+
+    def __init__(self) -> None:
+        if cupy.cuda.runtime.is_hip:
+            raise BackendUnavailableError("This CuPy is built for ROCm", "Install a CUDA build")
+        require_gpu()
+        cupy.cuda.runtime.getDevice()  # fails if CuPy's runtime is too new for the driver
+
+    def current_device(self) -> int:
+        return int(cupy.cuda.runtime.getDevice())
+
+    def current_stream(self, device: int) -> Stream:
+        stream = cupy.cuda.get_current_stream(device)
+        return Stream(stream.ptr, stream, lasting=stream.ptr == 0 or _is_cupys_own(stream))
+
+    def stream_handle(self, device: int) -> int:
+        return cupy.cuda.get_current_stream(device).ptr  # type: ignore[no-any-return]
+
+    @contextmanager
+    def use_stream(self, stream: Stream, device: int) -> Iterator[None]:
+        with cupy.cuda.Device(device), _native(stream):
+            yield
+
+    def create_pool(self, device: Device) -> CupyPool:
+        return CupyPool(device)
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, cupy.ndarray)
+
+    def layout(self, array: Any) -> Layout:
+        data = array.data
+        return Layout(data.ptr, array.shape, array.strides, dtype_name(array.dtype), data.device_id)
+
+    def storage(self, array: Any) -> Storage:
+        memory = array.data.mem
+        # CuPy rounds a block up, so the array that it was made for gives the true size.
+        base = array if array.base is None else array.base
+        stop = max(self.layout(each).extent.stop for each in (array, base))
+        return Storage(Extent(memory.ptr, stop), memory)
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int, like: Any = None) -> Any:
+        with cupy.cuda.Device(device):
+            return cupy.empty(shape, dtype)
+
+    def adopt(self, view: Array) -> Any:
+        start, stop = view.layout.extent
+        pointer = pointer_to(start, stop - start, view, view.device) + (view.ptr - start)
+        return cupy.ndarray(view.shape, view.dtype, pointer, view.strides)
+
+
+def _is_cupys_own(stream: Any) -> bool:
+    return (
+        type(stream) is cupy.cuda.Stream
+        and stream.ptr != cupy.cuda.Stream.ptds.ptr
+        and getattr(stream, "_foreign_stream_ref", None) is None  # set by from_external
+    )
+
+
+def _native(stream: Stream) -> Any:
+    if isinstance(stream.owner, cupy.cuda.Stream | cupy.cuda.ExternalStream):
+        return stream.owner
+    if not stream.handle:
+        return cupy.cuda.Stream.null
+    if hasattr(cupy.cuda.Stream, "from_external"):
+        return cupy.cuda.Stream.from_external(stream)
+    return cupy.cuda.ExternalStream(stream.handle)

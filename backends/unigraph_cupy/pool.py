@@ -1,0 +1,62 @@
+"""Captures with CuPy's allocations routed to a private pool.
+
+CuPy's default pool would hand a graph's temporaries to other arrays. A second `cupy.MemoryPool`
+would do, but it calls cudaMalloc in a way that only the relaxed capture mode allows.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from contextlib import AbstractContextManager
+from typing import Any
+
+import cupy
+
+from unigraph.backend import ArenaPool, ArenaRecording, Device, Recorded, Stream
+
+_FROZEN_SEED = (
+    "cupy.random drew numbers during the capture, and every replay will repeat them. Draw from "
+    "cupy.random.default_rng(), whose state is on the device, or draw outside the capture."
+)
+
+
+def pointer_to(address: int, nbytes: int, owner: object, device: int) -> Any:
+    return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, nbytes, owner, device), 0)
+
+
+def _host_seed(device: int) -> Any:
+    # Private: the public getter would create the generator, and none shows its position.
+    return getattr(cupy.random._generator._random_states.get(device), "_rk_seed", None)
+
+
+def _route(recording: ArenaRecording) -> AbstractContextManager[object]:
+    usual, device = cupy.cuda.get_allocator(), recording.device.index
+
+    def allocate(nbytes: int) -> Any:
+        stream = cupy.cuda.get_current_stream().ptr
+        if cupy.cuda.runtime.getDevice() != device or not recording.includes(stream):
+            return usual(nbytes)
+        block = recording.allocate(nbytes, stream)
+        return pointer_to(block.address, nbytes, block, device)
+
+    return cupy.cuda.using_allocator(allocate)  # type: ignore[no-any-return]
+
+
+class _Recording(ArenaRecording):
+    def __init__(self, pool: ArenaPool, stream: int, mode: str) -> None:
+        self._seed = _host_seed(pool.device.index)
+        super().__init__(pool, stream, mode)
+
+    def end(self) -> Recorded:
+        recorded = super().end()
+        if self._seed == _host_seed(self.device.index):
+            return recorded
+        return dataclasses.replace(recorded, caveat=_FROZEN_SEED)
+
+
+class CupyPool(ArenaPool):
+    def __init__(self, device: Device) -> None:
+        super().__init__(device, _route)
+
+    def begin(self, stream: Stream, mode: str) -> ArenaRecording:
+        return _Recording(self, stream.handle, mode)

@@ -1,0 +1,110 @@
+"""Captures through Paddle's core graph, for its memory pools and its dropout."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from unigraph.backend import GpuDevice, Recorded, Stream
+from unigraph.errors import GraphStateError, UnsupportedError
+from unigraph_paddle import private
+
+_MODES = {"global": 0, "thread_local": 1, "relaxed": 2}
+_POOL_FLAGS = {
+    "FLAGS_allocator_strategy": "auto_growth",
+    "FLAGS_use_system_allocator": False,
+    "FLAGS_use_cuda_malloc_async_allocator": False,
+}
+# A generator other than the default one leaves no trace but its kernels.
+_RANDOM_KERNEL = re.compile(r"Random|Dropout|GeneratorMask|Distribution|[Pp]hilox")
+_FROZEN_RANDOM = (
+    "The capture drew random numbers. Paddle gives dropout fresh ones at each replay, but rand, "
+    "normal and the like repeat theirs. Draw those outside the capture."
+)
+
+
+def _require_pool_flags() -> None:
+    for flag, needed in _POOL_FLAGS.items():
+        try:
+            value = paddle.get_flags(flag)[flag]
+        except ValueError:  # not in this version
+            continue
+        if value != needed:
+            raise UnsupportedError(
+                f"Paddle has no graph pools with {flag}={value}. Set it to {needed}."
+            )
+
+
+class PaddlePool:
+    def __init__(self, device: GpuDevice, begin: private.Begin) -> None:
+        self.device = device
+        self.reserved = 0
+        self._begin = begin
+        self._id = private.new_pool_id()
+        self._anchor: Any = None
+
+    def begin(self, stream: Stream, mode: str) -> _Recording:
+        _require_pool_flags()
+        if private.is_capturing():
+            raise GraphStateError("Paddle allows one capture at a time. End its own one first.")
+        if self._anchor is None:
+            # Paddle silently starts a new pool once an id's last graph is gone.
+            self._begin(self.device.index, _MODES["relaxed"], self._id)
+            self._anchor = private.end_capture()
+        recording = _Recording(self, stream)
+        self._begin(self.device.index, _MODES[mode], self._id)
+        return recording
+
+    def reserved_bytes(self) -> int:
+        return self.reserved
+
+    def close(self) -> None:
+        if self._anchor is not None:
+            self._anchor.reset()
+
+
+class _Recording:
+    def __init__(self, pool: PaddlePool, stream: Stream) -> None:
+        self._pool = pool
+        self._stream = stream
+        self._reserved = paddle.device.cuda.memory_reserved(pool.device.index)
+        self._generator = str(private.generator_state(pool.device.index))
+
+    def allocated(self, storage: int) -> bool:
+        return False  # Paddle does not say which pool a tensor is in
+
+    def end(self) -> Recorded:
+        device = self._pool.device
+        graph = device.graph_so_far(self._stream.handle).clone()  # Paddle hides its own
+        try:
+            native = private.end_capture()
+        except BaseException:
+            graph.close()
+            raise
+        grown = paddle.device.cuda.memory_reserved(device.index) - self._reserved
+        self._pool.reserved += max(grown, 0)
+        if self._generator == str(private.generator_state(device.index)) and not any(
+            _RANDOM_KERNEL.search(node.name) for node in graph.topology().nodes
+        ):
+            return Recorded(graph, native.reset)
+        replayer = _Replayer(native, device, self._stream)
+        return Recorded(graph, native.reset, replayer, _FROZEN_RANDOM)
+
+
+class _Replayer:
+    """Paddle reseeds dropout in its own executable graph, and launches on the captured stream."""
+
+    launches_itself = True
+
+    def __init__(self, native: Any, device: GpuDevice, captured: Stream) -> None:
+        self._native = native
+        self._device = device
+        self._captured = captured
+
+    def replay(self, stream: Stream, launch: Callable[[int], None]) -> None:
+        self._device.order(stream.handle, self._captured.handle)
+        self._native.replay()
+        self._device.order(self._captured.handle, stream.handle)

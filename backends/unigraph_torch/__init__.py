@@ -1,0 +1,5 @@
+"""unigraph on PyTorch."""
+
+from unigraph_torch.backend import TorchBackend
+
+__all__ = ["TorchBackend"]

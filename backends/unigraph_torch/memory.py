@@ -1,0 +1,53 @@
+"""What PyTorch's caching allocator holds, and when to make it let go."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from unigraph.backend import Extent
+
+PoolId = tuple[int, int]
+
+_LARGE_POOL = 64 << 20
+_MOST_STRANDED = 2 << 30
+_stranded = 0
+
+
+def _segments(pool: PoolId | None) -> list[dict[str, Any]]:
+    try:
+        segments = torch.cuda.memory_snapshot(pool, include_traces=False)
+    except RuntimeError:  # only the native allocator has snapshots
+        return []
+    return [each for each in segments if pool is None or tuple(each["segment_pool_id"]) == pool]
+
+
+def reserved_bytes(pool: PoolId) -> int:
+    return sum(segment["total_size"] for segment in _segments(pool))
+
+
+def live_blocks(pool: PoolId | None) -> Iterator[Extent]:
+    for segment in _segments(pool):
+        address = segment["address"]
+        for block in segment["blocks"]:
+            if block["state"] == "active_allocated":
+                yield Extent(address, address + block["requested_size"])
+            address += block["size"]
+
+
+def reclaim(nbytes: int) -> None:
+    """Give a dead pool's memory back to the driver, once there is enough to be worth a flush.
+
+    Nothing can reuse that memory until the cache is emptied, and PyTorch cannot empty it during
+    a capture, even when it runs out. `torch.cuda.MemPool` would free just the one pool, but its
+    destructor ends the process if any other capture is open.
+    """
+    global _stranded
+    _stranded += nbytes
+    if nbytes >= _LARGE_POOL or _stranded >= _MOST_STRANDED:
+        with suppress(RuntimeError):  # a capture outside unigraph is open: try at the next death
+            torch.cuda.empty_cache()
+            _stranded = 0

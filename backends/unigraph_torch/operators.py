@@ -1,0 +1,86 @@
+"""What an operator does to its tensors, as far as its schema tells."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from unigraph_torch.private import schema_of
+
+_RELABELLING = {"aten::_unsafe_view", "aten::set_", "aten::unsafe_split", "aten::record_stream"}
+_RELABELLING |= {"aten::unsafe_split_with_sizes", "aten::_reshape_alias"}
+# These schemas hide that training updates the running statistics.
+_BATCH_NORMS = {
+    "aten::native_batch_norm",
+    "aten::cudnn_batch_norm",
+    "aten::batch_norm_update_stats",
+}
+_BATCH_NORMS |= {"aten::batch_norm_gather_stats", "aten::batch_norm_gather_stats_with_counts"}
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Operators nest their tensors only in lists, tuples and keyword dicts."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        items = [map_tensors(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    return value
+
+
+@functools.cache
+def only_relabels(operator: Any) -> bool:
+    """Whether the operator makes or changes a view, and so launches nothing."""
+    name = schema_of(operator).name
+    return operator.is_view or torch.Tag.inplace_view in operator.tags or name in _RELABELLING
+
+
+def _named(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = (argument.name for argument in schema_of(operator).arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+@functools.cache
+def _written_names(operator: Any) -> tuple[str, ...]:
+    schema = schema_of(operator)
+    names = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    return (*names, *(_RUNNING_STATISTICS if schema.name in _BATCH_NORMS else ()))
+
+
+def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    names = _written_names(operator)
+    if not names:
+        return []
+    given = _named(operator, args, kwargs)
+    if given.get("training") is False:
+        names = tuple(name for name in names if name not in _RUNNING_STATISTICS)
+    return tensors_in([given.get(name) for name in names])
+
+
+def host_read_in(operator: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
+    """Why a GPU would have to wait for the tensors' values to run this, if it would."""
+    name = schema_of(operator).name
+    if torch.Tag.data_dependent_output in operator.tags or name == "aten::_linalg_check_errors":
+        return f"{name} reads a tensor's value on the host, as item() and bool() do"
+    if name in ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"):
+        indices = tensors_in(args[1])
+        depends = any(index.dtype in (torch.bool, torch.uint8) for index in indices)
+        if name != "aten::index" and len(indices) == 1 and args[2].numel() == 1:
+            depends = False  # a masked fill
+    elif name == "aten::repeat_interleave":
+        depends = _named(operator, args, kwargs).get("output_size") is None
+    else:
+        depends = torch.Tag.dynamic_output_shape in operator.tags
+    return f"the shape of what {name} gives depends on a tensor's values" if depends else None

@@ -1,0 +1,140 @@
+"""Captures through `torch.cuda.CUDAGraph`, for its memory pools and its random generators.
+
+The driver ends each capture, so the core owns the real graph, and PyTorch is handed a stand-in
+with one empty node. Replaying the stand-in is then just PyTorch's preparation of the generators.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from unigraph.backend import Fence, GpuDevice, Recorded, Stream
+from unigraph_torch import memory
+from unigraph_torch.private import LightDispatchMode
+from unigraph_torch.streams import OwnStream, on_stream
+
+
+class TorchPool:
+    def __init__(self, device: GpuDevice) -> None:
+        self.device = device
+        self.id: Any = torch.cuda.graph_pool_handle()
+        # PyTorch retires a pool's id with its last graph, so the first stand-in stays.
+        self.anchor: torch.cuda.CUDAGraph | None = None
+
+    def begin(self, stream: Stream, mode: str) -> _Recording:
+        if not isinstance(stream.owner, OwnStream):
+            self.forget_workspaces(stream)
+        return _Recording(self, stream, mode)
+
+    def begin_stand_in(self, mode: str) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph(keep_graph=True)
+        # Generator state made in inference mode could not be updated outside it.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            graph.capture_begin(pool=self.id, capture_error_mode=mode)
+        return graph
+
+    def end_stand_in(self, graph: torch.cuda.CUDAGraph, stream: Stream) -> None:
+        self.device.graph_so_far(stream.handle).add_empty_node()  # or PyTorch warns
+        with on_stream(stream, self.device.index):
+            graph.capture_end()
+        self.anchor = self.anchor or graph
+
+    def forget_workspaces(self, stream: Stream) -> None:
+        """Keep a graph's cuBLAS workspace in its own pool, when the stream is the user's.
+
+        Resetting any graph frees its stream's workspace, even if other graphs use it. Freed
+        into this pool, it stays reserved for them.
+        """
+        for _ in range(1 if self.anchor else 2):
+            graph = self.begin_stand_in("relaxed")
+            self.end_stand_in(graph, stream)
+            if graph is not self.anchor:
+                graph.reset()
+
+    def reserved_bytes(self) -> int:
+        return memory.reserved_bytes(self.id) if self.anchor else 0
+
+    def close(self) -> None:
+        if self.anchor:
+            held = self.reserved_bytes()
+            self.anchor.reset()
+            self.anchor = None
+            memory.reclaim(held)
+
+
+class _Recording:
+    def __init__(self, pool: TorchPool, stream: Stream, mode: str) -> None:
+        self._pool = pool
+        self._stream = stream
+        self._older = self._live_blocks() if pool.anchor else set()
+        self._newer: set[int] = set()
+        self._stand_in = pool.begin_stand_in(mode)
+
+    def _live_blocks(self) -> set[int]:
+        return {block.start for block in memory.live_blocks(self._pool.id)}
+
+    def allocated(self, storage: int) -> bool:
+        if storage not in self._newer and storage not in self._older:
+            self._newer |= self._live_blocks() - self._older
+        return storage in self._newer
+
+    def end(self) -> Recorded:
+        pool, stream, stand_in = self._pool, self._stream, self._stand_in
+        graph = pool.device.end_capture(stream.handle)
+        pool.device.begin_capture(stream.handle, "relaxed")
+        pool.end_stand_in(stand_in, stream)
+        if not isinstance(stream.owner, OwnStream):
+            pool.forget_workspaces(stream)
+        replayer = _Replayer(stand_in, pool.device)
+        is_random = len(graph) and _draws_random_numbers(stand_in)
+        return Recorded(graph, replayer.close, replayer if is_random else None)
+
+
+class _Replayer:
+    launches_itself = False
+
+    def __init__(self, stand_in: torch.cuda.CUDAGraph, device: GpuDevice) -> None:
+        self._stand_in = stand_in
+        self._device = device
+
+    def replay(self, stream: Stream, launch: Callable[[int], None]) -> None:
+        with _generator_fence(self._device).passed_by(stream):
+            with on_stream(stream, self._device.index):
+                self._stand_in.replay()
+            launch(stream.handle)
+
+    def close(self) -> None:
+        del self._stand_in
+
+
+@functools.cache
+def _generator_fence(device: GpuDevice) -> Fence:
+    # Some releases keep one seed and offset on the device for all graphs.
+    return Fence(device)
+
+
+class _GeneratorTouched(Exception):
+    pass
+
+
+class _StopAtFirstOperator(LightDispatchMode):
+    def __torch_dispatch__(self, *_: Any, **__: Any) -> Any:
+        raise _GeneratorTouched
+
+
+def _draws_random_numbers(stand_in: torch.cuda.CUDAGraph) -> bool:
+    """PyTorch does not say, but only then does a replay begin by uploading a generator's state.
+
+    Stopping it there leaves every generator as it was.
+    """
+    try:
+        with _StopAtFirstOperator():
+            stand_in.replay()
+    except _GeneratorTouched:
+        return True
+    return False

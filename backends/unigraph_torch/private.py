@@ -1,0 +1,46 @@
+"""Every private PyTorch API that unigraph uses, each with its reason."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# The documented way to see operators, though its module has an underscore.
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class DispatchMode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or compiled functions would silently run uncompiled
+
+
+class LightDispatchMode(DispatchMode):
+    """For code that is never compiled: it saves the second that importing Dynamo takes."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def raw_stream_getter() -> Callable[[int], int]:
+    """The public getter builds a Stream object, which costs as much as a small replay."""
+    return torch._C._cuda_getCurrentRawStream
+
+
+def schema_of(operator: Any) -> Any:
+    """Nothing public says which of an operator's arguments it writes."""
+    return operator._schema
+
+
+def alias_of(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
+    """The same elements in `storage`, with no autograd history. The negation bit has no setter."""
+    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    alias = alias.conj() if tensor.is_conj() else alias
+    return torch._neg_view(alias) if tensor.is_neg() else alias

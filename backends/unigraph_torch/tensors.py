@@ -1,0 +1,38 @@
+"""Tensors as layouts, on any device."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from unigraph.backend import Extent, Layout, Storage, dtype_name
+
+_dtype_name = functools.cache(dtype_name)
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    if (
+        tensor.layout is not torch.strided
+        or tensor.is_nested
+        or tensor.is_conj()
+        or tensor.is_neg()
+    ):
+        raise TypeError(
+            "The tensor is sparse, nested or lazily conjugated, so its memory does not hold its "
+            "values as they are. Use to_dense() or resolve_conj() first."
+        )
+    itemsize = tensor.element_size()
+    strides = tuple([stride * itemsize for stride in tensor.stride()])
+    dtype, device = _dtype_name(tensor.dtype), max(tensor.get_device(), 0)
+    return Layout(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, device)
+
+
+def storage_of(tensor: torch.Tensor) -> Storage:
+    storage = tensor.untyped_storage()
+    return Storage(Extent(storage.data_ptr(), storage.data_ptr() + storage.nbytes()), storage)

@@ -1,0 +1,25 @@
+"""Times several ways of doing one thing, interleaved, so that drift hits them all alike."""
+
+import statistics
+import time
+
+
+def compare(ways, synchronize, *, calls=1000, rounds=15, sync_each=False):
+    """Each way's median microseconds a call, and its interquartile range."""
+    samples = {name: [] for name in ways}
+    for _ in range(rounds + 1):
+        for name, way in ways.items():
+            synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                way()
+                if sync_each:
+                    synchronize()
+            synchronize()
+            samples[name].append((time.perf_counter() - start) / calls * 1e6)
+    quartiles = {name: statistics.quantiles(times[1:], n=4) for name, times in samples.items()}
+    return {name: (median, high - low) for name, (low, median, high) in quartiles.items()}
+
+
+def verdict(met):
+    return "met" if met else "MISSED"

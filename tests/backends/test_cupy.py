@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+
+import unigraph as ug
+from unigraph.testing.programs import MIB, affine, captured, check_capture_works
+
+
+@pytest.fixture
+def cupy(choose):
+    choose("cupy")
+    return pytest.importorskip("cupy")
+
+
+def test_temporaries_stay_in_the_pool(cupy):
+    x = cupy.ones(16 * MIB, "float32")
+    with ug.graph(ug.CUDAGraph()) as graph:
+        for _ in range(3):
+            affine(x, x * 2 + 1)
+        y = x[:4] * 2 + 1
+    canaries = [cupy.zeros(size, "float32") for size in (4, 4, 16 * MIB, 16 * MIB)]
+    graph.replay()
+    assert y.tolist() == [31] * 4
+    assert not any(canary.any() for canary in canaries)
+    assert graph.pool().reserved_bytes <= 132 * MIB
+
+
+@pytest.mark.parametrize(
+    "refused",
+    [
+        lambda cupy, a: a @ a,
+        lambda cupy, a: a.get(),
+        lambda cupy, a: float(a.sum()),
+        lambda cupy, a: a[a > 0],
+        lambda cupy, a: cupy.asarray(np.ones(4)),
+    ],
+    ids=["matmul", "get", "float", "mask", "upload"],
+)
+def test_what_cupy_refuses_is_a_capture_error(cupy, refused):
+    a = cupy.ones((8, 8), "float32")
+    refused(cupy, a)
+    with pytest.raises(ug.CaptureError, match="test_cupy"), ug.graph(ug.CUDAGraph()):
+        refused(cupy, a)
+    check_capture_works()
+
+
+def test_a_stream_block_inside_a_capture_returns_to_it(cupy):
+    x, side = cupy.zeros(4), cupy.cuda.Stream(non_blocking=True)
+    with ug.graph(ug.CUDAGraph()) as graph:
+        main = cupy.cuda.get_current_stream()
+        side.wait_event(main.record())
+        with side:
+            x += 1
+        main.wait_event(side.record())
+        x *= 3
+    graph.replay()
+    assert x.tolist() == [3] * 4
+
+
+def test_random_numbers_are_fresh_or_warned_of(cupy):
+    generator = cupy.random.default_rng(0)
+    generator.random(4)
+    with ug.graph(ug.CUDAGraph()) as graph:
+        y = generator.random(4)
+    assert len({graph.replay() or float(y[0]) for _ in range(3)}) == 3
+    cupy.random.standard_exponential(4), cupy.random.beta(1, 2, 4)
+    a = cupy.ones(4)
+    with pytest.warns(ug.UnigraphWarning, match="repeat"):
+        captured(lambda: cupy.random.beta(a, a))
+
+
+def test_arrays_cross_to_the_cuda_backend_and_back(cupy):
+    x = cupy.arange(6.0).reshape(2, 3).T
+    shared = ug.asarray(x, backend="cuda")
+    for back in (cupy.asarray(shared), cupy.from_dlpack(shared), ug.asarray(shared)):
+        assert (back.data.ptr, back.tolist()) == (x.data.ptr, x.tolist())

@@ -1,0 +1,26 @@
+import pytest
+
+import unigraph as ug
+from unigraph.testing import require_backend
+
+
+@pytest.fixture
+def choose():
+    """Choose a backend for the test, or skip it."""
+
+    def choose(name):
+        backend = require_backend(name)
+        ug.set_backend(backend)
+        return backend
+
+    yield choose
+    ug.set_backend(None)
+
+
+@pytest.fixture(params=["cpu", "torch"])
+def torch_device(request, choose):
+    """Where PyTorch's tensors go: recorded on the host, or on the GPU."""
+    choose(request.param)
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    return torch.device("cpu" if request.param == "cpu" else "cuda")

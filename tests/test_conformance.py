@@ -1,0 +1,5 @@
+from unigraph.testing import ConformanceSuite
+
+
+class TestConformance(ConformanceSuite):
+    pass

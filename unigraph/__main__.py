@@ -1,0 +1,3 @@
+from unigraph.cli import main
+
+raise SystemExit(main())

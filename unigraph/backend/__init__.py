@@ -1,0 +1,71 @@
+"""The plug-in contract, the registry, and everything of unigraph's that a backend may use."""
+
+from unigraph.backend.arena import ArenaPool, ArenaRecording
+from unigraph.backend.array import Array
+from unigraph.backend.bare import BareBackend
+from unigraph.backend.contract import (
+    Backend,
+    Capabilities,
+    GpuBackend,
+    MemoryPool,
+    Recorded,
+    Recording,
+    Replayer,
+    Storage,
+)
+from unigraph.backend.fence import Fence
+from unigraph.backend.registry import available_backends, backend_of
+from unigraph.backend.selection import get_backend, set_backend, use_backend
+from unigraph.backend.stream import Stream
+from unigraph.driver.context import current_device
+from unigraph.driver.gpu import GpuDevice, callers_gpu, require_gpu
+from unigraph.driver.layout import Extent, Layout, dtype_name
+from unigraph.driver.protocol import (
+    CaptureStatus,
+    Device,
+    Graph,
+    KernelSource,
+    Launch,
+    Move,
+    Node,
+    Topology,
+)
+from unigraph.location import calling_line
+
+__all__ = [
+    "ArenaPool",
+    "ArenaRecording",
+    "Array",
+    "Backend",
+    "BareBackend",
+    "Capabilities",
+    "CaptureStatus",
+    "Device",
+    "Extent",
+    "Fence",
+    "GpuBackend",
+    "GpuDevice",
+    "Graph",
+    "KernelSource",
+    "Launch",
+    "Layout",
+    "MemoryPool",
+    "Move",
+    "Node",
+    "Recorded",
+    "Recording",
+    "Replayer",
+    "Storage",
+    "Stream",
+    "Topology",
+    "available_backends",
+    "backend_of",
+    "callers_gpu",
+    "calling_line",
+    "current_device",
+    "dtype_name",
+    "get_backend",
+    "require_gpu",
+    "set_backend",
+    "use_backend",
+]

@@ -1,0 +1,238 @@
+"""`CUDAGraph`: the states that a graph goes through, and what each allows."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from unigraph import config
+from unigraph.backend import Backend, Stream
+from unigraph.capture import session
+from unigraph.capture.pool import Pool, require_match
+from unigraph.capture.program import Program, Segment, replay_inside_capture
+from unigraph.capture.relocation import replace_pointers
+from unigraph.capture.session import Capture
+from unigraph.capture.streams import ambient
+from unigraph.errors import GraphStateError, UnsupportedError
+from unigraph.inspection import to_dot, write_whole
+from unigraph.location import warn
+
+T = TypeVar("T")
+
+
+class CUDAGraph:
+    """GPU work, recorded once and launched again at each `replay`."""
+
+    def __init__(
+        self,
+        *,
+        backend: str | Backend | None = None,
+        device: Any = None,
+        mode: str | None = None,
+        pool: Pool | None = None,
+    ) -> None:
+        self._mode = config.capture_mode(mode)
+        self._backend, index = ambient(backend, device)
+        self._device = self._backend.device(index)
+        self._given_pool = None if pool is None else self._checked(pool)
+        self._pool = self._given_pool
+        self._last_pool: weakref.ref[Pool] | None = None
+        self._capture: Capture | None = None
+        self._if_dropped: weakref.finalize[Any, Any] | None = None
+        self._program: Program | None = None
+        self._retained: list[object] = []
+
+    def __repr__(self) -> str:
+        state = "capturing" if self._capture else "captured" if self._program else "empty"
+        return f"<CUDAGraph of {self._backend.name} on {self._device!r}, {state}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A CUDAGraph cannot be copied or pickled. Capture another.")
+
+    def capture_begin(
+        self, pool: Pool | None = None, capture_error_mode: str | None = None
+    ) -> None:
+        """Start recording this thread's work. The arguments win over the constructor's."""
+        self._begin(pool, capture_error_mode, None)
+
+    def _begin(self, pool: Pool | None, mode: str | None, stream: Stream | None) -> Capture:
+        mode = self._mode if mode is None else config.capture_mode(mode)
+        pool = self.pool() if pool is None else self._checked(pool)
+        self._require_blank()
+        capture = Capture(pool, mode, stream)
+        try:
+            self._require_blank()  # another thread may have captured while this one waited
+        except GraphStateError:
+            capture.abort()
+            raise
+        self._capture, self._pool = capture, pool
+        capture.program.retained += self._retained
+        self._retained.clear()
+        self._if_dropped = weakref.finalize(self, _abort_if_own, capture)
+        return capture
+
+    def capture_end(self) -> None:
+        """Stop recording. After a `CaptureError` the graph is blank, and can capture again."""
+        capture = self._take_capture("capture_end")
+        try:
+            self._program = program = capture.end()
+        except BaseException:
+            self.reset()
+            raise
+        if all(step.is_empty for step in program.steps):
+            warn(
+                "The capture is empty, so replay does nothing. Check that the work ran on this "
+                f"thread's current stream, on {self._device!r}, with {self._backend.name} arrays."
+            )
+        for caveat in {step.caveat for step in program.steps if step.caveat}:
+            warn(caveat)
+
+    def replay(self, stream: Any = None) -> None:
+        """Launch the work on the current stream, or on `stream`, without waiting for it."""
+        program = self._program or self._captured("replay")
+        if session.active and session.current_capture():
+            raise replay_inside_capture()
+        program.launch(None if stream is None else Stream.of(stream))
+
+    def reset(self) -> None:
+        """Discard what was captured, or is being captured, and let go of its memory."""
+        if self._capture:
+            self._take_capture("reset").abort()
+        self._program = None
+        self._retained.clear()
+        self._pool = self._given_pool
+
+    def pool(self) -> Pool:
+        """The pool that this graph captured into, or will."""
+        if self._pool is None and self._last_pool:
+            self._pool = self._last_pool()  # after a reset it lives on only if the user holds it
+        if self._pool is None:
+            self._pool = self._checked(Pool(backend=self._backend, device=self._device.index))
+            self._last_pool = weakref.ref(self._pool)
+        return self._pool
+
+    def retain(self, value: T) -> T:
+        """Keep an object alive until the graph is reset or dropped."""
+        program = self._capture.program if self._capture else self._program
+        (program.retained if program else self._retained).append(value)
+        return value
+
+    def instantiate(self) -> None:
+        """Rebuild the executable graph. Needed only after editing `raw_cuda_graph()`."""
+        program = self._captured("instantiate")
+        with program.fence.lock, self._device.relaxed():
+            for step in program.steps:
+                step.instantiate()
+
+    def enable_debug_mode(self) -> None:
+        """Accepted for code written for the frameworks. Every graph can be dumped without it."""
+
+    def debug_dump(self, path: str | os.PathLike[str]) -> Path:
+        """Write the graph as one DOT file."""
+        program = self._captured("debug_dump")
+        with program.fence.lock, self._device.relaxed():
+            segments = [step.graph.topology() for step in program.steps]
+        return write_whole(path, to_dot(segments))
+
+    def raw_cuda_graph(self) -> int:
+        """The `CUgraph`, valid until `reset` or `replace_input_ptrs`."""
+        return self._raw_segment("raw_cuda_graph").graph.handle
+
+    def raw_cuda_graph_exec(self) -> int:
+        """The `CUgraphExec`, valid until `reset`, `instantiate` or `replace_input_ptrs`."""
+        executable = self._raw_segment("raw_cuda_graph_exec").executable
+        if executable is None:
+            raise UnsupportedError(
+                f"{self._backend.name} replays this graph itself, since it draws random numbers, "
+                "and hides the executable graph. Use replay()."
+            )
+        return executable.handle
+
+    def replace_input_ptrs(self, old: Any, new: Any) -> None:
+        """Make later replays use `new` for `old`: arrays or addresses, or lists of them.
+
+        Where a use could be missed, this raises `UnsupportedError` and changes nothing.
+        """
+        self._raw_segment("replace_input_ptrs")
+        if session.current_capture():
+            raise GraphStateError("Pointers cannot be replaced inside a capture. End it first.")
+        replace_pointers(self._captured("replace_input_ptrs"), old, new)
+
+    def _checked(self, pool: object) -> Pool:
+        return require_match(pool, self._backend, self._device)
+
+    def _require_blank(self) -> None:
+        if self._program or self._capture:
+            state = "holds a capture" if self._program else "is capturing"
+            raise GraphStateError(f"This graph already {state}. Call reset(), or use a new graph.")
+
+    def _take_capture(self, action: str) -> Capture:
+        capture = self._capture
+        if capture is None:
+            raise GraphStateError(f"{action} needs an open capture. Call capture_begin first.")
+        if capture.thread is not threading.current_thread():
+            raise GraphStateError(
+                f"Thread {capture.thread.name!r} began this capture. Call {action} from there."
+            )
+        assert self._if_dropped
+        self._if_dropped.detach()
+        self._capture = self._if_dropped = None
+        return capture
+
+    def _captured(self, action: str) -> Program:
+        if self._program is None:
+            state, remedy = (
+                ("is still capturing", "Call capture_end first")
+                if self._capture
+                else ("has none: it is new, was reset, or its capture failed", "Capture first")
+            )
+            raise GraphStateError(f"{action} needs a capture, and this graph {state}. {remedy}.")
+        return self._program
+
+    def _raw_segment(self, action: str) -> Segment:
+        (segment,) = self._captured(action).steps
+        if not self._backend.capabilities.raw_graphs:
+            raise UnsupportedError(
+                f"The {self._backend.name} backend has no driver graph for {action}. "
+                "Use a GPU backend."
+            )
+        return segment
+
+
+def _abort_if_own(capture: Capture) -> None:
+    if capture.thread is threading.current_thread():
+        capture.abort()
+
+
+@contextmanager
+def graph(
+    cuda_graph: CUDAGraph,
+    pool: Pool | None = None,
+    stream: Any = None,
+    capture_error_mode: str | None = None,
+) -> Iterator[CUDAGraph]:
+    """Capture the block into `cuda_graph`. Any exception discards the capture."""
+    if not isinstance(cuda_graph, CUDAGraph):
+        raise TypeError(f"{cuda_graph!r} is not a ug.CUDAGraph. Write ug.graph(ug.CUDAGraph()).")
+    capture = cuda_graph._begin(
+        pool, capture_error_mode, None if stream is None else Stream.of(stream)
+    )
+    try:
+        yield cuda_graph
+    except BaseException as raised:
+        if not capture.is_open:
+            raise
+        try:
+            error = capture.blame(raised)
+        finally:
+            cuda_graph.reset()
+        if error:
+            raise error from error.__cause__
+        raise
+    if capture.is_open:
+        cuda_graph.capture_end()

@@ -1,0 +1,46 @@
+"""Tells a failed capture from the user's own exception, and words the error."""
+
+from __future__ import annotations
+
+import re
+
+from unigraph.errors import CaptureError, UnigraphError
+from unigraph.location import Location, raising_line
+
+# Frameworks have no class for these errors, so their wording is all there is to go by.
+_REFUSAL = re.compile(
+    r"stream is capturing|previous error during capture|cudaErrorStreamCapture|"
+    r"CUDA_ERROR_STREAM_CAPTURE|during (CUDA graph|stream) capture|capturing blocking stream|"
+    r"When capturing CUDA Graph|CUDA Graph is capturing",
+    re.IGNORECASE,
+)
+_CUDA_LIBRARY = re.compile(r"CUDA error|cudaError|CUDA_ERROR|CU[A-Z]+_STATUS|cuDNN|NCCL")
+
+HOST_READ_REMEDY = (
+    "A capture records work without running it, so move host reads and syncs out of it, and "
+    "run first-use set-up once before it"
+)
+
+
+def breaks_capture(error: BaseException, invalidated: bool) -> bool:
+    if isinstance(error, UnigraphError) or not isinstance(error, Exception):
+        return isinstance(error, CaptureError)
+    text = str(error)
+    return bool(_REFUSAL.search(text) or (invalidated and _CUDA_LIBRARY.search(text)))
+
+
+def describe(cause: str, where: Location | None, remedy: str = HOST_READ_REMEDY) -> CaptureError:
+    at = f" at {where}" if where else ""
+    return CaptureError(f"The capture failed{at}: {cause}. {remedy}.")
+
+
+def caused_by(first: BaseException) -> CaptureError:
+    """The error for the end of a capture that `first` broke."""
+    if isinstance(first, CaptureError):
+        error = CaptureError(*first.args)
+    else:
+        lines = [line.strip() for line in str(first).splitlines() if line.strip()]
+        telling = next(filter(_REFUSAL.search, lines), lines[0] if lines else repr(first))
+        error = describe(telling.rstrip("."), raising_line(first))
+    error.__cause__ = first
+    return error

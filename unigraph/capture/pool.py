@@ -1,0 +1,82 @@
+"""Memory that graphs share."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+from unigraph.backend import Backend, Device, Fence, Stream, get_backend
+from unigraph.backend.turn import turn
+from unigraph.errors import PoolError
+
+# Frameworks tie cached memory and library workspaces to a stream and never forget it.
+# So a dead pool's stream goes to the next pool, and is not destroyed.
+_idle_streams: defaultdict[tuple[Backend, Device], list[Stream]] = defaultdict(list)
+
+
+class PoolResources:
+    """What a pool owns. It is apart from `Pool` so that it can be closed after that has died."""
+
+    def __init__(self, backend: Backend, device: Device) -> None:
+        self.backend = backend
+        self.device = device
+        self.memory = backend.create_pool(device)
+        # Where threads share one stream, a replay during a capture would be recorded.
+        self.fence = Fence(device, None if backend.capabilities.thread_streams else turn)
+        self._stream: Stream | None = None
+
+    def capture_stream(self) -> Stream:
+        """The pool's own, since allocators reuse memory only within a stream."""
+        backend, index = self.backend, self.device.index
+        if not backend.capabilities.thread_streams:
+            return backend.current_stream(index)
+        if self._stream is None:
+            idle = _idle_streams[backend, self.device]
+            self._stream = idle.pop() if idle else backend.create_stream(index)
+        return self._stream
+
+    def close(self) -> None:
+        with self.device.relaxed():
+            self.memory.close()
+        if self._stream is not None:
+            _idle_streams[self.backend, self.device].append(self._stream)
+
+
+class Pool:
+    """Device memory for captures. It lives while a graph in it, or this object, is held."""
+
+    def __init__(self, *, backend: str | Backend | None = None, device: Any = None) -> None:
+        chosen = get_backend(backend)
+        self._resources = PoolResources(chosen, chosen.device(chosen.device_index(device)))
+        turn.after_death(self, self._resources.close)
+
+    @property
+    def reserved_bytes(self) -> int:
+        """The device memory that the pool holds, in use or free."""
+        return self._resources.memory.reserved_bytes()
+
+    def __repr__(self) -> str:
+        return f"<Pool of {self._resources.backend.name} on {self._resources.device!r}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A Pool cannot be copied or pickled. Share the object, or make another.")
+
+
+def graph_pool_handle(*, backend: str | Backend | None = None, device: Any = None) -> Pool:
+    """A new pool, to give to the graphs that should share memory."""
+    return Pool(backend=backend, device=device)
+
+
+def resources_of(pool: Pool) -> PoolResources:
+    return pool._resources
+
+
+def require_match(pool: object, backend: Backend, device: Device) -> Pool:
+    if not isinstance(pool, Pool):
+        raise TypeError(f"{pool!r} is not a Pool. Use graph.pool() or ug.graph_pool_handle().")
+    if pool._resources.backend is not backend or pool._resources.device is not device:
+        raise PoolError(
+            f"{pool!r} cannot serve a graph of {backend.name} on {device!r}, or in another CUDA "
+            "context. Make the pool with the graph's own backend and device."
+        )
+    return pool

@@ -1,0 +1,134 @@
+"""What a capture leaves behind: steps to launch, and all that they need kept alive."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from unigraph.backend import Extent, Move, Recorded, Stream
+from unigraph.backend.turn import turn
+from unigraph.capture.pool import Pool, resources_of
+from unigraph.driver.protocol import CaptureStatus, Executable
+from unigraph.errors import GraphStateError, UnsupportedError
+
+
+class Access(NamedTuple):
+    """The memory that one piece of recorded work reads, and the memory that it may write."""
+
+    reads: tuple[Extent, ...]
+    writes: tuple[Extent, ...]
+
+
+class Segment:
+    """A step that is one graph."""
+
+    def __init__(self, recorded: Recorded) -> None:
+        self.graph = recorded.graph
+        self.replayer = recorded.replayer
+        self.caveat = recorded.caveat
+        self.is_empty = not len(self.graph)
+        self.executable: Executable | None = None
+        self._release = recorded.release
+
+    @property
+    def is_editable(self) -> bool:
+        return not (self.replayer and self.replayer.launches_itself)
+
+    def instantiate(self) -> None:
+        if self.is_editable:
+            self._swap(self.graph.instantiate())
+
+    def launch(self, stream: Stream) -> None:
+        if self.replayer:
+            with turn:  # a capture takes over the framework's random generators
+                self.replayer.replay(stream, self._launch)
+        elif not self.is_empty:
+            self._launch(stream.handle)
+
+    def _launch(self, stream: int) -> None:
+        assert self.executable
+        self.executable.launch(stream)
+
+    def move(self, moves: Sequence[Move]) -> None:
+        if not self.is_editable:
+            raise UnsupportedError(
+                "The framework replays this graph itself, since it draws random numbers, so its "
+                "pointers cannot be replaced. Copy the new data into the old array."
+            )
+        graph = self.graph.moved(moves)
+        try:
+            self._swap(graph.instantiate())
+            self.graph, graph = graph, self.graph
+        finally:
+            graph.close()
+
+    def _swap(self, executable: Executable | None) -> None:
+        self.executable, old = executable, self.executable
+        if old:
+            old.close()  # the driver lets launches in flight finish
+
+    def close(self) -> None:
+        self._swap(None)
+        self.graph.close()
+        self._release()
+
+
+class Program:
+    """A capture is a list of steps; a plain one has a single segment."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.steps: list[Segment] = []
+        self.accesses: list[Access] = []
+        self.kept: dict[Extent, object] = {}
+        self.retained: list[object] = []
+        resources = resources_of(pool)
+        self.backend, self.device, self.fence = resources.backend, resources.device, resources.fence
+        self._stream_handle = partial(self.backend.stream_handle, self.device.index)
+        self._only: Segment | None = None
+        turn.after_death(self, partial(_close, pool, self.steps, self.kept, self.retained))
+
+    def keep(self, extent: Extent, owner: object) -> None:
+        """Keep a block from outside the capture alive."""
+        # A second owner may be the real one, where the first only wraps a raw pointer.
+        if self.kept.setdefault(extent, owner) is not owner:
+            self.retained.append(owner)
+
+    def seal(self) -> None:
+        """Note that no more steps will come."""
+        first, *others = self.steps
+        if not (others or first.replayer or first.is_empty):
+            self._only = first
+
+    def launch(self, stream: Stream | None = None) -> None:
+        fence, only = self.fence, self._only
+        with fence.lock:
+            handle = self._stream_handle() if stream is None else stream.handle
+            if only and handle == fence.resident:
+                only.executable.launch(handle)  # type: ignore[union-attr]
+                return
+            if stream is None:
+                stream = self.backend.current_stream(self.device.index)
+            if self.device.capture_status(handle) is not CaptureStatus.NONE:
+                raise replay_inside_capture()
+            with fence.passed_by(stream):
+                for step in self.steps:
+                    step.launch(stream)
+
+
+def replay_inside_capture() -> GraphStateError:
+    return GraphStateError(
+        "A graph cannot be replayed inside a capture. End the capture first, or run the "
+        "graph's work itself, so that it is recorded."
+    )
+
+
+def _close(pool: Pool, steps: list[Segment], *held: dict[Extent, object] | list[object]) -> None:
+    resources = resources_of(pool)
+    with resources.device.relaxed():
+        resources.fence.wait()  # or an allocator could hand out memory that a replay still uses
+        while steps:
+            steps.pop().close()
+        for objects in held:
+            objects.clear()

@@ -1,0 +1,110 @@
+"""`unigraph doctor`: what can run here, why the rest cannot, and which setting decides."""
+
+from __future__ import annotations
+
+import json
+import sys
+from importlib import metadata
+from typing import Any
+
+import unigraph
+from unigraph import config
+from unigraph.backend import registry, selection
+from unigraph.driver import gpu
+from unigraph.driver.api import driver_info
+from unigraph.errors import BackendUnavailableError, ConfigError, UnigraphError
+
+_DISTRIBUTIONS = {"cuda": "cuda-bindings", "cpu": "numpy"}
+
+
+def _driver() -> dict[str, Any]:
+    try:
+        info = driver_info()
+    except BackendUnavailableError as error:
+        return {"cuda_version": None, "devices": [], "reason": error.reason, "remedy": error.remedy}
+    devices = [
+        {
+            "index": index,
+            "name": gpu.device_name(index),
+            "compute_capability": "{}.{}".format(*gpu.compute_capability(index)),
+        }
+        for index in range(info.device_count)
+    ]
+    return {"cuda_version": info.version, "devices": devices, "reason": None, "remedy": None}
+
+
+def _version(name: str) -> str | None:
+    if framework := registry.entries()[name].framework:
+        version = getattr(sys.modules.get(framework), "__version__", None)
+        return version and str(version)
+    points = metadata.entry_points(group="unigraph.backends", name=name)
+    if name not in _DISTRIBUTIONS:
+        return next((point.dist.version for point in points if point.dist), None)
+    try:
+        return metadata.version(_DISTRIBUTIONS[name])
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _backend(name: str) -> dict[str, Any]:
+    report: dict[str, Any] = {"usable": True, "reason": None, "remedy": None, "caveats": []}
+    try:
+        report["caveats"] = registry.load(name).caveats()
+    except BackendUnavailableError as error:
+        report |= {"usable": False, "reason": error.reason, "remedy": error.remedy}
+    except UnigraphError as error:
+        report |= {"usable": False, "reason": str(error).rstrip(".")}
+    return {"version": _version(name), **report}
+
+
+def _selection() -> dict[str, Any]:
+    report: dict[str, Any] = dict.fromkeys(("backend", "setting", "source", "mode", "error"))
+    try:
+        setting = selection.setting_in_force()
+        report |= {"source": setting.source, "setting": registry.name_in(setting)}
+        report["mode"] = config.capture_mode()
+        if overridden := config.from_file("backend"):
+            registry.name_in(overridden)
+        report["backend"] = (selection.named_backend() or selection.automatic_backend()[0]).name
+    except (ConfigError, BackendUnavailableError) as error:
+        report["error"] = str(error)
+    return report
+
+
+def _problem(report: dict[str, Any]) -> str:
+    return " ".join(f"{report[part]}." for part in ("reason", "remedy") if report[part])
+
+
+def _text(report: dict[str, Any]) -> str:
+    driver, chosen = report["driver"], report["selection"]
+    version = driver["cuda_version"]
+    lines = [f"unigraph {report['unigraph']}", ""]
+    lines.append(f"Driver   {f'CUDA {version}' if version else _problem(driver)}")
+    for device in driver["devices"]:
+        lines.append(
+            "GPU {index}    {name}, compute capability {compute_capability}".format(**device)
+        )
+    lines.append("")
+    for name, backend in report["backends"].items():
+        state = "usable" if backend["usable"] else f"not usable. {_problem(backend)}"
+        lines.append(f"{name:8} {backend['version'] or '-':14} {state}")
+        lines += (f"{'':23} Warning: {caveat}" for caveat in backend["caveats"])
+    lines.append("")
+    if chosen["error"]:
+        lines.append(f"Error    {chosen['error']}")
+    else:
+        lines.append("Backend  {backend} ({setting}, from {source})".format(**chosen))
+        lines.append(f"Mode     {chosen['mode']}")
+    return "\n".join(lines)
+
+
+def run(as_json: bool) -> int:
+    chosen = _selection()  # first, since `auto` looks at what is imported
+    report = {
+        "unigraph": unigraph.__version__,
+        "driver": _driver(),
+        "backends": {name: _backend(name) for name in registry.entries()},
+        "selection": chosen,
+    }
+    print(json.dumps(report, indent=2) if as_json else _text(report))
+    return 1 if chosen["error"] else 0

@@ -1,0 +1,81 @@
+"""CUDA contexts: which one a device's work belongs to, and making it current."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from unigraph.driver.api import bindings, call, driver_info
+
+
+class Context:
+    def __init__(self, handle: int, device: int) -> None:
+        self.handle = handle
+        self.device = device
+        self._current = bindings().cuCtxGetCurrent
+
+    def is_current(self) -> bool:
+        return int(self._current()[1]) == self.handle
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        """Call the driver with this context current."""
+        if self.is_current():
+            return call(function, *arguments)
+        with self.entered():
+            return call(function, *arguments)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        # A thread with no context keeps this one, as it would under the CUDA runtime.
+        previous = int(self._current()[1]) or self.handle
+        call("cuCtxSetCurrent", self.handle)
+        try:
+            yield
+        finally:
+            call("cuCtxSetCurrent", previous)
+
+
+# By id, since the driver reuses the handle of a destroyed context.
+_contexts: dict[int, Context] = {}
+
+
+def _current_context() -> Context | None:
+    handle = call("cuCtxGetCurrent")
+    if not int(handle):
+        return None
+    key = int(call("cuCtxGetId", handle))
+    if key not in _contexts:
+        _contexts.setdefault(key, Context(int(handle), int(call("cuCtxGetDevice"))))
+    return _contexts[key]
+
+
+def current_device() -> int:
+    """The device of this thread's context, or 0 if it has none."""
+    context = _current_context()
+    return context.device if context else 0
+
+
+def callers_context(device: int) -> Context:
+    """This thread's context if it is on the device; else the device's primary context."""
+    context = _current_context()
+    return context if context and context.device == device else primary_context(device)
+
+
+@functools.cache
+def primary_context(device: int) -> Context:
+    count = driver_info().device_count
+    if not 0 <= device < count:
+        raise ValueError(f"There is no GPU {device}. Use an index from 0 to {count - 1}.")
+    handle = call("cuDevicePrimaryCtxRetain", device)
+    return _contexts.setdefault(int(call("cuCtxGetId", handle)), Context(int(handle), device))
+
+
+@contextmanager
+def relaxed() -> Iterator[None]:
+    previous = call("cuThreadExchangeStreamCaptureMode", bindings().CUstreamCaptureMode(2))
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", previous)

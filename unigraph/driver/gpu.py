@@ -1,0 +1,196 @@
+"""The device protocol on a GPU."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from unigraph.config import MODES
+from unigraph.driver import context as contexts
+from unigraph.driver.api import DriverError, bindings, call, driver_info
+from unigraph.driver.context import Context
+from unigraph.driver.graph import GpuGraph
+from unigraph.driver.kernels import Function, strided_copy
+from unigraph.driver.layout import Extent, Layout
+from unigraph.driver.protocol import CaptureStatus, KernelSource, Launch
+
+_NON_BLOCKING = 1
+_DISABLE_TIMING = 2
+
+
+class GpuEvent:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._handle = context.call("cuEventCreate", _DISABLE_TIMING)
+        weakref.finalize(self, bindings().cuEventDestroy, self._handle).atexit = False
+
+    def record(self, stream: int) -> None:
+        self._context.call("cuEventRecord", self._handle, stream)
+
+    def hold_back(self, stream: int) -> None:
+        self._context.call("cuStreamWaitEvent", stream, self._handle, 0)
+
+    def synchronize(self) -> None:
+        self._context.call("cuEventSynchronize", self._handle)
+
+
+class GpuDevice:
+    is_host = False
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.index = context.device
+        self.name = device_name(self.index)
+        self.compute_capability = compute_capability(self.index)
+        self._call = context.call
+        self._functions: dict[tuple[str, str], Function] = {}
+        self._ordering = GpuEvent(context)
+        self._ordering_lock = threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"GPU {self.index}"
+
+    def create_stream(self) -> int:
+        return int(self._call("cuStreamCreate", _NON_BLOCKING))
+
+    def create_event(self) -> GpuEvent:
+        return GpuEvent(self.context)
+
+    def order(self, earlier: int, later: int) -> None:
+        if earlier != later:
+            with self._ordering_lock:
+                self._ordering.record(earlier)
+                self._ordering.hold_back(later)
+
+    def synchronize(self, stream: int | None = None) -> None:
+        if stream is None:
+            self._call("cuCtxSynchronize")
+        else:
+            self._call("cuStreamSynchronize", stream)
+
+    def begin_capture(self, stream: int, mode: str) -> None:
+        mode_value = bindings().CUstreamCaptureMode(MODES.index(mode))
+        self._call("cuStreamBeginCapture", stream, mode_value)
+
+    def end_capture(self, stream: int) -> GpuGraph:
+        return GpuGraph(self.context, int(self._call("cuStreamEndCapture", stream)))
+
+    def capture_status(self, stream: int) -> CaptureStatus:
+        if stream in (0, 1):  # the legacy default stream cannot capture
+            return CaptureStatus.NONE
+        return CaptureStatus(int(self._call("cuStreamIsCapturing", stream)))
+
+    def capture_id(self, stream: int) -> int | None:
+        if stream in (0, 1):
+            return None
+        status, identifier, *_ = self._call("cuStreamGetCaptureInfo", stream)
+        return int(identifier) if int(status) == CaptureStatus.ACTIVE else None
+
+    def first_error(self, stream: int) -> None:
+        return None  # the driver does not keep it
+
+    def graph_so_far(self, stream: int) -> GpuGraph:
+        """The graph that a stream is recording into. It is the capture's: do not close it."""
+        return GpuGraph(self.context, int(self._call("cuStreamGetCaptureInfo", stream)[2]))
+
+    def relaxed(self) -> AbstractContextManager[object]:
+        return contexts.relaxed()
+
+    def allocate(self, nbytes: int) -> int:
+        with self.relaxed():
+            return int(self._call("cuMemAlloc", nbytes))
+
+    def free(self, address: int) -> None:
+        with self.relaxed():
+            self._call("cuMemFree", address)
+
+    def used_memory(self) -> int:
+        free, total = self._call("cuMemGetInfo")
+        return int(total - free)
+
+    def allocation_at(self, address: int) -> Extent | None:
+        try:
+            start, size = self._call("cuMemGetAddressRange", address)
+        except DriverError:
+            return None
+        return Extent(int(start), int(start) + size)
+
+    def copy(self, destination: Layout, source: Layout, stream: int) -> None:
+        nbytes = source.nbytes
+        if not nbytes:
+            return
+        if source.is_dense and source.steps_like(destination):
+            self._call("cuMemcpyAsync", destination.address, source.address, nbytes, stream)
+        else:
+            self.launch(*strided_copy(destination, source), stream)
+
+    def zero(self, extent: Extent, stream: int) -> None:
+        if extent.stop > extent.start:
+            self._call("cuMemsetD8Async", extent.start, 0, extent.stop - extent.start, stream)
+
+    def upload(self, address: int, source: np.ndarray[Any, Any], stream: int) -> None:
+        if source.nbytes:
+            with self.relaxed():
+                self._call("cuMemcpyHtoDAsync", address, source.ctypes.data, source.nbytes, stream)
+                self.synchronize(stream)  # a pinned source is read later, not at the call
+
+    def download(self, extent: Extent, stream: int) -> np.ndarray[Any, Any]:
+        host = np.empty(extent.stop - extent.start, np.uint8)
+        if host.size:
+            with self.relaxed():
+                self._call("cuMemcpyDtoHAsync", host.ctypes.data, extent.start, host.size, stream)
+                self.synchronize(stream)
+        return host
+
+    def launch(self, kernel: KernelSource, launch: Launch, stream: int) -> None:
+        key = (kernel.source, kernel.name)
+        function = self._functions.get(key)
+        if function is None:
+            with self.relaxed():
+                function = Function(self.context, self.compute_capability, *key)
+            self._functions[key] = function
+        function.launch(launch, stream)
+
+
+def require_gpu() -> None:
+    """Raise `BackendUnavailableError`, with the reason, unless a GPU is usable."""
+    driver_info()
+
+
+def device_name(index: int) -> str:
+    return str(call("cuDeviceGetName", 256, index).partition(b"\0")[0].decode())
+
+
+def compute_capability(index: int) -> tuple[int, int]:
+    attribute = bindings().CUdevice_attribute
+    major, minor = (
+        call("cuDeviceGetAttribute", part, index)
+        for part in (
+            attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        )
+    )
+    return major, minor
+
+
+_devices: dict[Context, GpuDevice] = {}
+
+
+def _device_in(context: Context) -> GpuDevice:
+    return _devices.get(context) or _devices.setdefault(context, GpuDevice(context))
+
+
+@functools.cache
+def primary_gpu(index: int) -> GpuDevice:
+    """The device as the CUDA runtime, and so every framework, sees it."""
+    return _device_in(contexts.primary_context(index))
+
+
+def callers_gpu(index: int) -> GpuDevice:
+    """The device in this thread's own context, where the thread has one on it."""
+    return _device_in(contexts.callers_context(index))

@@ -1,0 +1,74 @@
+"""The driver's graphs and executable graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from unigraph.driver import nodes, pointers
+from unigraph.driver.api import bindings, call, error_for
+from unigraph.driver.context import Context
+from unigraph.driver.protocol import Move, Topology
+
+# As PyTorch instantiates: memory nodes may be relaunched unfreed, and stream priorities hold.
+_AUTO_FREE_ON_LAUNCH = 1
+_USE_NODE_PRIORITY = 8
+
+
+class GpuExecutable:
+    def __init__(self, context: Context, graph: int) -> None:
+        flags = _AUTO_FREE_ON_LAUNCH | _USE_NODE_PRIORITY
+        self._native = context.call("cuGraphInstantiate", graph, flags)
+        self.handle = int(self._native)
+        self._context = context
+        self._launch = bindings().cuGraphLaunch
+        # Making a CUstream costs a good share of a launch, so the last one is kept.
+        self._stream = (0, bindings().CUstream(0))
+
+    def launch(self, stream: int) -> None:
+        handle, native = self._stream
+        if handle != stream:
+            native = bindings().CUstream(stream)
+            self._stream = (stream, native)
+        if not self._context.is_current():
+            self._context.call("cuGraphLaunch", self._native, native)
+        elif status := self._launch(self._native, native)[0]:
+            raise error_for(status, "cuGraphLaunch")
+
+    def close(self) -> None:
+        self._context.call("cuGraphExecDestroy", self._native)
+
+
+class GpuGraph:
+    def __init__(self, context: Context, handle: int) -> None:
+        self._context = context
+        self.handle = handle
+
+    def __len__(self) -> int:
+        return int(call("cuGraphGetNodes", self.handle)[-1])
+
+    def topology(self) -> Topology:
+        with self._context.entered():
+            return nodes.topology(self.handle)
+
+    def instantiate(self) -> GpuExecutable:
+        return GpuExecutable(self._context, self.handle)
+
+    def clone(self) -> GpuGraph:
+        return GpuGraph(self._context, int(self._context.call("cuGraphClone", self.handle)))
+
+    def add_empty_node(self) -> None:
+        self._context.call("cuGraphAddEmptyNode", self.handle, None, 0)
+
+    def moved(self, moves: Sequence[Move]) -> GpuGraph:
+        with self._context.entered():
+            pointers.require_plain_nodes(self.handle)
+            copy = self.clone()
+            try:
+                pointers.move(copy.handle, moves)
+            except BaseException:
+                copy.close()
+                raise
+        return copy
+
+    def close(self) -> None:
+        self._context.call("cuGraphDestroy", self.handle)

@@ -1,0 +1,55 @@
+"""Finds the user's own line among the frames of libraries."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+import warnings
+from collections.abc import Iterable
+from types import FrameType
+from typing import NamedTuple
+
+from unigraph.errors import UnigraphWarning
+
+_LIBRARIES = sys.stdlib_module_names | {
+    *("cuda", "cupy", "cupyx", "numpy", "paddle", "torch", "torchvision", "transformers", "triton"),
+    *("unigraph", "unigraph_cpu", "unigraph_cuda", "unigraph_cupy"),
+    *("unigraph_paddle", "unigraph_torch"),
+}
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def _is_users(frame: FrameType) -> bool:
+    module = str(frame.f_globals.get("__name__", ""))
+    return module.partition(".")[0] not in _LIBRARIES or module.startswith("unigraph.testing")
+
+
+def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> Location | None:
+    for frame, line in frames:
+        if _is_users(frame):
+            return Location(frame.f_code.co_filename, line)
+    return None
+
+
+def calling_line() -> Location | None:
+    """The user's innermost line on this thread's stack."""
+    return _first_of_user(traceback.walk_stack(sys._getframe()))
+
+
+def raising_line(error: BaseException) -> Location | None:
+    """The user's innermost line in the error's traceback."""
+    return _first_of_user(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line, however deep in unigraph the cause was found."""
+    frames = enumerate(traceback.walk_stack(sys._getframe()), start=1)
+    level = next((level for level, (frame, _) in frames if _is_users(frame)), 2)
+    warnings.warn(message, UnigraphWarning, stacklevel=level)

@@ -1,0 +1,145 @@
+"""A CUDA C kernel that any backend can launch and capture."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from unigraph.backend import KernelSource, Launch, Layout, backend_of
+from unigraph.backend.registry import find_owner
+from unigraph.driver.api import is_device_pointer
+from unigraph.driver.layout import ITEM_SIZES, NOT_IN_NUMPY
+from unigraph.driver.protocol import Dim3, KernelArgument
+from unigraph.portable.signature import UNKNOWN, Parameter, read_signature
+from unigraph.portable.work import place_of, submit
+
+# CUDA's limits, checked here so that a rehearsal refuses what a GPU would.
+_LARGEST = {"grid": (2**31 - 1, 65535, 65535), "block": (1024, 1024, 64)}
+_MOST_THREADS = 1024
+_PARTS = {"complex64": "float32", "complex128": "float64"}
+
+
+class Kernel:
+    """The `__global__` function `name` in `source`, compiled at its first launch.
+
+    The cpu backend calls `reference` in its place, with arrays as writable NumPy views.
+    """
+
+    __slots__ = ("_kernel", "_parameters")
+
+    def __init__(
+        self, source: str, name: str, *, reference: Callable[..., object] | None = None
+    ) -> None:
+        if not (isinstance(source, str) and isinstance(name, str)):
+            raise TypeError("A Kernel takes CUDA C source and a function's name, both as str.")
+        if reference is not None and not callable(reference):
+            raise TypeError(f"reference is {reference!r}. Give a function of the same arguments.")
+        self._kernel = KernelSource(source, name, reference)
+        self._parameters = read_signature(source, name)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self._kernel.name!r}>"
+
+    def __call__(
+        self,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        *args: Any,
+        shared_bytes: int = 0,
+        stream: Any = None,
+    ) -> None:
+        """Launch on the arrays' current stream, or on `stream`. An empty grid launches nothing."""
+        name = self._kernel.name
+        parameters = (UNKNOWN,) * len(args) if self._parameters is None else self._parameters
+        if len(parameters) != len(args):
+            raise TypeError(
+                f"{name}({', '.join(each.text for each in parameters)}) takes {len(parameters)} "
+                f"arguments after the grid and the block, and was given {len(args)}."
+            )
+        if operator.index(shared_bytes) < 0:
+            raise ValueError(f"shared_bytes is {shared_bytes}. Give 0 or more.")
+        values: list[KernelArgument] = []
+        reads: list[Any] = []
+        writes: list[Any] = []
+        for number, (parameter, argument) in enumerate(zip(parameters, args, strict=True), 1):
+            try:
+                values.append(_convert(parameter, argument))
+            except (TypeError, ValueError) as error:
+                raise type(error)(
+                    f"Argument {number} of {name} ({parameter.text}) {error}"
+                ) from None
+            if isinstance(values[-1], Layout):
+                (reads if parameter.is_read_only else writes).append(argument)
+        launch = Launch(_sizes("grid", grid), _sizes("block", block), int(shared_bytes), values)
+        if 0 not in launch.grid:
+            with submit(*place_of(reads + writes), reads, writes, stream) as (device, handle):
+                device.launch(self._kernel, launch, handle)
+
+
+def _sizes(what: str, given: Any) -> Dim3:
+    try:
+        sizes = [operator.index(size) for size in (given if np.iterable(given) else (given,))]
+    except TypeError:
+        raise TypeError(f"The {what} is {given!r}. Give one to three integers.") from None
+    x, y, z, *_ = (*sizes, 1, 1, 1)
+    fits = all(0 <= size <= most for size, most in zip((x, y, z), _LARGEST[what], strict=True))
+    if what == "block":
+        fits = fits and 0 < x * y * z <= _MOST_THREADS
+    if not (fits and 1 <= len(sizes) <= 3):
+        raise ValueError(
+            f"The {what} is {given!r}. Give one to three sizes within {_LARGEST[what]}"
+            + (f", for 1 to {_MOST_THREADS} threads in all." if what == "block" else ".")
+        )
+    return x, y, z
+
+
+def _convert(parameter: Parameter, value: Any) -> KernelArgument:
+    if isinstance(value, numbers.Number | np.generic):
+        scalar: np.generic = _scalar(parameter, value)
+        return scalar
+    if parameter.is_pointer is False:
+        raise TypeError(f"is a {type(value).__name__}. Give a number.")
+    if value is None or is_device_pointer(value):
+        return np.uint64(0 if value is None else int(value))
+    if find_owner(value) is None:
+        raise TypeError(f"is a {type(value).__name__}. Give a device array, as from ug.asarray.")
+    layout = backend_of(value).layout(value)
+    if not layout.is_row_major:
+        raise ValueError("is not contiguous, and a pointer carries no strides. Copy it first.")
+    if not _may_point_to(parameter.dtype, layout.dtype):
+        raise TypeError(f"is a {layout.dtype} array. Convert it, or declare the pointer void*.")
+    return layout
+
+
+def _may_point_to(declared: str | None, actual: str) -> bool:
+    if declared in (None, "int8", "uint8", actual, _PARTS.get(actual)):
+        return True
+    assert declared
+    return "int" in declared and "int" in actual and ITEM_SIZES[declared] == ITEM_SIZES[actual]
+
+
+def _scalar(parameter: Parameter, value: Any) -> Any:
+    dtype = parameter.dtype
+    if parameter.is_pointer:
+        if isinstance(value, np.uint64):
+            return value
+        raise TypeError(f"is the number {value!r}. Give an array, a CUdeviceptr or None.")
+    if dtype is None or dtype in NOT_IN_NUMPY:
+        if isinstance(value, np.generic):
+            return value
+        raise TypeError(
+            "has a type that cannot be read from the source. Give a NumPy scalar of that "
+            f"type, such as np.float32({value!r})."
+        )
+    if "float" in dtype and isinstance(value, numbers.Real | np.bool_):
+        return np.dtype(dtype).type(value)
+    if not isinstance(value, numbers.Integral | np.bool_):
+        raise TypeError(f"is {value!r}, which {dtype} cannot hold. Convert it first.")
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if not low <= int(value) <= high:
+        raise ValueError(f"is {value}. Give a number from {low} to {high}, or widen the type.")
+    return np.dtype(dtype).type(value)

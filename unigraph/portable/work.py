@@ -1,0 +1,50 @@
+"""Sends one piece of portable work to its stream, and tells the capture about it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from unigraph.backend import Backend, Device, Stream, backend_of
+from unigraph.capture.session import Capture, current_capture
+from unigraph.capture.streams import ambient, own_stream
+
+
+def place_of(arrays: Sequence[Any]) -> tuple[Backend, int]:
+    """The one backend and device that the arrays are on."""
+    places = {(backend := backend_of(array), backend.layout(array).device) for array in arrays}
+    if len(places) > 1:
+        found = " and ".join(sorted(f"{backend.name}:{index}" for backend, index in places))
+        raise ValueError(f"The arrays are on {found}. Bring them together with ug.asarray.")
+    return places.pop() if places else ambient()
+
+
+def capture_for(backend: Backend, index: int) -> Capture | None:
+    """The caller's capture, if any, which work in another place would be left out of."""
+    capture = current_capture()
+    if capture and (capture.backend is not backend or capture.device.index != index):
+        raise capture.fail(
+            f"the work is on {backend.name}:{index}, and the graph on "
+            f"{capture.backend.name}:{capture.device.index}",
+            "Convert the arrays with ug.asarray before the capture, or give the graph their "
+            "backend and device",
+        )
+    return capture
+
+
+@contextmanager
+def submit(
+    backend: Backend, index: int, reads: Sequence[Any], writes: Sequence[Any], stream: Any = None
+) -> Iterator[tuple[Device, int]]:
+    with own_stream(backend):
+        handle = backend.stream_handle(index) if stream is None else Stream.of(stream).handle
+        capture = capture_for(backend, index)
+        if capture and not capture.includes(handle):
+            raise capture.diagnose(None) or capture.fail(
+                "work was sent to a stream that is not being captured",
+                "Use ug.current_stream(), or make the other stream wait for it first",
+            )
+        yield backend.device(index), handle
+        if capture:
+            capture.note_work(handle, reads, writes)
