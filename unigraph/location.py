@@ -12,7 +12,18 @@ from typing import NamedTuple
 from unigraph.errors import UnigraphWarning
 
 _LIBRARIES = sys.stdlib_module_names | {
-    *("cuda", "cupy", "cupyx", "numpy", "paddle", "torch", "torchvision", "transformers", "triton"),
+    *(
+        "cuda",
+        "cupy",
+        "cupyx",
+        "cupy_backends",
+        "numpy",
+        "paddle",
+        "torch",
+        "torchvision",
+        "transformers",
+        "triton",
+    ),
     *("unigraph", "unigraph_cpu", "unigraph_cuda", "unigraph_cupy"),
     *("unigraph_paddle", "unigraph_torch"),
 }

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import paddle
@@ -38,6 +39,18 @@ def _require_pool_flags() -> None:
             )
 
 
+@contextmanager
+def _small_tensors_in_own_chunks() -> Iterator[None]:
+    """A new pool reads this flag. At 0, a small result splits the room of a large temporary."""
+    flag = "FLAGS_auto_growth_chunk_size_in_mb"
+    usual = paddle.get_flags(flag)
+    paddle.set_flags({flag: usual[flag] or 2})
+    try:
+        yield
+    finally:
+        paddle.set_flags(usual)
+
+
 class PaddlePool:
     def __init__(self, device: GpuDevice, begin: private.Begin) -> None:
         self.device = device
@@ -50,13 +63,15 @@ class PaddlePool:
         _require_pool_flags()
         if private.is_capturing():
             raise GraphStateError("Paddle allows one capture at a time. End its own one first.")
-        if self._anchor is None:
-            # Paddle silently starts a new pool once an id's last graph is gone.
-            self._begin(self.device.index, _MODES["relaxed"], self._id)
-            self._anchor = private.end_capture()
         recording = _Recording(self, stream)
-        self._begin(self.device.index, _MODES[mode], self._id)
+        with nullcontext() if self._anchor else _small_tensors_in_own_chunks():
+            self._begin(self.device.index, _MODES[mode], self._id)
         return recording
+
+    def adopt(self, native: Any) -> Callable[[], None]:
+        """Gives the graph's release. Paddle forgets a pool with its last graph, so one stays."""
+        self._anchor = self._anchor or native
+        return (lambda: None) if native is self._anchor else native.reset
 
     def reserved_bytes(self) -> int:
         return self.reserved
@@ -89,9 +104,9 @@ class _Recording:
         if self._generator == str(private.generator_state(device.index)) and not any(
             _RANDOM_KERNEL.search(node.name) for node in graph.topology().nodes
         ):
-            return Recorded(graph, native.reset)
+            return Recorded(graph, self._pool.adopt(native))
         replayer = _Replayer(native, device, self._stream)
-        return Recorded(graph, native.reset, replayer, _FROZEN_RANDOM)
+        return Recorded(graph, self._pool.adopt(native), replayer, _FROZEN_RANDOM)
 
 
 class _Replayer:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import paddle
@@ -79,6 +79,8 @@ def is_stream(value: object) -> bool:
 
 def on_device(device: int) -> AbstractContextManager[object]:
     """2.6.2 has no public device guard, and `empty` takes no place there."""
+    if paddle.device.get_device() == f"gpu:{device}":
+        return nullcontext()  # the guard sets a global, so it is unsafe among threads
     return framework._dygraph_place_guard(paddle.CUDAPlace(device))  # type: ignore[no-any-return]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from unigraph.backend import Extent
+from unigraph_torch.private import memory_snapshot
 
 PoolId = tuple[int, int]
 
@@ -19,7 +20,7 @@ _stranded = 0
 
 def _segments(pool: PoolId | None) -> list[dict[str, Any]]:
     try:
-        segments = torch.cuda.memory_snapshot(pool, include_traces=False)
+        segments = memory_snapshot(pool)
     except RuntimeError:  # only the native allocator has snapshots
         return []
     return [each for each in segments if pool is None or tuple(each["segment_pool_id"]) == pool]

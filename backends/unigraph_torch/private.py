@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -44,3 +45,13 @@ def alias_of(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
     alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
     alias = alias.conj() if tensor.is_conj() else alias
     return torch._neg_view(alias) if tensor.is_neg() else alias
+
+
+def memory_snapshot(pool: tuple[int, int] | None) -> list[dict[str, Any]]:
+    """The public call, made safe: its binding drops a reference to each item it is given.
+
+    That frees a pool's id while it is in use, and crashes from the 257th pool on.
+    """
+    for item in (*(pool or (0, 0)), False):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
+    return torch.cuda.memory_snapshot(pool, include_traces=False)  # type: ignore[no-any-return]

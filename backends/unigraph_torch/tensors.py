@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 
 from unigraph.backend import Extent, Layout, Storage, dtype_name
-
-_dtype_name = functools.cache(dtype_name)
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -29,7 +25,7 @@ def layout_of(tensor: torch.Tensor) -> Layout:
         )
     itemsize = tensor.element_size()
     strides = tuple([stride * itemsize for stride in tensor.stride()])
-    dtype, device = _dtype_name(tensor.dtype), max(tensor.get_device(), 0)
+    dtype, device = dtype_name(tensor.dtype), max(tensor.get_device(), 0)
     return Layout(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, device)
 
 

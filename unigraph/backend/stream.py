@@ -33,6 +33,8 @@ class Stream:
     def __index__(self) -> int:
         return self.handle
 
+    __int__ = __index__  # what cuda.bindings looks for
+
 
 def _handle_of(stream: Any) -> int:
     if protocol := getattr(stream, "__cuda_stream__", None):

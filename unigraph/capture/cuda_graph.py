@@ -14,7 +14,7 @@ from unigraph import config
 from unigraph.backend import Backend, Stream
 from unigraph.capture import session
 from unigraph.capture.pool import Pool, require_match
-from unigraph.capture.program import Program, Segment, replay_inside_capture
+from unigraph.capture.program import Program, Segment
 from unigraph.capture.relocation import replace_pointers
 from unigraph.capture.session import Capture
 from unigraph.capture.streams import ambient
@@ -95,8 +95,8 @@ class CUDAGraph:
     def replay(self, stream: Any = None) -> None:
         """Launch the work on the current stream, or on `stream`, without waiting for it."""
         program = self._program or self._captured("replay")
-        if session.active and session.current_capture():
-            raise replay_inside_capture()
+        if session.active:
+            session.before_replay(self._backend)
         program.launch(None if stream is None else Stream.of(stream))
 
     def reset(self) -> None:

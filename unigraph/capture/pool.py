@@ -22,7 +22,7 @@ class PoolResources:
         self.device = device
         self.memory = backend.create_pool(device)
         # Where threads share one stream, a replay during a capture would be recorded.
-        self.fence = Fence(device, None if backend.capabilities.thread_streams else turn)
+        self.fence = Fence(device, None if backend.capabilities.thread_streams else turn.lock)
         self._stream: Stream | None = None
 
     def capture_stream(self) -> Stream:

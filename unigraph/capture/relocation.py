@@ -57,7 +57,8 @@ def _move(program: Program, old: _Operand, new: _Operand) -> Move:
         if not (alike and before.steps_like(after)):
             raise ValueError(
                 f"Expected a {before.dtype} array of shape {before.shape} and strides "
-                f"{before.strides}; got {after.dtype}, {after.shape} and {after.strides}."
+                f"{before.strides}; got {after.dtype}, {after.shape} and {after.strides}. "
+                "Give an array like the old one."
             )
     extent = before.extent if before else _extent_at(program, old.address)
     if old.storage and old.storage.extent.start != extent.start:
@@ -81,7 +82,8 @@ def _extent_at(program: Program, address: int) -> Extent:
     for kept in program.kept:
         if kept.start <= address < kept.stop:
             return kept
-    extent = program.backend.allocation_at(address, program.device.index)
+    used = [extent for extent in _extents(program) if extent.start == address]
+    extent = max(used) if used else program.backend.allocation_at(address, program.device.index)
     if extent is None:
         raise ValueError(f"{address:#x} is not device memory. Pass a live array's address.")
     return extent

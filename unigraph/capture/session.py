@@ -5,15 +5,15 @@ from __future__ import annotations
 import atexit
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
 
-from unigraph.backend import CaptureStatus, Recording, Stream
+from unigraph.backend import Backend, CaptureStatus, Recording, Stream
+from unigraph.backend.operand import Operand
 from unigraph.backend.turn import turn
 from unigraph.capture import failure
 from unigraph.capture.pool import Pool, resources_of
-from unigraph.capture.program import Access, Program, Segment
+from unigraph.capture.program import Access, Program, Segment, replay_inside_capture
 from unigraph.errors import CaptureError, GraphStateError, UnigraphError
 from unigraph.location import calling_line
 
@@ -35,6 +35,15 @@ def current_capture() -> Capture | None:
     ):
         return capture
     return None
+
+
+def before_replay(backend: Backend) -> None:
+    """What a replay has to do while some thread is capturing."""
+    if current_capture():
+        raise replay_inside_capture()
+    if not backend.capabilities.thread_streams:
+        with turn:  # unlike its bare lock, it notices a holder that has died
+            pass
 
 
 class Capture:
@@ -88,19 +97,18 @@ class Capture:
         self.first_error = self.first_error or error
         return error
 
-    def note_allocation(self, array: Any) -> None:
-        self._allocated.add(self.backend.storage(array).extent.start)
+    def note_allocation(self, address: int) -> None:
+        self._allocated.add(address)
 
-    def note_work(self, stream: int, reads: Iterable[Any], writes: Iterable[Any]) -> None:
+    def note_work(self, stream: int, reads: Sequence[Operand], writes: Sequence[Operand]) -> None:
         """Record which arrays some work uses, and keep alive those from outside the capture."""
-        extents = []
-        for arrays in map(tuple, (reads, writes)):
-            extents.append(tuple(self.backend.layout(array).extent for array in arrays))
-            for extent, owner in map(self.backend.storage, arrays):
-                if extent in self.program.kept or not self._allocated_here(extent.start):
-                    self.program.keep(extent, owner)
-                elif stream != self.stream.handle:
-                    self._on_branches.append(owner)  # not to be reused while the branch may run
+        for operand in (*reads, *writes):
+            extent, owner = operand.storage
+            if extent in self.program.kept or not self._allocated_here(extent.start):
+                self.program.keep(extent, owner)
+            elif stream != self.stream.handle:
+                self._on_branches.append(owner)  # not to be reused while the branch may run
+        extents = (tuple(each.layout.extent for each in side) for side in (reads, writes))
         self.program.accesses.append(Access(*extents))
 
     def _allocated_here(self, storage: int) -> bool:

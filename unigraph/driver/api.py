@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unigraph.errors import BackendUnavailableError, CaptureError, UnigraphError
+from unigraph.location import calling_line
 
 _OLDEST_DRIVER = 12040  # the first that lists a kernel's parameters
 INSTALL_BINDINGS = "Install them with: pip install cuda-bindings cuda-core"
@@ -85,13 +86,12 @@ _REMEDIES = {
 def error_for(status: Any, call: str) -> UnigraphError:
     name = str(status.name)
     text = (bindings().cuGetErrorString(status)[1] or b"unknown error").decode()
+    cause = f"{call} failed with {name}: {text}"
     if "STREAM_CAPTURE" in name or "CAPTURED_EVENT" in name:
-        kind: type[UnigraphError] = CaptureError
-        remedy = "Move host reads, syncs and first-use set-up out of the capture"
-    else:
-        kind = DriverError
-        remedy = "Earlier work may have caused it: run again with CUDA_LAUNCH_BLOCKING=1"
-    return kind(f"{call} failed with {name}: {text}. {_REMEDIES.get(name, remedy)}.")
+        remedy = _REMEDIES.get(name, "Move host reads, syncs and first-use set-up out of it")
+        return CaptureError(f"The capture failed at {calling_line()}: {cause}. {remedy}.")
+    remedy = "Earlier work may have caused it: run again with CUDA_LAUNCH_BLOCKING=1"
+    return DriverError(f"{cause}. {_REMEDIES.get(name, remedy)}.")
 
 
 def call(function: str, *arguments: Any) -> Any:

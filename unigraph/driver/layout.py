@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ ITEM_SIZES = {
 NOT_IN_NUMPY = frozenset(("bfloat16", "float8_e4m3fn", "float8_e5m2"))
 
 
+@functools.cache  # printing a dtype is slow
 def dtype_name(dtype: Any) -> str:
     """The portable name of a NumPy, PyTorch or Paddle dtype, or of a string."""
     name = str(dtype).rpartition(".")[2]

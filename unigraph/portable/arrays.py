@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from unigraph.backend import Array, Backend, Layout, Storage, backend_of, dtype_name
+from unigraph.backend import Array, Backend, Layout, Storage, dtype_name
 from unigraph.backend.array import read_back
+from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
 from unigraph.backend.selection import named_backend
 from unigraph.capture.session import current_capture
@@ -43,8 +44,7 @@ def empty(
 ) -> Any:
     """A row-major array with no set contents. `like` gives whatever else is not given."""
     if like is not None:
-        owner = backend_of(like)
-        model = owner.layout(like)
+        _, owner, model = Operand.of(like)
         shape, dtype = (
             model.shape if shape is None else shape,
             model.dtype if dtype is None else dtype,
@@ -56,7 +56,7 @@ def empty(
         capture = capture_for(chosen, index)
         array = chosen.empty(sizes, name, index, like)
     if capture:
-        capture.note_allocation(array)
+        capture.note_allocation(chosen.layout(array).address)
     return array
 
 
@@ -70,9 +70,9 @@ def zeros(
 ) -> Any:
     """As `empty`, filled with zeros. In a capture, each replay fills it again."""
     array = empty(shape, dtype, like=like, device=device, backend=backend)
-    owner, index = place_of([array])
-    with submit(owner, index, (), [array]) as (target, stream):
-        target.zero(owner.layout(array).extent, stream)
+    operand = Operand.of(array)
+    with submit((), [operand]) as (target, stream):
+        target.zero(operand.layout.extent, stream)
     return array
 
 
@@ -88,7 +88,8 @@ def asarray(
     if owner is chosen:
         _require_as_is(chosen.layout(data), dtype, None if device is None else index)
         return data
-    if not chosen.device(index).is_host and (view := foreign_view(data, owner, chosen, index)):
+    view = None if chosen.device(index).is_host else foreign_view(data, owner, chosen, index)
+    if view is not None:
         _require_as_is(view.layout, dtype, None if device is None else index)
         return _adopt(view)
     host = np.asarray(to_numpy(data) if owner else data)
@@ -125,9 +126,10 @@ def from_pointer(
 def copy(dst: Any, src: Any) -> None:
     """Copy `src` into `dst`, in stream order. Outside a capture `src` may be a NumPy array."""
     from_host = isinstance(src, np.ndarray | np.generic)
-    backend, index = place_of([dst] if from_host else [dst, src])
-    target = backend.layout(dst)
-    source = Layout.of_numpy(np.asarray(src)) if from_host else backend.layout(src)
+    operands = [Operand.of(each) for each in ([dst] if from_host else [dst, src])]
+    place_of(operands)
+    target = operands[0].layout
+    source = Layout.of_numpy(np.asarray(src)) if from_host else operands[1].layout
     if (target.shape, target.dtype) != (source.shape, source.dtype):
         raise ValueError(
             f"Cannot copy {source.dtype} {source.shape} into {target.dtype} {target.shape}. "
@@ -139,7 +141,7 @@ def copy(dst: Any, src: Any) -> None:
         _refuse_upload_in_capture()
         _upload(dst, np.asarray(src).astype(str(src.dtype.name), copy=False))
     elif not target.extent.overlaps(source.extent):
-        with submit(backend, index, [src], [dst]) as (device, stream):
+        with submit(operands[1:], operands[:1]) as (device, stream):
             device.copy(target, source, stream)
     elif target != source:
         between = empty(like=src)
@@ -151,12 +153,11 @@ def to_numpy(array: Any) -> np.ndarray[Any, Any]:
     """A host copy of the array, once the current stream's work is done."""
     if isinstance(array, np.ndarray):
         return array.copy()
-    backend = backend_of(array)
+    operand = Operand.of(array)
     if capture := current_capture():
         raise capture.fail("ug.to_numpy reads an array on the host")
-    layout = backend.layout(array)
-    with submit(backend, layout.device, [array], ()) as (device, stream):
-        return read_back(device, layout, stream)
+    with submit([operand], ()) as (device, stream):
+        return read_back(device, operand.layout, stream)
 
 
 def _require_as_is(layout: Layout, dtype: Any, device: int | None) -> None:
@@ -186,11 +187,10 @@ def _refuse_upload_in_capture() -> None:
 
 
 def _upload(array: Any, host: np.ndarray[Any, Any]) -> None:
-    backend = backend_of(array)
-    layout = backend.layout(array)
-    if layout.is_row_major:
-        with submit(backend, layout.device, (), [array]) as (device, stream):
-            device.upload(layout.address, np.ascontiguousarray(host), stream)
+    operand = Operand.of(array)
+    if operand.layout.is_row_major:
+        with submit((), [operand]) as (device, stream):
+            device.upload(operand.layout.address, np.ascontiguousarray(host), stream)
     else:
         between = empty(like=array)
         _upload(between, host)

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from unigraph.backend import KernelSource, Launch, Layout, backend_of
-from unigraph.backend.registry import find_owner
+from unigraph.backend import KernelSource, Launch
+from unigraph.backend.operand import Operand
 from unigraph.driver.api import is_device_pointer
 from unigraph.driver.layout import ITEM_SIZES, NOT_IN_NUMPY
 from unigraph.driver.protocol import Dim3, KernelArgument
 from unigraph.portable.signature import UNKNOWN, Parameter, read_signature
-from unigraph.portable.work import place_of, submit
+from unigraph.portable.work import submit
 
 # CUDA's limits, checked here so that a rehearsal refuses what a GPU would.
 _LARGEST = {"grid": (2**31 - 1, 65535, 65535), "block": (1024, 1024, 64)}
@@ -63,26 +63,28 @@ class Kernel:
         if operator.index(shared_bytes) < 0:
             raise ValueError(f"shared_bytes is {shared_bytes}. Give 0 or more.")
         values: list[KernelArgument] = []
-        reads: list[Any] = []
-        writes: list[Any] = []
+        reads: list[Operand] = []
+        writes: list[Operand] = []
         for number, (parameter, argument) in enumerate(zip(parameters, args, strict=True), 1):
             try:
-                values.append(_convert(parameter, argument))
+                value = _convert(parameter, argument)
             except (TypeError, ValueError) as error:
-                raise type(error)(
-                    f"Argument {number} of {name} ({parameter.text}) {error}"
-                ) from None
-            if isinstance(values[-1], Layout):
-                (reads if parameter.is_read_only else writes).append(argument)
+                where = f"Argument {number} of {name} ({parameter.text})"
+                raise type(error)(f"{where}: {error}") from None
+            if isinstance(value, Operand):
+                (reads if parameter.is_read_only else writes).append(value)
+            values.append(value.layout if isinstance(value, Operand) else value)
         launch = Launch(_sizes("grid", grid), _sizes("block", block), int(shared_bytes), values)
         if 0 not in launch.grid:
-            with submit(*place_of(reads + writes), reads, writes, stream) as (device, handle):
+            with submit(reads, writes, stream) as (device, handle):
                 device.launch(self._kernel, launch, handle)
 
 
 def _sizes(what: str, given: Any) -> Dim3:
     try:
-        sizes = [operator.index(size) for size in (given if np.iterable(given) else (given,))]
+        sizes = [
+            operator.index(size) for size in (given if hasattr(given, "__len__") else (given,))
+        ]
     except TypeError:
         raise TypeError(f"The {what} is {given!r}. Give one to three integers.") from None
     x, y, z, *_ = (*sizes, 1, 1, 1)
@@ -97,22 +99,23 @@ def _sizes(what: str, given: Any) -> Dim3:
     return x, y, z
 
 
-def _convert(parameter: Parameter, value: Any) -> KernelArgument:
-    if isinstance(value, numbers.Number | np.generic):
+def _convert(parameter: Parameter, value: Any) -> Operand | np.generic:
+    if isinstance(value, int | float | np.generic | numbers.Number):
         scalar: np.generic = _scalar(parameter, value)
         return scalar
     if parameter.is_pointer is False:
-        raise TypeError(f"is a {type(value).__name__}. Give a number.")
+        raise TypeError(f"Got a {type(value).__name__}. Give a number.")
     if value is None or is_device_pointer(value):
         return np.uint64(0 if value is None else int(value))
-    if find_owner(value) is None:
-        raise TypeError(f"is a {type(value).__name__}. Give a device array, as from ug.asarray.")
-    layout = backend_of(value).layout(value)
-    if not layout.is_row_major:
-        raise ValueError("is not contiguous, and a pointer carries no strides. Copy it first.")
-    if not _may_point_to(parameter.dtype, layout.dtype):
-        raise TypeError(f"is a {layout.dtype} array. Convert it, or declare the pointer void*.")
-    return layout
+    operand = Operand.of(value)
+    dtype = operand.layout.dtype
+    if not operand.layout.is_row_major:
+        raise ValueError(
+            "The array is not contiguous, and a pointer has no strides. Copy it first."
+        )
+    if not _may_point_to(parameter.dtype, dtype):
+        raise TypeError(f"Got a {dtype} array. Convert it, or declare the pointer void*.")
+    return operand
 
 
 def _may_point_to(declared: str | None, actual: str) -> bool:
@@ -127,19 +130,19 @@ def _scalar(parameter: Parameter, value: Any) -> Any:
     if parameter.is_pointer:
         if isinstance(value, np.uint64):
             return value
-        raise TypeError(f"is the number {value!r}. Give an array, a CUdeviceptr or None.")
+        raise TypeError(f"Got the number {value!r}. Give an array, a CUdeviceptr or None.")
     if dtype is None or dtype in NOT_IN_NUMPY:
         if isinstance(value, np.generic):
             return value
         raise TypeError(
-            "has a type that cannot be read from the source. Give a NumPy scalar of that "
+            "Its type cannot be read from the source. Give a NumPy scalar of that "
             f"type, such as np.float32({value!r})."
         )
     if "float" in dtype and isinstance(value, numbers.Real | np.bool_):
         return np.dtype(dtype).type(value)
     if not isinstance(value, numbers.Integral | np.bool_):
-        raise TypeError(f"is {value!r}, which {dtype} cannot hold. Convert it first.")
+        raise TypeError(f"Got {value!r}, which {dtype} cannot hold. Convert it first.")
     low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     if not low <= int(value) <= high:
-        raise ValueError(f"is {value}. Give a number from {low} to {high}, or widen the type.")
+        raise ValueError(f"Got {value}. Give a number from {low} to {high}, or widen the type.")
     return np.dtype(dtype).type(value)

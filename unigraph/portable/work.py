@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from unigraph.backend import Backend, Device, Stream, backend_of
+from unigraph.backend import Backend, Device, Stream
+from unigraph.backend.operand import Operand
 from unigraph.capture.session import Capture, current_capture
 from unigraph.capture.streams import ambient, own_stream
 
 
-def place_of(arrays: Sequence[Any]) -> tuple[Backend, int]:
+def place_of(operands: Sequence[Operand]) -> tuple[Backend, int]:
     """The one backend and device that the arrays are on."""
-    places = {(backend := backend_of(array), backend.layout(array).device) for array in arrays}
+    places = {(each.backend, each.layout.device) for each in operands}
     if len(places) > 1:
         found = " and ".join(sorted(f"{backend.name}:{index}" for backend, index in places))
         raise ValueError(f"The arrays are on {found}. Bring them together with ug.asarray.")
@@ -35,8 +36,9 @@ def capture_for(backend: Backend, index: int) -> Capture | None:
 
 @contextmanager
 def submit(
-    backend: Backend, index: int, reads: Sequence[Any], writes: Sequence[Any], stream: Any = None
+    reads: Sequence[Operand], writes: Sequence[Operand], stream: Any = None
 ) -> Iterator[tuple[Device, int]]:
+    backend, index = place_of((*reads, *writes))
     with own_stream(backend):
         handle = backend.stream_handle(index) if stream is None else Stream.of(stream).handle
         capture = capture_for(backend, index)
