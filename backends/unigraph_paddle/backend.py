@@ -45,22 +45,26 @@ class PaddleBackend(GpuBackend):
         self._begin = private.begin_function()
 
     def caveats(self) -> list[str]:
-        device = self.device(self.current_device())
+        device, found = self.device(self.current_device()), []
         is_pypi_wheel = (paddle.__version__, paddle.version.cuda()) == ("2.6.2", "11.8")
         if is_pypi_wheel and device.compute_capability >= _HOPPER:
-            return [
+            found.append(
                 f"PyPI's paddlepaddle-gpu 2.6.2 has no code for the {device.name}: its operators "
                 "return garbage and raise nothing. Install a build from Paddle's own index."
-            ]
-        return []
+            )
+        if not private.shares_pools():
+            found.append(
+                "This Paddle takes no pool id, so each graph in a pool holds memory of its own. "
+                "Upgrade to 3.3 or later."
+            )
+        return found
 
     def current_device(self) -> int:
-        kind, _, index = paddle.device.get_device().partition(":")
-        if kind == "cpu":
-            index = os.environ.get("FLAGS_selected_gpus", "").split(",")[0] or "0"
-        elif kind != "gpu":
-            raise UnsupportedError(f"Paddle's device is {kind}. Call paddle.set_device('gpu').")
-        return int(index)
+        if (index := private.current_gpu()) is not None:
+            return index
+        if (place := paddle.device.get_device()) != "cpu":
+            raise UnsupportedError(f"Paddle's device is {place}. Call paddle.set_device('gpu').")
+        return int(os.environ.get("FLAGS_selected_gpus", "").split(",")[0] or 0)
 
     def current_stream(self, device: int) -> Stream:
         stream = private.current_stream(device)

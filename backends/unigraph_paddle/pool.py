@@ -28,27 +28,24 @@ _FROZEN_RANDOM = (
 
 
 def _require_pool_flags() -> None:
+    flags = private.flags()
     for flag, needed in _POOL_FLAGS.items():
-        try:
-            value = paddle.get_flags(flag)[flag]
-        except ValueError:  # not in this version
-            continue
-        if value != needed:
+        if flag in flags and flags[flag] != needed:
             raise UnsupportedError(
-                f"Paddle has no graph pools with {flag}={value}. Set it to {needed}."
+                f"Paddle has no graph pools with {flag}={flags[flag]}. Set it to {needed}."
             )
 
 
 @contextmanager
 def _small_tensors_in_own_chunks() -> Iterator[None]:
     """A new pool reads this flag. At 0, a small result splits the room of a large temporary."""
-    flag = "FLAGS_auto_growth_chunk_size_in_mb"
-    usual = paddle.get_flags(flag)
-    paddle.set_flags({flag: usual[flag] or 2})
+    flags, flag = private.flags(), "FLAGS_auto_growth_chunk_size_in_mb"
+    usual = flags[flag]
+    flags[flag] = usual or 2
     try:
         yield
     finally:
-        paddle.set_flags(usual)
+        flags[flag] = usual
 
 
 class PaddlePool:

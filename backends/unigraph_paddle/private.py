@@ -10,8 +10,6 @@ from typing import Any
 import paddle
 from paddle.base import core, framework
 
-from unigraph.errors import BackendUnavailableError
-
 Begin = Callable[[int, int, int], None]  # device, mode, pool id
 
 _BEGIN_SYMBOL = "_ZN6paddle8platform21BeginCUDAGraphCaptureEN3phi8GPUPlaceE21cudaStreamCaptureModel"
@@ -25,12 +23,13 @@ def begin_function() -> Begin:
         # The development branch adds enable_replace. pybind11 puts the signature in the docstring.
         more = (False,) if "bool" in (begin.__doc__ or "") else ()
         return lambda device, mode, pool: begin(paddle.CUDAPlace(device), mode, pool, *more)
-    if paddle.__version__ != "2.6.2":
-        raise BackendUnavailableError(
-            f"Paddle {paddle.__version__} cannot capture into a chosen memory pool",
-            "Use 2.6.2, or a 3.x release whose CUDAGraph takes pool_id, such as 3.3",
-        )
-    return _exported_begin()
+    if shares_pools():
+        return _exported_begin()
+    return lambda device, mode, pool: core.CUDAGraph.begin_capture(paddle.CUDAPlace(device), mode)
+
+
+def shares_pools() -> bool:
+    return hasattr(core.CUDAGraph, "begin_capture_with_pool_id") or paddle.__version__ == "2.6.2"
 
 
 def _exported_begin() -> Begin:
@@ -59,6 +58,17 @@ def new_pool_id() -> int:
     return int(core.CUDAGraph.gen_new_memory_pool_id())
 
 
+def flags() -> Any:
+    """The flags as a mapping. The public getter takes as long as a small capture."""
+    return core.globals()
+
+
+def current_gpu() -> int | None:
+    """The default place's GPU, if it is one. The public getter formats and parses a string."""
+    place = framework._current_expected_place()
+    return place.get_device_id() if isinstance(place, paddle.CUDAPlace) else None
+
+
 def is_capturing() -> bool:
     return bool(core.is_cuda_graph_capturing())
 
@@ -79,7 +89,7 @@ def is_stream(value: object) -> bool:
 
 def on_device(device: int) -> AbstractContextManager[object]:
     """2.6.2 has no public device guard, and `empty` takes no place there."""
-    if paddle.device.get_device() == f"gpu:{device}":
+    if current_gpu() == device:
         return nullcontext()  # the guard sets a global, so it is unsafe among threads
     return framework._dygraph_place_guard(paddle.CUDAPlace(device))  # type: ignore[no-any-return]
 

@@ -91,7 +91,7 @@ class _Recording:
         if not isinstance(stream.owner, OwnStream):
             pool.forget_workspaces(stream)
         replayer = _Replayer(stand_in, pool.device)
-        is_random = len(graph) and _draws_random_numbers(stand_in)
+        is_random = _draws_random_numbers(stand_in)
         return Recorded(graph, replayer.close, replayer if is_random else None)
 
 

@@ -28,6 +28,13 @@ class LightDispatchMode(DispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
+    # The inherited pair also sets flags that only Dynamo reads, and that threads race on.
+    def __enter__(self) -> None:
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
 
 def raw_stream_getter() -> Callable[[int], int]:
     """The public getter builds a Stream object, which costs as much as a small replay."""
@@ -55,3 +62,8 @@ def memory_snapshot(pool: tuple[int, int] | None) -> list[dict[str, Any]]:
     for item in (*(pool or (0, 0)), False):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
     return torch.cuda.memory_snapshot(pool, include_traces=False)  # type: ignore[no-any-return]
+
+
+def stream_switcher(device: int) -> tuple[Any, Callable[..., None]]:
+    """The current stream as a tuple, and its setter: a tenth of `torch.cuda.stream`'s cost."""
+    return torch._C._cuda_getCurrentStream(device), torch._C._cuda_setStream

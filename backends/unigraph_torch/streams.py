@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from unigraph.backend import Stream
-from unigraph_torch.private import raw_stream_getter
+from unigraph_torch.private import stream_switcher
 
 
 class OwnStream(torch.cuda.ExternalStream):
     """A stream that unigraph made. `torch.cuda.Stream()` hands out the same 32 to everyone."""
 
 
-def on_stream(stream: Stream, device: int) -> AbstractContextManager[object]:
-    if raw_stream_getter()(device) == stream.handle and torch.cuda.current_device() == device:
-        return nullcontext()
-    if isinstance(stream.owner, torch.cuda.Stream):
-        return torch.cuda.stream(stream.owner)
-    if not stream.handle:
-        return torch.cuda.stream(torch.cuda.default_stream(device))
-    return torch.cuda.stream(torch.cuda.ExternalStream(stream.handle, device))
+@contextmanager
+def on_stream(stream: Stream, device: int) -> Iterator[None]:
+    native = stream.owner
+    if not isinstance(native, torch.cuda.Stream):
+        native = (
+            torch.cuda.ExternalStream(stream.handle, device)
+            if stream.handle
+            else torch.cuda.default_stream(device)
+        )
+    previous_device = torch.cuda.current_device()
+    previous, set_stream = stream_switcher(native.device_index)
+    set_stream(native.stream_id, native.device_index, native.device_type)  # and the device
+    try:
+        yield
+    finally:
+        set_stream(*previous)
+        if previous_device != native.device_index:
+            torch.cuda.set_device(previous_device)

@@ -79,11 +79,10 @@ def _extents(program: Program) -> set[Extent]:
 
 def _extent_at(program: Program, address: int) -> Extent:
     """The range of the array behind a bare address."""
-    for kept in program.kept:
-        if kept.start <= address < kept.stop:
-            return kept
-    used = [extent for extent in _extents(program) if extent.start == address]
-    extent = max(used) if used else program.backend.allocation_at(address, program.device.index)
+    for known in (program.kept, _extents(program)):
+        if around := [each for each in known if each.start <= address < each.stop]:
+            return Extent(min(each.start for each in around), max(each.stop for each in around))
+    extent = program.backend.allocation_at(address, program.device.index)
     if extent is None:
         raise ValueError(f"{address:#x} is not device memory. Pass a live array's address.")
     return extent
@@ -101,5 +100,7 @@ def _update_records(program: Program, moves: list[Move], news: list[_Operand]) -
         for reads, writes in program.accesses
     ]
     for old, _ in moves:
-        program.kept.pop(old, None)
+        for kept in [each for each in program.kept if each.start == old.start]:
+            if not any(used.overlaps(kept) for used in _extents(program)):
+                del program.kept[kept]
     program.kept.update(operand.storage for operand in news if operand.storage)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import operator
 from collections.abc import Callable, Sequence
@@ -20,6 +21,8 @@ from unigraph.portable.work import submit
 # CUDA's limits, checked here so that a rehearsal refuses what a GPU would.
 _LARGEST = {"grid": (2**31 - 1, 65535, 65535), "block": (1024, 1024, 64)}
 _MOST_THREADS = 1024
+_INTEGERS: Any = (int, np.bool_, numbers.Integral)
+_REALS: Any = (float, *_INTEGERS, numbers.Real)
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 
 
@@ -138,11 +141,17 @@ def _scalar(parameter: Parameter, value: Any) -> Any:
             "Its type cannot be read from the source. Give a NumPy scalar of that "
             f"type, such as np.float32({value!r})."
         )
-    if "float" in dtype and isinstance(value, numbers.Real | np.bool_):
-        return np.dtype(dtype).type(value)
-    if not isinstance(value, numbers.Integral | np.bool_):
+    kind, low, high = _scalar_type(dtype)
+    if not isinstance(value, _INTEGERS if high else _REALS):
         raise TypeError(f"Got {value!r}, which {dtype} cannot hold. Convert it first.")
-    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    if not low <= int(value) <= high:
+    if high and not low <= int(value) <= high:
         raise ValueError(f"Got {value}. Give a number from {low} to {high}, or widen the type.")
-    return np.dtype(dtype).type(value)
+    return kind(value)
+
+
+@functools.cache
+def _scalar_type(dtype: str) -> tuple[type[Any], int, int]:
+    """The NumPy type, and its range unless it is a float."""
+    if "int" in dtype:
+        return np.dtype(dtype).type, np.iinfo(dtype).min, np.iinfo(dtype).max
+    return np.dtype(dtype).type, 0, int(dtype == "bool")

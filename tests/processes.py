@@ -1,0 +1,27 @@
+"""Runs Python in a process of its own, with no unigraph setting inherited."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def python(*arguments, cwd=None, **variables):
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("UNIGRAPH")}
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=inherited | variables,
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+
+
+def output(*arguments, **options):
+    result = python(*arguments, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
