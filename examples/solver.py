@@ -119,8 +119,13 @@ def main():
     if arguments.dot:
         graph.debug_dump(arguments.dot)
 
+    other = Solver(heat)  # the same in one line
+    iterate = ug.graphed(other.iterate)
+    np.testing.assert_array_equal(x, solve(other, iterate)[0])
+
     eager = Solver(heat)
     np.testing.assert_array_equal(x, solve(eager, eager.iterate)[0])
+    print(f"graphed: {iterate.stats().replays} replays")
     image = np.empty(N)
     laplacian_on_host(image, x, SIDE)
     print(

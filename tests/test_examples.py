@@ -1,5 +1,13 @@
+import re
+
+import pytest
+
 from processes import EXAMPLES, output
 from unigraph.testing import BackendTests
+
+
+def replays_in(text):
+    return int(re.search(r"(\d+) replays", text)[1])
 
 
 class TestSolver(BackendTests):
@@ -7,4 +15,25 @@ class TestSolver(BackendTests):
         solver, dot = EXAMPLES / "solver.py", tmp_path / "solver.dot"
         result = output(solver, "--dot", dot, UNIGRAPH_BACKEND=backend.name)
         assert result == output(solver, UNIGRAPH_BACKEND="cpu")
+        assert replays_in(result) > 100
         assert dot.read_text().count("->") == 6
+
+
+def test_bert_with_buckets(torch_device):
+    pytest.importorskip("transformers")
+    flags = ["--rehearse"] * (torch_device.type == "cpu")
+    assert replays_in(output(EXAMPLES / "bert_buckets.py", *flags)) == 24
+
+
+def test_llama_decoding(choose):
+    choose("torch")
+    pytest.importorskip("transformers")
+    assert replays_in(output(EXAMPLES / "decode.py", "--tokens", 16)) >= 27
+
+
+def test_distilgpt2_gives_eagers_tokens(choose):
+    choose("cpu")
+    pytest.importorskip("transformers")
+    result = output(EXAMPLES / "decode.py", "distilbert/distilgpt2", "--rehearse", "--tokens", 16)
+    assert result.startswith("The GPU waited while")
+    assert replays_in(result) >= 27

@@ -19,13 +19,16 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BackendUnavailableError",
+    "Buckets",
     "CUDAGraph",
     "CaptureError",
     "ConfigError",
     "GraphStateError",
+    "Graphed",
     "Kernel",
     "Pool",
     "PoolError",
+    "Stats",
     "Stream",
     "UnigraphError",
     "UnigraphWarning",
@@ -41,6 +44,7 @@ __all__ = [
     "get_backend",
     "graph",
     "graph_pool_handle",
+    "graphed",
     "is_current_stream_capturing",
     "set_backend",
     "synchronize",
@@ -70,11 +74,12 @@ if TYPE_CHECKING:
         use_stream,
     )
     from unigraph.portable import Kernel, asarray, copy, empty, from_pointer, to_numpy, zeros
+    from unigraph.runner import Buckets, Graphed, Stats, graphed
 else:
     # Layers load on first use, since NumPy alone takes longer to import than all of unigraph.
     def __getattr__(name: str) -> object:
         if name in __all__:
-            for layer in ("backend", "capture", "portable"):
+            for layer in ("backend", "capture", "portable", "runner"):
                 module = import_module(f"unigraph.{layer}")
                 if name in module.__all__:
                     globals()[name] = value = getattr(module, name)

@@ -34,6 +34,12 @@ def _normal(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().strip("'\"").strip().lower())
 
 
+def nearest(written: str, names: Collection[str]) -> str:
+    """A sentence that suggests the closest name, or nothing."""
+    found = difflib.get_close_matches(written, names, n=1, cutoff=0.5)
+    return f" Did you mean {found[0]!r}?" if found else ""
+
+
 def choose(
     setting: Setting, what: str, names: Collection[str], aliases: Mapping[str, str] | None = None
 ) -> str:
@@ -43,8 +49,7 @@ def choose(
     written = _normal(setting.value)
     if written in meanings:
         return meanings[written]
-    nearest = difflib.get_close_matches(written, meanings, n=1, cutoff=0.5)
-    hint = f" Did you mean {meanings[nearest[0]]!r}?" if nearest else ""
+    hint = nearest(written, meanings)
     raise UnknownNameError(
         f"Unknown {what} {setting.value!r} in {setting.source}.{hint} "
         f"Use one of: {', '.join(names)}."

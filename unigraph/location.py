@@ -37,9 +37,20 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
+def is_library(module: object) -> bool:
+    """Whether a module's name is that of Python's, a framework's or unigraph's own code."""
+    name = str(module)
+    return name.partition(".")[0] in _LIBRARIES and not name.startswith("unigraph.testing")
+
+
 def _is_users(frame: FrameType) -> bool:
-    module = str(frame.f_globals.get("__name__", ""))
-    return module.partition(".")[0] not in _LIBRARIES or module.startswith("unigraph.testing")
+    return not is_library(frame.f_globals.get("__name__"))
+
+
+def raised_by_user(error: BaseException) -> bool:
+    """Whether the error's innermost frame is the user's."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(frames) and _is_users(frames[-1])
 
 
 def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> Location | None:

@@ -7,7 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from unigraph.backend import ArenaRecording, Array, BareBackend, Capabilities, Layout, Storage
+from unigraph.backend import (
+    ArenaRecording,
+    Array,
+    BareBackend,
+    Capabilities,
+    Layout,
+    Semantics,
+    Storage,
+)
 from unigraph_cpu.device import HostDevice
 
 
@@ -20,11 +28,18 @@ def _tensors() -> Any:
 
 class CpuBackend(BareBackend):
     name = "cpu"
-    capabilities = Capabilities(raw_graphs=False)
+    capabilities = Capabilities(raw_graphs=False, watches_operators=True)
 
     def __init__(self) -> None:
         super().__init__()
         self._device = HostDevice()
+        self._with_torch: Semantics | None = None
+
+    @property
+    def semantics(self) -> Semantics:
+        if self._with_torch is None and sys.modules.get("torch"):
+            self._with_torch = _tensors().TorchSemantics(self, "cpu")
+        return self._with_torch or Semantics(self)
 
     def device(self, index: int) -> HostDevice:
         if index != 0:

@@ -116,6 +116,9 @@ class HostDevice:
         capture = self.captures.get(stream)
         return capture.identifier if capture and not capture.error else None
 
+    def graph_so_far(self, stream: int) -> HostGraph:
+        return self.captures[stream].graph
+
     def first_error(self, stream: int) -> CaptureError | None:
         return self.captures[stream].error
 

@@ -19,13 +19,14 @@ from unigraph_torch.operators import (
     tensors_in,
     written_by,
 )
-from unigraph_torch.private import DispatchMode, alias_of
+from unigraph_torch.private import DispatchMode, alias_of, is_operator
+from unigraph_torch.semantics import TorchSemantics
 from unigraph_torch.tensors import layout_of, storage_of, torch_dtype
 
 if TYPE_CHECKING:
     from unigraph_cpu.backend import CpuBackend
 
-__all__ = ["empty", "layout_of", "recorded", "storage_of"]
+__all__ = ["TorchSemantics", "empty", "layout_of", "recorded", "storage_of"]
 
 aten = torch.ops.aten
 _ALLOCATORS = {
@@ -63,6 +64,8 @@ class _HostReads(TorchFunctionMode):
 
 
 class _Recorder(DispatchMode):
+    supports_higher_order_operators = True  # to refuse them in words
+
     def __init__(self, backend: CpuBackend) -> None:
         super().__init__()
         self._backend = backend
@@ -76,6 +79,9 @@ class _Recorder(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         stream = self._backend.stream_handle(0)
+        if not is_operator(func):
+            self._device.refuse_in_capture(stream, f"{func} runs code that cannot be recorded")
+            return func(*args, **kwargs)
         if func is aten.lift_fresh.default and args[0].untyped_storage().resizable():
             func = aten.clone.default  # a literal, which later operators may write to
         if stream not in self._device.captures or only_relabels(func):

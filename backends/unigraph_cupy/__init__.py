@@ -20,7 +20,9 @@ from unigraph.backend import (
     require_gpu,
 )
 from unigraph.errors import BackendUnavailableError
+from unigraph_cupy import private
 from unigraph_cupy.pool import CupyPool, pointer_to
+from unigraph_cupy.semantics import CupySemantics
 
 __all__ = ["CupyBackend"]
 
@@ -33,6 +35,7 @@ class CupyBackend(GpuBackend):
             raise BackendUnavailableError("This CuPy is built for ROCm", "Install a CUDA build")
         require_gpu()
         cupy.cuda.runtime.getDevice()  # fails if CuPy's runtime is too new for the driver
+        self.semantics = CupySemantics(self)
 
     def current_device(self) -> int:
         return int(cupy.cuda.runtime.getDevice())
@@ -80,7 +83,7 @@ def _is_cupys_own(stream: Any) -> bool:
     return (
         type(stream) is cupy.cuda.Stream
         and stream.ptr != cupy.cuda.Stream.ptds.ptr
-        and getattr(stream, "_foreign_stream_ref", None) is None  # set by from_external
+        and not private.is_borrowed(stream)
     )
 
 

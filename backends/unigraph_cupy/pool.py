@@ -13,6 +13,7 @@ from typing import Any
 import cupy
 
 from unigraph.backend import ArenaPool, ArenaRecording, Device, Recorded, Stream
+from unigraph_cupy import private
 
 _FROZEN_SEED = (
     "cupy.random drew numbers during the capture, and every replay will repeat them. Draw from "
@@ -25,8 +26,7 @@ def pointer_to(address: int, nbytes: int, owner: object, device: int) -> Any:
 
 
 def _host_seed(device: int) -> Any:
-    # Private: the public getter would create the generator, and none shows its position.
-    return getattr(cupy.random._generator._random_states.get(device), "_rk_seed", None)
+    return private.host_seed(private.default_random_state(device))
 
 
 def _route(recording: ArenaRecording) -> AbstractContextManager[object]:

@@ -22,6 +22,7 @@ from unigraph.backend import (
 from unigraph.errors import BackendUnavailableError, UnsupportedError
 from unigraph_paddle import private
 from unigraph_paddle.pool import PaddlePool
+from unigraph_paddle.semantics import PaddleSemantics
 from unigraph_paddle.tensors import layout_of, storage_of
 
 _HOPPER = (9, 0)
@@ -43,6 +44,7 @@ class PaddleBackend(GpuBackend):
             )
         require_gpu()
         self._begin = private.begin_function()
+        self.semantics = PaddleSemantics(self)
 
     def caveats(self) -> list[str]:
         device, found = self.device(self.current_device()), []

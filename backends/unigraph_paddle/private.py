@@ -109,3 +109,13 @@ def hold_memory(tensor: Any) -> Any:
     holder = paddle.Tensor()
     tensor._share_buffer_to(holder)
     return holder
+
+
+def generators(device: int) -> list[Any]:
+    return [core.default_cpu_generator(), core.default_cuda_generator(device)]
+
+
+def amp_state() -> tuple[object, ...]:
+    """Automatic mixed precision can be set in public, but not read."""
+    tracer = framework._dygraph_tracer()
+    return str(tracer._amp_level), tracer._amp_dtype

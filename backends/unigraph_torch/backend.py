@@ -7,11 +7,22 @@ from typing import Any
 
 import torch
 
-from unigraph.backend import Array, Device, Extent, GpuBackend, Layout, Storage, Stream, require_gpu
+from unigraph.backend import (
+    Array,
+    Capabilities,
+    Device,
+    Extent,
+    GpuBackend,
+    Layout,
+    Storage,
+    Stream,
+    require_gpu,
+)
 from unigraph.errors import BackendUnavailableError
 from unigraph_torch import private
 from unigraph_torch.memory import live_blocks
 from unigraph_torch.pool import TorchPool
+from unigraph_torch.semantics import TorchSemantics
 from unigraph_torch.streams import OwnStream, on_stream
 from unigraph_torch.tensors import layout_of, storage_of, torch_dtype
 
@@ -20,6 +31,7 @@ _OLDEST = (2, 11)
 
 class TorchBackend(GpuBackend):
     name = "torch"
+    capabilities = Capabilities(watches_operators=True)
 
     def __init__(self) -> None:
         version = str(torch.__version__)
@@ -34,6 +46,7 @@ class TorchBackend(GpuBackend):
         if not torch.cuda.is_available():
             raise BackendUnavailableError(f"PyTorch {version} cannot use this driver", install)
         torch.cuda.init()
+        self.semantics = TorchSemantics(self, "cuda")
         self.stream_handle = private.raw_stream_getter()  # type: ignore[assignment,method-assign]
 
     def current_device(self) -> int:

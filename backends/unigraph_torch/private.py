@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -67,3 +68,62 @@ def memory_snapshot(pool: tuple[int, int] | None) -> list[dict[str, Any]]:
 def stream_switcher(device: int) -> tuple[Any, Callable[..., None]]:
     """The current stream as a tuple, and its setter: a tenth of `torch.cuda.stream`'s cost."""
     return torch._C._cuda_getCurrentStream(device), torch._C._cuda_setStream
+
+
+def is_operator(func: object) -> bool:
+    """Dispatch modes also get higher-order operators, which have no schema."""
+    return isinstance(func, torch._ops.OpOverload)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """The counter can be raised in public, but not read."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def global_forward_hooks() -> tuple[object, ...]:
+    """They can be added in public, but not listed."""
+    module = torch.nn.modules.module
+    return (*module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values())
+
+
+def mode_getters(device_type: str) -> tuple[Callable[[], object], ...]:
+    """Every call reads these. The public names are properties that cost five times as much."""
+    core: Any = torch._C
+    precision = core._get_fp32_precision_getter
+    general = (
+        torch.is_grad_enabled,
+        torch.is_inference_mode_enabled,
+        partial(torch.is_autocast_enabled, device_type),
+        partial(torch.get_autocast_dtype, device_type),
+        torch.get_default_dtype,
+        core._get_deterministic_algorithms,
+        core._get_flash_sdp_enabled,
+        core._get_math_sdp_enabled,
+        core._len_torch_function_stack,  # such as a default device
+    )
+    if device_type == "cpu":
+        return (*general, partial(precision, "mkldnn", "matmul"))
+    return (
+        *general,
+        partial(precision, "cuda", "matmul"),
+        partial(precision, "cuda", "conv"),
+        partial(precision, "cuda", "rnn"),
+        core._get_cublas_allow_fp16_reduced_precision_reduction,
+        core._get_cublas_allow_bf16_reduced_precision_reduction,
+        core._get_cublas_allow_fp16_accumulation,
+        core._get_cudnn_enabled,
+        core._get_cudnn_benchmark,
+        core._get_cudnn_deterministic,
+        core._get_mem_efficient_sdp_enabled,
+        core._get_cudnn_sdp_enabled,
+    )
+
+
+def is_transformed() -> bool:
+    """Whether vmap, a tracer or another dispatch mode has to see each operator."""
+    core: Any = torch._C
+    return bool(
+        core._len_torch_dispatch_stack()
+        or core._are_functorch_transforms_active()
+        or core._is_tracing()
+    )

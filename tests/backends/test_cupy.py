@@ -73,3 +73,36 @@ def test_arrays_cross_to_the_cuda_backend_and_back(cupy):
     shared = ug.asarray(x, backend="cuda")
     for back in (cupy.asarray(shared), cupy.from_dlpack(shared), ug.asarray(shared)):
         assert (back.data.ptr, back.tolist()) == (x.data.ptr, x.tolist())
+
+
+def test_graphed_with_cupys_operators(cupy):
+    weights = {"w": cupy.arange(6.0)}
+
+    def step(x, total):
+        total += x.sum(axis=0)
+        return cupy.tanh(x * weights["w"]).T, x[1:]
+
+    fast = ug.graphed(step)
+    for call in range(6):
+        if call == 3:
+            weights["w"] = weights["w"] + 1
+        x, ours, theirs = cupy.random.rand(6, 8)[::-1, ::2].T, cupy.ones(6), cupy.ones(6)
+        (y, tail), (expected, _) = fast(x, ours), step(x, theirs)
+        assert (y.tolist(), y.strides) == (expected.tolist(), expected.strides)
+        assert (ours.tolist(), tail.data.ptr) == (theirs.tolist(), x[1:].data.ptr)
+    assert fast.stats().replays == 4
+
+
+@pytest.mark.parametrize(
+    ("reason", "function"),
+    [("cuBLAS", lambda cupy, a: a @ a), ("random", lambda cupy, a: cupy.random.beta(a, a))],
+)
+def test_graphed_runs_eagerly_what_cupy_cannot_replay(cupy, reason, function):
+    def results(call):
+        cupy.random.seed(0)
+        return [call(cupy, cupy.full((4, 4), n + 1.0)).tolist() for n in range(5)]
+
+    fast = ug.graphed(function)
+    with pytest.warns(ug.UnigraphWarning, match=reason):
+        assert results(fast) == results(function)
+    assert fast.stats().eager_calls == 5

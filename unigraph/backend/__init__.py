@@ -16,6 +16,7 @@ from unigraph.backend.contract import (
 from unigraph.backend.fence import Fence
 from unigraph.backend.registry import available_backends, backend_of
 from unigraph.backend.selection import get_backend, set_backend, use_backend
+from unigraph.backend.semantics import Cell, Observer, Semantics
 from unigraph.backend.stream import Stream
 from unigraph.driver.context import current_device
 from unigraph.driver.gpu import GpuDevice, callers_gpu, require_gpu
@@ -40,6 +41,7 @@ __all__ = [
     "BareBackend",
     "Capabilities",
     "CaptureStatus",
+    "Cell",
     "Device",
     "Extent",
     "Fence",
@@ -52,9 +54,11 @@ __all__ = [
     "MemoryPool",
     "Move",
     "Node",
+    "Observer",
     "Recorded",
     "Recording",
     "Replayer",
+    "Semantics",
     "Storage",
     "Stream",
     "Topology",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 from abc import ABC, abstractmethod
@@ -10,6 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
+from unigraph.backend.semantics import Semantics
 from unigraph.backend.stream import Stream
 from unigraph.driver.gpu import GpuDevice, primary_gpu
 from unigraph.driver.layout import Extent, Layout
@@ -32,6 +34,8 @@ class Capabilities:
     """A stream that it did not make can become its current stream."""
     thread_streams: bool = True
     """Each thread has its own current stream, so others may work during a capture."""
+    watches_operators: bool = False
+    """`graphed` sees its operators. If not, they count as writing all that the call can reach."""
 
 
 class Storage(NamedTuple):
@@ -91,6 +95,11 @@ class Backend(ABC):
 
     def __repr__(self) -> str:
         return f"<unigraph backend {self.name!r}>"
+
+    @functools.cached_property
+    def semantics(self) -> Semantics:
+        """Assign a subclass if the framework has modes, gradients or random state."""
+        return Semantics(self)
 
     def caveats(self) -> list[str]:
         """Faults of this installation that `doctor` should show."""

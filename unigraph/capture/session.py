@@ -5,8 +5,8 @@ from __future__ import annotations
 import atexit
 import sys
 import threading
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 from unigraph.backend import Backend, CaptureStatus, Recording, Stream
 from unigraph.backend.operand import Operand
@@ -59,6 +59,10 @@ class Capture:
         self.thread = threading.current_thread()
         self.program = Program(pool)
         self.first_error: BaseException | None = None
+        self.uses_raw_pointers = False
+        self.seen_nodes: int | None = None
+        """Set to 0 to count the nodes whose reads and writes are known."""
+        self._counting = False
         self._mode = mode
         self._allocated: set[int] = set()
         self._on_branches: list[object] = []
@@ -100,18 +104,49 @@ class Capture:
     def note_allocation(self, address: int) -> None:
         self._allocated.add(address)
 
-    def note_work(self, stream: int, reads: Sequence[Operand], writes: Sequence[Operand]) -> None:
-        """Record which arrays some work uses, and keep alive those from outside the capture."""
+    @contextmanager
+    def work(
+        self, stream: int, reads: Sequence[Operand], writes: Sequence[Operand]
+    ) -> Iterator[None]:
+        """Surrounds work on known arrays, and keeps alive those from outside the capture."""
+        with self._counted():
+            yield
         for operand in (*reads, *writes):
             extent, owner = operand.storage
-            if extent in self.program.kept or not self._allocated_here(extent.start):
+            if extent in self.program.kept or not self.allocated(extent.start):
                 self.program.keep(extent, owner)
             elif stream != self.stream.handle:
                 self._on_branches.append(owner)  # not to be reused while the branch may run
         extents = (tuple(each.layout.extent for each in side) for side in (reads, writes))
         self.program.accesses.append(Access(*extents))
 
-    def _allocated_here(self, storage: int) -> bool:
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        if self.seen_nodes is None or self._counting:
+            yield
+            return
+        before, self._counting = self._node_count(), True
+        try:
+            yield
+        finally:
+            self._counting = False
+        self.seen_nodes += self._node_count() - before
+
+    def _node_count(self) -> int:
+        stream = self.stream.handle
+        is_healthy = self.device.capture_status(stream) is CaptureStatus.ACTIVE
+        return len(self.device.graph_so_far(stream)) if is_healthy else 0
+
+    def require_stream(self, stream: int) -> None:
+        """Refuse work that would run at once, and be missing from every replay."""
+        if not self.includes(stream):
+            raise self.diagnose(None) or self.fail(
+                "work was sent to a stream that is not being captured",
+                "Use the current stream, or make the other stream wait for it first",
+            )
+
+    def allocated(self, storage: int) -> bool:
+        """Whether the live block at an address is known to come from this capture."""
         assert self._recording
         return storage in self._allocated or self._recording.allocated(storage)
 

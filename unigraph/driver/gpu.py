@@ -95,7 +95,6 @@ class GpuDevice:
         return None  # the driver does not keep it
 
     def graph_so_far(self, stream: int) -> GpuGraph:
-        """The graph that a stream is recording into. It is the capture's: do not close it."""
         return GpuGraph(self.context, int(self._call("cuStreamGetCaptureInfo", stream)[2]))
 
     def relaxed(self) -> AbstractContextManager[object]:

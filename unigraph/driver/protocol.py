@@ -122,6 +122,9 @@ class Device(Protocol):
     def capture_id(self, stream: int) -> int | None:
         """The same number for all streams of one healthy capture."""
 
+    def graph_so_far(self, stream: int) -> Graph:
+        """The graph that a healthy capture is recording into. Do not close it."""
+
     def first_error(self, stream: int) -> BaseException | None:
         """What invalidated the stream's capture, if the device knows."""
 

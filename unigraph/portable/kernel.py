@@ -12,6 +12,7 @@ import numpy as np
 
 from unigraph.backend import KernelSource, Launch
 from unigraph.backend.operand import Operand
+from unigraph.capture.session import current_capture
 from unigraph.driver.api import is_device_pointer
 from unigraph.driver.layout import ITEM_SIZES, NOT_IN_NUMPY
 from unigraph.driver.protocol import Dim3, KernelArgument
@@ -76,6 +77,8 @@ class Kernel:
                 raise type(error)(f"{where}: {error}") from None
             if isinstance(value, Operand):
                 (reads if parameter.is_read_only else writes).append(value)
+            elif _is_raw_pointer(parameter, value) and (capture := current_capture()):
+                capture.uses_raw_pointers = True
             values.append(value.layout if isinstance(value, Operand) else value)
         launch = Launch(_sizes("grid", grid), _sizes("block", block), int(shared_bytes), values)
         if 0 not in launch.grid:
@@ -119,6 +122,12 @@ def _convert(parameter: Parameter, value: Any) -> Operand | np.generic:
     if not _may_point_to(parameter.dtype, dtype):
         raise TypeError(f"Got a {dtype} array. Convert it, or declare the pointer void*.")
     return operand
+
+
+def _is_raw_pointer(parameter: Parameter, value: np.generic) -> bool:
+    if isinstance(value, np.void):  # a structure may hold one
+        return True
+    return parameter.is_pointer is not False and isinstance(value, np.uint64) and bool(value)
 
 
 def _may_point_to(declared: str | None, actual: str) -> bool:

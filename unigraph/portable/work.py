@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from unigraph.backend import Backend, Device, Stream
@@ -42,11 +42,7 @@ def submit(
     with own_stream(backend):
         handle = backend.stream_handle(index) if stream is None else Stream.of(stream).handle
         capture = capture_for(backend, index)
-        if capture and not capture.includes(handle):
-            raise capture.diagnose(None) or capture.fail(
-                "work was sent to a stream that is not being captured",
-                "Use ug.current_stream(), or make the other stream wait for it first",
-            )
-        yield backend.device(index), handle
         if capture:
-            capture.note_work(handle, reads, writes)
+            capture.require_stream(handle)
+        with capture.work(handle, reads, writes) if capture else nullcontext():
+            yield backend.device(index), handle

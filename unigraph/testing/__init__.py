@@ -13,6 +13,7 @@ pytest.register_assert_rewrite(*(f"{__name__}.{each.name}" for each in iter_modu
 from unigraph.testing.base import BackendTests, backends_under_test, require_backend  # noqa: E402
 from unigraph.testing.dumps import DumpTests  # noqa: E402
 from unigraph.testing.failures import FailureTests  # noqa: E402
+from unigraph.testing.graphed import GraphedTests  # noqa: E402
 from unigraph.testing.lifecycle import LifecycleTests  # noqa: E402
 from unigraph.testing.machine import StateMachineTests  # noqa: E402
 from unigraph.testing.memory import MemoryTests  # noqa: E402
@@ -32,5 +33,6 @@ class ConformanceSuite(
     DumpTests,
     PointerTests,
     StateMachineTests,
+    GraphedTests,
 ):
     """Subclass it under a name that starts with `Test`, and set `backends`."""

@@ -1,0 +1,38 @@
+"""What `graphed` has to know about CuPy. Its operators cannot be watched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import cupy
+
+from unigraph.backend import Cell, Layout, Semantics
+from unigraph_cupy import private
+
+
+class CupySemantics(Semantics):
+    def fingerprint(self, array: Any) -> Hashable:
+        return array.data.ptr, array.shape, array.strides, array.dtype
+
+    def global_cells(self, device: int) -> list[Cell]:
+        return [_seed("cupy.random's state", partial(private.default_random_state, device))]
+
+    def cells_of(self, value: object) -> list[Cell]:
+        return [_seed("", lambda: value)] if isinstance(value, cupy.random.RandomState) else []
+
+    def can_copy(self, array: Any) -> bool:
+        return type(array) is cupy.ndarray
+
+    def view(self, base: Any, layout: Layout) -> Any:
+        pointer = base.data + (layout.address - base.data.ptr if layout.nbytes else 0)
+        return cupy.ndarray(layout.shape, layout.dtype, pointer, layout.strides)
+
+
+def _seed(name: str, state: Callable[[], Any]) -> Cell:
+    def put_back(seed: Any) -> None:
+        if seed is not None:
+            private.set_host_seed(state(), seed)
+
+    return Cell(name, lambda: private.host_seed(state()), put_back, "host_random")

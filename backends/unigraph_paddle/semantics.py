@@ -1,0 +1,78 @@
+"""What `graphed` has to know about Paddle. Its operators cannot be watched."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+
+from unigraph.backend import Cell, Layout, Semantics
+from unigraph_paddle import private
+from unigraph_paddle.tensors import layout_of
+
+
+class _GeneratorState:
+    """Paddle's states have no equality, but they print whole."""
+
+    def __init__(self, generator: Any) -> None:
+        self.state = generator.get_state()
+        self._text = str(self.state)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _GeneratorState) and self._text == other._text
+
+
+class PaddleSemantics(Semantics):
+    def modes(self) -> Hashable:
+        return paddle.is_grad_enabled(), paddle.get_default_dtype(), private.amp_state()
+
+    def fingerprint(self, array: Any) -> Hashable:
+        return layout_of(array), array.stop_gradient
+
+    def global_cells(self, device: int) -> list[Cell]:
+        # Most of Paddle's random operators repeat in a replay, so its GPU generator may not move.
+        return [
+            Cell(
+                "Paddle's random generator",
+                partial(_GeneratorState, generator),
+                partial(_set_state, generator),
+                "host_random",
+            )
+            for generator in private.generators(device)
+        ]
+
+    def cells_of(self, value: Any) -> list[Cell]:
+        if isinstance(value, paddle.Tensor) and not value.stop_gradient and value.is_leaf:
+            return [Cell(".grad", partial(_gradient_layout, value), None, "gradient")]
+        return []
+
+    def host_view(self, value: Any) -> np.ndarray[Any, Any] | None:
+        return layout_of(value).host_view(value) if isinstance(value, paddle.Tensor) else None
+
+    def is_parameter(self, array: Any) -> bool:
+        return bool(array.persistable and hasattr(array, "trainable"))
+
+    def view(self, base: Any, layout: Layout) -> Any:
+        start = base.data_ptr() - private.storage_offset(base)
+        strides = [stride // layout.itemsize for stride in layout.strides]
+        return paddle.as_strided(base, list(layout.shape), strides, layout.address - start)
+
+    def gradients_enabled(self) -> bool:
+        return bool(paddle.is_grad_enabled())
+
+    def requires_gradient(self, array: Any) -> bool:
+        return not array.stop_gradient
+
+    def uses_gradients(self, value: object) -> bool:
+        return isinstance(value, paddle.optimizer.Optimizer)
+
+
+def _set_state(generator: Any, saved: _GeneratorState) -> None:
+    generator.set_state(saved.state)
+
+
+def _gradient_layout(tensor: Any) -> tuple[object, ...] | None:
+    return None if tensor.grad is None else tuple(layout_of(tensor.grad))

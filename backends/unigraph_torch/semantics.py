@@ -1,0 +1,129 @@
+"""What `graphed` has to know about PyTorch, on a GPU or in rehearsal."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from unigraph.backend import Backend, Cell, Layout, Observer, Semantics
+from unigraph_torch import private
+from unigraph_torch.tensors import layout_of, torch_dtype
+from unigraph_torch.watcher import Watcher
+
+Tensor = torch.Tensor
+
+
+class TorchSemantics(Semantics):
+    """In rehearsal the backend also has arrays that are not tensors; those get the defaults."""
+
+    pads_with_gradients = True
+
+    def __init__(self, backend: Backend, device_type: str) -> None:
+        super().__init__(backend)
+        self._type = device_type
+        self._switches = private.mode_getters(device_type)
+
+    @contextmanager
+    def watch(self, observer: Observer) -> Iterator[None]:
+        # A cached cast of a weight would be left out of the graph, and freed with its block.
+        cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            with Watcher(observer, self._type):
+                yield
+        finally:
+            torch.set_autocast_cache_enabled(cached)
+
+    def is_transformed(self) -> bool:
+        return private.is_transformed()
+
+    def modes(self) -> Hashable:
+        return tuple([get() for get in self._switches])
+
+    def fingerprint(self, array: Any) -> Hashable:
+        if not isinstance(array, Tensor):
+            return super().fingerprint(array)
+        return array.data_ptr(), array.shape, array.stride(), array.dtype, array.requires_grad
+
+    def global_cells(self, device: int) -> list[Cell]:
+        generators = [torch.default_generator]
+        if self._type == "cuda":
+            generators.append(torch.cuda.default_generators[device])
+        return [
+            Cell("PyTorch's global module hooks", private.global_forward_hooks),
+            *(self._random("PyTorch's random generator", each) for each in generators),
+        ]
+
+    def cells_of(self, value: Any) -> list[Cell]:
+        if isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
+            get, put = partial(getattr, value, "grad"), partial(setattr, value, "grad")
+            return [Cell(".grad", get, put, "gradient")]
+        if isinstance(value, torch.Generator):
+            return [self._random("", value)]
+        if isinstance(value, torch.jit.ScriptModule):
+            return [Cell("", partial(_script_state, value))]
+        return []
+
+    def _random(self, name: str, generator: torch.Generator) -> Cell:
+        return Cell(
+            name,
+            lambda: generator.get_state().numpy().tobytes(),
+            lambda state: generator.set_state(
+                torch.frombuffer(bytearray(state), dtype=torch.uint8)
+            ),
+            "device_random" if generator.device.type == self._type else "host_random",
+        )
+
+    def host_view(self, value: object) -> np.ndarray[Any, Any] | None:
+        if isinstance(value, Tensor) and value.is_cpu:
+            return layout_of(value).host_view(value.untyped_storage())
+        return None
+
+    def is_parameter(self, array: Any) -> bool:
+        return isinstance(array, torch.nn.Parameter)
+
+    def can_copy(self, array: Any) -> bool:
+        return type(array) is Tensor or not isinstance(array, Tensor)
+
+    def view(self, base: Any, layout: Layout) -> Any:
+        if not isinstance(base, Tensor):
+            return super().view(base, layout)
+        storage, dtype = base.untyped_storage(), torch_dtype(layout.dtype)
+        offset = (layout.address - storage.data_ptr()) // layout.itemsize if layout.nbytes else 0
+        strides = [stride // layout.itemsize for stride in layout.strides]
+        if dtype == base.dtype:
+            return base.as_strided(layout.shape, strides, offset)
+        return base.new_empty(0, dtype=dtype).set_(storage, offset, layout.shape, strides)
+
+    def padded(self, array: Any, shape: tuple[int, ...], fill: float) -> Any:
+        if not isinstance(array, Tensor):
+            return None
+        larger = array.new_full(shape, fill)
+        larger[tuple(map(slice, array.shape))].copy_(array)
+        return larger
+
+    def gradients_enabled(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def requires_gradient(self, array: Any) -> bool:
+        return isinstance(array, Tensor) and array.requires_grad
+
+    def uses_gradients(self, value: object) -> bool:
+        return isinstance(value, torch.optim.Optimizer)
+
+    def version(self, array: Any) -> int:
+        return private.version_of(array) if isinstance(array, Tensor) else 0
+
+    def mark_written(self, array: Any) -> None:
+        torch.autograd.graph.increment_version(array)
+
+
+def _script_state(module: Any) -> tuple[object, ...]:
+    return tuple(
+        (each.training, *each.parameters(False), *each.buffers(False)) for each in module.modules()
+    )

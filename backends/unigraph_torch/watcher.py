@@ -1,0 +1,76 @@
+"""Reports a call's operators to the core. Triton, Inductor and extension kernels go unseen."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from unigraph.backend import Observer
+from unigraph_torch.operators import host_read_in, only_relabels, tensors_in, written_by
+from unigraph_torch.private import DispatchMode, is_operator
+
+aten = torch.ops.aten
+_COLLECTIVES = ("c10d", "_c10d_functional", "symm_mem")
+_NO_GRADIENT = {aten.detach, aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
+_NO_GRADIENT |= {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full}
+_KEEP_ON_DEVICE = (
+    "Keep the value on the device, as with torch.where, or move this out of the function"
+)
+
+
+class Watcher(DispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, observer: Observer, device_type: str) -> None:
+        super().__init__()
+        self._observer = observer
+        self._type = device_type
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, observer = kwargs or {}, self._observer
+        if not is_operator(func):
+            return func(*args, **kwargs)
+        given = tensors_in((args, kwargs))
+        if (
+            torch.is_grad_enabled()
+            and any(tensor.requires_grad for tensor in given)
+            and func.overloadpacket not in _NO_GRADIENT
+        ):
+            observer.gradient_needed()
+        if not observer.capturing or only_relabels(func):
+            return func(*args, **kwargs)
+        on_device = [tensor for tensor in given if tensor.device.type == self._type]
+        target = kwargs.get("device")
+        self._check(func, args, kwargs, given, on_device)
+        if not on_device and target is not None and target.type != self._type:
+            return func(*args, **kwargs)
+        if given and not on_device and target is None:
+            return func(*args, **kwargs)  # host work, on values that are guarded
+        # Only PyTorch's own schemas are trusted to declare their writes.
+        is_builtin = func.namespace == "aten"
+        written = written_by(func, args, kwargs) if is_builtin else on_device
+        writes = [tensor for tensor in written if tensor.device.type == self._type]
+        with observer.operator(on_device, writes) as allocated:
+            result = func(*args, **kwargs)
+            if is_builtin and not written:
+                allocated += (each for each in tensors_in(result) if each.device.type == self._type)
+        return result
+
+    def _check(
+        self, func: Any, args: Any, kwargs: Any, given: list[Any], on_device: list[Any]
+    ) -> None:
+        refuse = self._observer.refuse
+        if func.namespace in _COLLECTIVES:
+            refuse(f"{func} is a collective", "Move it out of the function")
+        if on_device and (cause := host_read_in(func, args, kwargs)):
+            refuse(cause, _KEEP_ON_DEVICE)
+        if func.overloadpacket in (aten.copy_, aten._to_copy):
+            places = {tensor.device.type for tensor in given}
+            if target := kwargs.get("device"):
+                places.add(target.type)
+            if len(places) > 1:
+                refuse(
+                    "a tensor is copied between the host and the device",
+                    "Make host tensors outside the function, and pass them in on the device",
+                )

@@ -1,0 +1,89 @@
+import pytest
+import torch
+from torch import nn
+
+import unigraph as ug
+from twins import as_eager
+
+
+def test_results_are_cut_back_and_writes_returned(rand):
+    def program(wrap):
+        fast = wrap(lambda x, bias, count: {"y": x.mul_(2) + bias, "bias": bias * count})
+        for rows in (3, 4, 1, 7, 0, 8, 5, 2):
+            x = rand(6, rows).t()
+            yield fast(x, rand(6), 3), x
+
+    assert as_eager(program, replays=3, buckets=ug.Buckets([8, 4], args="x")).captures >= 1
+
+
+def test_each_argument_has_its_fill(device):
+    def function(ids, mask):
+        return ids.sum(), mask.sum(), ids + mask
+
+    fast = ug.graphed(function, buckets=ug.Buckets([4], dim=-1, fill={"ids": 7}))
+    for length in (1, 2, 3):
+        ids, mask = (torch.ones(2, length, dtype=torch.long, device=device) for _ in range(2))
+        total, count, each = fast(ids, mask)
+        assert (total, count, each.shape) == (
+            2 * (length + 7 * (4 - length)),
+            2 * length,
+            ids.shape,
+        )
+    assert fast.stats().replays == 2
+
+
+def test_beyond_the_largest_bucket_is_eager(rand):
+    with pytest.warns(ug.UnigraphWarning, match="largest bucket"):
+        as_eager(
+            lambda wrap: map(wrap(torch.neg), [rand(9)] * 3), replays=0, buckets=ug.Buckets([8])
+        )
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_padding_does_not_reach_gradients(device, rand, masked):
+    def program(wrap):
+        layer = nn.Linear(3, 3).to(device)
+        fast = wrap(lambda x: layer(x) if masked else layer(x).sum())
+        with torch.enable_grad():
+            for _ in range(3):
+                fast(x := rand(2, 3).requires_grad_()).sum().backward()
+                yield layer.bias.grad, x.grad.round(decimals=3)
+
+    with pytest.warns(ug.UnigraphWarning, match="gradients"):
+        as_eager(program, replays=0, buckets=ug.Buckets([4], masked=masked))
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_capturing_ahead_goes_largest_first(rand, capsys, monkeypatch, terminal):
+    fast = ug.graphed(lambda x: print(len(x)) or x + 1, buckets=ug.Buckets([1, 8, 4]))
+    monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
+    fast.capture_buckets(rand(3, 2))
+    fast.freeze()
+    for rows in range(1, 9):
+        x = rand(rows, 2)
+        assert torch.equal(fast(x), x + 1)
+    printed = capsys.readouterr()
+    assert printed.out.split() == ["8", "8", "4", "4", "1", "1"]
+    assert ("3/3" in printed.err) == terminal
+    assert (fast.stats().graphs, fast.stats().replays) == (3, 11)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"sizes": []},
+        {"sizes": [0]},
+        {"sizes": 4},
+        {"sizes": [1], "dim": "0"},
+        {"sizes": [1], "fill": None},
+        {"sizes": [1], "args": [0]},
+    ],
+)
+def test_bad_buckets(given):
+    with pytest.raises(ValueError, match="Give"):
+        ug.Buckets(**given)
+
+
+def test_sizes_that_disagree(rand):
+    with pytest.raises(ValueError, match="args="):
+        ug.graphed(torch.outer, buckets=ug.Buckets([4]))(rand(2), rand(3))

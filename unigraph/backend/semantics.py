@@ -1,0 +1,117 @@
+"""What `graphed` has to know about a framework. The defaults suit one that has only arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from unigraph.driver.layout import Layout
+
+if TYPE_CHECKING:
+    from unigraph.backend.contract import Backend
+
+
+class Cell(NamedTuple):
+    """A piece of state that is not an attribute or an item.
+
+    A `value` is guarded. A `gradient` is guarded only if the function may read gradients.
+    `host_random` must not move during a call. `device_random` moves with each replay.
+    """
+
+    name: str
+    get: Callable[[], Any]
+    set: Callable[[Any], object] | None = None
+    kind: Literal["value", "gradient", "host_random", "device_random"] = "value"
+
+
+class Observer(Protocol):
+    """The core's side of watching a call's operators."""
+
+    capturing: bool
+
+    def refuse(self, cause: str, remedy: str) -> None:
+        """The operator about to run cannot be captured. In a capture, this raises."""
+
+    def gradient_needed(self) -> None: ...
+
+    def operator(
+        self, reads: Sequence[Any], writes: Sequence[Any]
+    ) -> AbstractContextManager[list[Any]]:
+        """Surrounds an operator in a capture. Add the arrays that it allocates to the list."""
+
+
+class Semantics:
+    pads_with_gradients = False
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def watch(self, observer: Observer) -> AbstractContextManager[object]:
+        """Surrounds each warm-up call and each capturing call."""
+        return nullcontext()
+
+    def is_transformed(self) -> bool:
+        """Whether the caller is a tracer or the like, which has to see the function run."""
+        return False
+
+    # What a graph depends on
+
+    def modes(self) -> Hashable:
+        """The global settings that change what operators do."""
+        return ()
+
+    def fingerprint(self, array: Any) -> Hashable:
+        """Changes when the array is moved, reshaped or retyped. Every call asks: be quick."""
+        return self.backend.layout(array)
+
+    def global_cells(self, device: int) -> list[Cell]:
+        return []
+
+    def cells_of(self, value: object) -> list[Cell]:
+        """State that an object keeps where attributes do not show it."""
+        return []
+
+    def host_view(self, value: object) -> np.ndarray[Any, Any] | None:
+        """The memory of one of the framework's host arrays."""
+        return None
+
+    # Arguments and results
+
+    def is_parameter(self, array: Any) -> bool:
+        return False
+
+    def can_copy(self, array: Any) -> bool:
+        """Whether `empty` and a copy of its memory make an array that behaves the same."""
+        return True
+
+    def view(self, base: Any, layout: Layout) -> Any:
+        """Another array over `base`'s storage."""
+        from unigraph.backend.array import Array
+
+        return self.backend.adopt(Array(self.backend, layout, self.backend.storage(base)))
+
+    def padded(self, array: Any, shape: tuple[int, ...], fill: float) -> Any:
+        """A larger array that starts with this one; None to let the core make it."""
+        return None
+
+    # Gradients
+
+    def gradients_enabled(self) -> bool:
+        return False
+
+    def requires_gradient(self, array: Any) -> bool:
+        return False
+
+    def uses_gradients(self, value: object) -> bool:
+        """Whether an object, such as an optimizer, reads its arrays' gradients."""
+        return False
+
+    def version(self, array: Any) -> int:
+        """The count of writes, by which autograd notices that a saved array has changed."""
+        return 0
+
+    def mark_written(self, array: Any) -> None:
+        """Raise the array's version."""

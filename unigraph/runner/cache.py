@@ -1,0 +1,132 @@
+"""The graphs of one function, by key and by state, and the bounds on them."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from unigraph.runner.call import Call
+from unigraph.runner.plan import Plan
+from unigraph.runner.report import Blocker
+from unigraph.runner.state import Snapshot
+
+_MOST_VARIANTS = 8
+_LEAST_ENTRIES = 256
+
+
+@dataclass(eq=False)
+class Variant:
+    """One state of the function, for one key."""
+
+    state: Snapshot
+    calm_calls: int = 0
+    """Warm-up calls that left the state as it was."""
+    threads: set[int] = field(default_factory=set)
+    plan: Plan | None = None
+    last_used: int = 0
+
+
+class Churn:
+    """Counts fresh starts that replays have not paid back, and what caused them."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._debt = self._hits = 0
+        self._causes: Counter[str] = Counter()
+
+    def add(self, causes: list[str], hits: int) -> str | None:
+        """The commonest cause, once there are too many. `hits` is the replays reused so far."""
+        self._debt = max(self._debt - (hits - self._hits), 0) + 1
+        self._hits = hits
+        if self._debt == 1:
+            self._causes.clear()
+        self._causes.update(causes)
+        if self._debt <= self._limit:
+            return None
+        return self._causes.most_common(1)[0][0] if self._causes else "the call"
+
+
+@dataclass(eq=False)
+class Entry:
+    """All that is known about one key."""
+
+    held: list[Any]
+    variants: tuple[Variant, ...] = ()
+    blocker: Blocker | None = None
+    trusted: Variant | None = None
+    """After `freeze`, the variant that needs no more checking."""
+    padding_is_checked: bool = False
+    moving_calls: int = 0
+    failures: int = 0
+    churn: Churn = field(default_factory=lambda: Churn(16))
+
+    def block(self, blocker: Blocker) -> Blocker:
+        self.blocker, self.variants, self.trusted = blocker.bare(), (), None
+        return blocker
+
+    def match(self) -> Variant | None:
+        if self.trusted:
+            return self.trusted
+        for variant in self.variants:
+            if variant.state.holds():
+                if variant is not self.variants[0]:
+                    self.variants = (variant, *(v for v in self.variants if v is not variant))
+                return variant
+        return None
+
+    def add(self, state: Snapshot) -> Variant:
+        """Older variants stay if the state may come back, and they pin no memory that it left."""
+        storages = {each.storage.extent for each in state.arrays}
+        others = [
+            variant
+            for variant in self.variants
+            if all(each.storage.extent in storages for each in variant.state.arrays)
+        ]
+        others.sort(key=lambda variant: variant.plan is None)
+        self.variants = (Variant(state), *others[: _MOST_VARIANTS - 1])
+        return self.variants[0]
+
+
+class Cache:
+    def __init__(self, max_graphs: int) -> None:
+        self.entries: dict[object, Entry] = {}
+        self._max_graphs = max_graphs
+
+    def create(self, key: object, call: Call) -> Entry:
+        """The key holds ids, so its entry lasts no longer than their objects."""
+        forget = partial(_forget, weakref.ref(self), key)
+        held = []
+        for value in call.by_identity:
+            try:
+                held.append(weakref.ref(value, forget))
+            except TypeError:
+                held.append(value)
+        if len(self.entries) >= max(4 * self._max_graphs, _LEAST_ENTRIES):
+            for old, entry in list(self.entries.items()):
+                if not any(variant.plan for variant in entry.variants):
+                    self.entries.pop(old, None)
+                    break
+        entry = self.entries[key] = Entry(held)
+        return entry
+
+    def graphs(self) -> Iterator[tuple[Entry, Variant]]:
+        for entry in list(self.entries.values()):
+            yield from ((entry, variant) for variant in entry.variants if variant.plan)
+
+    def make_room(self) -> bool:
+        """Drop the graph that has gone longest unused, if another would be too many."""
+        graphs = list(self.graphs())
+        if len(graphs) < self._max_graphs:
+            return False
+        min(graphs, key=lambda pair: pair[1].last_used)[1].plan = None
+        return True
+
+
+def _forget(cache: weakref.ref[Cache], key: object, _: object) -> None:
+    with suppress(AttributeError):
+        cache().entries.pop(key, None)  # type: ignore[union-attr]

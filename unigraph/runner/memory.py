@@ -1,0 +1,65 @@
+"""Ranges of device memory, and arrays that imitate others."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from unigraph.backend import Backend, Extent, Layout
+from unigraph.runner.call import ALIGNMENT, overlapping
+
+
+class Ranges:
+    """A set of addresses."""
+
+    def __init__(self, extents: Iterable[Extent] = ()) -> None:
+        merged = overlapping(dict(enumerate(set(extents))))
+        self.extents = [extent for extent, _ in merged if extent.stop > extent.start]
+        self._stops = [extent.stop for extent in self.extents]
+
+    def overlaps(self, extent: Extent) -> bool:
+        at = bisect.bisect_right(self._stops, extent.start)
+        return at < len(self._stops) and self.extents[at].overlaps(extent)
+
+
+def without_broadcast(layout: Layout) -> Layout:
+    """The layout of a copy: each element once, as plain bytes where they are packed."""
+    steps = zip(layout.shape, layout.strides, strict=True)
+    layout = layout._replace(
+        shape=tuple(size if stride else min(size, 1) for size, stride in steps)
+    )
+    if layout.is_dense:
+        return Layout.row_major(layout.address, (layout.nbytes,), "uint8", layout.device)
+    return layout
+
+
+class Imitation:
+    """Makes arrays with the strides, alignment and overlap of a group of others."""
+
+    def __init__(
+        self, backend: Backend, extent: Extent, layouts: Sequence[Layout], like: Any
+    ) -> None:
+        self.backend = backend
+        self.layouts = layouts
+        first = layouts[0]
+        self.start = extent.start - extent.start % ALIGNMENT
+        self.is_simple = len(layouts) == 1 and first == Layout.row_major(
+            self.start, first.shape, first.dtype, first.device
+        )
+        self._count = -((self.start - extent.stop) // first.itemsize)
+        # Where a backend has two array types, this says which; it must not hold the memory.
+        self._like = backend.empty((0,), first.dtype, first.device, like)
+
+    def allocate(self) -> tuple[list[Any], int]:
+        """The arrays, and how far they lie from the originals."""
+        backend, first = self.backend, self.layouts[0]
+        shape = first.shape if self.is_simple else (self._count,)
+        base = backend.empty(shape, first.dtype, first.device, self._like)
+        shift = backend.layout(base).address - self.start
+        if self.is_simple:
+            return [base], shift
+        view = backend.semantics.view
+        return [
+            view(base, each._replace(address=each.address + shift)) for each in self.layouts
+        ], shift

@@ -1,0 +1,135 @@
+"""`graphed`'s options, checked at the call that gives them."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+from unigraph import config
+from unigraph.backend import Backend, registry
+from unigraph.capture import Pool
+from unigraph.runner.buckets import Buckets
+
+_FALLBACKS = ("warn", "raise", "silent")
+_SWITCH = {
+    **dict.fromkeys(("true", "yes", "on"), "1"),
+    **dict.fromkeys(("false", "no", "off"), "0"),
+}
+
+OnVerify = Callable[[Any, Any, Any], object]
+
+
+class Given(TypedDict, total=False):
+    warmup: int
+    outputs: Literal["owned", "borrowed"]
+    static: str | Sequence[str]
+    buckets: Buckets | None
+    max_graphs: int
+    max_bytes: int | None
+    fallback: Literal["warn", "raise", "silent"] | None
+    verify: int
+    rtol: float | None
+    atol: float | None
+    on_verify: OnVerify | None
+    pool: Pool | None
+    mode: str | None
+    backend: str | Backend | None
+
+
+@dataclass
+class Options:
+    warmup: int = 1
+    outputs: str = "owned"
+    static: Any = ()
+    buckets: Buckets | None = None
+    max_graphs: int = 64
+    max_bytes: int | None = None
+    fallback: Any = None
+    verify: int = 0
+    rtol: float | None = None
+    atol: float | None = None
+    on_verify: OnVerify | None = None
+    pool: Pool | None = None
+    mode: Any = None
+    backend: str | Backend | None = None
+
+    def __post_init__(self) -> None:
+        self.verify = 1 if self.verify is True else 0 if self.verify is False else self.verify
+        for name, least in (("warmup", 0), ("verify", 0), ("max_graphs", 1), ("max_bytes", 1)):
+            value = getattr(self, name)
+            is_count = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+            is_unset = name == "max_bytes" and value is None
+            self._require(
+                name, is_unset or (is_count and value >= least), f"an integer from {least}"
+            )
+        for name in ("rtol", "atol"):
+            value = getattr(self, name)
+            is_valid = value is None or (isinstance(value, numbers.Real) and float(value) >= 0)
+            self._require(name, is_valid, "a number from 0")
+        if self.fallback is None:
+            setting = config.from_environment("UNIGRAPH_FALLBACK")
+            self.fallback = config.choose(setting, "fallback", _FALLBACKS) if setting else "warn"
+        self._require("fallback", self.fallback in _FALLBACKS, f"one of {_FALLBACKS}")
+        self._require("outputs", self.outputs in ("owned", "borrowed"), "'owned' or 'borrowed'")
+        self._require("buckets", isinstance(self.buckets, Buckets | None), "a ug.Buckets")
+        self._require("pool", isinstance(self.pool, Pool | None), "a ug.Pool")
+        self._require("backend", isinstance(self.backend, str | Backend | None), "a backend's name")
+        is_valid = self.on_verify is None or (callable(self.on_verify) and self.verify > 0)
+        self._require("on_verify", is_valid, "a function, and verify=N with it")
+        static = [self.static] if isinstance(self.static, str) else self.static
+        is_valid = isinstance(static, list | tuple | set | frozenset)
+        self._require("static", is_valid and all(type(n) is str for n in static), "argument names")
+        self.static = frozenset(static)
+        self.mode = config.capture_mode(self.mode)
+        if isinstance(self.backend, str):
+            registry.name_in(config.Setting(self.backend, "the backend argument"))
+
+    def _require(self, name: str, is_valid: bool, wanted: str) -> None:
+        if not is_valid:
+            raise ValueError(f"{name} is {getattr(self, name)!r}. Give {wanted}.")
+
+
+def checked(given: Given) -> Options:
+    known = list(Given.__annotations__)
+    for name in given:
+        if name not in known:
+            hint = config.nearest(name, known)
+            raise ValueError(f"graphed has no option {name!r}.{hint} Use: {', '.join(known)}.")
+    return Options(**given)
+
+
+def is_disabled() -> bool:
+    setting = config.from_environment("UNIGRAPH_DISABLE")
+    return setting is not None and config.choose(setting, "value", ("0", "1"), _SWITCH) == "1"
+
+
+class Parameters:
+    """The names of a function's parameters, for the options that name arguments."""
+
+    def __init__(self, function: Any, options: Options) -> None:
+        try:
+            signature = inspect.signature(getattr(function, "forward", function))
+        except (TypeError, ValueError):
+            signature = inspect.signature(lambda *args, **kwargs: None)
+        self.signature = signature
+        kinds = {each.kind: each.name for each in signature.parameters.values()}
+        self._more = kinds.get(inspect.Parameter.VAR_POSITIONAL, "args")
+        self._positional = [
+            name for name, each in signature.parameters.items() if each.kind < each.VAR_POSITIONAL
+        ]
+        padded = set(options.buckets.names() if options.buckets else ())
+        if both := padded & options.static:
+            raise ValueError(f"{min(both)!r} is static, and cannot be padded. Leave it out of one.")
+        if inspect.Parameter.VAR_KEYWORD not in kinds:
+            for name in (padded | options.static) - set(signature.parameters):
+                raise ValueError(
+                    f"The function has no argument {name!r}."
+                    f"{config.nearest(name, signature.parameters)} It takes {signature}."
+                )
+
+    def names(self, count: int) -> list[str]:
+        """The parameter that each of `count` positional arguments goes to."""
+        return self._positional[:count] + [self._more] * (count - len(self._positional))

@@ -1,0 +1,167 @@
+"""How a replay makes its result again: what is copied out, and what is someone else's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from unigraph.backend import Backend, Layout
+from unigraph.backend.operand import Operand
+from unigraph.capture.session import Capture
+from unigraph.runner import trees
+from unigraph.runner.call import Call, overlapping
+from unigraph.runner.memory import Imitation, without_broadcast
+from unigraph.runner.observer import gradient_blocker
+from unigraph.runner.report import Blocker
+from unigraph.runner.state import Snapshot
+from unigraph.runner.values import is_plain_type
+
+
+class Constant(NamedTuple):
+    value: Any
+
+
+class Argument(NamedTuple):
+    leaf: int
+
+
+class ArgumentView(NamedTuple):
+    leaf: int
+    layout: Layout  # its address counts from the argument's
+
+
+class StateView(NamedTuple):
+    base: Any
+    layout: Layout
+
+
+class Earlier(NamedTuple):
+    """The same object as an earlier leaf of the result."""
+
+    position: int
+
+
+class Fresh(NamedTuple):
+    """An array that the graph computes."""
+
+    layout: Layout
+
+
+Source = Constant | Argument | ArgumentView | StateView | Earlier | Fresh
+
+
+class Results:
+    def __init__(
+        self, result: Any, capture: Capture, call: Call, given: list[Any], state: Snapshot
+    ) -> None:
+        """`given` are the leaves that the function got in place of the call's."""
+        self._backend: Backend = capture.backend
+        self._arguments = {id(leaf): number for number, leaf in reversed(list(enumerate(given)))}
+        flattener = trees.Flattener(closed=state.ids | set(self._arguments), objects=True)
+        self.form = flattener.add(result)
+        self.sources: list[Source] = []
+        self.arrays: dict[int, Any] = {}
+        """The graph's own output arrays, by position. Holding them keeps their memory its own."""
+        inputs = {number: Operand.of(given[number]) for number in (*call.copied, *call.in_place)}
+        first: dict[int, int] = {}
+        paths = trees.leaf_paths(self.form, "result")
+        for position, (leaf, path) in enumerate(zip(flattener.leaves, paths, strict=True)):
+            if not self._backend.owns(leaf) or id(leaf) in self._arguments:
+                self.sources.append(self._other(leaf, path, state))
+            elif first.setdefault(id(leaf), position) != position:
+                self.sources.append(Earlier(first[id(leaf)]))
+            else:
+                self.sources.append(self._array(leaf, path, capture, inputs, state))
+                if isinstance(self.sources[-1], Fresh):
+                    self.arrays[position] = leaf
+        layouts = {
+            at: each.layout for at, each in enumerate(self.sources) if isinstance(each, Fresh)
+        }
+        self.groups = [
+            (
+                positions,
+                Imitation(
+                    self._backend,
+                    extent,
+                    [layouts[at] for at in positions],
+                    self.arrays[positions[0]],
+                ),
+            )
+            for extent, positions in overlapping({at: each.extent for at, each in layouts.items()})
+        ]
+        self.copies = {at: without_broadcast(each) for at, each in layouts.items() if each.nbytes}
+
+    def _other(self, leaf: Any, path: str, state: Snapshot) -> Source:
+        kind: type = type(leaf)
+        if is_plain_type(kind) or issubclass(kind, type | ModuleType):
+            return Constant(leaf)
+        if id(leaf) in self._arguments:
+            return Argument(self._arguments[id(leaf)])
+        if id(leaf) in state.ids or (kind is FunctionType and not leaf.__closure__):
+            return Constant(leaf)
+        raise Blocker(
+            f"{path} is a {kind.__name__}, which a replay cannot make again",
+            "Return device arrays and plain values, in containers or dataclasses",
+        )
+
+    def _array(
+        self, leaf: Any, path: str, capture: Capture, inputs: dict[int, Operand], state: Snapshot
+    ) -> Source:
+        if id(leaf) in state.ids:
+            return Constant(leaf)
+        semantics = self._backend.semantics
+        if semantics.requires_gradient(leaf) and semantics.gradients_enabled():
+            raise gradient_blocker()
+        try:
+            layout, storage = self._backend.layout(leaf), self._backend.storage(leaf)
+        except (TypeError, RuntimeError) as error:
+            raise Blocker(f"{path} has no plain layout", str(error).rstrip(".")) from None
+        if not semantics.can_copy(leaf) or layout.device != capture.device.index:
+            raise Blocker(
+                f"{path} is an array of a subclass, or on another device",
+                "Return plain arrays on the arguments' device",
+            )
+        for number, operand in inputs.items():
+            if operand.storage.extent.overlaps(layout.extent):
+                return ArgumentView(
+                    number, layout._replace(address=layout.address - operand.layout.address)
+                )
+        for array in state.arrays:
+            if array.storage.extent.overlaps(layout.extent):
+                return StateView(array.array, layout)
+        if not capture.allocated(storage.extent.start):
+            capture.program.keep(*storage)
+        return Fresh(layout)
+
+    def allocate(self, copy: Callable[[Layout, Layout], None]) -> dict[int, Any]:
+        """The caller's own copies of the graph's outputs."""
+        arrays: dict[int, Any] = {}
+        for positions, imitation in self.groups:
+            made, shift = imitation.allocate()
+            arrays.update(zip(positions, made, strict=True))
+            for layout in filter(None, map(self.copies.get, positions)):
+                copy(layout._replace(address=layout.address + shift), layout)
+        return arrays
+
+    def build(self, arguments: list[Any], arrays: dict[int, Any]) -> Any:
+        backend = self._backend
+        leaves: list[Any] = []
+        for position, source in enumerate(self.sources):
+            match source:
+                case Fresh():
+                    leaves.append(arrays[position])
+                case Constant(value):
+                    leaves.append(value)
+                case Argument(leaf):
+                    leaves.append(arguments[leaf])
+                case Earlier(earlier):
+                    leaves.append(leaves[earlier])
+                case StateView(base, layout):
+                    leaves.append(backend.semantics.view(base, layout))
+                case ArgumentView(leaf, layout):
+                    address = backend.layout(arguments[leaf]).address + layout.address
+                    leaves.append(
+                        backend.semantics.view(arguments[leaf], layout._replace(address=address))
+                    )
+        return trees.rebuild(self.form, leaves)

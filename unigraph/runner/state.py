@@ -1,0 +1,240 @@
+"""A snapshot of the state that a function can reach: to guard, to compare, and to put back."""
+
+from __future__ import annotations
+
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from itertools import chain
+from operator import is_
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unigraph.backend import Backend, Cell, Storage
+from unigraph.runner.values import is_plain_type, same
+
+MISSING: Any = object()
+_REGISTRY = re.compile(r"\._(?:modules|parameters|buffers|sub_layers)\['([^']*)'\]")
+
+
+def readable(path: str) -> str:
+    """The path as people write it, without the dicts in which modules register their parts."""
+    return _REGISTRY.sub(r".\1", path)
+
+
+class Change(NamedTuple):
+    path: str
+    what: str
+
+    def __str__(self) -> str:
+        return f"{readable(self.path)} {self.what}"
+
+
+def _rebound(path: str, old: Any, new: Any) -> Change:
+    kinds: tuple[type, ...] = (type(old), type(new))
+    if old is MISSING or new is MISSING:
+        return Change(path, "was added" if old is MISSING else "was removed")
+    return Change(path, "changed" if all(map(is_plain_type, kinds)) else "was replaced")
+
+
+class Contents:
+    """A dict, list, set or deque. `owner` is the class, where this is a class's namespace."""
+
+    __slots__ = ("container", "items", "keys", "owner", "path", "step", "views")
+
+    def __init__(self, path: str, container: Any, step: str = "[{!r}]", owner: Any = None) -> None:
+        self.path, self.container, self.step, self.owner = path, container, step, owner
+        if isinstance(container, dict | MappingProxyType):
+            base: Any = next(
+                each
+                for each in (OrderedDict, dict, MappingProxyType)
+                if isinstance(container, each)
+            )
+            self.views: tuple[Any, ...] = (base.values(container), base.keys(container))
+        else:
+            self.views = (container,)
+        self.read()
+
+    def read(self) -> None:
+        self.items = list(self.views[0])
+        self.keys = list(self.views[1]) if len(self.views) > 1 else None
+
+    def path_to(self, position: int) -> str:
+        return self.path + self.step.format(position if self.keys is None else self.keys[position])
+
+    def change(self) -> Change | None:
+        items = list(self.views[0])
+        keys = None if self.keys is None else list(self.views[1])
+        if len(items) != len(self.items):
+            if keys is not None and self.step != "[{!r}]":
+                odd = min(map(str, set(keys) ^ set(self.keys or ())))
+                return Change(self.path + self.step.format(odd), "was added or removed")
+            return Change(self.path, "grew" if len(items) > len(self.items) else "shrank")
+        if keys is not None and not all(map(same, keys, self.keys or ())):
+            return Change(self.path, "has other keys, or another order")
+        for position, (old, new) in enumerate(zip(self.items, items, strict=True)):
+            if not same(old, new):
+                return _rebound(self.path_to(position), old, new)
+        return None
+
+    def restore(self) -> None:
+        container = self.container
+        if self.owner is not None:
+            saved = dict(zip(self.keys or (), self.items, strict=True))
+            for name in set(container) - set(saved):
+                delattr(self.owner, name)
+            for name in [name for name in saved if container.get(name, MISSING) is not saved[name]]:
+                setattr(self.owner, name, saved[name])
+        elif self.keys is not None:
+            base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+            base.clear(container)
+            for key, item in zip(self.keys, self.items, strict=True):
+                base.__setitem__(container, key, item)
+        else:
+            container.clear()
+            (container.update if isinstance(container, set) else container.extend)(self.items)
+
+
+class Seen(NamedTuple):
+    cell: Cell
+    value: Any
+
+    def change(self) -> Change | None:
+        now = self.cell.get()
+        if self.cell.kind.endswith("random"):
+            return None if now == self.value else Change(self.cell.name, "was drawn from")
+        return None if same(self.value, now) else _rebound(self.cell.name, self.value, now)
+
+    def restore(self) -> None:
+        if self.cell.set is None:
+            raise LookupError(self.cell.name)
+        self.cell.set(self.value)
+
+
+class DeviceArray(NamedTuple):
+    path: str
+    array: Any
+    backend: Backend
+    storage: Storage  # held, so that new memory cannot come at the old address
+    read: Callable[[Any], object]
+    fingerprint: object
+
+    def change(self) -> Change | None:
+        moved = self.read(self.array) != self.fingerprint
+        return Change(self.path, "was moved, reshaped or retyped") if moved else None
+
+    def restore(self) -> None:
+        raise LookupError(self.path)
+
+
+class HostArray(NamedTuple):
+    path: str
+    view: Callable[[], np.ndarray[Any, Any]]
+    copy: np.ndarray[Any, Any]
+
+    def change(self) -> Change | None:
+        now, then = self.view(), self.copy
+        alike = (now.shape, now.dtype) == (then.shape, then.dtype)
+        return None if alike and now.tobytes() == then.tobytes() else Change(self.path, "changed")
+
+    def restore(self) -> None:
+        self.view()[...] = self.copy
+
+
+class Instance(NamedTuple):
+    """An object's class and namespace, either of which can be swapped."""
+
+    path: str
+    value: Any
+    kind: type
+    namespace: dict[str, Any]
+
+    def change(self) -> Change | None:
+        intact = type(self.value) is self.kind and vars(self.value) is self.namespace
+        return None if intact else Change(self.path, "has another class or __dict__")
+
+    def restore(self) -> None:
+        object.__setattr__(self.value, "__class__", self.kind)
+        object.__setattr__(self.value, "__dict__", self.namespace)
+
+
+Record = Contents | Seen | DeviceArray | HostArray | Instance
+
+
+class Snapshot:
+    """Filled by `reach.walk`, which then calls `compile`."""
+
+    def __init__(self) -> None:
+        self.contents: list[Contents] = []
+        self.instances: list[Instance] = []
+        self.cells: list[Seen] = []
+        self.arrays: list[DeviceArray] = []
+        self.host_arrays: list[HostArray] = []
+        self.unguarded: list[Seen] = []
+        """Random states and exempt gradients: they move between calls, and that is no change."""
+        self.ids: set[int] = set()
+        self.reads_gradients = False
+
+    def compile(self) -> None:
+        """Lay the containers out flat, so that checking them runs no Python code."""
+        filled = [each for each in self.contents if each.items]
+        self._flat = (
+            [each.views[0] for each in self.contents],
+            [len(each.items) for each in self.contents],
+            [view for each in filled for view in each.views],
+            [item for each in filled for item in chain(each.items, each.keys or ())],
+        )
+        self._objects = [each.value for each in self.instances]
+        self._kinds = [each.kind for each in self.instances]
+        self._namespaces = [each.namespace for each in self.instances]
+
+    def holds(self) -> bool:
+        sized, lengths, views, items = self._flat
+        if not (
+            list(map(len, sized)) == lengths
+            and all(map(is_, chain.from_iterable(views), items))
+            and all(map(is_, map(type, self._objects), self._kinds))
+            and all(map(is_, map(vars, self._objects), self._namespaces))
+        ):
+            if _first_change(chain(self.contents, self.instances)):
+                return False
+            for each in self.contents:  # only rebound to equal values
+                each.read()
+            self.compile()
+        return not _first_change(chain(self.cells, self.arrays, self.host_arrays))
+
+    def change(self) -> Change | None:
+        return _first_change(self._guarded())
+
+    def _guarded(self) -> Iterable[Record]:
+        return chain(self.contents, self.instances, self.cells, self.arrays, self.host_arrays)
+
+    def mark(self) -> list[Seen]:
+        """The unguarded state as it is now, before a call."""
+        return [Seen(each.cell, each.cell.get()) for each in self.unguarded]
+
+    def change_since(self, mark: list[Seen]) -> Change | None:
+        """What a call did to the host's state."""
+        return self.change() or _first_change(
+            each for each in mark if each.cell.kind == "host_random"
+        )
+
+    def restore(self, mark: list[Seen]) -> Change | None:
+        """Put everything back. Gives what could not be, if anything."""
+        lost = None
+        for record in chain(self._guarded(), mark):
+            if change := record.change():
+                try:
+                    record.restore()
+                except (LookupError, AttributeError, TypeError, ValueError):
+                    lost = lost or change
+        return lost
+
+
+def _first_change(records: Iterable[Record]) -> Change | None:
+    for record in records:
+        if change := record.change():
+            return change
+    return None

@@ -1,0 +1,157 @@
+"""Takes nested arguments and results apart into leaves and a hashable form, and rebuilds them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import OrderedDict, UserDict, defaultdict
+from collections.abc import Callable, Container, Iterator
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from unigraph.runner.values import is_plain_type, token
+
+_HEAP_TYPE = 1 << 9
+_BASES = (OrderedDict, defaultdict, dict, list, SimpleNamespace, object)
+
+
+class Branch(NamedTuple):
+    """A container: its items come first in `children`, then its attributes."""
+
+    kind: type
+    keys: tuple[Any, ...] | None  # a mapping's
+    key_tokens: tuple[object, ...]
+    attributes: tuple[str, ...]
+    children: tuple[Form, ...]
+
+
+Form = Branch | int | None
+"""None is a leaf. An int is a mutable container that was met before, by order of meeting."""
+
+
+@functools.lru_cache(maxsize=1024)
+def slot_names(kind: type) -> tuple[str, ...]:
+    return tuple(
+        name
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_data(kind: type) -> bool:
+    """Whether instances are containers, as opposed to objects with a life of their own."""
+    if kind in (tuple, list, dict, slice, SimpleNamespace):
+        return True
+    if "__call__" in dir(kind):
+        return False
+    return dataclasses.is_dataclass(kind) or issubclass(kind, tuple | list | dict | UserDict)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_rebuildable(kind: type) -> bool:
+    """Whether an instance is nothing more than its attributes."""
+    in_python = all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1])
+    members = dir(kind)
+    is_inert = "__del__" not in members and "__call__" not in members
+    is_array = "__dlpack__" in members or "data_ptr" in members
+    return in_python and kind.__new__ is object.__new__ and is_inert and not is_array  # type: ignore[comparison-overlap]
+
+
+class Flattener:
+    """`objects` also opens ordinary objects. Whatever is in `closed`, by id, stays a leaf."""
+
+    def __init__(self, closed: Container[int] = (), objects: bool = False) -> None:
+        self.leaves: list[Any] = []
+        self._closed = closed
+        self._objects = objects
+        self._met: dict[int, int] = {}
+
+    def add(self, value: Any) -> Form:
+        kind: type = type(value)
+        opens = _is_data(kind) or (
+            self._objects and is_rebuildable(kind) and not is_plain_type(kind)
+        )
+        keys = tuple(value) if opens and isinstance(value, dict) else None
+        if not opens or id(value) in self._closed or not all(map(_is_plain_key, keys or ())):
+            self.leaves.append(value)
+            return None
+        if kind is slice:
+            items: Any = (value.start, value.stop, value.step)
+        elif isinstance(value, tuple):
+            items = value
+        elif id(value) in self._met:
+            return self._met[id(value)]
+        else:
+            self._met[id(value)] = len(self._met)
+            items = (
+                value
+                if isinstance(value, list)
+                else [dict.__getitem__(value, key) for key in keys or ()]
+            )
+        attributes = {} if kind in (tuple, list, dict) else _attributes(value)
+        children = tuple([self.add(child) for child in (*items, *attributes.values())])
+        return Branch(kind, keys, tuple(map(_key_token, keys or ())), tuple(attributes), children)
+
+
+def _is_plain_key(key: Any) -> bool:
+    kind: type = type(key)
+    return all(map(_is_plain_key, key)) if kind is tuple else is_plain_type(kind)
+
+
+def _key_token(key: Any) -> object:
+    return tuple(map(_key_token, key)) if type(key) is tuple else token(key)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    kind: type = type(value)
+    names = (*slot_names(kind), *(["default_factory"] if isinstance(value, defaultdict) else ()))
+    slots = {name: getattr(value, name) for name in names if hasattr(value, name)}
+    return slots | getattr(value, "__dict__", {})
+
+
+def rebuild(form: Form, leaves: list[Any]) -> Any:
+    """No constructor runs, so none can repeat an effect or reject a value."""
+    return _rebuild(form, iter(leaves).__next__, [])
+
+
+def _rebuild(form: Form, next_leaf: Callable[[], Any], met: list[Any]) -> Any:
+    if not isinstance(form, Branch):
+        return next_leaf() if form is None else met[form]
+    kind, keys, _, attributes, forms = form
+    value: Any
+    if not issubclass(kind, tuple | slice):
+        base: Any = next(each for each in _BASES if issubclass(kind, each))
+        value = base.__new__(kind)
+        met.append(value)
+    children = [_rebuild(child, next_leaf, met) for child in forms]
+    items = children[: len(children) - len(attributes)]
+    if kind is slice:
+        return slice(*items)
+    if issubclass(kind, tuple):
+        # Tuples written in C, such as torch.Size, have a constructor that takes the items.
+        is_python = "__slots__" in vars(kind) or "__dict__" in dir(kind)
+        value = tuple.__new__(kind, items) if is_python else kind(items)
+    elif issubclass(kind, list):
+        list.extend(value, items)
+    for key, item in zip(keys or (), items, strict=False):
+        (OrderedDict if issubclass(kind, OrderedDict) else dict).__setitem__(value, key, item)
+    for name, attribute in zip(attributes, children[len(items) :], strict=True):
+        if hasattr(value, "__dict__") and name not in slot_names(kind):
+            value.__dict__[name] = attribute
+        else:
+            object.__setattr__(value, name, attribute)
+    return value
+
+
+def leaf_paths(form: Form, path: str) -> Iterator[str]:
+    if form is None:
+        yield path
+    elif isinstance(form, Branch):
+        count = len(form.children) - len(form.attributes)
+        steps = [f"[{key!r}]" for key in form.keys or range(count)]
+        steps += (f".{name}" for name in form.attributes)
+        for step, child in zip(steps, form.children, strict=True):
+            yield from leaf_paths(child, path + step)

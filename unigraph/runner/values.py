@@ -1,0 +1,54 @@
+"""Plain values: those that are the same thing whenever they are equal."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import types
+from typing import Any
+
+import numpy as np
+
+from unigraph.location import is_library
+
+EXACT = frozenset((int, bool, str, bytes, type(None), type(...)))
+_SINGLETONS = ("dtype", "layout", "memory_format", "DataType", "VarType")
+
+
+@functools.lru_cache(maxsize=1024)
+def is_plain_type(kind: Any) -> bool:
+    if kind in EXACT or kind in (float, complex) or kind.__name__ == "CUdeviceptr":
+        return True
+    if issubclass(kind, enum.Enum | np.number | np.bool_ | np.str_ | np.dtype):
+        return True
+    if issubclass(kind, tuple | frozenset | slice) or not is_library(kind.__module__):
+        return False
+    # Such as torch.device and Fraction: compared by value, with nothing in them to change.
+    members = dir(kind)
+    by_value = kind.__eq__ is not object.__eq__ and kind.__hash__ is not None
+    is_inert = not {"__dict__", "__call__", "shape"}.intersection(members)
+    return is_inert and (by_value or kind.__name__ in _SINGLETONS)
+
+
+def token(value: Any) -> object:
+    """Tells 1, 1.0 and True apart, and 0.0 from -0.0; NaN equals itself."""
+    kind = type(value)
+    if kind in EXACT:
+        return kind, value
+    if kind is float or kind is complex or kind.__name__ == "CUdeviceptr":
+        return kind, repr(value)
+    return kind, value.tobytes() if isinstance(value, np.generic) else value
+
+
+def same(one: Any, other: Any) -> bool:
+    """Whether code could not tell the two apart."""
+    if one is other:
+        return True
+    kind: Any = type(one)
+    if type(other) is not type(one):
+        return False
+    if isinstance(one, tuple):
+        return len(one) == len(other) and all(map(same, one, other))
+    if isinstance(one, types.MethodType):
+        return one.__self__ is other.__self__ and one.__func__ is other.__func__
+    return is_plain_type(kind) and token(one) == token(other)

@@ -1,0 +1,176 @@
+"""`graphed`, and the object that stands in for the function or module."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
+from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
+
+from unigraph.runner.buckets import Padding
+from unigraph.runner.options import Given, checked
+from unigraph.runner.progress import with_progress
+from unigraph.runner.report import Stats
+from unigraph.runner.runner import Runner
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_MOST_EXTRA_CALLS = 6  # for first-use set-up and failed tries, before a size falls back
+
+
+class Graphed(Generic[P, R]):
+    """Calls replay a graph where they can. All other attributes are the wrapped object's."""
+
+    __wrapped__: Callable[P, R]
+    _unigraph_runner: Runner
+    _unigraph_options: Given
+
+    def __init__(self, function: Callable[P, R], options: Given) -> None:
+        on_mismatch = functools.partial(_report_mismatch, weakref.ref(self))
+        runner = Runner(function, checked(options), on_mismatch)
+        own = {"__wrapped__": function, "_unigraph_runner": runner, "_unigraph_options": options}
+        for name in ("__module__", "__doc__", "__annotations__"):
+            own[name] = getattr(function, name, None)
+        vars(self).update(own, __signature__=runner.parameters.signature)
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = self._unigraph_runner(args, kwargs)
+        return result
+
+    def stats(self) -> Stats:
+        return self._unigraph_runner.stats()
+
+    def freeze(self) -> None:
+        """Capture no more, and stop checking state: the caller promises that it will not move."""
+        self._unigraph_runner.frozen = True
+
+    def clear(self) -> None:
+        """Drop every graph and decision, give the memory back, and undo `freeze`."""
+        self._unigraph_runner.clear()
+
+    def capture_buckets(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Capture every bucket now, largest first, by calling with the arguments resized.
+
+        These are real calls: they write to static arguments and state as any other does.
+        """
+        runner = self._unigraph_runner
+        buckets, report = runner.options.buckets, runner.report
+        if buckets is None:
+            raise ValueError(
+                "There are no buckets to capture. Give graphed buckets=ug.Buckets(...)."
+            )
+        example = runner.take_apart(args, kwargs)
+        for size in with_progress(f"Capturing {report.name}", buckets.sizes[::-1]):
+            replays = report.replays
+            for _ in range(runner.options.warmup + _MOST_EXTRA_CALLS):
+                resized = Padding(buckets, example, runner.options.static, size).arguments
+                runner(resized.args, resized.kwargs)
+                if report.replays > replays:
+                    break
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Graphed[..., R]: ...
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        binds = instance is not None and isinstance(self.__wrapped__, FunctionType)
+        return MethodType(self, instance) if binds else self
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__wrapped__", "__deepcopy__", "__setstate__"):
+            raise AttributeError(name)
+        wrapped = self.__wrapped__
+        value = getattr(wrapped, name)
+        if not (isinstance(value, MethodType) and value.__self__ is wrapped):
+            return value
+
+        @functools.wraps(value)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            result = value(*args, **kwargs)
+            return self if result is wrapped else result  # as eval() and to() chain
+
+        return method
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
+    def __repr__(self) -> str:
+        return f"graphed({self.__wrapped__!r})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        name = getattr(self.__wrapped__, "__qualname__", "")
+        if getattr(inspect.getmodule(self.__wrapped__), name, None) is self:
+            return name  # a decorated function goes by its name
+        return _wrap, (self.__wrapped__, self._unigraph_options)
+
+
+class _GraphedObject(Graphed[P, R]):
+    """Passes for a module, so that it can take the module's place inside another."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__)
+
+    def __dir__(self) -> list[str]:
+        return [*dir(self.__wrapped__), "capture_buckets", "clear", "freeze", "stats"]
+
+    def __bool__(self) -> bool:
+        return bool(self.__wrapped__)
+
+    def __len__(self) -> int:
+        return len(self.__wrapped__)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.__wrapped__)  # type: ignore[call-overload,no-any-return]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.__wrapped__[key]  # type: ignore[index]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.__wrapped__[key] = value  # type: ignore[index]
+
+
+def _report_mismatch(wrapper: weakref.ref[Graphed[Any, Any]], eager: Any, graph: Any) -> None:
+    alive = wrapper()
+    assert alive is not None and alive._unigraph_runner.options.on_verify
+    alive._unigraph_runner.options.on_verify(alive, eager, graph)
+
+
+def _wrap(function: Callable[P, R], options: Given) -> Graphed[P, R]:
+    if not callable(function) or isinstance(function, type):
+        raise TypeError(f"graphed takes a function, a method or a module, and got {function!r}.")
+    tests = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    if any(test(function) for test in tests):
+        raise TypeError(
+            "A generator or coroutine cannot be graphed. Graph the step that it repeats."
+        )
+    return (_GraphedObject if hasattr(function, "forward") else Graphed)(function, options)
+
+
+@overload
+def graphed(fn: Callable[P, R], **options: Unpack[Given]) -> Graphed[P, R]: ...
+
+
+@overload
+def graphed(**options: Unpack[Given]) -> Callable[[Callable[P, R]], Graphed[P, R]]: ...
+
+
+def graphed(fn: Any = None, **options: Unpack[Given]) -> Any:
+    """Wrap a function, method or module so that its calls replay CUDA graphs.
+
+    N calls give the results, and the effects on arrays, of N calls of `fn`. Where a graph cannot
+    keep that promise, the call is captured again, or runs eagerly with a warning that says why.
+    Without `fn`, this gives a decorator. docs/graphed.md describes the options.
+    """
+    if fn is None:
+        checked(options)
+        return functools.partial(_wrap, options=options)
+    return _wrap(fn, options)
