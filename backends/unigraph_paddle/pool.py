@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 
-from unigraph.backend import GpuDevice, Recorded, Stream
+from unigraph.backend import GpuDevice, Graph, Recorded, Stream
 from unigraph.errors import GraphStateError, UnsupportedError
 from unigraph_paddle import private
 
@@ -83,7 +83,7 @@ class _Recording:
         self._pool = pool
         self._stream = stream
         self._reserved = paddle.device.cuda.memory_reserved(pool.device.index)
-        self._generator = str(private.generator_state(pool.device.index))
+        self._generator = private.generator_state(pool.device.index)
 
     def allocated(self, storage: int) -> bool:
         return False  # Paddle does not say which pool a tensor is in
@@ -98,12 +98,20 @@ class _Recording:
             raise
         grown = paddle.device.cuda.memory_reserved(device.index) - self._reserved
         self._pool.reserved += max(grown, 0)
-        if self._generator == str(private.generator_state(device.index)) and not any(
-            _RANDOM_KERNEL.search(node.name) for node in graph.topology().nodes
-        ):
+        if not self._may_be_random(graph):
             return Recorded(graph, self._pool.adopt(native))
         replayer = _Replayer(native, device, self._stream)
         return Recorded(graph, self._pool.adopt(native), replayer, _FROZEN_RANDOM)
+
+    def _may_be_random(self, graph: Graph) -> bool:
+        device = self._pool.device
+        kernels = {node.name for node in graph.topology().nodes if node.kind == "kernel"}
+        if any(map(_RANDOM_KERNEL.search, kernels)):
+            return True
+        # States can be compared only as text, which is slow.
+        return bool(kernels - device.own_kernels) and (
+            str(self._generator) != str(private.generator_state(device.index))
+        )
 
 
 class _Replayer:

@@ -73,9 +73,8 @@ def is_capturing() -> bool:
     return bool(core.is_cuda_graph_capturing())
 
 
-def current_stream(device: int) -> Any:
-    """The public getter costs several replays."""
-    return core._get_current_stream(device)
+# The public getter costs several replays.
+current_stream = core._get_current_stream
 
 
 def set_stream(stream: Any) -> None:

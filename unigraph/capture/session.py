@@ -65,6 +65,7 @@ class Capture:
         self._counting = False
         self._mode = mode
         self._allocated: set[int] = set()
+        self._outside: set[tuple[int, int]] = set()  # arrays already kept, by id and address
         self._on_branches: list[object] = []
         self._recording: Recording | None = None
         index = self.device.index
@@ -112,9 +113,12 @@ class Capture:
         with self._counted():
             yield
         for operand in (*reads, *writes):
+            if (key := (id(operand.array), operand.layout.address)) in self._outside:
+                continue
             extent, owner = operand.storage
             if extent in self.program.kept or not self.allocated(extent.start):
                 self.program.keep(extent, owner)
+                self._outside.add(key)
             elif stream != self.stream.handle:
                 self._on_branches.append(owner)  # not to be reused while the branch may run
         extents = (tuple(each.layout.extent for each in side) for side in (reads, writes))

@@ -47,6 +47,8 @@ class GpuDevice:
         self.index = context.device
         self.name = device_name(self.index)
         self.compute_capability = compute_capability(self.index)
+        self.own_kernels: set[str] = set()
+        """The symbols of the kernels that unigraph compiled."""
         self._call = context.call
         self._functions: dict[tuple[str, str], Function] = {}
         self._ordering = GpuEvent(context)
@@ -153,6 +155,7 @@ class GpuDevice:
             with self.relaxed():
                 function = Function(self.context, self.compute_capability, *key)
             self._functions[key] = function
+            self.own_kernels.add(function.symbol)
         function.launch(launch, stream)
 
 

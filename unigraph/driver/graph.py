@@ -12,6 +12,7 @@ from unigraph.driver.protocol import Move, Topology
 # As PyTorch instantiates: memory nodes may be relaunched unfreed, and stream priorities hold.
 _AUTO_FREE_ON_LAUNCH = 1
 _USE_NODE_PRIORITY = 8
+_LAST_DEFAULT_STREAM = 2
 
 
 class GpuExecutable:
@@ -29,10 +30,14 @@ class GpuExecutable:
         if handle != stream:
             native = bindings().CUstream(stream)
             self._stream = (stream, native)
-        if not self._context.is_current():
-            self._context.call("cuGraphLaunch", self._native, native)
-        elif status := self._launch(self._native, native)[0]:
-            raise error_for(status, "cuGraphLaunch")
+        # Only the default streams depend on the thread's context.
+        if stream > _LAST_DEFAULT_STREAM or self._context.is_current():
+            status = self._launch(self._native, native)[0]
+            if not status:
+                return
+            if self._context.is_current():
+                raise error_for(status, "cuGraphLaunch")
+        self._context.call("cuGraphLaunch", self._native, native)
 
     def close(self) -> None:
         self._context.call("cuGraphExecDestroy", self._native)

@@ -89,6 +89,7 @@ class Function:
             self._kernel = code.get_kernel(name)
             self._handle = call("cuKernelGetFunction", int(self._kernel.handle))
             self._sizes = [size for _, size in parameter_spans(self._handle)]
+            self.symbol: str = call("cuFuncGetName", self._handle).decode()
         self._shared_limit = 0
 
     def launch(self, launch: Launch, stream: int) -> None:

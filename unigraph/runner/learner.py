@@ -154,6 +154,10 @@ class Learner:
 
     def capture(self, entry: Entry, variant: Variant, call: Call, place: Place) -> bool:
         """Whether the variant now has a plan. If not, the call should be another warm-up."""
+        # Libraries set themselves up once for each thread, in ways that may fail a capture.
+        is_cold = threading.get_ident() not in variant.threads
+        if is_cold and entry.failures:
+            return False
         if self.cache.make_room():
             self._fresh_start(call, place.backend.semantics.modes())
         pool = self._pool(place)
@@ -175,8 +179,6 @@ class Learner:
             self._report.captures += 1
             return True
         entry.failures += 1
-        # Libraries set themselves up once for each thread, so a thread's first try may fail.
-        is_cold = threading.get_ident() not in variant.threads
         if entry.failures >= _MOST_FAILURES or not (blocker.may_pass or is_cold):
             self._drop_idle_pools()
             raise blocker
