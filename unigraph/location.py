@@ -24,7 +24,7 @@ _LIBRARIES = sys.stdlib_module_names | {
         "transformers",
         "triton",
     ),
-    *("unigraph", "unigraph_cpu", "unigraph_cuda", "unigraph_cupy"),
+    *("_pytest", "pytest", "unigraph", "unigraph_cpu", "unigraph_cuda", "unigraph_cupy"),
     *("unigraph_paddle", "unigraph_torch"),
 }
 

@@ -19,7 +19,7 @@ from unigraph_torch.operators import (
     tensors_in,
     written_by,
 )
-from unigraph_torch.private import DispatchMode, alias_of, is_operator
+from unigraph_torch.private import DispatchMode, alias_of, is_composite, is_operator
 from unigraph_torch.semantics import TorchSemantics
 from unigraph_torch.tensors import layout_of, storage_of, torch_dtype
 
@@ -36,6 +36,7 @@ _ALLOCATORS = {
     aten.new_empty,
     aten.new_empty_strided,
 }
+_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _UNDISPATCHED_READS = {"tolist", "numpy", "__array__", "__repr__"}
 
 
@@ -57,8 +58,10 @@ class _HostReads(TorchFunctionMode):
         self._backend = backend
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := getattr(func, "__name__", "")) in _UNDISPATCHED_READS:
-            cause = f"Tensor.{name} reads a tensor on the host"
+        name = getattr(func, "__name__", "")
+        lists = [each for each in args if isinstance(each, list | tuple)]
+        if name in _UNDISPATCHED_READS or (name in _FROM_LISTS and tensors_in(lists)):
+            cause = f"{name} reads a tensor on the host"
             self._backend.device(0).refuse_in_capture(self._backend.stream_handle(0), cause)
         return func(*args, **(kwargs or {}))
 
@@ -70,6 +73,7 @@ class _Recorder(DispatchMode):
         super().__init__()
         self._backend = backend
         self._device = backend.device(0)
+        self._seed = torch.initial_seed()
         self._in_pool: set[int] = set()
 
     @classmethod
@@ -82,10 +86,16 @@ class _Recorder(DispatchMode):
         if not is_operator(func):
             self._device.refuse_in_capture(stream, f"{func} runs code that cannot be recorded")
             return func(*args, **kwargs)
-        if func is aten.lift_fresh.default and args[0].untyped_storage().resizable():
-            func = aten.clone.default  # a literal, which later operators may write to
-        if stream not in self._device.captures or only_relabels(func):
+        if stream not in self._device.captures:
             return func(*args, **kwargs)
+        if func is aten.lift_fresh.default:
+            func = aten.clone.default  # host data, which later operators must not write to
+        if is_composite(func, "cpu"):
+            return self.in_parts(func, args, kwargs)
+        if only_relabels(func):
+            return func(*args, **kwargs)
+        if torch.Tag.nondeterministic_seeded in func.tags and torch.initial_seed() != self._seed:
+            self._device.refuse_in_capture(stream, "the random generator was given a new seed")
         if cause := host_read_in(func, args, kwargs):
             self._device.refuse_in_capture(stream, cause)
         given = tensors_in((args, kwargs))

@@ -4,13 +4,28 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 # The documented way to see operators, though its module has an underscore.
 from torch.utils._python_dispatch import TorchDispatchMode
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+@cache
+def is_composite(operator: Any, device_type: str) -> bool:
+    """Whether the operator only calls others on this device. No public call says."""
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    own = (device_type.upper(), "CompositeExplicitAutograd")
+    keys = (getattr(torch._C.DispatchKey, name) for name in own)
+    return (
+        torch._C._dispatch_has_kernel(operator.name())
+        and has(_COMPOSITE)
+        and not any(map(has, keys))
+    )
 
 
 class DispatchMode(TorchDispatchMode):
@@ -20,6 +35,15 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or compiled functions would silently run uncompiled
+
+    def in_parts(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a composite operator so that this mode sees what it is made of.
+
+        Inference mode hands over `contiguous`, `batch_norm` and the like whole, and their schemas
+        do not say what they do. The public `decompose` prefers Python versions, with other bits.
+        """
+        with self:
+            return operator._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 class LightDispatchMode(DispatchMode):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -77,6 +78,7 @@ class TorchSemantics(Semantics):
                 torch.frombuffer(bytearray(state), dtype=torch.uint8)
             ),
             "device_random" if generator.device.type == self._type else "host_random",
+            lambda: generator.manual_seed(secrets.randbits(63)),
         )
 
     def host_view(self, value: object) -> np.ndarray[Any, Any] | None:
@@ -85,10 +87,13 @@ class TorchSemantics(Semantics):
         return None
 
     def is_parameter(self, array: Any) -> bool:
-        return isinstance(array, torch.nn.Parameter)
+        has_gradient = self.requires_gradient(array) and array.is_leaf and array.grad is not None
+        return has_gradient or isinstance(array, torch.nn.Parameter)
 
     def can_copy(self, array: Any) -> bool:
-        return type(array) is Tensor or not isinstance(array, Tensor)
+        if not isinstance(array, Tensor):
+            return True
+        return type(array) is Tensor and all(name.startswith("_dynamo") for name in vars(array))
 
     def view(self, base: Any, layout: Layout) -> Any:
         if not isinstance(base, Tensor):

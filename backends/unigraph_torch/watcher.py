@@ -8,7 +8,7 @@ import torch
 
 from unigraph.backend import Observer
 from unigraph_torch.operators import host_read_in, only_relabels, tensors_in, written_by
-from unigraph_torch.private import DispatchMode, is_operator
+from unigraph_torch.private import DispatchMode, is_composite, is_operator
 
 aten = torch.ops.aten
 _COLLECTIVES = ("c10d", "_c10d_functional", "symm_mem")
@@ -38,7 +38,11 @@ class Watcher(DispatchMode):
             and func.overloadpacket not in _NO_GRADIENT
         ):
             observer.gradient_needed()
-        if not observer.capturing or only_relabels(func):
+        if not observer.capturing:
+            return func(*args, **kwargs)
+        if is_composite(func, self._type) and not any(tensor.is_nested for tensor in given):
+            return self.in_parts(func, args, kwargs)
+        if only_relabels(func):
             return func(*args, **kwargs)
         on_device = [tensor for tensor in given if tensor.device.type == self._type]
         target = kwargs.get("device")
@@ -63,6 +67,8 @@ class Watcher(DispatchMode):
         refuse = self._observer.refuse
         if func.namespace in _COLLECTIVES:
             refuse(f"{func} is a collective", "Move it out of the function")
+        if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
+            refuse("it draws from a generator of its own", "Use the default generator")
         if on_device and (cause := host_read_in(func, args, kwargs)):
             refuse(cause, _KEEP_ON_DEVICE)
         if func.overloadpacket in (aten.copy_, aten._to_copy):

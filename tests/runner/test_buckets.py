@@ -87,3 +87,38 @@ def test_bad_buckets(given):
 def test_sizes_that_disagree(rand):
     with pytest.raises(ValueError, match="args="):
         ug.graphed(torch.outer, buckets=ug.Buckets([4]))(rand(2), rand(3))
+
+
+def test_changes_to_containers_reach_the_caller(rand):
+    def program(wrap):
+        fast = wrap(lambda batch: batch.update(y=batch["x"] * 2))
+        for _ in range(5):
+            fast(batch := {"x": rand(3)})
+            yield batch
+
+    as_eager(program, replays=0, buckets=ug.Buckets([4]), fallback="silent")
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_an_argument_that_is_part_of_the_state(rand, written):
+    def program(wrap):
+        state = rand(4)
+        fast = wrap(lambda x: (state.add_(1) if written else state).sum() + x)
+        yield [fast(state[:3]) for _ in range(4)], state
+
+    as_eager(program, replays=3 * (not written), buckets=ug.Buckets([4]), fallback="silent")
+
+
+def test_objects_are_cut_and_state_is_not(rand):
+    class Result:
+        def __init__(self, y):
+            self.y = y
+
+    state = rand(4)
+    fast = ug.graphed(lambda x: (Result(x + 1), state), buckets=ug.Buckets([4]))
+    for _ in range(3):
+        result, same = fast(x := rand(3))
+        assert torch.equal(result.y, x + 1) and same is state
+    assert fast.stats().replays == 2
+    with pytest.warns(ug.UnigraphWarning, match="another axis"):
+        ug.graphed(lambda x: Result(x[None] + 1), buckets=ug.Buckets([4]))(x)

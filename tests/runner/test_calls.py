@@ -223,3 +223,44 @@ def test_under_vmap_the_function_itself_runs(rand):
 def test_bad_options_are_refused_at_once(options):
     with pytest.raises(ValueError, match=r"\. "):
         ug.graphed(lambda x: x, **options)
+
+
+@pytest.mark.parametrize("verify", [0, 1])
+def test_composite_operators_in_inference_mode(rand, verify):
+    def function(x, mean, variance):
+        y = x.t().contiguous().double().t().reshape(-1)
+        return y, torch.nn.functional.batch_norm(x, mean, variance, training=True)
+
+    def program(wrap):
+        fast = wrap(function)
+        with torch.inference_mode():
+            mean, variance = rand(3), rand(3).abs()
+            yield [fast(rand(4, 3), mean, variance) for _ in range(4)], mean
+
+    as_eager(program, replays=3, verify=verify)
+
+
+def test_a_modules_own_methods_win(rand):
+    class Memory(torch.nn.Module):
+        total = rand(3)
+
+        def clear(self):
+            self.total.zero_()
+
+        def forward(self, x):
+            return self.total.add_(x).clone()
+
+    fast, x = ug.graphed(Memory()), rand(3)
+    fast(x), fast(x), fast.clear()
+    assert (torch.equal(fast(x), x), fast.stats().graphs) == (True, 1)
+    ug.Graphed.clear(fast)
+    assert fast.stats().graphs == 0
+
+
+def test_a_forward_can_be_graphed_in_place(device, rand):
+    def program(wrap):
+        layer = torch.nn.Linear(3, 3).to(device)
+        layer.forward = wrap(layer.forward)
+        yield [layer(rand(3)) for _ in range(3)]
+
+    as_eager(program, replays=2)

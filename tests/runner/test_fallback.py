@@ -260,3 +260,37 @@ def test_a_refused_launch_runs_eagerly(rand, monkeypatch):
     monkeypatch.setattr(Segment, "launch", refuse)
     with pytest.warns(ug.UnigraphWarning, match="driver refused"):
         as_eager(lambda wrap: map(wrap(lambda x: x.add_(1)), [rand(3)] * 4), replays=0)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x * 2 if x.sum() > 0 else x, lambda x: torch.tensor([x.sum(), x.max()])]
+)
+def test_host_reads_in_inference_mode(rand, function):
+    def program(wrap):
+        fast = wrap(function)
+        with torch.inference_mode():
+            yield [fast(rand(3)) for _ in range(8)]
+
+    with pytest.warns(ug.UnigraphWarning):
+        as_eager(program, replays=0)
+
+
+@pytest.mark.parametrize("where", ["given", "argument", "result"])
+def test_attributes_on_tensors_are_not_lost(rand, where):
+    def function(x):
+        y = x * getattr(x, "scale", 1)
+        if where != "given":
+            (x if where == "argument" else y).scale = 5
+        return y
+
+    def program(wrap):
+        fast = wrap(function)
+        for call in range(5):
+            x = rand(3)
+            if where == "given":
+                x.scale = call
+            y = fast(x)
+            yield y, getattr(x, "scale", 0), getattr(y, "scale", 0)
+
+    with pytest.warns(ug.UnigraphWarning, match="attribute"):
+        as_eager(program, replays=0)

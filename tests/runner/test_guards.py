@@ -2,11 +2,13 @@
 
 import collections
 import contextvars
+import dataclasses
 import functools
 import random
 import sys
 import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -313,3 +315,92 @@ def test_freeze_stops_captures_and_checks(device, rand):
     assert (fast.stats().captures, fast.stats().replays) == (1, 3)
     fast.clear()
     assert torch.equal(fast(x), model(x))
+
+
+@pytest.mark.parametrize("way", ["argument", "clip", "zero", "hidden"])
+def test_gradients_are_guarded_where_they_are_read(device, rand, way):
+    def program(wrap):
+        layer = nn.Linear(2, 2).to(device)
+        weights, name = list(layer.parameters()), "GRAD".lower
+        function, arguments = {
+            "argument": (lambda w: w.sub_(w.grad), weights[:1]),
+            "clip": (nn.utils.clip_grad_norm_, (weights, 0.1)),
+            "zero": (layer.zero_grad, (False,)),
+            "hidden": (lambda: weights[0] + getattr(weights[0], name()), ()),
+        }[way]
+        fast = wrap(function)
+        for call in range(6):
+            for weight in weights if call % 3 == 0 else ():
+                weight.grad = torch.randn_like(weight)
+            yield fast(*arguments), [each.grad for each in weights]
+
+    as_eager(program, replays=3)
+
+
+def forks(x):
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        return x + torch.rand_like(x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.manual_seed(1) and x + torch.rand_like(x),
+        lambda x: (x + torch.rand_like(x), torch.manual_seed(1))[0],
+        lambda x: x.normal_(generator=torch.Generator(x.device).manual_seed(1)),
+        lambda x: x * np.random.default_rng(0).random(),
+        forks,
+    ],
+)
+def test_seeding_inside_the_function_means_eager(rand, function):
+    def program(wrap):
+        fast = wrap(function)
+        yield [fast(rand(3)) for _ in range(6)]
+
+    with pytest.warns(ug.UnigraphWarning):
+        as_eager(program, replays=0)
+
+
+@pytest.mark.parametrize("way", ["dataclass", "getattr", "cache", "proxy", "values", "dispatch"])
+def test_state_behind_an_indirection(rand, way):
+    def program(wrap):
+        box = Slotted()
+        box.value = 1.0
+        settings = {"box": box}
+
+        @dataclasses.dataclass
+        class Batch:
+            x: torch.Tensor
+
+            def scaled_here(self):
+                return self.x * box.value
+
+        cached = functools.cache(Model)
+        overloaded = functools.singledispatch(lambda x: x)
+        overloaded.register(torch.Tensor)(lambda x: x * box.value)
+        target = Model("cpu")
+        proxy, values = weakref.proxy(target), types.MappingProxyType(settings).values()
+        fast = wrap(
+            {
+                "dataclass": lambda batch: batch.scaled_here(),
+                "getattr": lambda batch: getattr(batch, "scaled" + way[:0] + "_here")(),
+                "cache": lambda batch: batch.x * cached("cpu").factor,
+                "proxy": lambda batch: batch.x * proxy.factor,
+                "values": lambda batch: batch.x * sum(each.value for each in values),
+                "dispatch": lambda batch: overloaded(batch.x),
+            }[way]
+        )
+        for box.value in (1.0, 2.0):
+            yield [fast(Batch(rand(3))) for _ in range(4)]
+            target.factor = cached("cpu").factor = 5.0
+
+    as_eager(program, replays=5)
+
+
+def test_a_lazy_module(device, rand):
+    def program(wrap):
+        fast = wrap(nn.LazyLinear(2, device=device))
+        yield [fast(rand(3)) for _ in range(5)]
+
+    as_eager(program, replays=3)

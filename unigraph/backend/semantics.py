@@ -25,6 +25,8 @@ class Cell(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], object] | None = None
     kind: Literal["value", "gradient", "host_random", "device_random"] = "value"
+    scramble: Callable[[], object] | None = None
+    """Gives a random state an unguessable value, against which any reseeding shows."""
 
 
 class Observer(Protocol):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from unigraph.runner.call import Call
+from unigraph.runner.memory import Ranges
 from unigraph.runner.plan import Plan
 from unigraph.runner.report import Blocker
 from unigraph.runner.state import Snapshot
@@ -29,6 +30,13 @@ class Variant:
     threads: set[int] = field(default_factory=set)
     plan: Plan | None = None
     last_used: int = 0
+
+
+class Reach(NamedTuple):
+    """Which objects and memory are the function's state. It holds none of them."""
+
+    ids: Container[int] = ()
+    memory: Ranges = Ranges()
 
 
 class Churn:
@@ -60,6 +68,7 @@ class Entry:
     blocker: Blocker | None = None
     trusted: Variant | None = None
     """After `freeze`, the variant that needs no more checking."""
+    reach: Reach = field(default_factory=Reach)
     padding_is_checked: bool = False
     moving_calls: int = 0
     failures: int = 0

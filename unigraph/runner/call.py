@@ -25,7 +25,7 @@ class Arguments:
         self.args, self.kwargs = args, kwargs
         self.names = [*names, *kwargs]
         flattener = trees.Flattener(closed=[id(args[0])] if names[:1] == ["self"] else ())
-        self.leaves = flattener.leaves
+        self.leaves, self.containers = flattener.leaves, flattener.containers
         self.owners: list[str] = []
         """For each leaf, the name of the argument that holds it."""
         forms = []
@@ -127,8 +127,8 @@ class Call:
             return id(leaf), layout, traits
         if not semantics.can_copy(leaf):
             raise Blocker(
-                f"argument {self.arguments.paths()[number]} is a {type(leaf).__name__}, which "
-                "cannot be copied",
+                f"argument {self.arguments.paths()[number]} is of a subclass or has attributes, "
+                "which a copy would lack",
                 "Pass a plain array, or name the argument in static=",
             )
         self.copied[number] = operand

@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 # Compilers, kernels, streams and the like: what changes inside them changes no result.
 _MACHINERY = (
-    *("torch._", "torch.fx.graph.", "torch.fx.node.", "torch.cuda.", "torch.utils.", "torch.jit."),
+    *("torch._", "torch.fx.graph.", "torch.fx.node.", "torch.cuda.", "torch.jit."),
+    *("torch.utils._", "torch.utils.tensorboard.", "torch.utils.data.dataloader."),
     *("triton.", "cuda.", "cupy.", "cupy_backends.", "paddle.base.", "paddle.device.", "numpy."),
     *("unigraph.backend.", "unigraph.capture.", "unigraph.driver.", "unigraph.portable."),
     *("unigraph.runner.", "unigraph_", "_pytest.", "tqdm.", "rich.", "IPython."),
 )
-_STANDARD_RECORDS = ("SimpleNamespace", "Namespace", "_local", "Queue", "Event", "ChainMap")
+_STANDARD_RECORDS = ("SimpleNamespace", "Namespace", "_local", "Queue", "Event")
+_RECORD_MODULES = ("collections.", "configparser.")
 
 
 class Names(NamedTuple):
@@ -47,7 +49,7 @@ def is_machinery(kind: type) -> bool:
     for base in kind.__mro__:
         module = f"{base.__module__}."
         if module.partition(".")[0] in sys.stdlib_module_names:
-            if base.__name__ in _STANDARD_RECORDS or module == "collections.":
+            if base.__name__ in _STANDARD_RECORDS or module in _RECORD_MODULES:
                 return False
         elif not module.startswith(_MACHINERY) and not module.startswith("pybind11"):
             return False

@@ -12,7 +12,7 @@ from unigraph.backend import Device
 from unigraph.capture import Pool
 from unigraph.capture.pool import require_match
 from unigraph.runner import placement, reach, trees
-from unigraph.runner.cache import Cache, Churn, Entry, Variant
+from unigraph.runner.cache import Cache, Churn, Entry, Reach, Variant
 from unigraph.runner.call import Arguments, Call
 from unigraph.runner.observer import CallObserver, gradient_blocker
 from unigraph.runner.options import Options
@@ -56,10 +56,13 @@ class Learner:
 
     def walk(self, call: Call, place: Place | None) -> Snapshot:
         arguments = call.arguments
-        paths = arguments.paths() if call.objects else []
-        roots = [(paths[number], arguments.leaves[number]) for number in call.objects]
+        numbers = [*call.objects, *call.in_place]
+        paths = arguments.paths() if numbers else []
+        roots = [(paths[number], arguments.leaves[number]) for number in numbers]
         roots.append((self._report.name, self._function))
-        return reach.walk(roots, call.by_identity, *(place or (None, 0)))
+        return reach.walk(
+            roots, trees.kinds_in(arguments.form), call.by_identity, *(place or (None, 0))
+        )
 
     def entry(self, key: object, call: Call, modes: object) -> Entry:
         if entry := self.cache.entries.get(key):
@@ -85,10 +88,8 @@ class Learner:
     def _hits(self) -> int:
         return self._report.replays - self._report.captures
 
-    def variant(self, entry: Entry, call: Call, place: Place) -> Variant:
-        """The variant for the present state, which is new if the state is."""
-        if variant := entry.match():
-            return variant
+    def add_variant(self, entry: Entry, call: Call, place: Place) -> Variant:
+        """For a state that no variant matches."""
         state = self.walk(call, place)
         placement.require_one_place(state, place)
         previous = entry.variants[0] if entry.variants else None
@@ -102,6 +103,7 @@ class Learner:
                     "Keep changing values in device arrays and update those in place, and keep "
                     "counters and logs out of the function's reach",
                 )
+        entry.reach = Reach(state.ids, state.memory)
         return entry.add(state)
 
     def warm_up(
@@ -109,15 +111,20 @@ class Learner:
     ) -> Any:
         """An ordinary eager call, watched to see whether a replay could stand in for it."""
         state, semantics, observer = variant.state, place.backend.semantics, CallObserver()
-        mark = state.mark()
+        mark, modes = state.mark(), semantics.modes()
         self._report.eager_calls += 1
         with inline(), semantics.watch(observer):
             result = self._function(*arguments.args, **arguments.kwargs)
         variant.threads.add(threading.get_ident())
         operands = call.copied | call.in_place if arguments is call.arguments else {}
+        switched = None if semantics.modes() == modes else Change("the framework's mode", "changed")
         if observer.blocker or self._tracks_gradients(result, state, place):
             self._give_up(entry, observer.blocker or gradient_blocker())
-        elif change := state.change_since(mark) or change_to_arguments(arguments, operands):
+        elif (
+            change := state.change_since(mark)
+            or change_to_arguments(call, arguments, operands)
+            or switched
+        ):
             self._note_moving(entry, variant, change)
         else:
             entry.moving_calls = 0
@@ -152,12 +159,12 @@ class Learner:
         self._report.count(blocker.reason)
         self._report.tell(blocker)
 
-    def capture(self, entry: Entry, variant: Variant, call: Call, place: Place) -> bool:
-        """Whether the variant now has a plan. If not, the call should be another warm-up."""
+    def capture(self, entry: Entry, variant: Variant, call: Call, place: Place) -> None:
+        """Give the variant a plan. If it is left without, the call should be another warm-up."""
         # Libraries set themselves up once for each thread, in ways that may fail a capture.
         is_cold = threading.get_ident() not in variant.threads
         if is_cold and entry.failures:
-            return False
+            return
         if self.cache.make_room():
             self._fresh_start(call, place.backend.semantics.modes())
         pool = self._pool(place)
@@ -173,16 +180,14 @@ class Learner:
         except Blocker as failure:
             blocker = failure.bare()
         else:
-            if not self._fits(pool):
-                return False
-            variant.plan, entry.failures = plan, 0
-            self._report.captures += 1
-            return True
+            if self._fits(pool):
+                variant.plan, entry.failures = plan, 0
+                self._report.captures += 1
+            return
         entry.failures += 1
         if entry.failures >= _MOST_FAILURES or not (blocker.may_pass or is_cold):
             self._drop_idle_pools()
             raise blocker
-        return False
 
     def _pool(self, place: Place) -> Pool:
         backend, device = place.backend, place.backend.device(place.device)

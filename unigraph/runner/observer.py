@@ -16,7 +16,7 @@ from unigraph.runner.report import Blocker
 def gradient_blocker() -> Blocker:
     return Blocker(
         "it needs gradients",
-        "For inference, call it under no_grad() or inference_mode(), or freeze the parameters",
+        "For inference, call it under no_grad(); or freeze the parameters, and clear() it",
         calling_line(),
     )
 

@@ -37,6 +37,7 @@ class Plan:
     replays: int = 0
 
     def __post_init__(self) -> None:
+        self.writes_inputs = any(each.may_be_written for each in self.inputs)
         self.buffers = Ranges(each.buffer.extent for each in self.inputs)
         if self.results and not self.borrows:
             self.results.arrays.clear()

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextvars
+import gc
+import queue
 import random
 import sys
 import weakref
 from array import array as host_vector
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MappingView
 from functools import partial
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -36,15 +38,25 @@ from unigraph.runner.values import is_plain_type
 _MOST_ITEMS = 1_000_000
 _MOST_HOST_BYTES = 16 << 20
 _ENTRY_POINTS = ("forward", "backward", "__call__")
+_ADVANCING = {"next", "__next__", "islice", "zip", "send"}
+_FRESH_RANDOMNESS = {"default_rng", "RandomState", "Random", "SystemRandom", "urandom"}
+_FRESH_RANDOMNESS |= {"fork_rng", "set_rng_state"}
 _GRADIENT_SWITCHES = {"no_grad", "enable_grad", "set_grad_enabled", "is_grad_enabled"}
 _GRADIENT_SWITCHES |= {"requires_grad", "requires_grad_", "stop_gradient", "autograd"}
 
 
 def walk(
-    roots: Iterable[tuple[str, Any]], weak: Iterable[Any], backend: Backend | None, device: int = 0
+    roots: Iterable[tuple[str, Any]],
+    classes: Iterable[type],
+    weak: Iterable[Any],
+    backend: Backend | None,
+    device: int = 0,
 ) -> Snapshot:
     """The snapshot holds no object in `weak`. With no backend, it only serves to find arrays."""
-    return _Walk(backend, weak).run(roots, device)
+    walker = _Walk(backend, weak)
+    for kind in classes:
+        walker.add_class(kind, is_called=False)
+    return walker.run(roots, device)
 
 
 class _Walk:
@@ -57,6 +69,7 @@ class _Walk:
         self._alive: list[Any] = []  # so that no id is reused during the walk
         self._items = self._host_bytes = 0
         self._names: set[str] = set()
+        self._library_functions: set[str] = set()
         self._if_named: list[tuple[str, Callable[[], None]]] = []
         self._gradients: list[Cell] = []
         self._iterator: str | None = None
@@ -73,11 +86,13 @@ class _Walk:
             while self._queue:
                 self._visit(*self._queue.popleft())
             self._follow_named()
-        if self._iterator and "next" in self._names:
+        if self._iterator and self._names & _ADVANCING:
             raise Blocker(
                 f"it may advance the iterator {self._iterator}, which a replay would not",
                 "Take the next item outside the function, and pass it in",
             )
+        for name in self._names & _FRESH_RANDOMNESS:
+            raise Blocker(f"it may make or reset a random state, with {name}", "Do that outside it")
         snapshot.unguarded += (Seen(cell, None) for cell in self._gradients)
         snapshot.compile()
         return snapshot
@@ -90,7 +105,7 @@ class _Walk:
                 action()
             else:
                 self._if_named.append((name, action))
-        names = self._names - _GRADIENT_SWITCHES
+        names = (self._names | self._library_functions) - _GRADIENT_SWITCHES
         if any(name in ("backward", "grads") or "grad" in name.split("_") for name in names):
             self._snapshot.reads_gradients = True
         while self._snapshot.reads_gradients and self._gradients:
@@ -137,13 +152,13 @@ class _Walk:
             self._follow("self" if "." not in path else f"{path}.__self__", value.__self__)
             self._follow(path, getattr(value, "__func__", None))
         elif issubclass(kind, type):
-            self._class(value, is_called=True)
+            self.add_class(value, is_called=True)
         elif issubclass(kind, ModuleType):
             self._module(value)
         elif issubclass(kind, tuple | frozenset):
             for position, item in enumerate(value):
                 self._follow(f"{path}[{position}]", item)
-        elif issubclass(kind, dict | list | set | deque):
+        elif issubclass(kind, dict | list | set | deque | MappingProxyType):
             self._contents(Contents(path, value))
         elif not self._array(path, value):
             self._special(path, value)
@@ -157,7 +172,9 @@ class _Walk:
             for inner in (cells.closure(*each).get() for each in closure):
                 if callable(inner):
                     self._follow(path, inner)
-            self._follow(path, vars(function).get("__wrapped__"))
+            for name in ("__wrapped__", "registry"):  # the second is singledispatch's
+                self._follow(path, vars(function).get(name))
+            self._library_functions.add(function.__name__)
             return
         names = names_in(function.__code__)
         self._names |= names.others
@@ -179,7 +196,7 @@ class _Walk:
                 cell = cells.item(f"{title}.{name}", namespace, name)
                 self._if_named.append((name, partial(self._cell, cell)))
 
-    def _class(self, kind: type, is_called: bool) -> None:
+    def add_class(self, kind: type, is_called: bool) -> None:
         for base in kind.__mro__[:-1]:
             namespace: Any = vars(base)
             if is_called and not is_library(base.__module__):
@@ -188,7 +205,7 @@ class _Walk:
                 continue
             self._snapshot.ids.add(-id(base))
             if is_library(base.__module__):
-                for name in filter(namespace.__contains__, _ENTRY_POINTS):
+                for name in filter(namespace.__contains__, ("forward", "__call__")):
                     self._cell(cells.item(f"{base.__name__}.{name}", namespace, name))
                 continue
             self._contents(Contents(base.__name__, namespace, ".{}", base), follow=False)
@@ -205,10 +222,12 @@ class _Walk:
                     follow()
                 else:
                     self._if_named.append((name, follow))
+                    if not name.startswith("__"):  # its name may be computed
+                        self._if_named.append(("getattr", follow))
 
     def _instance(self, path: str, value: Any) -> None:
         kind: type = type(value)
-        self._class(kind, is_called=False)
+        self.add_class(kind, is_called=False)
         holder = cells.weakly(value) if id(value) in self._weak else value
         for name in slot_names(kind):
             self._cell(cells.attribute(f"{path}.{name}", holder, name))
@@ -232,13 +251,18 @@ class _Walk:
             if owner is not None and (
                 owner is self._backend or _host_view(self._semantics, value) is None
             ):
-                read = owner.semantics.fingerprint
-                array = DeviceArray(path, value, owner, owner.storage(value), read, read(value))
-                self._snapshot.arrays.append(array)
+                if id(value) not in self._weak:  # an argument's layout is in the call's key
+                    read = owner.semantics.fingerprint
+                    storage = owner.storage(value)
+                    array = DeviceArray(path, value, owner, storage, read, read(value))
+                    self._snapshot.arrays.append(array)
                 self._framework_cells(path, value)
                 return True
             view = _host_view(self._semantics, value)
-        except (TypeError, RuntimeError, NotImplementedError):
+        except ValueError:  # a lazy module's, which changes class when it is first used
+            self._cell(Cell(path, partial(type, value)))
+            return True
+        except (TypeError, RuntimeError):
             raise Blocker(
                 f"{readable(path)} is an array with no plain layout, so it cannot be guarded",
                 "Make it dense, or keep it out of the function's reach",
@@ -275,6 +299,18 @@ class _Walk:
             self._follow(path, value.fset)
         elif issubclass(kind, weakref.ref):
             self._follow(f"{path}()", value())
+        elif kind in weakref.ProxyTypes:
+            self._follow(path, getattr(getattr(value, "__repr__", None), "__self__", None))
+        elif issubclass(kind, MappingView) and hasattr(value, "mapping"):
+            self._follow(path, value.mapping)
+        elif issubclass(kind, queue.SimpleQueue):
+            self._cell(Cell(f"{path}'s length", value.qsize))
+        elif kind is type(is_machinery) and not is_library(value.__module__):
+            self._cell(Cell(f"{path}'s cache", lambda: value.cache_info()[1:]))
+            # A functools cache shows its results only to the garbage collector.
+            for held in gc.get_referents(value):
+                for result in held.values() if type(held) is dict else [held]:
+                    self._follow(f"{path}(...)", result)
         elif issubclass(kind, contextvars.ContextVar):
             self._cell(Cell(path, partial(value.get, None)))
         elif issubclass(kind, random.Random | np.random.RandomState | np.random.Generator):

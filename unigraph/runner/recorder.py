@@ -9,6 +9,7 @@ from typing import Any
 
 from unigraph.backend import Extent
 from unigraph.backend.operand import Operand
+from unigraph.backend.turn import turn
 from unigraph.capture import Pool
 from unigraph.capture.program import Program
 from unigraph.capture.session import Capture
@@ -36,12 +37,16 @@ class StateMoved(Exception):
         self.change = change
 
 
-def change_to_arguments(arguments: Arguments, operands: dict[int, Operand]) -> Change | None:
+def change_to_arguments(
+    call: Call, arguments: Arguments, operands: dict[int, Operand]
+) -> Change | None:
     if arguments.changed():
         return Change("a list, dict or dataclass among its arguments", "was changed")
     for number, (array, backend, layout) in operands.items():
         if backend.layout(array) != layout:
             return Change(f"argument {arguments.paths()[number]}", "was moved or reshaped")
+        if number in call.copied and not backend.semantics.can_copy(array):
+            return Change(f"argument {arguments.paths()[number]}", "was given an attribute")
     return None
 
 
@@ -56,29 +61,51 @@ class Recorder:
     ) -> None:
         self._function, self._call, self._state, self._options = function, call, state, options
         self._walk_again = walk_again
+        self._before_exception: Plan | None = None
 
     def record(self, pool: Pool) -> Plan:
         """Raises `Blocker` or `StateMoved` if the call has yet to be made, eagerly.
 
         The user's own exception passes through, after the work before it was launched.
         """
-        self._mark = self._state.mark()
+        state = self._state
+        before = state.mark()
         try:
-            capture = Capture(pool, self._options.mode)
-        except UnigraphError as error:
-            raise Blocker(str(error)) from error
-        try:
-            return self._record(capture)
+            # Other captures take over the generators as well.
+            with turn, state.scrambled() as self._seeds:
+                self._mark = state.mark()
+                plan = self._attempt(pool)
         except (Blocker, StateMoved):
-            capture.abort()
-            if lost := self._state.restore(self._mark):
+            if lost := state.restore(before):
                 raise CaptureError(
                     f"A capture was discarded, and its effect cannot be undone: {lost}. "
                     "Let that happen before the first capture, with a larger warmup=."
                 ) from None
             raise
+        except BaseException:
+            if self._before_exception:
+                self._before_exception.replay(self._call)
+            else:
+                state.restore(before)
+            raise
+        backend, kept = plan.program.backend, plan.program.kept
+        state.guard_gradients(
+            lambda each: backend.owns(each) and backend.storage(each).extent in kept
+        )
+        return plan
+
+    def _attempt(self, pool: Pool) -> Plan:
+        try:
+            capture = Capture(pool, self._options.mode)
+        except UnigraphError as error:
+            raise Blocker(str(error)) from error
+        try:
+            plan = self._record(capture)
         finally:
             capture.abort()
+        if change := next(filter(None, (each.change() for each in self._seeds)), None):
+            raise Blocker(str(change), "Seed the generator outside the function")
+        return plan
 
     def _record(self, capture: Capture) -> Plan:
         capture.seen_nodes = 0
@@ -104,7 +131,7 @@ class Recorder:
         if error := capture.diagnose(None):
             raise self._failed(error, error) from error
         if change := self._state.change_since(self._mark) or change_to_arguments(
-            given, self._operands
+            self._call, given, self._operands
         ):
             raise StateMoved(change)
         return self._plan(capture, Results(result, capture, self._call, given.leaves, self._state))
@@ -130,7 +157,7 @@ class Recorder:
         return call.arguments.with_leaves(leaves)
 
     def _settle(self, capture: Capture, raised: BaseException) -> None:
-        """Launch the work before the user's own exception, or raise to have the call made again."""
+        """Keep the work before the user's own exception, or raise to have the call made again."""
         error = capture.blame(raised) or capture.diagnose(None)
         is_interrupt = not isinstance(raised, Exception)
         is_own = is_interrupt or (raised_by_user(raised) and "CUDA" not in str(raised))
@@ -138,17 +165,14 @@ class Recorder:
             with suppress(Blocker):
                 plan = self._plan(capture, None)
                 if not plan.entangled(self._call):
-                    plan.replay(self._call)
+                    self._before_exception = plan
                     return
-        if is_interrupt:
-            capture.abort()
-            self._state.restore(self._mark)
-        else:
+        if not is_interrupt:
             raise self._failed(raised, error) from raised
 
     def _keeps_pool_arrays(self) -> bool:
         """Whether the call left arrays in its state or arguments, which replays may overwrite."""
-        if change_to_arguments(self._given, self._operands):
+        if change_to_arguments(self._call, self._given, self._operands):
             return True
         if not self._state.change():
             return False

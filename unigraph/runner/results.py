@@ -119,7 +119,7 @@ class Results:
             raise Blocker(f"{path} has no plain layout", str(error).rstrip(".")) from None
         if not semantics.can_copy(leaf) or layout.device != capture.device.index:
             raise Blocker(
-                f"{path} is an array of a subclass, or on another device",
+                f"{path} is of a subclass, has attributes, or is on another device",
                 "Return plain arrays on the arguments' device",
             )
         for number, operand in inputs.items():

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from unigraph.backend import CaptureStatus
 from unigraph.backend.turn import turn
@@ -13,21 +14,35 @@ from unigraph.capture.session import current_capture
 from unigraph.driver.api import DriverError
 from unigraph.errors import VerificationError
 from unigraph.runner import placement
-from unigraph.runner.buckets import Padding
-from unigraph.runner.cache import Entry, Variant
+from unigraph.runner.cache import Entry, Reach, Variant
 from unigraph.runner.call import Arguments, Call
 from unigraph.runner.learner import Learner, inline, nesting
 from unigraph.runner.options import Options, Parameters, is_disabled
+from unigraph.runner.padding import Padding
 from unigraph.runner.placement import Place
 from unigraph.runner.plan import Plan
 from unigraph.runner.report import Blocker, Report, Stats
 from unigraph.runner.verify import verify
 
 
-class _Outcome(NamedTuple):
-    result: Any
+@dataclass
+class _Job:
+    """One call on its way through the runner."""
+
+    arguments: Arguments
+    padding: Padding | None = None
+    place: Place | None = None
+    reach: Reach = field(default_factory=Reach)
     written: Collection[int] | None = None  # the leaves that may have been written, if known
-    was_padded: bool = True
+
+    def unpad(self) -> None:
+        if self.padding:
+            self.arguments, self.padding = self.padding.original, None
+
+    def unpad_if_state(self) -> None:
+        """A padded copy of the function's own state would miss its writes, and then undo them."""
+        if self.padding and self.padding.shares_memory_with(self.reach.memory):
+            self.unpad()
 
 
 class Runner:
@@ -67,47 +82,40 @@ class Runner:
         return Arguments(args, kwargs, self.parameters.names(len(args)))
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments = self.take_apart(args, kwargs)
-        if self.options.buckets is None:
-            return self._dispatch(arguments, arguments).result
+        job = _Job(self.take_apart(args, kwargs))
         try:
-            padding = Padding(self.options.buckets, arguments, self.options.static)
-        except Blocker as found:
-            blocker = found.bare()
-        else:
-            written = None
-            try:
-                result, written, was_padded = self._dispatch(padding.arguments, arguments)
-                if not was_padded:
-                    written = ()
-                    return result
-            finally:
-                padding.write_back(written)
-            return padding.cut(result)
-        return self._fall_back(blocker, arguments, None).result
+            result = self._dispatch(job)
+        finally:
+            if job.padding:
+                job.padding.write_back(job.written)
+        return job.padding.finish(result, job.reach.ids) if job.padding else result
 
-    def _dispatch(self, arguments: Arguments, unpadded: Arguments) -> _Outcome:
-        if self._disabled:
-            self.report.count("UNIGRAPH_DISABLE is set")
-        if self._disabled or nesting.depth or current_capture():
-            return self._eager(arguments)
-        place = None
+    def _dispatch(self, job: _Job) -> Any:
         try:
-            call = Call(arguments, self.options.static)
-            place = placement.place_of_arguments(call) or self._place_of_state(call)
-            backend = place.backend
-            # Where threads share a stream, any other work would end up in a capture.
-            with nullcontext() if backend.capabilities.thread_streams else turn:
-                if not self._must_inline(place):
-                    placement.require_chosen(place, self.options.backend)
-                    return self._run(call, place, unpadded)
+            if buckets := self.options.buckets:
+                padding = Padding(buckets, job.arguments, self.options.static)
+                if padding.arguments is not job.arguments:
+                    job.arguments, job.padding = padding.arguments, padding
+            if self._disabled:
+                self.report.count("UNIGRAPH_DISABLE is set")
+            elif not (nesting.depth or current_capture()):
+                call = Call(job.arguments, self.options.static)
+                job.place = place = placement.place_of_arguments(call) or self._place_of_state(call)
+                with _own_stream(place):
+                    if not _must_inline(place):
+                        placement.require_chosen(place, self.options.backend)
+                        return self._run(job, call, place)
+            blocker = None
         except Blocker as found:
             blocker = found.bare()
-            arguments = unpadded if blocker.without_padding else arguments
-        else:
-            return self._eager(arguments)
-        outcome = self._fall_back(blocker, arguments, place)
-        return outcome._replace(was_padded=arguments is not unpadded)
+        if blocker:
+            if blocker.without_padding:
+                job.unpad()
+            job.unpad_if_state()
+            self.report.fall_back(blocker)
+        self.report.eager_calls += 1
+        with _own_stream(job.place):
+            return self._function(*job.arguments.args, **job.arguments.kwargs)
 
     def _place_of_state(self, call: Call) -> Place:
         place = self._home
@@ -116,28 +124,12 @@ class Runner:
             self._home = None if call.objects else place
         return place
 
-    def _must_inline(self, place: Place) -> bool:
-        backend = place.backend
-        status = backend.device(place.device).capture_status(backend.stream_handle(place.device))
-        return status is not CaptureStatus.NONE or backend.semantics.is_transformed()
-
-    def _eager(self, arguments: Arguments) -> _Outcome:
-        self.report.eager_calls += 1
-        return _Outcome(self._function(*arguments.args, **arguments.kwargs))
-
-    def _fall_back(self, blocker: Blocker, arguments: Arguments, place: Place | None) -> _Outcome:
-        self.report.fall_back(blocker)
-        with turn if place and not place.backend.capabilities.thread_streams else nullcontext():
-            return self._eager(arguments)
-
-    def _run(self, call: Call, place: Place, unpadded: Arguments) -> _Outcome:
+    def _run(self, job: _Job, call: Call, place: Place) -> Any:
         learner = self.learner
         modes = place.backend.semantics.modes()
         key = (call.key(modes), place.backend.device(place.device))
         entry = learner.cache.entries.get(key)
-        if entry and entry.blocker:
-            raise entry.blocker.bare()
-        variant = entry.match() if entry else None
+        variant = self._match(job, entry) if entry else None
         plan = variant.plan if variant else None
         if not (entry and variant and plan):
             if self.frozen:
@@ -148,55 +140,66 @@ class Runner:
             with learner.lock:
                 entry = learner.entry(key, call, modes)
                 try:
-                    if entry.blocker:
-                        raise entry.blocker.bare()
-                    variant = learner.variant(entry, call, place)
-                    if outcome := self._learn(entry, variant, call, place, unpadded):
-                        return outcome
+                    variant = self._match(job, entry) or learner.add_variant(entry, call, place)
+                    job.reach = entry.reach
+                    plan = variant.plan or self._capture(job, entry, variant, call, place)
+                    if plan is None:
+                        return self._warm_up(job, entry, variant, call, place)
                 except Blocker as blocker:
                     entry.block(blocker)
                     raise
-                plan = variant.plan
-                assert plan
         if entangled := plan.entangled(call):
             pinned = [*entangled, *call.pinned]
-            return self._run(Call(call.arguments, self.options.static, pinned), place, unpadded)
+            return self._run(job, Call(call.arguments, self.options.static, pinned), place)
+        padding = job.padding
+        if padding and padding.shares_memory_with(
+            plan.outside if plan.writes_inputs else plan.written
+        ):
+            raise Blocker("an argument to pad is also state that is written", "Pass a copy of it")
         if self.frozen:
             entry.trusted = variant
-        return self._replay(entry, variant, plan, call)
+        return self._replay(job, entry, variant, plan, call)
 
-    def _learn(
-        self, entry: Entry, variant: Variant, call: Call, place: Place, unpadded: Arguments
-    ) -> _Outcome | None:
-        """Warm up, or capture and give None."""
-        learner = self.learner
-        if (
-            not entry.padding_is_checked
-            and unpadded is not call.arguments
-            and self._may_train(call, variant, place)
-        ):
-            result = learner.warm_up(entry, variant, call, place, unpadded)
+    def _match(self, job: _Job, entry: Entry) -> Variant | None:
+        job.reach = entry.reach
+        if entry.blocker:
+            raise entry.blocker.bare()
+        return entry.match()
+
+    def _capture(
+        self, job: _Job, entry: Entry, variant: Variant, call: Call, place: Place
+    ) -> Plan | None:
+        is_warm = variant.calm_calls >= max(self.options.warmup, bool(entry.moving_calls))
+        if is_warm and not self._padding_may_train(job, entry, variant, call, place):
+            self.learner.capture(entry, variant, call, place)
+        return variant.plan
+
+    def _warm_up(self, job: _Job, entry: Entry, variant: Variant, call: Call, place: Place) -> Any:
+        is_trial = self._padding_may_train(job, entry, variant, call, place)
+        if is_trial:
+            job.unpad()
+        job.unpad_if_state()
+        result = self.learner.warm_up(entry, variant, call, place, job.arguments)
+        if is_trial:
             entry.padding_is_checked, variant.calm_calls = True, 0
             if entry.blocker:
                 entry.blocker.without_padding = True
-            return _Outcome(result, was_padded=False)
-        is_warm = variant.calm_calls >= max(self.options.warmup, bool(entry.moving_calls))
-        if variant.plan or (is_warm and learner.capture(entry, variant, call, place)):
-            return None
-        return _Outcome(learner.warm_up(entry, variant, call, place, call.arguments))
+        return result
 
-    def _may_train(self, call: Call, variant: Variant, place: Place) -> bool:
-        """Whether padding could add to a gradient."""
+    def _padding_may_train(
+        self, job: _Job, entry: Entry, variant: Variant, call: Call, place: Place
+    ) -> bool:
+        """Whether padding could add to a gradient, for all that is known yet."""
         semantics, buckets = place.backend.semantics, self.options.buckets
-        if not semantics.gradients_enabled() or (
-            buckets and buckets.masked and semantics.pads_with_gradients
-        ):
+        if not (job.padding and buckets and semantics.gradients_enabled()):
+            return False
+        if entry.padding_is_checked or (buckets.masked and semantics.pads_with_gradients):
             return False
         arrays = [each.array for each in call.operands()]
         arrays += (each.array for each in variant.state.arrays if each.backend is place.backend)
         return any(map(semantics.requires_gradient, arrays))
 
-    def _replay(self, entry: Entry, variant: Variant, plan: Plan, call: Call) -> _Outcome:
+    def _replay(self, job: _Job, entry: Entry, variant: Variant, plan: Plan, call: Call) -> Any:
         report, every = self.report, self.options.verify
         variant.last_used = report.replays
         if every and (report.replays + 1) % every == 0:
@@ -208,11 +211,10 @@ class Runner:
                 raise
             raise entry.block(Blocker(f"the driver refused its graph. {error}")) from error
         report.replays += 1
-        return _Outcome(
-            result, [*(each.leaf for each in plan.inputs if each.may_be_written), *call.in_place]
-        )
+        job.written = [*(each.leaf for each in plan.inputs if each.may_be_written), *call.in_place]
+        return result
 
-    def _verify(self, entry: Entry, variant: Variant, plan: Plan, call: Call) -> _Outcome:
+    def _verify(self, entry: Entry, variant: Variant, plan: Plan, call: Call) -> Any:
         arguments = call.arguments
         eagerly = partial(self._function, *arguments.args, **arguments.kwargs)
         with inline():
@@ -229,4 +231,15 @@ class Runner:
             raise VerificationError(
                 f"A replay of {self.report.name} is wrong: {mismatch}. {remedy}."
             )
-        return _Outcome(eager)
+        return eager
+
+
+def _own_stream(place: Place | None) -> AbstractContextManager[object]:
+    """Where threads share a stream, any other work would end up in a capture."""
+    return turn if place and not place.backend.capabilities.thread_streams else nullcontext()
+
+
+def _must_inline(place: Place) -> bool:
+    backend = place.backend
+    status = backend.device(place.device).capture_status(backend.stream_handle(place.device))
+    return status is not CaptureStatus.NONE or backend.semantics.is_transformed()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from operator import is_
 from types import MappingProxyType
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unigraph.backend import Backend, Cell, Storage
+from unigraph.runner.memory import Ranges
 from unigraph.runner.values import is_plain_type, same
 
 MISSING: Any = object()
@@ -104,7 +106,7 @@ class Seen(NamedTuple):
     def change(self) -> Change | None:
         now = self.cell.get()
         if self.cell.kind.endswith("random"):
-            return None if now == self.value else Change(self.cell.name, "was drawn from")
+            return None if now == self.value else Change(self.cell.name, "was drawn from or seeded")
         return None if same(self.value, now) else _rebound(self.cell.name, self.value, now)
 
     def restore(self) -> None:
@@ -176,6 +178,7 @@ class Snapshot:
         """Random states and exempt gradients: they move between calls, and that is no change."""
         self.ids: set[int] = set()
         self.reads_gradients = False
+        self.memory = Ranges()
 
     def compile(self) -> None:
         """Lay the containers out flat, so that checking them runs no Python code."""
@@ -186,6 +189,7 @@ class Snapshot:
             [view for each in filled for view in each.views],
             [item for each in filled for item in chain(each.items, each.keys or ())],
         )
+        self.memory = Ranges(each.storage.extent for each in self.arrays)
         self._objects = [each.value for each in self.instances]
         self._kinds = [each.kind for each in self.instances]
         self._namespaces = [each.namespace for each in self.instances]
@@ -220,6 +224,24 @@ class Snapshot:
         return self.change() or _first_change(
             each for each in mark if each.cell.kind == "host_random"
         )
+
+    @contextmanager
+    def scrambled(self) -> Iterator[list[Seen]]:
+        """For a capture, which draws nothing. Gives the random states that must not move."""
+        saved = [each for each in self.mark() if each.cell.scramble]
+        try:
+            for each in saved:
+                each.cell.scramble()  # type: ignore[misc]
+            yield [Seen(each.cell, each.cell.get()) for each in saved]
+        finally:
+            for each in saved:
+                each.restore()
+
+    def guard_gradients(self, is_used: Callable[[Any], bool]) -> None:
+        """Guard them after all, if the graph turns out to use any."""
+        gradients = [each for each in self.mark() if each.cell.kind == "gradient"]
+        if any(is_used(each.value) for each in gradients):
+            self.cells += gradients
 
     def restore(self, mark: list[Seen]) -> Change | None:
         """Put everything back. Gives what could not be, if anything."""

@@ -41,7 +41,7 @@ def slot_names(kind: type) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_data(kind: type) -> bool:
+def is_data(kind: type) -> bool:
     """Whether instances are containers, as opposed to objects with a life of their own."""
     if kind in (tuple, list, dict, slice, SimpleNamespace):
         return True
@@ -65,13 +65,15 @@ class Flattener:
 
     def __init__(self, closed: Container[int] = (), objects: bool = False) -> None:
         self.leaves: list[Any] = []
+        self.containers: list[Any] = []
+        """The mutable ones, in order of meeting."""
         self._closed = closed
         self._objects = objects
         self._met: dict[int, int] = {}
 
     def add(self, value: Any) -> Form:
         kind: type = type(value)
-        opens = _is_data(kind) or (
+        opens = is_data(kind) or (
             self._objects and is_rebuildable(kind) and not is_plain_type(kind)
         )
         keys = tuple(value) if opens and isinstance(value, dict) else None
@@ -86,6 +88,7 @@ class Flattener:
             return self._met[id(value)]
         else:
             self._met[id(value)] = len(self._met)
+            self.containers.append(value)
             items = (
                 value
                 if isinstance(value, list)
@@ -155,3 +158,24 @@ def leaf_paths(form: Form, path: str) -> Iterator[str]:
         steps += (f".{name}" for name in form.attributes)
         for step, child in zip(steps, form.children, strict=True):
             yield from leaf_paths(child, path + step)
+
+
+def kinds_in(form: Form) -> Iterator[type]:
+    if isinstance(form, Branch):
+        yield form.kind
+        for child in form.children:
+            yield from kinds_in(child)
+
+
+def overwrite(target: Any, source: Any, convert: Callable[[Any], Any]) -> None:
+    """Give a mutable container the items and attributes of another of its kind."""
+    if isinstance(target, list):
+        target[:] = map(convert, source)
+    elif isinstance(target, dict):
+        base: Any = OrderedDict if isinstance(target, OrderedDict) else dict
+        base.clear(target)
+        for key, item in base.items(source):
+            base.__setitem__(target, key, convert(item))
+    if type(target) not in (list, dict):
+        for name, attribute in _attributes(source).items():
+            object.__setattr__(target, name, convert(attribute))

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
-from unigraph.runner.buckets import Padding
 from unigraph.runner.options import Given, checked
+from unigraph.runner.padding import Padding
 from unigraph.runner.progress import with_progress
 from unigraph.runner.report import Stats
 from unigraph.runner.runner import Runner
@@ -138,6 +138,23 @@ class _GraphedObject(Graphed[P, R]):
         self.__wrapped__[key] = value  # type: ignore[index]
 
 
+class _UnlessTaken:
+    """One of the wrapper's methods, which yields to the wrapped object's attribute of that name."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, wrapper: Any, owner: type | None = None) -> Any:
+        name = self._method.__name__
+        if wrapper is not None and hasattr(wrapper.__wrapped__, name):
+            return wrapper.__getattr__(name)
+        return self._method.__get__(wrapper, owner)
+
+
+for _name in ("stats", "freeze", "clear"):
+    setattr(Graphed, _name, _UnlessTaken(getattr(Graphed, _name)))
+
+
 def _report_mismatch(wrapper: weakref.ref[Graphed[Any, Any]], eager: Any, graph: Any) -> None:
     alive = wrapper()
     assert alive is not None and alive._unigraph_runner.options.on_verify
@@ -145,6 +162,8 @@ def _report_mismatch(wrapper: weakref.ref[Graphed[Any, Any]], eager: Any, graph:
 
 
 def _wrap(function: Callable[P, R], options: Given) -> Graphed[P, R]:
+    if issubclass(type(function), Graphed):
+        function = function.__wrapped__  # type: ignore[attr-defined]
     if not callable(function) or isinstance(function, type):
         raise TypeError(f"graphed takes a function, a method or a module, and got {function!r}.")
     tests = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
