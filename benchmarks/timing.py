@@ -11,10 +11,13 @@ def compare(ways, synchronize, *, calls=1000, rounds=15, sync_each=False):
         for name, way in ways.items():
             synchronize()
             start = time.perf_counter()
-            for _ in range(calls):
-                way()
-                if sync_each:
-                    synchronize()
+            if hasattr(way, "loop"):
+                way.loop(calls, sync_each)
+            else:
+                for _ in range(calls):
+                    way()
+                    if sync_each:
+                        synchronize()
             synchronize()
             samples[name].append((time.perf_counter() - start) / calls * 1e6)
     quartiles = {name: statistics.quantiles(times[1:], n=4) for name, times in samples.items()}

@@ -16,6 +16,7 @@ from unigraph.errors import ConfigError
 
 MODES = ("global", "thread_local", "relaxed")  # in the order of CUDA's enum
 DEFAULT_MODE = "thread_local"
+_SWITCH = {"true": "1", "yes": "1", "on": "1", "false": "0", "no": "0", "off": "0"}
 _KEYS = ("backend", "mode")
 
 
@@ -59,6 +60,11 @@ def choose(
 def from_environment(variable: str) -> Setting | None:
     value = os.environ.get(variable, "")
     return Setting(value, variable) if _normal(value) else None
+
+
+def switch(variable: str, default: bool) -> bool:
+    setting = from_environment(variable)
+    return default if setting is None else choose(setting, "value", ("0", "1"), _SWITCH) == "1"
 
 
 def from_file(key: str) -> Setting | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import cupy
@@ -21,6 +22,14 @@ class CupySemantics(Semantics):
 
     def cells_of(self, value: object) -> list[Cell]:
         return [_seed("", lambda: value)] if isinstance(value, cupy.random.RandomState) else []
+
+    def layout_getter(self) -> Callable[[Any], tuple[Any, ...]]:
+        return attrgetter("data.ptr", "shape", "strides", "dtype", "data.device_id")
+
+    def allocator(self, like: Any, layout: Layout) -> Callable[[], Any] | None:
+        # The launcher runs only when the device is current.
+        is_plain = layout == Layout.row_major(*layout[:2], *layout[3:])
+        return partial(cupy.ndarray, layout.shape, like.dtype) if is_plain else None
 
     def can_copy(self, array: Any) -> bool:
         return type(array) is cupy.ndarray

@@ -104,10 +104,10 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def global_forward_hooks() -> tuple[object, ...]:
+def global_hook_getters() -> list[Callable[[], object]]:
     """They can be added in public, but not listed."""
-    module = torch.nn.modules.module
-    return (*module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values())
+    namespace = vars(torch.nn.modules.module)
+    return [partial(namespace.get, f"_global_forward{kind}_hooks") for kind in ("", "_pre")]
 
 
 def mode_getters(device_type: str) -> tuple[Callable[[], object], ...]:
@@ -143,11 +143,8 @@ def mode_getters(device_type: str) -> tuple[Callable[[], object], ...]:
     )
 
 
-def is_transformed() -> bool:
-    """Whether vmap, a tracer or another dispatch mode has to see each operator."""
-    core: Any = torch._C
-    return bool(
-        core._len_torch_dispatch_stack()
-        or core._are_functorch_transforms_active()
-        or core._is_tracing()
-    )
+# Whether another dispatch mode, vmap or a tracer has to see each operator. None is public.
+TRANSFORM_GETTERS: tuple[Callable[[], object], ...] = tuple(
+    getattr(torch._C, name)
+    for name in ("_len_torch_dispatch_stack", "_are_functorch_transforms_active", "_is_tracing")
+)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -41,7 +41,7 @@ class TorchSemantics(Semantics):
             torch.set_autocast_cache_enabled(cached)
 
     def is_transformed(self) -> bool:
-        return private.is_transformed()
+        return any(get() for get in private.TRANSFORM_GETTERS)
 
     def modes(self) -> Hashable:
         return tuple([get() for get in self._switches])
@@ -56,7 +56,7 @@ class TorchSemantics(Semantics):
         if self._type == "cuda":
             generators.append(torch.cuda.default_generators[device])
         return [
-            Cell("PyTorch's global module hooks", private.global_forward_hooks),
+            *(Cell("PyTorch's global module hooks", get) for get in private.global_hook_getters()),
             *(self._random("PyTorch's random generator", each) for each in generators),
         ]
 
@@ -111,6 +111,24 @@ class TorchSemantics(Semantics):
         larger = array.new_full(shape, fill)
         larger[tuple(map(slice, array.shape))].copy_(array)
         return larger
+
+    def mode_probes(self) -> Sequence[Callable[[], object]]:
+        return (*private.TRANSFORM_GETTERS, *self._switches)
+
+    def layout_getter(self) -> None:
+        return None
+
+    def array_probes(self, array: Any, is_argument: bool) -> Sequence[Any]:
+        if not isinstance(array, Tensor):
+            return ()
+        lazy = [Tensor.is_neg, *[Tensor.is_conj] * array.is_complex()]
+        return [Tensor.requires_grad, *(lazy if is_argument else ())]
+
+    def allocator(self, like: Any, layout: Layout) -> Callable[[], Any] | None:
+        if not isinstance(like, Tensor):
+            return None
+        strides = tuple(stride // layout.itemsize for stride in layout.strides)
+        return partial(like.new_empty_strided, layout.shape, strides)
 
     def gradients_enabled(self) -> bool:
         return torch.is_grad_enabled()

@@ -55,10 +55,9 @@ class Watcher(DispatchMode):
         is_builtin = func.namespace == "aten"
         written = written_by(func, args, kwargs) if is_builtin else on_device
         writes = [tensor for tensor in written if tensor.device.type == self._type]
-        with observer.operator(on_device, writes) as allocated:
+        with observer.operator(on_device, writes, is_builtin) as allocated:
             result = func(*args, **kwargs)
-            if is_builtin and not written:
-                allocated += (each for each in tensors_in(result) if each.device.type == self._type)
+            allocated += (each for each in tensors_in(result) if each.device.type == self._type)
         return result
 
     def _check(

@@ -1,6 +1,50 @@
+import graphlib
+import itertools
+import re
+
 import pytest
 
+from unigraph.runner import native, optimizer, wrapper
+from unigraph_cpu.graph import HostExecutable, HostGraph
+
 torch = pytest.importorskip("torch")
+
+
+def in_another_order(graph):
+    """Runs the latest node that is ready, so that a missing edge gives a wrong result."""
+    nodes, edges = graph.topology()
+    # A GPU fixes each draw's place in the sequence at the capture; the host, as it runs.
+    draws = [at for at, node in enumerate(nodes) if re.search("rand|bernoulli|normal", node.name)]
+    sorter = graphlib.TopologicalSorter(dict.fromkeys(range(len(nodes)), ()))
+    for earlier, later in (*edges, *itertools.pairwise(draws)):
+        sorter.add(later, earlier)
+    sorter.prepare()
+    ready, order = [], []
+    while sorter.is_active():
+        ready = sorted([*ready, *sorter.get_ready()])
+        order.append(ready.pop())
+        sorter.done(order[-1])
+    return HostExecutable(graph._device, tuple(graph._work[at] for at in order))
+
+
+@pytest.fixture(autouse=True, params=["native", "python", "parallel"])
+def path(request, monkeypatch):
+    """Every test runs on both launchers, and with parallel branches that always win."""
+    monkeypatch.setenv("UNIGRAPH_NATIVE", "0" if request.param == "python" else "1")
+    if request.param == "native" and not native.load()[0]:
+        pytest.fail("The native launcher was not built.")
+    if request.param == "parallel":
+        checked, time_ratio = wrapper.checked, optimizer.time_ratio
+
+        def always_faster(*given):
+            assert time_ratio(*given) is not None, "parallel branches gave other bits"
+            return 0.5
+
+        monkeypatch.setattr(wrapper, "checked", lambda given: checked({"optimize": True} | given))
+        monkeypatch.setattr(optimizer, "time_ratio", always_faster)
+        monkeypatch.setattr(optimizer, "_ROUNDS", 1)
+        monkeypatch.setattr(HostGraph, "instantiate", in_another_order)
+    return request.param
 
 
 @pytest.fixture

@@ -33,6 +33,7 @@ def test_a_decorator_keeps_the_functions_face(rand):
     assert (scaled.__name__, scaled.__doc__) == ("scaled", "Scales.")
     assert list(inspect.signature(scaled).parameters) == ["x", "factor"]
     assert pickle.loads(pickle.dumps(scaled)) is scaled
+    scaled.clear()
     before, x = scaled.stats().replays, rand(3)
     assert all(torch.equal(scaled(x, factor=3), x * 3) for _ in range(4))
     assert scaled.stats().replays - before == 2

@@ -11,6 +11,8 @@ SIDE = 4
 VIEWS = [
     lambda base: base[:SIDE, :SIDE],
     lambda base: base[1 : SIDE + 1, 1 : SIDE + 1].t(),
+    lambda base: base.view(-1)[1 : SIDE * SIDE + 1].view(SIDE, SIDE).t(),
+    lambda base: base.view(-1)[2 * SIDE :][: SIDE * SIDE].view(SIDE, SIDE),
     lambda base: base[::2, ::2],
     lambda base: base.view(-1)[: SIDE * SIDE].view(SIDE, SIDE),
 ]
@@ -104,8 +106,8 @@ def build(seed, device):
     return program
 
 
-def test_random_programs_equal_eager(device):
-    calls = replays = 0
+def test_random_programs_equal_eager(device, path):
+    calls = replays = native = 0
     for seed in range(120):
         options = {"warmup": 1 + seed % 2 if seed % 5 else 0, "verify": 3 * (seed % 7 == 0)}
         try:
@@ -114,4 +116,6 @@ def test_random_programs_equal_eager(device):
             error.add_note(f"seed {seed}")
             raise
         calls, replays = calls + stats.calls, replays + stats.replays
+        native += stats.native_replays
+    assert native == 0 if path == "python" else native > 50
     assert replays > 0.4 * calls, (replays, calls)

@@ -48,10 +48,13 @@ class _Tensor(ctypes.Structure):
     )
 
 
+def capsule_pointer(capsule: object) -> int:
+    return int(_capsule_pointer(capsule, _capsule_name(capsule)))
+
+
 def _tensor_in(capsule: object) -> _Tensor:
-    name = _capsule_name(capsule)
-    header = _VERSIONED_HEADER if name == b"dltensor_versioned" else 0
-    return _Tensor.from_address(_capsule_pointer(capsule, name) + header)
+    header = _VERSIONED_HEADER if _capsule_name(capsule) == b"dltensor_versioned" else 0
+    return _Tensor.from_address(capsule_pointer(capsule) + header)
 
 
 def export(layout: Layout, owner: object, device_type: int, max_version: Any) -> object:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from unigraph.backend.stream import Stream
 from unigraph.backend.turn import turn
@@ -19,7 +19,7 @@ class Fence:
     A stream that may be destroyed in between is never resident.
     """
 
-    def __init__(self, device: Device, lock: AbstractContextManager[object] | None = None) -> None:
+    def __init__(self, device: Device, lock: threading.RLock | None = None) -> None:
         self.lock = lock or threading.RLock()
         self.resident: int | None = None
         self._device = device

@@ -27,6 +27,8 @@ class Cell(NamedTuple):
     kind: Literal["value", "gradient", "host_random", "device_random"] = "value"
     scramble: Callable[[], object] | None = None
     """Gives a random state an unguessable value, against which any reseeding shows."""
+    peek: Callable[[], Any] | None = None
+    """A quicker `get`, which may raise once the state has changed."""
 
 
 class Observer(Protocol):
@@ -40,9 +42,12 @@ class Observer(Protocol):
     def gradient_needed(self) -> None: ...
 
     def operator(
-        self, reads: Sequence[Any], writes: Sequence[Any]
+        self, reads: Sequence[Any], writes: Sequence[Any], is_trusted: bool
     ) -> AbstractContextManager[list[Any]]:
-        """Surrounds an operator in a capture. Add the arrays that it allocates to the list."""
+        """Surrounds an operator in a capture. Add its results to the list.
+
+        A trusted one touches nothing else, and runs on whichever stream is current.
+        """
 
 
 class Semantics:
@@ -97,6 +102,24 @@ class Semantics:
 
     def padded(self, array: Any, shape: tuple[int, ...], fill: float) -> Any:
         """A larger array that starts with this one; None to let the core make it."""
+        return None
+
+    # For the native launcher, which calls these at each replay: prefer builtins
+
+    def mode_probes(self) -> Sequence[Callable[[], object]]:
+        """Together they tell what `modes` and `is_transformed` do."""
+        return self.modes, self.is_transformed
+
+    def layout_getter(self) -> Callable[[Any], tuple[Any, ...]] | None:
+        """Gives an array's address, then the rest of its layout. None to use DLPack's C table."""
+        return self.backend.layout
+
+    def array_probes(self, array: Any, is_argument: bool) -> Sequence[Any]:
+        """Callables or descriptors for what matters about an array besides its layout."""
+        return ()
+
+    def allocator(self, like: Any, layout: Layout) -> Callable[[], Any] | None:
+        """A quick way to make arrays of a dense layout."""
         return None
 
     # Gradients

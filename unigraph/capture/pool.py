@@ -12,6 +12,7 @@ from unigraph.errors import PoolError
 # Frameworks tie cached memory and library workspaces to a stream and never forget it.
 # So a dead pool's stream goes to the next pool, and is not destroyed.
 _idle_streams: defaultdict[tuple[Backend, Device], list[Stream]] = defaultdict(list)
+_idle_branches: defaultdict[tuple[Backend, Device], list[Stream]] = defaultdict(list)
 
 
 class PoolResources:
@@ -24,6 +25,7 @@ class PoolResources:
         # Where threads share one stream, a replay during a capture would be recorded.
         self.fence = Fence(device, None if backend.capabilities.thread_streams else turn.lock)
         self._stream: Stream | None = None
+        self._branches: list[Stream] = []
 
     def capture_stream(self) -> Stream:
         """The pool's own, since allocators reuse memory only within a stream."""
@@ -35,9 +37,19 @@ class PoolResources:
             self._stream = idle.pop() if idle else backend.create_stream(index)
         return self._stream
 
+    def branch_streams(self, count: int) -> list[Stream]:
+        """More streams of the pool's own. They never serve as another's capture stream."""
+        idle = _idle_branches[self.backend, self.device]
+        while len(self._branches) < count:
+            self._branches.append(
+                idle.pop() if idle else self.backend.create_stream(self.device.index)
+            )
+        return self._branches[:count]
+
     def close(self) -> None:
         with self.device.relaxed():
             self.memory.close()
+        _idle_branches[self.backend, self.device] += self._branches
         if self._stream is not None:
             _idle_streams[self.backend, self.device].append(self._stream)
 

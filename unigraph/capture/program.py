@@ -101,6 +101,11 @@ class Program:
         if not (others or first.replayer or first.is_empty):
             self._only = first
 
+    @property
+    def executable_handle(self) -> int:
+        """The one executable graph that is the whole replay, or 0 if there is more to it."""
+        return self._only.executable.handle if self._only and self._only.executable else 0
+
     def launch(self, stream: Stream | None = None) -> None:
         fence, only = self.fence, self._only
         with fence.lock:

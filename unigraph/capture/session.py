@@ -129,14 +129,14 @@ class Capture:
         if self.seen_nodes is None or self._counting:
             yield
             return
-        before, self._counting = self._node_count(), True
+        before, self._counting = self.node_count(), True
         try:
             yield
         finally:
             self._counting = False
-        self.seen_nodes += self._node_count() - before
+        self.seen_nodes += self.node_count() - before
 
-    def _node_count(self) -> int:
+    def node_count(self) -> int:
         stream = self.stream.handle
         is_healthy = self.device.capture_status(stream) is CaptureStatus.ACTIVE
         return len(self.device.graph_so_far(stream)) if is_healthy else 0

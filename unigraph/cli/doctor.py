@@ -13,6 +13,7 @@ from unigraph.backend import registry, selection
 from unigraph.driver import gpu
 from unigraph.driver.api import driver_info
 from unigraph.errors import BackendUnavailableError, ConfigError, UnigraphError
+from unigraph.runner import native
 
 _DISTRIBUTIONS = {"cuda": "cuda-bindings", "cpu": "numpy"}
 
@@ -90,6 +91,8 @@ def _text(report: dict[str, Any]) -> str:
         lines.append(f"{name:8} {backend['version'] or '-':14} {state}")
         lines += (f"{'':23} Warning: {caveat}" for caveat in backend["caveats"])
     lines.append("")
+    path, reason = report["launcher"].values()
+    lines.append(f"Launcher {path}" + (f", since {reason}" if reason else ""))
     if chosen["error"]:
         lines.append(f"Error    {chosen['error']}")
     else:
@@ -100,10 +103,13 @@ def _text(report: dict[str, Any]) -> str:
 
 def run(as_json: bool) -> int:
     chosen = _selection()  # first, since `auto` looks at what is imported
+    extension, reason = native.load()
+    launcher = {"path": "native" if extension else "python", "reason": reason}
     report = {
         "unigraph": unigraph.__version__,
         "driver": _driver(),
         "backends": {name: _backend(name) for name in registry.entries()},
+        "launcher": launcher,
         "selection": chosen,
     }
     print(json.dumps(report, indent=2) if as_json else _text(report))

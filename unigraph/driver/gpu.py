@@ -149,6 +149,9 @@ class GpuDevice:
         return host
 
     def launch(self, kernel: KernelSource, launch: Launch, stream: int) -> None:
+        self.load(kernel).launch(launch, stream)
+
+    def load(self, kernel: KernelSource) -> Function:
         key = (kernel.source, kernel.name)
         function = self._functions.get(key)
         if function is None:
@@ -156,7 +159,7 @@ class GpuDevice:
                 function = Function(self.context, self.compute_capability, *key)
             self._functions[key] = function
             self.own_kernels.add(function.symbol)
-        function.launch(launch, stream)
+        return function
 
 
 def require_gpu() -> None:

@@ -90,6 +90,7 @@ class Function:
             self._handle = call("cuKernelGetFunction", int(self._kernel.handle))
             self._sizes = [size for _, size in parameter_spans(self._handle)]
             self.symbol: str = call("cuFuncGetName", self._handle).decode()
+        self.handle = int(self._handle)
         self._shared_limit = 0
 
     def launch(self, launch: Launch, stream: int) -> None:

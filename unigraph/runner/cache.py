@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Container, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,6 +29,15 @@ class Variant:
     threads: set[int] = field(default_factory=set)
     plan: Plan | None = None
     last_used: int = 0
+    launchers: dict[bool, Any] = field(default_factory=dict)
+    """The plan's native launcher, or None, by whether the function is frozen."""
+
+    def drop_plan(self) -> None:
+        self.plan = None
+        self.launchers.clear()
+
+    def recency(self) -> int:
+        return max([self.last_used, *(each.last_used for each in self.launchers.values() if each)])
 
 
 class Reach(NamedTuple):
@@ -102,7 +110,8 @@ class Entry:
 
 
 class Cache:
-    def __init__(self, max_graphs: int) -> None:
+    def __init__(self, max_graphs: int, launchers: list[Any]) -> None:
+        self.launchers = launchers
         self.entries: dict[object, Entry] = {}
         self._max_graphs = max_graphs
 
@@ -132,10 +141,11 @@ class Cache:
         graphs = list(self.graphs())
         if len(graphs) < self._max_graphs:
             return False
-        min(graphs, key=lambda pair: pair[1].last_used)[1].plan = None
+        min(graphs, key=lambda pair: pair[1].recency())[1].drop_plan()
         return True
 
 
 def _forget(cache: weakref.ref[Cache], key: object, _: object) -> None:
-    with suppress(AttributeError):
-        cache().entries.pop(key, None)  # type: ignore[union-attr]
+    if alive := cache():
+        alive.entries.pop(key, None)
+        alive.launchers.clear()

@@ -7,7 +7,7 @@ import random
 import weakref
 from collections.abc import Mapping
 from functools import partial
-from types import CellType
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,9 @@ def _set_item(namespace: dict[str, Any], name: str, value: Any) -> None:
 
 
 def attribute(path: str, holder: Any, name: str) -> Cell:
-    return Cell(path, partial(_get_attribute, holder, name), partial(_set_attribute, holder, name))
+    get, put = partial(_get_attribute, holder, name), partial(_set_attribute, holder, name)
+    is_simple = type(holder) in (CellType, FunctionType) and get() is not MISSING
+    return Cell(path, get, put, peek=partial(getattr, holder, name) if is_simple else None)
 
 
 def closure(name: str, cell: CellType) -> Cell:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from unigraph.runner import placement, reach, trees
 from unigraph.runner.cache import Cache, Churn, Entry, Reach, Variant
 from unigraph.runner.call import Arguments, Call
 from unigraph.runner.observer import CallObserver, gradient_blocker
+from unigraph.runner.optimizer import optimize
 from unigraph.runner.options import Options
 from unigraph.runner.placement import Place
 from unigraph.runner.recorder import Recorder, StateMoved, change_to_arguments
@@ -47,7 +49,7 @@ class Learner:
 
     def __init__(self, function: Callable[..., Any], options: Options, report: Report) -> None:
         self.lock = threading.RLock()
-        self.cache = Cache(options.max_graphs)
+        self.cache = Cache(options.max_graphs, report.front.launchers)
         self.pools: dict[tuple[object, Device], Pool] = {}
         self._function, self._options, self._report = function, options, report
         self._churn = Churn(max(options.max_graphs, 16))
@@ -174,6 +176,9 @@ class Learner:
         try:
             with inline():
                 plan = recorder.record(pool)
+                if self._options.optimize:
+                    spare = (self._options.max_bytes or math.inf) - self.reserved_bytes()
+                    plan = optimize(plan, call, variant.state, recorder.record, spare, self._report)
         except StateMoved as moved:
             blocker = Blocker(f"capturing it changes state: {moved.change}", "Raise warmup=")
             blocker.may_pass = True
@@ -213,7 +218,7 @@ class Learner:
             return True
         others = self._in_pool(pool) if self._options.pool is None else []
         for variant in others:
-            variant.plan = None
+            variant.drop_plan()
         self._drop_idle_pools()
         if others and not self._churn.add(["the memory that its graphs need"], self._hits()):
             return False

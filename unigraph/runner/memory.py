@@ -49,13 +49,13 @@ class Imitation:
         )
         self._count = -((self.start - extent.stop) // first.itemsize)
         # Where a backend has two array types, this says which; it must not hold the memory.
-        self._like = backend.empty((0,), first.dtype, first.device, like)
+        self.like = backend.empty((0,), first.dtype, first.device, like)
 
     def allocate(self) -> tuple[list[Any], int]:
         """The arrays, and how far they lie from the originals."""
         backend, first = self.backend, self.layouts[0]
         shape = first.shape if self.is_simple else (self._count,)
-        base = backend.empty(shape, first.dtype, first.device, self._like)
+        base = backend.empty(shape, first.dtype, first.device, self.like)
         shift = backend.layout(base).address - self.start
         if self.is_simple:
             return [base], shift
@@ -63,3 +63,6 @@ class Imitation:
         return [
             view(base, each._replace(address=each.address + shift)) for each in self.layouts
         ], shift
+
+    def allocate_one(self) -> Any:
+        return self.allocate()[0][0]

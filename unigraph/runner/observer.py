@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from unigraph.backend.operand import Operand
 from unigraph.capture.session import Capture
-from unigraph.location import calling_line
 from unigraph.portable.work import capture_for
+from unigraph.runner.lanes import Lanes
 from unigraph.runner.report import Blocker
 
 
@@ -17,17 +17,20 @@ def gradient_blocker() -> Blocker:
     return Blocker(
         "it needs gradients",
         "For inference, call it under no_grad(); or freeze the parameters, and clear() it",
-        calling_line(),
     )
 
 
 class CallObserver:
-    def __init__(self, capture: Capture | None = None) -> None:
+    def __init__(self, capture: Capture | None = None, lanes: Lanes | None = None) -> None:
         self.capturing = capture is not None
         self.blocker: Blocker | None = None
         self.is_blind = False
         """An operator was given arrays that have no plain layout."""
         self._capture = capture
+        self._lanes = lanes
+        self._count = self._nodes = 0
+        self._barriers: set[int] = set()
+        self._has_own_streams = False
 
     def refuse(self, cause: str, remedy: str) -> None:
         if self._capture:
@@ -39,19 +42,41 @@ class CallObserver:
         self.refuse(self.blocker.args[0], self.blocker.remedy)
 
     @contextmanager
-    def operator(self, reads: Sequence[Any], writes: Sequence[Any]) -> Iterator[list[Any]]:
+    def operator(
+        self, reads: Sequence[Any], writes: Sequence[Any], is_trusted: bool
+    ) -> Iterator[list[Any]]:
         capture = self._capture
         assert capture
         stream = capture.backend.stream_handle(capture.device.index)
         capture.require_stream(stream)
+        self._has_own_streams |= stream != capture.stream.handle
+        given, written = self._operands(reads), self._operands(writes)
+        if not is_trusted:  # it stays on the captured stream, and so is a barrier
+            with capture.work(stream, given, written):
+                yield []
+            return
+        self._note_unseen_work()
         allocated: list[Any] = []
-        given = self._operands(reads)
-        with capture.work(stream, given, self._operands(writes)):
+        made: list[Operand] = []
+        lane = self._lanes.operator(given, written, made) if self._lanes else nullcontext(stream)
+        with lane as stream, capture.work(stream, given, written):
             yield allocated
+            made += self._operands(allocated)
             known = {each.storage.extent.start for each in given}
-            for operand in self._operands(allocated):
-                if (start := operand.storage.extent.start) not in known:
-                    capture.note_allocation(start)
+            for start in {each.storage.extent.start for each in made} - known:
+                capture.note_allocation(start)
+        self._count, self._nodes = self._count + 1, capture.node_count()
+
+    def _note_unseen_work(self) -> None:
+        assert self._capture
+        if self._capture.node_count() != self._nodes:
+            self._barriers.add(self._count)
+
+    def barriers(self) -> frozenset[int] | None:
+        """The operators that follow unseen work. None if there is nothing to run in parallel."""
+        self._note_unseen_work()
+        is_fit = self._count > 1 and not (self.is_blind or self._has_own_streams)
+        return frozenset(self._barriers) if is_fit else None
 
     def _operands(self, arrays: Sequence[Any]) -> list[Operand]:
         operands = []

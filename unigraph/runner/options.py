@@ -14,10 +14,6 @@ from unigraph.capture import Pool
 from unigraph.runner.buckets import Buckets
 
 _FALLBACKS = ("warn", "raise", "silent")
-_SWITCH = {
-    **dict.fromkeys(("true", "yes", "on"), "1"),
-    **dict.fromkeys(("false", "no", "off"), "0"),
-}
 
 OnVerify = Callable[[Any, Any, Any], object]
 
@@ -34,6 +30,7 @@ class Given(TypedDict, total=False):
     rtol: float | None
     atol: float | None
     on_verify: OnVerify | None
+    optimize: bool
     pool: Pool | None
     mode: str | None
     backend: str | Backend | None
@@ -52,6 +49,7 @@ class Options:
     rtol: float | None = None
     atol: float | None = None
     on_verify: OnVerify | None = None
+    optimize: bool = False
     pool: Pool | None = None
     mode: Any = None
     backend: str | Backend | None = None
@@ -75,6 +73,7 @@ class Options:
         self._require("fallback", self.fallback in _FALLBACKS, f"one of {_FALLBACKS}")
         self._require("outputs", self.outputs in ("owned", "borrowed"), "'owned' or 'borrowed'")
         self._require("buckets", isinstance(self.buckets, Buckets | None), "a ug.Buckets")
+        self._require("optimize", isinstance(self.optimize, bool), "True or False")
         self._require("pool", isinstance(self.pool, Pool | None), "a ug.Pool")
         self._require("backend", isinstance(self.backend, str | Backend | None), "a backend's name")
         is_valid = self.on_verify is None or (callable(self.on_verify) and self.verify > 0)
@@ -99,11 +98,6 @@ def checked(given: Given) -> Options:
             hint = config.nearest(name, known)
             raise ValueError(f"graphed has no option {name!r}.{hint} Use: {', '.join(known)}.")
     return Options(**given)
-
-
-def is_disabled() -> bool:
-    setting = config.from_environment("UNIGRAPH_DISABLE")
-    return setting is not None and config.choose(setting, "value", ("0", "1"), _SWITCH) == "1"
 
 
 class Parameters:

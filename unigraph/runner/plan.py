@@ -34,6 +34,8 @@ class Plan:
     written: Ranges
     """The part of that which it may write."""
     uses_raw_pointers: bool
+    barriers: frozenset[int] | None
+    """Where parallel branches would have to join; None if it cannot have any."""
     replays: int = 0
 
     def __post_init__(self) -> None:
@@ -53,7 +55,7 @@ class Plan:
         }
         return [leaf for _, group in call.groups if found.intersection(group) for leaf in group]
 
-    def replay(self, call: Call, borrow: bool = True) -> Any:
+    def replay(self, call: Call, is_trial: bool = False) -> Any:
         program, results = self.program, self.results
         backend, fence = program.backend, program.fence
         pairs = [
@@ -69,15 +71,20 @@ class Plan:
                     step.launch(stream)
                 arrays = {}
                 if results:
-                    arrays = results.arrays if self.borrows and borrow else results.allocate(copy)
+                    arrays = (
+                        results.arrays if self.borrows and not is_trial else results.allocate(copy)
+                    )
                 for each, argument in pairs:
                     # A borrowed result that is passed back in expired with this replay.
                     if each.may_be_written and not self._is_borrowed(argument):
                         copy(argument, each.buffer)
             self.replays += 1
-        for leaf in self.versioned:
-            backend.semantics.mark_written(call.arguments.leaves[leaf])
-        return results.build(call.arguments.leaves, arrays) if results else None
+        return self.finish(call.arguments.leaves, arrays, is_trial)
+
+    def finish(self, leaves: list[Any], arrays: dict[int, Any], is_trial: bool = False) -> Any:
+        for leaf in () if is_trial else self.versioned:
+            self.program.backend.semantics.mark_written(leaves[leaf])
+        return self.results.build(leaves, arrays) if self.results else None
 
     def _is_borrowed(self, argument: Layout) -> bool:
         if not (self.borrows and self.results):

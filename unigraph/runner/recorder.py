@@ -11,11 +11,13 @@ from unigraph.backend import Extent
 from unigraph.backend.operand import Operand
 from unigraph.backend.turn import turn
 from unigraph.capture import Pool
+from unigraph.capture.pool import resources_of
 from unigraph.capture.program import Program
 from unigraph.capture.session import Capture
 from unigraph.errors import CaptureError, UnigraphError
 from unigraph.location import raised_by_user, raising_line
 from unigraph.runner.call import Arguments, Call
+from unigraph.runner.lanes import LANES, Lanes
 from unigraph.runner.memory import Imitation, Ranges, without_broadcast
 from unigraph.runner.observer import CallObserver
 from unigraph.runner.options import Options
@@ -63,11 +65,13 @@ class Recorder:
         self._walk_again = walk_again
         self._before_exception: Plan | None = None
 
-    def record(self, pool: Pool) -> Plan:
+    def record(self, pool: Pool, barriers: frozenset[int] | None = None) -> Plan:
         """Raises `Blocker` or `StateMoved` if the call has yet to be made, eagerly.
 
         The user's own exception passes through, after the work before it was launched.
+        Given a plain capture's `barriers`, it captures parallel branches.
         """
+        self._pool, self._barriers = pool, barriers
         state = self._state
         before = state.mark()
         try:
@@ -113,7 +117,10 @@ class Recorder:
             capture.program.keep(*array.storage)
         for operand in self._call.in_place.values():
             capture.program.keep(*operand.storage)
-        self._observer = observer = CallObserver(capture)
+        lanes = None
+        if self._barriers is not None:
+            lanes = Lanes(capture, resources_of(self._pool).branch_streams(LANES), self._barriers)
+        self._observer = observer = CallObserver(capture, lanes)
         semantics = capture.backend.semantics
         try:
             self._given = given = self._stand_ins(capture)
@@ -130,6 +137,8 @@ class Recorder:
             raise
         if error := capture.diagnose(None):
             raise self._failed(error, error) from error
+        if lanes:
+            lanes.join()
         if change := self._state.change_since(self._mark) or change_to_arguments(
             self._call, given, self._operands
         ):
@@ -195,6 +204,9 @@ class Recorder:
         return blocker
 
     def _plan(self, capture: Capture, results: Results | None) -> Plan:
+        barriers = self._observer.barriers()
+        if self._barriers not in (None, barriers):
+            raise Blocker("its operators were not the same in two captures")
         try:
             program = capture.end()
         except CaptureError as error:
@@ -226,6 +238,8 @@ class Recorder:
             outside=Ranges(each for each in kept if is_opaque or uses.overlaps(each)),
             written=Ranges(each for each in kept if is_opaque or writes.overlaps(each)),
             uses_raw_pointers=capture.uses_raw_pointers,
+            # Lanes tell blocks apart by their extents, which fails if two blocks overlap.
+            barriers=barriers if len(Ranges(kept).extents) == sum(b > a for a, b in kept) else None,
         )
 
 

@@ -6,6 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from unigraph.errors import CaptureError
 from unigraph.location import Location, calling_line, warn
@@ -48,17 +49,29 @@ class Stats:
     eager_calls: int
     graphs: int
     bytes: int
+    parallel_bytes: int
+    """How much the pools have grown for `optimize=True`."""
+    native_replays: int
     reasons: Mapping[str, int]
     """Why calls ran eagerly, warm-up apart, or were captured again; and how often."""
 
 
 class Report:
-    def __init__(self, name: str, fallback: str) -> None:
+    def __init__(self, name: str, fallback: str, front: Any) -> None:
         self.name = name
-        self.replays = self.captures = self.eager_calls = 0
+        self.front = front
+        self.captures = self.eager_calls = self.parallel_bytes = 0
         self.reasons: Counter[str] = Counter()
         self._fallback = fallback
         self._told: set[str] = set()
+
+    @property
+    def replays(self) -> int:
+        return int(self.front.replays)  # the one count that both paths raise
+
+    def optimized(self, outcome: str, extra_bytes: int) -> None:
+        self.parallel_bytes += extra_bytes
+        log.info("%s: %s.", self.name, outcome)
 
     def count(self, reason: str) -> None:
         if reason in self.reasons or len(self.reasons) < _MOST_REASONS:

@@ -8,16 +8,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from unigraph import config
 from unigraph.backend import CaptureStatus
+from unigraph.backend.selection import setting_in_force
 from unigraph.backend.turn import turn
 from unigraph.capture.session import current_capture
 from unigraph.driver.api import DriverError
 from unigraph.errors import VerificationError
-from unigraph.runner import placement
+from unigraph.runner import native, placement
 from unigraph.runner.cache import Entry, Reach, Variant
 from unigraph.runner.call import Arguments, Call
 from unigraph.runner.learner import Learner, inline, nesting
-from unigraph.runner.options import Options, Parameters, is_disabled
+from unigraph.runner.native.guards import build_guards
+from unigraph.runner.native.launcher import build_launcher
+from unigraph.runner.options import Options, Parameters
 from unigraph.runner.padding import Padding
 from unigraph.runner.placement import Place
 from unigraph.runner.plan import Plan
@@ -55,16 +59,25 @@ class Runner:
         self.options = options
         self.parameters = Parameters(function, options)
         name = getattr(function, "__name__", None) or type(function).__name__
-        self.report = Report(name, options.fallback)
+        self._extension, _ = native.load()
+        self.front = self._extension.Front() if self._extension else native.PythonFront()
+        """The launchers that a call tries first. Whatever changes the cache empties it."""
+        self.report = Report(name, options.fallback, self.front)
         self._function = function
         self._on_mismatch = on_mismatch
-        self._disabled = is_disabled()
+        self._disabled = config.switch("UNIGRAPH_DISABLE", default=False)
         self.clear()
 
     def clear(self) -> None:
         self.learner = Learner(self._function, self.options, self.report)
+        self.front.launchers.clear()
+        self.report.parallel_bytes = 0
         self.frozen = False
         self._home: Place | None = None
+
+    def freeze(self) -> None:
+        self.frozen = True
+        self.front.launchers.clear()
 
     def stats(self) -> Stats:
         report, learner = self.report, self.learner
@@ -75,6 +88,8 @@ class Runner:
             eager_calls=report.eager_calls,
             graphs=len(list(learner.cache.graphs())),
             bytes=learner.reserved_bytes(),
+            parallel_bytes=report.parallel_bytes,
+            native_replays=self.front.native_replays,
             reasons=dict(report.reasons),
         )
 
@@ -148,6 +163,8 @@ class Runner:
                 except Blocker as blocker:
                     entry.block(blocker)
                     raise
+                finally:
+                    self.front.launchers.clear()
         if entangled := plan.entangled(call):
             pinned = [*entangled, *call.pinned]
             return self._run(job, Call(call.arguments, self.options.static, pinned), place)
@@ -210,16 +227,44 @@ class Runner:
             if plan.replays:
                 raise
             raise entry.block(Blocker(f"the driver refused its graph. {error}")) from error
-        report.replays += 1
+        self.front.replays += 1
+        if self._extension and not every:
+            self._go_native(variant, plan, call)
         job.written = [*(each.leaf for each in plan.inputs if each.may_be_written), *call.in_place]
         return result
+
+    def _go_native(self, variant: Variant, plan: Plan, call: Call) -> None:
+        """Let the next such call skip all of the above."""
+        lock, state = self.learner.lock, variant.state
+        if not lock.acquire(blocking=False):
+            return
+        try:
+            if self.frozen not in variant.launchers and variant.plan is plan:
+                if not (self.frozen or state.native_guards):
+                    guards = build_guards(self._extension, state)
+                    if state.change():  # another thread got in between
+                        return
+                    state.native_guards = guards
+                conditions = [setting_in_force] if plan.program.device.is_host else []
+                variant.launchers[self.frozen] = build_launcher(
+                    self._extension,
+                    plan,
+                    call,
+                    None if self.frozen else state.native_guards,
+                    conditions,
+                )
+            launcher = variant.launchers.get(self.frozen)
+            if launcher and launcher not in self.front.launchers:
+                self.front.launchers.insert(0, launcher)
+        finally:
+            lock.release()
 
     def _verify(self, entry: Entry, variant: Variant, plan: Plan, call: Call) -> Any:
         arguments = call.arguments
         eagerly = partial(self._function, *arguments.args, **arguments.kwargs)
         with inline():
             eager, graph, mismatch = verify(plan, call, variant.state, eagerly, self.options)
-        self.report.replays += 1
+        self.front.replays += 1
         if mismatch and self.options.on_verify:
             self._on_mismatch(eager, graph)
         elif mismatch:

@@ -179,6 +179,7 @@ class Snapshot:
         self.ids: set[int] = set()
         self.reads_gradients = False
         self.memory = Ranges()
+        self.native_guards: Callable[[], bool] | None = None
 
     def compile(self) -> None:
         """Lay the containers out flat, so that checking them runs no Python code."""
@@ -195,6 +196,8 @@ class Snapshot:
         self._namespaces = [each.namespace for each in self.instances]
 
     def holds(self) -> bool:
+        if self.native_guards and self.native_guards():
+            return True
         sized, lengths, views, items = self._flat
         if not (
             list(map(len, sized)) == lengths

@@ -27,6 +27,7 @@ class Graphed(Generic[P, R]):
     __wrapped__: Callable[P, R]
     _unigraph_runner: Runner
     _unigraph_options: Given
+    _unigraph_front: Any
 
     def __init__(self, function: Callable[P, R], options: Given) -> None:
         on_mismatch = functools.partial(_report_mismatch, weakref.ref(self))
@@ -34,18 +35,21 @@ class Graphed(Generic[P, R]):
         own = {"__wrapped__": function, "_unigraph_runner": runner, "_unigraph_options": options}
         for name in ("__module__", "__doc__", "__annotations__"):
             own[name] = getattr(function, name, None)
-        vars(self).update(own, __signature__=runner.parameters.signature)
+        vars(self).update(
+            own, _unigraph_front=runner.front, __signature__=runner.parameters.signature
+        )
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = self._unigraph_runner(args, kwargs)
-        return result
+        front = self._unigraph_front
+        result: R = front.attempt(args, kwargs)
+        return self._unigraph_runner(args, kwargs) if result is front else result
 
     def stats(self) -> Stats:
         return self._unigraph_runner.stats()
 
     def freeze(self) -> None:
         """Capture no more, and stop checking state: the caller promises that it will not move."""
-        self._unigraph_runner.frozen = True
+        self._unigraph_runner.freeze()
 
     def clear(self) -> None:
         """Drop every graph and decision, give the memory back, and undo `freeze`."""

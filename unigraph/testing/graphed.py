@@ -13,6 +13,7 @@ import pytest
 
 import unigraph as ug
 from unigraph.backend import Backend
+from unigraph.runner import native
 from unigraph.testing.base import BackendTests
 from unigraph.testing.programs import (
     MIB,
@@ -41,6 +42,19 @@ def _view(backend: Backend, array: Any, start: int, size: int, step: int = 1) ->
 
 
 class GraphedTests(BackendTests):
+    @pytest.fixture(autouse=True, params=["native", "python"])
+    def launcher(self, request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
+        if request.param == "python":
+            monkeypatch.setenv("UNIGRAPH_NATIVE", "0")
+
+    def test_replays_go_native_where_they_can(self, backend: Backend) -> None:
+        fast = ug.graphed(lambda x, y: (double(x), increment(y) is None)[0])
+        for value in range(5):
+            y = full(value)
+            assert (value_of(fast(full(value), y=y)), value_of(y)) == (2 * value, value + 1)
+        can = native.load()[0] and backend.capabilities.thread_streams
+        assert fast.stats().native_replays == (3 if can else 0)
+
     def test_each_call_has_its_own_result(self) -> None:
         fast = ug.graphed(double)
         results = [full(1)]

@@ -1,0 +1,51 @@
+"""`optimize=True`. The other runner tests also run with parallel branches forced."""
+
+import pytest
+import torch
+
+import unigraph as ug
+from twins import as_eager
+from unigraph.runner import optimizer
+from unigraph.testing.programs import MIB, affine
+
+
+def roots_of(fast):
+    ((_, variant),) = fast._unigraph_runner.learner.cache.graphs()
+    nodes, edges = variant.plan.program.steps[0].graph.topology()
+    return len(nodes) - len({later for _, later in edges})
+
+
+def fan(x):
+    return sum([x.sin(), x.cos(), x.exp()])
+
+
+@pytest.mark.parametrize(("ratio", "roots"), [(0.5, 3), (1.0, 1), (None, 1)])
+def test_the_faster_graph_is_kept(rand, monkeypatch, ratio, roots):
+    monkeypatch.setattr(optimizer, "time_ratio", lambda *_: ratio)
+    fast, x = ug.graphed(fan, optimize=True), rand(8)
+    assert all(torch.equal(fast(x), fan(x)) for _ in range(3))
+    assert (roots_of(fast), fast.stats().replays) == (roots, 2)
+    assert (fast.stats().parallel_bytes > 0) == (roots > 1)
+
+
+def test_max_bytes_rules_out_branches(rand, monkeypatch):
+    monkeypatch.setattr(optimizer, "time_ratio", lambda *_: 0.5)
+    fast, x = ug.graphed(fan, optimize=True, max_bytes=3 * MIB), rand(8)
+    assert all(torch.equal(fast(x), fan(x)) for _ in range(3))
+    assert (roots_of(fast), fast.stats().bytes) == (1, 2 * MIB)
+
+
+def test_timing_leaves_state_alone_and_unseen_work_is_a_barrier(device, rand):
+    def program(wrap):
+        table, position = rand(6, 256), torch.zeros(1, dtype=torch.long, device=device)
+
+        def step(x):
+            left, right = table[position][0] + torch.rand_like(x), x.cos()
+            position.add_(1)
+            affine(left, right, 2)
+            return left.sin() + right.mul_(3)
+
+        fast = wrap(step)
+        yield [fast(rand(256)) for _ in range(6)], position
+
+    as_eager(program, replays=5, optimize=True)

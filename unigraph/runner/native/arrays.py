@@ -1,0 +1,46 @@
+"""Describes arrays to the extension, which then recognises their like without Python."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import operator
+from typing import Any
+
+from unigraph.backend import Array, Backend
+from unigraph.backend.dlpack import capsule_pointer
+
+_TENSOR_READER = 5  # the slot of dltensor_from_py_object_no_sync in DLPack's table
+_OWN_LAYOUT = operator.attrgetter("layout")
+
+
+class NotNativeError(Exception):
+    """Something that only the Python path handles."""
+
+
+@functools.lru_cache(maxsize=256)
+def _reader(kind: Any) -> int:
+    table = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if table is None:
+        return 0
+    address = table if isinstance(table, int) else capsule_pointer(table)
+    if ctypes.c_uint32.from_address(address).value != 1:  # the major version
+        return 0
+    return int((ctypes.c_size_t * (_TENSOR_READER + 1)).from_address(address)[_TENSOR_READER])
+
+
+def describe(extension: Any, backend: Backend, array: Any, is_argument: bool) -> tuple[Any, ...]:
+    semantics = backend.semantics
+    kind: Any = type(array)
+    probes = tuple(
+        (probe, probe(array) if callable(probe) else probe.__get__(array))
+        for probe in semantics.array_probes(array, is_argument)
+    )
+    if getter := _OWN_LAYOUT if kind is Array else semantics.layout_getter():
+        return kind, getter, getter(array), probes
+    if reader := _reader(kind):
+        try:
+            return kind, None, extension.describe_tensor(reader, array), probes
+        except (RuntimeError, BufferError, TypeError, ValueError):  # a dtype that DLPack lacks
+            pass
+    raise NotNativeError

@@ -1,0 +1,124 @@
+/* Checks a snapshot of a function's state: `Snapshot.holds`, without the interpreter. */
+#include "native.h"
+
+/* Up to 3.12 a dict has a tag that every change renews. Later versions compare the items. */
+#if PY_VERSION_HEX < 0x030D0000
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+#define TAG(dict) (((PyDictObject *)(dict))->ma_version_tag)
+#else
+#define TAG(dict) 0
+#endif
+
+enum { EMPTY_DICTS, DICTS, ITERABLES, INSTANCES, ARRAYS, PROBES, PARTS };
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *parts;
+    uint64_t *tags;
+} Guards;
+
+/* `expected` has each key followed by its value. */
+static bool dict_holds(PyObject *dict, PyObject *expected) {
+    if (2 * PyDict_GET_SIZE(dict) != SIZE(expected)) return false;
+    PyObject *key, *value;
+    Py_ssize_t position = 0, at = 0;
+    bool holds = true;
+    while (holds && at < SIZE(expected) && PyDict_Next(dict, &position, &key, &value)) {
+        if (key != AT(expected, at) || value != AT(expected, at + 1)) {
+            Py_INCREF(key), Py_INCREF(value);
+            holds = same(key, AT(expected, at)) && same(value, AT(expected, at + 1));
+            Py_DECREF(key), Py_DECREF(value);
+        }
+        at += 2;
+    }
+    return holds && at == SIZE(expected);
+}
+
+static bool iterable_holds(PyObject *iterable, PyObject *expected) {
+    Py_ssize_t count = SIZE(expected), at = 0;
+    if (PyList_CheckExact(iterable) && PyList_GET_SIZE(iterable) == count) {
+        while (at < count && PyList_GET_ITEM(iterable, at) == AT(expected, at)) at++;
+        if (at == count) return true;
+        at = 0;
+    }
+    PyObject *iterator = PyObject_GetIter(iterable), *item;
+    bool holds = iterator;
+    while (holds && (item = PyIter_Next(iterator))) {
+        holds = at < count && same(item, AT(expected, at++));
+        Py_DECREF(item);
+    }
+    Py_XDECREF(iterator);
+    if (PyErr_Occurred()) holds = false, PyErr_Clear();
+    return holds && at == count;
+}
+
+static bool instance_holds(PyObject *instance, PyObject *type, PyObject *expected) {
+    if ((PyObject *)Py_TYPE(instance) != type) return false;
+    PyObject *namespace = PyObject_GenericGetDict(instance, NULL);
+    if (!namespace) PyErr_Clear();
+    Py_XDECREF(namespace);
+    return namespace == expected;
+}
+
+bool guards_hold(PyObject *object) {
+    Guards *self = (Guards *)object;
+    PyObject *part = AT(self->parts, EMPTY_DICTS);
+    Py_ssize_t items = 0;
+    for (Py_ssize_t at = 0; at < SIZE(part); at++) items |= PyDict_GET_SIZE(AT(part, at));
+    if (items) return false;
+
+    part = AT(self->parts, DICTS);
+    for (Py_ssize_t at = 0; at < SIZE(part); at += 2) {
+        uint64_t tag = TAG(AT(part, at));
+        if (tag && tag == self->tags[at / 2]) continue;
+        if (!dict_holds(AT(part, at), AT(part, at + 1))) return false;
+        self->tags[at / 2] = tag;
+    }
+    part = AT(self->parts, ITERABLES);
+    for (Py_ssize_t at = 0; at < SIZE(part); at += 2)
+        if (!iterable_holds(AT(part, at), AT(part, at + 1))) return false;
+    part = AT(self->parts, INSTANCES);
+    for (Py_ssize_t at = 0; at < SIZE(part); at += 3)
+        if (!instance_holds(AT(part, at), AT(part, at + 1), AT(part, at + 2))) return false;
+    part = AT(self->parts, ARRAYS);
+    for (Py_ssize_t at = 0; at < SIZE(part); at += 2)
+        if (!array_is_in_place(AT(part, at + 1), AT(part, at))) return false;
+    return probes_hold(AT(self->parts, PROBES), NULL);
+}
+
+static PyObject *guards_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    if (SIZE(args) != PARTS) return PyErr_Format(PyExc_TypeError, "Guards takes %d tuples.", PARTS);
+    Guards *self = (Guards *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->parts = Py_NewRef(args);
+    self->tags = PyMem_Calloc(SIZE(AT(args, DICTS)) / 2 + 1, sizeof(uint64_t));
+    if (!self->tags) return Py_DECREF(self), PyErr_NoMemory();
+    return (PyObject *)self;
+}
+
+static PyObject *guards_call(PyObject *self, PyObject *args, PyObject *kwargs) {
+    return PyBool_FromLong(guards_hold(self));
+}
+
+static int guards_traverse(Guards *self, visitproc visit, void *arg) {
+    Py_VISIT(self->parts);
+    return 0;
+}
+
+static void guards_dealloc(Guards *self) {
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(self->parts);
+    PyMem_Free(self->tags);
+    Py_TYPE(self)->tp_free(self);
+}
+
+PyTypeObject GuardsType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "unigraph.runner.native._native.Guards",
+    .tp_basicsize = sizeof(Guards),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_new = guards_new,
+    .tp_call = guards_call,
+    .tp_traverse = (traverseproc)guards_traverse,
+    .tp_dealloc = (destructor)guards_dealloc,
+};

@@ -1,0 +1,303 @@
+/* One plan's whole call: match the arguments, check the guards, copy, launch, make the result. */
+#include "native.h"
+
+#include <structmember.h>
+
+/* The first item of each node of the pattern that arguments must match. */
+enum { SEQUENCE, DICT, VALUE, OBJECT, IN_PLACE, COPIED, REPEAT };
+enum { ALIGNMENT = 16, ON_STACK = 64 };
+
+typedef struct {
+    uint64_t leaf, buffer, nbytes, may_be_written;
+} Input;
+
+typedef struct {
+    uint64_t start, stop;
+} Extent;
+
+typedef struct {
+    const Extent *extents;
+    Py_ssize_t count;
+} Ranges;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *description;
+    PyObject *pattern, *modes, *guards, *stream_getter, *fence, *acquire, *release;
+    PyObject *launch, *outputs, *borrowed, *finish, *fail;
+    Py_ssize_t leaf_count, input_count;
+    const Input *inputs;
+    const Transfer *results;
+    const Driver *driver;
+    Ranges closed_to_readers, closed_to_writers;
+    unsigned long long executable;
+    long long last_used;
+} Launcher;
+
+/* One call's scratch memory. */
+typedef struct {
+    PyObject **leaves;
+    uint64_t *addresses;
+    Transfer *transfers;
+    Py_ssize_t count;
+} Leaves;
+
+static bool is_target(PyObject *reference, PyObject *value) {
+    if (!PyWeakref_CheckRefExact(AT(reference, 0))) return AT(reference, 1) == value;
+    PyObject *target = PyObject_CallNoArgs(AT(reference, 0));
+    Py_XDECREF(target);
+    return target == value && target != Py_None;
+}
+
+static bool matches(PyObject *node, PyObject *value, Leaves *leaves);
+
+static bool sequence_matches(PyObject *node, PyObject *value, Leaves *leaves) {
+    PyObject *children = AT(node, 2);
+    if ((PyObject *)Py_TYPE(value) != AT(node, 1)) return false;
+    for (Py_ssize_t at = 0; Py_SIZE(value) == SIZE(children); at++) {
+        if (at == SIZE(children)) return true;
+        PyObject *item = Py_NewRef(PySequence_Fast_GET_ITEM(value, at));
+        bool fits = matches(AT(children, at), item, leaves);
+        Py_DECREF(item);
+        if (!fits) break;
+    }
+    return false;
+}
+
+static bool dict_matches(PyObject *node, PyObject *value, Leaves *leaves) {
+    PyObject *keys = AT(node, 1), *key, *item;
+    if (!PyDict_CheckExact(value) || PyDict_GET_SIZE(value) != SIZE(keys)) return false;
+    Py_ssize_t position = 0;
+    for (Py_ssize_t at = 0; at < SIZE(keys); at++) {
+        if (!PyDict_Next(value, &position, &key, &item)) return false;
+        Py_INCREF(key), Py_INCREF(item);
+        bool fits = same(key, AT(keys, at)) && matches(AT(AT(node, 2), at), item, leaves);
+        Py_DECREF(key), Py_DECREF(item);
+        if (!fits) return false;
+    }
+    return true;
+}
+
+static bool matches(PyObject *node, PyObject *value, Leaves *leaves) {
+    long tag = PyLong_AsLong(AT(node, 0));
+    if (tag == SEQUENCE) return sequence_matches(node, value, leaves);
+    if (tag == DICT) return dict_matches(node, value, leaves);
+    uint64_t *address = &leaves->addresses[leaves->count];
+    leaves->leaves[leaves->count++] = Py_NewRef(value);
+    switch (tag) {
+    case VALUE: return same(value, AT(node, 1));
+    case OBJECT: return is_target(AT(node, 1), value);
+    case REPEAT: return value == leaves->leaves[PyLong_AsSsize_t(AT(node, 1))];
+    case IN_PLACE:
+        return (AT(node, 2) == Py_None || is_target(AT(node, 2), value)) &&
+               array_is_in_place(AT(node, 1), value);
+    default: return array_fits(AT(node, 1), value, address) && !has_attributes(value);
+    }
+}
+
+static bool overlaps(Ranges ranges, uint64_t start, uint64_t stop) {
+    Py_ssize_t low = 0, high = ranges.count;
+    while (low < high) {
+        Py_ssize_t middle = (low + high) / 2;
+        if (ranges.extents[middle].stop <= start) low = middle + 1;
+        else high = middle;
+    }
+    return low < ranges.count && ranges.extents[low].start < stop;
+}
+
+/* Lists the copies in. Arguments that share memory need another plan, so they are a miss. */
+static bool list_inputs(const Launcher *self, Leaves *leaves) {
+    Transfer *sorted = leaves->transfers;
+    for (Py_ssize_t count = 0; count < self->input_count; count++) {
+        const Input *input = &self->inputs[count];
+        uint64_t start = leaves->addresses[input->leaf], stop = start + input->nbytes;
+        Ranges closed = input->may_be_written ? self->closed_to_writers : self->closed_to_readers;
+        if ((start ^ input->buffer) % ALIGNMENT || overlaps(closed, start, stop)) return false;
+        Py_ssize_t at = count;
+        for (; at && sorted[at - 1].from > start; at--) sorted[at] = sorted[at - 1];
+        sorted[at] = (Transfer){input->buffer, start, input->nbytes};
+    }
+    for (Py_ssize_t at = 1; at < self->input_count; at++)
+        if (sorted[at - 1].from + sorted[at - 1].nbytes > sorted[at].from) return false;
+    return true;
+}
+
+/* Whether the fence needs nothing done for this stream, and launches on it will run. */
+static bool is_ready(const Launcher *self, PyObject *handle, void *stream) {
+    static PyObject *name;
+    if (!name && !(name = PyUnicode_InternFromString("resident"))) return false;
+    PyObject *resident = PyObject_GetAttr(self->fence, name);
+    bool ready = resident && same(resident, handle);
+    Py_XDECREF(resident);
+    const Driver *driver = self->driver;
+    if (!ready || !driver->copy) return ready;
+    void *context;
+    int capturing = 0;
+    return !driver->current_context(&context) && context == driver->context &&
+           !(stream && (driver->is_capturing(stream, &capturing) || capturing));
+}
+
+static bool succeeded(const Launcher *self, int status) {
+    if (status) Py_XDECREF(PyObject_CallFunction(self->fail, "i", status));
+    return !status;
+}
+
+/* Gives the new arrays, and lists the copies into them. */
+static PyObject *allocate_outputs(const Launcher *self, Transfer *transfers) {
+    PyObject *arrays = PyTuple_New(SIZE(self->outputs));
+    for (Py_ssize_t at = 0; arrays && at < SIZE(arrays); at++) {
+        PyObject *output = AT(self->outputs, at), *array = PyObject_CallNoArgs(AT(output, 0));
+        transfers[at] = self->results[at];
+        if (array) PyTuple_SET_ITEM(arrays, at, array);
+        if (array && !array_fits(AT(output, 1), array, &transfers[at].to))
+            PyErr_SetString(PyExc_SystemError, "A backend allocated an unexpected array.");
+        if (PyErr_Occurred()) Py_CLEAR(arrays);
+    }
+    return arrays;
+}
+
+static PyObject *replay(const Launcher *self, Leaves *leaves, void *stream) {
+    const Driver *driver = self->driver;
+    Transfer *transfers = leaves->transfers;
+    int status;
+    Py_BEGIN_ALLOW_THREADS
+    status = transfer_all(driver, transfers, self->input_count, stream);
+    if (!status && self->executable)
+        status = driver->launch_graph((void *)(uintptr_t)self->executable, stream);
+    Py_END_ALLOW_THREADS
+    if (!succeeded(self, status)) return NULL;
+    if (!self->executable) {
+        PyObject *done = PyObject_CallNoArgs(self->launch);
+        if (!done) return NULL;
+        Py_DECREF(done);
+    }
+    /* Allocated only now, while the device works. */
+    bool borrows = self->borrowed != Py_None;
+    PyObject *arrays = borrows ? Py_NewRef(self->borrowed) : allocate_outputs(self, transfers);
+    if (!arrays) return NULL;
+    size_t count = SIZE(self->outputs);
+    for (const Input *each = self->inputs; each < self->inputs + self->input_count; each++)
+        if (each->may_be_written)
+            transfers[count++] = (Transfer){leaves->addresses[each->leaf], each->buffer, each->nbytes};
+    if (count) {
+        Py_BEGIN_ALLOW_THREADS
+        status = transfer_all(driver, transfers, count, stream);
+        Py_END_ALLOW_THREADS
+    }
+    if (!succeeded(self, status)) Py_CLEAR(arrays);
+    return arrays;
+}
+
+/* `finish` is None for a result that is one array, or `tuple` for a tuple of them. */
+static PyObject *make_result(const Launcher *self, Leaves *leaves, PyObject *arrays) {
+    if (self->finish == Py_None) return Py_NewRef(AT(arrays, 0));
+    if (self->finish == (PyObject *)&PyTuple_Type) return Py_NewRef(arrays);
+    PyObject *given = PyList_New(leaves->count);
+    if (!given) return NULL;
+    for (Py_ssize_t at = 0; at < leaves->count; at++)
+        PyList_SET_ITEM(given, at, Py_NewRef(leaves->leaves[at]));
+    PyObject *result = PyObject_CallFunctionObjArgs(self->finish, given, arrays, NULL);
+    Py_DECREF(given);
+    return result;
+}
+
+static void unlock(const Launcher *self) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    Py_XDECREF(PyObject_CallNoArgs(self->release));
+    PyErr_Restore(type, error, traceback);
+}
+
+static int run(const Launcher *self, Leaves *leaves, PyObject **result) {
+    PyObject *handle = PyObject_CallNoArgs(self->stream_getter);
+    if (!handle) return -1;
+    void *stream = PyLong_AsVoidPtr(handle);
+    PyObject *locked = PyObject_CallOneArg(self->acquire, Py_False), *arrays = NULL;
+    if (locked == Py_True) {
+        if (is_ready(self, handle, stream)) arrays = replay(self, leaves, stream);
+        unlock(self);
+    }
+    Py_XDECREF(locked);
+    Py_DECREF(handle);
+    if (!arrays) return PyErr_Occurred() ? -1 : 0;
+    *result = make_result(self, leaves, arrays);
+    Py_DECREF(arrays);
+    return *result ? 1 : -1;
+}
+
+int launcher_try(PyObject *object, PyObject *args, PyObject *kwargs, PyObject **result) {
+    const Launcher *self = (Launcher *)object;
+    enum { EACH = sizeof(PyObject *) + sizeof(uint64_t) + sizeof(Transfer) };
+    uint64_t on_stack[ON_STACK * EACH / sizeof(uint64_t)];
+    Py_ssize_t room = self->leaf_count + SIZE(self->outputs);
+    uint64_t *memory = room <= ON_STACK ? on_stack : PyMem_Malloc(room * EACH);
+    if (!memory) return PyErr_NoMemory(), -1;
+    Leaves leaves = {(PyObject **)memory, memory + room, (Transfer *)(memory + 2 * room), 0};
+
+    int outcome = 0;
+    if (matches(AT(self->pattern, 0), args, &leaves) && matches(AT(self->pattern, 1), kwargs, &leaves) &&
+        probes_hold(self->modes, NULL) && list_inputs(self, &leaves) &&
+        (self->guards == Py_None || guards_hold(self->guards)))
+        outcome = run(self, &leaves, result);
+
+    while (leaves.count) Py_DECREF(leaves.leaves[--leaves.count]);
+    if (memory != on_stack) PyMem_Free(memory);
+    return outcome;
+}
+
+void launcher_stamp(PyObject *launcher, long long replays) {
+    ((Launcher *)launcher)->last_used = replays;
+}
+
+static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {
+        "pattern", "leaf_count", "modes", "guards", "inputs", "closed_to_readers",
+        "closed_to_writers", "stream_getter", "fence", "acquire", "release", "driver", "executable",
+        "launch", "outputs", "results", "borrowed", "finish", "fail", "keep", NULL};
+    Launcher *self = (Launcher *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    Py_ssize_t ignored;
+    PyObject *keep, *values = NULL;
+    if (!PyArg_ParseTupleAndKeywords(
+            args, kwargs, "$O!nO!Oy#y#y#OOOOy#KOO!y#OOOO", names, &PyTuple_Type, &self->pattern,
+            &self->leaf_count, &PyTuple_Type, &self->modes, &self->guards, &self->inputs,
+            &self->input_count, &self->closed_to_readers.extents, &self->closed_to_readers.count,
+            &self->closed_to_writers.extents, &self->closed_to_writers.count, &self->stream_getter,
+            &self->fence, &self->acquire, &self->release, &self->driver, &ignored, &self->executable,
+            &self->launch, &PyTuple_Type, &self->outputs, &self->results, &ignored, &self->borrowed,
+            &self->finish, &self->fail, &keep) ||
+        !(values = PyDict_Values(kwargs)) || !(self->description = PyList_AsTuple(values)))
+        return Py_XDECREF(values), Py_DECREF(self), NULL;
+    Py_DECREF(values);
+    self->input_count /= sizeof(Input);
+    self->closed_to_readers.count /= sizeof(Extent);
+    self->closed_to_writers.count /= sizeof(Extent);
+    return (PyObject *)self;
+}
+
+static int launcher_traverse(Launcher *self, visitproc visit, void *arg) {
+    Py_VISIT(self->description);
+    return 0;
+}
+
+static void launcher_dealloc(Launcher *self) {
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(self->description);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMemberDef launcher_members[] = {
+    {"last_used", T_LONGLONG, offsetof(Launcher, last_used), READONLY},
+    {NULL},
+};
+
+PyTypeObject LauncherType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "unigraph.runner.native._native.Launcher",
+    .tp_basicsize = sizeof(Launcher),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_new = launcher_new,
+    .tp_members = launcher_members,
+    .tp_traverse = (traverseproc)launcher_traverse,
+    .tp_dealloc = (destructor)launcher_dealloc,
+};

@@ -1,0 +1,159 @@
+"""Describes a plan, and the calls that it serves, to the extension's `Launcher`."""
+
+from __future__ import annotations
+
+import struct
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from unigraph.backend import Extent, GpuDevice
+from unigraph.capture import session
+from unigraph.capture.program import Program
+from unigraph.driver import entry_points
+from unigraph.errors import UnigraphError
+from unigraph.runner.call import ALIGNMENT, Call
+from unigraph.runner.memory import Ranges
+from unigraph.runner.native.arrays import NotNativeError, describe
+from unigraph.runner.plan import Plan
+from unigraph.runner.results import Fresh, Results
+from unigraph.runner.trees import Branch, Form
+
+_SEQUENCE, _DICT, _VALUE, _OBJECT, _IN_PLACE, _COPIED, _REPEAT = range(7)
+
+
+def build_launcher(
+    extension: Any, plan: Plan, call: Call, guards: Any, conditions: Sequence[Callable[[], object]]
+) -> Any:
+    """A launcher for calls like this one, in the present modes; None if it cannot have one."""
+    try:
+        return _build(extension, plan, call, guards, conditions)
+    except (NotNativeError, UnigraphError):  # the second: no NVRTC for the copy kernel
+        return None
+
+
+def _build(
+    extension: Any, plan: Plan, call: Call, guards: Any, conditions: Sequence[Callable[[], object]]
+) -> Any:
+    program, results = plan.program, plan.results
+    backend, device, fence = program.backend, program.device, program.fence
+    shares_memory = any(len(group) > 1 for _, group in call.groups)
+    if not (results and backend.capabilities.thread_streams) or shares_memory:
+        raise NotNativeError
+    if not all(each.buffer.is_dense for each in plan.inputs):
+        raise NotNativeError
+    positions = [at for at, source in enumerate(results.sources) if isinstance(source, Fresh)]
+    outputs = () if plan.borrows else tuple(_outputs(extension, plan, results, positions))
+    borrowed = [each.extent for each in results.copies.values()] if plan.borrows else []
+    modes = [(probe, probe()) for probe in (*backend.semantics.mode_probes(), *conditions)]
+    on_gpu = isinstance(device, GpuDevice)
+    return extension.Launcher(
+        pattern=_pattern(extension, call),
+        leaf_count=len(call.arguments.leaves),
+        modes=((partial(vars(session).get, "active"), None), *modes),
+        guards=guards,
+        inputs=_pack(
+            (leaf, buffer.address, buffer.nbytes, written) for leaf, buffer, written in plan.inputs
+        ),
+        closed_to_readers=_ranges(plan.written.extents, plan.buffers.extents),
+        closed_to_writers=_ranges(plan.outside.extents, plan.buffers.extents, borrowed),
+        stream_getter=partial(backend.stream_handle, device.index),
+        fence=fence,
+        acquire=fence.lock.acquire,
+        release=fence.lock.release,
+        driver=entry_points.table(device if isinstance(device, GpuDevice) else None),
+        executable=program.executable_handle if on_gpu else 0,
+        launch=partial(_launch_steps, program),
+        outputs=tuple(output[:2] for output in outputs),
+        results=_pack(output[2] for output in outputs),
+        borrowed=tuple(results.arrays[at] for at in positions) if plan.borrows else None,
+        finish=_finish(plan, results, positions),
+        fail=entry_points.fail,
+        keep=plan,
+    )
+
+
+def _pack(rows: Iterable[Sequence[int]]) -> bytes:
+    return b"".join(struct.pack(f"{len(row)}Q", *row) for row in rows)
+
+
+def _ranges(*groups: Iterable[Extent]) -> bytes:
+    return _pack(Ranges(extent for group in groups for extent in group).extents)
+
+
+def _pattern(extension: Any, call: Call) -> tuple[Any, Any]:
+    arguments = call.arguments
+    leaves = (_leaf(extension, call, number) for number in range(len(arguments.leaves)))
+    nodes = tuple(_node(form, leaves) for form in arguments.form.children)
+    count = len(arguments.args)
+    return (_SEQUENCE, tuple, nodes[:count]), (_DICT, tuple(arguments.kwargs), nodes[count:])
+
+
+def _node(form: Form, leaves: Iterator[Any]) -> Any:
+    if form is None:
+        return next(leaves)
+    if not isinstance(form, Branch) or form.attributes:
+        raise NotNativeError
+    children = tuple(_node(child, leaves) for child in form.children)
+    if form.kind is dict:
+        return _DICT, form.keys, children
+    if form.kind is list or (issubclass(form.kind, tuple) and "__dict__" not in dir(form.kind)):
+        return _SEQUENCE, form.kind, children
+    raise NotNativeError
+
+
+def _leaf(extension: Any, call: Call, number: int) -> Any:
+    leaf = call.arguments.leaves[number]
+    if number in call.repeats:
+        return _REPEAT, call.repeats[number]
+    if number in call.objects:
+        return _OBJECT, _reference(leaf)
+    operand = call.copied.get(number) or call.in_place.get(number)
+    if operand is None:
+        return _VALUE, leaf
+    description = describe(extension, operand.backend, leaf, is_argument=True)
+    if number in call.in_place:
+        return _IN_PLACE, description, None if number in call.pinned else _reference(leaf)
+    if operand.backend.semantics.requires_gradient(leaf):  # it may gain a gradient unnoticed
+        raise NotNativeError
+    return _COPIED, description
+
+
+def _reference(value: object) -> tuple[Any, Any]:
+    try:
+        return weakref.ref(value), None
+    except TypeError:
+        return None, value
+
+
+def _outputs(extension: Any, plan: Plan, results: Results, positions: list[int]) -> Iterator[Any]:
+    """Each output's allocator, the description of what that gives, and the copy into it."""
+    backend = plan.program.backend
+    imitations = {group[0]: imitation for group, imitation in results.groups if len(group) == 1}
+    for position in positions:
+        imitation = imitations.get(position)
+        if imitation is None:
+            raise NotNativeError
+        (layout,) = imitation.layouts
+        if not layout.is_dense or layout.address % ALIGNMENT:
+            raise NotNativeError
+        allocate = backend.semantics.allocator(imitation.like, layout) or imitation.allocate_one
+        description = describe(extension, backend, allocate(), is_argument=False)
+        yield allocate, (*description[:3], ()), (0, layout.address, layout.nbytes)
+
+
+def _launch_steps(program: Program) -> None:
+    stream = program.backend.current_stream(program.device.index)
+    for step in program.steps:
+        step.launch(stream)
+
+
+def _finish(plan: Plan, results: Results, positions: list[int]) -> Any:
+    form = results.form
+    if len(positions) == len(results.sources) and not plan.versioned:
+        if form is None:
+            return None
+        if isinstance(form, Branch) and form.kind is tuple and set(form.children) <= {None}:
+            return tuple
+    return lambda leaves, arrays: plan.finish(leaves, dict(zip(positions, arrays, strict=True)))

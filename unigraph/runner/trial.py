@@ -1,0 +1,81 @@
+"""Replays whose effects are undone, to compare a graph with eager or with another graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unigraph import portable
+from unigraph.backend import Array, Layout, Storage
+from unigraph.backend.operand import Operand
+from unigraph.backend.registry import find_owner
+from unigraph.driver.layout import numpy_dtype
+from unigraph.runner import trees
+from unigraph.runner.call import Call
+from unigraph.runner.memory import without_broadcast
+from unigraph.runner.plan import Plan
+from unigraph.runner.state import Snapshot, readable
+
+
+class Reading(NamedTuple):
+    dtype: str
+    values: np.ndarray[Any, Any]
+
+
+class Trial:
+    """Saves all that a plan may write for this call, and the random states."""
+
+    def __init__(self, plan: Plan, call: Call, state: Snapshot) -> None:
+        backend, device = plan.program.backend, plan.program.device.index
+        self._call, self._state, self._mark = call, state, state.mark()
+        layouts = [
+            Layout.row_major(start, (stop - start,), "uint8", device)
+            for start, stop in plan.written.extents
+        ]
+        layouts += (
+            without_broadcast(call.copied[each.leaf].layout)
+            for each in plan.inputs
+            if each.may_be_written
+        )
+        regions = [Array(backend, each, Storage(each.extent, None)) for each in layouts]
+        self._saved = [(region, portable.empty(like=region)) for region in regions]
+        for region, copy in self._saved:
+            portable.copy(copy, region)
+        paths, operands = call.arguments.paths(), call.copied | call.in_place
+        self._effects = {f"argument {paths[n]}": each.array for n, each in operands.items()}
+        self._effects |= {
+            readable(each.path): each.array
+            for each in state.arrays
+            if plan.written.overlaps(each.storage.extent)
+        }
+
+    def replay(self, plan: Plan) -> Any:
+        return plan.replay(self._call, is_trial=True)
+
+    def undo(self) -> None:
+        for region, copy in self._saved:
+            portable.copy(region, copy)
+        for each in self._mark:
+            if each.change():
+                each.restore()
+
+    def read(self, result: Any) -> dict[str, Any]:
+        """A call's result and its effects, on the host, by name."""
+        return dict(self._readings(result))
+
+    def _readings(self, result: Any) -> Iterator[tuple[str, Any]]:
+        flattener = trees.Flattener(closed=self._state.ids, objects=True)
+        paths = trees.leaf_paths(flattener.add(result), "result")
+        for name, value in (*zip(paths, flattener.leaves, strict=True), *self._effects.items()):
+            yield name, _reading(Operand.of(value)) if find_owner(value) else value
+
+
+def _reading(operand: Operand) -> Reading:
+    dtype = operand.layout.dtype
+    layout = operand.layout._replace(dtype=numpy_dtype(dtype).name)
+    values = portable.to_numpy(Array(operand.backend, layout, operand.storage))
+    if dtype == "bfloat16":  # the upper half of a float32
+        values = np.asarray(values.astype(np.uint32) << 16).view(np.float32)
+    return Reading(dtype, values)
