@@ -70,7 +70,10 @@ def whole_models():
             OWNED: ours(model),
             PARALLEL: ours(model, optimize=True),
         }
-        times = race(ways, samples, model, calls=20)
+        # In a capture transformers builds a mask that it otherwise skips, and so rounds otherwise.
+        times = race(ways, samples, model, calls=20, tolerance=0.1 * (name == "BERT-base"))
+        expected = ways["by hand"](*samples[0])
+        assert all(torch.equal(ways[way](*samples[0]), expected) for way in (OWNED, PARALLEL))
         print(f"{name}: optimize holds {ways[PARALLEL].stats().parallel_bytes >> 20} MiB more")
         most = 1 / gains[name] if name in gains else 1.03
         yield name, times, [(OWNED, "by hand", 1.03), (PARALLEL, "by hand", most)]

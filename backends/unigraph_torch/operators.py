@@ -19,6 +19,8 @@ _BATCH_NORMS = {
     "aten::batch_norm_update_stats",
 }
 _BATCH_NORMS |= {"aten::batch_norm_gather_stats", "aten::batch_norm_gather_stats_with_counts"}
+_MOVES_OR_SUMS = {"cat", "stack", "copy_", "_to_copy", "clone", "fill_", "zero_", "flip", "roll"}
+_MOVES_OR_SUMS |= {"index", "index_select", "gather", "embedding", "sum", "mean", "amax", "amin"}
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
@@ -45,6 +47,12 @@ def only_relabels(operator: Any) -> bool:
     """Whether the operator makes or changes a view, and so launches nothing."""
     name = schema_of(operator).name
     return operator.is_view or torch.Tag.inplace_view in operator.tags or name in _RELABELLING
+
+
+def is_elementary(operator: Any) -> bool:
+    """Whether it is sure to be PyTorch's own kernel, and not cuBLAS's, cuDNN's or attention."""
+    name = schema_of(operator).name.removeprefix("aten::")
+    return torch.Tag.pointwise in operator.tags or name in _MOVES_OR_SUMS
 
 
 def _named(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

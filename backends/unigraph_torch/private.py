@@ -111,20 +111,22 @@ def global_hook_getters() -> list[Callable[[], object]]:
 
 
 def mode_getters(device_type: str) -> tuple[Callable[[], object], ...]:
-    """Every call reads these. The public names are properties that cost five times as much."""
-    core: Any = torch._C
-    precision = core._get_fp32_precision_getter
-    general = (
+    """Every call reads these, and the public wrappers cost several times as much."""
+    return (
         torch.is_grad_enabled,
         torch.is_inference_mode_enabled,
         partial(torch.is_autocast_enabled, device_type),
-        partial(torch.get_autocast_dtype, device_type),
         torch.get_default_dtype,
-        core._get_deterministic_algorithms,
-        core._get_flash_sdp_enabled,
-        core._get_math_sdp_enabled,
-        core._len_torch_function_stack,  # such as a default device
+        torch._C._get_deterministic_algorithms,
+        torch._C._len_torch_function_stack,  # such as a default device
     )
+
+
+def library_switch_getters(device_type: str) -> tuple[Callable[[], object], ...]:
+    """The same for what `torch.backends` holds."""
+    core: Any = torch._C
+    precision = core._get_fp32_precision_getter
+    general = (core._get_flash_sdp_enabled, core._get_math_sdp_enabled)
     if device_type == "cpu":
         return (*general, partial(precision, "mkldnn", "matmul"))
     return (

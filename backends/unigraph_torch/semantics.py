@@ -27,7 +27,9 @@ class TorchSemantics(Semantics):
     def __init__(self, backend: Backend, device_type: str) -> None:
         super().__init__(backend)
         self._type = device_type
-        self._switches = private.mode_getters(device_type)
+        self._modes = private.mode_getters(device_type)
+        self._autocast_dtype: Callable[[], object] = partial(torch.get_autocast_dtype, device_type)
+        self._switches = private.library_switch_getters(device_type)
 
     @contextmanager
     def watch(self, observer: Observer) -> Iterator[None]:
@@ -44,7 +46,7 @@ class TorchSemantics(Semantics):
         return any(get() for get in private.TRANSFORM_GETTERS)
 
     def modes(self) -> Hashable:
-        return tuple([get() for get in self._switches])
+        return tuple([get() for get in (*self._modes, self._autocast_dtype, *self._switches)])
 
     def fingerprint(self, array: Any) -> Hashable:
         if not isinstance(array, Tensor):
@@ -112,8 +114,11 @@ class TorchSemantics(Semantics):
         larger[tuple(map(slice, array.shape))].copy_(array)
         return larger
 
-    def mode_probes(self) -> Sequence[Callable[[], object]]:
-        return (*private.TRANSFORM_GETTERS, *self._switches)
+    def mode_probes(self, uses_libraries: bool) -> Sequence[Callable[[], object]]:
+        probes = [*private.TRANSFORM_GETTERS, *self._modes]
+        if torch.is_autocast_enabled(self._type):
+            probes.append(self._autocast_dtype)
+        return [*probes, *(self._switches if uses_libraries else ())]
 
     def layout_getter(self) -> None:
         return None

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 
 from unigraph.backend import Observer
-from unigraph_torch.operators import host_read_in, only_relabels, tensors_in, written_by
+from unigraph_torch.operators import (
+    host_read_in,
+    is_elementary,
+    only_relabels,
+    tensors_in,
+    written_by,
+)
 from unigraph_torch.private import DispatchMode, is_composite, is_operator
 
 aten = torch.ops.aten
@@ -51,6 +57,7 @@ class Watcher(DispatchMode):
             return func(*args, **kwargs)
         if given and not on_device and target is None:
             return func(*args, **kwargs)  # host work, on values that are guarded
+        observer.uses_libraries |= not is_elementary(func)
         # Only PyTorch's own schemas are trusted to declare their writes.
         is_builtin = func.namespace == "aten"
         written = written_by(func, args, kwargs) if is_builtin else on_device

@@ -124,3 +124,13 @@ def test_a_wrapper_in_a_cycle_is_collected(device, rand):
     del layer
     gc.collect()
     assert held() is None
+
+
+def test_a_library_switch_is_noticed(rand, path, monkeypatch):
+    fast, x = ug.graphed(lambda x: x @ x), rand(64, 64)
+    matmul = torch.backends.cuda.matmul if x.is_cuda else torch.backends.mkldnn.matmul
+    for precision in ("ieee", "tf32"):
+        monkeypatch.setattr(matmul, "fp32_precision", precision)
+        assert all(torch.equal(fast(x), x @ x) for _ in range(3))
+    assert fast.stats().captures == 2
+    check_native(fast.stats(), path, 2)

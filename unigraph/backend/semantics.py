@@ -35,6 +35,8 @@ class Observer(Protocol):
     """The core's side of watching a call's operators."""
 
     capturing: bool
+    uses_libraries: bool
+    """Set it for an operator that a library's switches, such as TF32, might affect."""
 
     def refuse(self, cause: str, remedy: str) -> None:
         """The operator about to run cannot be captured. In a capture, this raises."""
@@ -106,7 +108,7 @@ class Semantics:
 
     # For the native launcher, which calls these at each replay: prefer builtins
 
-    def mode_probes(self) -> Sequence[Callable[[], object]]:
+    def mode_probes(self, uses_libraries: bool) -> Sequence[Callable[[], object]]:
         """Together they tell what `modes` and `is_transformed` do."""
         return self.modes, self.is_transformed
 

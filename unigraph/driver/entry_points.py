@@ -5,17 +5,22 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from unigraph.driver.api import bindings, error_for
+from unigraph.driver import nodes
+from unigraph.driver.api import bindings, call, error_for
 from unigraph.driver.gpu import GpuDevice
+from unigraph.driver.graph import GpuGraph
+from unigraph.driver.kernels import Parameters
 from unigraph.driver.protocol import KernelSource
 
 _FUNCTIONS = (
     *("cuLaunchKernel", "cuMemcpyAsync", "cuGraphLaunch"),
-    *("cuCtxGetCurrent", "cuStreamIsCapturing"),
+    *("cuCtxGetCurrent", "cuStreamIsCapturing", "cuGraphExecKernelNodeSetParams_v2"),
 )
 _CAPACITIES = (2, 16, 128)
+_TRANSFER_BYTES = 24
+MOST_TRANSFERS = _CAPACITIES[-1]
 
 _SOURCE = """
 struct Transfer { char* to; const char* from; unsigned long long nbytes; };
@@ -39,6 +44,11 @@ template <int N> __device__ void transfer(const Batch<N>& batch) {
 )
 
 
+def _kernel(device: GpuDevice, count: int) -> int:
+    capacity = next(each for each in _CAPACITIES if each >= count)
+    return device.load(KernelSource(_SOURCE, f"unigraph_transfer_{capacity}", None)).handle
+
+
 @functools.cache
 def table(device: GpuDevice | None) -> bytes:
     """The `Driver` structure of native.h. It is all zero for the host."""
@@ -47,11 +57,50 @@ def table(device: GpuDevice | None) -> bytes:
         return bytes(layout.size)
     library = ctypes.CDLL("libcuda.so.1")
     functions = [ctypes.cast(library[name], ctypes.c_void_p).value for name in _FUNCTIONS]
-    kernels = [
-        device.load(KernelSource(_SOURCE, f"unigraph_transfer_{count}", None)).handle
-        for count in _CAPACITIES
-    ]
+    kernels = [_kernel(device, count) for count in _CAPACITIES]
     return layout.pack(*functions, device.context.handle, *kernels, *_CAPACITIES)
+
+
+class CopyingGraph:
+    """A graph with a copy kernel before it and one after it, for native code to patch."""
+
+    def __init__(self, device: GpuDevice, plain: GpuGraph, gathers: int, scatters: int) -> None:
+        self._device = device
+        self._graph = plain.clone()
+        try:
+            with device.relaxed(), device.context.entered():
+                self.gather, self.scatter = self._add_ends(gathers, scatters)
+                self.executable = self._graph.instantiate()
+        except BaseException:
+            self._graph.close()
+            raise
+
+    def _add_ends(self, gathers: int, scatters: int) -> tuple[int, int]:
+        graph = self._graph.handle
+        handles, edges = nodes.handles(graph), nodes.topology(graph).edges
+        earlier, later = ({edge[side] for edge in edges} for side in (0, 1))
+        roots = [node for at, node in enumerate(handles) if at not in later]
+        leaves = [node for at, node in enumerate(handles) if at not in earlier]
+        gather = self._add_copy(gathers, []) if gathers else 0
+        if gathers:
+            # CUDA 13 added the argument for edge data.
+            edge_data = () if hasattr(bindings(), "cuGraphAddDependencies_v2") else (None,)
+            sources = [gather] * len(roots)
+            call("cuGraphAddDependencies", graph, sources, roots, *edge_data, len(roots))
+        return int(gather), int(self._add_copy(scatters, leaves)) if scatters else 0
+
+    def _add_copy(self, count: int, after: list[Any]) -> Any:
+        nothing = Parameters([bytes(_TRANSFER_BYTES * MOST_TRANSFERS)])
+        node = bindings().CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.kernelParams = _kernel(self._device, count), nothing.address
+        node.gridDimX = node.gridDimY = node.gridDimZ = 1
+        node.blockDimX = node.blockDimY = node.blockDimZ = 1
+        return call("cuGraphAddKernelNode", self._graph.handle, after, len(after), node)
+
+    def close(self) -> None:
+        with self._device.relaxed():
+            self.executable.close()
+            self._graph.close()
 
 
 def fail(status: int) -> NoReturn:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import sys
+from collections import OrderedDict
 from types import CodeType
 from typing import NamedTuple
 
@@ -46,6 +47,8 @@ def names_in(code: CodeType) -> Names:
 @functools.lru_cache(maxsize=4096)
 def is_machinery(kind: type) -> bool:
     """Whether instances are guarded by identity alone."""
+    if kind is OrderedDict:  # a module has a dozen, and only their items matter
+        return True
     for base in kind.__mro__:
         module = f"{base.__module__}."
         if module.partition(".")[0] in sys.stdlib_module_names:

@@ -24,6 +24,7 @@ class CallObserver:
     def __init__(self, capture: Capture | None = None, lanes: Lanes | None = None) -> None:
         self.capturing = capture is not None
         self.blocker: Blocker | None = None
+        self.uses_libraries = False
         self.is_blind = False
         """An operator was given arrays that have no plain layout."""
         self._capture = capture

@@ -34,6 +34,7 @@ class Plan:
     written: Ranges
     """The part of that which it may write."""
     uses_raw_pointers: bool
+    uses_libraries: bool
     barriers: frozenset[int] | None
     """Where parallel branches would have to join; None if it cannot have any."""
     replays: int = 0

@@ -238,6 +238,7 @@ class Recorder:
             outside=Ranges(each for each in kept if is_opaque or uses.overlaps(each)),
             written=Ranges(each for each in kept if is_opaque or writes.overlaps(each)),
             uses_raw_pointers=capture.uses_raw_pointers,
+            uses_libraries=is_opaque or self._observer.uses_libraries,
             # Lanes tell blocks apart by their extents, which fails if two blocks overlap.
             barriers=barriers if len(Ranges(kept).extents) == sum(b > a for a, b in kept) else None,
         )

@@ -17,7 +17,7 @@ _SINGLETONS = ("dtype", "layout", "memory_format", "DataType", "VarType")
 
 @functools.lru_cache(maxsize=1024)
 def is_plain_type(kind: Any) -> bool:
-    if kind in EXACT or kind in (float, complex) or kind.__name__ == "CUdeviceptr":
+    if kind in EXACT or kind in (float, complex, range) or kind.__name__ == "CUdeviceptr":
         return True
     if issubclass(kind, enum.Enum | np.number | np.bool_ | np.str_ | np.dtype):
         return True
@@ -26,7 +26,7 @@ def is_plain_type(kind: Any) -> bool:
     # Such as torch.device and Fraction: compared by value, with nothing in them to change.
     members = dir(kind)
     by_value = kind.__eq__ is not object.__eq__ and kind.__hash__ is not None
-    is_inert = not {"__dict__", "__call__", "shape"}.intersection(members)
+    is_inert = not {"__dict__", "__call__", "__len__", "shape"}.intersection(members)
     return is_inert and (by_value or kind.__name__ in _SINGLETONS)
 
 

@@ -36,6 +36,7 @@ static bool dict_holds(PyObject *dict, PyObject *expected) {
 
 static bool iterable_holds(PyObject *iterable, PyObject *expected) {
     Py_ssize_t count = SIZE(expected), at = 0;
+    if (!count && PySet_CheckExact(iterable)) return !PySet_GET_SIZE(iterable);
     if (PyList_CheckExact(iterable) && PyList_GET_SIZE(iterable) == count) {
         while (at < count && PyList_GET_ITEM(iterable, at) == AT(expected, at)) at++;
         if (at == count) return true;

@@ -31,6 +31,7 @@ typedef struct {
     const Driver *driver;
     Ranges closed_to_readers, closed_to_writers;
     unsigned long long executable;
+    CopyNode gather, scatter; /* if either has a node, the graph does its own copying */
     long long last_used;
 } Launcher;
 
@@ -142,8 +143,15 @@ static bool succeeded(const Launcher *self, int status) {
     return !status;
 }
 
-/* Gives the new arrays, and lists the copies into them. */
-static PyObject *allocate_outputs(const Launcher *self, Transfer *transfers) {
+/* Gives the result's arrays, and lists the copies into them and back into the arguments. */
+static PyObject *list_outputs(const Launcher *self, const Leaves *leaves, Transfer *transfers,
+                              size_t *count) {
+    *count = SIZE(self->outputs);
+    for (const Input *each = self->inputs; each < self->inputs + self->input_count; each++)
+        if (each->may_be_written)
+            transfers[(*count)++] =
+                (Transfer){leaves->addresses[each->leaf], each->buffer, each->nbytes};
+    if (self->borrowed != Py_None) return Py_NewRef(self->borrowed);
     PyObject *arrays = PyTuple_New(SIZE(self->outputs));
     for (Py_ssize_t at = 0; arrays && at < SIZE(arrays); at++) {
         PyObject *output = AT(self->outputs, at), *array = PyObject_CallNoArgs(AT(output, 0));
@@ -156,12 +164,31 @@ static PyObject *allocate_outputs(const Launcher *self, Transfer *transfers) {
     return arrays;
 }
 
-static PyObject *replay(const Launcher *self, Leaves *leaves, void *stream) {
+/* Short graphs: a launch is most of their cost, so the copies are nodes, patched at each call. */
+static PyObject *replay_patched(const Launcher *self, Leaves *leaves, void *stream) {
     const Driver *driver = self->driver;
-    Transfer *transfers = leaves->transfers;
+    void *executable = (void *)(uintptr_t)self->executable;
+    Transfer out[MOST_IN_BATCH];
+    size_t count;
+    PyObject *arrays = list_outputs(self, leaves, out, &count);
+    if (!arrays) return NULL;
     int status;
     Py_BEGIN_ALLOW_THREADS
-    status = transfer_all(driver, transfers, self->input_count, stream);
+    status = patch(driver, executable, self->gather, leaves->transfers, self->input_count);
+    if (!status) status = patch(driver, executable, self->scatter, out, count);
+    if (!status) status = driver->launch_graph(executable, stream);
+    Py_END_ALLOW_THREADS
+    if (!succeeded(self, status)) Py_CLEAR(arrays);
+    return arrays;
+}
+
+/* Long graphs: the outputs are allocated while the device is already at work. */
+static PyObject *replay(const Launcher *self, Leaves *leaves, void *stream) {
+    if (self->gather.node || self->scatter.node) return replay_patched(self, leaves, stream);
+    const Driver *driver = self->driver;
+    int status;
+    Py_BEGIN_ALLOW_THREADS
+    status = transfer_all(driver, leaves->transfers, self->input_count, stream);
     if (!status && self->executable)
         status = driver->launch_graph((void *)(uintptr_t)self->executable, stream);
     Py_END_ALLOW_THREADS
@@ -171,19 +198,12 @@ static PyObject *replay(const Launcher *self, Leaves *leaves, void *stream) {
         if (!done) return NULL;
         Py_DECREF(done);
     }
-    /* Allocated only now, while the device works. */
-    bool borrows = self->borrowed != Py_None;
-    PyObject *arrays = borrows ? Py_NewRef(self->borrowed) : allocate_outputs(self, transfers);
-    if (!arrays) return NULL;
-    size_t count = SIZE(self->outputs);
-    for (const Input *each = self->inputs; each < self->inputs + self->input_count; each++)
-        if (each->may_be_written)
-            transfers[count++] = (Transfer){leaves->addresses[each->leaf], each->buffer, each->nbytes};
-    if (count) {
-        Py_BEGIN_ALLOW_THREADS
-        status = transfer_all(driver, transfers, count, stream);
-        Py_END_ALLOW_THREADS
-    }
+    size_t count;
+    PyObject *arrays = list_outputs(self, leaves, leaves->transfers, &count);
+    if (!arrays || !count) return arrays;
+    Py_BEGIN_ALLOW_THREADS
+    status = transfer_all(driver, leaves->transfers, count, stream);
+    Py_END_ALLOW_THREADS
     if (!succeeded(self, status)) Py_CLEAR(arrays);
     return arrays;
 }
@@ -253,22 +273,26 @@ static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *kwar
     static char *names[] = {
         "pattern", "leaf_count", "modes", "guards", "inputs", "closed_to_readers",
         "closed_to_writers", "stream_getter", "fence", "acquire", "release", "driver", "executable",
-        "launch", "outputs", "results", "borrowed", "finish", "fail", "keep", NULL};
+        "gather", "scatter", "launch", "outputs", "results", "borrowed", "finish", "fail", "keep", NULL};
     Launcher *self = (Launcher *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     Py_ssize_t ignored;
     PyObject *keep, *values = NULL;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "$O!nO!Oy#y#y#OOOOy#KOO!y#OOOO", names, &PyTuple_Type, &self->pattern,
+            args, kwargs, "$O!nO!Oy#y#y#OOOOy#KKKOO!y#OOOO", names, &PyTuple_Type, &self->pattern,
             &self->leaf_count, &PyTuple_Type, &self->modes, &self->guards, &self->inputs,
             &self->input_count, &self->closed_to_readers.extents, &self->closed_to_readers.count,
             &self->closed_to_writers.extents, &self->closed_to_writers.count, &self->stream_getter,
             &self->fence, &self->acquire, &self->release, &self->driver, &ignored, &self->executable,
-            &self->launch, &PyTuple_Type, &self->outputs, &self->results, &ignored, &self->borrowed,
+            &self->gather.node, &self->scatter.node, &self->launch,
+            &PyTuple_Type, &self->outputs, &self->results, &ignored, &self->borrowed,
             &self->finish, &self->fail, &keep) ||
         !(values = PyDict_Values(kwargs)) || !(self->description = PyList_AsTuple(values)))
         return Py_XDECREF(values), Py_DECREF(self), NULL;
     Py_DECREF(values);
+    if (!(self->gather.current = PyMem_Calloc(2 * MOST_IN_BATCH, sizeof(Transfer))))
+        return Py_DECREF(self), PyErr_NoMemory();
+    self->scatter.current = self->gather.current + MOST_IN_BATCH;
     self->input_count /= sizeof(Input);
     self->closed_to_readers.count /= sizeof(Extent);
     self->closed_to_writers.count /= sizeof(Extent);
@@ -283,6 +307,7 @@ static int launcher_traverse(Launcher *self, visitproc visit, void *arg) {
 static void launcher_dealloc(Launcher *self) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->description);
+    PyMem_Free(self->gather.current);
     Py_TYPE(self)->tp_free(self);
 }
 

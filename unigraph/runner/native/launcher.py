@@ -9,9 +9,12 @@ from functools import partial
 from typing import Any
 
 from unigraph.backend import Extent, GpuDevice
+from unigraph.backend.turn import turn
 from unigraph.capture import session
 from unigraph.capture.program import Program
 from unigraph.driver import entry_points
+from unigraph.driver.entry_points import CopyingGraph
+from unigraph.driver.graph import GpuGraph
 from unigraph.errors import UnigraphError
 from unigraph.runner.call import ALIGNMENT, Call
 from unigraph.runner.memory import Ranges
@@ -21,6 +24,8 @@ from unigraph.runner.results import Fresh, Results
 from unigraph.runner.trees import Branch, Form
 
 _SEQUENCE, _DICT, _VALUE, _OBJECT, _IN_PLACE, _COPIED, _REPEAT = range(7)
+_SHORT_GRAPH = 64  # nodes; a longer one hides the launch of its copies
+_LARGE_COPY = 2 << 20  # as LARGE in transfers.c
 
 
 def build_launcher(
@@ -46,8 +51,14 @@ def _build(
     positions = [at for at, source in enumerate(results.sources) if isinstance(source, Fresh)]
     outputs = () if plan.borrows else tuple(_outputs(extension, plan, results, positions))
     borrowed = [each.extent for each in results.copies.values()] if plan.borrows else []
-    modes = [(probe, probe()) for probe in (*backend.semantics.mode_probes(), *conditions)]
-    on_gpu = isinstance(device, GpuDevice)
+    modes = [
+        (probe, probe())
+        for probe in (*backend.semantics.mode_probes(plan.uses_libraries), *conditions)
+    ]
+    copying = _copying_graph(plan, [output[2][2] for output in outputs])
+    executable = copying.executable.handle if copying else program.executable_handle
+    if copying:
+        turn.after_death(plan, copying.close)
     return extension.Launcher(
         pattern=_pattern(extension, call),
         leaf_count=len(call.arguments.leaves),
@@ -63,7 +74,9 @@ def _build(
         acquire=fence.lock.acquire,
         release=fence.lock.release,
         driver=entry_points.table(device if isinstance(device, GpuDevice) else None),
-        executable=program.executable_handle if on_gpu else 0,
+        executable=executable,
+        gather=copying.gather if copying else 0,
+        scatter=copying.scatter if copying else 0,
         launch=partial(_launch_steps, program),
         outputs=tuple(output[:2] for output in outputs),
         results=_pack(output[2] for output in outputs),
@@ -72,6 +85,26 @@ def _build(
         fail=entry_points.fail,
         keep=plan,
     )
+
+
+def _copying_graph(plan: Plan, output_sizes: list[int]) -> CopyingGraph | None:
+    program = plan.program
+    device, graph = program.device, program.steps[0].graph
+    ins = [each.buffer.nbytes for each in plan.inputs]
+    outs = output_sizes + [each.buffer.nbytes for each in plan.inputs if each.may_be_written]
+    if not (
+        program.executable_handle
+        and isinstance(device, GpuDevice)
+        and isinstance(graph, GpuGraph)
+        and len(graph) <= _SHORT_GRAPH
+        and max(len(ins), len(outs)) <= entry_points.MOST_TRANSFERS
+        and 0 < max(ins + outs, default=0) < _LARGE_COPY
+    ):
+        return None
+    try:
+        return CopyingGraph(device, graph, len(ins), len(outs))
+    except UnigraphError:  # some kinds of node cannot be cloned
+        return None
 
 
 def _pack(rows: Iterable[Sequence[int]]) -> bytes:

@@ -50,7 +50,7 @@ typedef struct {
     uint64_t to, from, nbytes;
 } Transfer;
 
-enum { KERNEL_COUNT = 3 };
+enum { KERNEL_COUNT = 3, MOST_IN_BATCH = 128 };
 
 /* Laid out by `table` in unigraph/driver/entry_points.py. All zero on the host. */
 typedef struct {
@@ -60,10 +60,19 @@ typedef struct {
     int (*launch_graph)(void *, void *);
     int (*current_context)(void **);
     int (*is_capturing)(void *, int *);
+    int (*patch_node)(void *, void *, const void *);
     void *context;
     void *kernels[KERNEL_COUNT];
     uint64_t capacities[KERNEL_COUNT];
 } Driver;
 
-/* Gives the driver's status. It needs no GIL. */
+/* A copy kernel inside a graph, and the transfers that it was last given. */
+typedef struct {
+    unsigned long long node;
+    Transfer *current;
+} CopyNode;
+
+/* Each gives the driver's status, and needs no GIL. */
 int transfer_all(const Driver *driver, const Transfer *transfers, size_t count, void *stream);
+int patch(const Driver *driver, void *executable, CopyNode node, const Transfer *transfers,
+          size_t count);
