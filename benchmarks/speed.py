@@ -6,6 +6,7 @@ Writes speed.json and speed.svg, and prints each target beside its measured rati
 import argparse
 import json
 import time
+import timeit
 from pathlib import Path
 
 import torch
@@ -61,6 +62,17 @@ def large():
     yield "one 256 MiB input", race(ways, samples, torch.relu, calls=20), targets
 
 
+def profile_guards(fast):
+    """A synced call waits for its guards, where a queued one hides them behind the last replay."""
+    ((_, variant),) = fast._unigraph_runner.learner.cache.graphs()
+    state = variant.state
+    seconds = min(timeit.repeat(state.holds, number=20, repeat=20)) / 20
+    print(
+        f"  guards alone: {seconds * 1e6:.0f} us for {len(state.arrays)} arrays and "
+        f"{len(state.contents)} containers; {fast.stats().native_replays} native replays"
+    )
+
+
 def whole_models():
     gains = {"Llama 135M": 1.25, "Inception v3": 1.45}
     for name, build in models.ALL.items():
@@ -69,12 +81,17 @@ def whole_models():
             "by hand": by_hand(model, samples[0], foreach=False),
             OWNED: ours(model),
             PARALLEL: ours(model, optimize=True),
+            "graphed, frozen": ours(model),
         }
+        for _ in range(4):
+            ways["graphed, frozen"](*samples[0])
+        ways["graphed, frozen"].freeze()
         # In a capture transformers builds a mask that it otherwise skips, and so rounds otherwise.
         times = race(ways, samples, model, calls=20, tolerance=0.1 * (name == "BERT-base"))
         expected = ways["by hand"](*samples[0])
         assert all(torch.equal(ways[way](*samples[0]), expected) for way in (OWNED, PARALLEL))
         print(f"{name}: optimize holds {ways[PARALLEL].stats().parallel_bytes >> 20} MiB more")
+        profile_guards(ways[OWNED])
         most = 1 / gains[name] if name in gains else 1.03
         yield name, times, [(OWNED, "by hand", 1.03), (PARALLEL, "by hand", most)]
 

@@ -126,11 +126,13 @@ def test_a_wrapper_in_a_cycle_is_collected(device, rand):
     assert held() is None
 
 
-def test_a_library_switch_is_noticed(rand, path, monkeypatch):
+def test_a_library_switch_is_noticed(rand, path):
     fast, x = ug.graphed(lambda x: x @ x), rand(64, 64)
-    matmul = torch.backends.cuda.matmul if x.is_cuda else torch.backends.mkldnn.matmul
-    for precision in ("ieee", "tf32"):
-        monkeypatch.setattr(matmul, "fp32_precision", precision)
-        assert all(torch.equal(fast(x), x @ x) for _ in range(3))
+    try:
+        for precision in ("highest", "high"):
+            torch.set_float32_matmul_precision(precision)
+            assert all(torch.equal(fast(x), x @ x) for _ in range(3))
+    finally:
+        torch.set_float32_matmul_precision("highest")
     assert fast.stats().captures == 2
     check_native(fast.stats(), path, 2)

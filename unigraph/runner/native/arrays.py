@@ -29,6 +29,11 @@ def _reader(kind: Any) -> int:
     return int((ctypes.c_size_t * (_TENSOR_READER + 1)).from_address(address)[_TENSOR_READER])
 
 
+@functools.lru_cache(maxsize=64)
+def _shared(probes: Any) -> Any:
+    return probes  # one object for equal ones, which then stays in the processor's cache
+
+
 def describe(extension: Any, backend: Backend, array: Any, is_argument: bool) -> tuple[Any, ...]:
     semantics = backend.semantics
     kind: Any = type(array)
@@ -36,6 +41,7 @@ def describe(extension: Any, backend: Backend, array: Any, is_argument: bool) ->
         (probe, probe(array) if callable(probe) else probe.__get__(array))
         for probe in semantics.array_probes(array, is_argument)
     )
+    probes = _shared(probes)
     if getter := _OWN_LAYOUT if kind is Array else semantics.layout_getter():
         return kind, getter, getter(array), probes
     if reader := _reader(kind):

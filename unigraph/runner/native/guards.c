@@ -10,6 +10,7 @@
 #endif
 
 enum { EMPTY_DICTS, DICTS, ITERABLES, INSTANCES, ARRAYS, PROBES, PARTS };
+enum { AHEAD = 8 };
 
 typedef struct {
     PyObject_HEAD
@@ -82,8 +83,15 @@ bool guards_hold(PyObject *object) {
     for (Py_ssize_t at = 0; at < SIZE(part); at += 3)
         if (!instance_holds(AT(part, at), AT(part, at + 1), AT(part, at + 2))) return false;
     part = AT(self->parts, ARRAYS);
-    for (Py_ssize_t at = 0; at < SIZE(part); at += 2)
+    for (Py_ssize_t at = 0; at < SIZE(part); at += 2) {
+        /* A model's arrays are scattered, and out of the cache by the end of each replay. */
+        if (at + 2 * AHEAD < SIZE(part)) {
+            __builtin_prefetch(AT(part, at + 2 * AHEAD));
+            __builtin_prefetch(AT(part, at + 2 * AHEAD + 1));
+            __builtin_prefetch(AT(AT(part, at + AHEAD + 1), 2));
+        }
         if (!array_is_in_place(AT(part, at + 1), AT(part, at))) return false;
+    }
     return probes_hold(AT(self->parts, PROBES), NULL);
 }
 
