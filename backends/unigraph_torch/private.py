@@ -116,6 +116,7 @@ def mode_getters(device_type: str) -> tuple[Callable[[], object], ...]:
         torch.is_grad_enabled,
         torch.is_inference_mode_enabled,
         partial(torch.is_autocast_enabled, device_type),
+        partial(torch.get_autocast_dtype, device_type),
         torch.get_default_dtype,
         torch._C._get_deterministic_algorithms,
         torch._C._len_torch_function_stack,  # such as a default device
@@ -149,4 +150,9 @@ def library_switch_getters(device_type: str) -> tuple[Callable[[], object], ...]
 TRANSFORM_GETTERS: tuple[Callable[[], object], ...] = tuple(
     getattr(torch._C, name)
     for name in ("_len_torch_dispatch_stack", "_are_functorch_transforms_active", "_is_tracing")
+)
+
+# -1 outside forward-mode differentiation, which has no public query.
+dual_level: Callable[[], int] = partial(
+    vars(torch.autograd.forward_ad).__getitem__, "_current_level"
 )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import secrets
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from unigraph_torch.tensors import layout_of, torch_dtype
 from unigraph_torch.watcher import Watcher
 
 Tensor = torch.Tensor
+_SWITCH = re.compile("backends|cudnn|sdp|tf32|precision")
 
 
 class TorchSemantics(Semantics):
@@ -28,7 +30,6 @@ class TorchSemantics(Semantics):
         super().__init__(backend)
         self._type = device_type
         self._modes = private.mode_getters(device_type)
-        self._autocast_dtype: Callable[[], object] = partial(torch.get_autocast_dtype, device_type)
         self._switches = private.library_switch_getters(device_type)
 
     @contextmanager
@@ -43,10 +44,10 @@ class TorchSemantics(Semantics):
             torch.set_autocast_cache_enabled(cached)
 
     def is_transformed(self) -> bool:
-        return any(get() for get in private.TRANSFORM_GETTERS)
+        return private.dual_level() >= 0 or any(get() for get in private.TRANSFORM_GETTERS)
 
     def modes(self) -> Hashable:
-        return tuple([get() for get in (*self._modes, self._autocast_dtype, *self._switches)])
+        return tuple([get() for get in (*self._modes, *self._switches)])
 
     def fingerprint(self, array: Any) -> Hashable:
         if not isinstance(array, Tensor):
@@ -114,11 +115,12 @@ class TorchSemantics(Semantics):
         larger[tuple(map(slice, array.shape))].copy_(array)
         return larger
 
-    def mode_probes(self, uses_libraries: bool) -> Sequence[Callable[[], object]]:
-        probes = [*private.TRANSFORM_GETTERS, *self._modes]
-        if torch.is_autocast_enabled(self._type):
-            probes.append(self._autocast_dtype)
-        return [*probes, *(self._switches if uses_libraries else ())]
+    def mode_probes(
+        self, uses_libraries: bool, names: Collection[str]
+    ) -> Sequence[Callable[[], object]]:
+        uses_switches = uses_libraries or any(map(_SWITCH.search, names))
+        always = (*private.TRANSFORM_GETTERS, private.dual_level, *self._modes)
+        return (*always, *self._switches) if uses_switches else always
 
     def layout_getter(self) -> None:
         return None

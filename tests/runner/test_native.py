@@ -3,10 +3,14 @@
 import collections
 import gc
 import sys
+import threading
+import warnings
 import weakref
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import unigraph as ug
 from twins import as_eager
@@ -32,6 +36,7 @@ OTHERS = {
     "attribute": lambda x: ((with_scale(x),), {}),
     "parameter": lambda x: ((torch.nn.Parameter(x),), {}),
     "sparse": lambda x: ((x.to_sparse(),), {}),
+    "no memory": lambda x: ((torch._efficientzerotensor(4, 4, device=x.device),), {}),
     "list": lambda x: (([x],), {}),
     "number": lambda x: ((2.0,), {}),
     "keyword": lambda x: ((), {"x": x}),
@@ -136,3 +141,74 @@ def test_a_library_switch_is_noticed(rand, path):
         torch.set_float32_matmul_precision("highest")
     assert fast.stats().captures == 2
     check_native(fast.stats(), path, 2)
+
+
+def test_modes_that_only_the_function_looks_at(device, rand, path):
+    def inner_autocast(x):
+        with torch.autocast(device.type):
+            return x @ x
+
+    def program(wrap):
+        casts = wrap(inner_autocast)
+        asks = wrap(lambda x: x * (1 + torch.backends.cuda.flash_sdp_enabled()))
+        for dtype, kernel in ((torch.bfloat16, "FLASH_ATTENTION"), (torch.float16, "MATH")):
+            with (
+                torch.autocast(device.type, dtype, enabled=False),
+                sdpa_kernel(getattr(SDPBackend, kernel)),
+            ):
+                yield [(casts(rand(2, 2)), asks(rand(2))) for _ in range(3)]
+
+    check_native(as_eager(program, replays=4), path, 2)
+
+
+def test_forward_mode_gradients_survive(rand):
+    fast, x = ug.graphed(lambda x: x * 2), rand(3)
+    fast(x), fast(x), fast(x)
+    with forward_ad.dual_level():
+        assert torch.equal(forward_ad.unpack_dual(fast(forward_ad.make_dual(x, x))).tangent, x * 2)
+    assert fast.stats().replays == 2
+
+
+def test_the_same_object_twice_misses(rand, path):
+    def function(x, cache, first, second):
+        first.append(0)
+        count = len(second)
+        first.pop()
+        return x * count + (x is cache)
+
+    def program(wrap):
+        fast, cache, shared = wrap(function), rand(3), [1]
+        yield [fast(rand(3), cache, [1], [1]) for _ in range(3)]
+        yield fast(rand(3), cache, shared, shared)
+        yield fast(rand(3), cache, [1], [1]), fast(cache, cache, [1], [1])
+
+    check_native(as_eager(program, replays=3, static="cache"), path, 1)
+
+
+def test_a_nested_function_stays_inline_under_verify(rand):
+    inner, x = ug.graphed(lambda x: x * 2, outputs="borrowed"), rand(3)
+    inner(x), inner(x), inner(x)
+    outer = ug.graphed(lambda a, b: inner(a) + inner(b), verify=1)
+    assert all(torch.equal(outer(x, -x), x * 0) for _ in range(3))
+    assert (outer.stats().replays, inner.stats().replays) == (2, 2)
+
+
+def test_clear_wins_a_race_with_a_frozen_call(rand):
+    factor, x = [2], rand(3)
+    fast = ug.graphed(lambda x: x * factor[0])
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        for delay in range(20):
+            fast.clear()
+            factor[0] = 2
+            fast(x), fast(x), fast.freeze()
+            (timer := threading.Timer(delay * 5e-5, fast.clear)).start()
+            with warnings.catch_warnings(action="ignore"):
+                while timer.is_alive():
+                    fast(x)
+            factor[0] = 3
+            assert torch.equal(fast(x), x * 3)
+    finally:
+        sys.setswitchinterval(interval)
+    assert fast.stats().replays >= 20

@@ -49,3 +49,26 @@ def test_timing_leaves_state_alone_and_unseen_work_is_a_barrier(device, rand):
         yield [fast(rand(256)) for _ in range(6)], position
 
     as_eager(program, replays=5, optimize=True)
+
+
+def test_a_trial_that_fails_keeps_the_plain_graph(rand, monkeypatch):
+    def no_memory(*_):
+        raise MemoryError
+
+    def program(wrap):
+        total = rand(8)
+        fast = wrap(lambda x: total.add_(fan(x)).clone())
+        yield [fast(rand(8)) for _ in range(3)]
+
+    monkeypatch.setattr(optimizer.Trial, "read", no_memory)
+    assert as_eager(program, replays=2, optimize=True).parallel_bytes == 0
+
+
+def test_a_trial_restores_only_what_the_graph_writes(rand, monkeypatch):
+    mine, theirs = rand(2, 8).zero_()
+    read = optimizer.Trial.read
+    # As another thread might, in the middle of the trial.
+    monkeypatch.setattr(optimizer.Trial, "read", lambda *given: (theirs.add_(1), read(*given))[1])
+    fast = ug.graphed(lambda x: mine.add_(fan(x)) is None, optimize=True)
+    fast(rand(8)), fast(rand(8))
+    assert (theirs.tolist(), fast.stats().replays) == ([2] * 8, 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -108,8 +108,13 @@ class Semantics:
 
     # For the native launcher, which calls these at each replay: prefer builtins
 
-    def mode_probes(self, uses_libraries: bool) -> Sequence[Callable[[], object]]:
-        """Together they tell what `modes` and `is_transformed` do."""
+    def mode_probes(
+        self, uses_libraries: bool, names: Collection[str]
+    ) -> Sequence[Callable[[], object]]:
+        """Together they tell what `modes` and `is_transformed` do.
+
+        Switches may be left out that neither the graph's operators nor the code's `names` concern.
+        """
         return self.modes, self.is_transformed
 
     def layout_getter(self) -> Callable[[Any], tuple[Any, ...]] | None:

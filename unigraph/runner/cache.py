@@ -41,7 +41,7 @@ class Variant:
 
 
 class Reach(NamedTuple):
-    """Which objects and memory are the function's state. It holds none of them."""
+    """Which objects and memory are the function's state, which padding has to respect."""
 
     ids: Container[int] = ()
     memory: Ranges = Ranges()
@@ -131,6 +131,10 @@ class Cache:
                     break
         entry = self.entries[key] = Entry(held)
         return entry
+
+    def holds(self, entry: Entry, variant: Variant, plan: Plan) -> bool:
+        is_current = variant.plan is plan and variant in entry.variants
+        return is_current and entry in list(self.entries.values())
 
     def graphs(self) -> Iterator[tuple[Entry, Variant]]:
         for entry in list(self.entries.values()):

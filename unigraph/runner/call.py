@@ -112,6 +112,8 @@ class Call:
     def _add_array(self, number: int, leaf: Any, is_static: bool, is_pinned: bool) -> object:
         try:
             operand = Operand.of(leaf)
+            if operand.layout.nbytes and not operand.layout.address:
+                raise TypeError("It has no memory. Pass an array that does")
         except (TypeError, RuntimeError) as error:
             cause = f"argument {self.arguments.paths()[number]} has no plain layout"
             raise Blocker(cause, str(error).rstrip(".")) from None

@@ -105,7 +105,8 @@ class Learner:
                     "Keep changing values in device arrays and update those in place, and keep "
                     "counters and logs out of the function's reach",
                 )
-        entry.reach = Reach(state.ids, state.memory)
+        if self._options.buckets:
+            entry.reach = Reach(state.ids, state.memory)
         return entry.add(state)
 
     def warm_up(

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from unigraph.capture import Pool
 from unigraph.runner.call import Call
 from unigraph.runner.plan import Plan
-from unigraph.runner.recorder import StateMoved
-from unigraph.runner.report import Blocker, Report
+from unigraph.runner.report import Report
 from unigraph.runner.state import Snapshot
 from unigraph.runner.trial import Reading, Trial
 
@@ -46,8 +45,8 @@ def optimize(
             return plain
         before = program.pool.reserved_bytes
         parallel = record(program.pool, barriers)
-    except (Blocker, StateMoved) as failure:
-        report.optimized(f"parallel branches could not be captured: {failure}", 0)
+    except Exception as failure:  # such as no memory for the trial: the plain plan is still good
+        report.optimized(f"parallel branches could not be tried: {failure}", 0)
         return plain
     extra = program.pool.reserved_bytes - before
     report.optimized(
@@ -60,9 +59,9 @@ def time_ratio(plain: Plan, parallel: Plan, trial: Trial) -> float | None:
     """The parallel plan's time over the plain one's; None if their results are not bit-equal."""
     bits = []
     for plan in (plain, parallel):
-        readings = trial.read(trial.replay(plan)).values()
+        with trial.replayed(plan) as result:
+            readings = trial.read(result).values()
         bits.append([each.values.tobytes() for each in readings if isinstance(each, Reading)])
-        trial.undo()
     if bits[0] != bits[1]:
         return None
     times: dict[Plan, list[float]] = {plain: [], parallel: []}
@@ -72,8 +71,8 @@ def time_ratio(plain: Plan, parallel: Plan, trial: Trial) -> float | None:
         for plan, samples in times.items():
             device.synchronize(stream)
             start = time.perf_counter()
-            trial.replay(plan)
-            device.synchronize(stream)
-            samples.append(time.perf_counter() - start)
-            trial.undo()  # each time, or a position that it advances could run out of range
+            # Undone each time, or a position that it advances could run out of range.
+            with trial.replayed(plan):
+                device.synchronize(stream)
+                samples.append(time.perf_counter() - start)
     return statistics.median(times[parallel]) / statistics.median(times[plain])

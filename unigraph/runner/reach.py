@@ -66,9 +66,9 @@ class _Walk:
         self._backend = backend
         self._weak = set(map(id, weak))
         self._queue: deque[tuple[str, Any]] = deque()
-        self._alive: list[Any] = []  # so that no id is reused during the walk
+        self._classes: set[type] = set()
         self._items = self._host_bytes = 0
-        self._names: set[str] = set()
+        self._names = self._snapshot.names
         self._library_functions: set[str] = set()
         self._if_named: list[tuple[str, Callable[[], None]]] = []
         self._gradients: list[Cell] = []
@@ -114,8 +114,7 @@ class _Walk:
     def _follow(self, path: str, value: Any) -> None:
         kind: type = type(value)
         if id(value) not in self._snapshot.ids and not is_plain_type(kind):
-            self._snapshot.ids.add(id(value))
-            self._alive.append(value)
+            self._snapshot.ids[id(value)] = None if id(value) in self._weak else value
             self._queue.append((path, value))
 
     def _cell(self, cell: Cell) -> None:
@@ -201,9 +200,9 @@ class _Walk:
             namespace: Any = vars(base)
             if is_called and not is_library(base.__module__):
                 self._follow(base.__name__, namespace.get("__init__"))
-            if -id(base) in self._snapshot.ids:
+            if base in self._classes:
                 continue
-            self._snapshot.ids.add(-id(base))
+            self._classes.add(base)
             if is_library(base.__module__):
                 for name in filter(namespace.__contains__, ("forward", "__call__")):
                     self._cell(cells.item(f"{base.__name__}.{name}", namespace, name))
@@ -235,7 +234,7 @@ class _Walk:
             namespace = vars(value)
         except TypeError:
             return
-        self._snapshot.ids.add(id(namespace))
+        self._snapshot.ids[id(namespace)] = namespace
         self._contents(Contents(path, namespace, ".{}"))
         if holder is not value:
             self._snapshot.cells += (

@@ -169,7 +169,9 @@ class Recorder:
         """Keep the work before the user's own exception, or raise to have the call made again."""
         error = capture.blame(raised) or capture.diagnose(None)
         is_interrupt = not isinstance(raised, Exception)
-        is_own = is_interrupt or (raised_by_user(raised) and "CUDA" not in str(raised))
+        is_own = is_interrupt or (
+            self._barriers is None and raised_by_user(raised) and "CUDA" not in str(raised)
+        )
         if not error and is_own and not self._keeps_pool_arrays():
             with suppress(Blocker):
                 plan = self._plan(capture, None)
@@ -219,6 +221,7 @@ class Recorder:
         writes = Ranges(extent for access in program.accesses for extent in access.writes)
         uses = Ranges(extent for each in program.accesses for extent in (*each.reads, *each.writes))
         kept: list[Extent] = list(program.kept)
+        outside = Ranges(each for each in kept if is_opaque or uses.overlaps(each))
         semantics = program.backend.semantics
         inputs = [
             Input(number, without_broadcast(layout), is_opaque or writes.overlaps(layout.extent))
@@ -235,8 +238,8 @@ class Recorder:
                 for number, (array, _, _) in self._operands.items()
                 if semantics.version(array) != self._versions[number]
             ],
-            outside=Ranges(each for each in kept if is_opaque or uses.overlaps(each)),
-            written=Ranges(each for each in kept if is_opaque or writes.overlaps(each)),
+            outside=outside,
+            written=outside if is_opaque else Ranges(filter(outside.overlaps, writes.extents)),
             uses_raw_pointers=capture.uses_raw_pointers,
             uses_libraries=is_opaque or self._observer.uses_libraries,
             # Lanes tell blocks apart by their extents, which fails if two blocks overlap.

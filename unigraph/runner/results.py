@@ -58,7 +58,7 @@ class Results:
         """`given` are the leaves that the function got in place of the call's."""
         self._backend: Backend = capture.backend
         self._arguments = {id(leaf): number for number, leaf in reversed(list(enumerate(given)))}
-        flattener = trees.Flattener(closed=state.ids | set(self._arguments), objects=True)
+        flattener = trees.Flattener(closed={*state.ids, *self._arguments}, objects=True)
         self.form = flattener.add(result)
         self.sources: list[Source] = []
         self.arrays: dict[int, Any] = {}

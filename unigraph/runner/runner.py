@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -10,7 +11,6 @@ from typing import Any
 
 from unigraph import config
 from unigraph.backend import CaptureStatus
-from unigraph.backend.selection import setting_in_force
 from unigraph.backend.turn import turn
 from unigraph.capture.session import current_capture
 from unigraph.driver.api import DriverError
@@ -66,18 +66,24 @@ class Runner:
         self._function = function
         self._on_mismatch = on_mismatch
         self._disabled = config.switch("UNIGRAPH_DISABLE", default=False)
-        self.clear()
+        self._front_lock = threading.RLock()
+        self._start_over()
 
-    def clear(self) -> None:
+    def _start_over(self) -> None:
         self.learner = Learner(self._function, self.options, self.report)
-        self.front.launchers.clear()
         self.report.parallel_bytes = 0
         self.frozen = False
         self._home: Place | None = None
 
+    def clear(self) -> None:
+        with self._front_lock:
+            self._start_over()
+            self.front.launchers.clear()
+
     def freeze(self) -> None:
-        self.frozen = True
-        self.front.launchers.clear()
+        with self._front_lock:
+            self.frozen = True
+            self.front.launchers.clear()
 
     def stats(self) -> Stats:
         report, learner = self.report, self.learner
@@ -229,35 +235,30 @@ class Runner:
             raise entry.block(Blocker(f"the driver refused its graph. {error}")) from error
         self.front.replays += 1
         if self._extension and not every:
-            self._go_native(variant, plan, call)
+            self._go_native(entry, variant, plan, call)
         job.written = [*(each.leaf for each in plan.inputs if each.may_be_written), *call.in_place]
         return result
 
-    def _go_native(self, variant: Variant, plan: Plan, call: Call) -> None:
+    def _go_native(self, entry: Entry, variant: Variant, plan: Plan, call: Call) -> None:
         """Let the next such call skip all of the above."""
-        lock, state = self.learner.lock, variant.state
-        if not lock.acquire(blocking=False):
-            return
-        try:
-            if self.frozen not in variant.launchers and variant.plan is plan:
-                if not (self.frozen or state.native_guards):
+        with self._front_lock:
+            frozen, state = self.frozen, variant.state
+            if frozen not in variant.launchers:
+                if not (frozen or state.native_guards):
                     guards = build_guards(self._extension, state)
                     if state.change():  # another thread got in between
                         return
                     state.native_guards = guards
-                conditions = [setting_in_force] if plan.program.device.is_host else []
-                variant.launchers[self.frozen] = build_launcher(
-                    self._extension,
-                    plan,
-                    call,
-                    None if self.frozen else state.native_guards,
-                    conditions,
+                variant.launchers[frozen] = build_launcher(
+                    self._extension, plan, call, state, frozen
                 )
-            launcher = variant.launchers.get(self.frozen)
+            launcher = variant.launchers.get(frozen)
             if launcher and launcher not in self.front.launchers:
                 self.front.launchers.insert(0, launcher)
-        finally:
-            lock.release()
+                # Checked last: whoever drops a plan from here on also empties the front.
+                if not self.learner.cache.holds(entry, variant, plan):
+                    self.front.launchers.clear()
+                    variant.launchers.clear()
 
     def _verify(self, entry: Entry, variant: Variant, plan: Plan, call: Call) -> Any:
         arguments = call.arguments

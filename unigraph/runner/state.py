@@ -176,7 +176,10 @@ class Snapshot:
         self.host_arrays: list[HostArray] = []
         self.unguarded: list[Seen] = []
         """Random states and exempt gradients: they move between calls, and that is no change."""
-        self.ids: set[int] = set()
+        self.ids: dict[int, Any] = {}
+        """All that was reached. Each is held, or a new result could come to have its id."""
+        self.names: set[str] = set()
+        """What the user's reached code names."""
         self.reads_gradients = False
         self.memory = Ranges()
         self.native_guards: Callable[[], bool] | None = None

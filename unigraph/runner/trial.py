@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,10 +52,15 @@ class Trial:
             if plan.written.overlaps(each.storage.extent)
         }
 
-    def replay(self, plan: Plan) -> Any:
-        return plan.replay(self._call, is_trial=True)
+    @contextmanager
+    def replayed(self, plan: Plan) -> Iterator[Any]:
+        """Gives a replay's result, and undoes its effects after the block."""
+        try:
+            yield plan.replay(self._call, is_trial=True)
+        finally:
+            self._undo()
 
-    def undo(self) -> None:
+    def _undo(self) -> None:
         for region, copy in self._saved:
             portable.copy(region, copy)
         for each in self._mark:
@@ -69,7 +75,9 @@ class Trial:
         flattener = trees.Flattener(closed=self._state.ids, objects=True)
         paths = trees.leaf_paths(flattener.add(result), "result")
         for name, value in (*zip(paths, flattener.leaves, strict=True), *self._effects.items()):
-            yield name, _reading(Operand.of(value)) if find_owner(value) else value
+            # State that is only handed back is the same object in any run.
+            is_state = id(value) in self._state.ids and name not in self._effects
+            yield name, _reading(Operand.of(value)) if find_owner(value) and not is_state else value
 
 
 def _reading(operand: Operand) -> Reading:

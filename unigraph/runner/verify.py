@@ -41,9 +41,8 @@ def verify(
         )
     with plan.program.fence.lock:
         trial = Trial(plan, call, state)
-        graph = trial.replay(plan)
-        theirs = trial.read(graph)
-        trial.undo()
+        with trial.replayed(plan) as graph:
+            theirs = trial.read(graph)
         eager = run_eagerly()
         ours = trial.read(eager)
     if list(ours) != list(theirs):

@@ -5,7 +5,7 @@
 
 /* The first item of each node of the pattern that arguments must match. */
 enum { SEQUENCE, DICT, VALUE, OBJECT, IN_PLACE, COPIED, REPEAT };
-enum { ALIGNMENT = 16, ON_STACK = 64 };
+enum { ALIGNMENT = 16, ON_STACK = 64, MOST_CONTAINERS = 64 };
 
 typedef struct {
     uint64_t leaf, buffer, nbytes, may_be_written;
@@ -40,7 +40,8 @@ typedef struct {
     PyObject **leaves;
     uint64_t *addresses;
     Transfer *transfers;
-    Py_ssize_t count;
+    Py_ssize_t count, container_count;
+    PyObject **containers; /* only compared, and never followed */
 } Leaves;
 
 static bool is_target(PyObject *reference, PyObject *value) {
@@ -52,9 +53,18 @@ static bool is_target(PyObject *reference, PyObject *value) {
 
 static bool matches(PyObject *node, PyObject *value, Leaves *leaves);
 
+/* One list or dict in two places is another structure than two equal ones. */
+static bool is_new(PyObject *container, Leaves *leaves) {
+    for (Py_ssize_t at = 0; at < leaves->container_count; at++)
+        if (leaves->containers[at] == container) return false;
+    leaves->containers[leaves->container_count++] = container;
+    return true;
+}
+
 static bool sequence_matches(PyObject *node, PyObject *value, Leaves *leaves) {
     PyObject *children = AT(node, 2);
     if ((PyObject *)Py_TYPE(value) != AT(node, 1)) return false;
+    if (PyList_CheckExact(value) && !is_new(value, leaves)) return false;
     for (Py_ssize_t at = 0; Py_SIZE(value) == SIZE(children); at++) {
         if (at == SIZE(children)) return true;
         PyObject *item = Py_NewRef(PySequence_Fast_GET_ITEM(value, at));
@@ -68,6 +78,7 @@ static bool sequence_matches(PyObject *node, PyObject *value, Leaves *leaves) {
 static bool dict_matches(PyObject *node, PyObject *value, Leaves *leaves) {
     PyObject *keys = AT(node, 1), *key, *item;
     if (!PyDict_CheckExact(value) || PyDict_GET_SIZE(value) != SIZE(keys)) return false;
+    if (!is_new(value, leaves)) return false;
     Py_ssize_t position = 0;
     for (Py_ssize_t at = 0; at < SIZE(keys); at++) {
         if (!PyDict_Next(value, &position, &key, &item)) return false;
@@ -113,7 +124,8 @@ static bool list_inputs(const Launcher *self, Leaves *leaves) {
         const Input *input = &self->inputs[count];
         uint64_t start = leaves->addresses[input->leaf], stop = start + input->nbytes;
         Ranges closed = input->may_be_written ? self->closed_to_writers : self->closed_to_readers;
-        if ((start ^ input->buffer) % ALIGNMENT || overlaps(closed, start, stop)) return false;
+        if (!start || (start ^ input->buffer) % ALIGNMENT || overlaps(closed, start, stop))
+            return false;
         Py_ssize_t at = count;
         for (; at && sorted[at - 1].from > start; at--) sorted[at] = sorted[at - 1];
         sorted[at] = (Transfer){input->buffer, start, input->nbytes};
@@ -252,7 +264,9 @@ int launcher_try(PyObject *object, PyObject *args, PyObject *kwargs, PyObject **
     Py_ssize_t room = self->leaf_count + SIZE(self->outputs);
     uint64_t *memory = room <= ON_STACK ? on_stack : PyMem_Malloc(room * EACH);
     if (!memory) return PyErr_NoMemory(), -1;
-    Leaves leaves = {(PyObject **)memory, memory + room, (Transfer *)(memory + 2 * room), 0};
+    PyObject *containers[MOST_CONTAINERS];
+    Leaves leaves = {(PyObject **)memory, memory + room, (Transfer *)(memory + 2 * room), 0, 0,
+                     containers};
 
     int outcome = 0;
     if (matches(AT(self->pattern, 0), args, &leaves) && matches(AT(self->pattern, 1), kwargs, &leaves) &&

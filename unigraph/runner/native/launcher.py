@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from unigraph.backend import Extent, GpuDevice
+from unigraph.backend.selection import setting_in_force
 from unigraph.backend.turn import turn
 from unigraph.capture import session
 from unigraph.capture.program import Program
@@ -17,30 +18,29 @@ from unigraph.driver.entry_points import CopyingGraph
 from unigraph.driver.graph import GpuGraph
 from unigraph.errors import UnigraphError
 from unigraph.runner.call import ALIGNMENT, Call
+from unigraph.runner.learner import nesting
 from unigraph.runner.memory import Ranges
 from unigraph.runner.native.arrays import NotNativeError, describe
 from unigraph.runner.plan import Plan
 from unigraph.runner.results import Fresh, Results
+from unigraph.runner.state import Snapshot
 from unigraph.runner.trees import Branch, Form
 
 _SEQUENCE, _DICT, _VALUE, _OBJECT, _IN_PLACE, _COPIED, _REPEAT = range(7)
+_MOST_CONTAINERS = 64  # as in launcher.c
 _SHORT_GRAPH = 64  # nodes; a longer one hides the launch of its copies
 _LARGE_COPY = 2 << 20  # as LARGE in transfers.c
 
 
-def build_launcher(
-    extension: Any, plan: Plan, call: Call, guards: Any, conditions: Sequence[Callable[[], object]]
-) -> Any:
+def build_launcher(extension: Any, plan: Plan, call: Call, state: Snapshot, frozen: bool) -> Any:
     """A launcher for calls like this one, in the present modes; None if it cannot have one."""
     try:
-        return _build(extension, plan, call, guards, conditions)
+        return _build(extension, plan, call, state, frozen)
     except (NotNativeError, UnigraphError):  # the second: no NVRTC for the copy kernel
         return None
 
 
-def _build(
-    extension: Any, plan: Plan, call: Call, guards: Any, conditions: Sequence[Callable[[], object]]
-) -> Any:
+def _build(extension: Any, plan: Plan, call: Call, state: Snapshot, frozen: bool) -> Any:
     program, results = plan.program, plan.results
     backend, device, fence = program.backend, program.device, program.fence
     shares_memory = any(len(group) > 1 for _, group in call.groups)
@@ -51,10 +51,7 @@ def _build(
     positions = [at for at, source in enumerate(results.sources) if isinstance(source, Fresh)]
     outputs = () if plan.borrows else tuple(_outputs(extension, plan, results, positions))
     borrowed = [each.extent for each in results.copies.values()] if plan.borrows else []
-    modes = [
-        (probe, probe())
-        for probe in (*backend.semantics.mode_probes(plan.uses_libraries), *conditions)
-    ]
+    in_place = [each.layout.extent for each in call.in_place.values()]
     copying = _copying_graph(plan, [output[2][2] for output in outputs])
     executable = copying.executable.handle if copying else program.executable_handle
     if copying:
@@ -62,13 +59,13 @@ def _build(
     return extension.Launcher(
         pattern=_pattern(extension, call),
         leaf_count=len(call.arguments.leaves),
-        modes=((partial(vars(session).get, "active"), None), *modes),
-        guards=guards,
+        modes=_modes(plan, state),
+        guards=None if frozen else state.native_guards,
         inputs=_pack(
             (leaf, buffer.address, buffer.nbytes, written) for leaf, buffer, written in plan.inputs
         ),
-        closed_to_readers=_ranges(plan.written.extents, plan.buffers.extents),
-        closed_to_writers=_ranges(plan.outside.extents, plan.buffers.extents, borrowed),
+        closed_to_readers=_ranges(plan.written.extents, plan.buffers.extents, in_place),
+        closed_to_writers=_ranges(plan.outside.extents, plan.buffers.extents, in_place, borrowed),
         stream_getter=partial(backend.stream_handle, device.index),
         fence=fence,
         acquire=fence.lock.acquire,
@@ -85,6 +82,18 @@ def _build(
         fail=entry_points.fail,
         keep=plan,
     )
+
+
+def _modes(plan: Plan, state: Snapshot) -> tuple[Any, ...]:
+    """What the Python path looks at besides the arguments and the state, and its present value."""
+    semantics = plan.program.backend.semantics
+    probes: list[Callable[[], object]] = [
+        *semantics.mode_probes(plan.uses_libraries, state.names),
+        partial(getattr, nesting, "depth"),
+    ]
+    if plan.program.device.is_host:
+        probes.append(setting_in_force)
+    return (partial(vars(session).get, "active"), None), *((probe, probe()) for probe in probes)
 
 
 def _copying_graph(plan: Plan, output_sizes: list[int]) -> CopyingGraph | None:
@@ -117,6 +126,8 @@ def _ranges(*groups: Iterable[Extent]) -> bytes:
 
 def _pattern(extension: Any, call: Call) -> tuple[Any, Any]:
     arguments = call.arguments
+    if len(arguments.containers) >= _MOST_CONTAINERS:
+        raise NotNativeError
     leaves = (_leaf(extension, call, number) for number in range(len(arguments.leaves)))
     nodes = tuple(_node(form, leaves) for form in arguments.form.children)
     count = len(arguments.args)
