@@ -103,6 +103,7 @@ class PaddleBackend(GpuBackend):
 
     def create_stream(self, device: int) -> Stream:
         stream = paddle.device.Stream(paddle.CUDAPlace(device)).stream_base
+        _created.append(stream)
         return Stream(stream.cuda_stream, stream, lasting=True)
 
     def create_pool(self, device: Device) -> PaddlePool:
@@ -128,3 +129,4 @@ class PaddleBackend(GpuBackend):
 
 
 _borrowed: set[int] = set()  # streams that their makers may destroy
+_created: list[Any] = []  # never destroyed, since that would be fatal during a capture

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -63,6 +64,8 @@ class PaddlePool:
         recording = _Recording(self, stream)
         with nullcontext() if self._anchor else _small_tensors_in_own_chunks():
             self._begin(self.device.index, _MODES[mode], self._id)
+        # A Paddle stream or graph that is collected during a capture ends the process.
+        gc.disable()
         return recording
 
     def adopt(self, native: Any) -> Callable[[], None]:
@@ -82,6 +85,7 @@ class _Recording:
     def __init__(self, pool: PaddlePool, stream: Stream) -> None:
         self._pool = pool
         self._stream = stream
+        self._was_collecting = gc.isenabled()
         self._reserved = paddle.device.cuda.memory_reserved(pool.device.index)
         self._generator = private.generator_state(pool.device.index)
 
@@ -96,6 +100,8 @@ class _Recording:
         except BaseException:
             graph.close()
             raise
+        if self._was_collecting:
+            gc.enable()
         grown = paddle.device.cuda.memory_reserved(device.index) - self._reserved
         self._pool.reserved += max(grown, 0)
         if not self._may_be_random(graph):

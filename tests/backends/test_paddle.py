@@ -84,3 +84,17 @@ def test_an_allocator_without_pools_is_refused(paddle, monkeypatch):
     assert result.returncode == 1
     assert "UnsupportedError" in result.stderr
     assert "auto_growth" in result.stderr
+
+
+def test_a_stream_in_a_garbage_cycle_outlasts_a_capture(paddle):
+    x = full(0)
+    gc.collect()
+    cycle = [paddle.device.Stream()]
+    cycle.append(cycle)
+    with ug.graph(ug.CUDAGraph()) as graph:
+        del cycle
+        increment(x)
+        assert not gc.isenabled()
+        assert len([[] for _ in range(1_000_000)])  # enough to set off a full collection
+    graph.replay()
+    assert (value_of(x), gc.isenabled()) == (1, True)

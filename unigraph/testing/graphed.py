@@ -6,7 +6,7 @@ import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pytest
@@ -25,6 +25,8 @@ from unigraph.testing.programs import (
     value_of,
 )
 
+T = TypeVar("T")
+
 
 def double(x: Any, factor: float = 2) -> Any:
     return affine(ug.empty(like=x), x, factor, n=int(np.prod(x.shape)))
@@ -41,8 +43,17 @@ def _view(backend: Backend, array: Any, start: int, size: int, step: int = 1) ->
     return backend.semantics.view(array, layout._replace(**changes))
 
 
+def _on_both_launchers(tests: T) -> T:
+    # A mark on the class would also double the tests of every class that it is mixed with.
+    for name, test in vars(tests).items():
+        if name.startswith("test_"):
+            pytest.mark.usefixtures("launcher")(test)
+    return tests
+
+
+@_on_both_launchers
 class GraphedTests(BackendTests):
-    @pytest.fixture(autouse=True, params=["native", "python"])
+    @pytest.fixture(params=["native", "python"])
     def launcher(self, request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
         if request.param == "python":
             monkeypatch.setenv("UNIGRAPH_NATIVE", "0")
