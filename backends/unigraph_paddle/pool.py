@@ -10,7 +10,7 @@ from typing import Any
 
 import paddle
 
-from unigraph.backend import GpuDevice, Graph, Recorded, Stream
+from unigraph.backend import GpuDevice, GpuGraph, Recorded, Stream
 from unigraph.errors import GraphStateError, UnsupportedError
 from unigraph_paddle import private
 
@@ -109,9 +109,9 @@ class _Recording:
         replayer = _Replayer(native, device, self._stream)
         return Recorded(graph, self._pool.adopt(native), replayer, _FROZEN_RANDOM)
 
-    def _may_be_random(self, graph: Graph) -> bool:
+    def _may_be_random(self, graph: GpuGraph) -> bool:
         device = self._pool.device
-        kernels = {node.name for node in graph.topology().nodes if node.kind == "kernel"}
+        kernels = graph.kernel_names()
         if any(map(_RANDOM_KERNEL.search, kernels)):
             return True
         # States can be compared only as text, which is slow.

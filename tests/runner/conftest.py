@@ -1,5 +1,6 @@
 import graphlib
 import itertools
+import os
 import re
 
 import pytest
@@ -31,8 +32,8 @@ def in_another_order(graph):
 def path(request, monkeypatch):
     """Every test runs on both launchers, and with parallel branches that always win."""
     monkeypatch.setenv("UNIGRAPH_NATIVE", "0" if request.param == "python" else "1")
-    if request.param == "native" and not native.load()[0]:
-        pytest.fail("The native launcher was not built.")
+    if request.param != "python" and not native.load()[0]:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("The native launcher was not built.")
     if request.param == "parallel":
         checked, time_ratio = wrapper.checked, optimizer.time_ratio
 

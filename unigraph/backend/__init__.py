@@ -20,6 +20,7 @@ from unigraph.backend.semantics import Cell, Observer, Semantics
 from unigraph.backend.stream import Stream
 from unigraph.driver.context import current_device
 from unigraph.driver.gpu import GpuDevice, callers_gpu, require_gpu
+from unigraph.driver.graph import GpuGraph
 from unigraph.driver.layout import Extent, Layout, dtype_name
 from unigraph.driver.protocol import (
     CaptureStatus,
@@ -47,6 +48,7 @@ __all__ = [
     "Fence",
     "GpuBackend",
     "GpuDevice",
+    "GpuGraph",
     "Graph",
     "KernelSource",
     "Launch",

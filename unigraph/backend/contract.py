@@ -117,6 +117,8 @@ class Backend(ABC):
         """The index that an int, a name such as "cuda:1" or a framework's device means."""
         if device is None:
             return self.current_device()
+        if type(device) is int:
+            return self.device(device).index
         for attribute in ("id", "device_id"):
             device = getattr(device, attribute, device)
         if hasattr(device, "__index__") and not isinstance(device, bool):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from unigraph.config import MODES
 from unigraph.driver.api import bindings, call, driver_info
 
 
@@ -29,12 +30,15 @@ class Context:
     @contextmanager
     def entered(self) -> Iterator[None]:
         # A thread with no context keeps this one, as it would under the CUDA runtime.
-        previous = int(self._current()[1]) or self.handle
+        previous = int(self._current()[1])
+        if previous == self.handle:
+            yield
+            return
         call("cuCtxSetCurrent", self.handle)
         try:
             yield
         finally:
-            call("cuCtxSetCurrent", previous)
+            call("cuCtxSetCurrent", previous or self.handle)
 
 
 # By id, since the driver reuses the handle of a destroyed context.
@@ -72,9 +76,14 @@ def primary_context(device: int) -> Context:
     return _contexts.setdefault(int(call("cuCtxGetId", handle)), Context(int(handle), device))
 
 
+@functools.cache
+def capture_mode(name: str) -> Any:
+    return bindings().CUstreamCaptureMode(MODES.index(name))
+
+
 @contextmanager
 def relaxed() -> Iterator[None]:
-    previous = call("cuThreadExchangeStreamCaptureMode", bindings().CUstreamCaptureMode(2))
+    previous = call("cuThreadExchangeStreamCaptureMode", capture_mode("relaxed"))
     try:
         yield
     finally:

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from unigraph.config import MODES
 from unigraph.driver import context as contexts
 from unigraph.driver.api import DriverError, bindings, call, driver_info
 from unigraph.driver.context import Context
@@ -76,8 +75,7 @@ class GpuDevice:
             self._call("cuStreamSynchronize", stream)
 
     def begin_capture(self, stream: int, mode: str) -> None:
-        mode_value = bindings().CUstreamCaptureMode(MODES.index(mode))
-        self._call("cuStreamBeginCapture", stream, mode_value)
+        self._call("cuStreamBeginCapture", stream, contexts.capture_mode(mode))
 
     def end_capture(self, stream: int) -> GpuGraph:
         return GpuGraph(self.context, int(self._call("cuStreamEndCapture", stream)))

@@ -55,6 +55,11 @@ class GpuGraph:
         with self._context.entered():
             return nodes.topology(self.handle)
 
+    def kernel_names(self) -> set[str]:
+        kernels = (node for node in nodes.handles(self.handle) if nodes.kind_of(node) == "kernel")
+        with self._context.entered():
+            return {nodes.kernel_name(call("cuGraphKernelNodeGetParams", node)) for node in kernels}
+
     def instantiate(self) -> GpuExecutable:
         return GpuExecutable(self._context, self.handle)
 
