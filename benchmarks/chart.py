@@ -9,7 +9,7 @@ def draw(results, work):
     times = results["work"][work]["microseconds"]["queued"]
     rows = sorted((median, name) for name, (median, _) in times.items())
     width, height = _LABELS + _BARS + 60, _TOP + _ROW * len(rows) + 12
-    title = f"Microseconds a call: {work} ({results['card']})"
+    title = f"Microseconds a queued call: {work} ({results['card']})"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         'font-family="sans-serif" font-size="13">',
