@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import traceback
 import warnings
@@ -41,6 +42,13 @@ def is_library(module: object) -> bool:
     """Whether a module's name is that of Python's, a framework's or unigraph's own code."""
     name = str(module)
     return name.partition(".")[0] in _LIBRARIES and not name.startswith("unigraph.testing")
+
+
+def is_library_file(path: str) -> bool:
+    """The same for a file, where that is all that a tracer has recorded."""
+    modules = (sys.modules.get(name) for name in _LIBRARIES - sys.stdlib_module_names)
+    folders = tuple(folder + os.sep for each in modules for folder in getattr(each, "__path__", ()))
+    return path.startswith((*folders, "<"))
 
 
 def _is_users(frame: FrameType) -> bool:

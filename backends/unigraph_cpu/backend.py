@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from unigraph.backend import (
-    ArenaRecording,
     Array,
     BareBackend,
     Capabilities,
@@ -46,11 +44,8 @@ class CpuBackend(BareBackend):
             raise ValueError(f"The cpu backend has no device {index}. Use 0.")
         return self._device
 
-    @contextmanager
-    def route(self, recording: ArenaRecording) -> Iterator[None]:
-        operators = _tensors().recorded(self) if sys.modules.get("torch") else nullcontext()
-        with super().route(recording), operators:
-            yield
+    def capturing(self) -> AbstractContextManager[object]:
+        return _tensors().recorded(self) if sys.modules.get("torch") else nullcontext()
 
     def owns(self, value: Any) -> bool:
         torch = sys.modules.get("torch")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,14 +12,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from unigraph.backend import Node
+from unigraph_cpu import collectives
 from unigraph_torch.operators import (
     host_read_in,
+    is_collective,
     map_tensors,
     only_relabels,
     tensors_in,
     written_by,
 )
-from unigraph_torch.private import DispatchMode, alias_of, is_composite, is_operator
+from unigraph_torch.private import DispatchMode, alias_of, is_composite, is_operator, wait_for
 from unigraph_torch.semantics import TorchSemantics
 from unigraph_torch.tensors import layout_of, storage_of, torch_dtype
 
@@ -101,6 +103,10 @@ class _Recorder(DispatchMode):
         given = tensors_in((args, kwargs))
         if not all(each.is_cpu and each.layout is torch.strided for each in given):
             self._device.refuse_in_capture(stream, f"{func} was given a sparse or non-CPU tensor")
+        if func.namespace == "c10d":
+            work = partial(collectives.replay, func, map_tensors(self._fixed, (args, kwargs)))
+            self._device.submit(stream, Node("kernel", str(func)), work)
+            return collectives.recorded_result(func, args)
         result, fresh = self._results_of(func, args, kwargs)
         if func.overloadpacket not in _ALLOCATORS and tensors_in((given, result)):
             operands = map_tensors(self._fixed, (args, kwargs))
@@ -112,18 +118,7 @@ class _Recorder(DispatchMode):
     def _results_of(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
         """Tensors shaped as the operator's results, and which are new. Nothing is changed."""
         written = {id(each): each for each in written_by(func, args, kwargs)}
-        try:
-            trial, originals = _try(
-                func, args, kwargs, lambda t: t.clone() if id(t) in written else t
-            )
-        except (RuntimeError, IndexError) as error:
-            # Inputs hold no real values yet. If shapes alone pass, the values were to blame.
-            try:
-                trial, originals = _try(
-                    func, args, kwargs, lambda t: torch.empty_like(t, device="meta")
-                )
-            except Exception:
-                raise error from None
+        trial, originals = _trial(func, args, kwargs, written)
         fresh: list[Any] = []
 
         def real(tensor: torch.Tensor) -> torch.Tensor:
@@ -158,6 +153,22 @@ def _storage_at(start: int, stop: int, owner: object = None) -> torch.UntypedSto
     return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
 
 
+def _trial(
+    func: Any, args: Any, kwargs: Any, written: Container[int]
+) -> tuple[Any, dict[int, tuple[torch.Tensor, torch.Tensor]]]:
+    by_shape = partial(_try, func, args, kwargs, partial(torch.empty_like, device="meta"))
+    if is_collective(func):  # the other ranks would take a trial for the real thing
+        return by_shape()
+    try:
+        return _try(func, args, kwargs, lambda t: t.clone() if id(t) in written else t)
+    except (RuntimeError, IndexError) as error:
+        # Inputs hold no real values yet. If shapes alone pass, the values were to blame.
+        try:
+            return by_shape()
+        except Exception:
+            raise error from None
+
+
 def _try(
     func: Any, args: Any, kwargs: Any, stand_in: Callable[[torch.Tensor], torch.Tensor]
 ) -> tuple[Any, dict[int, tuple[torch.Tensor, torch.Tensor]]]:
@@ -182,6 +193,9 @@ def _try(
 def _replay(func: Any, operands: Any, targets: list[torch.Tensor | None]) -> None:
     args, kwargs = operands
     with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-        for target, value in zip(targets, tensors_in(func(*args, **kwargs)), strict=True):
+        result = func(*args, **kwargs)
+        if is_collective(func):
+            wait_for(result)
+        for target, value in zip(targets, tensors_in(result), strict=True):
             if target is not None:
                 target.copy_(value)

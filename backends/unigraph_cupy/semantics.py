@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable
 from functools import partial
 from operator import attrgetter
@@ -30,6 +31,10 @@ class CupySemantics(Semantics):
         # The launcher runs only when the device is current.
         is_plain = layout == Layout.row_major(*layout[:2], *layout[3:])
         return partial(cupy.ndarray, layout.shape, like.dtype) if is_plain else None
+
+    def holders(self, array: Any) -> int:
+        base = array.base  # a view holds the first array, not the one that it was taken from
+        return sys.getrefcount(array) + (0 if base is None else sys.getrefcount(base) - 3)
 
     def can_copy(self, array: Any) -> bool:
         return type(array) is cupy.ndarray

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -27,7 +29,19 @@ class _GeneratorState:
 
 class PaddleSemantics(Semantics):
     def modes(self) -> Hashable:
-        return paddle.is_grad_enabled(), paddle.get_default_dtype(), private.amp_state()
+        return self.local_modes(), self.fixed_modes()
+
+    def local_modes(self) -> Hashable:
+        return bool(paddle.is_grad_enabled())
+
+    def under(self, modes: Any) -> AbstractContextManager[object]:
+        return paddle.set_grad_enabled(modes)  # type: ignore[no-any-return]
+
+    def fixed_modes(self) -> Hashable:
+        return paddle.get_default_dtype(), private.amp_state()
+
+    def holders(self, array: Any) -> int:
+        return sys.getrefcount(array)  # Paddle does not count views
 
     def fingerprint(self, array: Any) -> Hashable:
         return layout_of(array), array.stop_gradient

@@ -92,3 +92,21 @@ def host_read_in(operator: Any, args: Any, kwargs: dict[str, Any]) -> str | None
     else:
         depends = torch.Tag.dynamic_output_shape in operator.tags
     return f"the shape of what {name} gives depends on a tensor's values" if depends else None
+
+
+def is_collective(operator: Any) -> bool:
+    return operator.namespace in ("c10d", "_c10d_functional", "symm_mem")
+
+
+def draws_random_numbers(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    schema = schema_of(operator)
+    has_dropout = any(argument.name == "dropout_p" for argument in schema.arguments)
+    is_idle = has_dropout and not _named(operator, args, kwargs).get("dropout_p")
+    return not (is_idle or "backward" in schema.name)
+
+
+def group_of(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    given = _named(operator, args, kwargs)
+    return given.get("process_group", given.get("group_name"))

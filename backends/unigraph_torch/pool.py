@@ -25,10 +25,13 @@ class TorchPool:
         self.id: Any = torch.cuda.graph_pool_handle()
         # PyTorch retires a pool's id with its last graph, so the first stand-in stays.
         self.anchor: torch.cuda.CUDAGraph | None = None
+        self._stream: OwnStream | None = None
 
     def begin(self, stream: Stream, mode: str) -> _Recording:
-        if not isinstance(stream.owner, OwnStream):
-            self.forget_workspaces(stream)
+        if isinstance(stream.owner, OwnStream):
+            self._stream = stream.owner
+            self._stream.pools.add(self.id)
+        self.forget_workspaces(stream)
         return _Recording(self, stream, mode)
 
     def begin_stand_in(self, mode: str) -> torch.cuda.CUDAGraph:
@@ -45,11 +48,13 @@ class TorchPool:
         self.anchor = self.anchor or graph
 
     def forget_workspaces(self, stream: Stream) -> None:
-        """Keep a graph's cuBLAS workspace in its own pool, when the stream is the user's.
+        """Keep a graph's cuBLAS workspace in its own pool, when others use the stream too.
 
         Resetting any graph frees its stream's workspace, even if other graphs use it. Freed
         into this pool, it stays reserved for them.
         """
+        if isinstance(stream.owner, OwnStream) and len(stream.owner.pools) == 1:
+            return
         for _ in range(1 if self.anchor else 2):
             graph = self.begin_stand_in("relaxed")
             self.end_stand_in(graph, stream)
@@ -60,6 +65,8 @@ class TorchPool:
         return memory.reserved_bytes(self.id) if self.anchor else 0
 
     def close(self) -> None:
+        if self._stream is not None:
+            self._stream.pools.discard(self.id)
         if self.anchor:
             held = self.reserved_bytes()
             self.anchor.reset()
@@ -88,8 +95,7 @@ class _Recording:
         graph = pool.device.end_capture(stream.handle)
         pool.device.begin_capture(stream.handle, "relaxed")
         pool.end_stand_in(stand_in, stream)
-        if not isinstance(stream.owner, OwnStream):
-            pool.forget_workspaces(stream)
+        pool.forget_workspaces(stream)
         replayer = _Replayer(stand_in, pool.device)
         is_random = _draws_random_numbers(stand_in)
         return Recorded(graph, replayer.close, replayer if is_random else None)

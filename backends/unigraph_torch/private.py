@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 # The documented way to see operators, though its module has an underscore.
 from torch.utils._python_dispatch import TorchDispatchMode
 
+CustomOpDef: Any = torch.library.CustomOpDef  # type: ignore[attr-defined]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -110,17 +112,12 @@ def global_hook_getters() -> list[Callable[[], object]]:
     return [partial(namespace.get, f"_global_forward{kind}_hooks") for kind in ("", "_pre")]
 
 
-def mode_getters(device_type: str) -> tuple[Callable[[], object], ...]:
+def fixed_mode_getters() -> tuple[Callable[[], object], ...]:
     """Every call reads these, and the public wrappers cost several times as much."""
-    return (
-        torch.is_grad_enabled,
-        torch.is_inference_mode_enabled,
-        partial(torch.is_autocast_enabled, device_type),
-        partial(torch.get_autocast_dtype, device_type),
-        torch.get_default_dtype,
-        torch._C._get_deterministic_algorithms,
-        torch._C._len_torch_function_stack,  # such as a default device
-    )
+    return torch.get_default_dtype, torch._C._get_deterministic_algorithms
+
+
+function_mode_count: Callable[[], int] = torch._C._len_torch_function_stack  # as a default device
 
 
 def library_switch_getters(device_type: str) -> tuple[Callable[[], object], ...]:
@@ -156,3 +153,69 @@ TRANSFORM_GETTERS: tuple[Callable[[], object], ...] = tuple(
 dual_level: Callable[[], int] = partial(
     vars(torch.autograd.forward_ad).__getitem__, "_current_level"
 )
+
+
+def unowned_storage(storage: Any) -> Any:
+    """The same memory, not kept allocated. Only DLPack is public, and it loses the offset."""
+    return torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), storage.device, storage.nbytes()
+    )
+
+
+def storage_holders(tensor: torch.Tensor) -> int:
+    """The tensors that share the storage, this one's own base apart. Nothing public counts."""
+    count: int = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    base = tensor._base
+    return count if base is None else count - 1 + max(sys.getrefcount(base) - 3, 0)
+
+
+# Autograd's engine tells what it is doing only in private.
+backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+saved_tensor_hooks: Callable[[], Any] = partial(
+    torch._C._autograd._top_saved_tensors_default_hooks, True
+)
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def donates_buffers() -> bool:
+    """A compiled backward then cannot run twice. The switch has no public name."""
+    return bool(sys.modules["torch._functorch.config"].donated_buffer)
+
+
+def group_backend(given: Any) -> str | None:
+    """The backend of a group as a collective's operator gets it: boxed, or by name."""
+    distributed: Any = torch.distributed
+    try:
+        if isinstance(given, str):
+            group = distributed.distributed_c10d._resolve_process_group(given)
+        else:
+            group = distributed.ProcessGroup.unbox(given)
+        return str(distributed.get_backend(group))
+    except (RuntimeError, ValueError, TypeError):
+        return None
+
+
+def finished_work(tensors: list[torch.Tensor]) -> Any:
+    """A collective's handle that is done already. Only a backend could make one in public."""
+    future: Any = torch.futures.Future()
+    future.set_result(tensors)
+    core: Any = torch._C
+    return core._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def wait_for(result: Any) -> None:
+    """Operators give a boxed handle, or tensors that only a private operator waits for."""
+    if isinstance(result, torch.ScriptObject):
+        torch.distributed.Work.unbox(result).wait()
+    for tensor in result if isinstance(result, list) else [result]:
+        if isinstance(tensor, torch.Tensor):
+            torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+def is_marked_static(placeholder: Any) -> bool:
+    """Dynamo marks the parameters and buffers that it turns into inputs."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import re
 import secrets
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from unigraph.backend import Backend, Cell, Layout, Observer, Semantics
+from unigraph.backend import Backend, Cell, Layout, Needs, Observer, Semantics
 from unigraph_torch import private
+from unigraph_torch.autograd import TorchAutograd
+from unigraph_torch.splitting import EagerCaller, SplitOperators, overloads_of, splitting
 from unigraph_torch.tensors import layout_of, torch_dtype
+from unigraph_torch.training import needs_of
 from unigraph_torch.watcher import Watcher
 
 Tensor = torch.Tensor
@@ -24,30 +28,89 @@ _SWITCH = re.compile("backends|cudnn|sdp|tf32|precision")
 class TorchSemantics(Semantics):
     """In rehearsal the backend also has arrays that are not tensors; those get the defaults."""
 
-    pads_with_gradients = True
+    autograd = TorchAutograd()
 
     def __init__(self, backend: Backend, device_type: str) -> None:
         super().__init__(backend)
         self._type = device_type
-        self._modes = private.mode_getters(device_type)
+        self._local_modes: tuple[Any, ...] = (
+            torch.is_grad_enabled,
+            torch.is_inference_mode_enabled,
+            partial(torch.is_autocast_enabled, device_type),
+            partial(torch.get_autocast_dtype, device_type),
+        )
+        self._fixed_modes = private.fixed_mode_getters()
+        self._modes: tuple[Any, ...] = (
+            *self._local_modes,
+            *self._fixed_modes,
+            private.function_mode_count,
+        )
         self._switches = private.library_switch_getters(device_type)
 
     @contextmanager
     def watch(self, observer: Observer) -> Iterator[None]:
-        # A cached cast of a weight would be left out of the graph, and freed with its block.
+        # A cast from before the capture would be left out of the graph, and freed with its block.
+        # Under gradients the cache stays on, since it decides how a weight's gradients are summed.
         cached = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
+        torch.set_autocast_cache_enabled(cached and torch.is_grad_enabled())
+        if observer.capturing:
+            torch.clear_autocast_cache()
         try:
-            with Watcher(observer, self._type):
+            # A backward stays on this thread, as its eager calls and its library handles must.
+            with torch.autograd.set_multithreading_enabled(False), Watcher(observer, self._type):
                 yield
         finally:
             torch.set_autocast_cache_enabled(cached)
+            if observer.capturing:
+                torch.clear_autocast_cache()
 
     def is_transformed(self) -> bool:
         return private.dual_level() >= 0 or any(get() for get in private.TRANSFORM_GETTERS)
 
     def modes(self) -> Hashable:
-        return tuple([get() for get in (*self._modes, *self._switches)])
+        has_hooks = private.saved_tensor_hooks() is not None
+        return has_hooks, *[get() for get in (*self._modes, *self._switches)]
+
+    def local_modes(self) -> Hashable:
+        return tuple([get() for get in self._local_modes])
+
+    @contextmanager
+    def under(self, modes: Any) -> Iterator[None]:
+        gradients, inference, autocast, dtype = modes
+        with (
+            torch.inference_mode(inference),
+            torch.set_grad_enabled(gradients),
+            torch.autocast(self._type, dtype, autocast),
+        ):
+            yield
+
+    def fixed_modes(self) -> Hashable:
+        return tuple([get() for get in (*self._fixed_modes, *self._switches)])
+
+    def unowned(self, array: Any) -> Any:
+        if not isinstance(array, Tensor):
+            return super().unowned(array)
+        return private.alias_of(array, private.unowned_storage(array.untyped_storage()))
+
+    def holders(self, array: Any) -> int:
+        if not isinstance(array, Tensor):
+            return super().holders(array)
+        return sys.getrefcount(array) + private.storage_holders(array)
+
+    def is_operator(self, name: Any) -> bool:
+        return bool(overloads_of(name))
+
+    def splitting(
+        self, names: Collection[Any], call: EagerCaller
+    ) -> AbstractContextManager[object]:
+        return splitting(names, self._type, call)
+
+    def is_split(self, value: object, names: Collection[Any]) -> bool:
+        is_candidate = isinstance(value, private.CustomOpDef) or private.is_operator(value)
+        return is_candidate and value in SplitOperators(names)
+
+    def needs_of(self, value: object) -> Needs | None:
+        return needs_of(value, self._type)
 
     def fingerprint(self, array: Any) -> Hashable:
         if not isinstance(array, Tensor):
@@ -120,6 +183,8 @@ class TorchSemantics(Semantics):
     ) -> Sequence[Callable[[], object]]:
         uses_switches = uses_libraries or any(map(_SWITCH.search, names))
         always = (*private.TRANSFORM_GETTERS, private.dual_level, *self._modes)
+        if torch.is_grad_enabled():
+            always += (private.saved_tensor_hooks,)
         return (*always, *self._switches) if uses_switches else always
 
     def layout_getter(self) -> None:
@@ -128,7 +193,9 @@ class TorchSemantics(Semantics):
     def array_probes(self, array: Any, is_argument: bool) -> Sequence[Any]:
         if not isinstance(array, Tensor):
             return ()
-        lazy = [Tensor.is_neg, *[Tensor.is_conj] * array.is_complex()]
+        lazy: list[Any] = [Tensor.is_neg, *[Tensor.is_conj] * array.is_complex()]
+        if array.requires_grad and not self.is_parameter(array):  # a gradient would make it one
+            lazy += [Tensor.is_leaf, Tensor.grad] if array.is_leaf else [Tensor.is_leaf]
         return [Tensor.requires_grad, *(lazy if is_argument else ())]
 
     def allocator(self, like: Any, layout: Layout) -> Callable[[], Any] | None:
@@ -149,8 +216,8 @@ class TorchSemantics(Semantics):
     def version(self, array: Any) -> int:
         return private.version_of(array) if isinstance(array, Tensor) else 0
 
-    def mark_written(self, array: Any) -> None:
-        torch.autograd.graph.increment_version(array)
+    def mark_written(self, arrays: Sequence[Any]) -> None:
+        torch.autograd.graph.increment_version(arrays)
 
 
 def _script_state(module: Any) -> tuple[object, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,6 +14,11 @@ from unigraph_torch.private import stream_switcher
 
 class OwnStream(torch.cuda.ExternalStream):
     """A stream that unigraph made. `torch.cuda.Stream()` hands out the same 32 to everyone."""
+
+    @functools.cached_property
+    def pools(self) -> set[object]:
+        """The ids of the live pools that have captured on it."""
+        return set()
 
 
 @contextmanager

@@ -7,8 +7,13 @@ from typing import Any
 import torch
 
 from unigraph.backend import Observer
+from unigraph_torch import private
+from unigraph_torch.autograd import is_tape_hook
 from unigraph_torch.operators import (
+    draws_random_numbers,
+    group_of,
     host_read_in,
+    is_collective,
     is_elementary,
     only_relabels,
     tensors_in,
@@ -17,7 +22,6 @@ from unigraph_torch.operators import (
 from unigraph_torch.private import DispatchMode, is_composite, is_operator
 
 aten = torch.ops.aten
-_COLLECTIVES = ("c10d", "_c10d_functional", "symm_mem")
 _NO_GRADIENT = {aten.detach, aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
 _NO_GRADIENT |= {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full}
 _KEEP_ON_DEVICE = (
@@ -32,6 +36,7 @@ class Watcher(DispatchMode):
         super().__init__()
         self._observer = observer
         self._type = device_type
+        self._outer_node = private.running_node()  # the call may itself be part of a backward
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, observer = kwargs or {}, self._observer
@@ -43,12 +48,16 @@ class Watcher(DispatchMode):
             and any(tensor.requires_grad for tensor in given)
             and func.overloadpacket not in _NO_GRADIENT
         ):
-            observer.gradient_needed()
+            observer.tracks_gradients = True
+        node = private.running_node()
+        if node is not None and node is not self._outer_node and not private.backward_keeps_graph():
+            observer.spent.add(private.node_number(node) if node.next_functions else "a leaf")
         if not observer.capturing:
             return func(*args, **kwargs)
         if is_composite(func, self._type) and not any(tensor.is_nested for tensor in given):
             return self.in_parts(func, args, kwargs)
         if only_relabels(func):
+            observer.is_blind |= func.overloadpacket is aten.resize_
             return func(*args, **kwargs)
         on_device = [tensor for tensor in given if tensor.device.type == self._type]
         target = kwargs.get("device")
@@ -67,12 +76,26 @@ class Watcher(DispatchMode):
             allocated += (each for each in tensors_in(result) if each.device.type == self._type)
         return result
 
+    def _is_checkpointed(self) -> bool:
+        hooks = private.saved_tensor_hooks()
+        is_recomputing = private.running_node() is not self._outer_node
+        return is_recomputing or bool(hooks and not is_tape_hook(hooks[0]))
+
     def _check(
         self, func: Any, args: Any, kwargs: Any, given: list[Any], on_device: list[Any]
     ) -> None:
         refuse = self._observer.refuse
-        if func.namespace in _COLLECTIVES:
-            refuse(f"{func} is a collective", "Move it out of the function")
+        if is_collective(func):
+            self._observer.uses_collectives = True
+            group = group_of(func, args, kwargs)
+            backend = "nccl" if group is None else private.group_backend(group)
+            if self._type == "cuda" and not (on_device and "nccl" in (backend or "")):
+                refuse(f"{func} goes through the host", "Use NCCL, with tensors on the device")
+        if draws_random_numbers(func, args, kwargs) and self._is_checkpointed():
+            refuse(
+                "it draws random numbers under checkpointing, which rewinds the generator",
+                "Keep dropout out of checkpointed parts",
+            )
         if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
             refuse("it draws from a generator of its own", "Use the default generator")
         if on_device and (cause := host_read_in(func, args, kwargs)):

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -49,8 +51,8 @@ def test_padding_does_not_reach_gradients(device, rand, masked):
                 fast(x := rand(2, 3).requires_grad_()).sum().backward()
                 yield layer.bias.grad, x.grad.round(decimals=3)
 
-    with pytest.warns(ug.UnigraphWarning, match="gradients"):
-        as_eager(program, replays=0, buckets=ug.Buckets([4], masked=masked))
+    with nullcontext() if masked else pytest.warns(ug.UnigraphWarning, match="gradients"):
+        as_eager(program, replays=2 * masked, buckets=ug.Buckets([4], masked=masked))
 
 
 @pytest.mark.parametrize("terminal", [False, True])

@@ -108,22 +108,6 @@ def test_what_cannot_be_passed_or_returned(rand, reason, function, argument):
         as_eager(program, replays=0)
 
 
-@pytest.mark.parametrize("warmup", [0, 1])
-@pytest.mark.parametrize("inside", [False, True])
-def test_gradients_run_eagerly(device, rand, inside, warmup):
-    def program(wrap):
-        layer = nn.Linear(3, 3).to(device)
-        fast = wrap(lambda x: layer(x).sum().backward() if inside else layer(x))
-        with torch.enable_grad():
-            for _ in range(3):
-                y = fast(rand(2, 3))
-                inside or y.sum().backward()
-                yield layer.weight.grad
-
-    with pytest.warns(ug.UnigraphWarning, match="gradients"):
-        as_eager(program, replays=0, warmup=warmup)
-
-
 def test_no_grad_inside_the_function_replays(device, rand):
     def program(wrap):
         fast = wrap(torch.no_grad()(nn.Linear(3, 3).to(device).forward))

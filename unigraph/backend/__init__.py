@@ -2,6 +2,7 @@
 
 from unigraph.backend.arena import ArenaPool, ArenaRecording
 from unigraph.backend.array import Array
+from unigraph.backend.autograd import Autograd, Link, Tape
 from unigraph.backend.bare import BareBackend
 from unigraph.backend.contract import (
     Backend,
@@ -16,7 +17,7 @@ from unigraph.backend.contract import (
 from unigraph.backend.fence import Fence
 from unigraph.backend.registry import available_backends, backend_of
 from unigraph.backend.selection import get_backend, set_backend, use_backend
-from unigraph.backend.semantics import Cell, Observer, Semantics
+from unigraph.backend.semantics import Cell, Needs, Observer, Semantics
 from unigraph.backend.stream import Stream
 from unigraph.driver.context import current_device
 from unigraph.driver.gpu import GpuDevice, callers_gpu, require_gpu
@@ -32,12 +33,13 @@ from unigraph.driver.protocol import (
     Node,
     Topology,
 )
-from unigraph.location import calling_line
+from unigraph.location import calling_line, is_library_file
 
 __all__ = [
     "ArenaPool",
     "ArenaRecording",
     "Array",
+    "Autograd",
     "Backend",
     "BareBackend",
     "Capabilities",
@@ -53,8 +55,10 @@ __all__ = [
     "KernelSource",
     "Launch",
     "Layout",
+    "Link",
     "MemoryPool",
     "Move",
+    "Needs",
     "Node",
     "Observer",
     "Recorded",
@@ -63,6 +67,7 @@ __all__ = [
     "Semantics",
     "Storage",
     "Stream",
+    "Tape",
     "Topology",
     "available_backends",
     "backend_of",
@@ -71,6 +76,7 @@ __all__ = [
     "current_device",
     "dtype_name",
     "get_backend",
+    "is_library_file",
     "require_gpu",
     "set_backend",
     "use_backend",

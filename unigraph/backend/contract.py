@@ -7,7 +7,7 @@ import operator
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
@@ -151,6 +151,10 @@ class Backend(ABC):
 
     @abstractmethod
     def create_pool(self, device: Device) -> MemoryPool: ...
+
+    def capturing(self) -> AbstractContextManager[object]:
+        """Surrounds a whole capture, which eager breaks may cut into several recordings."""
+        return nullcontext()
 
     # Arrays
 

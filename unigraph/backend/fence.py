@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from unigraph.backend.stream import Stream
 from unigraph.backend.turn import turn
 from unigraph.driver.protocol import CaptureStatus, Device, Event
+from unigraph.errors import GraphStateError
 
 
 class Fence:
@@ -25,12 +26,18 @@ class Fence:
         self._device = device
         self._stream: Stream | None = None  # keeps the resident alive
         self._done: Event | None = None
+        self._is_reserved = False
 
     @contextmanager
     def passed_by(self, stream: Stream) -> Iterator[None]:
         if stream.handle == self.resident:
             yield
             return
+        if self._is_reserved:
+            raise GraphStateError(
+                "An eager call cannot replay a graph in its own graph's pool, whose memory is in "
+                "use. Give that graph another pool."
+            )
         if done := self._last_launch():
             done.hold_back(stream.handle)
         if stream.lasting:
@@ -42,6 +49,15 @@ class Fence:
             yield
         finally:
             self._record(stream.handle)
+
+    @contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Inside `passed_by`: refuse other launches, which the reentrant lock would let in."""
+        resident, self.resident, self._is_reserved = self.resident, None, True
+        try:
+            yield
+        finally:
+            self.resident, self._is_reserved = resident, False
 
     def _last_launch(self) -> Event | None:
         resident = self.resident
@@ -55,9 +71,9 @@ class Fence:
 
     def wait(self) -> None:
         """Block until the launches so far are done. It takes no lock: releases call it."""
-        resident = self.resident
-        if resident is not None and not self._is_capturing(resident):
-            self._device.synchronize(resident)
+        resident = self._stream
+        if resident is not None and not self._is_capturing(resident.handle):
+            self._device.synchronize(resident.handle)
         elif self._done:
             self._done.synchronize()
 

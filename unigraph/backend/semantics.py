@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
@@ -11,6 +12,7 @@ import numpy as np
 from unigraph.driver.layout import Layout
 
 if TYPE_CHECKING:
+    from unigraph.backend.autograd import Autograd
     from unigraph.backend.contract import Backend
 
 
@@ -31,6 +33,21 @@ class Cell(NamedTuple):
     """A quicker `get`, which may raise once the state has changed."""
 
 
+class Needs(NamedTuple):
+    """What an object within a function's reach asks of `graphed`."""
+
+    advice: str = ""
+    """A remedy to add if the function cannot be graphed."""
+    eager_calls: int = 0
+    """How many must come before the first capture."""
+    whole_step: str = ""
+    """Why a forward pass cannot be replayed without its backward."""
+    never: str = ""
+    """Why no capture should even be tried."""
+    scratch: frozenset[str] = frozenset()
+    """Attributes that it rebuilds at each call, from state that is guarded anyway."""
+
+
 class Observer(Protocol):
     """The core's side of watching a call's operators."""
 
@@ -38,10 +55,16 @@ class Observer(Protocol):
     uses_libraries: bool
     """Set it for an operator that a library's switches, such as TF32, might affect."""
 
+    uses_collectives: bool
+    tracks_gradients: bool
+    """Set it for an operator that autograd records."""
+    spent: set[Hashable]
+    """Add each step of a history that a backward pass uses up."""
+    is_blind: bool
+    """Set it if memory is used or allocated that `operator` is not told of."""
+
     def refuse(self, cause: str, remedy: str) -> None:
         """The operator about to run cannot be captured. In a capture, this raises."""
-
-    def gradient_needed(self) -> None: ...
 
     def operator(
         self, reads: Sequence[Any], writes: Sequence[Any], is_trusted: bool
@@ -53,7 +76,8 @@ class Observer(Protocol):
 
 
 class Semantics:
-    pads_with_gradients = False
+    autograd: Autograd | None = None
+    """Without it, calls that need gradients run eagerly."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -83,6 +107,9 @@ class Semantics:
         """State that an object keeps where attributes do not show it."""
         return []
 
+    def needs_of(self, value: object) -> Needs | None:
+        return None
+
     def host_view(self, value: object) -> np.ndarray[Any, Any] | None:
         """The memory of one of the framework's host arrays."""
         return None
@@ -105,6 +132,47 @@ class Semantics:
     def padded(self, array: Any, shape: tuple[int, ...], fill: float) -> Any:
         """A larger array that starts with this one; None to let the core make it."""
         return None
+
+    # Eager breaks
+
+    def local_modes(self) -> Hashable:
+        """The modes that a function may switch around an eager call, and `under` can restore."""
+        return ()
+
+    def under(self, modes: Any) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def fixed_modes(self) -> Hashable:
+        """The modes that it cannot."""
+        return self.modes()
+
+    def unowned(self, array: Any) -> Any:
+        """An array like this one that does not keep the memory allocated, where there can be."""
+        from unigraph.backend.array import Array
+
+        backend = self.backend
+        if not backend.capabilities.foreign_memory:
+            return array
+        storage = backend.storage(array)._replace(owner=None)
+        return backend.adopt(Array(backend, backend.layout(array), storage))
+
+    def holders(self, array: Any) -> int:
+        """A count that rises while something holds the array or a view of it."""
+        return sys.getrefcount(array) + sys.getrefcount(self.backend.storage(array))
+
+    def is_operator(self, name: Any) -> bool:
+        """Whether one of `split_ops` stands for anything."""
+        return False
+
+    def splitting(
+        self, names: Collection[Any], call: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+    ) -> AbstractContextManager[object]:
+        """Hand `call` the operators that are named, and those that declare themselves eager."""
+        return nullcontext()
+
+    def is_split(self, value: object, names: Collection[Any]) -> bool:
+        """Whether a value is, or defines, such an operator."""
+        return False
 
     # For the native launcher, which calls these at each replay: prefer builtins
 
@@ -145,5 +213,5 @@ class Semantics:
         """The count of writes, by which autograd notices that a saved array has changed."""
         return 0
 
-    def mark_written(self, array: Any) -> None:
-        """Raise the array's version."""
+    def mark_written(self, arrays: Sequence[Any]) -> None:
+        """Raise the arrays' versions."""

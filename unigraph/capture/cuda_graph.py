@@ -84,12 +84,12 @@ class CUDAGraph:
         except BaseException:
             self.reset()
             raise
-        if all(step.is_empty for step in program.steps):
+        if not program.has_breaks and program.segments[0].is_empty:
             warn(
                 "The capture is empty, so replay does nothing. Check that the work ran on this "
                 f"thread's current stream, on {self._device!r}, with {self._backend.name} arrays."
             )
-        for caveat in {step.caveat for step in program.steps if step.caveat}:
+        for caveat in {step.caveat for step in program.segments if step.caveat}:
             warn(caveat)
 
     def replay(self, stream: Any = None) -> None:
@@ -126,7 +126,7 @@ class CUDAGraph:
         """Rebuild the executable graph. Needed only after editing `raw_cuda_graph()`."""
         program = self._captured("instantiate")
         with program.fence.lock, self._device.relaxed():
-            for step in program.steps:
+            for step in program.segments:
                 step.instantiate()
 
     def enable_debug_mode(self) -> None:
@@ -136,8 +136,11 @@ class CUDAGraph:
         """Write the graph as one DOT file."""
         program = self._captured("debug_dump")
         with program.fence.lock, self._device.relaxed():
-            segments = [step.graph.topology() for step in program.steps]
-        return write_whole(path, to_dot(segments))
+            steps = [
+                step.graph.topology() if isinstance(step, Segment) else step.name
+                for step in program.steps
+            ]
+        return write_whole(path, to_dot(steps))
 
     def raw_cuda_graph(self) -> int:
         """The `CUgraph`, valid until `reset` or `replace_input_ptrs`."""
@@ -195,7 +198,12 @@ class CUDAGraph:
         return self._program
 
     def _raw_segment(self, action: str) -> Segment:
-        (segment,) = self._captured(action).steps
+        segment, *others = self._captured(action).segments
+        if others:
+            raise UnsupportedError(
+                f"{action} needs one graph, and eager breaks have cut this capture into several. "
+                "Capture the part that it concerns by itself."
+            )
         if not self._backend.capabilities.raw_graphs:
             raise UnsupportedError(
                 f"The {self._backend.name} backend has no driver graph for {action}. "

@@ -18,17 +18,22 @@ _idle_branches: defaultdict[tuple[Backend, Device], list[Stream]] = defaultdict(
 class PoolResources:
     """What a pool owns. It is apart from `Pool` so that it can be closed after that has died."""
 
-    def __init__(self, backend: Backend, device: Device) -> None:
+    def __init__(self, backend: Backend, device: Device, host: Pool | None = None) -> None:
         self.backend = backend
         self.device = device
         self.memory = backend.create_pool(device)
         # Where threads share one stream, a replay during a capture would be recorded.
         self.fence = Fence(device, None if backend.capabilities.thread_streams else turn.lock)
+        self._host = host
+        if host:
+            self.fence = resources_of(host).fence
         self._stream: Stream | None = None
         self._branches: list[Stream] = []
 
     def capture_stream(self) -> Stream:
         """The pool's own, since allocators reuse memory only within a stream."""
+        if self._host:
+            return resources_of(self._host).capture_stream()
         backend, index = self.backend, self.device.index
         if not backend.capabilities.thread_streams:
             return backend.current_stream(index)
@@ -77,6 +82,14 @@ class Pool:
 def graph_pool_handle(*, backend: str | Backend | None = None, device: Any = None) -> Pool:
     """A new pool, to give to the graphs that should share memory."""
     return Pool(backend=backend, device=device)
+
+
+def annex_of(host: Pool) -> Pool:
+    """Memory that no graph of the host's can overwrite, with the host's stream and fence."""
+    annex = Pool.__new__(Pool)
+    annex._resources = PoolResources(host._resources.backend, host._resources.device, host)
+    turn.after_death(annex, annex._resources.close)
+    return annex
 
 
 def resources_of(pool: Pool) -> PoolResources:

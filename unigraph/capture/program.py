@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from unigraph.backend import Extent, Move, Recorded, Stream
 from unigraph.backend.turn import turn
 from unigraph.capture.pool import Pool, resources_of
 from unigraph.driver.protocol import CaptureStatus, Executable
 from unigraph.errors import GraphStateError, UnsupportedError
+from unigraph.location import Location
 
 
 class Access(NamedTuple):
@@ -74,12 +76,27 @@ class Segment:
         self._release()
 
 
+class EagerStep(Protocol):
+    """A step that is a call, made under the framework's `modes`."""
+
+    name: str
+    where: Location | None
+    modes: Hashable
+
+    def launch(self, stream: Stream) -> None: ...
+
+
+Step = Segment | EagerStep
+
+
 class Program:
     """A capture is a list of steps; a plain one has a single segment."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self.steps: list[Segment] = []
+        self.steps: list[Step] = []
+        self.has_breaks = False
+        self._launched: list[Step] = []
         self.accesses: list[Access] = []
         self.kept: dict[Extent, object] = {}
         self.retained: list[object] = []
@@ -95,10 +112,16 @@ class Program:
         if self.kept.setdefault(extent, owner) is not owner:
             self.retained.append(owner)
 
+    @property
+    def segments(self) -> list[Segment]:
+        return [step for step in self.steps if isinstance(step, Segment)]
+
     def seal(self) -> None:
         """Note that no more steps will come."""
         first, *others = self.steps
-        if not (others or first.replayer or first.is_empty):
+        self.has_breaks = bool(others)
+        self._launched = [s for s in self.steps if not (isinstance(s, Segment) and s.is_empty)]
+        if isinstance(first, Segment) and not (others or first.replayer or first.is_empty):
             self._only = first
 
     @property
@@ -118,8 +141,27 @@ class Program:
             if self.device.capture_status(handle) is not CaptureStatus.NONE:
                 raise replay_inside_capture()
             with fence.passed_by(stream):
-                for step in self.steps:
+                self.run(stream)
+
+    def run(self, stream: Stream) -> None:
+        """Launch each step, for a caller that has passed the fence."""
+        if not self.has_breaks:
+            for step in self._launched:
+                step.launch(stream)
+            return
+        backend, semantics = self.backend, self.backend.semantics
+        is_current = stream.handle == self._stream_handle()
+        modes = semantics.local_modes()
+        with (
+            self.fence.reserved(),
+            nullcontext() if is_current else backend.use_stream(stream, self.device.index),
+        ):
+            for step in self._launched:
+                if isinstance(step, Segment) or step.modes == modes:
                     step.launch(stream)
+                else:
+                    with semantics.under(step.modes):
+                        step.launch(stream)
 
 
 def replay_inside_capture() -> GraphStateError:
@@ -129,11 +171,12 @@ def replay_inside_capture() -> GraphStateError:
     )
 
 
-def _close(pool: Pool, steps: list[Segment], *held: dict[Extent, object] | list[object]) -> None:
+def _close(pool: Pool, steps: list[Step], *held: dict[Extent, object] | list[object]) -> None:
     resources = resources_of(pool)
     with resources.device.relaxed():
         resources.fence.wait()  # or an allocator could hand out memory that a replay still uses
         while steps:
-            steps.pop().close()
+            if isinstance(step := steps.pop(), Segment):
+                step.close()
         for objects in held:
             objects.clear()

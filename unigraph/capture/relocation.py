@@ -27,7 +27,7 @@ def replace_pointers(program: Program, old: Any, new: Any) -> None:
             raise ValueError("Two of the old pointers overlap. Name each array once.")
     if not moves:
         return
-    (segment,) = program.steps
+    (segment,) = program.segments
     with program.fence.lock, program.device.relaxed():
         segment.move(moves)
         program.fence.wait()  # before the old arrays may be freed

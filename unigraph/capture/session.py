@@ -5,10 +5,10 @@ from __future__ import annotations
 import atexit
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from unigraph.backend import Backend, CaptureStatus, Recording, Stream
+from unigraph.backend import Backend, CaptureStatus, Extent, Recording, Stream
 from unigraph.backend.operand import Operand
 from unigraph.backend.turn import turn
 from unigraph.capture import failure
@@ -16,6 +16,8 @@ from unigraph.capture.pool import Pool, resources_of
 from unigraph.capture.program import Access, Program, Segment, replay_inside_capture
 from unigraph.errors import CaptureError, GraphStateError, UnigraphError
 from unigraph.location import calling_line
+
+_PATIENCE = 10.0  # seconds: a replay that holds the pool may itself be waiting for this capture
 
 active: Capture | None = None
 """The process's one open capture, on whichever thread."""
@@ -49,7 +51,6 @@ def before_replay(backend: Backend) -> None:
 class Capture:
     def __init__(self, pool: Pool, mode: str, stream: Stream | None = None) -> None:
         """Begin, on `stream` or on the pool's own, once no other thread is capturing."""
-        global active
         if current_capture():
             raise GraphStateError(
                 "Captures cannot nest, and this thread has one open. End that one first."
@@ -62,12 +63,17 @@ class Capture:
         self.uses_raw_pointers = False
         self.seen_nodes: int | None = None
         """Set to 0 to count the nodes whose reads and writes are known."""
-        self._counting = False
-        self._mode = mode
+        self.allocations: list[Extent] = []
+        """The blocks that it is known to have allocated, in order."""
+        self.before_next_segment: Callable[[Stream], None] | None = None
+        self.is_open = True
+        self._counting = self._is_running = False
+        self._mode, self._memory = mode, resources.memory
         self._allocated: set[int] = set()
         self._outside: set[tuple[int, int]] = set()  # arrays already kept, by id and address
         self._on_branches: list[object] = []
         self._recording: Recording | None = None
+        self._recordings: list[Recording] = []
         index = self.device.index
         with ExitStack() as scope:
             scope.enter_context(turn)
@@ -81,13 +87,75 @@ class Capture:
             self.device.order(caller.handle, self.stream.handle)
             scope.callback(self.device.order, self.stream.handle, caller.handle)
             scope.enter_context(self.backend.use_stream(self.stream, index))
-            self._recording = resources.memory.begin(self.stream, mode)
+            scope.enter_context(self.backend.capturing())
+            self._begin_segment()
             self._scope = scope.pop_all()
-            active = self
 
-    @property
-    def is_open(self) -> bool:
-        return active is self
+    def _begin_segment(self) -> None:
+        global active
+        self._recording = self._memory.begin(self.stream, self._mode)
+        self._recordings.append(self._recording)
+        active = self
+
+    def _end_segment(self, raised: BaseException | None = None) -> Segment:
+        global active
+        if error := self.diagnose(raised):
+            raise error
+        assert self._recording
+        segment = Segment(self._recording.end())
+        self._recording = active = None
+        self._on_branches.clear()
+        self.program.steps.append(segment)
+        segment.instantiate()
+        return segment
+
+    @contextmanager
+    def between_segments(self, name: str, runs: bool) -> Iterator[None]:
+        """Close the segment, and after the block begin the next. `runs` launches it meanwhile."""
+        is_on_stream = self.backend.stream_handle(self.device.index) == self.stream.handle
+        if self.thread is not threading.current_thread() or not is_on_stream:
+            raise self.fail(
+                f"{name} is eager, and was called on another thread or stream than the capture's",
+                "Join the branches first; for autograd's thread, turn its multithreading off",
+            )
+        try:
+            segment = self._end_segment()
+        except Exception as raised:
+            error = raised if isinstance(raised, CaptureError) else failure.caused_by(raised)
+            self.first_error = self.first_error or error
+            if not self._recording:
+                self._begin_segment()
+            elif not self.device.capture_status(self.stream.handle):
+                self.device.begin_capture(self.stream.handle, self._mode)  # or later work would run
+            raise error from error.__cause__
+        try:
+            if runs:
+                self._run(segment)
+            yield
+        except BaseException as raised:
+            self.first_error = self.first_error or failure.describe(
+                f"the eager call of {name} raised {type(raised).__name__}",
+                calling_line(),
+                "Catch that inside the function, since a replay cannot",
+            )
+            raise
+        finally:
+            self._begin_segment()
+
+    def _run(self, segment: Segment) -> None:
+        """From its first break on, a capture made by hand is also a replay in its pool."""
+        if not self._is_running:
+            fence = self.program.fence
+            if not fence.lock.acquire(timeout=_PATIENCE):
+                raise self.fail("another thread is replaying in its pool", "Capture after that")
+            self._scope.callback(fence.lock.release)
+            self._scope.enter_context(fence.passed_by(self.stream))
+            self._scope.enter_context(fence.reserved())
+            self._is_running = True
+        if self.before_next_segment:
+            self.before_next_segment(self.stream)
+            self.before_next_segment = None
+        segment.launch(self.stream)
 
     def includes(self, stream: int) -> bool:
         """Whether work on the stream is recorded: it is the captured one, or a branch of it."""
@@ -102,8 +170,10 @@ class Capture:
         self.first_error = self.first_error or error
         return error
 
-    def note_allocation(self, address: int) -> None:
-        self._allocated.add(address)
+    def note_allocation(self, block: Extent) -> None:
+        if block.stop > block.start:
+            self._allocated.add(block.start)
+            self.allocations.append(block)
 
     @contextmanager
     def work(
@@ -151,18 +221,15 @@ class Capture:
 
     def allocated(self, storage: int) -> bool:
         """Whether the live block at an address is known to come from this capture."""
-        assert self._recording
-        return storage in self._allocated or self._recording.allocated(storage)
+        return storage in self._allocated or any(
+            recording.allocated(storage) for recording in self._recordings
+        )
 
     def end(self) -> Program:
         try:
-            if error := self.diagnose(sys.exception()):
-                raise error
-            assert self._recording
-            segment = Segment(self._recording.end())
-            self._recording = None
-            self.program.steps.append(segment)
-            segment.instantiate()
+            segment = self._end_segment(sys.exception())
+            if self._is_running:
+                self._run(segment)
         except BaseException as error:
             self.abort()
             if isinstance(error, CaptureError) or not isinstance(error, Exception):
@@ -198,29 +265,34 @@ class Capture:
         return failure.caused_by(self.first_error or raised)
 
     def abort(self) -> None:
-        """Discard the capture.
+        """Discard the capture."""
+        if self.is_open:
+            try:
+                self.stop_recording()
+            finally:
+                self._close()
+
+    def stop_recording(self) -> None:
+        """Discard the open segment. Later work runs, on the capture's stream, until `abort`.
 
         Frameworks that are asked to end a dead capture lose memory or crash. So the driver ends
         it, and the framework is handed an empty one.
         """
-        if not self.is_open:
-            return
-        try:
-            if self._recording:
-                stream = self.stream.handle
-                if self.device.capture_status(stream) is not CaptureStatus.NONE:
-                    with suppress(UnigraphError):
-                        self.device.end_capture(stream).close()
-                self.device.begin_capture(stream, self._mode)
-                self.program.steps.append(Segment(self._recording.end()))
-        finally:
-            self._close()
+        global active
+        recording, self._recording, active = self._recording, None, None
+        if recording:
+            stream = self.stream.handle
+            if self.device.capture_status(stream) is not CaptureStatus.NONE:
+                with suppress(UnigraphError):
+                    self.device.end_capture(stream).close()
+            self.device.begin_capture(stream, self._mode)
+            self.program.steps.append(Segment(recording.end()))
 
     def _close(self) -> None:
-        global active
-        active = None
+        self.is_open = False
         # Tracebacks hold this object, and must not hold the memory.
-        self._recording = self.first_error = None
+        self.first_error = self.before_next_segment = None
+        self._recordings.clear()
         self._on_branches.clear()
         del self.program
         self._scope.close()

@@ -15,13 +15,20 @@ _COLOURS = {"kernel": "#dbeafe", "memcpy": "#dcfce7", "memset": "#fef9c3"}
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
-def to_dot(segments: Sequence[Topology]) -> str:
+def to_dot(steps: Sequence[Topology | str]) -> str:
+    """A string is an eager call's name."""
     lines = ["digraph unigraph {"]
-    first = 0
-    for nodes, edges in segments:
-        lines += (f"  n{first + at} [{_attributes(node)}];" for at, node in enumerate(nodes))
-        lines += (f"  n{first + earlier} -> n{first + later};" for earlier, later in edges)
-        first += len(nodes)
+    first, last = 0, None
+    for number, step in enumerate(steps):
+        nodes, edges = Topology([Node("eager", step)], []) if isinstance(step, str) else step
+        body = [f"  n{first + at} [{_attributes(node)}];" for at, node in enumerate(nodes)]
+        body += (f"  n{first + earlier} -> n{first + later};" for earlier, later in edges)
+        if nodes and len(steps) > 1 and not isinstance(step, str):
+            body = [f'  subgraph cluster_{number} {{ label="segment {number // 2}";', *body, "  }"]
+        if nodes:
+            lines += body if last is None else [*body, f"  n{last} -> n{first};"]
+            first += len(nodes)
+            last = first - 1
     return "\n".join([*lines, "}\n"])
 
 

@@ -56,7 +56,7 @@ def empty(
         capture = capture_for(chosen, index)
         array = chosen.empty(sizes, name, index, like)
     if capture:
-        capture.note_allocation(chosen.layout(array).address)
+        capture.note_allocation(chosen.layout(array).extent)
     return array
 
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from unigraph.backend.memory import Ranges
 from unigraph.runner.call import Call
-from unigraph.runner.memory import Ranges
+from unigraph.runner.lesson import Lesson
 from unigraph.runner.plan import Plan
 from unigraph.runner.report import Blocker
 from unigraph.runner.state import Snapshot
@@ -27,6 +28,7 @@ class Variant:
     calm_calls: int = 0
     """Warm-up calls that left the state as it was."""
     threads: set[int] = field(default_factory=set)
+    lesson: Lesson | None = None
     plan: Plan | None = None
     last_used: int = 0
     launchers: dict[bool, Any] = field(default_factory=dict)
@@ -81,8 +83,10 @@ class Entry:
     moving_calls: int = 0
     failures: int = 0
     churn: Churn = field(default_factory=lambda: Churn(16))
+    advice: str = ""
 
     def block(self, blocker: Blocker) -> Blocker:
+        blocker.advice = self.advice
         self.blocker, self.variants, self.trusted = blocker.bare(), (), None
         return blocker
 
@@ -98,6 +102,7 @@ class Entry:
 
     def add(self, state: Snapshot) -> Variant:
         """Older variants stay if the state may come back, and they pin no memory that it left."""
+        self.advice = ". ".join(dict.fromkeys(each.advice for each in state.needs if each.advice))
         storages = {each.storage.extent for each in state.arrays}
         others = [
             variant

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from types import MethodType
 from typing import Any
 
 import numpy as np
 
-from unigraph.backend import Extent
+from unigraph import trees
+from unigraph.backend.memory import ALIGNMENT, overlapping
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
-from unigraph.runner import trees
 from unigraph.runner.report import Blocker
-from unigraph.runner.values import is_plain_type, token
+from unigraph.values import is_plain_type, token
 
-ALIGNMENT = 16  # what kernels and compilers specialise on
+GRADIENTS = "the gradients"
+"""The keyword under which they travel. The function is never given it."""
 
 
 class Arguments:
@@ -33,6 +34,13 @@ class Arguments:
             forms.append(flattener.add(value))
             self.owners += [name] * (len(self.leaves) - len(self.owners))
         self.form = trees.Branch(tuple, None, tuple(kwargs), (), tuple(forms))
+
+    def call(self, function: Callable[..., Any]) -> Any:
+        kwargs = {name: value for name, value in self.kwargs.items() if name != GRADIENTS}
+        return function(*self.args, **kwargs)
+
+    def gradient_leaves(self) -> list[int]:
+        return [number for number, owner in enumerate(self.owners) if owner == GRADIENTS]
 
     def with_leaves(self, leaves: list[Any]) -> Arguments:
         values, count = trees.rebuild(self.form, leaves), len(self.args)
@@ -69,6 +77,7 @@ class Call:
         self.repeats: dict[int, int] = {}
         """Arrays that are passed again, and their first leaf."""
         self.objects: list[int] = []
+        self.differentiable: list[int] = []
         self.by_identity: list[Any] = []
         self.tokens: list[object] = []
         first: dict[int, int] = {}
@@ -120,6 +129,8 @@ class Call:
         _, backend, layout = operand
         semantics = backend.semantics
         traits = (backend, type(leaf), semantics.requires_gradient(leaf))
+        if traits[-1]:
+            self.differentiable.append(number)
         if is_pinned:
             self.in_place[number] = operand
             return layout, traits
@@ -146,18 +157,3 @@ class Call:
 
     def operands(self) -> list[Operand]:
         return [*self.copied.values(), *self.in_place.values()]
-
-
-def overlapping(extents: dict[int, Extent]) -> list[tuple[Extent, list[int]]]:
-    """The numbers in groups that share memory, each with the range that it covers."""
-    groups: list[tuple[Extent, list[int]]] = []
-    empty = []
-    for extent, number in sorted(zip(extents.values(), extents, strict=True)):
-        if extent.start == extent.stop:
-            empty.append((extent, [number]))
-        elif groups and extent.start < groups[-1][0].stop:
-            (start, stop), numbers = groups.pop()
-            groups.append((Extent(start, max(stop, extent.stop)), [*numbers, number]))
-        else:
-            groups.append((extent, [number]))
-    return groups + empty

@@ -40,6 +40,15 @@ def _set_item(namespace: dict[str, Any], name: str, value: Any) -> None:
         namespace[name] = value
 
 
+def size(path: str, namespace: dict[str, Any]) -> Cell:
+    return Cell(path, namespace.__len__, partial(_keep_only, namespace, set(namespace)))
+
+
+def _keep_only(namespace: dict[str, Any], names: set[str], _: int) -> None:
+    for name in namespace.keys() - names:
+        del namespace[name]
+
+
 def attribute(path: str, holder: Any, name: str) -> Cell:
     get, put = partial(_get_attribute, holder, name), partial(_set_attribute, holder, name)
     is_simple = type(holder) in (CellType, FunctionType) and get() is not MISSING

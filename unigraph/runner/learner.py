@@ -4,50 +4,51 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from unigraph import trees
 from unigraph.backend import Device
 from unigraph.capture import Pool
 from unigraph.capture.pool import require_match
-from unigraph.runner import placement, reach, trees
+from unigraph.location import warn
+from unigraph.runner import placement, reach
+from unigraph.runner.backward import Child
 from unigraph.runner.cache import Cache, Churn, Entry, Reach, Variant
 from unigraph.runner.call import Arguments, Call
-from unigraph.runner.observer import CallObserver, gradient_blocker
+from unigraph.runner.gradients import Slots, gradient_blocker
+from unigraph.runner.lesson import Scout, with_history, without_spent_history
+from unigraph.runner.nesting import inline, watched
+from unigraph.runner.observer import CallObserver
 from unigraph.runner.optimizer import optimize
 from unigraph.runner.options import Options
 from unigraph.runner.placement import Place
-from unigraph.runner.recorder import Recorder, StateMoved, change_to_arguments
+from unigraph.runner.plan import Plan
+from unigraph.runner.recorder import StateMoved, Subject, record
 from unigraph.runner.report import Blocker, Report
+from unigraph.runner.stand_ins import change_to_arguments
 from unigraph.runner.state import Change, Snapshot
 
 _MOST_MOVING_CALLS = 3
 _MOST_FAILURES = 3
 
 
-class _Nesting(threading.local):
-    depth = 0
-
-
-nesting = _Nesting()
-"""Above 0 while a function is warmed up or captured: graphed ones inside it run inline."""
-
-
-@contextmanager
-def inline() -> Iterator[None]:
-    nesting.depth += 1
-    try:
-        yield
-    finally:
-        nesting.depth -= 1
-
-
 class Learner:
     """Each method but `walk` needs `lock`. A `Blocker` means that the call has not been made."""
 
-    def __init__(self, function: Callable[..., Any], options: Options, report: Report) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: Options,
+        report: Report,
+        slots: Slots,
+        make_child: Callable[[Pool, Any], Child],
+    ) -> None:
+        self.slots = slots
+        self.wanted: list[Any] = []
+        """Arrays whose gradients `slots` lacks. Nothing is captured until a successor has them."""
+        self._make_child = make_child
         self.lock = threading.RLock()
         self.cache = Cache(options.max_graphs, report.front.launchers)
         self.pools: dict[tuple[object, Device], Pool] = {}
@@ -62,8 +63,10 @@ class Learner:
         paths = arguments.paths() if numbers else []
         roots = [(paths[number], arguments.leaves[number]) for number in numbers]
         roots.append((self._report.name, self._function))
+        backend, device = place or (None, 0)
+        classes = list(trees.kinds_in(arguments.form))
         return reach.walk(
-            roots, trees.kinds_in(arguments.form), call.by_identity, *(place or (None, 0))
+            roots, classes, call.by_identity, backend, device, self._options.split_ops
         )
 
     def entry(self, key: object, call: Call, modes: object) -> Entry:
@@ -105,26 +108,46 @@ class Learner:
                     "Keep changing values in device arrays and update those in place, and keep "
                     "counters and logs out of the function's reach",
                 )
+        for each in state.needs:
+            if each.never and place.backend.semantics.gradients_enabled():
+                raise Blocker(each.never, "Turn that off")
+        self._want_gradients(state)
         if self._options.buckets:
             entry.reach = Reach(state.ids, state.memory)
         return entry.add(state)
 
+    def _want_gradients(self, state: Snapshot) -> None:
+        if state.reads_gradients:
+            self.wanted += self.slots.lacks(state.gradient_owners)
+
     def warm_up(
         self, entry: Entry, variant: Variant, call: Call, place: Place, arguments: Arguments
-    ) -> Any:
-        """An ordinary eager call, watched to see whether a replay could stand in for it."""
+    ) -> tuple[Any, bool]:
+        """An eager call, watched to see whether a replay could stand in for it.
+
+        Gives its result, and whether autograd recorded any of it.
+        """
         state, semantics, observer = variant.state, place.backend.semantics, CallObserver()
-        mark, modes = state.mark(), semantics.modes()
+        scout, modes = Scout(state, place.backend), semantics.modes()
+        for name in () if self._report.eager_calls else self._options.split_ops:
+            if not semantics.is_operator(name):
+                warn(
+                    f"split_ops names {name!r}, which is no operator of the {place.backend.name} "
+                    "backend. Write it as 'namespace::name', and register it before the first call."
+                )
         self._report.eager_calls += 1
-        with inline(), semantics.watch(observer):
-            result = self._function(*arguments.args, **arguments.kwargs)
+        with watched(semantics, observer, self._options.split_ops, scout):
+            result = arguments.call(self._function)
         variant.threads.add(threading.get_ident())
-        operands = call.copied | call.in_place if arguments is call.arguments else {}
+        is_as_keyed = arguments is call.arguments
+        operands = call.copied | call.in_place if is_as_keyed else {}
         switched = None if semantics.modes() == modes else Change("the framework's mode", "changed")
-        if observer.blocker or self._tracks_gradients(result, state, place):
-            self._give_up(entry, observer.blocker or gradient_blocker())
+        result, blocker = self._judge_gradients(result, arguments, state, scout, observer, place)
+        if blocker := blocker or scout.blocker():
+            self.give_up(entry, blocker)
         elif (
-            change := state.change_since(mark)
+            change := scout.moved
+            or state.change_since(scout.mark)
             or change_to_arguments(call, arguments, operands)
             or switched
         ):
@@ -132,20 +155,45 @@ class Learner:
         else:
             entry.moving_calls = 0
             variant.calm_calls += 1
-        return result
+            variant.lesson = scout.lesson if is_as_keyed else None
+        return result, observer.tracks_gradients or scout.lesson.is_differentiable
 
-    def _tracks_gradients(self, result: Any, state: Snapshot, place: Place) -> bool:
-        backend = place.backend
-        if not backend.semantics.gradients_enabled():
-            return False
+    def _judge_gradients(
+        self,
+        result: Any,
+        arguments: Arguments,
+        state: Snapshot,
+        scout: Scout,
+        observer: CallObserver,
+        place: Place,
+    ) -> tuple[Any, Blocker | None]:
+        backend, semantics = place.backend, place.backend.semantics
         flattener = trees.Flattener(closed=state.ids, objects=True)
         flattener.add(result)
-        arrays = [
-            leaf for leaf in flattener.leaves if backend.owns(leaf) and id(leaf) not in state.ids
-        ]
-        if state.reads_gradients and not backend.capabilities.watches_operators:
-            arrays += (each.array for each in state.arrays if each.backend is backend)
-        return any(map(backend.semantics.requires_gradient, arrays))
+        if not semantics.autograd:
+            arrays = [a for a in flattener.leaves if backend.owns(a) and id(a) not in state.ids]
+            if state.reads_gradients:
+                arrays += (each.array for each in state.arrays if each.backend is backend)
+            is_tracked = any(map(semantics.requires_gradient, arrays))
+            return (
+                result,
+                gradient_blocker() if is_tracked and semantics.gradients_enabled() else None,
+            )
+        older = {*state.ids, *map(id, arguments.leaves)}
+        live, dead = with_history(backend, flattener.leaves, older, observer.spent)
+        scout.lesson.is_differentiable = bool(live)
+        if dead:
+            result = without_spent_history(backend, result, state, dead)
+        sets_gradients = any(each.change() for each in scout.mark if each.cell.kind == "gradient")
+        state.reads_gradients |= sets_gradients
+        self._want_gradients(state)
+        whole_step = "Graph the whole training step, and return detached results"
+        if (live or observer.tracks_gradients) and (cause := semantics.autograd.obstacle()):
+            return result, Blocker(cause, "Graph a function that includes the checkpoint")
+        if live and sets_gradients:
+            return result, Blocker("it sets gradients, and its results need more", whole_step)
+        causes = [each.whole_step for each in state.needs if each.whole_step and live]
+        return result, Blocker(causes[0], whole_step) if causes else None
 
     def _note_moving(self, entry: Entry, variant: Variant, change: Change) -> None:
         entry.variants = tuple(each for each in entry.variants if each is not variant)
@@ -154,9 +202,9 @@ class Learner:
             remedy = (
                 "Update device arrays in place, and keep counters and host random numbers outside"
             )
-            self._give_up(entry, Blocker(f"each call changes state: {change}", remedy))
+            self.give_up(entry, Blocker(f"each call changes state: {change}", remedy))
 
-    def _give_up(self, entry: Entry, blocker: Blocker) -> None:
+    def give_up(self, entry: Entry, blocker: Blocker) -> None:
         """For a call that has been made already, whose result must not be lost."""
         entry.block(blocker)
         self._report.count(blocker.reason)
@@ -166,27 +214,34 @@ class Learner:
         """Give the variant a plan. If it is left without, the call should be another warm-up."""
         # Libraries set themselves up once for each thread, in ways that may fail a capture.
         is_cold = threading.get_ident() not in variant.threads
-        if is_cold and entry.failures:
+        least_calls = max((each.eager_calls for each in variant.state.needs), default=0)
+        if (is_cold and entry.failures) or self.wanted or self._report.eager_calls < least_calls:
             return
         if self.cache.make_room():
             self._fresh_start(call, place.backend.semantics.modes())
-        pool = self._pool(place)
-        recorder = Recorder(
-            self._function, call, variant.state, self._options, partial(self.walk, call, place)
+        pool, state, options = self._pool(place), variant.state, self._options
+        walk_again = partial(self.walk, call, place)
+        subject = Subject(
+            self._function, call, state, options, variant.lesson, self.slots, walk_again
         )
         try:
             with inline():
-                plan = recorder.record(pool)
-                if self._options.optimize:
-                    spare = (self._options.max_bytes or math.inf) - self.reserved_bytes()
-                    plan = optimize(plan, call, variant.state, recorder.record, spare, self._report)
+                plan = record(subject, pool)
+                if options.optimize:
+                    spare = (options.max_bytes or math.inf) - self.reserved_bytes()
+                    plan = optimize(
+                        plan, call, state, partial(record, subject), spare, self._report
+                    )
         except StateMoved as moved:
+            self._want_gradients(state)
             blocker = Blocker(f"capturing it changes state: {moved.change}", "Raise warmup=")
             blocker.may_pass = True
         except Blocker as failure:
             blocker = failure.bare()
         else:
-            if self._fits(pool):
+            if plan.backward:
+                plan.backward.start(plan.program, self._function, partial(self._make_child, pool))
+            if self._fits(plan):
                 variant.plan, entry.failures = plan, 0
                 self._report.captures += 1
             return
@@ -204,18 +259,22 @@ class Learner:
 
     def _in_pool(self, pool: Pool) -> list[Variant]:
         variants = (variant for _, variant in self.cache.graphs())
-        return [each for each in variants if each.plan and each.plan.program.pool is pool]
+        return [each for each in variants if each.plan and each.plan.pool is pool]
 
     def _drop_idle_pools(self) -> None:
         self.pools = {key: pool for key, pool in self.pools.items() if self._in_pool(pool)}
 
     def reserved_bytes(self) -> int:
-        return sum(pool.reserved_bytes for pool in list(self.pools.values()))
+        annexes = sum(plan.reserved_bytes for plan in self.plans())
+        return annexes + sum(pool.reserved_bytes for pool in list(self.pools.values()))
 
-    def _fits(self, pool: Pool) -> bool:
+    def plans(self) -> list[Plan]:
+        return [plan for _, variant in self.cache.graphs() if (plan := variant.plan)]
+
+    def _fits(self, plan: Plan) -> bool:
         """A pool never shrinks, so one that has outgrown the bound is dropped with its graphs."""
-        limit = self._options.max_bytes
-        if limit is None or (reserved := self.reserved_bytes()) <= limit:
+        limit, pool = self._options.max_bytes, plan.pool
+        if limit is None or (reserved := self.reserved_bytes() + plan.reserved_bytes) <= limit:
             return True
         others = self._in_pool(pool) if self._options.pool is None else []
         for variant in others:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from unigraph.backend.operand import Operand
@@ -13,20 +13,12 @@ from unigraph.runner.lanes import Lanes
 from unigraph.runner.report import Blocker
 
 
-def gradient_blocker() -> Blocker:
-    return Blocker(
-        "it needs gradients",
-        "For inference, call it under no_grad(); or freeze the parameters, and clear() it",
-    )
-
-
 class CallObserver:
     def __init__(self, capture: Capture | None = None, lanes: Lanes | None = None) -> None:
         self.capturing = capture is not None
         self.blocker: Blocker | None = None
-        self.uses_libraries = False
-        self.is_blind = False
-        """An operator was given arrays that have no plain layout."""
+        self.uses_libraries = self.uses_collectives = self.tracks_gradients = self.is_blind = False
+        self.spent: set[Hashable] = set()
         self._capture = capture
         self._lanes = lanes
         self._count = self._nodes = 0
@@ -38,10 +30,6 @@ class CallObserver:
             self.blocker = self.blocker or Blocker(cause, remedy)
             raise self._capture.fail(cause, remedy)
 
-    def gradient_needed(self) -> None:
-        self.blocker = self.blocker or gradient_blocker()
-        self.refuse(self.blocker.args[0], self.blocker.remedy)
-
     @contextmanager
     def operator(
         self, reads: Sequence[Any], writes: Sequence[Any], is_trusted: bool
@@ -52,21 +40,22 @@ class CallObserver:
         capture.require_stream(stream)
         self._has_own_streams |= stream != capture.stream.handle
         given, written = self._operands(reads), self._operands(writes)
-        if not is_trusted:  # it stays on the captured stream, and so is a barrier
-            with capture.work(stream, given, written):
-                yield []
-            return
-        self._note_unseen_work()
+        known = {each.storage.extent for each in given}
         allocated: list[Any] = []
         made: list[Operand] = []
-        lane = self._lanes.operator(given, written, made) if self._lanes else nullcontext(stream)
+        if is_trusted:
+            self._note_unseen_work()
+        lane: AbstractContextManager[int] = nullcontext(stream)
+        if self._lanes and is_trusted:  # any other stays on the captured stream, as a barrier
+            lane = self._lanes.operator(given, written, made)
         with lane as stream, capture.work(stream, given, written):
             yield allocated
             made += self._operands(allocated)
-            known = {each.storage.extent.start for each in given}
-            for start in {each.storage.extent.start for each in made} - known:
-                capture.note_allocation(start)
-        self._count, self._nodes = self._count + 1, capture.node_count()
+            for block in dict.fromkeys(each.storage.extent for each in made):
+                if block not in known and (is_trusted or capture.allocated(block.start)):
+                    capture.note_allocation(block)
+        if is_trusted:
+            self._count, self._nodes = self._count + 1, capture.node_count()
 
     def _note_unseen_work(self) -> None:
         assert self._capture

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from unigraph.capture import Pool
+from unigraph.errors import UnsupportedError
 from unigraph.runner.call import Call
 from unigraph.runner.plan import Plan
 from unigraph.runner.report import Report
@@ -27,6 +28,11 @@ def optimize(
 ) -> Plan:
     """The faster plan. The parallel one is tried in a pool of its own, which goes if it loses."""
     program, barriers = plain.program, plain.barriers
+    if plain.uses_collectives:
+        raise UnsupportedError(
+            "optimize replays a graph on trial, and with collectives the other ranks would have "
+            "to take part. Turn it off."
+        )
     if barriers is None or plain.uses_raw_pointers or plain.entangled(call):
         report.optimized("its work cannot be seen into, or tried without effect", 0)
         return plain

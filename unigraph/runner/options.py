@@ -22,6 +22,7 @@ class Given(TypedDict, total=False):
     warmup: int
     outputs: Literal["owned", "borrowed"]
     static: str | Sequence[str]
+    split_ops: Any
     buckets: Buckets | None
     max_graphs: int
     max_bytes: int | None
@@ -41,6 +42,7 @@ class Options:
     warmup: int = 1
     outputs: str = "owned"
     static: Any = ()
+    split_ops: Any = ()
     buckets: Buckets | None = None
     max_graphs: int = 64
     max_bytes: int | None = None
@@ -82,6 +84,10 @@ class Options:
         is_valid = isinstance(static, list | tuple | set | frozenset)
         self._require("static", is_valid and all(type(n) is str for n in static), "argument names")
         self.static = frozenset(static)
+        is_many = isinstance(self.split_ops, list | tuple | set | frozenset)
+        self.split_ops = tuple(self.split_ops) if is_many else (self.split_ops,)
+        is_valid = all(isinstance(each, str) or callable(each) for each in self.split_ops)
+        self._require("split_ops", is_valid, "operators, or names such as 'ns::attention'")
         self.mode = config.capture_mode(self.mode)
         if isinstance(self.backend, str):
             registry.name_in(config.Setting(self.backend, "the backend argument"))

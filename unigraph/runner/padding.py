@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from unigraph import portable
+from unigraph import portable, trees
 from unigraph.backend import Array, Backend
+from unigraph.backend.memory import Ranges, overlapping
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
 from unigraph.location import warn
-from unigraph.runner import trees
 from unigraph.runner.buckets import Buckets
-from unigraph.runner.call import Arguments, overlapping
-from unigraph.runner.memory import Ranges
+from unigraph.runner.call import GRADIENTS, Arguments
 from unigraph.runner.report import Blocker
 
 
@@ -70,7 +69,8 @@ class Padding:
         for number, (leaf, name) in enumerate(
             zip(self.original.leaves, self.original.owners, strict=True)
         ):
-            if name in static or (names and name not in names) or not (owner := find_owner(leaf)):
+            is_chosen = name not in static and name != GRADIENTS and (not names or name in names)
+            if not (is_chosen and (owner := find_owner(leaf))):
                 continue
             operand = Operand.of(leaf)
             if self._has_axis(operand) and not owner.semantics.is_parameter(leaf):

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from unigraph.backend import Layout
+from unigraph import trees
+from unigraph.backend import Extent, Layout, Stream
+from unigraph.backend.memory import Ranges
+from unigraph.capture import Pool
 from unigraph.capture.program import Program
+from unigraph.runner import gradients
+from unigraph.runner.backward import Backward
+from unigraph.runner.breaks import Stopped
 from unigraph.runner.call import Call
-from unigraph.runner.memory import Ranges
+from unigraph.runner.nesting import inline
+from unigraph.runner.report import Blocker
 from unigraph.runner.results import Results
 
 
@@ -24,19 +32,27 @@ class Input(NamedTuple):
 @dataclass(eq=False)
 class Plan:
     program: Program
+    pool: Pool
+    """The program's pool, or the one of which that is an annex."""
     inputs: list[Input]
     results: Results | None  # None for a call that raised
     borrows: bool
+    slots: gradients.Slots
     versioned: list[int]
     """The arguments whose version a call raises."""
+    versioned_state: list[Any]
     outside: Ranges
     """The memory, other than the pool's, that the graph may use."""
     written: Ranges
     """The part of that which it may write."""
+    allocations: list[Extent] | None
+    """Every block that a program with breaks allocates, in order, if they are all known."""
     uses_raw_pointers: bool
     uses_libraries: bool
+    uses_collectives: bool
     barriers: frozenset[int] | None
     """Where parallel branches would have to join; None if it cannot have any."""
+    backward: Backward | None = None
     replays: int = 0
 
     def __post_init__(self) -> None:
@@ -44,6 +60,15 @@ class Plan:
         self.buffers = Ranges(each.buffer.extent for each in self.inputs)
         if self.results and not self.borrows:
             self.results.arrays.clear()
+
+    @property
+    def awaits_backward(self) -> bool:
+        return self.backward is not None and self.backward.is_awaited
+
+    @property
+    def reserved_bytes(self) -> int:
+        """Beyond its pool's."""
+        return 0 if self.program.pool is self.pool else self.program.pool.reserved_bytes
 
     def entangled(self, call: Call) -> list[int]:
         """The arguments whose copies would miss a write, since they share memory with state."""
@@ -64,12 +89,13 @@ class Plan:
             for each in self.inputs
         ]
         with fence.lock:
+            if self.awaits_backward:
+                raise Blocker("another thread's call awaits its backward")
             stream = backend.current_stream(program.device.index)
             copy = partial(program.device.copy, stream=stream.handle)
             with fence.passed_by(stream):
                 self._copy_in(pairs, copy)
-                for step in program.steps:
-                    step.launch(stream)
+                self.launch(stream)
                 arrays = {}
                 if results:
                     arrays = (
@@ -82,10 +108,40 @@ class Plan:
             self.replays += 1
         return self.finish(call.arguments.leaves, arrays, is_trial)
 
+    def launch(self, stream: Stream) -> None:
+        """Within the fence, once the inputs are in place."""
+        if self.backward:
+            self.backward.claim()
+        if not self.program.has_breaks:
+            self.program.run(stream)
+            return
+        try:
+            with inline():
+                self.program.run(stream)
+        except BaseException as raised:
+            if self.backward:
+                self.backward.release()
+            if isinstance(raised, Stopped):
+                raised.rest = Rest(self, raised, stream)
+            raise
+
     def finish(self, leaves: list[Any], arrays: dict[int, Any], is_trial: bool = False) -> Any:
-        for leaf in () if is_trial else self.versioned:
-            self.program.backend.semantics.mark_written(leaves[leaf])
-        return self.results.build(leaves, arrays) if self.results else None
+        """A trial's result has no history, and is paired with the gradients if there are slots."""
+        if (self.versioned or self.versioned_state) and not is_trial:
+            written = [*(leaves[number] for number in self.versioned), *self.versioned_state]
+            self.program.backend.semantics.mark_written(written)
+        if not self.results:
+            return None
+        made = self.results.leaves(leaves, arrays)
+        if self.backward and is_trial:
+            self.backward.release()
+        elif self.backward:
+            made = self.backward.attach(leaves, made)
+        result = trees.rebuild(self.results.form, made)
+        if not self.slots or is_trial:
+            return result
+        gradients.write(self.slots.owners(), result[1])
+        return result[0]
 
     def _is_borrowed(self, argument: Layout) -> bool:
         if not (self.borrows and self.results):
@@ -103,3 +159,45 @@ class Plan:
                 copy(sources[at], source)
         for (each, _), source in zip(pairs, sources, strict=True):
             copy(each.buffer, source)
+
+
+class Rest:
+    """Copies of what a stopped replay has computed, made before any other can overwrite it."""
+
+    def __init__(self, plan: Plan, stop: Stopped, stream: Stream) -> None:
+        self.plan = plan
+        is_known = stop.can_resume and plan.allocations is not None
+        self.blocks = (plan.allocations or [])[: stop.step.allocations] if is_known else None
+        self._inputs = [each for each in plan.inputs if each.may_be_written]
+        self._backend, self._device = plan.program.backend, plan.program.device
+        wanted = Ranges([*(self.blocks or ()), *(each.buffer.extent for each in self._inputs)])
+        self._copies = {}
+        for extent in wanted.extents:
+            copy = self._backend.empty((extent.stop - extent.start,), "uint8", self._device.index)
+            self._device.copy(self._backend.layout(copy), self._bytes(extent), stream.handle)
+            self._copies[extent] = copy
+
+    def write_back(self, leaves: list[Any]) -> None:
+        stream = self._backend.stream_handle(self._device.index)
+        for leaf, buffer, _ in self._inputs:
+            address = self._backend.layout(leaves[leaf]).address
+            self._device.copy(buffer._replace(address=address), self._saved(buffer), stream)
+
+    def fits(self, blocks: Sequence[Extent]) -> bool:
+        return [b - a for a, b in blocks] == [b - a for a, b in self.blocks or ()]
+
+    def fill(self, blocks: Sequence[Extent], stream: Stream) -> None:
+        """In order, so that a live block is written after any dead one that it overlaps."""
+        for new, old in zip(blocks, self.blocks or (), strict=True):
+            self._device.copy(self._bytes(new), self._saved(self._bytes(old)), stream.handle)
+
+    def _bytes(self, extent: Extent) -> Layout:
+        size = extent.stop - extent.start
+        return Layout.row_major(extent.start, (size,), "uint8", self._device.index)
+
+    def _saved(self, layout: Layout) -> Layout:
+        extent, copy = next(
+            each for each in self._copies.items() if each[0].overlaps(layout.extent)
+        )
+        shift = self._backend.layout(copy).address - extent.start
+        return layout._replace(address=layout.address + shift)

@@ -10,18 +10,27 @@ import sys
 import weakref
 from array import array as host_vector
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, MappingView
+from collections.abc import Callable, Collection, Iterable, Iterator, MappingView
 from functools import partial
-from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
 
 from unigraph.backend import Backend, Cell
 from unigraph.backend.registry import find_owner
+from unigraph.capture.eager_calls import is_eager
 from unigraph.location import is_library
 from unigraph.runner import cells
 from unigraph.runner.code import is_machinery, names_in
+from unigraph.runner.exempt import eager_names, exempt_attributes
 from unigraph.runner.report import Blocker
 from unigraph.runner.state import (
     Contents,
@@ -32,8 +41,8 @@ from unigraph.runner.state import (
     Snapshot,
     readable,
 )
-from unigraph.runner.trees import slot_names
-from unigraph.runner.values import is_plain_type
+from unigraph.trees import slot_names
+from unigraph.values import is_plain_type
 
 _MOST_ITEMS = 1_000_000
 _MOST_HOST_BYTES = 16 << 20
@@ -43,30 +52,48 @@ _FRESH_RANDOMNESS = {"default_rng", "RandomState", "Random", "SystemRandom", "ur
 _FRESH_RANDOMNESS |= {"fork_rng", "set_rng_state"}
 _GRADIENT_SWITCHES = {"no_grad", "enable_grad", "set_grad_enabled", "is_grad_enabled"}
 _GRADIENT_SWITCHES |= {"requires_grad", "requires_grad_", "stop_gradient", "autograd"}
+_GRADIENT_SWITCHES |= {"needs_input_grad", "grad_fn"}
 
 
 def walk(
-    roots: Iterable[tuple[str, Any]],
-    classes: Iterable[type],
-    weak: Iterable[Any],
+    roots: Collection[tuple[str, Any]],
+    classes: Collection[type],
+    weak: Collection[Any],
     backend: Backend | None,
     device: int = 0,
+    split_ops: Collection[Any] = (),
 ) -> Snapshot:
     """The snapshot holds no object in `weak`. With no backend, it only serves to find arrays."""
-    walker = _Walk(backend, weak)
-    for kind in classes:
-        walker.add_class(kind, is_called=False)
-    return walker.run(roots, device)
+
+    def once(exempt: frozenset[str]) -> tuple[Snapshot, set[type]]:
+        walker = _Walk(backend, weak, split_ops, exempt)
+        for kind in classes:
+            walker.add_class(kind, is_called=False)
+        return walker.run(roots, device), walker.classes
+
+    snapshot, reached = once(frozenset())
+    names = eager_names(snapshot.eager_functions.values(), reached)
+    if exempt := exempt_attributes(names, snapshot.names, reached):
+        snapshot, _ = once(exempt)
+    snapshot.eager_names = names
+    return snapshot
 
 
 class _Walk:
-    def __init__(self, backend: Backend | None, weak: Iterable[Any]) -> None:
+    def __init__(
+        self,
+        backend: Backend | None,
+        weak: Iterable[Any],
+        split_ops: Collection[Any],
+        exempt: frozenset[str],
+    ) -> None:
+        self._split_ops, self._exempt = split_ops, exempt
         self._snapshot = Snapshot()
         self._semantics = backend.semantics if backend else None
         self._backend = backend
         self._weak = set(map(id, weak))
         self._queue: deque[tuple[str, Any]] = deque()
-        self._classes: set[type] = set()
+        self.classes: set[type] = set()
         self._items = self._host_bytes = 0
         self._names = self._snapshot.names
         self._library_functions: set[str] = set()
@@ -108,7 +135,8 @@ class _Walk:
         names = (self._names | self._library_functions) - _GRADIENT_SWITCHES
         if any(name in ("backward", "grads") or "grad" in name.split("_") for name in names):
             self._snapshot.reads_gradients = True
-        while self._snapshot.reads_gradients and self._gradients:
+        # Those that can be set travel with each call instead.
+        while self._snapshot.reads_gradients and self._gradients and not self._gradients[-1].set:
             self._cell(self._gradients.pop()._replace(kind="value"))
 
     def _follow(self, path: str, value: Any) -> None:
@@ -145,7 +173,11 @@ class _Walk:
 
     def _visit(self, path: str, value: Any) -> None:
         kind: type = type(value)  # not isinstance, which a proxy can fool
-        if kind is FunctionType:
+        if kind is FunctionType and is_eager(value):
+            self._snapshot.eager_functions[id(value.__wrapped__)] = value.__wrapped__
+        elif self._semantics and self._semantics.is_split(value, self._split_ops):
+            self._snapshot.eager_functions[id(value)] = value
+        elif kind is FunctionType:
             self._function(path, value)
         elif kind in (MethodType, BuiltinMethodType):
             self._follow("self" if "." not in path else f"{path}.__self__", value.__self__)
@@ -200,9 +232,9 @@ class _Walk:
             namespace: Any = vars(base)
             if is_called and not is_library(base.__module__):
                 self._follow(base.__name__, namespace.get("__init__"))
-            if base in self._classes:
+            if base in self.classes:
                 continue
-            self._classes.add(base)
+            self.classes.add(base)
             if is_library(base.__module__):
                 for name in filter(namespace.__contains__, ("forward", "__call__")):
                     self._cell(cells.item(f"{base.__name__}.{name}", namespace, name))
@@ -235,7 +267,16 @@ class _Walk:
         except TypeError:
             return
         self._snapshot.ids[id(namespace)] = namespace
-        self._contents(Contents(path, namespace, ".{}"))
+        needs = self._semantics and self._semantics.needs_of(value)
+        self._snapshot.needs += [needs] if needs else []
+        is_users = kind is SimpleNamespace or not is_library(kind.__module__)
+        exempt = {*(self._exempt if is_users else ()), *(needs.scratch if needs else ())}
+        if not exempt.isdisjoint(namespace):
+            self._cell(cells.size(f"the number of attributes of {path}", namespace))
+            for name in [name for name in namespace if name not in exempt]:
+                self._cell(cells.item(f"{path}.{name}", namespace, name))
+        else:
+            self._contents(Contents(path, namespace, ".{}"))
         if holder is not value:
             self._snapshot.cells += (
                 Seen(cells.attribute(f"{path}.{name}", holder, name), now)
@@ -283,6 +324,8 @@ class _Walk:
         if self._semantics:
             self._snapshot.reads_gradients |= self._semantics.uses_gradients(value)
             for cell in self._semantics.cells_of(value):
+                if cell.kind == "gradient" and cell.set:
+                    self._snapshot.gradient_owners.append(value)
                 self._cell(cell._replace(name=path + cell.name))
 
     def _special(self, path: str, value: Any) -> None:

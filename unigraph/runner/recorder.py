@@ -4,31 +4,36 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
 
-from unigraph.backend import Extent
-from unigraph.backend.operand import Operand
+from unigraph.backend.memory import Ranges
 from unigraph.backend.turn import turn
 from unigraph.capture import Pool
-from unigraph.capture.pool import resources_of
+from unigraph.capture.breaks import name_of
+from unigraph.capture.outcome import Value
+from unigraph.capture.pool import annex_of, resources_of
 from unigraph.capture.program import Program
 from unigraph.capture.session import Capture
 from unigraph.errors import CaptureError, UnigraphError
 from unigraph.location import raised_by_user, raising_line
-from unigraph.runner.call import Arguments, Call
+from unigraph.runner import gradients
+from unigraph.runner.breaks import CheckedBreak, eager_call
+from unigraph.runner.call import Call
 from unigraph.runner.lanes import LANES, Lanes
-from unigraph.runner.memory import Imitation, Ranges, without_broadcast
+from unigraph.runner.lesson import Lesson
+from unigraph.runner.nesting import watched
 from unigraph.runner.observer import CallObserver
 from unigraph.runner.options import Options
-from unigraph.runner.plan import Input, Plan
+from unigraph.runner.plan import Plan
 from unigraph.runner.report import Blocker
 from unigraph.runner.results import Results
+from unigraph.runner.stand_ins import StandIns
 from unigraph.runner.state import Change, Snapshot
 
-# Another thread's sync, or memory that is short only for now.
+# Another thread's sync, memory that is short only for now, or a history from the default stream.
 _PASSING = re.compile(
-    r"previous error during capture|INVALIDATED|its error caught|out of memory", re.I
+    r"previous error during capture|INVALIDATED|its error caught|out of memory|legacy stream", re.I
 )
 
 
@@ -39,156 +44,162 @@ class StateMoved(Exception):
         self.change = change
 
 
-def change_to_arguments(
-    call: Call, arguments: Arguments, operands: dict[int, Operand]
-) -> Change | None:
-    if arguments.changed():
-        return Change("a list, dict or dataclass among its arguments", "was changed")
-    for number, (array, backend, layout) in operands.items():
-        if backend.layout(array) != layout:
-            return Change(f"argument {arguments.paths()[number]}", "was moved or reshaped")
-        if number in call.copied and not backend.semantics.can_copy(array):
-            return Change(f"argument {arguments.paths()[number]}", "was given an attribute")
-    return None
+class Subject(NamedTuple):
+    """A call to capture, and what is known of it."""
+
+    function: Callable[..., Any]
+    call: Call
+    state: Snapshot
+    options: Options
+    lesson: Lesson | None
+    slots: gradients.Slots
+    walk_again: Callable[[], Snapshot]
 
 
-class Recorder:
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        call: Call,
-        state: Snapshot,
-        options: Options,
-        walk_again: Callable[[], Snapshot],
-    ) -> None:
-        self._function, self._call, self._state, self._options = function, call, state, options
-        self._walk_again = walk_again
-        self._before_exception: Plan | None = None
+def record(subject: Subject, pool: Pool, barriers: frozenset[int] | None = None) -> Plan:
+    """Raises `Blocker` or `StateMoved` if the call has yet to be made, eagerly.
 
-    def record(self, pool: Pool, barriers: frozenset[int] | None = None) -> Plan:
-        """Raises `Blocker` or `StateMoved` if the call has yet to be made, eagerly.
-
-        The user's own exception passes through, after the work before it was launched.
-        Given a plain capture's `barriers`, it captures parallel branches.
-        """
-        self._pool, self._barriers = pool, barriers
-        state = self._state
-        before = state.mark()
-        try:
-            # Other captures take over the generators as well.
-            with turn, state.scrambled() as self._seeds:
-                self._mark = state.mark()
-                plan = self._attempt(pool)
-        except (Blocker, StateMoved):
-            if lost := state.restore(before):
-                raise CaptureError(
-                    f"A capture was discarded, and its effect cannot be undone: {lost}. "
-                    "Let that happen before the first capture, with a larger warmup=."
-                ) from None
-            raise
-        except BaseException:
-            if self._before_exception:
-                self._before_exception.replay(self._call)
-            else:
-                state.restore(before)
-            raise
+    The user's own exception passes through, after the work before it was launched.
+    Given a plain capture's `barriers`, it captures parallel branches.
+    """
+    state, recorder = subject.state, _Recorder(subject, pool, barriers)
+    before = state.mark()
+    try:
+        with turn, state.scrambled() as seeds:  # other captures take over the generators as well
+            plan = recorder.attempt()
+            if change := next(filter(None, (each.change() for each in seeds)), None):
+                raise Blocker(str(change), "Seed the generator outside the function")
         backend, kept = plan.program.backend, plan.program.kept
-        state.guard_gradients(
-            lambda each: backend.owns(each) and backend.storage(each).extent in kept
-        )
-        return plan
+        if not state.guard_gradients(
+            before, lambda each: backend.owns(each) and backend.storage(each).extent in kept
+        ) and subject.slots.lacks(state.gradient_owners):
+            raise StateMoved(Change("a gradient", "was read or set"))
+    except (Blocker, StateMoved):
+        if lost := state.restore(before):
+            raise CaptureError(
+                f"A capture was discarded, and its effect cannot be undone: {lost}. "
+                "Let that happen before the first capture, with a larger warmup=."
+            ) from None
+        raise
+    except BaseException:
+        if recorder.before_exception:
+            recorder.before_exception.replay(subject.call)
+        else:
+            state.restore(before)
+        raise
+    return plan
 
-    def _attempt(self, pool: Pool) -> Plan:
+
+def _needs_warm_up(cause: str) -> Blocker:
+    blocker = Blocker(f"{cause} in the capture, and not in the warm-up", "Make its calls alike")
+    blocker.may_pass = True
+    return blocker
+
+
+class _Recorder:
+    def __init__(self, subject: Subject, pool: Pool, barriers: frozenset[int] | None) -> None:
+        self._subject, self._pool, self._barriers = subject, pool, barriers
+        self._lesson = subject.lesson or Lesson()
+        self._breaks: list[CheckedBreak] = []
+        self.before_exception: Plan | None = None
+
+    def attempt(self) -> Plan:
+        # What a forward pass saves must outlast other replays, until its backward.
+        pool = annex_of(self._pool) if self._lesson.is_differentiable else self._pool
+        self._mark = self._subject.state.mark()
         try:
-            capture = Capture(pool, self._options.mode)
+            self._capture = Capture(pool, self._subject.options.mode)
         except UnigraphError as error:
             raise Blocker(str(error)) from error
         try:
-            plan = self._record(capture)
+            with ExitStack() as self._cleanup:
+                return self._record()
         finally:
-            capture.abort()
-        if change := next(filter(None, (each.change() for each in self._seeds)), None):
-            raise Blocker(str(change), "Seed the generator outside the function")
-        return plan
+            self._capture.abort()
 
-    def _record(self, capture: Capture) -> Plan:
+    def _record(self) -> Plan:
+        capture, (function, call, state, options, _, slots, _) = self._capture, self._subject
+        semantics = capture.backend.semantics
         capture.seen_nodes = 0
-        for array in self._state.arrays:
+        for array in state.arrays:
             capture.program.keep(*array.storage)
-        for operand in self._call.in_place.values():
+        for operand in call.in_place.values():
             capture.program.keep(*operand.storage)
         lanes = None
         if self._barriers is not None:
             lanes = Lanes(capture, resources_of(self._pool).branch_streams(LANES), self._barriers)
         self._observer = observer = CallObserver(capture, lanes)
-        semantics = capture.backend.semantics
         try:
-            self._given = given = self._stand_ins(capture)
+            self._given = given = StandIns(
+                capture, call, state, slots, self._lesson.is_differentiable
+            )
         except Exception as raised:
             raise self._failed(raised, None) from raised
-        numbers = (*self._call.copied, *self._call.in_place)
-        self._operands = {number: Operand.of(given.leaves[number]) for number in numbers}
-        self._versions = {n: semantics.version(each.array) for n, each in self._operands.items()}
+        self._cleanup.callback(given.loan.close)
+        capture.allocations.clear()
         try:
-            with semantics.watch(observer):
-                result = self._function(*given.args, **given.kwargs)
+            with given.in_place(), watched(semantics, observer, options.split_ops, self._on_break):
+                result = given.arguments.call(function)
         except BaseException as raised:
-            self._settle(capture, raised)
+            self._settle(raised)
             raise
         if error := capture.diagnose(None):
             raise self._failed(error, error) from error
         if lanes:
             lanes.join()
-        if change := self._state.change_since(self._mark) or change_to_arguments(
-            self._call, given, self._operands
-        ):
+        if change := state.change_since(self._mark) or given.change():
             raise StateMoved(change)
-        return self._plan(capture, Results(result, capture, self._call, given.leaves, self._state))
+        if observer.tracks_gradients and not self._subject.lesson:
+            raise _needs_warm_up("it needs gradients")
+        results = Results((result, given.gradients) if slots else result, capture, given, state)
+        backward = given.backward(results, observer.spent)
+        if bool(backward) != self._lesson.is_differentiable:
+            raise _needs_warm_up("its results need other gradients")
+        plan = self._plan(results)
+        plan.backward = backward
+        return plan
 
-    def _stand_ins(self, capture: Capture) -> Arguments:
-        """The arguments with each copied array replaced by its buffer in the pool."""
-        call, backend = self._call, capture.backend
-        leaves = list(call.arguments.leaves)
-        for extent, numbers in call.groups:
-            layouts = [call.copied[number].layout for number in numbers]
-            buffers, shift = Imitation(backend, extent, layouts, leaves[numbers[0]]).allocate()
-            for number, buffer, layout in zip(numbers, buffers, layouts, strict=True):
-                made = backend.layout(buffer)
-                is_exact = made.address == layout.address + shift and made.steps_like(layout)
-                if layout.nbytes and not (is_exact and made.dtype == layout.dtype):
-                    raise ValueError(
-                        f"{backend.name} cannot imitate {call.arguments.paths()[number]}"
-                    )
-                capture.note_allocation(backend.storage(buffer).extent.start)
-                leaves[number] = buffer
-        for number, first in call.repeats.items():
-            leaves[number] = leaves[first]
-        return call.arguments.with_leaves(leaves)
+    def _on_break(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        capture, state, name = self._capture, self._subject.state, name_of(function)
+        foreseen = self._lesson.breaks[len(self._breaks) :]
+        if not foreseen or foreseen[0].name != name:
+            self._observer.blocker = self._observer.blocker or _needs_warm_up(f"it calls {name}")
+            raise capture.fail(f"{name} was not called in the warm-up")
+        call = eager_call(capture, state, self._subject.slots, function, args, kwargs)
+        with capture.between_segments(name, runs=False):
+            step = CheckedBreak(capture, call, state)
+        capture.program.steps.append(step)
+        self._breaks.append(step)
+        return step.expect(capture, foreseen[0].outcome, call)
 
-    def _settle(self, capture: Capture, raised: BaseException) -> None:
+    def _settle(self, raised: BaseException) -> None:
         """Keep the work before the user's own exception, or raise to have the call made again."""
-        error = capture.blame(raised) or capture.diagnose(None)
+        error = self._capture.blame(raised) or self._capture.diagnose(None)
         is_interrupt = not isinstance(raised, Exception)
         is_own = is_interrupt or (
             self._barriers is None and raised_by_user(raised) and "CUDA" not in str(raised)
         )
-        if not error and is_own and not self._keeps_pool_arrays():
+        is_plain = not (self._breaks or self._subject.slots)
+        if not error and is_own and is_plain and not self._keeps_pool_arrays():
             with suppress(Blocker):
-                plan = self._plan(capture, None)
-                if not plan.entangled(self._call):
-                    self._before_exception = plan
+                plan = self._plan(None)
+                if not plan.entangled(self._subject.call):
+                    self.before_exception = plan
                     return
         if not is_interrupt:
             raise self._failed(raised, error) from raised
 
     def _keeps_pool_arrays(self) -> bool:
         """Whether the call left arrays in its state or arguments, which replays may overwrite."""
-        if change_to_arguments(self._call, self._given, self._operands):
+        state = self._subject.state
+        if self._given.change() or self._observer.tracks_gradients:
             return True
-        if not self._state.change():
+        if not state.change():
             return False
-        before = {each.storage.extent for each in self._state.arrays}
-        return any(each.storage.extent not in before for each in self._walk_again().arrays)
+        before = {each.storage.extent for each in state.arrays}
+        return any(each.storage.extent not in before for each in self._subject.walk_again().arrays)
 
     def _failed(self, raised: BaseException, error: CaptureError | None) -> Blocker:
         if self._observer.blocker:
@@ -205,8 +216,9 @@ class Recorder:
             blocker.may_pass = True
         return blocker
 
-    def _plan(self, capture: Capture, results: Results | None) -> Plan:
-        barriers = self._observer.barriers()
+    def _plan(self, results: Results | None) -> Plan:
+        capture, observer, subject = self._capture, self._observer, self._subject
+        barriers = observer.barriers()
         if self._barriers not in (None, barriers):
             raise Blocker("its operators were not the same in two captures")
         try:
@@ -214,44 +226,66 @@ class Recorder:
         except CaptureError as error:
             raise self._failed(error, error) from error
         _require_self_contained(program)
-        nodes = sum(len(step.graph) for step in program.steps)
-        is_opaque = (
-            capture.seen_nodes != nodes or capture.uses_raw_pointers or self._observer.is_blind
-        )
+        nodes = sum(len(segment.graph) for segment in program.segments)
+        is_opaque = capture.seen_nodes != nodes or capture.uses_raw_pointers or observer.is_blind
         writes = Ranges(extent for access in program.accesses for extent in access.writes)
         uses = Ranges(extent for each in program.accesses for extent in (*each.reads, *each.writes))
-        kept: list[Extent] = list(program.kept)
-        outside = Ranges(each for each in kept if is_opaque or uses.overlaps(each))
-        semantics = program.backend.semantics
-        inputs = [
-            Input(number, without_broadcast(layout), is_opaque or writes.overlaps(layout.extent))
-            for number in self._call.copied
-            if (layout := self._operands[number].layout).nbytes
-        ]
+        self._check_breaks(program, is_opaque)
+        kept, reaches_all = list(program.kept), is_opaque or program.has_breaks
+        outside = Ranges(each for each in kept if reaches_all or uses.overlaps(each))
+        # Lanes tell blocks apart by their extents, which fails if two blocks overlap.
+        has_plain_blocks = len(Ranges(kept).extents) == sum(stop > start for start, stop in kept)
+        is_one_graph = not (program.has_breaks or self._lesson.is_differentiable)
+        is_for_training = subject.slots or self._lesson.is_differentiable
+        versioned, versioned_state = self._given.versioned()
         return Plan(
             program,
-            inputs,
+            self._pool,
+            self._given.inputs(None if is_opaque else (uses, writes)),
             results,
-            borrows=self._options.outputs == "borrowed",
-            versioned=[
-                number
-                for number, (array, _, _) in self._operands.items()
-                if semantics.version(array) != self._versions[number]
-            ],
+            borrows=subject.options.outputs == "borrowed" and not is_for_training,
+            slots=subject.slots,
+            versioned=versioned,
+            versioned_state=versioned_state,
             outside=outside,
-            written=outside if is_opaque else Ranges(filter(outside.overlaps, writes.extents)),
+            written=outside if reaches_all else Ranges(filter(outside.overlaps, writes.extents)),
+            allocations=capture.allocations if program.has_breaks and not is_opaque else None,
             uses_raw_pointers=capture.uses_raw_pointers,
-            uses_libraries=is_opaque or self._observer.uses_libraries,
-            # Lanes tell blocks apart by their extents, which fails if two blocks overlap.
-            barriers=barriers if len(Ranges(kept).extents) == sum(b > a for a, b in kept) else None,
+            uses_libraries=reaches_all or observer.uses_libraries,
+            uses_collectives=observer.uses_collectives,
+            barriers=barriers if has_plain_blocks and is_one_graph else None,
         )
+
+    def _check_breaks(self, program: Program, is_opaque: bool) -> None:
+        if not self._breaks:
+            return
+        given = {key for step in self._breaks for key in step.containers}
+        shared = self._subject.state.within_eager_reach(given)
+        for step, (name, outcome, held) in zip(self._breaks, self._lesson.breaks, strict=False):
+            step.shared = shared
+            writes = Ranges(e for each in program.accesses[step.accesses :] for e in each.writes)
+            if any(is_opaque or writes.overlaps(step.buffers[at].extent) for at in held):
+                raise Blocker(
+                    f"the eager function {name} returns an array that it keeps, and later work "
+                    "may write to that",
+                    "Return a copy",
+                    step.where,
+                )
+            values = [source.value for source in outcome.sources if isinstance(source, Value)]
+            if is_opaque and any(isinstance(value, int | float) for value in values):
+                raise Blocker(
+                    f"the eager function {name} returns a number, and among kernels that cannot "
+                    "be seen into, a replay could not recover if that changed",
+                    "Return it in a device array",
+                    step.where,
+                )
 
 
 def _require_self_contained(program: Program) -> None:
-    for step in program.steps:
-        if step.caveat:
-            raise Blocker(step.caveat)
-        for node in step.graph.topology().nodes:
+    for segment in program.segments:
+        if segment.caveat:
+            raise Blocker(segment.caveat)
+        for node in segment.graph.topology().nodes:
             if node.kind == "host" or (node.kind == "memcpy" and "host" in node.name):
                 raise Blocker(
                     "it copies to or from the host, or calls back into it",

@@ -25,6 +25,7 @@ class Blocker(Exception):
         where = where or (calling_line() if remedy else None)
         self.reason = f"{cause} ({where})" if where else cause
         self.remedy = remedy
+        self.advice = ""
         self.may_pass = False
         """Another try, after an eager call, may succeed."""
         self.without_padding = False
@@ -36,7 +37,8 @@ class Blocker(Exception):
         return copy
 
     def __str__(self) -> str:
-        return f"{self.reason}. {self.remedy}." if self.remedy else self.reason
+        parts = (self.reason, self.advice, self.remedy)
+        return " ".join(f"{part.rstrip('.')}." for part in parts if part)
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Stats:
     native_replays: int
     reasons: Mapping[str, int]
     """Why calls ran eagerly, warm-up apart, or were captured again; and how often."""
+    backward_replays: int = 0
+    """Backward passes that were replayed, by the graphs that it holds now."""
 
 
 class Report:

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from unigraph import trees
 from unigraph.backend import Backend, Layout
+from unigraph.backend.memory import Imitation, overlapping, without_broadcast
 from unigraph.backend.operand import Operand
 from unigraph.capture.session import Capture
-from unigraph.runner import trees
-from unigraph.runner.call import Call, overlapping
-from unigraph.runner.memory import Imitation, without_broadcast
-from unigraph.runner.observer import gradient_blocker
+from unigraph.runner.gradients import gradient_blocker
 from unigraph.runner.report import Blocker
 from unigraph.runner.state import Snapshot
-from unigraph.runner.values import is_plain_type
+from unigraph.values import is_plain_type
 
 
 class Constant(NamedTuple):
@@ -51,28 +50,39 @@ class Fresh(NamedTuple):
 Source = Constant | Argument | ArgumentView | StateView | Earlier | Fresh
 
 
+class Given(Protocol):
+    """What the function got in place of the caller's arrays."""
+
+    originals: dict[int, Any]
+
+    def leaves(self) -> list[Any]: ...
+
+
 class Results:
-    def __init__(
-        self, result: Any, capture: Capture, call: Call, given: list[Any], state: Snapshot
-    ) -> None:
-        """`given` are the leaves that the function got in place of the call's."""
+    def __init__(self, result: Any, capture: Capture, given: Given, state: Snapshot) -> None:
         self._backend: Backend = capture.backend
-        self._arguments = {id(leaf): number for number, leaf in reversed(list(enumerate(given)))}
+        leaves = given.leaves()
+        self._arguments = {id(leaf): number for number, leaf in reversed(list(enumerate(leaves)))}
         flattener = trees.Flattener(closed={*state.ids, *self._arguments}, objects=True)
         self.form = flattener.add(result)
         self.sources: list[Source] = []
         self.arrays: dict[int, Any] = {}
         """The graph's own output arrays, by position. Holding them keeps their memory its own."""
-        inputs = {number: Operand.of(given[number]) for number in (*call.copied, *call.in_place)}
-        first: dict[int, int] = {}
+        self.positions: dict[int, int] = {}
+        """Where each array first stands, by its id in the capture."""
+        self._made: list[Any] = []
+        inputs = {n: Operand.of(leaf) for n, leaf in enumerate(leaves) if self._backend.owns(leaf)}
         paths = trees.leaf_paths(self.form, "result")
         for position, (leaf, path) in enumerate(zip(flattener.leaves, paths, strict=True)):
             if not self._backend.owns(leaf) or id(leaf) in self._arguments:
                 self.sources.append(self._other(leaf, path, state))
-            elif first.setdefault(id(leaf), position) != position:
-                self.sources.append(Earlier(first[id(leaf)]))
+            elif id(leaf) in state.ids or id(leaf) in given.originals:
+                self.sources.append(Constant(given.originals.get(id(leaf), leaf)))
+            elif self.positions.setdefault(id(leaf), position) != position:
+                self.sources.append(Earlier(self.positions[id(leaf)]))
             else:
                 self.sources.append(self._array(leaf, path, capture, inputs, state))
+                self._made.append(leaf)
                 if isinstance(self.sources[-1], Fresh):
                     self.arrays[position] = leaf
         layouts = {
@@ -92,6 +102,11 @@ class Results:
         ]
         self.copies = {at: without_broadcast(each) for at, each in layouts.items() if each.nbytes}
 
+    def take_made(self) -> list[Any]:
+        """The result's new arrays and views, as the capture made them."""
+        made, self._made = self._made, []
+        return made
+
     def _other(self, leaf: Any, path: str, state: Snapshot) -> Source:
         kind: type = type(leaf)
         if is_plain_type(kind) or issubclass(kind, type | ModuleType):
@@ -108,11 +123,12 @@ class Results:
     def _array(
         self, leaf: Any, path: str, capture: Capture, inputs: dict[int, Operand], state: Snapshot
     ) -> Source:
-        if id(leaf) in state.ids:
-            return Constant(leaf)
-        semantics = self._backend.semantics
-        if semantics.requires_gradient(leaf) and semantics.gradients_enabled():
+        semantics, autograd = self._backend.semantics, self._backend.semantics.autograd
+        needs_gradient = semantics.requires_gradient(leaf) and semantics.gradients_enabled()
+        if needs_gradient and not autograd:
             raise gradient_blocker()
+        if needs_gradient and autograd and not autograd.has_history(leaf):
+            raise Blocker(f"{path} is a new leaf that needs gradients", "Make it outside the call")
         try:
             layout, storage = self._backend.layout(leaf), self._backend.storage(leaf)
         except (TypeError, RuntimeError) as error:
@@ -144,8 +160,7 @@ class Results:
                 copy(layout._replace(address=layout.address + shift), layout)
         return arrays
 
-    def build(self, arguments: list[Any], arrays: dict[int, Any]) -> Any:
-        backend = self._backend
+    def leaves(self, arguments: list[Any], arrays: dict[int, Any]) -> list[Any]:
         leaves: list[Any] = []
         for position, source in enumerate(self.sources):
             match source:
@@ -158,10 +173,15 @@ class Results:
                 case Earlier(earlier):
                     leaves.append(leaves[earlier])
                 case StateView(base, layout):
-                    leaves.append(backend.semantics.view(base, layout))
+                    leaves.append(self._view(base, layout))
                 case ArgumentView(leaf, layout):
-                    address = backend.layout(arguments[leaf]).address + layout.address
-                    leaves.append(
-                        backend.semantics.view(arguments[leaf], layout._replace(address=address))
-                    )
-        return trees.rebuild(self.form, leaves)
+                    address = self._backend.layout(arguments[leaf]).address + layout.address
+                    leaves.append(self._view(arguments[leaf], layout._replace(address=address)))
+        return leaves
+
+    def _view(self, base: Any, layout: Layout) -> Any:
+        """With no history: it may have been detached, and if not, the tape gives it one."""
+        semantics = self._backend.semantics
+        if semantics.autograd and semantics.requires_gradient(base):
+            base = semantics.autograd.detached(base)
+        return semantics.view(base, layout)

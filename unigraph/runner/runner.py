@@ -5,28 +5,40 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from unigraph import config
 from unigraph.backend import CaptureStatus
 from unigraph.backend.turn import turn
+from unigraph.capture import Pool
+from unigraph.capture.eager_calls import call_eagerly
 from unigraph.capture.session import current_capture
 from unigraph.driver.api import DriverError
 from unigraph.errors import VerificationError
-from unigraph.runner import native, placement
+from unigraph.runner import gradients, native, placement
+from unigraph.runner.breaks import CheckedBreak, Stopped
 from unigraph.runner.cache import Entry, Reach, Variant
-from unigraph.runner.call import Arguments, Call
-from unigraph.runner.learner import Learner, inline, nesting
+from unigraph.runner.call import GRADIENTS, Arguments, Call
+from unigraph.runner.learner import Learner
 from unigraph.runner.native.guards import build_guards
 from unigraph.runner.native.launcher import build_launcher
+from unigraph.runner.nesting import inline, nesting
 from unigraph.runner.options import Options, Parameters
 from unigraph.runner.padding import Padding
 from unigraph.runner.placement import Place
 from unigraph.runner.plan import Plan
 from unigraph.runner.report import Blocker, Report, Stats
+from unigraph.runner.resume import resume
 from unigraph.runner.verify import verify
+
+_MOST_AWAITING = 8  # forward passes of one kind, each with a graph, before any backward
+_MOST_WIDENINGS = 16
+
+
+class _NeedsMoreSlots(Exception):
+    """The call has not been made, and should start again with more gradients."""
 
 
 @dataclass
@@ -34,6 +46,7 @@ class _Job:
     """One call on its way through the runner."""
 
     arguments: Arguments
+    learner: Learner
     padding: Padding | None = None
     place: Place | None = None
     reach: Reach = field(default_factory=Reach)
@@ -67,23 +80,36 @@ class Runner:
         self._on_mismatch = on_mismatch
         self._disabled = config.switch("UNIGRAPH_DISABLE", default=False)
         self._front_lock = threading.RLock()
-        self._start_over()
-
-    def _start_over(self) -> None:
-        self.learner = Learner(self._function, self.options, self.report)
-        self.report.parallel_bytes = 0
-        self.frozen = False
-        self._home: Place | None = None
+        self.clear()
 
     def clear(self) -> None:
         with self._front_lock:
-            self._start_over()
-            self.front.launchers.clear()
+            self._widenings = 0
+            self._start_over(gradients.Slots())
+
+    def _start_over(self, slots: gradients.Slots) -> None:
+        make_child = partial(_backward_runner, self.options, self.report)
+        self.learner = Learner(self._function, self.options, self.report, slots, make_child)
+        self.report.parallel_bytes = 0
+        self.frozen = False
+        self._home: Place | None = None
+        self.front.launchers.clear()
+
+    def _widen(self) -> None:
+        """Carry more gradients with each call. Every key changes, so the graphs go."""
+        with self._front_lock:
+            learner = self.learner
+            if learner.wanted and not self.frozen and self._widenings < _MOST_WIDENINGS:
+                self._widenings += 1
+                self._start_over(gradients.Slots([*learner.slots.owners(), *learner.wanted]))
 
     def freeze(self) -> None:
         with self._front_lock:
             self.frozen = True
             self.front.launchers.clear()
+        for plan in self.learner.plans():
+            if plan.backward and plan.backward.child.report.replays:
+                plan.backward.child.freeze()
 
     def stats(self) -> Stats:
         report, learner = self.report, self.learner
@@ -97,18 +123,44 @@ class Runner:
             parallel_bytes=report.parallel_bytes,
             native_replays=self.front.native_replays,
             reasons=dict(report.reasons),
+            backward_replays=sum(
+                plan.backward.child.report.replays for plan in learner.plans() if plan.backward
+            ),
         )
 
     def take_apart(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         return Arguments(args, kwargs, self.parameters.names(len(args)))
 
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self._attempt(args, kwargs)
+        return self(args, kwargs) if result is self.front else result
+
+    def _attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self.front.attempt(args, kwargs)
+        except Stopped as raised:
+            stop = raised
+        return self.resume(stop, self.take_apart(args, kwargs))
+
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        job = _Job(self.take_apart(args, kwargs))
+        """A call that the front has missed."""
+        if self.learner.wanted:
+            self._widen()
+        learner, carried = self.learner, kwargs
+        if learner.slots:
+            carried = kwargs | {GRADIENTS: gradients.read(learner.slots.owners())}
+            if (result := self._attempt(args, carried)) is not self.front:
+                return result
+        job = _Job(self.take_apart(args, carried), learner)
         try:
             result = self._dispatch(job)
+        except _NeedsMoreSlots:
+            result = self.front
         finally:
             if job.padding:
                 job.padding.write_back(job.written)
+        if result is self.front:
+            return self(args, kwargs)
         return job.padding.finish(result, job.reach.ids) if job.padding else result
 
     def _dispatch(self, job: _Job) -> Any:
@@ -135,8 +187,31 @@ class Runner:
             job.unpad_if_state()
             self.report.fall_back(blocker)
         self.report.eager_calls += 1
-        with _own_stream(job.place):
-            return self._function(*job.arguments.args, **job.arguments.kwargs)
+        with _own_stream(job.place), self._splitting():
+            return job.arguments.call(self._function)
+
+    def _splitting(self) -> AbstractContextManager[object]:
+        """Inside another capture or graphed function, this one's breaks become that one's."""
+        capture = current_capture()
+        semantics = capture.backend.semantics if capture else nesting.semantics
+        if not semantics or (nesting.depth and not self.options.split_ops):
+            return nullcontext()
+        return semantics.splitting(self.options.split_ops, call_eagerly)
+
+    def resume(self, stop: Stopped, arguments: Arguments) -> Any:
+        """Finish a call whose replay has stopped. A changed result also ends its graph's use."""
+        self.report.eager_calls += 1
+        learner, state, step = self.learner, None, stop.step
+        with learner.lock:
+            for entry, variant in learner.cache.graphs():
+                if variant.plan is stop.rest.plan:
+                    state = variant.state
+                    if not stop.error:
+                        cause = f"after the eager call of {step.name}, {stop.cause}"
+                        remedy = "Move the work that depends on this into that function"
+                        self.front.launchers.clear()
+                        learner.give_up(entry, Blocker(cause, remedy, step.where))
+        return resume(stop, self._function, arguments, state, self.options)
 
     def _place_of_state(self, call: Call) -> Place:
         place = self._home
@@ -145,10 +220,10 @@ class Runner:
             self._home = None if call.objects else place
         return place
 
-    def _run(self, job: _Job, call: Call, place: Place) -> Any:
-        learner = self.learner
+    def _run(self, job: _Job, call: Call, place: Place, awaiting: int = 0) -> Any:
+        learner = job.learner
         modes = place.backend.semantics.modes()
-        key = (call.key(modes), place.backend.device(place.device))
+        key = (call.key(modes), place.backend.device(place.device), awaiting)
         entry = learner.cache.entries.get(key)
         variant = self._match(job, entry) if entry else None
         plan = variant.plan if variant else None
@@ -163,6 +238,10 @@ class Runner:
                 try:
                     variant = self._match(job, entry) or learner.add_variant(entry, call, place)
                     job.reach = entry.reach
+                    if learner.wanted and self._widenings < _MOST_WIDENINGS:
+                        raise _NeedsMoreSlots
+                    if learner.wanted:
+                        raise Blocker("it keeps reaching new gradients", "Reuse its parameters")
                     plan = variant.plan or self._capture(job, entry, variant, call, place)
                     if plan is None:
                         return self._warm_up(job, entry, variant, call, place)
@@ -171,9 +250,18 @@ class Runner:
                     raise
                 finally:
                     self.front.launchers.clear()
+        if plan.awaits_backward:
+            if awaiting + 1 < min(_MOST_AWAITING, self.options.max_graphs):
+                return self._run(job, call, place, awaiting + 1)
+            raise Blocker(
+                f"{awaiting + 1} earlier calls still await their backward",
+                "Graph the function that makes them all, or call it under no_grad()",
+            )
         if entangled := plan.entangled(call):
             pinned = [*entangled, *call.pinned]
-            return self._run(job, Call(call.arguments, self.options.static, pinned), place)
+            return self._run(
+                job, Call(call.arguments, self.options.static, pinned), place, awaiting
+            )
         padding = job.padding
         if padding and padding.shares_memory_with(
             plan.outside if plan.writes_inputs else plan.written
@@ -194,7 +282,7 @@ class Runner:
     ) -> Plan | None:
         is_warm = variant.calm_calls >= max(self.options.warmup, bool(entry.moving_calls))
         if is_warm and not self._padding_may_train(job, entry, variant, call, place):
-            self.learner.capture(entry, variant, call, place)
+            job.learner.capture(entry, variant, call, place)
         return variant.plan
 
     def _warm_up(self, job: _Job, entry: Entry, variant: Variant, call: Call, place: Place) -> Any:
@@ -202,9 +290,12 @@ class Runner:
         if is_trial:
             job.unpad()
         job.unpad_if_state()
-        result = self.learner.warm_up(entry, variant, call, place, job.arguments)
+        result, is_tracked = job.learner.warm_up(entry, variant, call, place, job.arguments)
         if is_trial:
             entry.padding_is_checked, variant.calm_calls = True, 0
+            if is_tracked and not entry.blocker:
+                remedy = "If it adds nothing to them, say so with Buckets(masked=True)"
+                job.learner.give_up(entry, Blocker("padding might add to its gradients", remedy))
             if entry.blocker:
                 entry.blocker.without_padding = True
         return result
@@ -216,7 +307,7 @@ class Runner:
         semantics, buckets = place.backend.semantics, self.options.buckets
         if not (job.padding and buckets and semantics.gradients_enabled()):
             return False
-        if entry.padding_is_checked or (buckets.masked and semantics.pads_with_gradients):
+        if entry.padding_is_checked or (buckets.masked and semantics.autograd):
             return False
         arrays = [each.array for each in call.operands()]
         arrays += (each.array for each in variant.state.arrays if each.backend is place.backend)
@@ -227,12 +318,17 @@ class Runner:
         variant.last_used = report.replays
         if every and (report.replays + 1) % every == 0:
             return self._verify(entry, variant, plan, call)
+        stop = None
         try:
             result = plan.replay(call)
         except DriverError as error:
-            if plan.replays:
+            if plan.replays or plan.program.has_breaks:  # or some of it may have run
                 raise
             raise entry.block(Blocker(f"the driver refused its graph. {error}")) from error
+        except Stopped as raised:
+            stop = raised
+        if stop:
+            return self.resume(stop, call.arguments)
         self.front.replays += 1
         if self._extension and not every:
             self._go_native(entry, variant, plan, call)
@@ -249,6 +345,7 @@ class Runner:
                     if state.change():  # another thread got in between
                         return
                     state.native_guards = guards
+                self._guard_breaks_natively(plan)
                 variant.launchers[frozen] = build_launcher(
                     self._extension, plan, call, state, frozen
                 )
@@ -260,9 +357,13 @@ class Runner:
                     self.front.launchers.clear()
                     variant.launchers.clear()
 
+    def _guard_breaks_natively(self, plan: Plan) -> None:
+        for step in plan.program.steps:
+            if isinstance(step, CheckedBreak) and step.shared and not step.shared.native_guards:
+                step.shared.native_guards = build_guards(self._extension, step.shared)
+
     def _verify(self, entry: Entry, variant: Variant, plan: Plan, call: Call) -> Any:
-        arguments = call.arguments
-        eagerly = partial(self._function, *arguments.args, **arguments.kwargs)
+        eagerly = partial(call.arguments.call, self._function)
         with inline():
             eager, graph, mismatch = verify(plan, call, variant.state, eagerly, self.options)
         self.front.replays += 1
@@ -278,6 +379,15 @@ class Runner:
                 f"A replay of {self.report.name} is wrong: {mismatch}. {remedy}."
             )
         return eager
+
+
+def _backward_runner(options: Options, parent: Report, pool: Pool, function: Any) -> Runner:
+    """Its first call runs eagerly on the tape, and shows what a capture needs to know."""
+    plain: dict[str, Any] = {"static": (), "buckets": None, "max_bytes": None, "on_verify": None}
+    options = replace(options, pool=pool, warmup=1, outputs="owned", verify=0, **plain)
+    runner = Runner(function, options, lambda *_: None)
+    runner.report.name, runner.report.reasons = f"The backward of {parent.name}", parent.reasons
+    return runner
 
 
 def _own_stream(place: Place | None) -> AbstractContextManager[object]:

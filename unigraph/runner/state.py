@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections import OrderedDict, deque
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import chain
 from operator import is_
 from types import MappingProxyType
@@ -13,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unigraph.backend import Backend, Cell, Storage
-from unigraph.runner.memory import Ranges
-from unigraph.runner.values import is_plain_type, same
+from unigraph.backend import Backend, Cell, Needs, Storage
+from unigraph.backend.memory import Ranges
+from unigraph.values import is_plain_type, same
 
 MISSING: Any = object()
 _REGISTRY = re.compile(r"\._(?:modules|parameters|buffers|sub_layers)\['([^']*)'\]")
@@ -181,6 +182,10 @@ class Snapshot:
         self.names: set[str] = set()
         """What the user's reached code names."""
         self.reads_gradients = False
+        self.gradient_owners: list[Any] = []
+        self.eager_functions: dict[int, Any] = {}
+        self.eager_names: set[str] = set()
+        self.needs: list[Needs] = []
         self.memory = Ranges()
         self.native_guards: Callable[[], bool] | None = None
 
@@ -227,9 +232,50 @@ class Snapshot:
 
     def change_since(self, mark: list[Seen]) -> Change | None:
         """What a call did to the host's state."""
-        return self.change() or _first_change(
-            each for each in mark if each.cell.kind == "host_random"
-        )
+        return self.change() or self.drawn_since(mark)
+
+    def drawn_since(self, mark: list[Seen]) -> Change | None:
+        return _first_change(each for each in mark if each.cell.kind == "host_random")
+
+    def within_eager_reach(self, given: Container[int]) -> Snapshot | None:
+        """The guarded state that eager functions name, or are `given`, if there is any."""
+        names, part = self.eager_names, Snapshot()
+
+        def is_named(path: str) -> bool:
+            return not names.isdisjoint(re.findall(r"\w+", path))
+
+        part.contents = [
+            each
+            for each in self.contents
+            if id(each.container) in given
+            or is_named(each.path)
+            or (each.step == ".{}" and not each.owner and not names.isdisjoint(each.keys or ()))
+        ]
+        part.cells = [each for each in self.cells if is_named(each.cell.name)]
+        part.host_arrays = list(self.host_arrays) if names else []
+        part.compile()
+        return part if part.contents or part.cells or part.host_arrays else None
+
+    @contextmanager
+    def substituted(self, swaps: dict[int, Any]) -> Iterator[None]:
+        """Put other arrays, by id, wherever the state holds them."""
+        with ExitStack() as undo:
+            for cell in self._cells_holding_arrays() if swaps else ():
+                old = cell.get()
+                if cell.set and (new := _swapped(old, swaps)) is not old:
+                    cell.set(new)
+                    undo.callback(_put_back, cell, old, new)
+            yield
+
+    def _cells_holding_arrays(self) -> Iterator[Cell]:
+        yield from (each.cell for each in self.cells)
+        for each in self.contents:
+            container = each.container
+            kinds = (kind for kind in (dict, list, deque) if isinstance(container, kind))
+            base: Any = next(kinds, None)
+            for key in (each.keys or range(len(each.items))) if base else ():
+                get = partial(container.get if base is dict else container.__getitem__, key)
+                yield Cell(each.path, get, partial(base.__setitem__, container, key))
 
     @contextmanager
     def scrambled(self) -> Iterator[list[Seen]]:
@@ -243,11 +289,14 @@ class Snapshot:
             for each in saved:
                 each.restore()
 
-    def guard_gradients(self, is_used: Callable[[Any], bool]) -> None:
-        """Guard them after all, if the graph turns out to use any."""
-        gradients = [each for each in self.mark() if each.cell.kind == "gradient"]
-        if any(is_used(each.value) for each in gradients):
-            self.cells += gradients
+    def guard_gradients(self, mark: list[Seen], is_used: Callable[[Any], bool]) -> bool:
+        """Whether a capture has left the gradients alone. If not, they count from now on."""
+        gradients = [each for each in mark if each.cell.kind == "gradient"]
+        if not any(each.change() or is_used(each.value) for each in gradients):
+            return True
+        self.reads_gradients = True
+        self.cells += (each for each in gradients if not each.cell.set)
+        return False
 
     def restore(self, mark: list[Seen]) -> Change | None:
         """Put everything back. Gives what could not be, if anything."""
@@ -266,3 +315,16 @@ def _first_change(records: Iterable[Record]) -> Change | None:
         if change := record.change():
             return change
     return None
+
+
+def _swapped(value: Any, swaps: dict[int, Any]) -> Any:
+    if type(value) is not tuple:
+        return swaps.get(id(value), value)
+    items = tuple([_swapped(item, swaps) for item in value])
+    return value if all(map(is_, items, value)) else items
+
+
+def _put_back(cell: Cell, old: Any, new: Any) -> None:
+    with suppress(IndexError):  # what the function has changed is found later
+        if cell.set and cell.get() is new:
+            cell.set(old)

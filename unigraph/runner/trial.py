@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unigraph import portable
+from unigraph import portable, trees
 from unigraph.backend import Array, Layout, Storage
+from unigraph.backend.memory import without_broadcast
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
 from unigraph.driver.layout import numpy_dtype
-from unigraph.runner import trees
 from unigraph.runner.call import Call
-from unigraph.runner.memory import without_broadcast
 from unigraph.runner.plan import Plan
 from unigraph.runner.state import Snapshot, readable
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unigraph.errors import UnsupportedError
+from unigraph.runner import gradients
 from unigraph.runner.call import Call
 from unigraph.runner.options import Options
 from unigraph.runner.plan import Plan
 from unigraph.runner.state import Snapshot
 from unigraph.runner.trial import Reading, Trial
-from unigraph.runner.values import same
+from unigraph.values import same
 
 _TOLERANCES = {  # (rtol, atol); other types must be equal
     "float16": (1e-3, 1e-5),
@@ -39,12 +40,18 @@ def verify(
             "verify cannot undo a kernel's writes through a raw pointer, so it cannot run the call "
             "twice. Wrap the pointer with ug.from_pointer, or turn verify off."
         )
+    if plan.uses_collectives or plan.program.has_breaks:
+        what = "collectives" if plan.uses_collectives else "eager functions"
+        raise UnsupportedError(
+            f"verify makes a call twice, and {what} must run exactly once. Turn it off."
+        )
     with plan.program.fence.lock:
         trial = Trial(plan, call, state)
         with trial.replayed(plan) as graph:
             theirs = trial.read(graph)
         eager = run_eagerly()
-        ours = trial.read(eager)
+        ours = trial.read((eager, gradients.read(plan.slots.owners())) if plan.slots else eager)
+    graph = graph[0] if plan.slots else graph
     if list(ours) != list(theirs):
         return Verdict(eager, graph, "the results have different structures")
     mismatches = ((name, _difference(ours[name], theirs[name], options)) for name in ours)

@@ -7,8 +7,9 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
-from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
+from unigraph.runner.breaks import Stopped
 from unigraph.runner.options import Given, checked
 from unigraph.runner.padding import Padding
 from unigraph.runner.progress import with_progress
@@ -41,8 +42,14 @@ class Graphed(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         front = self._unigraph_front
-        result: R = front.attempt(args, kwargs)
-        return self._unigraph_runner(args, kwargs) if result is front else result
+        try:  # Runner.call, without the cost of a call
+            result: R = front.attempt(args, kwargs)
+        except Stopped as raised:
+            stop = raised
+        else:
+            return self._unigraph_runner(args, kwargs) if result is front else result
+        runner = self._unigraph_runner
+        return cast(R, runner.resume(stop, runner.take_apart(args, kwargs)))
 
     def stats(self) -> Stats:
         return self._unigraph_runner.stats()

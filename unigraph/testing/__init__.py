@@ -11,6 +11,7 @@ import pytest
 pytest.register_assert_rewrite(*(f"{__name__}.{each.name}" for each in iter_modules(__path__)))
 
 from unigraph.testing.base import BackendTests, backends_under_test, require_backend  # noqa: E402
+from unigraph.testing.breaks import BreakTests  # noqa: E402
 from unigraph.testing.dumps import DumpTests  # noqa: E402
 from unigraph.testing.failures import FailureTests  # noqa: E402
 from unigraph.testing.graphed import GraphedTests  # noqa: E402
@@ -34,5 +35,6 @@ class ConformanceSuite(
     PointerTests,
     StateMachineTests,
     GraphedTests,
+    BreakTests,
 ):
     """Subclass it under a name that starts with `Test`, and set `backends`."""

@@ -9,22 +9,21 @@ from functools import partial
 from typing import Any
 
 from unigraph.backend import Extent, GpuDevice
+from unigraph.backend.memory import ALIGNMENT, Ranges
 from unigraph.backend.selection import setting_in_force
 from unigraph.backend.turn import turn
 from unigraph.capture import session
-from unigraph.capture.program import Program
 from unigraph.driver import entry_points
 from unigraph.driver.entry_points import CopyingGraph
 from unigraph.driver.graph import GpuGraph
 from unigraph.errors import UnigraphError
-from unigraph.runner.call import ALIGNMENT, Call
-from unigraph.runner.learner import nesting
-from unigraph.runner.memory import Ranges
+from unigraph.runner.call import Call
 from unigraph.runner.native.arrays import NotNativeError, describe
+from unigraph.runner.nesting import nesting
 from unigraph.runner.plan import Plan
 from unigraph.runner.results import Fresh, Results
 from unigraph.runner.state import Snapshot
-from unigraph.runner.trees import Branch, Form
+from unigraph.trees import Branch, Form
 
 _SEQUENCE, _DICT, _VALUE, _OBJECT, _IN_PLACE, _COPIED, _REPEAT = range(7)
 _MOST_CONTAINERS = 64  # as in launcher.c
@@ -52,12 +51,13 @@ def _build(extension: Any, plan: Plan, call: Call, state: Snapshot, frozen: bool
     outputs = () if plan.borrows else tuple(_outputs(extension, plan, results, positions))
     borrowed = [each.extent for each in results.copies.values()] if plan.borrows else []
     in_place = [each.layout.extent for each in call.in_place.values()]
-    copying = _copying_graph(plan, [output[2][2] for output in outputs])
-    executable = copying.executable.handle if copying else program.executable_handle
+    pattern = _pattern(extension, call)
+    executable = 0 if plan.backward else program.executable_handle
+    copying = _copying_graph(plan, [output[2][2] for output in outputs]) if executable else None
     if copying:
         turn.after_death(plan, copying.close)
     return extension.Launcher(
-        pattern=_pattern(extension, call),
+        pattern=pattern,
         leaf_count=len(call.arguments.leaves),
         modes=_modes(plan, state),
         guards=None if frozen else state.native_guards,
@@ -68,13 +68,13 @@ def _build(extension: Any, plan: Plan, call: Call, state: Snapshot, frozen: bool
         closed_to_writers=_ranges(plan.outside.extents, plan.buffers.extents, in_place, borrowed),
         stream_getter=partial(backend.stream_handle, device.index),
         fence=fence,
-        acquire=fence.lock.acquire,
+        acquire=partial(_acquire_if_free, plan) if plan.backward else fence.lock.acquire,
         release=fence.lock.release,
         driver=entry_points.table(device if isinstance(device, GpuDevice) else None),
-        executable=executable,
+        executable=copying.executable.handle if copying else executable,
         gather=copying.gather if copying else 0,
         scatter=copying.scatter if copying else 0,
-        launch=partial(_launch_steps, program),
+        launch=partial(_launch, plan),
         outputs=tuple(output[:2] for output in outputs),
         results=_pack(output[2] for output in outputs),
         borrowed=tuple(results.arrays[at] for at in positions) if plan.borrows else None,
@@ -98,12 +98,11 @@ def _modes(plan: Plan, state: Snapshot) -> tuple[Any, ...]:
 
 def _copying_graph(plan: Plan, output_sizes: list[int]) -> CopyingGraph | None:
     program = plan.program
-    device, graph = program.device, program.steps[0].graph
+    device, graph = program.device, program.segments[0].graph
     ins = [each.buffer.nbytes for each in plan.inputs]
     outs = output_sizes + [each.buffer.nbytes for each in plan.inputs if each.may_be_written]
     if not (
-        program.executable_handle
-        and isinstance(device, GpuDevice)
+        isinstance(device, GpuDevice)
         and isinstance(graph, GpuGraph)
         and len(graph) <= _SHORT_GRAPH
         and max(len(ins), len(outs)) <= entry_points.MOST_TRANSFERS
@@ -159,8 +158,6 @@ def _leaf(extension: Any, call: Call, number: int) -> Any:
     description = describe(extension, operand.backend, leaf, is_argument=True)
     if number in call.in_place:
         return _IN_PLACE, description, None if number in call.pinned else _reference(leaf)
-    if operand.backend.semantics.requires_gradient(leaf):  # it may gain a gradient unnoticed
-        raise NotNativeError
     return _COPIED, description
 
 
@@ -187,15 +184,23 @@ def _outputs(extension: Any, plan: Plan, results: Results, positions: list[int])
         yield allocate, (*description[:3], ()), (0, layout.address, layout.nbytes)
 
 
-def _launch_steps(program: Program) -> None:
-    stream = program.backend.current_stream(program.device.index)
-    for step in program.steps:
-        step.launch(stream)
+def _acquire_if_free(plan: Plan, blocking: bool) -> bool:
+    lock = plan.program.fence.lock
+    if not lock.acquire(blocking):
+        return False
+    if is_taken := plan.awaits_backward:
+        lock.release()
+    return not is_taken
+
+
+def _launch(plan: Plan) -> None:
+    plan.launch(plan.program.backend.current_stream(plan.program.device.index))
 
 
 def _finish(plan: Plan, results: Results, positions: list[int]) -> Any:
     form = results.form
-    if len(positions) == len(results.sources) and not plan.versioned:
+    has_effects = plan.versioned or plan.versioned_state or plan.slots or plan.backward
+    if len(positions) == len(results.sources) and not has_effects:
         if form is None:
             return None
         if isinstance(form, Branch) and form.kind is tuple and set(form.children) <= {None}:

@@ -84,7 +84,7 @@ static PyMethodDef functions[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    PyObject *values = PyImport_ImportModule("unigraph.runner.values");
+    PyObject *values = PyImport_ImportModule("unigraph.values");
     python_same = values ? PyObject_GetAttrString(values, "same") : NULL;
     Py_XDECREF(values);
     PyObject *module = python_same ? PyModule_Create(&definition) : NULL;

@@ -6,8 +6,25 @@ import bisect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from unigraph.backend import Backend, Extent, Layout
-from unigraph.runner.call import ALIGNMENT, overlapping
+from unigraph.backend.contract import Backend
+from unigraph.driver.layout import Extent, Layout
+
+ALIGNMENT = 16  # what kernels and compilers specialise on
+
+
+def overlapping(extents: dict[int, Extent]) -> list[tuple[Extent, list[int]]]:
+    """The numbers in groups that share memory, each with the range that it covers."""
+    groups: list[tuple[Extent, list[int]]] = []
+    empty = []
+    for extent, number in sorted(zip(extents.values(), extents, strict=True)):
+        if extent.start == extent.stop:
+            empty.append((extent, [number]))
+        elif groups and extent.start < groups[-1][0].stop:
+            (start, stop), numbers = groups.pop()
+            groups.append((Extent(start, max(stop, extent.stop)), [*numbers, number]))
+        else:
+            groups.append((extent, [number]))
+    return groups + empty
 
 
 class Ranges:

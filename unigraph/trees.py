@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterator
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from unigraph.runner.values import is_plain_type, token
+from unigraph.values import is_plain_type, token
 
 _HEAP_TYPE = 1 << 9
 _BASES = (OrderedDict, defaultdict, dict, list, SimpleNamespace, object)

@@ -1,0 +1,5 @@
+"""Graphs what can be graphed of a traced, exported or compiled module."""
+
+from unigraph_torch.fx.module import Partitioned, Split, compile_backend, partition
+
+__all__ = ["Partitioned", "Split", "compile_backend", "partition"]

@@ -1,0 +1,89 @@
+"""Runs all pieces as one graphed function, in which the eager ones are breaks.
+
+The others are then segments of one capture: they share a pool, reuse its memory, and hand their
+results on in place. Values that no graph can take go from break to break beside it.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+import unigraph as ug
+from unigraph_torch.fx import pieces
+from unigraph_torch.fx.pieces import Piece, Stage
+
+_LARGE = 1 << 20  # bytes; a smaller input is copied for next to nothing
+
+
+class _Aside(threading.local):
+    values: dict[str, Any]
+
+
+_aside = _Aside()
+
+
+def _eager_stage(piece: Piece, hidden: Collection[str]) -> Stage:
+    inputs, outputs, last_uses = (tuple(n for n in names if n not in hidden) for names in piece[2:])
+    stage = Stage(piece.module, *piece[2:])
+
+    def eager_piece(*given: Any) -> tuple[Any, ...]:
+        values = _aside.values
+        values.update(zip(inputs, given, strict=True))
+        pieces.run([stage], values)
+        for name in inputs:
+            values.pop(name, None)
+        return tuple([values.pop(name) for name in outputs])
+
+    eager_piece.__qualname__ = f"the piece that gives {', '.join(piece.outputs) or 'nothing'}"
+    return Stage(ug.eager(eager_piece), inputs, outputs, last_uses)
+
+
+def _run_all(
+    stages: Sequence[Stage], fixed: dict[str, Any], copied: dict[str, Any]
+) -> dict[str, Any]:
+    values = fixed | copied
+    pieces.run(stages, values)
+    return values
+
+
+class Whole:
+    def __init__(
+        self, parts: Sequence[Piece], hidden: Collection[str], options: dict[str, Any]
+    ) -> None:
+        stages = tuple(
+            _eager_stage(each, hidden) if each.is_eager else Stage(each.module, *each[2:])
+            for each in parts
+        )
+        function = partial(_run_all, stages)
+        function.__name__ = "A partitioned module"  # type: ignore[attr-defined]
+        self.graphed = ug.graphed(function, static="fixed", **options)
+        self._hidden = hidden
+        self._steady: dict[str, weakref.ref[Any]] | None = None
+
+    def __call__(self, values: dict[str, Any], fixed: Collection[str]) -> dict[str, Any]:
+        aside = {name: values.pop(name) for name in self._hidden if name in values}
+        steady = self._still_steady(values)
+        in_place = {n: value for n, value in values.items() if n in fixed or n in steady}
+        copied = {n: value for n, value in values.items() if n not in in_place}
+        outer, _aside.values = getattr(_aside, "values", {}), aside
+        try:
+            return self.graphed(in_place, copied) | aside
+        finally:
+            _aside.values = outer
+
+    def _still_steady(self, values: dict[str, Any]) -> Collection[str]:
+        """Large inputs, such as caches, are used in place while every call brings the same."""
+        if self._steady is None:
+            self._steady = {
+                name: weakref.ref(value)
+                for name, value in values.items()
+                if isinstance(value, torch.Tensor) and value.untyped_storage().nbytes() >= _LARGE
+            }
+        self._steady = {n: last for n, last in self._steady.items() if last() is values[n]}
+        return self._steady

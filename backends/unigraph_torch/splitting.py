@@ -1,0 +1,81 @@
+"""Makes chosen operators eager calls, with no change to the model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from unigraph_torch.private import CustomOpDef, DispatchMode, is_composite, is_operator, schema_of
+
+EagerCaller = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def overloads_of(given: Any) -> list[Any]:
+    """The operators that a name such as "ns::op" or "ns::op.out", or an operator, stands for."""
+    if is_operator(given):
+        return [given]
+    if isinstance(given, CustomOpDef):
+        given = repr(given).partition("(")[2].partition(")")[0]
+    namespace, name, overload, *_ = (*str(given).replace("::", ".").split("."), "", "")
+    packet = getattr(getattr(torch.ops, namespace, None), name, None)
+    known = packet.overloads() if hasattr(packet, "overloads") else []  # type: ignore[union-attr]
+    return [getattr(packet, each) for each in known if overload in ("", each)]
+
+
+class SplitOperators:
+    """Those that are named, and all that are tagged `cudagraph_unsafe`."""
+
+    def __init__(self, names: Collection[Any]) -> None:
+        self._named = {operator for name in names for operator in overloads_of(name)}
+
+    def __contains__(self, target: Any) -> bool:
+        """`target` may also be an operator's packet, its definition, or `torch`'s function."""
+        if is_operator(target):
+            return target in self._named or torch.Tag.cudagraph_unsafe in target.tags
+        if isinstance(target, CustomOpDef) or hasattr(target, "overloads"):
+            return any(map(self.__contains__, overloads_of(target)))
+        is_torchs = str(getattr(target, "__module__", None) or "torch").startswith("torch")
+        name = f"aten::{getattr(target, '__name__', '')}"
+        return is_torchs and any(schema_of(each).name == name for each in self._named)
+
+    def composites(self, device_type: str) -> SplitOperators | None:
+        """Those that PyTorch takes apart before a dispatch mode could see them."""
+        found = [each for each in self._named if is_composite(each, device_type)]
+        return SplitOperators(found) if found else None
+
+
+@contextmanager
+def splitting(names: Collection[Any], device_type: str, call: EagerCaller) -> Iterator[None]:
+    operators = SplitOperators(names)
+    composites = operators.composites(device_type)
+    # A function mode turns some fast paths off, so there is one only if it is needed.
+    with _Splitter(operators, call), _Composites(composites, call) if composites else nullcontext():
+        yield
+
+
+class _Splitter(DispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, operators: SplitOperators, call: EagerCaller) -> None:
+        super().__init__()
+        self._operators, self._call = operators, call
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_operator(func) and func in self._operators:
+            return self._call(func, tuple(args), kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
+class _Composites(TorchFunctionMode):
+    def __init__(self, operators: SplitOperators, call: EagerCaller) -> None:
+        super().__init__()
+        self._operators, self._call = operators, call
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._operators:
+            return self._call(func, tuple(args), kwargs or {})
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,159 @@
+"""`partition`, and the `torch.compile` backend."""
+
+import pytest
+import torch
+from torch import nn
+
+import unigraph as ug
+from attention import TwoBlocks, attention, calls, plain_attention
+from unigraph_torch import fx
+
+NAME = "unigraph_test::plain_attention"
+
+
+def compiled(model, monkeypatch, **options):
+    """Also gives the list that will hold each partitioned graph."""
+    made, partition = [], fx.module.partition
+    monkeypatch.setattr(
+        fx.module, "partition", lambda *a, **k: made.append(partition(*a, **k)) or made[-1]
+    )
+    torch.compiler.reset()
+    return torch.compile(model, backend="unigraph", **options), made
+
+
+@pytest.mark.parametrize("way", ["eager", "split_ops", "partition", "compile"])
+@pytest.mark.parametrize("operator", [attention, plain_attention])
+def test_an_exported_model_equals_eager_by_all_four_ways(device, rand, way, operator, monkeypatch):
+    model = TwoBlocks(operator).to(device)
+    exported = torch.export.export(model, (rand(2, 5, 8),)).module()
+    names = [NAME] if operator is plain_attention else []
+    if way == "eager":
+        for node in exported.graph.nodes:
+            if "attention" in str(node.target):
+                node.target = ug.eager(lambda *args, op=node.target: op(*args))
+        exported.recompile()
+    if way == "compile":
+        fast, made = compiled(exported, monkeypatch, options={"split_ops": names})
+    else:
+        fast = (fx.partition if way == "partition" else ug.graphed)(exported, split_ops=names)
+        made = [fast]
+    for _ in range(6):
+        expected = model(x := rand(2, 5, 8))
+        calls.clear()
+        assert torch.equal(fast(x), expected) and len(calls) == 2
+    stats = made[-1].stats()
+    assert (stats.replays, stats.captures) == (5, 1), stats
+
+
+def test_each_split_has_a_reason_and_the_users_line(device, rand):
+    parts = fx.partition(torch.export.export(TwoBlocks(attention).to(device), (rand(2, 5, 8),)))
+    assert (len(parts.pieces), len(parts.splits)) == (3, 2)
+    split = parts.splits[0]
+    assert "attention" in split.reason and split.file.endswith("attention.py")
+    with open(split.file) as source:
+        assert "self.operator(" in source.readlines()[split.line - 1]
+
+
+class Dynamic(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x):
+        h = self.first(x)
+        peak, positive = h.max().item(), h[h > 0]
+        self.total.add_(h[0])
+        h = self.second(h).relu_()
+        h = h * peak + positive.sum()
+        return {"h": self.first(h) + self.total, "rest": [positive, peak]}
+
+
+@pytest.mark.parametrize("tracer", ["trace", "export", "compile"])
+def test_host_reads_and_dynamic_shapes_are_split_off(device, rand, tracer, monkeypatch):
+    model, twin = Dynamic().to(device), Dynamic().to(device)
+    twin.load_state_dict(model.state_dict())
+    if tracer == "compile":
+        fast, made = compiled(twin, monkeypatch, fullgraph=True)
+    else:
+        trace = torch.fx.symbolic_trace if tracer == "trace" else torch.export.export
+        fast = fx.partition(trace(twin, *[(rand(3, 4),)] * (tracer == "export")))
+        made = [fast]
+    for _ in range(6):
+        x = rand(3, 4)
+        torch.testing.assert_close(fast(x), model(x), rtol=0, atol=0)
+    assert made[0].stats().replays == 5 and len(made[0].pieces) >= 3
+    reasons = " ".join(split.reason for split in made[0].splits)
+    assert "on the host" in reasons and "data" in reasons
+
+
+def test_cpu_nodes_are_split_off(gpu):
+    class Mixed(nn.Module):
+        def forward(self, x, bias):
+            return ((x * 2).cpu() + bias.sin()).to(x.device).exp()
+
+    examples = [(torch.randn(4, device=gpu), torch.randn(4)) for _ in range(5)]
+    fast = fx.partition(torch.export.export(Mixed(), examples[0]))
+    assert all(torch.equal(fast(*each), Mixed()(*each)) for each in examples)
+    assert fast.stats().replays == 4 and len(fast.pieces) == 2
+
+
+def test_an_engine_brings_its_own_wrapper(device, rand):
+    model, seen = TwoBlocks(plain_attention).to(device), []
+
+    def wrapper(submodule, count, index):
+        seen.append((type(submodule).__mro__[1], count, index))
+        return ug.graphed(submodule)
+
+    exported = torch.export.export(model, (x := rand(2, 5, 8),))
+    fast = fx.partition(exported, can_capture=lambda n: "attention" not in n.name, wrapper=wrapper)
+    assert seen == [(torch.fx.GraphModule, 3, index) for index in range(3)]
+    assert all(torch.equal(fast(x), model(x)) for _ in range(3))
+    assert fast.stats().replays == 6 and "can_capture" in fast.splits[0].reason
+
+
+def test_a_large_input_is_used_in_place_until_it_changes(device, rand):
+    def function(x, cache, scale=2):
+        cache[:4].add_(x)
+        return cache[:4] * scale
+
+    fast, cache = fx.partition(torch.fx.symbolic_trace(function)), rand(1 << 20)
+    twin = cache.clone()
+    for call in range(9):
+        if call == 4:
+            assert fast.stats().bytes < cache.nbytes
+        cache = cache.clone() if call > 4 else cache
+        assert torch.equal(fast(x := rand(4), cache=cache), function(x, twin))
+    assert torch.equal(cache, twin) and fast.stats().replays == 7
+
+
+def test_new_weights_and_sizes_reach_a_compiled_model(device, rand, monkeypatch):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).to(device).eval()
+    fast, made = compiled(model, monkeypatch, dynamic=True)
+    for call in range(12):
+        if call == 6:
+            model[0].weight = nn.Parameter(rand(4, 4))
+            model[1].running_mean += 1
+        assert torch.equal(fast(x := rand(2 + call % 2, 4)), model(x))
+    assert sum(each.stats().replays for each in made) == 8
+
+
+def test_pieces_train(device, rand):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).to(device)
+    fast = fx.partition(torch.export.export(model, (rand(3, 4),)), split_ops=["aten::tanh"])
+    for _ in range(4):
+        x = rand(3, 4)
+        with torch.enable_grad():
+            got, want = (
+                torch.autograd.grad(f(x).sum(), list(model.parameters())) for f in (fast, model)
+            )
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert (fast.stats().replays, fast.stats().backward_replays) == (6, 4)
+
+
+def test_bad_input_is_named():
+    traced = torch.fx.symbolic_trace(lambda x: x + 1)
+    with pytest.raises(TypeError, match="export"):
+        fx.partition(nn.Linear(1, 1))
+    with pytest.warns(ug.UnigraphWarning, match="ns::nothing"):
+        fx.partition(traced, ["ns::nothing"])

@@ -1,0 +1,269 @@
+"""A graphed forward pass, and its backward."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import unigraph as ug
+from twins import as_eager
+
+
+@pytest.fixture
+def device(torch_device):
+    return torch_device
+
+
+class Net(nn.Module):
+    def __init__(self, dropout=0.3):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(dropout), nn.GELU()
+        )
+        self.head, self.side, self.unused = nn.Linear(8, 4), nn.Linear(8, 1), nn.Linear(1, 1)
+        self.body[0].bias.requires_grad_(False)
+
+    def forward(self, x):
+        h = self.body(x)
+        return {"y": self.head(h).T.relu_(), "side": self.side(h), "best": h.argmax(1)}
+
+
+def gradients(model):
+    return [each.grad for each in model.parameters()]
+
+
+@pytest.mark.parametrize("warmup", [0, 1])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_training_with_micro_batches(device, rand, warmup, autocast, set_to_none):
+    def program(wrap):
+        model, earlier = Net().to(device), nn.Linear(4, 4).to(device)
+        fast, optimizer = wrap(model), torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(4):
+            optimizer.zero_grad(set_to_none)
+            for _ in range(2):
+                x = earlier(rand(5, 4))
+                with torch.autocast(device.type, torch.bfloat16, autocast):
+                    out = fast(x)
+                loss = out["y"].float().square().sum()
+                loss.backward()
+                yield loss.detach(), out["best"], gradients(model), gradients(earlier)
+            optimizer.step()
+        yield model.state_dict()
+
+    stats = as_eager(program, replays=7, warmup=warmup)
+    assert (stats.captures, stats.backward_replays, stats.reasons) == (1, 6, {})
+
+
+def test_kept_gradients_and_other_outputs(device, rand):
+    def program(wrap):
+        model, kept = Net().to(device), []
+        fast = wrap(model)
+        for call in range(9):
+            model.zero_grad()
+            out = fast(x := rand(5, 4).requires_grad_())
+            (out["side"].add_(1) if call % 2 else out["y"]).sum().backward()
+            kept.append([x.grad, *gradients(model)])
+        yield kept
+
+    assert as_eager(program, replays=8).backward_replays == 6
+
+
+@pytest.mark.parametrize("count", [2, 10])
+def test_several_forwards_before_one_backward(device, rand, count):
+    def program(wrap):
+        cell = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(device)
+        fast = wrap(cell)
+        for _ in range(3):
+            h = rand(2, 4).requires_grad_()
+            for _ in range(count):
+                h = fast(h)
+                with torch.no_grad():
+                    yield fast(rand(2, 4))
+            yield torch.autograd.grad(h.sum(), list(cell.parameters()))
+
+    stats = as_eager(program, replays=4 * count, fallback="silent")
+    assert ("await their backward" in str(stats.reasons)) == (count > 8)
+
+
+def test_a_retained_graph_is_differentiated_again(device, rand):
+    def program(wrap):
+        model = Net().to(device)
+        fast = wrap(model)
+        for _ in range(4):
+            y = fast(rand(5, 4))["y"]
+            y.sum().backward(retain_graph=True)
+            fast(rand(5, 4))
+            y.square().sum().backward()
+            with pytest.raises(RuntimeError, match="second time"):
+                y.sum().backward()
+            yield gradients(model)
+
+    assert as_eager(program, replays=6).backward_replays
+
+
+def test_a_double_backward(device, rand):
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).to(device).double()
+    fast = ug.graphed(model)
+
+    def penalty(function, x):
+        y = function(x).square().sum()
+        (slope,) = torch.autograd.grad(y, x, create_graph=True)
+        return torch.autograd.grad(y + slope.square().sum(), [x, *model.parameters()])
+
+    with pytest.warns(ug.UnigraphWarning, match="create_graph"):
+        for _ in range(4):
+            x = rand(3, 4).double().requires_grad_()
+            torch.testing.assert_close(penalty(fast, x), penalty(model, x))
+    assert fast.stats().replays == 3
+
+
+def test_a_derivative_taken_inside_the_function(device, rand):
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).to(device).double()
+
+    def force(x):
+        return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0]
+
+    fast = ug.graphed(force)
+    for _ in range(4):
+        x = rand(3, 4).double().requires_grad_()
+        got, want = (
+            torch.autograd.grad(f(x).square().sum(), model[0].weight) for f in (fast, force)
+        )
+        torch.testing.assert_close(got, want)
+    assert (fast.stats().replays, fast.stats().backward_replays) == (3, 2)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("where", ["inside", "outside", "step"])
+def test_checkpointing(device, rand, dropout, reentrant, where):
+    def program(wrap):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(dropout), nn.Tanh()).to(device)
+        inner = wrap(model) if where == "outside" else model
+
+        def loss(x):
+            return checkpoint(inner, x.detach().requires_grad_(), use_reentrant=reentrant).sum()
+
+        forward = wrap(loss) if where == "inside" else loss
+        step = lambda x: forward(x).backward()  # noqa: E731
+        step = wrap(step) if where == "step" else step
+        for _ in range(5):
+            step(rand(3, 4))
+            yield gradients(model)
+
+    stats = as_eager(program, replays=None, fallback="silent")
+    assert stats.replays or stats.reasons
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / gradient.abs().max().item()
+
+
+def test_a_backward_that_cannot_be_captured_runs_eagerly(device, rand):
+    def program(wrap):
+        layer = nn.Linear(4, 4).to(device)
+        fast = wrap(lambda x: Clipped.apply(layer(x).sin()))
+        for _ in range(5):
+            fast(rand(3, 4)).square().sum().backward()
+            yield gradients(layer)
+            with torch.no_grad():
+                layer.weight += 1
+
+    with pytest.warns(ug.UnigraphWarning, match=r"backward of.*test_gradients\.py"):
+        assert as_eager(program, replays=4).backward_replays == 0
+
+
+def test_hooks_run_once_and_see_present_state(device, rand):
+    def program(wrap):
+        layer, seen, scale = nn.Linear(4, 4).to(device), [], [1]
+        layer.weight.register_hook(lambda gradient: gradient * 3)
+
+        def function(x):
+            h = layer(x)
+            h.register_hook(lambda gradient: gradient * scale[0])
+            return h.sin()
+
+        fast = wrap(function)
+        for call in range(8):
+            y = fast(rand(3, 4))
+            y.register_hook(seen.append)
+            scale[0] = 1 + (call == 5)
+            y.sum().backward()
+            scale[0] = 1
+            yield gradients(layer), len(seen)
+
+    assert as_eager(program, replays=7).backward_replays >= 4
+
+
+def test_a_weight_that_changes_before_the_backward_is_an_error_as_in_eager(device, rand):
+    layer = nn.Linear(4, 4).to(device)
+    fast = ug.graphed(layer)
+    for _ in range(3):
+        y = fast(rand(3, 4).requires_grad_())
+        with torch.no_grad():
+            layer.bias += 1
+        y.sum().backward(retain_graph=True)
+        with torch.no_grad():
+            layer.weight += 1
+        with pytest.raises(RuntimeError, match="inplace"):
+            y.sum().backward()
+        del y
+    assert fast.stats().replays == 2
+
+
+def test_views_parameters_and_histories_in_state(device, rand):
+    def program(wrap):
+        weight, pair = nn.Parameter(rand(4, 4)), (nn.Parameter(rand(4)),)
+        fast = wrap(
+            lambda x, w, memory: (w.T, x[0], w.detach()[0], pair[0], x @ w * pair[0] + memory)
+        )
+        base = rand(4).requires_grad_()
+        memory = base * 2
+        for _ in range(4):
+            outputs = fast(x := rand(3, 4).requires_grad_(), weight, memory)
+            assert outputs[3] is pair[0] and not outputs[2].requires_grad
+            sum(each.square().sum() for each in outputs).backward(retain_graph=True)
+            yield x.grad.round(decimals=2), base.grad
+            del outputs
+
+    as_eager(program, replays=3, static="memory")
+
+
+def test_freezing_a_parameter_later(device, rand):
+    def program(wrap):
+        model = Net().to(device)
+        fast = wrap(model)
+        for call in range(8):
+            model.head.weight.requires_grad_(call < 4)
+            model.zero_grad()
+            fast(rand(5, 4))["y"].sum().backward()
+            yield gradients(model)
+
+    assert as_eager(program, replays=6).captures == 2
+
+
+def test_clear_frees_the_graphs_and_spares_a_waiting_backward(device, rand):
+    layer = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(device)
+    fast = ug.graphed(layer)
+    for _ in range(3):
+        fast(rand(3, 4)).sum().backward()
+    gc.disable()
+    try:
+        y = fast(x := rand(3, 4))
+        pool = weakref.ref(fast._unigraph_runner.learner.plans()[0].program.pool)
+        fast.clear()
+        got, want = (torch.autograd.grad(each.sum(), layer[0].weight) for each in (y, layer(x)))
+        assert torch.equal(*got, *want) and pool() is None
+    finally:
+        gc.enable()
+    assert fast.stats().replays == 3

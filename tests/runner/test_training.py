@@ -1,0 +1,165 @@
+"""A whole training step under one `graphed`."""
+
+import runpy
+
+import pytest
+import torch
+from torch import nn
+
+import unigraph as ug
+from processes import EXAMPLES
+from twins import as_eager
+
+pytestmark = pytest.mark.filterwarnings("ignore:This instance was constructed with capturable")
+
+
+@pytest.fixture
+def device(torch_device):
+    return torch_device
+
+
+def model_on(device):
+    return nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.ReLU(), nn.Linear(8, 1)).to(device)
+
+
+def gradients(model):
+    return [each.grad for each in model.parameters()]
+
+
+@pytest.mark.parametrize("way", ["module", "step"])
+def test_a_small_gpt_follows_eagers_loss_curve(device, way, path):
+    example = runpy.run_path(EXAMPLES / "train_gpt.py")
+    steps = 200 if device.type == "cuda" or path == "native" else 20
+    size = example["Size"](vocabulary=32, width=32, layers=2, heads=2, length=16, batch=4)
+    expected, _ = example["train"]("eager", size, steps, device)
+    losses, stats = example["train"](way, size, steps, device)
+    torch.testing.assert_close(losses, expected, rtol=1e-4, atol=0)
+    assert stats.replays >= steps - 3 and stats.captures == 1 and losses[-1] < losses[0]
+    assert way == "step" or stats.backward_replays == steps - 2
+
+
+@pytest.mark.parametrize("zeroing", ["first", "last", "in place", "outside"])
+@pytest.mark.parametrize("warmup", [0, 1])
+def test_a_step_leaves_eagers_weights_and_gradients(device, rand, zeroing, warmup):
+    def program(wrap):
+        model, kept = model_on(device), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+        def step(x):
+            if zeroing in ("first", "in place"):
+                optimizer.zero_grad(set_to_none=zeroing == "first")
+            loss = model(x).square().mean()
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            if zeroing == "last":
+                optimizer.zero_grad()
+            return loss
+
+        fast = wrap(step)
+        for _ in range(7):
+            if zeroing == "outside":
+                optimizer.zero_grad()
+            loss = fast(rand(5, 4))
+            kept.append(gradients(model))
+            yield loss.detach(), model.state_dict(), kept
+
+    assert as_eager(program, replays=5, warmup=warmup).captures == 1
+
+
+def test_micro_batches_accumulate_between_eager_steps(device, rand):
+    def program(wrap):
+        model = model_on(device)
+        optimizer = torch.optim.Adam(model.parameters())
+        fast = wrap(lambda x: model(x).sum().backward())
+        for _ in range(5):
+            optimizer.zero_grad()
+            for _ in range(3):
+                fast(rand(5, 4))
+                yield gradients(model)
+            optimizer.step()
+
+    assert as_eager(program, replays=12).captures == 2
+
+
+def test_a_float_rate_of_zero_stops_the_weights(device, rand):
+    model = model_on(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    fast = ug.graphed(
+        lambda x: (optimizer.zero_grad(), model(x).sum().backward(), optimizer.step())
+    )
+    for call in range(10):
+        optimizer.param_groups[0]["lr"] = 0.1 * (call < 5)
+        before = model[0].weight.clone()
+        fast(rand(5, 4))
+        assert torch.equal(model[0].weight, before) == (call >= 5)
+    assert fast.stats().replays == 7 and "['lr']" in str(fast.stats().reasons)
+
+
+@pytest.mark.parametrize("fault", ["capturable=True", "tensor rate"])
+def test_an_optimizer_that_cannot_be_captured_gets_the_remedy(device, rand, fault):
+    def program(wrap):
+        model = model_on(device)
+        kind = torch.optim.AdamW if fault == "capturable=True" else torch.optim.SGD
+        optimizer = kind(model.parameters(), 0.01)
+        fast = wrap(
+            lambda x: optimizer.zero_grad() or model(x).sum().backward() or optimizer.step()
+        )
+        for call in range(22):
+            optimizer.param_groups[0]["lr"] *= 0.9 if kind is torch.optim.SGD else 1
+            fast(rand(5, 4))
+            yield model.state_dict(), call
+
+    with pytest.warns(ug.UnigraphWarning, match=fault):
+        as_eager(program, replays=0)
+
+
+def test_an_eager_optimizer_step_sees_the_graphs_gradients(device, rand):
+    def program(wrap):
+        model = model_on(device)
+        update = ug.eager(torch.optim.AdamW(model.parameters()).step)
+        fast = wrap(lambda x: model.zero_grad() or model(x).sum().backward() or update())
+        for _ in range(6):
+            fast(rand(5, 4))
+            yield model.state_dict(), gradients(model)
+
+    as_eager(program, replays=4)
+
+
+def test_a_backward_into_an_arguments_history_runs_eagerly(device, rand):
+    def program(wrap):
+        model, earlier = model_on(device), nn.Linear(4, 4).to(device)
+        fast = wrap(lambda x: model(x).sum().backward())
+        for _ in range(5):
+            fast(earlier(rand(5, 4)))
+            yield gradients(model), gradients(earlier)
+
+    with pytest.warns(ug.UnigraphWarning, match="reaches an argument"):
+        as_eager(program, replays=0)
+
+
+def test_a_history_from_before_only_delays_the_capture(device, rand):
+    def program(wrap):
+        model = model_on(device)
+
+        def step(x):
+            (loss := model(x).square().sum()).backward()
+            return loss
+
+        fast, losses = wrap(step), [step(rand(5, 4))]
+        for call in range(8):
+            losses = [*losses[: call < 2], fast(rand(5, 4))]
+            yield gradients(model)
+
+    as_eager(program, replays=4)
+
+
+def test_verify_compares_gradients_and_applies_them_once(device, rand):
+    def program(wrap):
+        model = model_on(device)
+        fast = wrap(lambda x: model(x).sum().backward())
+        for _ in range(6):
+            fast(rand(5, 4))
+            yield gradients(model)
+
+    as_eager(program, replays=4, verify=2)

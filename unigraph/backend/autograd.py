@@ -1,0 +1,58 @@
+"""What `graphed` needs of a framework to replay a forward pass and its backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+
+class Link(NamedTuple):
+    """What ties one replayed forward pass to its backward."""
+
+    inputs: Sequence[Any]
+    """The caller's arrays, for the leaves that `Tape.close` chose."""
+    saved: Sequence[Any]
+    """Arrays that the backward reads in place, and that must not change before it."""
+    backward: Callable[[tuple[Any, ...]], Sequence[Any]]
+    """From the outputs' gradients to the inputs'."""
+    eagerly: Callable[[], AbstractContextManager[object]]
+    """Surrounds any other use of the tape, as for a double backward."""
+    lease: list[object]
+    """Keeps the tape's values from being overwritten. Empty it when no backward can follow."""
+
+
+class Tape(Protocol):
+    """The history of one captured forward pass. After a replay, it holds that call's values."""
+
+    def recording(self) -> AbstractContextManager[object]: ...
+
+    def close(self, outputs: Sequence[Any], leaves: Sequence[Any]) -> list[int]:
+        """Which leaves the outputs depend on. `UnsupportedError` if the tape cannot be reused."""
+
+    def saves(self, array: Any) -> bool: ...
+
+    def differentiate(self, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Run the backward, and keep the tape. None stands for no gradient, on both sides."""
+
+    def attach(self, outputs: Sequence[Any], link: Link) -> Sequence[Any]:
+        """A replay's outputs, with a history."""
+
+
+class Autograd(Protocol):
+    """A leaf's gradient is its `grad` attribute."""
+
+    def tape(self) -> Tape: ...
+
+    def leaf(self, array: Any) -> Any:
+        """An array over the same memory that needs gradients, and has no history or hooks."""
+
+    def detached(self, array: Any) -> Any: ...
+
+    def has_history(self, array: Any) -> bool: ...
+
+    def history(self, array: Any) -> Iterable[Hashable]:
+        """The steps that led to an array, as `Observer.spent` has them."""
+
+    def obstacle(self) -> str | None:
+        """Why autograd's operators cannot be replayed for this caller, if they cannot."""

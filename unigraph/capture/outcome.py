@@ -1,0 +1,141 @@
+"""What an eager function returned, less the contents of its arrays: what later work relies on."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
+
+from unigraph import trees
+from unigraph.backend import Backend, Layout
+from unigraph.backend.memory import Imitation, overlapping, without_broadcast
+from unigraph.capture.session import Capture
+from unigraph.values import same
+
+
+class Value(NamedTuple):
+    value: Any
+
+
+class Given(NamedTuple):
+    """One of the function's array arguments, or a view of it."""
+
+    number: int
+    view: Layout | None  # its address counts from the argument's
+
+
+class New(NamedTuple):
+    layout: Layout
+
+
+class Outcome:
+    def __init__(
+        self, backend: Backend, result: Any, given: Sequence[Any], closed: Container[int] = ()
+    ) -> None:
+        """`given` are the arrays that the function got. Objects in `closed` are not opened."""
+        self._backend, self._closed = backend, closed
+        self.form, leaves = self.take_apart(result)
+        self.sources = [self._source(leaf, given) for leaf in leaves]
+        layouts = {at: each.layout for at, each in enumerate(self.sources) if type(each) is New}
+        self._groups = [
+            (group, Imitation(backend, extent, [layouts[at] for at in group], leaves[group[0]]))
+            for extent, group in overlapping({at: each.extent for at, each in layouts.items()})
+        ]
+
+    def take_apart(self, result: Any) -> tuple[trees.Form, list[Any]]:
+        flattener = trees.Flattener(self._closed, objects=True)
+        return flattener.add(result), flattener.leaves
+
+    def _source(self, leaf: Any, given: Sequence[Any]) -> Value | Given | New:
+        backend = self._backend
+        if not backend.owns(leaf):
+            return Value(leaf)
+        for number, array in enumerate(given):
+            if array is leaf:
+                return Given(number, None)
+        layout = backend.layout(leaf)
+        for number, array in enumerate(given):
+            if backend.storage(array).extent.overlaps(layout.extent):
+                start = backend.layout(array).address
+                return Given(number, layout._replace(address=layout.address - start))
+        return New(layout)
+
+    def imitate(self, capture: Capture, given: Sequence[Any]) -> tuple[Any, dict[int, Layout]]:
+        """A result for the capture to go on with, and where in the pool its new arrays are."""
+        backend = self._backend
+        buffers: dict[int, Any] = {}
+        for group, imitation in self._groups:
+            buffers.update(zip(group, imitation.allocate()[0], strict=True))
+            capture.note_allocation(backend.storage(buffers[group[0]]).extent)
+        leaves = [
+            buffers[at] if isinstance(source, New) else self.resolve(source, given)
+            for at, source in enumerate(self.sources)
+        ]
+        layouts = {at: backend.layout(buffer) for at, buffer in buffers.items()}
+        return trees.rebuild(self.form, leaves), layouts
+
+    def resolve(self, source: Value | Given, given: Sequence[Any]) -> Any:
+        if isinstance(source, Value):
+            return source.value
+        array, view = given[source.number], source.view
+        if view is None:
+            return array
+        address = self._backend.layout(array).address + view.address
+        return self._backend.semantics.view(array, view._replace(address=address))
+
+    def rebased(self, result: Any, given: Sequence[Any], others: Sequence[Any]) -> Any:
+        """A result as it would be had the function got `others`."""
+        form, leaves = self.take_apart(result)
+        sources = [self._source(leaf, given) for leaf in leaves]
+        if not any(isinstance(source, Given) for source in sources):
+            return result
+        pairs = zip(sources, leaves, strict=True)
+        return trees.rebuild(
+            form, [self.resolve(s, others) if isinstance(s, Given) else leaf for s, leaf in pairs]
+        )
+
+    def copies(
+        self, result: Any, given: Sequence[Any], buffers: dict[int, Layout]
+    ) -> list[tuple[Layout, Layout]] | str:
+        """The copies that bring a later result into the buffers; or how it differs."""
+        form, leaves = self.take_apart(result)
+        if form != self.form:
+            return "its result has another structure"
+        found = {}
+        for at, (then, leaf) in enumerate(zip(self.sources, leaves, strict=True)):
+            now = self._source(leaf, given)
+            if isinstance(then, New) and isinstance(now, New):
+                found[at] = now.layout
+            if how := _difference(then, now):
+                return f"{list(trees.leaf_paths(form, 'its result'))[at]} {how}"
+        copies = []
+        for group, _ in self._groups:
+            shifts = {found[at].address - buffers[at].address for at in group}
+            for at in group:
+                buffer, layout = buffers[at], found[at]
+                if buffer.steps_like(layout) and len(shifts) == 1:
+                    copies.append((without_broadcast(buffer), without_broadcast(layout)))
+                elif len(group) == 1 and not buffer.repeats_elements:
+                    copies.append((buffer, layout))
+                else:
+                    return "the arrays of its result overlap in another way"
+        return copies
+
+
+def _difference(then: Value | Given | New, now: Value | Given | New) -> str | None:
+    if isinstance(then, Value) and isinstance(now, Value):
+        is_same = same(then.value, now.value)
+    elif isinstance(then, New) and isinstance(now, New):
+        old, new = then.layout, now.layout
+        is_same = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+    else:
+        is_same = type(then) is type(now) and then == now
+    return None if is_same else f"is {_words(now)}, and was {_words(then)} at the capture"
+
+
+def _words(source: Value | Given | New) -> str:
+    if isinstance(source, Value):
+        return repr(source.value)[:80]
+    if isinstance(source, New):
+        return f"a new {source.layout.dtype} array of shape {source.layout.shape}"
+    view = f"a view of shape {source.view.shape} on " if source.view else ""
+    return f"{view}array argument {source.number + 1}"

@@ -1,0 +1,130 @@
+"""Eager calls in a graphed function.
+
+Its capture makes none of them: a warm-up has shown what each returns. So a capture has no effect,
+and may fail at any point.
+"""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable, Sequence
+from functools import partial, update_wrapper
+from typing import Any
+
+from unigraph.backend import Semantics, Stream
+from unigraph.backend.memory import Ranges
+from unigraph.capture.breaks import Break, Diverged, EagerCall
+from unigraph.capture.session import Capture
+from unigraph.runner import gradients
+from unigraph.runner.state import Snapshot
+
+_PATIENCE = 0.05  # seconds, for a library's worker thread to let go of an argument
+
+
+class Stopped(Exception):
+    """A replay cannot go on after an eager call, which gave `result` or raised `error`."""
+
+    def __init__(
+        self,
+        step: CheckedBreak,
+        cause: str,
+        result: Any = None,
+        error: Exception | None = None,
+        can_resume: bool = True,
+    ) -> None:
+        self.step, self.cause, self.result, self.error = step, cause, result, error
+        self.can_resume = can_resume
+        self.rest: Any = None
+        """What the plan has saved for the rest of the call."""
+
+
+def is_kept(
+    semantics: Semantics, arrays: Sequence[Any], counts: list[int], exempt: Ranges | None = None
+) -> bool:
+    """Whether anything new holds one of the arrays, given their `holders` from before."""
+
+    def is_held() -> bool:
+        now = [semantics.holders(array) for array in arrays]
+        return any(
+            now[at] > count
+            and not (exempt and exempt.overlaps(semantics.backend.layout(arrays[at]).extent))
+            for at, count in enumerate(counts)
+        )
+
+    if not is_held():
+        return False
+    gc.collect()
+    deadline = time.monotonic() + _PATIENCE
+    while is_held() and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return is_held()
+
+
+class CheckedBreak(Break):
+    """Each replay checks what the warm-up did, since the function may take another path."""
+
+    def __init__(self, capture: Capture, call: EagerCall, state: Snapshot) -> None:
+        super().__init__(capture, call)
+        self.shared: Snapshot | None = None
+        """The guarded state that eager functions could change."""
+        self.containers = {id(leaf) for leaf in call.leaves}
+        self._semantics = capture.backend.semantics
+        self._counts: list[int] | None = None
+        self._given = None
+        if call.containers:
+            self._given = EagerCall(
+                self.function, self.args, self.kwargs, capture.backend, state.ids, True
+            )
+
+    def launch(self, stream: Stream) -> None:
+        holders = self._semantics.holders
+        if self._counts is None:
+            self._counts = [holders(array) for array in self.borrowed]
+        try:
+            result = self.function(*self.args, **self.kwargs)
+        except Exception as error:
+            raise Stopped(self, "it raised", error=error) from None
+        if self.shared and not self.shared.holds():
+            raise Stopped(self, f"{self.shared.change()}, which the graph uses", can_resume=False)
+        if self._given and self._given.changed_containers():
+            raise Stopped(self, "it changed a container that it was given", can_resume=False)
+        if not (result is None and self.returns_nothing):
+            try:
+                self.carry(result, self.arrays, stream)
+            except Diverged as diverged:
+                raise Stopped(self, diverged.how, result) from None
+            del result
+        counts = self._counts
+        if [holders(array) for array in self.borrowed] != counts and is_kept(
+            self._semantics, self.borrowed, counts
+        ):
+            cause = "it kept an array of the graph's, which will be overwritten; keep a copy"
+            raise Stopped(self, cause, can_resume=False)
+
+
+def eager_call(
+    capture: Capture,
+    state: Snapshot,
+    slots: gradients.Slots,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> EagerCall:
+    """In a training step, the gradients so far are passed as well, to be put in place."""
+    if slots and not capture.backend.semantics.is_operator(function):
+        kwargs = kwargs | {"unigraph_gradients": tuple(gradients.read(slots.owners()))}
+        function = update_wrapper(partial(_with_gradients, slots, function), function, updated=())
+    return EagerCall(function, args, kwargs, capture.backend, state.ids, opens_objects=True)
+
+
+def _with_gradients(
+    slots: gradients.Slots,
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    unigraph_gradients: tuple[Any, ...],
+    **kwargs: Any,
+) -> Any:
+    with gradients.swapped(slots.owners(), unigraph_gradients):
+        return function(*args, **kwargs)
