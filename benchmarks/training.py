@@ -16,7 +16,7 @@ DEVICE = torch.device("cuda")
 
 def show(title, ways, base, targets):
     for sync_each in (False, True):
-        times = compare(ways, torch.cuda.synchronize, calls=30, rounds=15, sync_each=sync_each)
+        times = compare(ways, torch.cuda.synchronize, calls=15, rounds=11, sync_each=sync_each)
         print(f"{title}, {'synced' if sync_each else 'queued'}")
         for name, (median, spread) in times.items():
             ratio = median / times[base][0]
@@ -72,8 +72,8 @@ def training():
     size = gpt["Size"]()
     batch = gpt["batch_of"](size, DEVICE)
     groups = [
-        ("step by hand", "graphed step", 1.05, ["graphed step, optimize", "eager"]),
-        ("make_graphed_callables", "graphed module", 1.0, ["graphed module, optimize"]),
+        ("step by hand", "graphed step", 1.05, ["graphed step, optimize"]),
+        ("make_graphed_callables", "graphed module", 1.0, ["graphed module, optimize", "eager"]),
     ]
     for base, ours, target, others in groups:
         steps = {way: trainer(size, batch, way) for way in (base, ours, *others)}
@@ -152,9 +152,8 @@ def breaks():
             {"split_ops": 1.1},
         )
         ours, base = split.stats().bytes, whole.stats().bytes
-        print(
-            f"  memory {ours >> 20} of {base >> 20} MiB: {ours / base:.2f} {verdict(ours <= 1.3 * base)} 1.3"
-        )
+        met = verdict(ours <= 1.3 * base)
+        print(f"  memory {ours >> 20} of {base >> 20} MiB: {ours / base:.2f} {met} 1.3")
 
 
 if __name__ == "__main__":

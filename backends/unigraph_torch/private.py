@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -167,6 +167,11 @@ def storage_holders(tensor: torch.Tensor) -> int:
     count: int = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
     base = tensor._base
     return count if base is None else count - 1 + max(sys.getrefcount(base) - 3, 0)
+
+
+def storage_counter(tensors: Sequence[torch.Tensor]) -> tuple[Callable[[int], int], list[int]]:
+    """The same count as a builtin, and its argument for each tensor."""
+    return torch._C._storage_Use_Count, [each.untyped_storage()._cdata for each in tensors]
 
 
 # Autograd's engine tells what it is doing only in private.

@@ -97,6 +97,12 @@ class TorchSemantics(Semantics):
             return super().holders(array)
         return sys.getrefcount(array) + private.storage_holders(array)
 
+    def holder_counter(self, arrays: Sequence[Any]) -> Callable[[], list[int]]:
+        if not all(isinstance(array, Tensor) for array in arrays):
+            return super().holder_counter(arrays)
+        count, storages = private.storage_counter(arrays)
+        return lambda: [*map(sys.getrefcount, arrays), *map(count, storages)]
+
     def is_operator(self, name: Any) -> bool:
         return bool(overloads_of(name))
 

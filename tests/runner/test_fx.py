@@ -117,7 +117,7 @@ def test_a_large_input_is_used_in_place_until_it_changes(device, rand):
         cache[:4].add_(x)
         return cache[:4] * scale
 
-    fast, cache = fx.partition(torch.fx.symbolic_trace(function)), rand(1 << 20)
+    fast, cache = fx.partition(torch.fx.symbolic_trace(function)), rand(1 << 22)
     twin = cache.clone()
     for call in range(9):
         if call == 4:

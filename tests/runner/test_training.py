@@ -90,7 +90,7 @@ def test_a_float_rate_of_zero_stops_the_weights(device, rand):
     )
     for call in range(10):
         optimizer.param_groups[0]["lr"] = 0.1 * (call < 5)
-        before = model[0].weight.clone()
+        before = model[0].weight.detach().clone()
         fast(rand(5, 4))
         assert torch.equal(model[0].weight, before) == (call >= 5)
     assert fast.stats().replays == 7 and "['lr']" in str(fast.stats().reasons)
@@ -163,3 +163,17 @@ def test_verify_compares_gradients_and_applies_them_once(device, rand):
             yield gradients(model)
 
     as_eager(program, replays=4, verify=2)
+
+
+def test_a_history_that_stays_gets_the_remedy(gpu):
+    def program(wrap):
+        model = model_on(gpu)
+        fast = wrap(lambda x: model(x).sum().backward())
+        with torch.enable_grad():
+            snapshot = model[0].weight.clone()
+            for _ in range(8):
+                fast(torch.randn(5, 4, device=gpu))
+                yield gradients(model), snapshot.detach()
+
+    with pytest.warns(ug.UnigraphWarning, match="Drop or detach"):
+        as_eager(program, replays=0)

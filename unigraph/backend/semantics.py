@@ -160,6 +160,10 @@ class Semantics:
         """A count that rises while something holds the array or a view of it."""
         return sys.getrefcount(array) + sys.getrefcount(self.backend.storage(array))
 
+    def holder_counter(self, arrays: Sequence[Any]) -> Callable[[], list[int]]:
+        """Such counts for results of `unowned`. Every replay asks: be quick."""
+        return lambda: list(map(self.holders, arrays))
+
     def is_operator(self, name: Any) -> bool:
         """Whether one of `split_ops` stands for anything."""
         return False

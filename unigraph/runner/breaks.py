@@ -7,13 +7,13 @@ and may fail at any point.
 from __future__ import annotations
 
 import gc
+import operator
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
 
-from unigraph.backend import Semantics, Stream
-from unigraph.backend.memory import Ranges
+from unigraph.backend import Stream
 from unigraph.capture.breaks import Break, Diverged, EagerCall
 from unigraph.capture.session import Capture
 from unigraph.runner import gradients
@@ -39,18 +39,11 @@ class Stopped(Exception):
         """What the plan has saved for the rest of the call."""
 
 
-def is_kept(
-    semantics: Semantics, arrays: Sequence[Any], counts: list[int], exempt: Ranges | None = None
-) -> bool:
-    """Whether anything new holds one of the arrays, given their `holders` from before."""
+def is_kept(count_holders: Callable[[], list[int]], before: list[int]) -> bool:
+    """Whether something new holds one of the counted arrays."""
 
     def is_held() -> bool:
-        now = [semantics.holders(array) for array in arrays]
-        return any(
-            now[at] > count
-            and not (exempt and exempt.overlaps(semantics.backend.layout(arrays[at]).extent))
-            for at, count in enumerate(counts)
-        )
+        return any(map(operator.gt, count_holders(), before))
 
     if not is_held():
         return False
@@ -69,7 +62,7 @@ class CheckedBreak(Break):
         self.shared: Snapshot | None = None
         """The guarded state that eager functions could change."""
         self.containers = {id(leaf) for leaf in call.leaves}
-        self._semantics = capture.backend.semantics
+        self._count_holders = capture.backend.semantics.holder_counter(self.borrowed)
         self._counts: list[int] | None = None
         self._given = None
         if call.containers:
@@ -78,9 +71,8 @@ class CheckedBreak(Break):
             )
 
     def launch(self, stream: Stream) -> None:
-        holders = self._semantics.holders
         if self._counts is None:
-            self._counts = [holders(array) for array in self.borrowed]
+            self._counts = self._count_holders()
         try:
             result = self.function(*self.args, **self.kwargs)
         except Exception as error:
@@ -95,10 +87,7 @@ class CheckedBreak(Break):
             except Diverged as diverged:
                 raise Stopped(self, diverged.how, result) from None
             del result
-        counts = self._counts
-        if [holders(array) for array in self.borrowed] != counts and is_kept(
-            self._semantics, self.borrowed, counts
-        ):
+        if self._count_holders() != self._counts and is_kept(self._count_holders, self._counts):
             cause = "it kept an array of the graph's, which will be overwritten; keep a copy"
             raise Stopped(self, cause, can_resume=False)
 

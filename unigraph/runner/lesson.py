@@ -76,8 +76,7 @@ class Scout:
             self._object(name_of(function), "takes an array with no plain layout", "Make it dense")
             return function(*args, **kwargs)
         self._before(call)
-        mark, holders = state.mark(), backend.semantics.holders
-        counts = [holders(array) for array in call.arrays]
+        mark, counts = state.mark(), self._count_holders(call)
         result = call()
         # It may draw host random numbers, since it runs at every replay.
         drawn = {each.cell: each for each in state.mark() if each.cell.kind == "host_random"}
@@ -91,6 +90,11 @@ class Scout:
         else:
             self._after(call, outcome, result, counts)
         return result
+
+    def _count_holders(self, call: EagerCall) -> list[int]:
+        """State may be kept freely, since replays do not overwrite it."""
+        is_state, holders = self._state.memory.overlaps, self._backend.semantics.holders
+        return [holders(each.array) for each in call.operands if not is_state(each.layout.extent)]
 
     def _object(self, name: str, cause: str, remedy: str) -> None:
         self._blocker = self._blocker or Blocker(f"the eager function {name} {cause}", remedy)
@@ -117,7 +121,7 @@ class Scout:
         if call.changed_containers() or call.moved_arrays():
             self._object(name, "reshapes an argument, or changes a container", "Return new arrays")
         returns_argument = any(isinstance(source, Given) for source in outcome.sources)
-        if not returns_argument and is_kept(semantics, call.arrays, counts, state.memory):
+        if not returns_argument and is_kept(partial(self._count_holders, call), counts):
             self._object(name, "keeps an array that it is given", "Keep a copy of it")
         leaves = outcome.take_apart(result)[1]
         if semantics.gradients_enabled() and any(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
@@ -31,10 +32,11 @@ from unigraph.runner.results import Results
 from unigraph.runner.stand_ins import StandIns
 from unigraph.runner.state import Change, Snapshot
 
-# Another thread's sync, memory that is short only for now, or a history from the default stream.
+# Another thread's sync, or memory that is short only for now.
 _PASSING = re.compile(
-    r"previous error during capture|INVALIDATED|its error caught|out of memory|legacy stream", re.I
+    r"previous error during capture|INVALIDATED|its error caught|out of memory", re.I
 )
+_STALE_HISTORY = re.compile(r"legacy stream|stale", re.I)
 
 
 class StateMoved(Exception):
@@ -74,7 +76,8 @@ def record(subject: Subject, pool: Pool, barriers: frozenset[int] | None = None)
             before, lambda each: backend.owns(each) and backend.storage(each).extent in kept
         ) and subject.slots.lacks(state.gradient_owners):
             raise StateMoved(Change("a gradient", "was read or set"))
-    except (Blocker, StateMoved):
+    except (Blocker, StateMoved) as failure:
+        _release_frames(failure)
         if lost := state.restore(before):
             raise CaptureError(
                 f"A capture was discarded, and its effect cannot be undone: {lost}. "
@@ -88,6 +91,15 @@ def record(subject: Subject, pool: Pool, barriers: frozenset[int] | None = None)
             state.restore(before)
         raise
     return plan
+
+
+def _release_frames(error: BaseException) -> None:
+    """Now, and not at the next collection: a suspended generator may hold a framework's hooks."""
+    cause, seen = error.__cause__, set()
+    while cause and id(cause) not in seen:
+        seen.add(id(cause))
+        traceback.clear_frames(cause.__traceback__)
+        cause = cause.__cause__ or cause.__context__
 
 
 def _needs_warm_up(cause: str) -> Blocker:
@@ -204,7 +216,14 @@ class _Recorder:
     def _failed(self, raised: BaseException, error: CaptureError | None) -> Blocker:
         if self._observer.blocker:
             return self._observer.blocker
-        if error:
+        if self._observer.tracks_gradients and _STALE_HISTORY.search(str(raised)):
+            blocker = Blocker(
+                "a history from outside the function ties its backward to the default stream",
+                "Drop or detach tensors computed from the parameters, such as a loss or a clone",
+                raising_line(raised),
+            )
+            blocker.may_pass = True
+        elif error:
             blocker = Blocker(str(error))
             blocker.may_pass = bool(_PASSING.search(str(error)))
         else:
