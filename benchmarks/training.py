@@ -32,7 +32,7 @@ def on_side_stream(work):
     torch.cuda.synchronize()
 
 
-def trainer(size, batch, way):
+def trainer(size, batch, way, updates):
     torch.manual_seed(0)
     model = gpt["GPT"](size).to(DEVICE)
     optimizer = gpt["adamw"](model, DEVICE)
@@ -46,7 +46,8 @@ def trainer(size, batch, way):
         optimizer.zero_grad()
         loss = forward(ids, targets)
         loss.backward()
-        optimizer.step()
+        if updates:
+            optimizer.step()
         return loss.detach()
 
     if way.startswith("graphed step"):
@@ -71,17 +72,21 @@ def trainer(size, batch, way):
 def training():
     size = gpt["Size"]()
     batch = gpt["batch_of"](size, DEVICE)
+    step_ways = ["step by hand", "graphed step", "graphed step, frozen", "graphed step, optimize"]
+    module_ways = ["make_graphed_callables", "graphed module", "graphed module, optimize"]
     groups = [
-        ("step by hand", "graphed step", 1.05, ["graphed step, optimize"]),
-        ("make_graphed_callables", "graphed module", 1.0, ["graphed module, optimize", "eager"]),
+        ("A GPT's whole step", step_ways, True, 1.05),
+        ("Its forward and backward", module_ways, False, 1.0),
+        ("The same with an eager AdamW", [*module_ways[:2], "eager"], True, 1.0),
     ]
-    for base, ours, target, others in groups:
-        steps = {way: trainer(size, batch, way) for way in (base, ours, *others)}
-        for way, step in steps.items():
-            losses = [step(*batch).item() for _ in range(12)]
-            assert losses[-1] < 0.7 * losses[0], (way, losses)
+    for title, names, updates, target in groups:
+        steps = {way: trainer(size, batch, way, updates) for way in names}
+        losses = torch.stack([[step(*batch) for _ in range(12)][-1] for step in steps.values()])
+        assert losses.max() - losses.min() < 0.3 and (losses[0] < 4.5) == updates, losses
+        if "graphed step, frozen" in steps:
+            steps["graphed step, frozen"].freeze()
         ways = {way: lambda step=step: step(*batch) for way, step in steps.items()}
-        show("A GPT's training step", ways, base, {ours: target})
+        show(title, ways, names[0], {names[1]: target})
 
 
 @torch.library.custom_op("benchmark::attention", mutates_args=["out"])
@@ -158,5 +163,6 @@ def breaks():
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name())
+    torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)  # a peer's doing
     breaks()
     training()

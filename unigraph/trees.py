@@ -129,7 +129,7 @@ def _rebuild(form: Form, next_leaf: Callable[[], Any], met: list[Any]) -> Any:
         base: Any = next(each for each in _BASES if issubclass(kind, each))
         value = base.__new__(kind)
         met.append(value)
-    children = [_rebuild(child, next_leaf, met) for child in forms]
+    children = [next_leaf() if each is None else _rebuild(each, next_leaf, met) for each in forms]
     items = children[: len(children) - len(attributes)]
     if kind is slice:
         return slice(*items)

@@ -174,6 +174,9 @@ def storage_counter(tensors: Sequence[torch.Tensor]) -> tuple[Callable[[int], in
     return torch._C._storage_Use_Count, [each.untyped_storage()._cdata for each in tensors]
 
 
+# A split operator is met below these layers, whose Python wrappers cost more than most launches.
+below_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView
+
 # Autograd's engine tells what it is doing only in private.
 backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 running_node: Callable[[], Any] = torch._C._current_autograd_node

@@ -9,13 +9,33 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from unigraph_torch.private import CustomOpDef, DispatchMode, is_composite, is_operator, schema_of
+from unigraph_torch.private import (
+    CustomOpDef,
+    DispatchMode,
+    below_autograd,
+    is_composite,
+    is_operator,
+    schema_of,
+)
 
 EagerCaller = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
+class _AsDispatched:
+    """An operator, called at the depth at which it was met."""
+
+    def __init__(self, operator: Any) -> None:
+        self.operator = operator
+        self.__qualname__ = operator.name()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with below_autograd():
+            return self.operator(*args, **kwargs)
+
+
 def overloads_of(given: Any) -> list[Any]:
     """The operators that a name such as "ns::op" or "ns::op.out", or an operator, stands for."""
+    given = given.operator if isinstance(given, _AsDispatched) else given
     if is_operator(given):
         return [given]
     if isinstance(given, CustomOpDef):
@@ -66,7 +86,7 @@ class _Splitter(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_operator(func) and func in self._operators:
-            return self._call(func, tuple(args), kwargs or {})
+            return self._call(_AsDispatched(func), tuple(args), kwargs or {})
         return func(*args, **(kwargs or {}))
 
 

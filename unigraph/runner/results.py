@@ -88,6 +88,7 @@ class Results:
         layouts = {
             at: each.layout for at, each in enumerate(self.sources) if isinstance(each, Fresh)
         }
+        self._not_fresh = [pair for pair in enumerate(self.sources) if pair[0] not in layouts]
         self.groups = [
             (
                 positions,
@@ -161,22 +162,20 @@ class Results:
         return arrays
 
     def leaves(self, arguments: list[Any], arrays: dict[int, Any]) -> list[Any]:
-        leaves: list[Any] = []
-        for position, source in enumerate(self.sources):
+        leaves: list[Any] = list(map(arrays.get, range(len(self.sources))))
+        for position, source in self._not_fresh:
             match source:
-                case Fresh():
-                    leaves.append(arrays[position])
                 case Constant(value):
-                    leaves.append(value)
+                    leaves[position] = value
                 case Argument(leaf):
-                    leaves.append(arguments[leaf])
+                    leaves[position] = arguments[leaf]
                 case Earlier(earlier):
-                    leaves.append(leaves[earlier])
+                    leaves[position] = leaves[earlier]
                 case StateView(base, layout):
-                    leaves.append(self._view(base, layout))
+                    leaves[position] = self._view(base, layout)
                 case ArgumentView(leaf, layout):
                     address = self._backend.layout(arguments[leaf]).address + layout.address
-                    leaves.append(self._view(arguments[leaf], layout._replace(address=address)))
+                    leaves[position] = self._view(arguments[leaf], layout._replace(address=address))
         return leaves
 
     def _view(self, base: Any, layout: Layout) -> Any:
