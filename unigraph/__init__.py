@@ -23,6 +23,8 @@ __all__ = [
     "CUDAGraph",
     "CaptureError",
     "ConfigError",
+    "Description",
+    "Explanation",
     "GraphStateError",
     "Graphed",
     "Kernel",
@@ -39,8 +41,10 @@ __all__ = [
     "backend_of",
     "copy",
     "current_stream",
+    "describe",
     "eager",
     "empty",
+    "explain",
     "from_pointer",
     "get_backend",
     "graph",
@@ -75,13 +79,15 @@ if TYPE_CHECKING:
         synchronize,
         use_stream,
     )
+    from unigraph.diagnosis import Explanation, describe, explain
+    from unigraph.inspection import Description
     from unigraph.portable import Kernel, asarray, copy, empty, from_pointer, to_numpy, zeros
     from unigraph.runner import Buckets, Graphed, Stats, graphed
 else:
     # Layers load on first use, since NumPy alone takes longer to import than all of unigraph.
     def __getattr__(name: str) -> object:
         if name in __all__:
-            for layer in ("backend", "capture", "portable", "runner"):
+            for layer in ("backend", "inspection", "capture", "portable", "runner", "diagnosis"):
                 module = import_module(f"unigraph.{layer}")
                 if name in module.__all__:
                     globals()[name] = value = getattr(module, name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import traceback
@@ -38,6 +39,7 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
+@functools.lru_cache(maxsize=4096)
 def is_library(module: object) -> bool:
     """Whether a module's name is that of Python's, a framework's or unigraph's own code."""
     name = str(module)
@@ -71,6 +73,17 @@ def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> Location | None:
 def calling_line() -> Location | None:
     """The user's innermost line on this thread's stack."""
     return _first_of_user(traceback.walk_stack(sys._getframe()))
+
+
+def model_line() -> Location | None:
+    """The same, except that a model library's line counts: it tells one node from another."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        module = frame.f_globals.get("__name__")
+        if not is_library(module) or ".models." in str(module):
+            return Location(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return None
 
 
 def raising_line(error: BaseException) -> Location | None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from unigraph.backend import CaptureStatus, Extent, KernelSource, Launch, Layout, Node, calling_line
 from unigraph.errors import CaptureError, UnsupportedError
-from unigraph_cpu.graph import HostGraph, Work
+from unigraph_cpu.graph import HostGraph, HostTimer, Work
 
 _ALIGNMENT = 512
 
@@ -116,8 +116,12 @@ class HostDevice:
         capture = self.captures.get(stream)
         return capture.identifier if capture and not capture.error else None
 
-    def graph_so_far(self, stream: int) -> HostGraph:
-        return self.captures[stream].graph
+    def captured_nodes(self, stream: int) -> int:
+        capture = self.captures.get(stream)
+        return len(capture.graph) if capture and not capture.error else 0
+
+    def timer(self, graph: HostGraph) -> HostTimer:
+        return graph.timer()
 
     def first_error(self, stream: int) -> CaptureError | None:
         return self.captures[stream].error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -36,11 +37,14 @@ class HostGraph:
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def topology(self) -> Topology:
+    def topology(self, bodies: bool = False) -> Topology:
         return Topology(list(self._nodes), sorted(self.edges))
 
     def instantiate(self) -> HostExecutable:
         return HostExecutable(self._device, tuple(self._work))
+
+    def timer(self) -> HostTimer:
+        return HostTimer(tuple(self._work))
 
     def moved(self, moves: Sequence[Move]) -> Graph:
         raise UnsupportedError("A rehearsed graph has no pointers to replace. Use a GPU backend.")
@@ -60,6 +64,25 @@ class HostExecutable:
         self._device.refuse_in_capture(stream, "a graph was launched")
         for work in self._work:
             work()
+
+    def close(self) -> None:
+        self._work = ()
+
+
+class HostTimer:
+    def __init__(self, work: tuple[Work, ...]) -> None:
+        self._work = work
+        self._times: list[float] = []
+
+    def launch(self, stream: int) -> None:
+        self._times = []
+        for work in self._work:
+            start = time.perf_counter()
+            work()
+            self._times.append((time.perf_counter() - start) * 1e6)
+
+    def times(self) -> list[float]:
+        return self._times
 
     def close(self) -> None:
         self._work = ()

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from unigraph.backend import Node
 from unigraph_cpu import collectives
+from unigraph_torch.host_traffic import undispatched_read
 from unigraph_torch.operators import (
     host_read_in,
     is_collective,
@@ -38,8 +39,6 @@ _ALLOCATORS = {
     aten.new_empty,
     aten.new_empty_strided,
 }
-_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
-_UNDISPATCHED_READS = {"tolist", "numpy", "__array__", "__repr__"}
 
 
 def empty(shape: tuple[int, ...], dtype: str) -> torch.Tensor:
@@ -61,8 +60,7 @@ class _HostReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        lists = [each for each in args if isinstance(each, list | tuple)]
-        if name in _UNDISPATCHED_READS or (name in _FROM_LISTS and tensors_in(lists)):
+        if undispatched_read(name, args):
             cause = f"{name} reads a tensor on the host"
             self._backend.device(0).refuse_in_capture(self._backend.stream_handle(0), cause)
         return func(*args, **(kwargs or {}))
@@ -111,7 +109,7 @@ class _Recorder(DispatchMode):
         if func.overloadpacket not in _ALLOCATORS and tensors_in((given, result)):
             operands = map_tensors(self._fixed, (args, kwargs))
             targets = [None if each is None else self._fixed(each) for each in fresh]
-            work = partial(_replay, func, operands, targets)
+            work = partial(_replay, func, operands, targets, torch.is_grad_enabled())
             self._device.submit(stream, Node("kernel", str(func)), work)
         return result
 
@@ -119,6 +117,9 @@ class _Recorder(DispatchMode):
         """Tensors shaped as the operator's results, and which are new. Nothing is changed."""
         written = {id(each): each for each in written_by(func, args, kwargs)}
         trial, originals = _trial(func, args, kwargs, written)
+        if any(each.layout is not torch.strided for each in tensors_in(trial)):
+            stream = self._backend.stream_handle(0)
+            self._device.refuse_in_capture(stream, f"{func} gives a sparse tensor")
         fresh: list[Any] = []
 
         def real(tensor: torch.Tensor) -> torch.Tensor:
@@ -190,10 +191,11 @@ def _try(
             generator.set_state(state)
 
 
-def _replay(func: Any, operands: Any, targets: list[torch.Tensor | None]) -> None:
+def _replay(func: Any, operands: Any, targets: list[torch.Tensor | None], trains: bool) -> None:
     args, kwargs = operands
     with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-        result = func(*args, **kwargs)
+        with torch.set_grad_enabled(trains):  # an RNN only then gives its workspace
+            result = func(*args, **kwargs)
         if is_collective(func):
             wait_for(result)
         for target, value in zip(targets, tensors_in(result), strict=True):

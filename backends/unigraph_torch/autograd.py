@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -56,10 +57,37 @@ def is_tape_hook(pack: object) -> bool:
     return isinstance(getattr(pack, "__self__", None), _Saved)
 
 
+class _Part(NamedTuple):
+    """Outputs whose histories meet. Each part is freed by its own backward, as in eager."""
+
+    tape: Tape
+    outputs: list[int]
+    leaves: list[int]
+
+
+def _meeting(outputs: Sequence[Tensor]) -> list[list[int]]:
+    group_of = list(range(len(outputs)))
+    reached_from: dict[Any, int] = {}
+    for at, output in enumerate(outputs):
+        waiting: list[Any] = [output.grad_fn]
+        while waiting:
+            if (node := waiting.pop()) in reached_from:
+                joined = group_of[reached_from[node]]
+                if joined != at:
+                    group_of = [at if each == joined else each for each in group_of]
+            elif node is not None and node.next_functions:
+                reached_from[node] = at
+                waiting += (earlier for earlier, _ in node.next_functions)
+    groups = dict.fromkeys(group_of)
+    return [[at for at, each in enumerate(group_of) if each == group] for group in groups]
+
+
 class Tape:
     def __init__(self, outputs: Sequence[Tensor] = (), leaves: Sequence[Tensor] = ()) -> None:
         self._outputs, self._leaves = outputs, leaves
         self._saved = _Saved()
+        self._parts: list[_Part] = []
+        self._inner: list[int] = []  # the outputs that others are computed from
 
     def recording(self) -> AbstractContextManager[object]:
         # Hooks also turn off the check of versions, which would compare with the capture's.
@@ -84,7 +112,21 @@ class Tape:
                 used.append(numbers[id(node.variable)])
         used.sort()
         self._outputs, self._leaves = list(outputs), [leaves[number] for number in used]
+        if any(output.retains_grad for output in outputs):
+            raise UnsupportedError("it calls retain_grad() on a result")
+        self._parts = [self._part(group) for group in _meeting(outputs)]
         return used
+
+    def _part(self, group: list[int]) -> _Part:
+        outputs = [self._outputs[at] for at in group]
+        nodes = list(_nodes_behind(outputs))
+        reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+        leaves = [at for at, leaf in enumerate(self._leaves) if id(leaf) in reached]
+        tape = Tape(outputs, [self._leaves[at] for at in leaves])
+        edges = {edge for node in nodes for edge in node.next_functions}
+        tape._saved = self._saved
+        tape._inner = [at for at, y in enumerate(outputs) if (y.grad_fn, y.output_nr) in edges]
+        return _Part(tape, group, leaves)
 
     def saves(self, array: Any) -> bool:
         return isinstance(array, Tensor) and _address(array) in self._saved.addresses
@@ -104,8 +146,25 @@ class Tape:
         return tuple(each.clone() if self.saves(each) else each for each in found)
 
     def attach(self, outputs: Sequence[Tensor], link: Link) -> Sequence[Tensor]:
+        if len(self._parts) == 1:
+            return self._parts[0].tape._attach(outputs, link)
+        attached = list(outputs)
+        for part in self._parts:
+            inputs = [link.inputs[at] for at in part.leaves]
+            others = set(map(id, link.inputs)).difference(map(id, inputs))
+            saved = [each for each in link.saved if id(each) not in others]
+            backward = partial(_backward_of_part, part, len(outputs), link.backward)
+            own = Link(inputs, saved, backward, link.eagerly, list(link.lease))
+            given = [outputs[at] for at in part.outputs]
+            for at, output in zip(part.outputs, part.tape._attach(given, own), strict=True):
+                attached[at] = output
+        return attached
+
+    def _attach(self, outputs: Sequence[Tensor], link: Link) -> Sequence[Tensor]:
         with torch.enable_grad():
-            return _Replayed.apply((self, link, outputs), *link.inputs)  # type: ignore[no-untyped-call,no-any-return]
+            attached: Any = _Replayed.apply((self, link, outputs), *link.inputs)  # type: ignore[no-untyped-call]
+        attached[0].grad_fn.inner = {at: weakref.ref(attached[at]) for at in self._inner}
+        return tuple(attached)
 
     def differentiate_with_history(
         self, gradients: Sequence[Tensor | None], link: Link
@@ -122,7 +181,7 @@ class Tape:
         inputs = [*link.inputs, *{id(each): each for each in tracked}.values()]
         backward = partial(_eager_backward, further, link)
         next_link = link._replace(inputs=inputs, backward=backward, lease=list(link.lease))
-        attached = further.attach(outputs, next_link)
+        attached = further._attach(outputs, next_link) if outputs else ()
         results = list(found)
         for at, each in zip(places, attached, strict=True):
             results[at] = each
@@ -146,7 +205,28 @@ def _unpack(tensor: Tensor) -> Tensor:
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else 0
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # a sparse or batched one has no storage
+        return 0
+
+
+def _backward_of_part(part: _Part, count: int, backward: Any, gradients: tuple[Any, ...]) -> Any:
+    given = dict(zip(part.outputs, gradients, strict=True))
+    found = backward(tuple(map(given.get, range(count))))
+    return [found[at] for at in part.leaves]
+
+
+def _require_unobserved(inner: dict[int, weakref.ref[Tensor]], gradients: Sequence[Any]) -> None:
+    for at, reference in inner.items():
+        if (output := reference()) is None or not (output.retains_grad or private.hooks_of(output)):
+            continue
+        if any(each is not None for other, each in enumerate(gradients) if other != at):
+            raise UnsupportedError(
+                "A result of a graphed function has a hook or retains its gradient, and other "
+                "results are computed from it: their share of that gradient stays inside the "
+                "graph. End the graphed function at that tensor."
+            )
 
 
 def _eager_backward(tape: Tape, link: Link, gradients: tuple[Any, ...]) -> Sequence[Any]:
@@ -171,6 +251,7 @@ class _Replayed(torch.autograd.Function):
                 "the first backward."
             )
         ctx.saved_tensors  # noqa: B018 (it raises if one of them has been written since)
+        _require_unobserved(ctx.inner, gradients)
         try:
             if torch.is_grad_enabled():
                 return None, *tape.differentiate_with_history(gradients, link)

@@ -227,3 +227,15 @@ def wait_for(result: Any) -> None:
 def is_marked_static(placeholder: Any) -> bool:
     """Dynamo marks the parameters and buffers that it turns into inputs."""
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+"""A tensor's hooks can be added in public, but not listed."""
+
+
+def hooks_of(tensor: torch.Tensor) -> Any:
+    return tensor._backward_hooks
+
+
+SCALER_STEPS = "_per_optimizer_states"
+"""Where a GradScaler notes what it has done since its last update, which makes it anew."""

@@ -16,6 +16,7 @@ import torch
 from unigraph.backend import Backend, Cell, Layout, Needs, Observer, Semantics
 from unigraph_torch import private
 from unigraph_torch.autograd import TorchAutograd
+from unigraph_torch.host_traffic import HostTraffic
 from unigraph_torch.splitting import EagerCaller, SplitOperators, overloads_of, splitting
 from unigraph_torch.tensors import layout_of, torch_dtype
 from unigraph_torch.training import needs_of
@@ -63,6 +64,12 @@ class TorchSemantics(Semantics):
             torch.set_autocast_cache_enabled(cached)
             if observer.capturing:
                 torch.clear_autocast_cache()
+
+    def watch_operators(self, observer: Observer) -> AbstractContextManager[object]:
+        return Watcher(observer, self._type)
+
+    def watch_host_traffic(self, observer: Observer) -> AbstractContextManager[object]:
+        return HostTraffic(observer, self._type)
 
     def is_transformed(self) -> bool:
         return private.dual_level() >= 0 or any(get() for get in private.TRANSFORM_GETTERS)
@@ -135,7 +142,14 @@ class TorchSemantics(Semantics):
     def cells_of(self, value: Any) -> list[Cell]:
         if isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
             get, put = partial(getattr, value, "grad"), partial(setattr, value, "grad")
-            return [Cell(".grad", get, put, "gradient")]
+            hooks = (partial(getattr, value, name) for name in private.HOOK_ATTRIBUTES)
+            return [
+                Cell(".grad", get, put, "gradient"),
+                *(Cell("'s hooks", each, kind="backward") for each in hooks),
+            ]
+        if isinstance(value, torch.amp.GradScaler):
+            steps = partial(getattr, value, private.SCALER_STEPS, {})
+            return [Cell("'s progress", lambda: len(steps()), lambda _: steps().clear())]
         if isinstance(value, torch.Generator):
             return [self._random("", value)]
         if isinstance(value, torch.jit.ScriptModule):

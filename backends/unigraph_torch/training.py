@@ -6,6 +6,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from unigraph.backend import Needs
+from unigraph_torch import private
 
 # It rebuilds its buckets at the second step, and times the first ten with events.
 _DDP_CALLS = 11
@@ -14,6 +15,8 @@ _DDP_CALLS = 11
 def needs_of(value: object, device_type: str) -> Needs | None:
     if isinstance(value, torch.optim.Optimizer):
         return _optimizer(value, device_type)
+    if isinstance(value, torch.amp.GradScaler):
+        return Needs(scratch=frozenset([private.SCALER_STEPS]))
     if not isinstance(value, DistributedDataParallel):
         return None
     searches = value.find_unused_parameters and not value.static_graph

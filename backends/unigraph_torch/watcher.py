@@ -24,9 +24,10 @@ from unigraph_torch.private import DispatchMode, is_composite, is_operator
 aten = torch.ops.aten
 _NO_GRADIENT = {aten.detach, aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
 _NO_GRADIENT |= {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full}
-_KEEP_ON_DEVICE = (
-    "Keep the value on the device, as with torch.where, or move this out of the function"
+KEEP_ON_DEVICE = (
+    "Keep the value on the device, as with torch.where, or move this into a ug.eager function"
 )
+MAKE_OUTSIDE = "Make host tensors outside the function, and pass them in on the device"
 
 
 class Watcher(DispatchMode):
@@ -71,7 +72,7 @@ class Watcher(DispatchMode):
         is_builtin = func.namespace == "aten"
         written = written_by(func, args, kwargs) if is_builtin else on_device
         writes = [tensor for tensor in written if tensor.device.type == self._type]
-        with observer.operator(on_device, writes, is_builtin) as allocated:
+        with observer.operator(func.name(), on_device, writes, is_builtin) as allocated:
             result = func(*args, **kwargs)
             allocated += (each for each in tensors_in(result) if each.device.type == self._type)
         return result
@@ -99,13 +100,13 @@ class Watcher(DispatchMode):
         if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
             refuse("it draws from a generator of its own", "Use the default generator")
         if on_device and (cause := host_read_in(func, args, kwargs)):
-            refuse(cause, _KEEP_ON_DEVICE)
-        if func.overloadpacket in (aten.copy_, aten._to_copy):
-            places = {tensor.device.type for tensor in given}
-            if target := kwargs.get("device"):
-                places.add(target.type)
-            if len(places) > 1:
-                refuse(
-                    "a tensor is copied between the host and the device",
-                    "Make host tensors outside the function, and pass them in on the device",
-                )
+            refuse(cause, KEEP_ON_DEVICE)
+        places = {tensor.device.type for tensor in given}
+        if target := kwargs.get("device"):
+            places.add(target.type)
+        if on_device and (others := places - {self._type, "cpu"}):
+            refuse(f"it works on several devices: {self._type} and {min(others)}", "Keep to one")
+        elif func.overloadpacket in (aten.copy_, aten._to_copy) and len(places) > 1:
+            is_read = given[-1].device.type == self._type
+            remedy = KEEP_ON_DEVICE if is_read else MAKE_OUTSIDE
+            refuse("a tensor is copied between the host and the device", remedy)

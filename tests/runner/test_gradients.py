@@ -221,11 +221,17 @@ def test_a_weight_that_changes_before_the_backward_is_an_error_as_in_eager(devic
     assert fast.stats().replays == 2
 
 
-def test_views_parameters_and_histories_in_state(device, rand):
+def test_parameters_and_histories_in_state(device, rand):
     def program(wrap):
         weight, pair = nn.Parameter(rand(4, 4)), (nn.Parameter(rand(4)),)
         fast = wrap(
-            lambda x, w, memory: (w.T, x[0], w.detach()[0], pair[0], x @ w * pair[0] + memory)
+            lambda x, w, memory: (
+                w.T * 2,
+                x[0] + 1,
+                w.detach()[0],
+                pair[0],
+                x @ w * pair[0] + memory,
+            )
         )
         base = rand(4).requires_grad_()
         memory = base * 2
@@ -267,3 +273,59 @@ def test_clear_frees_the_graphs_and_spares_a_waiting_backward(device, rand):
     finally:
         gc.enable()
     assert fast.stats().replays == 3
+
+
+@pytest.mark.parametrize("base", ["result", "argument"])
+def test_a_view_that_is_written_later_gets_eagers_gradients(device, rand, base):
+    def program(wrap):
+        layer = nn.Linear(4, 4).to(device)
+        fast = wrap(
+            (lambda x: ((h := layer(x)), h[:, 0])) if base == "result" else lambda x: (x, x[0])
+        )
+        for _ in range(4):
+            whole, part = fast(layer(rand(3, 4)))
+            part *= 3
+            yield torch.autograd.grad(whole.square().sum(), layer.weight)
+
+    with pytest.warns(ug.UnigraphWarning, match="is a view"):
+        as_eager(program, replays=0)
+
+
+def test_independent_results_have_backwards_of_their_own(device, rand):
+    def program(wrap):
+        actor, critic = nn.Linear(4, 4).to(device), nn.Linear(4, 4).to(device)
+        fast = wrap(lambda x: (actor(actor(x)).sum(), critic(critic(x)).sum()))
+        for _ in range(4):
+            for loss, model in zip(fast(rand(3, 4)), (actor, critic), strict=True):
+                loss.backward()
+                yield gradients(model)
+                with torch.no_grad():
+                    model.weight -= 0.01 * model.weight.grad
+
+    assert as_eager(program, replays=3).backward_replays == 4
+
+
+def test_a_gradient_that_stays_inside_the_graph_is_an_error(device, rand):
+    layer = nn.Linear(4, 4).to(device)
+    fast = ug.graphed(lambda x: ((h := layer(x)), h.square().sum()))
+    fast(rand(3, 4))
+    hidden, loss = fast(rand(3, 4))
+    hidden.retain_grad()
+    with pytest.raises(ug.UnsupportedError, match="retains"):
+        loss.backward()
+    assert fast.stats().replays == 1
+
+
+@pytest.mark.parametrize("kind", ["lstm", "sparse", "batched"])
+def test_unusual_backwards(device, rand, kind):
+    def program(wrap):
+        model = {"lstm": nn.LSTM(4, 4), "sparse": nn.Embedding(9, 4, sparse=True)}.get(kind)
+        model = (model or nn.Linear(4, 4)).to(device)
+        fast, weight = wrap(model), next(model.parameters())
+        for _ in range(4):
+            y = fast(torch.randint(9, (3,), device=device) if kind == "sparse" else rand(3, 4))
+            y, batch = y[0] if kind == "lstm" else y, [2] * (kind == "batched")
+            found = torch.autograd.grad(y, weight, rand(*batch, 3, 4), is_grads_batched=bool(batch))
+            yield found[0].to_dense()
+
+    as_eager(program, replays=3, fallback="silent")

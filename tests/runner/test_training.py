@@ -177,3 +177,66 @@ def test_a_history_that_stays_gets_the_remedy(gpu):
 
     with pytest.warns(ug.UnigraphWarning, match="Drop or detach"):
         as_eager(program, replays=0)
+
+
+def test_hooks_on_parameters_are_guarded(device, rand):
+    def program(wrap):
+        model, scale = model_on(device), [1.0]
+        fast = wrap(lambda x: model.zero_grad() or model(x).sum().backward())
+        for call in range(12):
+            if call == 4:
+                model[0].weight.register_hook(lambda gradient: gradient * 2 * scale[0])
+            scale[0] = float(call < 8)
+            fast(rand(5, 4))
+            yield gradients(model)
+
+    assert as_eager(program, replays=8).captures == 3
+
+
+@pytest.mark.parametrize("late", ["drops gradients", "needs gradients"])
+def test_an_eager_function_that_turns_to_gradients_later(device, rand, late):
+    def program(wrap):
+        model, extra, seen = model_on(device), nn.Linear(4, 1).to(device), []
+        optimizer = torch.optim.SGD([*model.parameters(), *extra.parameters()], 0.1)
+
+        @ug.eager
+        def penalty(x):
+            seen.append(0)
+            is_on = len(seen) > 5 and late == "needs gradients"
+            return extra(x.clone()).sum() if is_on else x.new_zeros(())
+
+        guard = ug.eager(lambda: model.zero_grad() if len(seen) > 5 and "drops" in late else None)
+
+        def step(x):
+            optimizer.zero_grad()
+            (model(x).sum() + penalty(x)).backward()
+            guard()
+            optimizer.step()
+
+        fast = wrap(step)
+        for _ in range(8):
+            fast(rand(5, 4))
+            yield model.state_dict(), extra.state_dict(), len(seen)
+
+    with pytest.warns(ug.UnigraphWarning, match="gradients"):
+        as_eager(program, replays=2)
+
+
+@pytest.mark.parametrize("unscales", [False, True])
+def test_a_gradient_scaler_that_steps_outside(device, rand, unscales):
+    def program(wrap):
+        model, scaler = model_on(device), torch.amp.GradScaler(device.type, 4.0, growth_interval=2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def backward(x):
+            scaler.scale(model(x).sum()).backward()
+            unscales and scaler.unscale_(optimizer)
+
+        fast = wrap(backward)
+        for _ in range(7):
+            optimizer.zero_grad()
+            fast(rand(5, 4))
+            scaler.step(optimizer), scaler.update()
+            yield model.state_dict()
+
+    as_eager(program, replays=0 if unscales else 5, fallback="silent")

@@ -19,14 +19,15 @@ if TYPE_CHECKING:
 class Cell(NamedTuple):
     """A piece of state that is not an attribute or an item.
 
-    A `value` is guarded. A `gradient` is guarded only if the function may read gradients.
+    A `value` is guarded. A `gradient`, and what only a `backward` reads, count only if the
+    function may use gradients.
     `host_random` must not move during a call. `device_random` moves with each replay.
     """
 
     name: str
     get: Callable[[], Any]
     set: Callable[[Any], object] | None = None
-    kind: Literal["value", "gradient", "host_random", "device_random"] = "value"
+    kind: Literal["value", "gradient", "backward", "host_random", "device_random"] = "value"
     scramble: Callable[[], object] | None = None
     """Gives a random state an unguessable value, against which any reseeding shows."""
     peek: Callable[[], Any] | None = None
@@ -67,7 +68,7 @@ class Observer(Protocol):
         """The operator about to run cannot be captured. In a capture, this raises."""
 
     def operator(
-        self, reads: Sequence[Any], writes: Sequence[Any], is_trusted: bool
+        self, name: str, reads: Sequence[Any], writes: Sequence[Any], is_trusted: bool
     ) -> AbstractContextManager[list[Any]]:
         """Surrounds an operator in a capture. Add its results to the list.
 
@@ -84,6 +85,14 @@ class Semantics:
 
     def watch(self, observer: Observer) -> AbstractContextManager[object]:
         """Surrounds each warm-up call and each capturing call."""
+        return self.watch_operators(observer)
+
+    def watch_operators(self, observer: Observer) -> AbstractContextManager[object]:
+        """Only watches, and changes nothing about how they run."""
+        return nullcontext()
+
+    def watch_host_traffic(self, observer: Observer) -> AbstractContextManager[object]:
+        """For `explain`: also refuse the reads and uploads that only a real capture would."""
         return nullcontext()
 
     def is_transformed(self) -> bool:

@@ -11,15 +11,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from unigraph import config
-from unigraph.backend import Backend, Stream
-from unigraph.capture import session
+from unigraph.backend import Backend, GpuGraph, Stream
+from unigraph.capture import inspecting, session
+from unigraph.capture.operator_log import OperatorLog
 from unigraph.capture.pool import Pool, require_match
 from unigraph.capture.program import Program, Segment
 from unigraph.capture.relocation import replace_pointers
 from unigraph.capture.session import Capture
 from unigraph.capture.streams import ambient
 from unigraph.errors import GraphStateError, UnsupportedError
-from unigraph.inspection import to_dot, write_whole
+from unigraph.inspection import Description
+from unigraph.inspection.formats import dump_dot
 from unigraph.location import warn
 
 T = TypeVar("T")
@@ -46,6 +48,7 @@ class CUDAGraph:
         self._if_dropped: weakref.finalize[Any, Any] | None = None
         self._program: Program | None = None
         self._retained: list[object] = []
+        self._names_operators = self._device.is_host
 
     def __repr__(self) -> str:
         state = "capturing" if self._capture else "captured" if self._program else "empty"
@@ -70,6 +73,8 @@ class CUDAGraph:
         except GraphStateError:
             capture.abort()
             raise
+        if self._names_operators or inspecting.dump_folder():
+            capture.watch(OperatorLog(capture))
         self._capture, self._pool = capture, pool
         capture.program.retained += self._retained
         self._retained.clear()
@@ -91,6 +96,7 @@ class CUDAGraph:
             )
         for caveat in {step.caveat for step in program.segments if step.caveat}:
             warn(caveat)
+        inspecting.dump_if_asked(program)
 
     def replay(self, stream: Any = None) -> None:
         """Launch the work on the current stream, or on `stream`, without waiting for it."""
@@ -130,17 +136,43 @@ class CUDAGraph:
                 step.instantiate()
 
     def enable_debug_mode(self) -> None:
-        """Accepted for code written for the frameworks. Every graph can be dumped without it."""
+        """Have later captures note each node's operator, line and memory. No dump needs it."""
+        self._names_operators = True
 
-    def debug_dump(self, path: str | os.PathLike[str]) -> Path:
-        """Write the graph as one DOT file."""
+    def describe(self) -> Description:
+        """The graph as data."""
+        return inspecting.describe(self._captured("describe"))
+
+    def profile(self, replays: int = 5) -> Description:
+        """The same, with each node's GPU time.
+
+        **This replays the graph**, `replays` times and with all its effects, and waits for that.
+        It times a copy, so the graph itself stays as it was.
+        """
+        if type(replays) is not int or replays < 1:
+            raise ValueError(f"replays is {replays!r}. Give an integer from 1.")
+        program = self._captured("profile")
+        session.before_replay(self._backend)
+        return inspecting.profile(program, replays)
+
+    def debug_dump(self, path: str | os.PathLike[str], *, verbose: bool = False) -> Path:
+        """Write one file in the format of its suffix: .json, .html, .svg, .png, or else DOT.
+
+        `verbose` takes the driver's own DOT, with mangled names and every parameter.
+        """
         program = self._captured("debug_dump")
+        if not verbose:
+            return inspecting.describe(program).dump(path)
+        if Path(path).suffix.lower() in (".json", ".html", ".htm"):
+            raise ValueError("The driver's verbose dump is DOT. Name a .dot, .svg or .png file.")
+        graphs = [each.graph for each in program.segments if isinstance(each.graph, GpuGraph)]
+        if not graphs:
+            raise UnsupportedError(
+                f"The {self._backend.name} backend has no driver graph. Leave out verbose."
+            )
         with program.fence.lock, self._device.relaxed():
-            steps = [
-                step.graph.topology() if isinstance(step, Segment) else step.name
-                for step in program.steps
-            ]
-        return write_whole(path, to_dot(steps))
+            dots = [each.verbose_dot() for each in graphs]
+        return dump_dot("".join(dots), path)
 
     def raw_cuda_graph(self) -> int:
         """The `CUgraph`, valid until `reset` or `replace_input_ptrs`."""

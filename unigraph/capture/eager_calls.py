@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from unigraph import trees
 from unigraph.capture.breaks import Break, EagerCall, name_of
-from unigraph.capture.outcome import Outcome
+from unigraph.capture.outcome import New, Outcome
 from unigraph.capture.session import Capture, current_capture
 
 P = ParamSpec("P")
@@ -86,9 +86,7 @@ def _break_and_run(
             f"{name} reshaped an argument, or changed a container of the graph's arrays",
             "Write into the arrays, or return new ones",
         )
-    semantics = backend.semantics
-    arrays = [leaf for leaf in outcome.take_apart(result)[1] if backend.owns(leaf)]
-    if semantics.gradients_enabled() and any(map(semantics.requires_gradient, arrays)):
+    if any(isinstance(source, New) and source.needs_gradient for source in outcome.sources):
         raise capture.fail(
             f"gradients cannot pass through the eager call of {name}", "Capture under no_grad()"
         )

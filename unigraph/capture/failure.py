@@ -31,13 +31,16 @@ def breaks_capture(error: BaseException, invalidated: bool) -> bool:
 
 def describe(cause: str, where: Location | None, remedy: str = HOST_READ_REMEDY) -> CaptureError:
     at = f" at {where}" if where else ""
-    return CaptureError(f"The capture failed{at}: {cause}. {remedy}.")
+    error = CaptureError(f"The capture failed{at}: {cause}. {remedy}.")
+    error.what, error.remedy, error.where = f"the capture failed: {cause}", remedy, where
+    return error
 
 
 def caused_by(first: BaseException) -> CaptureError:
     """The error for the end of a capture that `first` broke."""
     if isinstance(first, CaptureError):
         error = CaptureError(*first.args)
+        error.what, error.remedy, error.where = first.what, first.remedy, first.where
     else:
         lines = [line.strip() for line in str(first).splitlines() if line.strip()]
         telling = next(filter(_REFUSAL.search, lines), lines[0] if lines else repr(first))

@@ -25,6 +25,7 @@ class Given(NamedTuple):
 
 class New(NamedTuple):
     layout: Layout
+    needs_gradient: bool
 
 
 class Outcome:
@@ -57,7 +58,8 @@ class Outcome:
             if backend.storage(array).extent.overlaps(layout.extent):
                 start = backend.layout(array).address
                 return Given(number, layout._replace(address=layout.address - start))
-        return New(layout)
+        semantics = backend.semantics
+        return New(layout, semantics.gradients_enabled() and semantics.requires_gradient(leaf))
 
     def imitate(self, capture: Capture, given: Sequence[Any]) -> tuple[Any, dict[int, Layout]]:
         """A result for the capture to go on with, and where in the pool its new arrays are."""
@@ -127,6 +129,7 @@ def _difference(then: Value | Given | New, now: Value | Given | New) -> str | No
     elif isinstance(then, New) and isinstance(now, New):
         old, new = then.layout, now.layout
         is_same = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+        is_same &= then.needs_gradient == now.needs_gradient
     else:
         is_same = type(then) is type(now) and then == now
     return None if is_same else f"is {_words(now)}, and was {_words(then)} at the capture"
@@ -136,6 +139,7 @@ def _words(source: Value | Given | New) -> str:
     if isinstance(source, Value):
         return repr(source.value)[:80]
     if isinstance(source, New):
-        return f"a new {source.layout.dtype} array of shape {source.layout.shape}"
+        more = " that needs gradients" * source.needs_gradient
+        return f"a new {source.layout.dtype} array of shape {source.layout.shape}{more}"
     view = f"a view of shape {source.view.shape} on " if source.view else ""
     return f"{view}array argument {source.number + 1}"

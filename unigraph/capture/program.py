@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -20,6 +20,19 @@ class Access(NamedTuple):
 
     reads: tuple[Extent, ...]
     writes: tuple[Extent, ...]
+
+
+class Work(NamedTuple):
+    """The nodes that one operator or launch added to a step, and the memory that they use."""
+
+    step: int
+    nodes: range
+    operator: str | None
+    where: Location | None
+    reads: tuple[Extent, ...]
+    writes: tuple[Extent, ...]
+    allocations: Sequence[Extent]
+    """The blocks that were allocated since the work before."""
 
 
 class Segment:
@@ -41,12 +54,13 @@ class Segment:
         if self.is_editable:
             self._swap(self.graph.instantiate())
 
-    def launch(self, stream: Stream) -> None:
-        if self.replayer:
+    def launch(self, stream: Stream, instead: Callable[[int], None] | None = None) -> None:
+        """`instead` launches another executable of the same work."""
+        if self.replayer and not (instead and self.replayer.launches_itself):
             with turn:  # a capture takes over the framework's random generators
-                self.replayer.replay(stream, self._launch)
+                self.replayer.replay(stream, instead or self._launch)
         elif not self.is_empty:
-            self._launch(stream.handle)
+            (instead or self._launch)(stream.handle)
 
     def _launch(self, stream: int) -> None:
         assert self.executable
@@ -87,6 +101,11 @@ class EagerStep(Protocol):
 
 
 Step = Segment | EagerStep
+StepLauncher = Callable[[Step, Stream], None]
+
+
+def _launch_step(step: Step, stream: Stream) -> None:
+    step.launch(stream)
 
 
 class Program:
@@ -98,6 +117,7 @@ class Program:
         self.has_breaks = False
         self._launched: list[Step] = []
         self.accesses: list[Access] = []
+        self.trace: list[Work] = []
         self.kept: dict[Extent, object] = {}
         self.retained: list[object] = []
         resources = resources_of(pool)
@@ -129,11 +149,11 @@ class Program:
         """The one executable graph that is the whole replay, or 0 if there is more to it."""
         return self._only.executable.handle if self._only and self._only.executable else 0
 
-    def launch(self, stream: Stream | None = None) -> None:
+    def launch(self, stream: Stream | None = None, by: StepLauncher | None = None) -> None:
         fence, only = self.fence, self._only
         with fence.lock:
             handle = self._stream_handle() if stream is None else stream.handle
-            if only and handle == fence.resident:
+            if only and handle == fence.resident and not by:
                 only.executable.launch(handle)  # type: ignore[union-attr]
                 return
             if stream is None:
@@ -141,13 +161,13 @@ class Program:
             if self.device.capture_status(handle) is not CaptureStatus.NONE:
                 raise replay_inside_capture()
             with fence.passed_by(stream):
-                self.run(stream)
+                self.run(stream, by or _launch_step)
 
-    def run(self, stream: Stream) -> None:
+    def run(self, stream: Stream, launch: StepLauncher = _launch_step) -> None:
         """Launch each step, for a caller that has passed the fence."""
         if not self.has_breaks:
             for step in self._launched:
-                step.launch(stream)
+                launch(step, stream)
             return
         backend, semantics = self.backend, self.backend.semantics
         is_current = stream.handle == self._stream_handle()
@@ -158,10 +178,10 @@ class Program:
         ):
             for step in self._launched:
                 if isinstance(step, Segment) or step.modes == modes:
-                    step.launch(stream)
+                    launch(step, stream)
                 else:
                     with semantics.under(step.modes):
-                        step.launch(stream)
+                        launch(step, stream)
 
 
 def replay_inside_capture() -> GraphStateError:

@@ -8,14 +8,14 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from unigraph.backend import Backend, CaptureStatus, Extent, Recording, Stream
+from unigraph.backend import Backend, CaptureStatus, Extent, Observer, Recording, Stream
 from unigraph.backend.operand import Operand
 from unigraph.backend.turn import turn
 from unigraph.capture import failure
 from unigraph.capture.pool import Pool, resources_of
-from unigraph.capture.program import Access, Program, Segment, replay_inside_capture
+from unigraph.capture.program import Access, Program, Segment, Work, replay_inside_capture
 from unigraph.errors import CaptureError, GraphStateError, UnigraphError
-from unigraph.location import calling_line
+from unigraph.location import calling_line, model_line
 
 _PATIENCE = 10.0  # seconds: a replay that holds the pool may itself be waiting for this capture
 
@@ -61,13 +61,12 @@ class Capture:
         self.program = Program(pool)
         self.first_error: BaseException | None = None
         self.uses_raw_pointers = False
-        self.seen_nodes: int | None = None
-        """Set to 0 to count the nodes whose reads and writes are known."""
         self.allocations: list[Extent] = []
         """The blocks that it is known to have allocated, in order."""
         self.before_next_segment: Callable[[Stream], None] | None = None
         self.is_open = True
-        self._counting = self._is_running = False
+        self._is_tracing = self._is_running = False
+        self._traced_allocations = 0
         self._mode, self._memory = mode, resources.memory
         self._allocated: set[int] = set()
         self._outside: set[tuple[int, int]] = set()  # arrays already kept, by id and address
@@ -157,6 +156,10 @@ class Capture:
             self.before_next_segment = None
         segment.launch(self.stream)
 
+    def watch(self, observer: Observer) -> None:
+        """Show the backend's operators to an observer, until the capture closes."""
+        self._scope.enter_context(self.backend.semantics.watch_operators(observer))
+
     def includes(self, stream: int) -> bool:
         """Whether work on the stream is recorded: it is the captured one, or a branch of it."""
         if stream == self.stream.handle:
@@ -177,10 +180,13 @@ class Capture:
 
     @contextmanager
     def work(
-        self, stream: int, reads: Sequence[Operand], writes: Sequence[Operand]
+        self, operator: str | None, stream: int, reads: Sequence[Operand], writes: Sequence[Operand]
     ) -> Iterator[None]:
-        """Surrounds work on known arrays, and keeps alive those from outside the capture."""
-        with self._counted():
+        """Surrounds work on known arrays, and keeps alive those from outside the capture.
+
+        Portable work has no `operator`, and is one node.
+        """
+        with self.traced(operator, reads, writes) as access:
             yield
         for operand in (*reads, *writes):
             if (key := (id(operand.array), operand.layout.address)) in self._outside:
@@ -191,25 +197,33 @@ class Capture:
                 self._outside.add(key)
             elif stream != self.stream.handle:
                 self._on_branches.append(owner)  # not to be reused while the branch may run
-        extents = (tuple(each.layout.extent for each in side) for side in (reads, writes))
-        self.program.accesses.append(Access(*extents))
+        self.program.accesses.append(access)
 
     @contextmanager
-    def _counted(self) -> Iterator[None]:
-        if self.seen_nodes is None or self._counting:
-            yield
+    def traced(
+        self, operator: str | None, reads: Sequence[Operand], writes: Sequence[Operand]
+    ) -> Iterator[Access]:
+        access = Access(*(tuple([each.layout.extent for each in side]) for side in (reads, writes)))
+        if self._is_tracing or active is not self:  # inside an operator, or between segments
+            yield access
             return
-        before, self._counting = self.node_count(), True
+        before, older = self.node_count() if operator else None, len(self.allocations)
+        self._is_tracing = True
         try:
-            yield
+            yield access
         finally:
-            self._counting = False
-        self.seen_nodes += self.node_count() - before
+            self._is_tracing = False
+        count = self.node_count()
+        if nodes := range(count - 1 if before is None else before, count):
+            made, since = self.allocations[older:], self.allocations[self._traced_allocations :]
+            self._traced_allocations = len(self.allocations)
+            step, written = len(self.program.steps), (*access.writes, *made)
+            work = Work(step, nodes, operator, model_line(), access.reads, written, since)
+            self.program.trace.append(work)
 
     def node_count(self) -> int:
-        stream = self.stream.handle
-        is_healthy = self.device.capture_status(stream) is CaptureStatus.ACTIVE
-        return len(self.device.graph_so_far(stream)) if is_healthy else 0
+        """Of the open segment; 0 if the capture is dead."""
+        return self.device.captured_nodes(self.stream.handle)
 
     def require_stream(self, stream: int) -> None:
         """Refuse work that would run at once, and be missing from every replay."""

@@ -20,16 +20,21 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument(
         "--dot", metavar="FILE", default="unigraph-demo.dot", help="default: %(default)s"
     )
+    show = commands.add_parser("show", help="summarise or convert a graph saved as JSON")
+    show.add_argument("file", metavar="FILE.json")
+    show.add_argument("-o", "--output", metavar="OUT", help=".html, .dot, .svg, .png or .json")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    from unigraph.cli import demo, doctor  # after parsing, so that --help is quick
+    from unigraph.cli import demo, doctor, show  # after parsing, so that --help is quick
 
     try:
         if arguments.command == "doctor":
             return doctor.run(arguments.json)
+        if arguments.command == "show":
+            return show.run(arguments.file, arguments.output)
         return demo.run(arguments.backend, arguments.dot)
     except (unigraph.UnigraphError, OSError, ValueError) as error:
         print(f"unigraph: {error}", file=sys.stderr)

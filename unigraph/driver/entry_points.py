@@ -77,16 +77,14 @@ class CopyingGraph:
 
     def _add_ends(self, gathers: int, scatters: int) -> tuple[int, int]:
         graph = self._graph.handle
-        handles, edges = nodes.handles(graph), nodes.topology(graph).edges
+        handles = nodes.handles(graph)
+        edges = nodes.edges(graph, handles)
         earlier, later = ({edge[side] for edge in edges} for side in (0, 1))
         roots = [node for at, node in enumerate(handles) if at not in later]
         leaves = [node for at, node in enumerate(handles) if at not in earlier]
         gather = self._add_copy(gathers, []) if gathers else 0
         if gathers:
-            # CUDA 13 added the argument for edge data.
-            edge_data = () if hasattr(bindings(), "cuGraphAddDependencies_v2") else (None,)
-            sources = [gather] * len(roots)
-            call("cuGraphAddDependencies", graph, sources, roots, *edge_data, len(roots))
+            nodes.add_edges(graph, [gather] * len(roots), roots)
         return int(gather), int(self._add_copy(scatters, leaves)) if scatters else 0
 
     def _add_copy(self, count: int, after: list[Any]) -> Any:

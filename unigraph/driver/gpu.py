@@ -17,6 +17,7 @@ from unigraph.driver.graph import GpuGraph
 from unigraph.driver.kernels import Function, strided_copy
 from unigraph.driver.layout import Extent, Layout
 from unigraph.driver.protocol import CaptureStatus, KernelSource, Launch
+from unigraph.driver.timing import GpuTimer, event_overhead
 
 _NON_BLOCKING = 1
 _DISABLE_TIMING = 2
@@ -56,8 +57,8 @@ class GpuDevice:
     def __repr__(self) -> str:
         return f"GPU {self.index}"
 
-    def create_stream(self) -> int:
-        return int(self._call("cuStreamCreate", _NON_BLOCKING))
+    def create_stream(self, blocking: bool = False) -> int:
+        return int(self._call("cuStreamCreate", 0 if blocking else _NON_BLOCKING))
 
     def create_event(self) -> GpuEvent:
         return GpuEvent(self.context)
@@ -94,8 +95,16 @@ class GpuDevice:
     def first_error(self, stream: int) -> None:
         return None  # the driver does not keep it
 
+    def captured_nodes(self, stream: int) -> int:
+        status, _, graph, *_ = self._call("cuStreamGetCaptureInfo", stream)
+        return call("cuGraphGetNodes", graph)[-1] if int(status) == CaptureStatus.ACTIVE else 0
+
     def graph_so_far(self, stream: int) -> GpuGraph:
+        """The graph that a healthy capture is recording into. Do not close it."""
         return GpuGraph(self.context, int(self._call("cuStreamGetCaptureInfo", stream)[2]))
+
+    def timer(self, graph: GpuGraph) -> GpuTimer:
+        return GpuTimer(self.context, graph, event_overhead(self, self.context))
 
     def relaxed(self) -> AbstractContextManager[object]:
         return contexts.relaxed()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from unigraph.driver import nodes, pointers
+from unigraph.driver import driver_dot, nodes, pointers
 from unigraph.driver.api import bindings, call, error_for
 from unigraph.driver.context import Context
 from unigraph.driver.protocol import Move, Topology
@@ -51,9 +51,13 @@ class GpuGraph:
     def __len__(self) -> int:
         return int(call("cuGraphGetNodes", self.handle)[-1])
 
-    def topology(self) -> Topology:
+    def topology(self, bodies: bool = False) -> Topology:
         with self._context.entered():
-            return nodes.topology(self.handle)
+            return nodes.topology(self.handle, bodies)
+
+    def verbose_dot(self) -> str:
+        with self._context.entered():
+            return driver_dot.text(self.handle, driver_dot.VERBOSE)
 
     def kernel_names(self) -> set[str]:
         kernels = (node for node in nodes.handles(self.handle) if nodes.kind_of(node) == "kernel")

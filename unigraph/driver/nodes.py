@@ -22,15 +22,35 @@ def kind_of(node: Any) -> str:
     return str(call("cuGraphNodeGetType", node).name.removeprefix("CU_GRAPH_NODE_TYPE_").lower())
 
 
-def topology(graph: int) -> Topology:
-    nodes = handles(graph)
+def _newest(function: str) -> str:
+    """In CUDA 12 only the second versions know programmatic edges; CUDA 13 renamed them."""
+    return f"{function}_v2" if hasattr(bindings(), f"{function}_v2") else function
+
+
+def _edge_lists(graph: int) -> Any:
+    count = call(_newest("cuGraphGetEdges"), graph)[-1]
+    return call(_newest("cuGraphGetEdges"), graph, count)[:3] if count else ([], [], [])
+
+
+def edges(graph: int, nodes: list[Any]) -> list[tuple[int, int]]:
     position = {int(node): index for index, node in enumerate(nodes)}
-    # In CUDA 12 only the second version reports programmatic edges; CUDA 13 renamed it.
-    get_edges = "cuGraphGetEdges" + ("_v2" if hasattr(bindings(), "cuGraphGetEdges_v2") else "")
-    count = call(get_edges, graph)[-1]
-    pairs = zip(*call(get_edges, graph, count)[:2], strict=True) if count else ()
-    edges = sorted((position[int(earlier)], position[int(later)]) for earlier, later in pairs)
-    return Topology([_read(node) for node in nodes], edges)
+    pairs = zip(*_edge_lists(graph)[:2], strict=True)
+    return sorted((position[int(earlier)], position[int(later)]) for earlier, later in pairs)
+
+
+def add_edges(graph: int, earlier: list[Any], later: list[Any]) -> None:
+    call(_newest("cuGraphAddDependencies"), graph, earlier, later, None, len(later))
+
+
+def remove_edges(graph: int) -> None:
+    earlier, later, data = _edge_lists(graph)
+    if later:
+        call(_newest("cuGraphRemoveDependencies"), graph, earlier, later, data, len(later))
+
+
+def topology(graph: int, bodies: bool = False) -> Topology:
+    nodes = handles(graph)
+    return Topology([_read(node, bodies) for node in nodes], edges(graph, nodes))
 
 
 def function_of(parameters: Any) -> Any:
@@ -64,7 +84,7 @@ def _is_host(memory_type: int, address: int) -> bool:
     return memory_type == _HOST_MEMORY
 
 
-def _read(node: Any) -> Node:
+def _read(node: Any, bodies: bool) -> Node:
     kind = kind_of(node)
     if kind == "kernel":
         launch = call("cuGraphKernelNodeGetParams", node)
@@ -77,4 +97,8 @@ def _read(node: Any) -> Node:
     if kind == "memset":
         fill = call("cuGraphMemsetNodeGetParams", node)
         return Node(kind, nbytes=fill.width * fill.height * fill.elementSize)
+    if kind == "mem_alloc":
+        return Node(kind, nbytes=call("cuGraphMemAllocNodeGetParams", node).bytesize)
+    if kind == "graph" and bodies:
+        return Node(kind, bodies=(topology(call("cuGraphChildGraphNodeGetGraph", node), True),))
     return Node(kind)

@@ -33,6 +33,7 @@ class Node:
     block: Dim3 | None = None
     shared_bytes: int = 0
     nbytes: int | None = None
+    bodies: tuple[Topology, ...] = ()
 
 
 class Topology(NamedTuple):
@@ -70,13 +71,25 @@ class Executable(Protocol):
     def close(self) -> None: ...
 
 
+class Timer(Protocol):
+    """Launches a graph's work as its executable would, and times each node."""
+
+    def launch(self, stream: int) -> None: ...
+
+    def times(self) -> list[float]:
+        """Microseconds, in the order of the topology, once the launch has finished."""
+
+    def close(self) -> None: ...
+
+
 class Graph(Protocol):
     @property
     def handle(self) -> int: ...
 
     def __len__(self) -> int: ...
 
-    def topology(self) -> Topology: ...
+    def topology(self, bodies: bool = False) -> Topology:
+        """`bodies` also reads the graphs inside child-graph and conditional nodes."""
 
     def instantiate(self) -> Executable: ...
 
@@ -122,8 +135,10 @@ class Device(Protocol):
     def capture_id(self, stream: int) -> int | None:
         """The same number for all streams of one healthy capture."""
 
-    def graph_so_far(self, stream: int) -> Graph:
-        """The graph that a healthy capture is recording into. Do not close it."""
+    def captured_nodes(self, stream: int) -> int:
+        """How many the stream's capture has so far; 0 if it has no healthy one."""
+
+    def timer(self, graph: Any) -> Timer: ...
 
     def first_error(self, stream: int) -> BaseException | None:
         """What invalidated the stream's capture, if the device knows."""

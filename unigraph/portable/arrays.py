@@ -13,13 +13,14 @@ from unigraph.backend.array import read_back
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
 from unigraph.backend.selection import named_backend
+from unigraph.capture.failure import HOST_READ_REMEDY
 from unigraph.capture.session import current_capture
 from unigraph.capture.streams import ambient, own_stream
 from unigraph.driver.api import is_device_pointer
 from unigraph.driver.layout import NOT_IN_NUMPY
 from unigraph.errors import UnsupportedError
 from unigraph.portable.foreign import foreign_view
-from unigraph.portable.work import capture_for, place_of, submit
+from unigraph.portable.work import capture_for, place_of, refuse_in_capture, submit
 
 Shape = int | Sequence[int]
 
@@ -71,8 +72,9 @@ def zeros(
     """As `empty`, filled with zeros. In a capture, each replay fills it again."""
     array = empty(shape, dtype, like=like, device=device, backend=backend)
     operand = Operand.of(array)
-    with submit((), [operand]) as (target, stream):
-        target.zero(operand.layout.extent, stream)
+    if operand.layout.nbytes:
+        with submit("ug.zeros", (), [operand]) as (target, stream):
+            target.zero(operand.layout.extent, stream)
     return array
 
 
@@ -140,8 +142,10 @@ def copy(dst: Any, src: Any) -> None:
     if from_host:
         _refuse_upload_in_capture()
         _upload(dst, np.asarray(src).astype(str(src.dtype.name), copy=False))
+    elif not target.nbytes:
+        return
     elif not target.extent.overlaps(source.extent):
-        with submit(operands[1:], operands[:1]) as (device, stream):
+        with submit("ug.copy", operands[1:], operands[:1]) as (device, stream):
             device.copy(target, source, stream)
     elif target != source:
         between = empty(like=src)
@@ -154,9 +158,8 @@ def to_numpy(array: Any) -> np.ndarray[Any, Any]:
     if isinstance(array, np.ndarray):
         return array.copy()
     operand = Operand.of(array)
-    if capture := current_capture():
-        raise capture.fail("ug.to_numpy reads an array on the host")
-    with submit([operand], ()) as (device, stream):
+    refuse_in_capture("ug.to_numpy reads an array on the host", HOST_READ_REMEDY)
+    with submit("ug.to_numpy", [operand], ()) as (device, stream):
         return read_back(device, operand.layout, stream)
 
 
@@ -179,17 +182,16 @@ def _adopt(view: Array) -> Any:
 
 
 def _refuse_upload_in_capture() -> None:
-    if capture := current_capture():
-        raise capture.fail(
-            "host data was uploaded, which a replay could not repeat",
-            "Upload it before the capture, and refresh that array between replays",
-        )
+    refuse_in_capture(
+        "host data was uploaded, which a replay could not repeat",
+        "Upload it before the capture, and refresh that array between replays",
+    )
 
 
 def _upload(array: Any, host: np.ndarray[Any, Any]) -> None:
     operand = Operand.of(array)
     if operand.layout.is_row_major:
-        with submit((), [operand]) as (device, stream):
+        with submit("ug.copy", (), [operand]) as (device, stream):
             device.upload(operand.layout.address, np.ascontiguousarray(host), stream)
     else:
         between = empty(like=array)

@@ -82,7 +82,7 @@ class Kernel:
             values.append(value.layout if isinstance(value, Operand) else value)
         launch = Launch(_sizes("grid", grid), _sizes("block", block), int(shared_bytes), values)
         if 0 not in launch.grid:
-            with submit(reads, writes, stream) as (device, handle):
+            with submit(name, reads, writes, stream) as (device, handle):
                 device.launch(self._kernel, launch, handle)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, Protocol
 
 from unigraph.backend import Backend, Device, Stream
 from unigraph.backend.operand import Operand
@@ -34,15 +35,47 @@ def capture_for(backend: Backend, index: int) -> Capture | None:
     return capture
 
 
+class Auditor(Protocol):
+    """Is told, in an eager call, what a capture would be."""
+
+    def work(
+        self, name: str, stream: int, reads: Sequence[Operand], writes: Sequence[Operand]
+    ) -> None: ...
+
+    def refuse(self, cause: str, remedy: str) -> None: ...
+
+
+_auditor: ContextVar[Auditor | None] = ContextVar("auditor", default=None)
+
+
+@contextmanager
+def audited(auditor: Auditor) -> Iterator[None]:
+    token = _auditor.set(auditor)
+    try:
+        yield
+    finally:
+        _auditor.reset(token)
+
+
+def refuse_in_capture(cause: str, remedy: str) -> None:
+    if capture := current_capture():
+        raise capture.fail(cause, remedy)
+    if auditor := _auditor.get():
+        auditor.refuse(cause, remedy)
+
+
 @contextmanager
 def submit(
-    reads: Sequence[Operand], writes: Sequence[Operand], stream: Any = None
+    name: str, reads: Sequence[Operand], writes: Sequence[Operand], stream: Any = None
 ) -> Iterator[tuple[Device, int]]:
+    """In a capture, the work must be exactly one node."""
     backend, index = place_of((*reads, *writes))
     with own_stream(backend):
         handle = backend.stream_handle(index) if stream is None else Stream.of(stream).handle
         capture = capture_for(backend, index)
         if capture:
             capture.require_stream(handle)
-        with capture.work(handle, reads, writes) if capture else nullcontext():
+        elif auditor := _auditor.get():
+            auditor.work(name, handle, reads, writes)
+        with capture.work(None, handle, reads, writes) if capture else nullcontext():
             yield backend.device(index), handle

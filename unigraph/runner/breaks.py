@@ -35,8 +35,14 @@ class Stopped(Exception):
     ) -> None:
         self.step, self.cause, self.result, self.error = step, cause, result, error
         self.can_resume = can_resume
+        self.gradients: dict[int, Any] = {}
+        """Those that the eager call has set, by slot."""
         self.rest: Any = None
         """What the plan has saved for the rest of the call."""
+
+
+class _GradientsSet(Exception):
+    """Its arguments are the eager call's result, and the gradients that it set."""
 
 
 def is_kept(count_holders: Callable[[], list[int]], before: list[int]) -> bool:
@@ -75,6 +81,10 @@ class CheckedBreak(Break):
             self._counts = self._count_holders()
         try:
             result = self.function(*self.args, **self.kwargs)
+        except _GradientsSet as changed:
+            stop = Stopped(self, "it set gradients", changed.args[0])
+            stop.gradients = changed.args[1]
+            raise stop from None
         except Exception as error:
             raise Stopped(self, "it raised", error=error) from None
         if self.shared and not self.shared.holds():
@@ -115,5 +125,10 @@ def _with_gradients(
     unigraph_gradients: tuple[Any, ...],
     **kwargs: Any,
 ) -> Any:
-    with gradients.swapped(slots.owners(), unigraph_gradients):
-        return function(*args, **kwargs)
+    owners = slots.owners()
+    with gradients.swapped(owners, unigraph_gradients):
+        result = function(*args, **kwargs)
+        after = enumerate(gradients.read(owners))
+    if changed := {at: each for at, each in after if each is not unigraph_gradients[at]}:
+        raise _GradientsSet(result, changed)
+    return result

@@ -11,6 +11,7 @@ from typing import Any
 from unigraph import trees
 from unigraph.backend import Device
 from unigraph.capture import Pool
+from unigraph.capture.inspecting import dump_if_asked
 from unigraph.capture.pool import require_match
 from unigraph.location import warn
 from unigraph.runner import placement, reach
@@ -18,7 +19,7 @@ from unigraph.runner.backward import Child
 from unigraph.runner.cache import Cache, Churn, Entry, Reach, Variant
 from unigraph.runner.call import Arguments, Call
 from unigraph.runner.gradients import Slots, gradient_blocker
-from unigraph.runner.lesson import Scout, with_history, without_spent_history
+from unigraph.runner.lesson import MOVING_REMEDY, Scout, with_history, without_spent_history
 from unigraph.runner.nesting import inline, watched
 from unigraph.runner.observer import CallObserver
 from unigraph.runner.optimizer import optimize
@@ -66,7 +67,13 @@ class Learner:
         backend, device = place or (None, 0)
         classes = list(trees.kinds_in(arguments.form))
         return reach.walk(
-            roots, classes, call.by_identity, backend, device, self._options.split_ops
+            roots,
+            classes,
+            call.by_identity,
+            backend,
+            device,
+            self._options.split_ops,
+            bool(self.slots),
         )
 
     def entry(self, key: object, call: Call, modes: object) -> Entry:
@@ -96,6 +103,8 @@ class Learner:
     def add_variant(self, entry: Entry, call: Call, place: Place) -> Variant:
         """For a state that no variant matches."""
         state = self.walk(call, place)
+        if state.blockers:
+            raise state.blockers[0].bare()
         placement.require_one_place(state, place)
         previous = entry.variants[0] if entry.variants else None
         change = previous.state.change() if previous else None
@@ -199,10 +208,7 @@ class Learner:
         entry.variants = tuple(each for each in entry.variants if each is not variant)
         entry.moving_calls += 1
         if entry.moving_calls >= _MOST_MOVING_CALLS:
-            remedy = (
-                "Update device arrays in place, and keep counters and host random numbers outside"
-            )
-            self.give_up(entry, Blocker(f"each call changes state: {change}", remedy))
+            self.give_up(entry, Blocker(f"each call changes state: {change}", MOVING_REMEDY))
 
     def give_up(self, entry: Entry, blocker: Blocker) -> None:
         """For a call that has been made already, whose result must not be lost."""
@@ -244,6 +250,7 @@ class Learner:
             if self._fits(plan):
                 variant.plan, entry.failures = plan, 0
                 self._report.captures += 1
+                dump_if_asked(plan.program, self._report.name)
             return
         entry.failures += 1
         if entry.failures >= _MOST_FAILURES or not (blocker.may_pass or is_cold):

@@ -19,6 +19,8 @@ from unigraph.runner.report import Blocker
 from unigraph.runner.state import Change, Snapshot
 from unigraph.values import is_plain_type, same
 
+MOVING_REMEDY = "Update device arrays in place, and keep counters and host random numbers outside"
+
 
 class Foreseen(NamedTuple):
     name: str

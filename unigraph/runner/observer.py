@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from unigraph.backend.operand import Operand
+from unigraph.capture.operator_log import OperatorLog
 from unigraph.capture.session import Capture
 from unigraph.portable.work import capture_for
 from unigraph.runner.lanes import Lanes
 from unigraph.runner.report import Blocker
 
 
-class CallObserver:
+class CallObserver(OperatorLog):
     def __init__(self, capture: Capture | None = None, lanes: Lanes | None = None) -> None:
-        self.capturing = capture is not None
+        super().__init__(capture)
         self.blocker: Blocker | None = None
-        self.uses_libraries = self.uses_collectives = self.tracks_gradients = self.is_blind = False
-        self.spent: set[Hashable] = set()
-        self._capture = capture
         self._lanes = lanes
         self._count = self._nodes = 0
         self._barriers: set[int] = set()
@@ -32,7 +30,7 @@ class CallObserver:
 
     @contextmanager
     def operator(
-        self, reads: Sequence[Any], writes: Sequence[Any], is_trusted: bool
+        self, name: str, reads: Sequence[Any], writes: Sequence[Any], is_trusted: bool
     ) -> Iterator[list[Any]]:
         capture = self._capture
         assert capture
@@ -48,7 +46,7 @@ class CallObserver:
         lane: AbstractContextManager[int] = nullcontext(stream)
         if self._lanes and is_trusted:  # any other stays on the captured stream, as a barrier
             lane = self._lanes.operator(given, written, made)
-        with lane as stream, capture.work(stream, given, written):
+        with lane as stream, capture.work(name, stream, given, written):
             yield allocated
             made += self._operands(allocated)
             for block in dict.fromkeys(each.storage.extent for each in made):
@@ -69,14 +67,7 @@ class CallObserver:
         return frozenset(self._barriers) if is_fit else None
 
     def _operands(self, arrays: Sequence[Any]) -> list[Operand]:
-        operands = []
-        for array in arrays:
-            try:
-                operand = Operand.of(array)
-                operand.storage  # noqa: B018 (a wrapper has none, and raises)
-            except (TypeError, RuntimeError):
-                self.is_blind = True
-            else:
-                capture_for(operand.backend, operand.layout.device)
-                operands.append(operand)
+        operands = super()._operands(arrays)
+        for operand in operands:
+            capture_for(operand.backend, operand.layout.device)
         return operands

@@ -12,7 +12,7 @@ from unigraph.runner.call import Call
 from unigraph.runner.report import Blocker
 from unigraph.runner.state import Snapshot, readable
 
-_ONE_PLACE = "Keep one function's arrays on one backend and one device"
+ONE_PLACE = "Keep one function's arrays on one backend and one device"
 
 
 class Place(NamedTuple):
@@ -32,7 +32,7 @@ def place_of_arguments(call: Call) -> Place | None:
     if len(places) > 1:
         hosts = " (host tensors)" if any(place.is_host for place in places) else ""
         found = " and ".join(sorted(map(str, places)))
-        raise Blocker(f"its arguments are on several devices{hosts}: {found}", _ONE_PLACE)
+        raise Blocker(f"its arguments are on several devices{hosts}: {found}", ONE_PLACE)
     return places.pop() if places else None
 
 
@@ -53,7 +53,7 @@ def require_chosen(place: Place, given: str | Backend | None) -> None:
     if named is place.backend or (named is None and not place.is_host):
         return
     if not place.is_host:
-        raise Blocker(f"its arrays are on {place}, and not on backend={given!r}", _ONE_PLACE)
+        raise Blocker(f"its arrays are on {place}, and not on backend={given!r}", ONE_PLACE)
     try:
         driver_info()
     except BackendUnavailableError as error:
@@ -72,5 +72,5 @@ def require_one_place(state: Snapshot, place: Place) -> None:
         found = Place(array.backend, array.backend.layout(array.array).device)
         if found != place and not found.is_host:
             raise Blocker(
-                f"{readable(array.path)} is on {found}, and the call on {place}", _ONE_PLACE
+                f"{readable(array.path)} is on {found}, and the call on {place}", ONE_PLACE
             )

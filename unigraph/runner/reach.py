@@ -62,11 +62,13 @@ def walk(
     backend: Backend | None,
     device: int = 0,
     split_ops: Collection[Any] = (),
+    reads_gradients: bool = False,
 ) -> Snapshot:
     """The snapshot holds no object in `weak`. With no backend, it only serves to find arrays."""
 
     def once(exempt: frozenset[str]) -> tuple[Snapshot, set[type]]:
         walker = _Walk(backend, weak, split_ops, exempt)
+        walker.snapshot.reads_gradients = reads_gradients
         for kind in classes:
             walker.add_class(kind, is_called=False)
         return walker.run(roots, device), walker.classes
@@ -88,21 +90,22 @@ class _Walk:
         exempt: frozenset[str],
     ) -> None:
         self._split_ops, self._exempt = split_ops, exempt
-        self._snapshot = Snapshot()
+        self.snapshot = Snapshot()
         self._semantics = backend.semantics if backend else None
         self._backend = backend
         self._weak = set(map(id, weak))
         self._queue: deque[tuple[str, Any]] = deque()
         self.classes: set[type] = set()
         self._items = self._host_bytes = 0
-        self._names = self._snapshot.names
+        self._names = self.snapshot.names
         self._library_functions: set[str] = set()
         self._if_named: list[tuple[str, Callable[[], None]]] = []
         self._gradients: list[Cell] = []
+        self._for_backward: list[Cell] = []
         self._iterator: str | None = None
 
     def run(self, roots: Iterable[tuple[str, Any]], device: int) -> Snapshot:
-        snapshot = self._snapshot
+        snapshot = self.snapshot
         for path, root in roots:
             self._follow(path, root)
         for cell in cells.global_random() + (
@@ -111,15 +114,18 @@ class _Walk:
             self._cell(cell)
         while self._queue:
             while self._queue:
-                self._visit(*self._queue.popleft())
+                try:
+                    self._visit(*self._queue.popleft())
+                except Blocker as blocker:
+                    snapshot.blockers.append(blocker.bare())
             self._follow_named()
         if self._iterator and self._names & _ADVANCING:
-            raise Blocker(
-                f"it may advance the iterator {self._iterator}, which a replay would not",
-                "Take the next item outside the function, and pass it in",
-            )
+            cause = f"it may advance the iterator {self._iterator}, which a replay would not"
+            remedy = "Take the next item outside the function, and pass it in"
+            snapshot.blockers.append(Blocker(cause, remedy))
         for name in self._names & _FRESH_RANDOMNESS:
-            raise Blocker(f"it may make or reset a random state, with {name}", "Do that outside it")
+            cause = f"it may make or reset a random state, with {name}"
+            snapshot.blockers.append(Blocker(cause, "Do that outside it"))
         snapshot.unguarded += (Seen(cell, None) for cell in self._gradients)
         snapshot.compile()
         return snapshot
@@ -134,31 +140,36 @@ class _Walk:
                 self._if_named.append((name, action))
         names = (self._names | self._library_functions) - _GRADIENT_SWITCHES
         if any(name in ("backward", "grads") or "grad" in name.split("_") for name in names):
-            self._snapshot.reads_gradients = True
+            self.snapshot.reads_gradients = True
+        while self.snapshot.reads_gradients and self._for_backward:
+            self._cell(self._for_backward.pop()._replace(kind="value"))
         # Those that can be set travel with each call instead.
-        while self._snapshot.reads_gradients and self._gradients and not self._gradients[-1].set:
+        while self.snapshot.reads_gradients and self._gradients and not self._gradients[-1].set:
             self._cell(self._gradients.pop()._replace(kind="value"))
 
     def _follow(self, path: str, value: Any) -> None:
         kind: type = type(value)
-        if id(value) not in self._snapshot.ids and not is_plain_type(kind):
-            self._snapshot.ids[id(value)] = None if id(value) in self._weak else value
+        if id(value) not in self.snapshot.ids and not is_plain_type(kind):
+            self.snapshot.ids[id(value)] = None if id(value) in self._weak else value
             self._queue.append((path, value))
 
     def _cell(self, cell: Cell) -> None:
         if cell.kind == "gradient":
             self._gradients.append(cell)
+        elif cell.kind == "backward":
+            self._for_backward.append(cell)
         elif cell.kind == "value":
             value = cell.get()
-            self._snapshot.cells.append(Seen(cell, value))
+            self.snapshot.cells.append(Seen(cell, value))
             self._follow(cell.name, value)
         else:
-            self._snapshot.unguarded.append(Seen(cell, None))
+            self.snapshot.unguarded.append(Seen(cell, None))
 
     def _contents(self, contents: Contents, follow: bool = True) -> None:
-        self._snapshot.contents.append(contents)
+        self.snapshot.contents.append(contents)
         self._items += len(contents.items)
         if self._items > _MOST_ITEMS:
+            self._queue.clear()
             raise Blocker(
                 f"it reaches over {_MOST_ITEMS} items to guard, up to {readable(contents.path)}",
                 "Graph a function that reaches only what it needs",
@@ -174,9 +185,9 @@ class _Walk:
     def _visit(self, path: str, value: Any) -> None:
         kind: type = type(value)  # not isinstance, which a proxy can fool
         if kind is FunctionType and is_eager(value):
-            self._snapshot.eager_functions[id(value.__wrapped__)] = value.__wrapped__
+            self.snapshot.eager_functions[id(value.__wrapped__)] = value.__wrapped__
         elif self._semantics and self._semantics.is_split(value, self._split_ops):
-            self._snapshot.eager_functions[id(value)] = value
+            self.snapshot.eager_functions[id(value)] = value
         elif kind is FunctionType:
             self._function(path, value)
         elif kind in (MethodType, BuiltinMethodType):
@@ -266,9 +277,9 @@ class _Walk:
             namespace = vars(value)
         except TypeError:
             return
-        self._snapshot.ids[id(namespace)] = namespace
+        self.snapshot.ids[id(namespace)] = namespace
         needs = self._semantics and self._semantics.needs_of(value)
-        self._snapshot.needs += [needs] if needs else []
+        self.snapshot.needs += [needs] if needs else []
         is_users = kind is SimpleNamespace or not is_library(kind.__module__)
         exempt = {*(self._exempt if is_users else ()), *(needs.scratch if needs else ())}
         if not exempt.isdisjoint(namespace):
@@ -278,12 +289,12 @@ class _Walk:
         else:
             self._contents(Contents(path, namespace, ".{}"))
         if holder is not value:
-            self._snapshot.cells += (
+            self.snapshot.cells += (
                 Seen(cells.attribute(f"{path}.{name}", holder, name), now)
                 for name, now in (("__class__", kind), ("__dict__", namespace))
             )
         elif find_owner(value) is None:
-            self._snapshot.instances.append(Instance(path, value, kind, namespace))
+            self.snapshot.instances.append(Instance(path, value, kind, namespace))
 
     def _array(self, path: str, value: Any) -> bool:
         try:
@@ -295,7 +306,7 @@ class _Walk:
                     read = owner.semantics.fingerprint
                     storage = owner.storage(value)
                     array = DeviceArray(path, value, owner, storage, read, read(value))
-                    self._snapshot.arrays.append(array)
+                    self.snapshot.arrays.append(array)
                 self._framework_cells(path, value)
                 return True
             view = _host_view(self._semantics, value)
@@ -317,15 +328,15 @@ class _Walk:
                     "Make it read-only with setflags(write=False), or keep it out of reach",
                 )
             reader = partial(_host_view, self._semantics, value)
-            self._snapshot.host_arrays.append(HostArray(path, reader, view.copy()))
+            self.snapshot.host_arrays.append(HostArray(path, reader, view.copy()))
         return view is not None
 
     def _framework_cells(self, path: str, value: Any) -> None:
         if self._semantics:
-            self._snapshot.reads_gradients |= self._semantics.uses_gradients(value)
+            self.snapshot.reads_gradients |= self._semantics.uses_gradients(value)
             for cell in self._semantics.cells_of(value):
                 if cell.kind == "gradient" and cell.set:
-                    self._snapshot.gradient_owners.append(value)
+                    self.snapshot.gradient_owners.append(value)
                 self._cell(cell._replace(name=path + cell.name))
 
     def _special(self, path: str, value: Any) -> None:

@@ -132,7 +132,6 @@ class _Recorder:
     def _record(self) -> Plan:
         capture, (function, call, state, options, _, slots, _) = self._capture, self._subject
         semantics = capture.backend.semantics
-        capture.seen_nodes = 0
         for array in state.arrays:
             capture.program.keep(*array.storage)
         for operand in call.in_place.values():
@@ -223,8 +222,11 @@ class _Recorder:
                 raising_line(raised),
             )
             blocker.may_pass = True
+        elif self._subject.call.differentiable and "leaf Variable" in str(raised):
+            cause = "it writes in place to an argument that needs gradients"
+            blocker = Blocker(cause, "Write to a new array", raising_line(raised))
         elif error:
-            blocker = Blocker(str(error))
+            blocker = Blocker(error.what or str(error), error.remedy, error.where)
             blocker.may_pass = bool(_PASSING.search(str(error)))
         else:
             blocker = Blocker(
@@ -246,7 +248,8 @@ class _Recorder:
             raise self._failed(error, error) from error
         _require_self_contained(program)
         nodes = sum(len(segment.graph) for segment in program.segments)
-        is_opaque = capture.seen_nodes != nodes or capture.uses_raw_pointers or observer.is_blind
+        seen_nodes = sum(len(work.nodes) for work in program.trace)
+        is_opaque = seen_nodes != nodes or capture.uses_raw_pointers or observer.is_blind
         writes = Ranges(extent for access in program.accesses for extent in access.writes)
         uses = Ranges(extent for each in program.accesses for extent in (*each.reads, *each.writes))
         self._check_breaks(program, is_opaque)

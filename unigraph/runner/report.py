@@ -23,6 +23,7 @@ class Blocker(Exception):
     def __init__(self, cause: str, remedy: str = "", where: Location | None = None) -> None:
         super().__init__(cause)
         where = where or (calling_line() if remedy else None)
+        self.where = where
         self.reason = f"{cause} ({where})" if where else cause
         self.remedy = remedy
         self.advice = ""
@@ -67,7 +68,7 @@ class Report:
         self.captures = self.eager_calls = self.parallel_bytes = 0
         self.reasons: Counter[str] = Counter()
         self._fallback = fallback
-        self._told: set[str] = set()
+        self.told: dict[str, Blocker] = {}
 
     @property
     def replays(self) -> int:
@@ -95,8 +96,8 @@ class Report:
 
     def tell(self, blocker: Blocker) -> None:
         cause = blocker.args[0]
-        if cause not in self._told and len(self._told) < _MOST_REASONS:
-            self._told.add(cause)
+        if cause not in self.told and len(self.told) < _MOST_REASONS:
+            self.told[cause] = blocker.bare()
             message = f"{self.name} runs eagerly: {blocker}"
             log.warning("%s", message)
             if self._fallback == "warn":

@@ -108,6 +108,11 @@ class Results:
         made, self._made = self._made, []
         return made
 
+    def has_aliases(self, positions: list[int]) -> bool:
+        chosen = set(positions)
+        is_fresh = all(isinstance(self.sources[at], Fresh) for at in chosen)
+        return not is_fresh or any(len(chosen.intersection(each)) > 1 for each, _ in self.groups)
+
     def _other(self, leaf: Any, path: str, state: Snapshot) -> Source:
         kind: type = type(leaf)
         if is_plain_type(kind) or issubclass(kind, type | ModuleType):

@@ -13,6 +13,7 @@ from typing import Any
 from unigraph.capture import Pool
 from unigraph.capture.session import Capture
 from unigraph.errors import CaptureError
+from unigraph.runner import gradients
 from unigraph.runner.breaks import CheckedBreak, Stopped, eager_call
 from unigraph.runner.call import Arguments
 from unigraph.runner.nesting import watched
@@ -82,6 +83,8 @@ class _CatchUp:
         capture.stop_recording()
         self.observer.capturing, self.is_done = False, True
         rest.fill(capture.allocations, capture.stream)
+        owners = rest.plan.slots.owners()
+        gradients.write([owners[at] for at in stop.gradients], stop.gradients.values())
         if stop.error:
             raise stop.error
         return step.outcome.rebased(stop.result, step.arrays, call.arrays)

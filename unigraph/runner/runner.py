@@ -76,7 +76,7 @@ class Runner:
         self.front = self._extension.Front() if self._extension else native.PythonFront()
         """The launchers that a call tries first. Whatever changes the cache empties it."""
         self.report = Report(name, options.fallback, self.front)
-        self._function = function
+        self.function = function
         self._on_mismatch = on_mismatch
         self._disabled = config.switch("UNIGRAPH_DISABLE", default=False)
         self._front_lock = threading.RLock()
@@ -89,7 +89,7 @@ class Runner:
 
     def _start_over(self, slots: gradients.Slots) -> None:
         make_child = partial(_backward_runner, self.options, self.report)
-        self.learner = Learner(self._function, self.options, self.report, slots, make_child)
+        self.learner = Learner(self.function, self.options, self.report, slots, make_child)
         self.report.parallel_bytes = 0
         self.frozen = False
         self._home: Place | None = None
@@ -188,7 +188,7 @@ class Runner:
             self.report.fall_back(blocker)
         self.report.eager_calls += 1
         with _own_stream(job.place), self._splitting():
-            return job.arguments.call(self._function)
+            return job.arguments.call(self.function)
 
     def _splitting(self) -> AbstractContextManager[object]:
         """Inside another capture or graphed function, this one's breaks become that one's."""
@@ -211,7 +211,7 @@ class Runner:
                         remedy = "Move the work that depends on this into that function"
                         self.front.launchers.clear()
                         learner.give_up(entry, Blocker(cause, remedy, step.where))
-        return resume(stop, self._function, arguments, state, self.options)
+        return resume(stop, self.function, arguments, state, self.options)
 
     def _place_of_state(self, call: Call) -> Place:
         place = self._home
@@ -363,7 +363,7 @@ class Runner:
                 step.shared.native_guards = build_guards(self._extension, step.shared)
 
     def _verify(self, entry: Entry, variant: Variant, plan: Plan, call: Call) -> Any:
-        eagerly = partial(call.arguments.call, self._function)
+        eagerly = partial(call.arguments.call, self.function)
         with inline():
             eager, graph, mismatch = verify(plan, call, variant.state, eagerly, self.options)
         self.front.replays += 1

@@ -165,6 +165,12 @@ class StandIns:
             return None
         if not self._tape:
             raise Blocker("its results need gradients in the capture alone", "Make its calls alike")
+        positions = [results.positions[id(output)] for output in outputs]
+        if results.has_aliases(positions):  # autograd would not know of a later write to one
+            raise Blocker(
+                "a result that needs gradients is a view of another, of an argument or of state",
+                "Take the view outside the function",
+            )
         try:
             used = self._tape.close(outputs, [leaf for leaf, _ in self._leaves])
         except UnsupportedError as error:
@@ -175,7 +181,7 @@ class StandIns:
             self._tape,
             inputs=[self._leaves[number][1] for number in used],
             saved=[source for array, source in in_place if self._tape.saves(array)],
-            positions=[results.positions[id(output)] for output in outputs],
+            positions=positions,
             objects=self._call.objects,
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,6 +17,7 @@ import numpy as np
 
 from unigraph.backend import Backend, Cell, Needs, Storage
 from unigraph.backend.memory import Ranges
+from unigraph.runner.report import Blocker
 from unigraph.values import is_plain_type, same
 
 MISSING: Any = object()
@@ -65,7 +67,11 @@ class Contents:
         self.keys = list(self.views[1]) if len(self.views) > 1 else None
 
     def path_to(self, position: int) -> str:
-        return self.path + self.step.format(position if self.keys is None else self.keys[position])
+        key = position if self.keys is None else self.keys[position]
+        kind: type = type(key)
+        if kind is tuple or is_plain_type(kind):
+            return self.path + self.step.format(key)
+        return f"{self.path}[<{kind.__name__} {position}>]"  # printing an array would read it
 
     def change(self) -> Change | None:
         items = list(self.views[0])
@@ -81,6 +87,15 @@ class Contents:
             if not same(old, new):
                 return _rebound(self.path_to(position), old, new)
         return None
+
+    def rebindings(self) -> list[Change]:
+        old, now = dict(zip(self.keys or (), self.items, strict=True)), self.container
+        pairs = {key: (old.get(key, MISSING), now.get(key, MISSING)) for key in (*old, *now)}
+        return [
+            _rebound(self.path + self.step.format(key), *pair)
+            for key, pair in pairs.items()
+            if not same(*pair)
+        ]
 
     def restore(self) -> None:
         container = self.container
@@ -186,6 +201,8 @@ class Snapshot:
         self.eager_functions: dict[int, Any] = {}
         self.eager_names: set[str] = set()
         self.needs: list[Needs] = []
+        self.blockers: list[Blocker] = []
+        """What the walk met that cannot be guarded."""
         self.memory = Ranges()
         self.native_guards: Callable[[], bool] | None = None
 
@@ -233,6 +250,16 @@ class Snapshot:
     def change_since(self, mark: list[Seen]) -> Change | None:
         """What a call did to the host's state."""
         return self.change() or self.drawn_since(mark)
+
+    def changes_since(self, mark: list[Seen]) -> list[Change]:
+        """Every one, and each attribute apart."""
+        drawn = (each for each in mark if each.cell.kind == "host_random")
+        changes: list[Change] = []
+        for each in chain(self._guarded(), drawn):
+            if change := each.change():
+                is_object = isinstance(each, Contents) and each.step == ".{}"
+                changes += (each.rebindings() if is_object else []) or [change]  # type: ignore[union-attr]
+        return changes
 
     def drawn_since(self, mark: list[Seen]) -> Change | None:
         return _first_change(each for each in mark if each.cell.kind == "host_random")
@@ -318,6 +345,8 @@ def _first_change(records: Iterable[Record]) -> Change | None:
 
 
 def _swapped(value: Any, swaps: dict[int, Any]) -> Any:
+    if type(value) is weakref.ref and id(value()) in swaps:
+        return weakref.ref(swaps[id(value())])
     if type(value) is not tuple:
         return swaps.get(id(value), value)
     items = tuple([_swapped(item, swaps) for item in value])

@@ -166,6 +166,12 @@ for _name in ("stats", "freeze", "clear"):
     setattr(Graphed, _name, _UnlessTaken(getattr(Graphed, _name)))
 
 
+def runner_of(value: object) -> Runner | None:
+    """Of a graphed function, module or bound method."""
+    wrapper: Any = value.__func__ if type(value) is MethodType else value
+    return wrapper._unigraph_runner if issubclass(type(wrapper), Graphed) else None
+
+
 def _report_mismatch(wrapper: weakref.ref[Graphed[Any, Any]], eager: Any, graph: Any) -> None:
     alive = wrapper()
     assert alive is not None and alive._unigraph_runner.options.on_verify

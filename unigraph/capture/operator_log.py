@@ -1,0 +1,49 @@
+"""Watches operators only to tell which made which nodes, and on what memory."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from unigraph.backend.operand import Operand
+
+if TYPE_CHECKING:
+    from unigraph.capture.session import Capture
+
+
+class OperatorLog:
+    """Hands a backend's operators to a capture. It refuses none: the driver will, if it must."""
+
+    def __init__(self, capture: Capture | None = None) -> None:
+        self.capturing = capture is not None
+        self.uses_libraries = self.uses_collectives = self.tracks_gradients = self.is_blind = False
+        self.spent: set[Hashable] = set()
+        self._capture = capture
+
+    def refuse(self, cause: str, remedy: str) -> None:
+        pass
+
+    @contextmanager
+    def operator(
+        self, name: str, reads: Sequence[Any], writes: Sequence[Any], is_trusted: bool
+    ) -> Iterator[list[Any]]:
+        capture = self._capture
+        assert capture
+        with capture.traced(name, self._operands(reads), self._operands(writes)):
+            made: list[Any] = []
+            known = {each.storage.extent for each in self._operands(reads)}
+            yield made
+            capture.allocations += {each.storage.extent for each in self._operands(made)} - known
+
+    def _operands(self, arrays: Sequence[Any]) -> list[Operand]:
+        operands = []
+        for array in arrays:
+            try:
+                operand = Operand.of(array)
+                operand.storage  # noqa: B018 (a wrapper has none, and raises)
+            except (TypeError, RuntimeError):
+                self.is_blind = True
+            else:
+                operands.append(operand)
+        return operands
