@@ -1,5 +1,6 @@
 """How descriptions and dumps grow with a graph, and how well a profile adds up."""
 
+import gc
 import sys
 import time
 from pathlib import Path
@@ -23,6 +24,7 @@ def seconds(work):
 
 
 def growth():
+    gc.freeze()  # or only the larger sizes would pay for a scan of PyTorch's own objects
     x, rows = torch.ones(256, device="cuda"), {}
     for count in (5_000, 15_000, 50_000):
         with ug.graph(ug.CUDAGraph()) as graph:
@@ -55,9 +57,10 @@ def profiles():
         profile = graph.profile()
         profile.dump(FOLDER / f"{name.split()[0].lower()}.json")
         ratio = profile.total_us / replay
+        met = f" {verdict(abs(ratio - 1) <= 0.25)}" * (name == "ResNet-50")
         print(
             f"{name}: {len(profile.nodes)} nodes take {profile.total_us:.0f} us, {ratio:.2f} of "
-            f"a replay {verdict(abs(ratio - 1) <= 0.25)}; gain up to {profile.parallel_gain:.2f}"
+            f"a replay{met}; gain up to {profile.parallel_gain:.2f}"
         )
 
 

@@ -39,7 +39,7 @@ def test_a_llamas_counts_equal_the_drivers(choose):
     import transformers
     from cuda.bindings import driver
 
-    config = transformers.LlamaConfig(1000, 64, 128, 30, 4)
+    config = transformers.LlamaConfig(hidden_size=64, intermediate_size=128, num_attention_heads=4)
     model, ids = transformers.LlamaForCausalLM(config).cuda(), torch.ones(1, 1).long().cuda()
     with torch.no_grad():
         model(ids, use_cache=False)

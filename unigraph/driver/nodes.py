@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from unigraph.driver import driver_dot
 from unigraph.driver.api import bindings, call
+from unigraph.driver.driver_dot import Conditional
 from unigraph.driver.kernels import parameter_spans
 from unigraph.driver.protocol import Node, Topology
 
@@ -50,7 +55,25 @@ def remove_edges(graph: int) -> None:
 
 def topology(graph: int, bodies: bool = False) -> Topology:
     nodes = handles(graph)
-    return Topology([_read(node, bodies) for node in nodes], edges(graph, nodes))
+    found = [_read(node) for node in nodes]
+    if bodies:
+        conditionals = functools.cache(functools.partial(driver_dot.conditionals, graph))
+        found = [_opened(*pair, conditionals) for pair in zip(found, nodes, strict=True)]
+    return Topology(found, edges(graph, nodes))
+
+
+def _opened(node: Node, handle: Any, conditionals: Callable[[], dict[int, Conditional]]) -> Node:
+    if node.kind == "graph":
+        return replace(
+            node, bodies=(topology(call("cuGraphChildGraphNodeGetGraph", handle), True),)
+        )
+    if node.kind != "conditional" or not (conditional := conditionals().get(int(handle))):
+        return node
+    bodies = tuple(
+        Topology([_opened(_read(each), each, conditionals) for each in body.nodes], body.edges)
+        for body in conditional.bodies
+    )
+    return replace(node, name=conditional.kind, bodies=bodies)
 
 
 def function_of(parameters: Any) -> Any:
@@ -84,7 +107,7 @@ def _is_host(memory_type: int, address: int) -> bool:
     return memory_type == _HOST_MEMORY
 
 
-def _read(node: Any, bodies: bool) -> Node:
+def _read(node: Any) -> Node:
     kind = kind_of(node)
     if kind == "kernel":
         launch = call("cuGraphKernelNodeGetParams", node)
@@ -99,6 +122,4 @@ def _read(node: Any, bodies: bool) -> Node:
         return Node(kind, nbytes=fill.width * fill.height * fill.elementSize)
     if kind == "mem_alloc":
         return Node(kind, nbytes=call("cuGraphMemAllocNodeGetParams", node).bytesize)
-    if kind == "graph" and bodies:
-        return Node(kind, bodies=(topology(call("cuGraphChildGraphNodeGetGraph", node), True),))
     return Node(kind)

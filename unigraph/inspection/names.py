@@ -40,7 +40,9 @@ def demangle(symbol: str) -> str:
 
 _ANONYMOUS = re.compile(r"\(anonymous namespace\)::|^void |^std::enable_if<.*?>::type ")
 # PyTorch's kernels are a few templates, and the work is named among their arguments.
-_TELLING = re.compile(r"\w*(?:Functor_\w+|[a-z]Functor|_kernel_cuda|_kernel_impl|Ops|_functor)\b")
+_TELLING = re.compile(
+    r"\w*(?:Functor_\w+|[a-z]Functor|FunctorOnSelf_\w+|_kernel_cuda|_kernel_impl|Ops|_functor)\b"
+)
 _WRAPPERS = re.compile(r"(?:[AB]?Unary|Binary|ReduceOp|gpu_kernel|func_wrapper|TensorList)")
 
 

@@ -135,7 +135,7 @@ class Canvas {
     const group = svgElement("g", { class: classes.filter(Boolean).join(" "), transform: `translate(${box.x} ${box.y})` }, root);
     svgElement("rect", { ...BOX, rx: 5, fill: colour }, group);
     svgElement("text", { x: 8, y: 14 }, group, cut(title, figure ? 24 : 33));
-    svgElement("text", { x: 8, y: 28, class: "note" }, group, cut(note, 37));
+    svgElement("text", { x: 8, y: 28, class: "note" }, group, cut(note, 35));
     svgElement("text", { x: BOX.width - 8, y: 14, class: "note", "text-anchor": "end" }, group, figure);
     this.targets.set(group, box);
   }
