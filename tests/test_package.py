@@ -60,3 +60,25 @@ def test_a_required_backend_that_is_missing_fails(tmp_path):
     assert "1 skipped" in output("-m", "pytest", cwd=tmp_path, **NO_GPU)
     result = python("-m", "pytest", cwd=tmp_path, UNIGRAPH_TEST_BACKENDS="cuda", **NO_GPU)
     assert result.returncode == 1
+
+
+def test_other_projects_get_a_rehearsal_fixture(tmp_path):
+    (tmp_path / "test_it.py").write_text("""
+import numpy as np, pytest, unigraph as ug
+pytestmark = pytest.mark.usefixtures("unigraph_rehearsal")
+
+def test_replays():
+    fast = ug.graphed(lambda x: ug.zeros(like=x))
+    fast(ug.zeros(2)), fast(ug.zeros(2))
+    assert fast.stats().replays == 1
+
+def test_would_run_eagerly():
+    fast = ug.graphed(ug.to_numpy)
+    fast(ug.zeros(2)), fast(ug.zeros(2))
+
+def test_leaves_a_capture_open():
+    pytest.graph = ug.CUDAGraph()
+    pytest.graph.capture_begin()
+""")
+    printed = python("-m", "pytest", "-q", cwd=tmp_path).stdout
+    assert "1 failed, 2 passed, 1 error" in printed and "cannot be graphed" in printed

@@ -1,7 +1,5 @@
 """Every error and warning that unigraph raises. Each message gives a cause and a remedy."""
 
-from typing import Any
-
 
 class UnigraphError(RuntimeError):
     """The base of unigraph's errors. Bad arguments are `ValueError` or `TypeError` instead."""
@@ -13,10 +11,6 @@ class GraphStateError(UnigraphError):
 
 class CaptureError(UnigraphError):
     """The work could not be captured. The capture was discarded."""
-
-    # The message's parts, where they are known.
-    what = remedy = ""
-    where: Any = None
 
 
 class PoolError(UnigraphError):

@@ -57,6 +57,15 @@ def _is_users(frame: FrameType) -> bool:
     return not is_library(frame.f_globals.get("__name__"))
 
 
+def is_inside_unigraph(frame: FrameType | None) -> bool:
+    """Whether unigraph runs between the frame and the user's innermost, or is about to."""
+    while frame and not _is_users(frame):
+        if str(frame.f_globals.get("__name__")).startswith(("unigraph", "contextlib")):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def raised_by_user(error: BaseException) -> bool:
     """Whether the error's innermost frame is the user's."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -7,8 +7,9 @@ with one empty node. Replaying the stand-in is then just PyTorch's preparation o
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,11 +19,29 @@ from unigraph_torch import memory
 from unigraph_torch.private import LightDispatchMode
 from unigraph_torch.streams import OwnStream, on_stream
 
+# What the drop-in module asks for, and the portable API has no words for.
+_pool_id: ContextVar[memory.PoolId | None] = ContextVar("pool_id", default=None)
+_generators: ContextVar[Sequence[torch.Generator]] = ContextVar("generators", default=())
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    previous = variable.get()
+    variable.set(value)
+    try:
+        yield
+    finally:
+        variable.set(previous)
+
+
+with_pool_id = functools.partial(_setting, _pool_id)
+with_generators = functools.partial(_setting, _generators)
+
 
 class TorchPool:
     def __init__(self, device: GpuDevice) -> None:
         self.device = device
-        self.id: Any = torch.cuda.graph_pool_handle()
+        self.id: Any = _pool_id.get() or torch.cuda.graph_pool_handle()
         # PyTorch retires a pool's id with its last graph, so the first stand-in stays.
         self.anchor: torch.cuda.CUDAGraph | None = None
         self._stream: OwnStream | None = None
@@ -38,6 +57,8 @@ class TorchPool:
         graph = torch.cuda.CUDAGraph(keep_graph=True)
         # Generator state made in inference mode could not be updated outside it.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            for generator in _generators.get():
+                graph.register_generator_state(generator)
             graph.capture_begin(pool=self.id, capture_error_mode=mode)
         return graph
 

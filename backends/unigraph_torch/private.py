@@ -13,6 +13,10 @@ import torch
 # The documented way to see operators, though its module has an underscore.
 from torch.utils._python_dispatch import TorchDispatchMode
 
+# The documented way to walk what make_graphed_callables takes, again with an underscore.
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
 CustomOpDef: Any = torch.library.CustomOpDef  # type: ignore[attr-defined]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 

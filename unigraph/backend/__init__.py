@@ -16,7 +16,7 @@ from unigraph.backend.contract import (
 )
 from unigraph.backend.fence import Fence
 from unigraph.backend.registry import available_backends, backend_of
-from unigraph.backend.selection import get_backend, set_backend, use_backend
+from unigraph.backend.selection import get_backend, named_backend, set_backend, use_backend
 from unigraph.backend.semantics import Cell, Needs, Observer, Semantics
 from unigraph.backend.stream import Stream
 from unigraph.driver.context import current_device
@@ -77,6 +77,7 @@ __all__ = [
     "dtype_name",
     "get_backend",
     "is_library_file",
+    "named_backend",
     "require_gpu",
     "set_backend",
     "use_backend",

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import logging
+import os
+import signal
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from unigraph.errors import GraphStateError
+from unigraph.interrupts import shield
 
 _log = logging.getLogger("unigraph")
 
@@ -23,6 +27,8 @@ class Turn:
         self._holder: threading.Thread | None = None
         self._depth = 0
         self._releases: deque[Callable[[], object]] = deque()
+        self._forks = 0
+        self._inherited: list[object] = []  # held, since a framework's destructor would run
 
     def acquire(self, patience: float = float("inf")) -> bool:
         deadline = time.monotonic() + patience
@@ -37,6 +43,7 @@ class Turn:
                 self._holder = threading.current_thread()
                 self._depth += 1
                 return True
+            shield.deliver()
             if time.monotonic() > deadline:
                 return False
 
@@ -58,26 +65,42 @@ class Turn:
 
         Nothing is released at exit, when the driver may be gone and takes it all back anyway.
         """
-        weakref.finalize(owner, self.when_idle, release).atexit = False
+        weakref.finalize(owner, self._when_idle, release, self._forks).atexit = False
 
-    def when_idle(self, release: Callable[[], object]) -> None:
+    def _when_idle(self, release: Callable[[], object], forks: int) -> None:
+        if forks != self._forks:
+            self._inherited.append(release)
+            return
         self._releases.append(release)
-        self._run_releases()
+        try:
+            self._run_releases()
+        except KeyboardInterrupt:  # Python would drop it, as it does whatever a finalizer raises
+            threading.Timer(0.001, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+    def after_fork(self) -> None:
+        """In the child, which has no other threads, and must not free what is the parent's."""
+        self._forks += 1
+        self._inherited += self._releases
+        self._releases.clear()
+        if self._holder is not threading.current_thread():
+            self.lock, self._holder, self._depth = threading.RLock(), None, 0
 
     def _run_releases(self) -> None:
         # Never blocks: the garbage collector may call this from anywhere, even from a release.
-        while self._releases and self.lock.acquire(blocking=False):
-            self._depth += 1
-            try:
-                if self._depth > 1:
-                    return
-                if self._releases:
-                    self._releases.popleft()()
-            except Exception:
-                _log.warning("Could not release a graph, a pool or an array.", exc_info=True)
-            finally:
-                self._depth -= 1
-                self.lock.release()
+        with shield if self._releases and not self._depth else nullcontext():
+            while self._releases and self.lock.acquire(blocking=False):
+                self._depth += 1
+                try:
+                    if self._depth > 1:
+                        return
+                    if self._releases:
+                        self._releases.popleft()()
+                except Exception:
+                    _log.warning("Could not release a graph, a pool or an array.", exc_info=True)
+                finally:
+                    self._depth -= 1
+                    self.lock.release()
 
 
 turn = Turn()
+os.register_at_fork(after_in_child=turn.after_fork)

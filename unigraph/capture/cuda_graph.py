@@ -91,7 +91,7 @@ class CUDAGraph:
             raise
         if not program.has_breaks and program.segments[0].is_empty:
             warn(
-                "The capture is empty, so replay does nothing. Check that the work ran on this "
+                "The CUDA Graph is empty, so replay does nothing. Check that the work ran on this "
                 f"thread's current stream, on {self._device!r}, with {self._backend.name} arrays."
             )
         for caveat in {step.caveat for step in program.segments if step.caveat}:
@@ -155,10 +155,11 @@ class CUDAGraph:
         session.before_replay(self._backend)
         return inspecting.profile(program, replays)
 
-    def debug_dump(self, path: str | os.PathLike[str], *, verbose: bool = False) -> Path:
+    def debug_dump(self, path: str | os.PathLike[str], *, verbose: bool | int = False) -> Path:
         """Write one file in the format of its suffix: .json, .html, .svg, .png, or else DOT.
 
-        `verbose` takes the driver's own DOT, with mangled names and every parameter.
+        `verbose` takes the driver's own DOT, with mangled names and every parameter; an int gives
+        its flags.
         """
         program = self._captured("debug_dump")
         if not verbose:
@@ -171,7 +172,7 @@ class CUDAGraph:
                 f"The {self._backend.name} backend has no driver graph. Leave out verbose."
             )
         with program.fence.lock, self._device.relaxed():
-            dots = [each.verbose_dot() for each in graphs]
+            dots = [each.verbose_dot(int(verbose)) for each in graphs]
         return dump_dot("".join(dots), path)
 
     def raw_cuda_graph(self) -> int:

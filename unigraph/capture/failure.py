@@ -32,15 +32,21 @@ def breaks_capture(error: BaseException, invalidated: bool) -> bool:
 def describe(cause: str, where: Location | None, remedy: str = HOST_READ_REMEDY) -> CaptureError:
     at = f" at {where}" if where else ""
     error = CaptureError(f"The capture failed{at}: {cause}. {remedy}.")
-    error.what, error.remedy, error.where = f"the capture failed: {cause}", remedy, where
+    vars(error)["_parts"] = f"the capture failed: {cause}", remedy, where
     return error
+
+
+def parts_of(error: CaptureError) -> tuple[str, str, Location | None]:
+    """Its cause, remedy and line, as far as they are known apart."""
+    parts: tuple[str, str, Location | None] = vars(error).get("_parts", (str(error), "", None))
+    return parts
 
 
 def caused_by(first: BaseException) -> CaptureError:
     """The error for the end of a capture that `first` broke."""
     if isinstance(first, CaptureError):
         error = CaptureError(*first.args)
-        error.what, error.remedy, error.where = first.what, first.remedy, first.where
+        vars(error).update(vars(first))
     else:
         lines = [line.strip() for line in str(first).splitlines() if line.strip()]
         telling = next(filter(_REFUSAL.search, lines), lines[0] if lines else repr(first))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from unigraph.capture import failure
 from unigraph.capture.pool import Pool, resources_of
 from unigraph.capture.program import Access, Program, Segment, Work, replay_inside_capture
 from unigraph.errors import CaptureError, GraphStateError, UnigraphError
+from unigraph.interrupts import shield
 from unigraph.location import calling_line, model_line
 
 _PATIENCE = 10.0  # seconds: a replay that holds the pool may itself be waiting for this capture
@@ -75,6 +77,7 @@ class Capture:
         self._recordings: list[Recording] = []
         index = self.device.index
         with ExitStack() as scope:
+            scope.enter_context(shield)
             scope.enter_context(turn)
             caller = self.backend.current_stream(index)
             self.stream = stream if stream and stream.handle > 0 else resources.capture_stream()
@@ -207,6 +210,7 @@ class Capture:
         if self._is_tracing or active is not self:  # inside an operator, or between segments
             yield access
             return
+        shield.deliver()
         before, older = self.node_count() if operator else None, len(self.allocations)
         self._is_tracing = True
         try:
@@ -318,3 +322,15 @@ def _abort_at_exit() -> None:
     if active:
         with suppress(Exception):
             active.abort()
+
+
+def _forget_in_child() -> None:
+    """The capture is the parent's. A forked child must neither wait for it nor end it."""
+    global active
+    if active and not active.device.is_host:
+        active.is_open = False
+    if active and not (active.is_open and active.thread is threading.current_thread()):
+        active = None
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -20,8 +20,8 @@ def describe(source: Any) -> Description:
     `torch.cuda.CUDAGraph(keep_graph=True)`; a cuda.core builder or definition; a CuPy graph; a live
     `CUgraph` handle; or the path of a JSON dump.
     """
-    if isinstance(source, CUDAGraph):
-        return source.describe()
+    if isinstance(graph := getattr(source, "unigraph", source), CUDAGraph):  # or a drop-in one
+        return graph.describe()
     if isinstance(source, str | os.PathLike):
         return saved.load(source)
     if runner := runner_of(source):

@@ -74,6 +74,7 @@ def is_device_pointer(value: object) -> bool:
 
 _REMEDIES = {
     "CUDA_ERROR_OUT_OF_MEMORY": "Free device memory, or let graphs share a pool",
+    "CUDA_ERROR_NOT_INITIALIZED": "A forked child cannot use CUDA: start processes with spawn",
     "CUDA_ERROR_INVALID_VALUE": "Check the sizes, addresses and streams given",
     "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES": "Use a smaller block or less shared memory",
     "CUDA_ERROR_STREAM_CAPTURE_UNJOINED": (

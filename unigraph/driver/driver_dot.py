@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from unigraph.driver.api import call
 
-VERBOSE = 1
 _HANDLES_AND_BODIES = 1 << 10 | 1 << 15
 _NODE = re.compile(r'^"(\w+)"\[.*?node handle[:|]\s*(0x\w+)(.*?)"\];', re.M | re.S)
 _EDGE = re.compile(r'^"(\w+)" -> "(\w+)"', re.M)

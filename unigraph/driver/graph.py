@@ -55,9 +55,9 @@ class GpuGraph:
         with self._context.entered():
             return nodes.topology(self.handle, bodies)
 
-    def verbose_dot(self) -> str:
+    def verbose_dot(self, flags: int) -> str:
         with self._context.entered():
-            return driver_dot.text(self.handle, driver_dot.VERBOSE)
+            return driver_dot.text(self.handle, flags)
 
     def kernel_names(self) -> set[str]:
         kernels = (node for node in nodes.handles(self.handle) if nodes.kind_of(node) == "kernel")

@@ -38,6 +38,10 @@ def demangle(symbol: str) -> str:
         free(text)
 
 
+# Controls, line breaks, marks that reorder text, and what UTF-8 or XML cannot hold.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
 _ANONYMOUS = re.compile(r"\(anonymous namespace\)::|^void |^std::enable_if<.*?>::type ")
 # PyTorch's kernels are a few templates, and the work is named among their arguments.
 _TELLING = re.compile(
@@ -53,12 +57,14 @@ def short_name(name: str) -> str:
     if " " in head.partition("(")[0] or not ("::" in head or name.endswith(")")):
         return name
     base = head.partition("(")[0].rpartition("::")[2]
-    if re.fullmatch(r"[Kk]ernel\d*", base):  # as CUTLASS wraps them
+    if head.startswith("cutlass::Kernel"):
         return re.split(r"[<>,]", rest)[0].rpartition("::")[2] or base
+    if base == "kernel":
+        return "::".join(head.partition("(")[0].split("::")[-2:])
     work = next((each for each in _TELLING.findall(rest) if not _WRAPPERS.match(each)), None)
     return f"{work} ({base})" if work else base or name
 
 
 def printable(text: str) -> str:
     """For one line of a terminal or a label."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+    return _UNPRINTABLE.sub(" ", text)

@@ -31,7 +31,7 @@ class Buckets:
         self.sizes = tuple(sorted(set(map(int, given))))
         self.dim, self.fill, self.masked = int(dim), fill, masked
         self.args = None if args is None else (args,) if isinstance(args, str) else tuple(args)
-        if self.args == () or not all(isinstance(name, str) for name in self.names()):
+        if self.args == () or not all(isinstance(name, str) for name in named_arguments(self)):
             raise ValueError(f"args is {args!r}. Give the names of the arguments to pad.")
         values = fill.values() if isinstance(fill, Mapping) else [fill]
         if not all(isinstance(value, numbers.Number) for value in values):
@@ -40,9 +40,9 @@ class Buckets:
     def __repr__(self) -> str:
         return f"Buckets({list(self.sizes)}, dim={self.dim}, args={self.args}, fill={self.fill})"
 
-    def names(self) -> list[str]:
-        """The arguments that the options mention."""
-        return [*(self.args or ()), *(self.fill if isinstance(self.fill, Mapping) else ())]
+
+def named_arguments(buckets: Buckets) -> list[str]:
+    return [*(buckets.args or ()), *(buckets.fill if isinstance(buckets.fill, Mapping) else ())]
 
 
 def _is_integer(value: object) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypedDict
 from unigraph import config
 from unigraph.backend import Backend, registry
 from unigraph.capture import Pool
-from unigraph.runner.buckets import Buckets
+from unigraph.runner.buckets import Buckets, named_arguments
 
 _FALLBACKS = ("warn", "raise", "silent")
 
@@ -120,7 +120,7 @@ class Parameters:
         self._positional = [
             name for name, each in signature.parameters.items() if each.kind < each.VAR_POSITIONAL
         ]
-        padded = set(options.buckets.names() if options.buckets else ())
+        padded = set(named_arguments(options.buckets) if options.buckets else ())
         if both := padded & options.static:
             raise ValueError(f"{min(both)!r} is static, and cannot be padded. Leave it out of one.")
         if inspect.Parameter.VAR_KEYWORD not in kinds:

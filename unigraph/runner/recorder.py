@@ -12,6 +12,7 @@ from unigraph.backend.memory import Ranges
 from unigraph.backend.turn import turn
 from unigraph.capture import Pool
 from unigraph.capture.breaks import name_of
+from unigraph.capture.failure import parts_of
 from unigraph.capture.outcome import Value
 from unigraph.capture.pool import annex_of, resources_of
 from unigraph.capture.program import Program
@@ -226,7 +227,7 @@ class _Recorder:
             cause = "it writes in place to an argument that needs gradients"
             blocker = Blocker(cause, "Write to a new array", raising_line(raised))
         elif error:
-            blocker = Blocker(error.what or str(error), error.remedy, error.where)
+            blocker = Blocker(*parts_of(error))
             blocker.may_pass = bool(_PASSING.search(str(error)))
         else:
             blocker = Blocker(

@@ -17,6 +17,7 @@ from unigraph.capture.eager_calls import call_eagerly
 from unigraph.capture.session import current_capture
 from unigraph.driver.api import DriverError
 from unigraph.errors import VerificationError
+from unigraph.interrupts import shield
 from unigraph.runner import gradients, native, placement
 from unigraph.runner.breaks import CheckedBreak, Stopped
 from unigraph.runner.cache import Entry, Reach, Variant
@@ -233,7 +234,7 @@ class Runner:
                     "it is frozen, and has no graph for this call",
                     "Make such a call before freeze()",
                 )
-            with learner.lock:
+            with shield, learner.lock:
                 entry = learner.entry(key, call, modes)
                 try:
                     variant = self._match(job, entry) or learner.add_variant(entry, call, place)

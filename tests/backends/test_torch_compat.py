@@ -1,0 +1,130 @@
+"""`unigraph_torch.compat`, beside `torch.cuda` where that can run."""
+
+import copy
+import gc
+import inspect
+
+import pytest
+
+import unigraph as ug
+
+torch = pytest.importorskip("torch")
+compat = pytest.importorskip("unigraph_torch.compat")
+
+
+@pytest.fixture
+def gpu(choose):
+    choose("torch")
+    return torch.device("cuda")
+
+
+def test_it_takes_every_argument_that_pytorch_does():
+    methods = [name for name in vars(compat.CUDAGraph) if name in vars(torch.cuda.CUDAGraph)]
+    pairs = [(getattr(compat, name), getattr(torch.cuda, name)) for name in compat.__all__[1:]]
+    pairs += (
+        (getattr(compat.CUDAGraph, name), getattr(torch.cuda.CUDAGraph, name))
+        for name in methods
+        if not name.startswith("_")
+    )
+    assert len(pairs) >= 13
+    for ours, theirs in pairs:
+        mine, wanted = (
+            [(each.name, each.default) for each in inspect.signature(function).parameters.values()]
+            for function in (ours, theirs)
+        )
+        assert mine[: len(wanted)] == wanted, theirs
+
+
+def test_capture_share_reset_and_dump(torch_device, tmp_path):
+    x, first, second = torch.ones(4, device=torch_device), compat.CUDAGraph(), compat.CUDAGraph()
+    with compat.graph(first):
+        assert compat.is_current_stream_capturing()
+        y = x * 2
+    handle = first.pool()
+    for scale in (3, 4):
+        second.capture_begin(handle)
+        z = y * scale
+        second.capture_end()
+        assert second.pool() == handle and second.unigraph.pool() is first.unigraph.pool()
+        first.replay(), second.replay()
+        assert z.tolist() == [2 * scale] * 4 and not compat.is_current_stream_capturing()
+        second.debug_dump(tmp_path / "graph.dot")
+        second.reset()
+    del first
+    gc.collect()
+    with compat.graph(second, pool=handle):  # where PyTorch's own asserts
+        z = x + 1
+    second.replay()
+    assert z.tolist() == [2] * 4 and "digraph" in (tmp_path / "graph.dot").read_text()
+
+
+def test_misuse_is_an_error_and_harms_nothing(torch_device):
+    x, graph = torch.ones(4, device=torch_device), compat.CUDAGraph()
+    for call in (graph.capture_end, graph.replay, graph.pool, graph.instantiate):
+        with pytest.raises(ug.GraphStateError):
+            call()
+    with pytest.raises(ug.CaptureError), compat.graph(graph):
+        x.sum().item()
+    graph.capture_begin()
+    graph.reset()
+    with pytest.raises(TypeError, match="not a pool"):
+        graph.capture_begin(pool=3)
+    with pytest.warns(UserWarning, match="The CUDA Graph is empty"), compat.graph(graph):
+        pass
+
+
+def test_it_captures_the_current_stream_and_shares_pytorchs_pools(gpu):
+    x, stream, graph = torch.ones(1 << 22, device=gpu), torch.cuda.Stream(), compat.CUDAGraph()
+    with torch.cuda.graph(own := torch.cuda.CUDAGraph(), stream=stream):
+        address = (x + 1).data_ptr()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(own.pool())
+        assert torch.cuda.current_stream() == stream
+        y = x + 2
+        graph.capture_end()
+    graph.replay()
+    assert (y.data_ptr(), y[0].item()) == (address, 3)
+
+
+def test_a_kept_graph_is_instantiated_after_its_edits(gpu):
+    from cuda.bindings import driver
+
+    x, graph = torch.zeros(4, device=gpu), compat.CUDAGraph(keep_graph=True)
+    with compat.graph(graph):
+        x.add_(1).add_(10)
+    with pytest.raises(RuntimeError, match="until instantiate"):
+        graph.raw_cuda_graph_exec()
+    driver.cuGraphDestroyNode(driver.cuGraphGetNodes(graph.raw_cuda_graph(), 2)[1][1])
+    graph.replay()
+    assert x[0].item() == 1 and graph.raw_cuda_graph_exec()
+
+
+def test_a_registered_generator_follows_eager(gpu):
+    ours, theirs = (torch.Generator(gpu).manual_seed(7) for _ in range(2))
+    graph = compat.CUDAGraph()
+    graph.register_generator_state(ours)
+    with compat.graph(graph):
+        drawn = torch.rand(8, device=gpu, generator=ours)
+    for _ in range(3):
+        graph.replay()
+        assert torch.equal(drawn, torch.rand(8, device=gpu, generator=theirs))
+
+
+def test_graphed_callables_replay_from_their_first_call(torch_device):
+    nn = torch.nn
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Tanh()).to(torch_device)
+    twin, sample = copy.deepcopy(model), torch.ones(3, 4, device=torch_device)
+    fast, loss = compat.make_graphed_callables(
+        (model, nn.functional.mse_loss),
+        ((sample,), (sample.clone().requires_grad_(), sample.clone())),
+        pool=compat.graph_pool_handle(),
+    )
+    assert fast is model and model[0].weight.grad is None
+    for step in range(3):
+        x = torch.randn_like(sample)
+        for module, function in ((fast, loss), (twin, nn.functional.mse_loss)):
+            torch.manual_seed(step)
+            function(module(x), x).backward()
+        assert torch.equal(model[0].weight.grad, twin[0].weight.grad)
+    for stats in (fast.forward.stats(), loss.stats()):
+        assert (stats.replays, stats.backward_replays, stats.captures) == (5, 4, 1)

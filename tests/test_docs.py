@@ -1,0 +1,38 @@
+"""Every Python block of the README and the docs runs. The blocks of a page share their names."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import unigraph as ug
+from processes import python
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_the_code_runs(page, torch_device, tmp_path):
+    (script := tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    strict = {"UNIGRAPH_BACKEND": ug.get_backend().name, "UNIGRAPH_FALLBACK": "raise"}
+    done = python(script, cwd=tmp_path, **strict)
+    assert done.returncode == 0 and "UnigraphWarning" not in done.stderr, done.stderr
+
+
+def test_the_formats_example_opens(tmp_path):
+    (tmp_path / "graph.json").write_text(*blocks(ROOT / "docs" / "graph-format.md", "json"))
+    assert [node.name for node in ug.describe(tmp_path / "graph.json").nodes] == ["", "axpy"]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
