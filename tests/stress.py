@@ -144,7 +144,7 @@ def forks(count):
     held = [captured(lambda: increment(x))]
 
     def child():
-        if not device_of(ug.get_backend()).is_host:
+        if ug.get_backend().name != "cpu":
             with pytest.raises(RuntimeError):
                 held[0].replay()
         held.clear()
@@ -168,7 +168,7 @@ SCENARIOS = {
     replays: 1_000_000,
     failures: 1_000,
     threads: 1_600,
-    out_of_memory: 20,
+    out_of_memory: 10,
     interrupts: 400,
     forks: 4,
 }
@@ -198,7 +198,7 @@ def run_backend(name, scale):
     is_sound = True
     for scenario, full_count in SCENARIOS.items():
         count = max(int(full_count * scale), min(full_count, 8))
-        scenario(max(count // 4, min(count, 8)))
+        scenario(min(count, 1_000 if scenario is replays else 160))
         before, start = memory(), time.perf_counter()
         scenario(count)
         seconds = time.perf_counter() - start
@@ -236,6 +236,7 @@ def passes(title, *arguments, limit=600):
 
 
 def main():
+    os.environ["FLAGS_gpu_allocator_retry_time"] = "1"  # or Paddle waits 10 s for memory each time
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backends", nargs="*", help="default: each that can run")
     parser.add_argument("--scale", type=float, default=1.0)

@@ -46,7 +46,8 @@ def members(kind):
         if name == "__init__" and not getattr(kind, "_is_protocol", False):
             yield signature(kind)
         elif not name.startswith(("_", "test_")):
-            yield f".{name}{signature(member) if inspect.isfunction(member) else ''}"
+            is_method = inspect.isfunction(member) and not hasattr(member, "_pytestfixturefunction")
+            yield f".{name}{signature(member) if is_method else ''}"
 
 
 def api_of(module_name):

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.cuda import graphs
 
 import unigraph as ug
 from unigraph.backend import Backend, named_backend
@@ -41,13 +42,13 @@ def _backend() -> Backend:
 
 
 def graph_pool_handle() -> PoolId:
-    return (0, next(_rehearsal_ids)) if _is_rehearsal() else torch.cuda.graph_pool_handle()
+    return (0, next(_rehearsal_ids)) if _is_rehearsal() else graphs.graph_pool_handle()
 
 
 def is_current_stream_capturing() -> bool:
     if _is_rehearsal():
         return ug.is_current_stream_capturing()
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return torch.cuda.is_initialized() and graphs.is_current_stream_capturing()
 
 
 def _pool_for(handle: Any, device: int, is_shared: bool = True) -> ug.Pool:

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from unigraph.backend import Extent
-from unigraph_torch.private import memory_snapshot
+from unigraph_torch.private import empty_host_cache, memory_snapshot
 
 PoolId = tuple[int, int]
 
 _LARGE_POOL = 64 << 20
 _MOST_STRANDED = 2 << 30
-_stranded = 0
+_MOST_DEAD_POOLS = 128  # each holds some 47 KB of the host's until both caches are emptied
+_stranded = _dead_pools = 0
 
 
 def _segments(pool: PoolId | None) -> list[dict[str, Any]]:
@@ -46,9 +47,12 @@ def reclaim(nbytes: int) -> None:
     a capture, even when it runs out. `torch.cuda.MemPool` would free just the one pool, but its
     destructor ends the process if any other capture is open.
     """
-    global _stranded
-    _stranded += nbytes
-    if nbytes >= _LARGE_POOL or _stranded >= _MOST_STRANDED:
-        with suppress(RuntimeError):  # a capture outside unigraph is open: try at the next death
+    global _stranded, _dead_pools
+    _stranded, _dead_pools = _stranded + nbytes, _dead_pools + 1
+    with suppress(RuntimeError):  # a capture outside unigraph is open: try at the next death
+        if nbytes >= _LARGE_POOL or _stranded >= _MOST_STRANDED or _dead_pools >= _MOST_DEAD_POOLS:
             torch.cuda.empty_cache()
             _stranded = 0
+        if _dead_pools >= _MOST_DEAD_POOLS:
+            empty_host_cache()
+            _dead_pools = 0

@@ -14,6 +14,9 @@ from typing import Any
 
 import torch
 
+# Bound now, since a user may put the drop-in module's names into torch.cuda.
+from torch.cuda.graphs import CUDAGraph, graph_pool_handle
+
 from unigraph.backend import Fence, GpuDevice, Recorded, Stream
 from unigraph_torch import memory
 from unigraph_torch.private import LightDispatchMode
@@ -41,9 +44,9 @@ with_generators = functools.partial(_setting, _generators)
 class TorchPool:
     def __init__(self, device: GpuDevice) -> None:
         self.device = device
-        self.id: Any = _pool_id.get() or torch.cuda.graph_pool_handle()
+        self.id: Any = _pool_id.get() or graph_pool_handle()
         # PyTorch retires a pool's id with its last graph, so the first stand-in stays.
-        self.anchor: torch.cuda.CUDAGraph | None = None
+        self.anchor: CUDAGraph | None = None
         self._stream: OwnStream | None = None
 
     def begin(self, stream: Stream, mode: str) -> _Recording:
@@ -53,8 +56,8 @@ class TorchPool:
         self.forget_workspaces(stream)
         return _Recording(self, stream, mode)
 
-    def begin_stand_in(self, mode: str) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph(keep_graph=True)
+    def begin_stand_in(self, mode: str) -> CUDAGraph:
+        graph = CUDAGraph(keep_graph=True)
         # Generator state made in inference mode could not be updated outside it.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             for generator in _generators.get():
@@ -62,7 +65,7 @@ class TorchPool:
             graph.capture_begin(pool=self.id, capture_error_mode=mode)
         return graph
 
-    def end_stand_in(self, graph: torch.cuda.CUDAGraph, stream: Stream) -> None:
+    def end_stand_in(self, graph: CUDAGraph, stream: Stream) -> None:
         self.device.graph_so_far(stream.handle).add_empty_node()  # or PyTorch warns
         with on_stream(stream, self.device.index):
             graph.capture_end()
@@ -125,7 +128,7 @@ class _Recording:
 class _Replayer:
     launches_itself = False
 
-    def __init__(self, stand_in: torch.cuda.CUDAGraph, device: GpuDevice) -> None:
+    def __init__(self, stand_in: CUDAGraph, device: GpuDevice) -> None:
         self._stand_in = stand_in
         self._device = device
 
@@ -154,7 +157,7 @@ class _StopAtFirstOperator(LightDispatchMode):
         raise _GeneratorTouched
 
 
-def _draws_random_numbers(stand_in: torch.cuda.CUDAGraph) -> bool:
+def _draws_random_numbers(stand_in: CUDAGraph) -> bool:
     """PyTorch does not say, but only then does a replay begin by uploading a generator's state.
 
     Stopping it there leaves every generator as it was.

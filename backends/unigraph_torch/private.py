@@ -243,3 +243,8 @@ def hooks_of(tensor: torch.Tensor) -> Any:
 
 SCALER_STEPS = "_per_optimizer_states"
 """Where a GradScaler notes what it has done since its last update, which makes it anew."""
+
+
+def empty_host_cache() -> None:
+    """Each capture also makes a pool of pinned memory. 2.11 has no public way to free those."""
+    torch._C._host_emptyCache()
