@@ -123,3 +123,26 @@ def test_a_raw_launch_on_the_default_stream(choose):
 def test_it_needs_no_gpu_and_no_setting(tmp_path):
     code = "import torch, unigraph as ug; print(ug.explain(lambda x: x.nonzero(), torch.ones(2)))"
     assert "1 blocker." in output("-W", "error::UserWarning", "-c", code, cwd=tmp_path, **NO_GPU)
+
+
+@pytest.mark.parametrize("fault", ["accumulates", "rebinds", "reshapes", "host array"])
+def test_what_is_undone_besides_contents(torch_device, fault):
+    weight = torch.nn.Parameter(torch.ones(2, device=torch_device))
+    weight.grad, x, host = torch.ones_like(weight), torch.ones_like(weight), np.zeros(2)
+    function = {
+        "accumulates": lambda x, _: (weight * x).sum().backward(),
+        "rebinds": lambda x, _: setattr(weight, "data", weight.data - weight.grad),
+        "reshapes": lambda x, _: x.unsqueeze_(0) * 2,
+        "host array": lambda x, host: host.__iadd__(1),
+    }[fault]
+    report = ug.explain(function, x, host if fault == "host array" else None)
+    assert weight.tolist() == weight.grad.tolist() == x.tolist() == [1, 1] and not host.any()
+    assert bool(report.blockers) == (fault != "accumulates"), report
+
+
+def test_a_read_that_a_capture_skips_is_no_blocker(torch_device):
+    def function(x):
+        assert ug.is_current_stream_capturing() or x.isfinite().all()
+        return x + 1
+
+    assert not ug.explain(function, torch.ones(2, device=torch_device)).blockers

@@ -87,7 +87,7 @@ def test_search_details_colours_and_the_critical_path(show):
     by_time = settled(page).locator(".node rect").evaluate_all(fills)
     page.uncheck("#heat"), page.check("#critical")
     by_kind = settled(page).locator(".node rect").evaluate_all(fills)
-    assert by_time[1] != by_time[4] and by_kind[1] == by_kind[4]
+    assert by_time[1] != by_time[3] and by_kind[1] == by_kind[3]
     assert page.locator(".node.critical").count() == 3
 
 

@@ -198,8 +198,10 @@ def make_graphed_callables(
     allow_unused_input: bool = False,
     pool: PoolId | None = None,
     capture_error_mode: str = "global",
+    enable_annotations: bool = False,
 ) -> Any:
     """A module gets a graphed `forward`, and is returned; a function is returned graphed."""
+    _refuse(enable_annotations=enable_annotations)
     is_single = not isinstance(callables, tuple)
     backend = _backend()
     shared = None if pool is None else _pool_for(pool, backend.current_device())

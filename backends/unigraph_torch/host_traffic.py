@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from unigraph.backend import Observer
 from unigraph_torch.operators import tensors_in
 from unigraph_torch.watcher import KEEP_ON_DEVICE, MAKE_OUTSIDE
 
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
-_READS = {"tolist", "numpy", "__array__", "__repr__"}
+_READS = {"tolist", "numpy", "__array__", "__repr__", "__format__"}
 
 
 def undispatched_read(name: str, args: Any) -> list[torch.Tensor]:
@@ -22,19 +22,19 @@ def undispatched_read(name: str, args: Any) -> list[torch.Tensor]:
 
 
 class HostTraffic(TorchFunctionMode):
-    def __init__(self, observer: Observer, device_type: str) -> None:
+    def __init__(self, refuse: Callable[[str, str], None], device_type: str) -> None:
         super().__init__()
-        self._observer, self._type = observer, device_type
+        self._refuse, self._type = refuse, device_type
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         read = tensors_in(args[:1]) if name == "cpu" else undispatched_read(name, args)
         if is_read := any(each.device.type == self._type for each in read):
-            self._observer.refuse(f"{name} reads a tensor on the host", KEEP_ON_DEVICE)
+            self._refuse(f"{name} reads a tensor on the host", KEEP_ON_DEVICE)
         result = func(*args, **kwargs)
         if name in _FROM_DATA and not is_read and result.device.type == self._type:
             data = args[-1] if args else None
             is_scalar = not (result.ndim or name == "new_tensor" or "device" in kwargs)
             if not (isinstance(data, torch.Tensor) or is_scalar):
-                self._observer.refuse(f"{name} builds a host tensor and uploads it", MAKE_OUTSIDE)
+                self._refuse(f"{name} builds a host tensor and uploads it", MAKE_OUTSIDE)
         return result

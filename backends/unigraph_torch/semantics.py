@@ -6,7 +6,7 @@ import re
 import secrets
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -68,8 +68,10 @@ class TorchSemantics(Semantics):
     def watch_operators(self, observer: Observer) -> AbstractContextManager[object]:
         return Watcher(observer, self._type)
 
-    def watch_host_traffic(self, observer: Observer) -> AbstractContextManager[object]:
-        return HostTraffic(observer, self._type)
+    def watch_host_traffic(
+        self, refuse: Callable[[str, str], None]
+    ) -> AbstractContextManager[object]:
+        return HostTraffic(refuse, self._type)
 
     def is_transformed(self) -> bool:
         return private.dual_level() >= 0 or any(get() for get in private.TRANSFORM_GETTERS)
@@ -171,6 +173,23 @@ class TorchSemantics(Semantics):
         if isinstance(value, Tensor) and value.is_cpu:
             return layout_of(value).host_view(value.untyped_storage())
         return None
+
+    def restorer(self, array: Any) -> Callable[[], None]:
+        if not isinstance(array, Tensor):
+            return super().restorer(array)
+        data, is_leaf, needs_gradient = array.data, array.is_leaf, array.requires_grad
+        gradient = array.grad if is_leaf else None
+
+        def restore() -> None:
+            if is_leaf and not array.is_leaf:
+                with suppress(RuntimeError):  # a view cannot be detached in place
+                    array.detach_()
+            if layout_of(array) != layout_of(data):
+                array.data = data
+            if is_leaf and array.is_leaf:
+                array.requires_grad, array.grad = needs_gradient, gradient
+
+        return restore
 
     def is_parameter(self, array: Any) -> bool:
         has_gradient = self.requires_gradient(array) and array.is_leaf and array.grad is not None

@@ -128,3 +128,6 @@ def test_graphed_callables_replay_from_their_first_call(torch_device):
         assert torch.equal(model[0].weight.grad, twin[0].weight.grad)
     for stats in (fast.forward.stats(), loss.stats()):
         assert (stats.replays, stats.backward_replays, stats.captures) == (5, 4, 1)
+    other = copy.deepcopy(fast).eval()
+    other[0].bias.data += 1
+    assert not torch.equal(other(x), fast.eval()(x)) and other.forward.stats().calls == 1

@@ -329,3 +329,15 @@ def test_unusual_backwards(device, rand, kind):
             yield found[0].to_dense()
 
     as_eager(program, replays=3, fallback="silent")
+
+
+def test_a_history_that_grows_in_state_runs_eagerly(device, rand):
+    def program(wrap):
+        weight, total = nn.Parameter(rand(4)), torch.zeros((), device=device)
+        fast = wrap(lambda x: total.add_((x * weight).sum()) is None)
+        for _ in range(6):
+            fast(rand(4))
+        yield torch.autograd.grad(total, weight)
+
+    with pytest.warns(ug.UnigraphWarning, match="history"):
+        as_eager(program, replays=0)

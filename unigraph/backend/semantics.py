@@ -91,7 +91,9 @@ class Semantics:
         """Only watches, and changes nothing about how they run."""
         return nullcontext()
 
-    def watch_host_traffic(self, observer: Observer) -> AbstractContextManager[object]:
+    def watch_host_traffic(
+        self, refuse: Callable[[str, str], None]
+    ) -> AbstractContextManager[object]:
         """For `explain`: also refuse the reads and uploads that only a real capture would."""
         return nullcontext()
 
@@ -124,6 +126,10 @@ class Semantics:
         return None
 
     # Arguments and results
+
+    def restorer(self, array: Any) -> Callable[[], None]:
+        """For `explain`: puts back all that can change about an array, but for its contents."""
+        return lambda: None
 
     def is_parameter(self, array: Any) -> bool:
         return False

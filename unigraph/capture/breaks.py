@@ -79,14 +79,14 @@ class Break:
         self.modes = capture.backend.semantics.local_modes()
         self.outcome: Outcome | None = None
         self.buffers: dict[int, Layout] = {}
-        self.allocations = len(capture.allocations)
+        self.allocations = len(capture.ledger.allocations)
         self.borrowed: list[Any] = []
         self._device = capture.device
         leaves = list(call.leaves)
         aliases: dict[int, Any] = {}
         for number, operand in zip(call.numbers, call.operands, strict=True):
             extent, owner = operand.storage
-            if extent in capture.program.kept or not capture.allocated(extent.start):
+            if extent in capture.program.kept or not capture.ledger.allocated(extent.start):
                 capture.program.keep(extent, owner)
                 continue
             if id(operand.array) not in aliases:

@@ -101,4 +101,4 @@ def _has_pool_array(capture: Capture, value: Any) -> bool:
     flattener, backend = trees.Flattener(), capture.backend
     flattener.add(value)
     arrays = filter(backend.owns, flattener.leaves)
-    return any(capture.allocated(backend.storage(array).extent.start) for array in arrays)
+    return any(capture.ledger.allocated(backend.storage(array).extent.start) for array in arrays)

@@ -30,11 +30,13 @@ class OperatorLog:
     ) -> Iterator[list[Any]]:
         capture = self._capture
         assert capture
-        with capture.traced(name, self._operands(reads), self._operands(writes)):
+        with capture.ledger.traced(name, self._operands(reads), self._operands(writes)):
             made: list[Any] = []
             known = {each.storage.extent for each in self._operands(reads)}
             yield made
-            capture.allocations += {each.storage.extent for each in self._operands(made)} - known
+            capture.ledger.allocations += {
+                each.storage.extent for each in self._operands(made)
+            } - known
 
     def _operands(self, arrays: Sequence[Any]) -> list[Operand]:
         operands = []

@@ -67,7 +67,7 @@ class Outcome:
         buffers: dict[int, Any] = {}
         for group, imitation in self._groups:
             buffers.update(zip(group, imitation.allocate()[0], strict=True))
-            capture.note_allocation(backend.storage(buffers[group[0]]).extent)
+            capture.ledger.note_allocation(backend.storage(buffers[group[0]]).extent)
         leaves = [
             buffers[at] if isinstance(source, New) else self.resolve(source, given)
             for at, source in enumerate(self.sources)

@@ -6,18 +6,18 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from unigraph.backend import Backend, CaptureStatus, Extent, Observer, Recording, Stream
-from unigraph.backend.operand import Operand
+from unigraph.backend import Backend, CaptureStatus, Observer, Recording, Stream
 from unigraph.backend.turn import turn
 from unigraph.capture import failure
+from unigraph.capture.ledger import Ledger
 from unigraph.capture.pool import Pool, resources_of
-from unigraph.capture.program import Access, Program, Segment, Work, replay_inside_capture
+from unigraph.capture.program import Program, Segment, replay_inside_capture
 from unigraph.errors import CaptureError, GraphStateError, UnigraphError
 from unigraph.interrupts import shield
-from unigraph.location import calling_line, model_line
+from unigraph.location import calling_line
 
 _PATIENCE = 10.0  # seconds: a replay that holds the pool may itself be waiting for this capture
 
@@ -63,18 +63,11 @@ class Capture:
         self.program = Program(pool)
         self.first_error: BaseException | None = None
         self.uses_raw_pointers = False
-        self.allocations: list[Extent] = []
-        """The blocks that it is known to have allocated, in order."""
         self.before_next_segment: Callable[[Stream], None] | None = None
         self.is_open = True
-        self._is_tracing = self._is_running = False
-        self._traced_allocations = 0
+        self._is_running = False
         self._mode, self._memory = mode, resources.memory
-        self._allocated: set[int] = set()
-        self._outside: set[tuple[int, int]] = set()  # arrays already kept, by id and address
-        self._on_branches: list[object] = []
         self._recording: Recording | None = None
-        self._recordings: list[Recording] = []
         index = self.device.index
         with ExitStack() as scope:
             scope.enter_context(shield)
@@ -90,13 +83,14 @@ class Capture:
             scope.callback(self.device.order, self.stream.handle, caller.handle)
             scope.enter_context(self.backend.use_stream(self.stream, index))
             scope.enter_context(self.backend.capturing())
+            self.ledger = Ledger(self.program, self.stream.handle)
             self._begin_segment()
             self._scope = scope.pop_all()
 
     def _begin_segment(self) -> None:
         global active
         self._recording = self._memory.begin(self.stream, self._mode)
-        self._recordings.append(self._recording)
+        self.ledger.begin_segment(self._recording)
         active = self
 
     def _end_segment(self, raised: BaseException | None = None) -> Segment:
@@ -106,7 +100,7 @@ class Capture:
         assert self._recording
         segment = Segment(self._recording.end())
         self._recording = active = None
-        self._on_branches.clear()
+        self.ledger.end_segment()
         self.program.steps.append(segment)
         segment.instantiate()
         return segment
@@ -176,55 +170,6 @@ class Capture:
         self.first_error = self.first_error or error
         return error
 
-    def note_allocation(self, block: Extent) -> None:
-        if block.stop > block.start:
-            self._allocated.add(block.start)
-            self.allocations.append(block)
-
-    @contextmanager
-    def work(
-        self, operator: str | None, stream: int, reads: Sequence[Operand], writes: Sequence[Operand]
-    ) -> Iterator[None]:
-        """Surrounds work on known arrays, and keeps alive those from outside the capture.
-
-        Portable work has no `operator`, and is one node.
-        """
-        with self.traced(operator, reads, writes) as access:
-            yield
-        for operand in (*reads, *writes):
-            if (key := (id(operand.array), operand.layout.address)) in self._outside:
-                continue
-            extent, owner = operand.storage
-            if extent in self.program.kept or not self.allocated(extent.start):
-                self.program.keep(extent, owner)
-                self._outside.add(key)
-            elif stream != self.stream.handle:
-                self._on_branches.append(owner)  # not to be reused while the branch may run
-        self.program.accesses.append(access)
-
-    @contextmanager
-    def traced(
-        self, operator: str | None, reads: Sequence[Operand], writes: Sequence[Operand]
-    ) -> Iterator[Access]:
-        access = Access(*(tuple([each.layout.extent for each in side]) for side in (reads, writes)))
-        if self._is_tracing or active is not self:  # inside an operator, or between segments
-            yield access
-            return
-        shield.deliver()
-        before, older = self.node_count() if operator else None, len(self.allocations)
-        self._is_tracing = True
-        try:
-            yield access
-        finally:
-            self._is_tracing = False
-        count = self.node_count()
-        if nodes := range(count - 1 if before is None else before, count):
-            made, since = self.allocations[older:], self.allocations[self._traced_allocations :]
-            self._traced_allocations = len(self.allocations)
-            step, written = len(self.program.steps), (*access.writes, *made)
-            work = Work(step, nodes, operator, model_line(), access.reads, written, since)
-            self.program.trace.append(work)
-
     def node_count(self) -> int:
         """Of the open segment; 0 if the capture is dead."""
         return self.device.captured_nodes(self.stream.handle)
@@ -236,12 +181,6 @@ class Capture:
                 "work was sent to a stream that is not being captured",
                 "Use the current stream, or make the other stream wait for it first",
             )
-
-    def allocated(self, storage: int) -> bool:
-        """Whether the live block at an address is known to come from this capture."""
-        return storage in self._allocated or any(
-            recording.allocated(storage) for recording in self._recordings
-        )
 
     def end(self) -> Program:
         try:
@@ -310,8 +249,7 @@ class Capture:
         self.is_open = False
         # Tracebacks hold this object, and must not hold the memory.
         self.first_error = self.before_next_segment = None
-        self._recordings.clear()
-        self._on_branches.clear()
+        self.ledger.close()
         del self.program
         self._scope.close()
 

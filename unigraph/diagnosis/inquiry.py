@@ -14,7 +14,8 @@ from unigraph.backend import Backend, CaptureStatus, GpuDevice, Stream
 from unigraph.backend.turn import turn
 from unigraph.capture import failure
 from unigraph.capture.session import current_capture
-from unigraph.diagnosis.audit import DEFAULT_STREAM, Audit, Backup, finding
+from unigraph.diagnosis.audit import DEFAULT_STREAM, Audit, finding
+from unigraph.diagnosis.backup import Backup
 from unigraph.diagnosis.explanation import Explanation, Finding
 from unigraph.diagnosis.state import definition_of, frozen_values, is_frozen, line_changing
 from unigraph.errors import GraphStateError, UnigraphError
@@ -79,13 +80,8 @@ class _Inquiry:
             if (each.backend, each.layout.device) == place
         }
         extents = {path: each.layout.extent for path, each in given.items()}
-        own = [each for each in state.arrays if each.backend is place.backend]
-        own = [each for each in own if place.backend.layout(each.array).device == place.device]
-        backup = Backup(place, [each.storage for each in (*given.values(), *own)])  # type: ignore[attr-defined]
-        unwatched = [] if place.backend.capabilities.watches_operators else state.memory.extents
-        for extent in (*extents.values(), *unwatched):
-            backup.save(extent)
-        with self._undone(state, backup):
+        backup = Backup(place, self._arguments.leaves, state)
+        with self._undone(backup):
             self._audited_call(Audit(place, extents, backup))  # first-use set-up is no blocker
             backup.restore()
             audit = self._audit(Audit(place, extents, backup))
@@ -95,8 +91,7 @@ class _Inquiry:
             if not audit.uses_collectives:  # a call that is cut short would leave ranks waiting
                 backup.restore()
                 self._look_for_default_stream()
-                if not (self._found and place.backend.capabilities.watches_operators):
-                    self._try_capture(backup)
+                self._try_capture(backup, audit)
         advice = tuple({each.advice: 0 for each in state.needs if each.advice and self._found})
         return Explanation(self._runner.report.name, tuple(self._found), writes, frozen, advice)
 
@@ -136,15 +131,14 @@ class _Inquiry:
         return state
 
     @contextmanager
-    def _undone(self, state: Snapshot, backup: Backup) -> Iterator[None]:
-        """Calls get containers of their own, and a stream that is not the default one."""
-        (backend, index), mark = self._place, state.mark()
+    def _undone(self, backup: Backup) -> Iterator[None]:
+        """Calls get a stream that is not the default one."""
+        backend, index = self._place
         device, caller = backend.device(index), backend.stream_handle(index)
         side = _side_stream(backend, index)
         device.order(caller, side.handle)
         with ExitStack() as stack:
-            stack.callback(state.restore, mark)
-            stack.callback(backup.restore)
+            stack.callback(backup.restore_all)
             stack.callback(device.order, side.handle, caller)
             stack.enter_context(backend.use_stream(side, index))
             yield
@@ -157,7 +151,7 @@ class _Inquiry:
         semantics, arguments = self._place.backend.semantics, self._copy_of_arguments()
         split_ops = self._runner.options.split_ops
         with watched(semantics, audit, split_ops, audit.eager_call), audited(audit):  # noqa: SIM117
-            with semantics.watch_host_traffic(audit):
+            with semantics.watch_host_traffic(audit.note_traffic):
                 arguments.call(self._runner.function)
         return bool(arguments.changed())
 
@@ -205,7 +199,7 @@ class _Inquiry:
         elif raised or was_hit:
             self._add_if_new(*DEFAULT_STREAM, raising_line(raised) if raised else None)
 
-    def _try_capture(self, backup: Backup) -> None:
+    def _try_capture(self, backup: Backup, audit: Audit) -> None:
         runner = self._runner
         runner.options.backend = self._place.backend
         for _ in range(_MOST_TRIAL_CALLS):
@@ -214,8 +208,15 @@ class _Inquiry:
             backup.restore()
             arguments = self._copy_of_arguments()
             runner.call(arguments.args, arguments.kwargs)
-        for blocker in runner.report.told.values():
-            self._add_if_new(blocker.args[0], blocker.remedy, blocker.where)
+        if runner.report.replays:  # libraries skip some reads in a capture
+            certain = audit.traffic if self._place.is_host else []
+            skipped = [each for each in audit.blockers.values() if each not in certain]
+            self._found = [each for each in self._found if each not in skipped]
+        elif not (self._found and self._place.backend.capabilities.watches_operators):
+            for blocker in runner.report.told.values():
+                self._add_if_new(blocker.args[0], blocker.remedy, blocker.where)
+            if not self._found:
+                self._add("no two calls were alike enough to share a graph", MOVING_REMEDY, None)
         runner.clear()
 
 

@@ -10,7 +10,8 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from unigraph.location import Location, is_library
-from unigraph.runner.state import Snapshot, readable
+from unigraph.runner.records import readable
+from unigraph.runner.state import Snapshot
 from unigraph.values import is_plain_type
 
 

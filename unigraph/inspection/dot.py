@@ -57,7 +57,7 @@ def _label(node: NodeInfo) -> Iterator[str]:
     if node.operator and node.operator != node.name:
         yield _text(node.operator)
     if node.file:
-        yield _text(f"{os.path.basename(node.file)}:{node.line}")
+        yield _text(f"{os.path.basename(node.file)}:{node.line or '?'}")
     if node.time_us is not None:
         yield f"{node.time_us:.1f} us"
 

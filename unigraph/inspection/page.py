@@ -6,6 +6,7 @@ import base64
 import hashlib
 import html
 import json
+from collections import defaultdict
 from importlib import resources
 from string import Template
 
@@ -21,13 +22,26 @@ def _asset(name: str) -> str:
     return (resources.files(__package__) / "viewer" / name).read_text(encoding="utf-8")
 
 
+def _exits(description: Description) -> list[tuple[int, int]]:
+    """From the last nodes inside a parent to what follows it, which is then drawn below them."""
+    followers: defaultdict[int, list[int]] = defaultdict(list)
+    for earlier, later in description.edges:
+        followers[earlier].append(later)
+    exits = []
+    for at, node in enumerate(description.nodes):
+        if node.parent is not None and not followers[at]:
+            followers[at] = followers[node.parent]
+            exits += [(at, later) for later in followers[at]]
+    return exits
+
+
 def to_html(description: Description) -> str:
     names: dict[str, int] = {}
     nodes = [
         record_of(node) | {"name": names.setdefault(node.name, len(names))}
         for node in description.nodes
     ]
-    edges = [*description.edges, *entries(description)]
+    edges = [*description.edges, *entries(description), *_exits(description)]
     data = {
         "title": description.title,
         "headlines": headlines(description),

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from unigraph.backend import Cell
-from unigraph.runner.state import MISSING
+from unigraph.runner.records import MISSING
 
 
 class _Weak(weakref.ref[Any]):

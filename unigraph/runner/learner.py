@@ -27,9 +27,10 @@ from unigraph.runner.options import Options
 from unigraph.runner.placement import Place
 from unigraph.runner.plan import Plan
 from unigraph.runner.recorder import StateMoved, Subject, record
+from unigraph.runner.records import Change
 from unigraph.runner.report import Blocker, Report
 from unigraph.runner.stand_ins import change_to_arguments
-from unigraph.runner.state import Change, Snapshot
+from unigraph.runner.state import Snapshot
 
 _MOST_MOVING_CALLS = 3
 _MOST_FAILURES = 3
@@ -137,7 +138,8 @@ class Learner:
         Gives its result, and whether autograd recorded any of it.
         """
         state, semantics, observer = variant.state, place.backend.semantics, CallObserver()
-        scout, modes = Scout(state, place.backend), semantics.modes()
+        scout = Scout(state, place.backend, [each.array for each in call.in_place.values()])
+        modes = semantics.modes()
         for name in () if self._report.eager_calls else self._options.split_ops:
             if not semantics.is_operator(name):
                 warn(

@@ -15,8 +15,9 @@ from unigraph.capture.outcome import Given, New, Outcome, Value
 from unigraph.location import is_library
 from unigraph.runner import cells
 from unigraph.runner.breaks import is_kept
+from unigraph.runner.records import Change
 from unigraph.runner.report import Blocker
-from unigraph.runner.state import Change, Snapshot
+from unigraph.runner.state import Snapshot
 from unigraph.values import is_plain_type, same
 
 MOVING_REMEDY = "Update device arrays in place, and keep counters and host random numbers outside"
@@ -52,13 +53,20 @@ def with_history(
 class Scout:
     """Makes the eager calls of a warm-up, and notes what a replay of them would get wrong."""
 
-    def __init__(self, state: Snapshot, backend: Backend) -> None:
+    def __init__(self, state: Snapshot, backend: Backend, in_place: Collection[Any]) -> None:
         self.lesson = Lesson()
         self.mark = state.mark()
         self.moved: Change | None = None
         self._blocker: Blocker | None = None
         self._state, self._backend = state, backend
         self._modes = backend.semantics.fixed_modes()
+        semantics, arrays = backend.semantics, (*in_place, *(each.array for each in state.arrays))
+        autograd = semantics.autograd
+        self._histories = [
+            (each, semantics.version(each))
+            for each in arrays
+            if autograd and semantics.gradients_enabled() and autograd.has_history(each)
+        ]
         self._enclosed: list[tuple[str, Callable[[], Any], Any]] = []
 
     def blocker(self) -> Blocker | None:
@@ -66,6 +74,11 @@ class Scout:
         for name, get, value in self._enclosed:
             if not same(value, get()):
                 self._object(name, "encloses a variable that is rebound", "Pass it as an argument")
+        if any(self._backend.semantics.version(each) != old for each, old in self._histories):
+            return Blocker(
+                "it adds to the history of an array that outlives the call",
+                "Detach what it writes there, or return that and add it outside",
+            )
         return self._blocker
 
     def __call__(

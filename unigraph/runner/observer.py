@@ -46,12 +46,12 @@ class CallObserver(OperatorLog):
         lane: AbstractContextManager[int] = nullcontext(stream)
         if self._lanes and is_trusted:  # any other stays on the captured stream, as a barrier
             lane = self._lanes.operator(given, written, made)
-        with lane as stream, capture.work(name, stream, given, written):
+        with lane as stream, capture.ledger.work(name, stream, given, written):
             yield allocated
             made += self._operands(allocated)
             for block in dict.fromkeys(each.storage.extent for each in made):
-                if block not in known and (is_trusted or capture.allocated(block.start)):
-                    capture.note_allocation(block)
+                if block not in known and (is_trusted or capture.ledger.allocated(block.start)):
+                    capture.ledger.note_allocation(block)
         if is_trusted:
             self._count, self._nodes = self._count + 1, capture.node_count()
 

@@ -9,8 +9,9 @@ from unigraph.backend.selection import automatic_backend, named_backend
 from unigraph.driver.api import driver_info
 from unigraph.errors import BackendUnavailableError
 from unigraph.runner.call import Call
+from unigraph.runner.records import readable
 from unigraph.runner.report import Blocker
-from unigraph.runner.state import Snapshot, readable
+from unigraph.runner.state import Snapshot
 
 ONE_PLACE = "Keep one function's arrays on one backend and one device"
 

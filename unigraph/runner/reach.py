@@ -31,16 +31,9 @@ from unigraph.location import is_library
 from unigraph.runner import cells
 from unigraph.runner.code import is_machinery, names_in
 from unigraph.runner.exempt import eager_names, exempt_attributes
+from unigraph.runner.records import Contents, DeviceArray, HostArray, Instance, Seen, readable
 from unigraph.runner.report import Blocker
-from unigraph.runner.state import (
-    Contents,
-    DeviceArray,
-    HostArray,
-    Instance,
-    Seen,
-    Snapshot,
-    readable,
-)
+from unigraph.runner.state import Snapshot
 from unigraph.trees import slot_names
 from unigraph.values import is_plain_type
 

@@ -28,10 +28,11 @@ from unigraph.runner.nesting import watched
 from unigraph.runner.observer import CallObserver
 from unigraph.runner.options import Options
 from unigraph.runner.plan import Plan
+from unigraph.runner.records import Change
 from unigraph.runner.report import Blocker
 from unigraph.runner.results import Results
 from unigraph.runner.stand_ins import StandIns
-from unigraph.runner.state import Change, Snapshot
+from unigraph.runner.state import Snapshot
 
 # Another thread's sync, or memory that is short only for now.
 _PASSING = re.compile(
@@ -148,7 +149,7 @@ class _Recorder:
         except Exception as raised:
             raise self._failed(raised, None) from raised
         self._cleanup.callback(given.loan.close)
-        capture.allocations.clear()
+        capture.ledger.allocations.clear()
         try:
             with given.in_place(), watched(semantics, observer, options.split_ops, self._on_break):
                 result = given.arguments.call(function)
@@ -272,7 +273,9 @@ class _Recorder:
             versioned_state=versioned_state,
             outside=outside,
             written=outside if reaches_all else Ranges(filter(outside.overlaps, writes.extents)),
-            allocations=capture.allocations if program.has_breaks and not is_opaque else None,
+            allocations=capture.ledger.allocations
+            if program.has_breaks and not is_opaque
+            else None,
             uses_raw_pointers=capture.uses_raw_pointers,
             uses_libraries=reaches_all or observer.uses_libraries,
             uses_collectives=observer.uses_collectives,

@@ -152,7 +152,7 @@ class Results:
         for array in state.arrays:
             if array.storage.extent.overlaps(layout.extent):
                 return StateView(array.array, layout)
-        if not capture.allocated(storage.extent.start):
+        if not capture.ledger.allocated(storage.extent.start):
             capture.program.keep(*storage)
         return Fresh(layout)
 

@@ -78,11 +78,11 @@ class _CatchUp:
         assert step.outcome
         if step is not stop.step:
             return step.outcome.imitate(capture, call.arrays)[0]
-        if capture.diagnose(None) or not rest.fits(capture.allocations):
+        if capture.diagnose(None) or not rest.fits(capture.ledger.allocations):
             raise _lost(stop)
         capture.stop_recording()
         self.observer.capturing, self.is_done = False, True
-        rest.fill(capture.allocations, capture.stream)
+        rest.fill(capture.ledger.allocations, capture.stream)
         owners = rest.plan.slots.owners()
         gradients.write([owners[at] for at in stop.gradients], stop.gradients.values())
         if stop.error:

@@ -19,12 +19,11 @@ from unigraph.driver.api import DriverError
 from unigraph.errors import VerificationError
 from unigraph.interrupts import shield
 from unigraph.runner import gradients, native, placement
-from unigraph.runner.breaks import CheckedBreak, Stopped
+from unigraph.runner.breaks import Stopped
 from unigraph.runner.cache import Entry, Reach, Variant
 from unigraph.runner.call import GRADIENTS, Arguments, Call
 from unigraph.runner.learner import Learner
-from unigraph.runner.native.guards import build_guards
-from unigraph.runner.native.launcher import build_launcher
+from unigraph.runner.native.install import install
 from unigraph.runner.nesting import inline, nesting
 from unigraph.runner.options import Options, Parameters
 from unigraph.runner.padding import Padding
@@ -332,36 +331,12 @@ class Runner:
             return self.resume(stop, call.arguments)
         self.front.replays += 1
         if self._extension and not every:
-            self._go_native(entry, variant, plan, call)
+            with self._front_lock:
+                install(
+                    self._extension, self.learner.cache, entry, variant, plan, call, self.frozen
+                )
         job.written = [*(each.leaf for each in plan.inputs if each.may_be_written), *call.in_place]
         return result
-
-    def _go_native(self, entry: Entry, variant: Variant, plan: Plan, call: Call) -> None:
-        """Let the next such call skip all of the above."""
-        with self._front_lock:
-            frozen, state = self.frozen, variant.state
-            if frozen not in variant.launchers:
-                if not (frozen or state.native_guards):
-                    guards = build_guards(self._extension, state)
-                    if state.change():  # another thread got in between
-                        return
-                    state.native_guards = guards
-                self._guard_breaks_natively(plan)
-                variant.launchers[frozen] = build_launcher(
-                    self._extension, plan, call, state, frozen
-                )
-            launcher = variant.launchers.get(frozen)
-            if launcher and launcher not in self.front.launchers:
-                self.front.launchers.insert(0, launcher)
-                # Checked last: whoever drops a plan from here on also empties the front.
-                if not self.learner.cache.holds(entry, variant, plan):
-                    self.front.launchers.clear()
-                    variant.launchers.clear()
-
-    def _guard_breaks_natively(self, plan: Plan) -> None:
-        for step in plan.program.steps:
-            if isinstance(step, CheckedBreak) and step.shared and not step.shared.native_guards:
-                step.shared.native_guards = build_guards(self._extension, step.shared)
 
     def _verify(self, entry: Entry, variant: Variant, plan: Plan, call: Call) -> Any:
         eagerly = partial(call.arguments.call, self.function)

@@ -15,9 +15,10 @@ from unigraph.runner.backward import Backward
 from unigraph.runner.call import Arguments, Call
 from unigraph.runner.lesson import with_history
 from unigraph.runner.plan import Input
+from unigraph.runner.records import Change
 from unigraph.runner.report import Blocker
 from unigraph.runner.results import Results
-from unigraph.runner.state import Change, Snapshot
+from unigraph.runner.state import Snapshot
 
 _WHOLE_STEP = "Graph the whole training step, from zero_grad to the optimizer's step"
 
@@ -93,7 +94,7 @@ class StandIns:
                     raise ValueError(
                         f"{backend.name} cannot imitate {call.arguments.paths()[number]}"
                     )
-                capture.note_allocation(backend.storage(buffer).extent)
+                capture.ledger.note_allocation(backend.storage(buffer).extent)
                 leaves[number] = buffer
         return leaves
 

@@ -16,7 +16,8 @@ from unigraph.backend.registry import find_owner
 from unigraph.driver.layout import numpy_dtype
 from unigraph.runner.call import Call
 from unigraph.runner.plan import Plan
-from unigraph.runner.state import Snapshot, readable
+from unigraph.runner.records import readable
+from unigraph.runner.state import Snapshot
 
 
 class Reading(NamedTuple):

@@ -120,7 +120,9 @@ class Graphed(Generic[P, R]):
         name = getattr(self.__wrapped__, "__qualname__", "")
         if getattr(inspect.getmodule(self.__wrapped__), name, None) is self:
             return name  # a decorated function goes by its name
-        return _wrap, (self.__wrapped__, self._unigraph_options)
+        options: Any = {**self._unigraph_options, "pool": None}  # a copy gets memory of its own
+        options["backend"] = getattr(options.get("backend"), "name", options.get("backend"))
+        return _wrap, (self.__wrapped__, options)
 
 
 class _GraphedObject(Graphed[P, R]):

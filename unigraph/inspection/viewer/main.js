@@ -16,10 +16,11 @@ function heatColour(time) {
 function look(box) {
   const node = graph.nodes[box.members[0]], isTimed = node.time_us !== undefined;
   const sizes = node.grid ? `grid ${node.grid.join("\u00D7")}` : node.nbytes ? `${node.nbytes} bytes` : "";
+  const inside = node.parent !== undefined && `in body ${node.body ?? 0} of node ${node.parent}`;
   return {
     colour: byId("heat").checked ? heatColour(box.time) : KIND_COLOURS.get(node.kind) ?? "#e5e7eb",
     title: node.operator ?? node.label,
-    note: node.operator && node.operator !== node.label ? node.label : sizes,
+    note: inside || (node.operator && node.operator !== node.label ? node.label : sizes),
     figure: isTimed ? `${microseconds(box.time)} \u00B5s` : "",
     isCritical: byId("critical").checked && box.isCritical,
     isSelected: box === canvas.layout.boxOf[selected],

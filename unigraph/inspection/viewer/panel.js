@@ -16,7 +16,7 @@ function showDetails(node, index, alike) {
     Kind: node.kind,
     Name: node.fullName,
     Operator: node.operator,
-    Line: node.file && `${node.file}:${node.line}`,
+    Line: node.file && `${node.file}:${node.line ?? "?"}`,
     Grid: node.grid?.join(" \u00D7 "),
     Block: node.block?.join(" \u00D7 "),
     Shared: node.shared_bytes && `${node.shared_bytes.toLocaleString("en")} bytes`,
