@@ -156,7 +156,7 @@ def forks(count):
             twice(x)
             (forker := threading.Thread(target=process.start)).start()
             forker.join()
-        process.join(30)
+        process.join(10)
         process.kill()
         assert process.exitcode == 0
         held[0].replay()

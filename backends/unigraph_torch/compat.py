@@ -101,7 +101,8 @@ class CUDAGraph:
         (stack.close if stack else self.unigraph.capture_end)()
 
     @contextmanager
-    def _capturing(self, given: PoolId | None, stream: Any, mode: str) -> Iterator[None]:
+    def _capturing(self, given: Any, stream: Any, mode: str) -> Iterator[None]:
+        given = getattr(given, "id", given)  # a MemPool
         device = _backend().device_index(getattr(stream, "device_index", None))
         if device != self._device and self._handle is None:  # as PyTorch, go by the capture's
             self._device, self.unigraph = device, ug.CUDAGraph(backend=_backend(), device=device)
@@ -159,8 +160,8 @@ class CUDAGraph:
     def enable_debug_mode(self) -> None:
         self._is_debugging = True
 
-    def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
-        self.unigraph.debug_dump(debug_path)
+    def debug_dump(self, debug_path: str | os.PathLike[str], *, verbose: bool = True) -> None:
+        self.unigraph.debug_dump(debug_path, verbose=verbose and not _is_rehearsal())
 
 
 class graph:
@@ -184,6 +185,9 @@ class graph:
         self._options = pool, stream, capture_error_mode
 
     def __enter__(self) -> None:
+        if not (_is_rehearsal() or is_current_stream_capturing()):
+            ug.synchronize(backend="torch")
+            torch.cuda.empty_cache()
         self._capture = self.cuda_graph._capturing(*self._options)
         self._capture.__enter__()
 
@@ -202,24 +206,37 @@ def make_graphed_callables(
 ) -> Any:
     """A module gets a graphed `forward`, and is returned; a function is returned graphed."""
     _refuse(enable_annotations=enable_annotations)
-    is_single = not isinstance(callables, tuple)
-    backend = _backend()
-    shared = None if pool is None else _pool_for(pool, backend.current_device())
+    backend, is_single = _backend(), not isinstance(callables, tuple)
+    device_type = "cpu" if _is_rehearsal() else "cuda"
+    if torch.is_autocast_enabled(device_type) and torch.is_autocast_cache_enabled():
+        raise ug.UnsupportedError(
+            "make_graphed_callables does not support the autocast caching. Set "
+            "cache_enabled=False, or use ug.graphed, which does."
+        )
+    shared = (
+        None if pool is None else _pool_for(getattr(pool, "id", pool), backend.current_device())
+    )
     results = []
     pairs = [(callables, sample_args)] if is_single else zip(callables, sample_args, strict=True)
-    for function, samples in pairs:
-        is_module = isinstance(function, torch.nn.Module)
-        target = function.forward if is_module else function
-        fast = ug.graphed(target, pool=shared, backend=backend, mode=capture_error_mode)
-        if is_module:
-            function.forward = fast
-        for _ in range(max(num_warmup_iters, _LEAST_CALLS)):
-            _try_out(fast, samples, list(function.parameters()) if is_module else [])
-        results.append(function if is_module else fast)
+    with ExitStack() as undo:
+        for function, samples in pairs:
+            is_module = isinstance(function, torch.nn.Module)
+            target = function.forward if is_module else function
+            fast = ug.graphed(target, pool=shared, backend=backend, mode=capture_error_mode)
+            if is_module:
+                undo.callback(setattr, function, "forward", target)
+                function.forward = fast
+            parameters = list(function.parameters()) if is_module else []
+            for _ in range(max(num_warmup_iters, _LEAST_CALLS)):
+                _try_out(fast, samples, parameters, allow_unused_input)
+            results.append(function if is_module else fast)
+        undo.pop_all()
     return results[0] if is_single else tuple(results)
 
 
-def _try_out(function: Callable[..., Any], samples: Any, parameters: list[Any]) -> None:
+def _try_out(
+    function: Callable[..., Any], samples: Any, parameters: list[Any], allow_unused: bool
+) -> None:
     """A forward and a backward that leave every `.grad` alone."""
     args = tree_map_only(
         torch.Tensor, lambda each: each.detach().requires_grad_(each.requires_grad), samples
@@ -230,4 +247,4 @@ def _try_out(function: Callable[..., Any], samples: Any, parameters: list[Any]) 
     )
     if outputs and inputs:
         seeds = [torch.zeros_like(each) for each in outputs]
-        torch.autograd.grad(outputs, inputs, seeds, allow_unused=True)
+        torch.autograd.grad(outputs, inputs, seeds, allow_unused=allow_unused)

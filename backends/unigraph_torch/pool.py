@@ -60,7 +60,10 @@ class TorchPool:
         graph = CUDAGraph(keep_graph=True)
         # Generator state made in inference mode could not be updated outside it.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-            for generator in _generators.get():
+            # Releases without the method register a generator as it is used.
+            for generator in (
+                _generators.get() if hasattr(graph, "register_generator_state") else ()
+            ):
                 graph.register_generator_state(generator)
             graph.capture_begin(pool=self.id, capture_error_mode=mode)
         return graph

@@ -98,3 +98,16 @@ def test_a_stream_in_a_garbage_cycle_outlasts_a_capture(paddle):
         assert len([[] for _ in range(1_000_000)])  # enough to set off a full collection
     graph.replay()
     assert (value_of(x), gc.isenabled()) == (1, True)
+
+
+def test_gradients_stay_eager_and_say_so(paddle):
+    def function(x):
+        y = increment(ug.zeros(like=x))
+        y.stop_gradient = False  # as an operator on a parameter would leave it
+        return y
+
+    fast = ug.graphed(function)
+    with pytest.warns(ug.UnigraphWarning, match="needs gradients"):
+        results = [fast(full(0)) for _ in range(3)]
+    assert [(value_of(y), y.stop_gradient) for y in results] == [(1, False)] * 3
+    assert fast.stats().replays == 0

@@ -131,3 +131,14 @@ def test_graphed_callables_replay_from_their_first_call(torch_device):
     other = copy.deepcopy(fast).eval()
     other[0].bias.data += 1
     assert not torch.equal(other(x), fast.eval()(x)) and other.forward.stats().calls == 1
+
+
+def test_graphed_callables_refuse_what_pytorchs_do(torch_device):
+    model, sample = torch.nn.Linear(2, 2).to(torch_device), (torch.ones(2, device=torch_device),)
+    model.unused = torch.nn.Parameter(torch.ones(1, device=torch_device))
+    with pytest.raises(RuntimeError, match="not have been used"):
+        compat.make_graphed_callables(model, sample)
+    with pytest.raises(RuntimeError, match="autocast caching"), torch.autocast(torch_device.type):
+        compat.make_graphed_callables(model, sample)
+    assert not isinstance(model.forward, ug.Graphed)
+    assert compat.make_graphed_callables(model, sample, 3, True).forward.stats().replays == 2

@@ -248,3 +248,30 @@ def test_gradients_do_not_stop_silently_at_a_break(device, rand):
     with pytest.raises(ug.CaptureError, match="gradients"), torch.enable_grad():  # noqa: SIM117
         with ug.graph(ug.CUDAGraph()):
             halve(layer(x))
+
+
+@torch.library.custom_op("unigraph_test::scaled", mutates_args=())
+def scaled(x: torch.Tensor) -> torch.Tensor:
+    calls.append(x.abs().max().item())
+    return x / calls[-1]
+
+
+scaled.register_autograd(lambda _, gradient: scaled(gradient))
+
+
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_a_split_operator_with_a_backward_trains(device, rand, whole_step):
+    def program(wrap):
+        layer = nn.Linear(4, 4).to(device)
+        forward = lambda x: layer(scaled(layer(x))).square().sum()  # noqa: E731
+        forward = forward if whole_step else wrap(forward)
+        step = lambda x: layer.zero_grad() or forward(x).backward()  # noqa: E731
+        step = wrap(step) if whole_step else step
+        calls.clear()
+        for _ in range(6):
+            with torch.enable_grad():
+                step(rand(3, 4))
+            yield layer.weight.grad, calls
+
+    stats = as_eager(program, replays=4, split_ops=[scaled])
+    assert whole_step or stats.backward_replays == 4

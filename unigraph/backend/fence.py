@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, NoReturn
 
 from unigraph.backend.stream import Stream
 from unigraph.backend.turn import turn
@@ -27,6 +30,7 @@ class Fence:
         self._stream: Stream | None = None  # keeps the resident alive
         self._done: Event | None = None
         self._is_reserved = False
+        _fences.add(self)
 
     @contextmanager
     def passed_by(self, stream: Stream) -> Iterator[None]:
@@ -83,3 +87,21 @@ class Fence:
     def _record(self, stream: int) -> None:
         self._done = self._done or self._device.create_event()
         self._done.record(stream)
+
+
+class _ClosedLock:
+    def acquire(self, *_: object, **__: object) -> NoReturn:
+        raise GraphStateError("A forked child cannot use CUDA. Start processes with spawn.")
+
+    __enter__ = __exit__ = release = acquire
+
+
+def _after_fork() -> None:
+    """Every launch takes its fence's lock first, which a thread of the parent's may have held."""
+    for fence in _fences:
+        lock: Any = threading.RLock() if fence._device.is_host else _ClosedLock()
+        fence.lock, fence.resident = lock, None
+
+
+_fences: weakref.WeakSet[Fence] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

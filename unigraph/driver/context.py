@@ -18,7 +18,8 @@ class Context:
         self._current = bindings().cuCtxGetCurrent
 
     def is_current(self) -> bool:
-        return int(self._current()[1]) == self.handle
+        status, handle = self._current()
+        return not status and int(handle) == self.handle
 
     def call(self, function: str, *arguments: Any) -> Any:
         """Call the driver with this context current."""
@@ -30,7 +31,7 @@ class Context:
     @contextmanager
     def entered(self) -> Iterator[None]:
         # A thread with no context keeps this one, as it would under the CUDA runtime.
-        previous = int(self._current()[1])
+        previous = int(call("cuCtxGetCurrent"))
         if previous == self.handle:
             yield
             return
