@@ -233,6 +233,23 @@ def test_a_break_that_misbehaves_only_later_is_an_error(device, rand, fault):
     assert (len(seen), fast.stats().replays) == (5, 2)
 
 
+def test_a_break_that_swaps_a_weight_only_later_is_an_error(device, rand):
+    layer, seen = nn.Linear(4, 4).to(device), []
+
+    @ug.eager
+    def reload():
+        seen.append(0)
+        if len(seen) == 4:
+            layer.weight.data = layer.weight.data * 2
+
+    fast, x = ug.graphed(lambda x: reload() or layer(x), fallback="silent"), rand(4)
+    for _ in range(3):
+        fast(x)
+    with pytest.raises(ug.CaptureError, match="weight was moved"):
+        fast(x)
+    assert torch.equal(fast(x), layer(x)) and fast.stats().replays == 2
+
+
 def test_gradients_do_not_stop_silently_at_a_break(device, rand):
     layer, halve = nn.Linear(4, 4).to(device), ug.eager(lambda x: x / 2)
 

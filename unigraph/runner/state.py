@@ -116,9 +116,10 @@ class Snapshot:
             or (each.step == ".{}" and not each.owner and not names.isdisjoint(each.keys or ()))
         ]
         part.cells = [each for each in self.cells if is_named(each.cell.name)]
+        part.arrays = [each for each in self.arrays if is_named(each.path)]
         part.host_arrays = list(self.host_arrays) if names else []
         part.compile()
-        return part if part.contents or part.cells or part.host_arrays else None
+        return part if any(True for _ in part._guarded()) else None
 
     @contextmanager
     def substituted(self, swaps: dict[int, Any]) -> Iterator[None]:
