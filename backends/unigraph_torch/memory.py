@@ -15,7 +15,7 @@ PoolId = tuple[int, int]
 
 _LARGE_POOL = 64 << 20
 _MOST_STRANDED = 2 << 30
-_MOST_DEAD_POOLS = 128  # each holds some 47 KB of the host's until both caches are emptied
+_MOST_DEAD_POOLS = 128  # each holds some 47 KB of the host's until the pinned cache is emptied
 _stranded = _dead_pools = 0
 
 
@@ -50,7 +50,7 @@ def reclaim(nbytes: int) -> None:
     global _stranded, _dead_pools
     _stranded, _dead_pools = _stranded + nbytes, _dead_pools + 1
     with suppress(RuntimeError):  # a capture outside unigraph is open: try at the next death
-        if nbytes >= _LARGE_POOL or _stranded >= _MOST_STRANDED or _dead_pools >= _MOST_DEAD_POOLS:
+        if nbytes >= _LARGE_POOL or _stranded >= _MOST_STRANDED:
             torch.cuda.empty_cache()
             _stranded = 0
         if _dead_pools >= _MOST_DEAD_POOLS:
