@@ -250,6 +250,29 @@ def test_a_break_that_swaps_a_weight_only_later_is_an_error(device, rand):
     assert torch.equal(fast(x), layer(x)) and fast.stats().replays == 2
 
 
+@pytest.mark.parametrize("can_resume", [True, False])
+def test_autograd_learns_of_the_writes_of_a_stopped_replay(device, rand, can_resume):
+    seen = []
+
+    @ug.eager
+    def later(x):
+        seen.append(None if can_resume or len(seen) < 3 else x)
+        if can_resume and len(seen) == 4:
+            raise KeyError
+
+    fast = ug.graphed(lambda x: later(x.add_(1) * 2), fallback="silent")
+    for _ in range(3):
+        fast(rand(4))
+    x = rand(4)
+    with torch.enable_grad():
+        loss = (rand(4).requires_grad_() * x).sum()
+    with pytest.raises(KeyError if can_resume else ug.CaptureError):
+        fast(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    assert fast.stats().replays == 2
+
+
 def test_gradients_do_not_stop_silently_at_a_break(device, rand):
     layer, halve = nn.Linear(4, 4).to(device), ug.eager(lambda x: x / 2)
 

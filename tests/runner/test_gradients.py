@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import unigraph as ug
 from twins import as_eager
+from unigraph.capture.program import Program
 
 
 @pytest.fixture
@@ -341,3 +342,22 @@ def test_a_history_that_grows_in_state_runs_eagerly(device, rand):
 
     with pytest.warns(ug.UnigraphWarning, match="history"):
         as_eager(program, replays=0)
+
+
+def test_a_replay_that_fails_does_not_await_a_backward(device, rand, monkeypatch):
+    layer, x = nn.Linear(4, 4).to(device), rand(2, 4)
+    fast = ug.graphed(layer)
+
+    def step():
+        return torch.autograd.grad(fast(x).sum(), layer.weight)[0]
+
+    def fail(*_):
+        raise MemoryError
+
+    for _ in range(3):
+        expected = step()
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(Program, "run", fail)
+        step()
+    assert all(torch.equal(step(), expected) for _ in range(3))
+    assert (fast.stats().captures, fast.stats().replays) == (1, 5)

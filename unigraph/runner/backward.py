@@ -40,7 +40,6 @@ class Backward:
     ) -> None:
         self._tape, self._inputs, self._saved = tape, inputs, saved
         self._positions, self._objects = positions, objects
-        self._claimed: _Lease | None = None
         self._lease: Callable[[], object] = lambda: None
 
     def start(
@@ -53,22 +52,19 @@ class Backward:
     def is_awaited(self) -> bool:
         return self._lease() is not None
 
-    def claim(self) -> None:
-        """Under the pool's lock, for a replay that `attach` or `release` will follow."""
-        self._claimed = _Lease()
-        self._lease = weakref.ref(self._claimed)
-
-    def release(self) -> None:
-        self._claimed = None
+    def claim(self) -> object:
+        """Under the pool's lock, for a replay. Hold what it gives until `attach`."""
+        lease = _Lease()
+        self._lease = weakref.ref(lease)
+        return lease
 
     def attach(self, arguments: list[Any], results: list[Any]) -> list[Any]:
-        lease, self._claimed = self._claimed, None
         inputs, saved = (
             [arguments[each] if type(each) is int else each for each in arrays]
             for arrays in (self._inputs, self._saved)
         )
         objects = tuple([arguments[number] for number in self._objects])
-        link = Link(inputs, saved, partial(self._replay, objects), self._eagerly, [lease])
+        link = Link(inputs, saved, partial(self._replay, objects), self._eagerly, [self._lease()])
         outputs = [results[position] for position in self._positions]
         attached = dict(zip(map(id, outputs), self._tape.attach(outputs, link), strict=True))
         return [attached.get(id(leaf), leaf) for leaf in results]

@@ -95,7 +95,7 @@ class Plan:
             copy = partial(program.device.copy, stream=stream.handle)
             with fence.passed_by(stream):
                 self._copy_in(pairs, copy)
-                self.launch(stream)
+                _held_until_finished = self.launch(stream)
                 arrays = {}
                 if results:
                     arrays = (
@@ -108,34 +108,31 @@ class Plan:
             self.replays += 1
         return self.finish(call.arguments.leaves, arrays, is_trial)
 
-    def launch(self, stream: Stream) -> None:
-        """Within the fence, once the inputs are in place."""
-        if self.backward:
-            self.backward.claim()
+    def launch(self, stream: Stream) -> object:
+        """Within the fence, once the inputs are in place. Hold what it gives until `finish`."""
         if not self.program.has_breaks:
             self.program.run(stream)
-            return
-        try:
-            with inline():
-                self.program.run(stream)
-        except BaseException as raised:
-            if self.backward:
-                self.backward.release()
-            if isinstance(raised, Stopped):
+        else:
+            try:
+                with inline():
+                    self.program.run(stream)
+            except Stopped as raised:
                 raised.rest = Rest(self, raised, stream)
-            raise
+                raise
+        return self.backward.claim() if self.backward else None
+
+    def mark_written(self, leaves: list[Any]) -> None:
+        if written := [*(leaves[number] for number in self.versioned), *self.versioned_state]:
+            self.program.backend.semantics.mark_written(written)
 
     def finish(self, leaves: list[Any], arrays: dict[int, Any], is_trial: bool = False) -> Any:
         """A trial's result has no history, and is paired with the gradients if there are slots."""
-        if (self.versioned or self.versioned_state) and not is_trial:
-            written = [*(leaves[number] for number in self.versioned), *self.versioned_state]
-            self.program.backend.semantics.mark_written(written)
+        if not is_trial:
+            self.mark_written(leaves)
         if not self.results:
             return None
         made = self.results.leaves(leaves, arrays)
-        if self.backward and is_trial:
-            self.backward.release()
-        elif self.backward:
+        if self.backward and not is_trial:
             made = self.backward.attach(leaves, made)
         result = trees.rebuild(self.results.form, made)
         if not self.slots or is_trial:

@@ -34,6 +34,7 @@ def resume(
     program = rest.plan.program
     rest.write_back(arguments.leaves)
     if not (rest.blocks is not None and state and state.holds()):
+        rest.plan.mark_written(arguments.leaves)  # no second call will
         raise stop.error or _lost(stop)
     capture = Capture(Pool(backend=program.backend, device=program.device.index), options.mode)
     catch_up = _CatchUp(stop, capture, state)

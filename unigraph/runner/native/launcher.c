@@ -42,6 +42,7 @@ typedef struct {
     Transfer *transfers;
     Py_ssize_t count, container_count;
     PyObject **containers; /* only compared, and never followed */
+    PyObject *claim;       /* what `launch` gave, to be held until the result is made */
 } Leaves;
 
 static bool is_target(PyObject *reference, PyObject *value) {
@@ -205,11 +206,7 @@ static PyObject *replay(const Launcher *self, Leaves *leaves, void *stream) {
         status = driver->launch_graph((void *)(uintptr_t)self->executable, stream);
     Py_END_ALLOW_THREADS
     if (!succeeded(self, status)) return NULL;
-    if (!self->executable) {
-        PyObject *done = PyObject_CallNoArgs(self->launch);
-        if (!done) return NULL;
-        Py_DECREF(done);
-    }
+    if (!self->executable && !(leaves->claim = PyObject_CallNoArgs(self->launch))) return NULL;
     size_t count;
     PyObject *arrays = list_outputs(self, leaves, leaves->transfers, &count);
     if (!arrays || !count) return arrays;
@@ -266,7 +263,7 @@ int launcher_try(PyObject *object, PyObject *args, PyObject *kwargs, PyObject **
     if (!memory) return PyErr_NoMemory(), -1;
     PyObject *containers[MOST_CONTAINERS];
     Leaves leaves = {(PyObject **)memory, memory + room, (Transfer *)(memory + 2 * room), 0, 0,
-                     containers};
+                     containers, NULL};
 
     int outcome = 0;
     if (matches(AT(self->pattern, 0), args, &leaves) && matches(AT(self->pattern, 1), kwargs, &leaves) &&
@@ -274,6 +271,7 @@ int launcher_try(PyObject *object, PyObject *args, PyObject *kwargs, PyObject **
         (self->guards == Py_None || guards_hold(self->guards)))
         outcome = run(self, &leaves, result);
 
+    Py_XDECREF(leaves.claim);
     while (leaves.count) Py_DECREF(leaves.leaves[--leaves.count]);
     if (memory != on_stack) PyMem_Free(memory);
     return outcome;

@@ -193,8 +193,8 @@ def _acquire_if_free(plan: Plan, blocking: bool) -> bool:
     return not is_taken
 
 
-def _launch(plan: Plan) -> None:
-    plan.launch(plan.program.backend.current_stream(plan.program.device.index))
+def _launch(plan: Plan) -> object:
+    return plan.launch(plan.program.backend.current_stream(plan.program.device.index))
 
 
 def _finish(plan: Plan, results: Results, positions: list[int]) -> Any:
