@@ -58,8 +58,8 @@ def choose(
 
 
 def from_environment(variable: str) -> Setting | None:
-    value = os.environ.get(variable, "")
-    return Setting(value, variable) if _normal(value) else None
+    value = os.environ.get(variable)
+    return Setting(value, variable) if value and _normal(value) else None
 
 
 def switch(variable: str, default: bool) -> bool:

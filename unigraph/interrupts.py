@@ -5,9 +5,12 @@ In the user's code it is raised at once, as always. So is a second one, after a 
 
 from __future__ import annotations
 
-import signal
 import threading
 import time
+
+# The public pair wraps these in conversions to enums, which cost four times as much.
+from _signal import getsignal, signal  # type: ignore[import-not-found]
+from signal import SIGINT
 from types import FrameType
 from typing import Any
 
@@ -26,18 +29,18 @@ class _Shield:
 
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            if not self._depth and callable(usual := signal.getsignal(signal.SIGINT)):
+            if not self._depth and callable(usual := getsignal(SIGINT)):
                 self._usual = self._usual if usual is self else usual
-                signal.signal(signal.SIGINT, self)
+                signal(SIGINT, self)
             self._depth += 1
 
     def __exit__(self, *_: object) -> None:
         if threading.current_thread() is threading.main_thread():
             self._depth -= 1
             if not self._depth:
-                handler: object = signal.getsignal(signal.SIGINT)
+                handler: object = getsignal(SIGINT)
                 if handler is self:
-                    signal.signal(signal.SIGINT, self._usual)
+                    signal(SIGINT, self._usual)
                 self.deliver()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
@@ -52,7 +55,7 @@ class _Shield:
         """Raise one that was held back. Call it only where an exception is safe."""
         if self._since is not None and threading.current_thread() is threading.main_thread():
             self._since = None
-            self._usual(signal.SIGINT, None)
+            self._usual(SIGINT, None)
 
 
 shield = _Shield()

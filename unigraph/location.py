@@ -84,15 +84,17 @@ def calling_line() -> Location | None:
     return _first_of_user(traceback.walk_stack(sys._getframe()))
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_model(module: object) -> bool:
+    return not is_library(module) or ".models." in str(module)
+
+
 def model_line() -> Location | None:
-    """The same, except that a model library's line counts: it tells one node from another."""
+    """As `calling_line`, but a model library's line counts: it tells one node from another."""
     frame: FrameType | None = sys._getframe(1)
-    while frame:
-        module = frame.f_globals.get("__name__")
-        if not is_library(module) or ".models." in str(module):
-            return Location(frame.f_code.co_filename, frame.f_lineno)
+    while frame and not _is_model(frame.f_globals.get("__name__")):
         frame = frame.f_back
-    return None
+    return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
 def raising_line(error: BaseException) -> Location | None:

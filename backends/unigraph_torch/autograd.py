@@ -162,7 +162,7 @@ class Tape:
 
     def _attach(self, outputs: Sequence[Tensor], link: Link) -> Sequence[Tensor]:
         with torch.enable_grad():
-            attached: Any = _Replayed.apply((self, link, outputs), *link.inputs)  # type: ignore[no-untyped-call]
+            attached = private.apply(_Replayed, (self, link, outputs), *link.inputs)
         attached[0].grad_fn.inner = {at: weakref.ref(attached[at]) for at in self._inner}
         return tuple(attached)
 

@@ -27,6 +27,7 @@ from unigraph_torch.streams import OwnStream, on_stream
 from unigraph_torch.tensors import layout_of, storage_of, torch_dtype
 
 _OLDEST = (2, 11)
+_DEFAULT_STREAM = Stream(0, lasting=True)
 
 
 class TorchBackend(GpuBackend):
@@ -50,11 +51,11 @@ class TorchBackend(GpuBackend):
         self.stream_handle = private.raw_stream_getter()  # type: ignore[assignment,method-assign]
 
     def current_device(self) -> int:
-        return torch.cuda.current_device()
+        return private.current_device()
 
     def current_stream(self, device: int) -> Stream:
         if not self.stream_handle(device):
-            return Stream(0, lasting=True)
+            return _DEFAULT_STREAM
         stream = torch.cuda.current_stream(device)
         # PyTorch never destroys its own streams. An external one's id is its handle.
         return Stream(stream.cuda_stream, stream, lasting=stream.stream_id != stream.cuda_stream)

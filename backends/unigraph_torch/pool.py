@@ -20,7 +20,7 @@ from torch.cuda.graphs import CUDAGraph, graph_pool_handle
 from unigraph.backend import Fence, GpuDevice, Recorded, Stream
 from unigraph_torch import memory
 from unigraph_torch.private import LightDispatchMode
-from unigraph_torch.streams import OwnStream, on_stream
+from unigraph_torch.streams import OwnStream, briefly_on
 
 # What the drop-in module asks for, and the portable API has no words for.
 _pool_id: ContextVar[memory.PoolId | None] = ContextVar("pool_id", default=None)
@@ -70,7 +70,7 @@ class TorchPool:
 
     def end_stand_in(self, graph: CUDAGraph, stream: Stream) -> None:
         self.device.graph_so_far(stream.handle).add_empty_node()  # or PyTorch warns
-        with on_stream(stream, self.device.index):
+        with briefly_on(stream, self.device.index):
             graph.capture_end()
         self.anchor = self.anchor or graph
 
@@ -137,7 +137,7 @@ class _Replayer:
 
     def replay(self, stream: Stream, launch: Callable[[int], None]) -> None:
         with _generator_fence(self._device).passed_by(stream):
-            with on_stream(stream, self._device.index):
+            with briefly_on(stream, self._device.index):
                 self._stand_in.replay()
             launch(stream.handle)
 

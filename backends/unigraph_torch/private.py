@@ -72,6 +72,11 @@ def raw_stream_getter() -> Callable[[int], int]:
     return torch._C._cuda_getCurrentRawStream
 
 
+def current_device() -> int:
+    """The public getter first checks, in Python, that CUDA has been initialised."""
+    return torch._C._cuda_getDevice()
+
+
 def schema_of(operator: Any) -> Any:
     """Nothing public says which of an operator's arguments it writes."""
     return operator._schema
@@ -187,6 +192,13 @@ running_node: Callable[[], Any] = torch._C._current_autograd_node
 saved_tensor_hooks: Callable[[], Any] = partial(
     torch._C._autograd._top_saved_tensors_default_hooks, True
 )
+
+
+def apply(function: Any, *args: Any) -> Any:
+    """`function.apply`, less a loop in Python that only wrappers left over from vmap need."""
+    if torch._C._are_functorch_transforms_active():
+        return function.apply(*args)
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
 
 
 def node_number(node: Any) -> int:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
 from unigraph.backend import Stream
-from unigraph_torch.private import stream_switcher
+from unigraph_torch.private import current_device, raw_stream_getter, stream_switcher
 
 
 class OwnStream(torch.cuda.ExternalStream):
@@ -30,7 +30,7 @@ def on_stream(stream: Stream, device: int) -> Iterator[None]:
             if stream.handle
             else torch.cuda.default_stream(device)
         )
-    previous_device = torch.cuda.current_device()
+    previous_device = current_device()
     previous, set_stream = stream_switcher(native.device_index)
     set_stream(native.stream_id, native.device_index, native.device_type)  # and the device
     try:
@@ -39,3 +39,9 @@ def on_stream(stream: Stream, device: int) -> Iterator[None]:
         set_stream(*previous)
         if previous_device != native.device_index:
             torch.cuda.set_device(previous_device)
+
+
+def briefly_on(stream: Stream, device: int) -> AbstractContextManager[object]:
+    """The same for a block that switches neither stream nor device itself. Mostly it is free."""
+    is_current = raw_stream_getter()(device) == stream.handle and current_device() == device
+    return nullcontext() if is_current else on_stream(stream, device)

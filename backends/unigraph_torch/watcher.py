@@ -51,8 +51,9 @@ class Watcher(DispatchMode):
         ):
             observer.tracks_gradients = True
         node = private.running_node()
-        if node is not None and node is not self._outer_node and not private.backward_keeps_graph():
-            observer.spent.add(private.node_number(node) if node.next_functions else "a leaf")
+        is_spending = node not in (None, self._outer_node) and not private.backward_keeps_graph()
+        if is_spending and node.next_functions:  # a leaf's node is never used up
+            observer.spent.add(private.node_number(node))
         if not observer.capturing:
             return func(*args, **kwargs)
         if is_composite(func, self._type) and not any(tensor.is_nested for tensor in given):

@@ -6,13 +6,15 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 from unigraph.backend.stream import Stream
 from unigraph.backend.turn import turn
 from unigraph.driver.protocol import CaptureStatus, Device, Event
 from unigraph.errors import GraphStateError
+
+_NOTHING = nullcontext()
 
 
 class Fence:
@@ -32,11 +34,11 @@ class Fence:
         self._is_reserved = False
         _fences.add(self)
 
+    def passed_by(self, stream: Stream) -> AbstractContextManager[None]:
+        return _NOTHING if stream.handle == self.resident else self._taken_over_by(stream)
+
     @contextmanager
-    def passed_by(self, stream: Stream) -> Iterator[None]:
-        if stream.handle == self.resident:
-            yield
-            return
+    def _taken_over_by(self, stream: Stream) -> Iterator[None]:
         if self._is_reserved:
             raise GraphStateError(
                 "An eager call cannot replay a graph in its own graph's pool, whose memory is in "

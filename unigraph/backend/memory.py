@@ -47,7 +47,7 @@ def without_broadcast(layout: Layout) -> Layout:
         shape=tuple(size if stride else min(size, 1) for size, stride in steps)
     )
     if layout.is_dense:
-        return Layout.row_major(layout.address, (layout.nbytes,), "uint8", layout.device)
+        return Layout.of_bytes(layout.extent, layout.device)
     return layout
 
 

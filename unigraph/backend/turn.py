@@ -10,7 +10,6 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
 
 from unigraph.errors import GraphStateError
 from unigraph.interrupts import shield
@@ -87,12 +86,12 @@ class Turn:
 
     def _run_releases(self) -> None:
         # Never blocks: the garbage collector may call this from anywhere, even from a release.
-        with shield if self._releases and not self._depth else nullcontext():
+        if self._depth or not self._releases:
+            return  # whoever has the turn runs them, once it lets go
+        with shield:
             while self._releases and self.lock.acquire(blocking=False):
                 self._depth += 1
                 try:
-                    if self._depth > 1:
-                        return
                     if self._releases:
                         self._releases.popleft()()
                 except Exception:

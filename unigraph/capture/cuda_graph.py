@@ -49,6 +49,7 @@ class CUDAGraph:
         self._program: Program | None = None
         self._retained: list[object] = []
         self._names_operators = self._device.is_host
+        self._dump_folder: Path | None = None
 
     def __repr__(self) -> str:
         state = "capturing" if self._capture else "captured" if self._program else "empty"
@@ -73,7 +74,8 @@ class CUDAGraph:
         except GraphStateError:
             capture.abort()
             raise
-        if self._names_operators or inspecting.dump_folder():
+        self._dump_folder = inspecting.dump_folder()
+        if self._names_operators or self._dump_folder:
             capture.watch(OperatorLog(capture))
         self._capture, self._pool = capture, pool
         capture.program.retained += self._retained
@@ -96,7 +98,8 @@ class CUDAGraph:
             )
         for caveat in {step.caveat for step in program.segments if step.caveat}:
             warn(caveat)
-        inspecting.dump_if_asked(program)
+        if self._dump_folder:
+            inspecting.dump_into(self._dump_folder, program)
 
     def replay(self, stream: Any = None) -> None:
         """Launch the work on the current stream, or on `stream`, without waiting for it."""

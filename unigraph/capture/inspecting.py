@@ -45,17 +45,16 @@ def dump_folder() -> Path | None:
     return Path(setting.value.strip()) if setting else None
 
 
-def dump_if_asked(program: Program, title: str = "CUDA graph") -> None:
+def dump_into(folder: Path, program: Program, title: str = "CUDA graph") -> None:
     """A dump that fails must not fail the program, which did not ask for it."""
-    if folder := dump_folder():
-        name = re.sub(r"\W+", "-", title)[:60].strip("-")
-        stem = f"{os.getpid()}-{next(_dump_numbers):04}-{name}"
-        try:
-            description = describe(program, title)
-            for suffix in ("json", "dot", "html"):
-                description.dump(folder / f"{stem}.{suffix}")
-        except (OSError, ValueError, RuntimeError) as error:
-            warn(f"A capture was not dumped: {error}. Set UNIGRAPH_DUMP to a writable folder.")
+    name = re.sub(r"\W+", "-", title)[:60].strip("-")
+    stem = f"{os.getpid()}-{next(_dump_numbers):04}-{name}"
+    try:
+        description = describe(program, title)
+        for suffix in ("json", "dot", "html"):
+            description.dump(folder / f"{stem}.{suffix}")
+    except (OSError, ValueError, RuntimeError) as error:
+        warn(f"A capture was not dumped: {error}. Set UNIGRAPH_DUMP to a writable folder.")
 
 
 def profile(program: Program, replays: int) -> Description:

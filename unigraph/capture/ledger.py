@@ -53,15 +53,48 @@ class Ledger:
 
     @contextmanager
     def work(
-        self, operator: str | None, stream: int, reads: Sequence[Operand], writes: Sequence[Operand]
+        self,
+        operator: str | None,
+        stream: int | None,
+        reads: Sequence[Operand],
+        writes: Sequence[Operand],
     ) -> Iterator[None]:
         """Surrounds work on known arrays, and keeps alive those from outside the capture.
 
-        Portable work has no `operator`, and is one node.
+        Portable work has no `operator`, and is one node. Work with no `stream` is only traced.
         """
-        with self.traced(operator, reads, writes) as access:
+        access = Access(
+            tuple([each.layout.extent for each in reads]),
+            tuple([each.layout.extent for each in writes]),
+        )
+        if self._is_tracing or not self._is_recording:  # inside an operator, or between segments
             yield
-        for operand in (*reads, *writes):
+        else:
+            shield.deliver()
+            before, older = self._node_count() if operator else None, len(self.allocations)
+            self._is_tracing = True
+            try:
+                yield
+            finally:
+                self._is_tracing = False
+            self._trace(operator, access, before, self.allocations[older:])
+        if stream is not None:
+            self._keep((*reads, *writes), stream)
+            self._program.accesses.append(access)
+
+    def _trace(
+        self, operator: str | None, access: Access, before: int | None, made: list[Extent]
+    ) -> None:
+        count = self._node_count()
+        if nodes := range(count - 1 if before is None else before, count):
+            since = self.allocations[self._traced_allocations :]
+            self._traced_allocations = len(self.allocations)
+            step, written = len(self._program.steps), (*access.writes, *made)
+            work = Work(step, nodes, operator, model_line(), access.reads, written, since)
+            self._program.trace.append(work)
+
+    def _keep(self, operands: Sequence[Operand], stream: int) -> None:
+        for operand in operands:
             if (key := (id(operand.array), operand.layout.address)) in self._outside:
                 continue
             extent, owner = operand.storage
@@ -70,27 +103,3 @@ class Ledger:
                 self._outside.add(key)
             elif stream != self._stream:
                 self._on_branches.append(owner)  # not to be reused while the branch may run
-        self._program.accesses.append(access)
-
-    @contextmanager
-    def traced(
-        self, operator: str | None, reads: Sequence[Operand], writes: Sequence[Operand]
-    ) -> Iterator[Access]:
-        access = Access(*(tuple([each.layout.extent for each in side]) for side in (reads, writes)))
-        if self._is_tracing or not self._is_recording:  # inside an operator, or between segments
-            yield access
-            return
-        shield.deliver()
-        before, older = self._node_count() if operator else None, len(self.allocations)
-        self._is_tracing = True
-        try:
-            yield access
-        finally:
-            self._is_tracing = False
-        count = self._node_count()
-        if nodes := range(count - 1 if before is None else before, count):
-            made, since = self.allocations[older:], self.allocations[self._traced_allocations :]
-            self._traced_allocations = len(self.allocations)
-            step, written = len(self._program.steps), (*access.writes, *made)
-            work = Work(step, nodes, operator, model_line(), access.reads, written, since)
-            self._program.trace.append(work)

@@ -30,9 +30,10 @@ class OperatorLog:
     ) -> Iterator[list[Any]]:
         capture = self._capture
         assert capture
-        with capture.ledger.traced(name, self._operands(reads), self._operands(writes)):
+        given = self._operands(reads)
+        known = {each.storage.extent for each in given}
+        with capture.ledger.work(name, None, given, self._operands(writes)):
             made: list[Any] = []
-            known = {each.storage.extent for each in self._operands(reads)}
             yield made
             capture.ledger.allocations += {
                 each.storage.extent for each in self._operands(made)

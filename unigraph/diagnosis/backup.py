@@ -53,8 +53,7 @@ class Backup:
             return
         backend, device = self._place
         for block in [each for each in self._blocks if each.overlaps(extent)]:
-            layout = Layout.row_major(block.start, (block.stop - block.start,), "uint8", device)
-            original = Array(backend, layout, self._blocks.pop(block))
+            original = Array(backend, Layout.of_bytes(block, device), self._blocks.pop(block))
             self._copies[block] = original, portable.empty(like=original)
             portable.copy(self._copies[block][1], original)
 

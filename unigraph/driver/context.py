@@ -10,6 +10,8 @@ from typing import Any
 from unigraph.config import MODES
 from unigraph.driver.api import bindings, call, driver_info
 
+LAST_DEFAULT_STREAM = 2
+
 
 class Context:
     def __init__(self, handle: int, device: int) -> None:
@@ -27,6 +29,14 @@ class Context:
             return call(function, *arguments)
         with self.entered():
             return call(function, *arguments)
+
+    def ask(self, function: str, stream: int) -> Any:
+        """A query of a stream. Only the default ones depend on the thread's context."""
+        if stream > LAST_DEFAULT_STREAM:
+            status, *answer = getattr(bindings(), function)(stream)
+            if not status:
+                return answer[0] if len(answer) == 1 else answer
+        return self.call(function, stream)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -82,10 +92,11 @@ def capture_mode(name: str) -> Any:
     return bindings().CUstreamCaptureMode(MODES.index(name))
 
 
-@contextmanager
-def relaxed() -> Iterator[None]:
-    previous = call("cuThreadExchangeStreamCaptureMode", capture_mode("relaxed"))
-    try:
-        yield
-    finally:
-        call("cuThreadExchangeStreamCaptureMode", previous)
+class Relaxed:
+    """Lets this thread allocate and free, whatever any capture's mode."""
+
+    def __enter__(self) -> None:
+        self._previous = call("cuThreadExchangeStreamCaptureMode", capture_mode("relaxed"))
+
+    def __exit__(self, *_: object) -> None:
+        call("cuThreadExchangeStreamCaptureMode", self._previous)

@@ -78,7 +78,7 @@ class CopyingGraph:
     def _add_ends(self, gathers: int, scatters: int) -> tuple[int, int]:
         graph = self._graph.handle
         handles = nodes.handles(graph)
-        edges = nodes.edges(graph, handles)
+        edges = nodes.edges(handles)
         earlier, later = ({edge[side] for edge in edges} for side in (0, 1))
         roots = [node for at, node in enumerate(handles) if at not in later]
         leaves = [node for at, node in enumerate(handles) if at not in earlier]

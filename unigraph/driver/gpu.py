@@ -84,30 +84,30 @@ class GpuDevice:
     def capture_status(self, stream: int) -> CaptureStatus:
         if stream in (0, 1):  # the legacy default stream cannot capture
             return CaptureStatus.NONE
-        return CaptureStatus(int(self._call("cuStreamIsCapturing", stream)))
+        return CaptureStatus(int(self.context.ask("cuStreamIsCapturing", stream)))
 
     def capture_id(self, stream: int) -> int | None:
         if stream in (0, 1):
             return None
-        status, identifier, *_ = self._call("cuStreamGetCaptureInfo", stream)
+        status, identifier, *_ = self.context.ask("cuStreamGetCaptureInfo", stream)
         return int(identifier) if int(status) == CaptureStatus.ACTIVE else None
 
     def first_error(self, stream: int) -> None:
         return None  # the driver does not keep it
 
     def captured_nodes(self, stream: int) -> int:
-        status, _, graph, *_ = self._call("cuStreamGetCaptureInfo", stream)
+        status, _, graph, *_ = self.context.ask("cuStreamGetCaptureInfo", stream)
         return call("cuGraphGetNodes", graph)[-1] if int(status) == CaptureStatus.ACTIVE else 0
 
     def graph_so_far(self, stream: int) -> GpuGraph:
         """The graph that a healthy capture is recording into. Do not close it."""
-        return GpuGraph(self.context, int(self._call("cuStreamGetCaptureInfo", stream)[2]))
+        return GpuGraph(self.context, int(self.context.ask("cuStreamGetCaptureInfo", stream)[2]))
 
     def timer(self, graph: GpuGraph) -> GpuTimer:
         return GpuTimer(self.context, graph, event_overhead(self, self.context))
 
     def relaxed(self) -> AbstractContextManager[object]:
-        return contexts.relaxed()
+        return contexts.Relaxed()
 
     def allocate(self, nbytes: int) -> int:
         with self.relaxed():

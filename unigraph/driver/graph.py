@@ -6,13 +6,12 @@ from collections.abc import Sequence
 
 from unigraph.driver import driver_dot, nodes, pointers
 from unigraph.driver.api import bindings, call, error_for
-from unigraph.driver.context import Context
+from unigraph.driver.context import LAST_DEFAULT_STREAM, Context
 from unigraph.driver.protocol import Move, Topology
 
 # As PyTorch instantiates: memory nodes may be relaunched unfreed, and stream priorities hold.
 _AUTO_FREE_ON_LAUNCH = 1
 _USE_NODE_PRIORITY = 8
-_LAST_DEFAULT_STREAM = 2
 
 
 class GpuExecutable:
@@ -31,7 +30,7 @@ class GpuExecutable:
             native = bindings().CUstream(stream)
             self._stream = (stream, native)
         # Only the default streams depend on the thread's context.
-        if stream > _LAST_DEFAULT_STREAM or self._context.is_current():
+        if stream > LAST_DEFAULT_STREAM or self._context.is_current():
             status = self._launch(self._native, native)[0]
             if not status:
                 return

@@ -70,6 +70,10 @@ class Layout(NamedTuple):
         return cls(address, shape, row_major_strides(shape, ITEM_SIZES[dtype]), dtype, device)
 
     @classmethod
+    def of_bytes(cls, extent: Extent, device: int) -> Layout:
+        return cls(extent.start, (extent.stop - extent.start,), (1,), "uint8", device)
+
+    @classmethod
     def of_numpy(cls, array: np.ndarray[Any, Any]) -> Layout:
         return cls(array.ctypes.data, array.shape, array.strides, dtype_name(array.dtype), 0)
 

@@ -12,10 +12,11 @@ from unigraph.driver import driver_dot
 from unigraph.driver.api import bindings, call
 from unigraph.driver.driver_dot import Conditional
 from unigraph.driver.kernels import parameter_spans
-from unigraph.driver.protocol import Node, Topology
+from unigraph.driver.protocol import Dim3, Node, Topology
 
 _HOST_MEMORY = 1
 _UNIFIED_MEMORY = 4
+_USUAL_ROOM = 2  # a node in a chain waits for one other; a full list may have been cut
 
 
 def handles(graph: int) -> list[Any]:
@@ -32,15 +33,16 @@ def _newest(function: str) -> str:
     return f"{function}_v2" if hasattr(bindings(), f"{function}_v2") else function
 
 
-def _edge_lists(graph: int) -> Any:
-    count = call(_newest("cuGraphGetEdges"), graph)[-1]
-    return call(_newest("cuGraphGetEdges"), graph, count)[:3] if count else ([], [], [])
-
-
-def edges(graph: int, nodes: list[Any]) -> list[tuple[int, int]]:
+def edges(nodes: list[Any]) -> list[tuple[int, int]]:
+    """Node by node, since the time of cuGraphGetEdges grows with the square of the graph."""
     position = {int(node): index for index, node in enumerate(nodes)}
-    pairs = zip(*_edge_lists(graph)[:2], strict=True)
-    return sorted((position[int(earlier)], position[int(later)]) for earlier, later in pairs)
+    function, found = _newest("cuGraphNodeGetDependencies"), []
+    for later, node in enumerate(nodes):
+        earlier, _, count = call(function, node, _USUAL_ROOM)
+        if count >= _USUAL_ROOM:
+            earlier, _, count = call(function, node, call(function, node)[-1])
+        found += [(position[int(each)], later) for each in earlier[:count]]
+    return sorted(found)
 
 
 def add_edges(graph: int, earlier: list[Any], later: list[Any]) -> None:
@@ -48,8 +50,8 @@ def add_edges(graph: int, earlier: list[Any], later: list[Any]) -> None:
 
 
 def remove_edges(graph: int) -> None:
-    earlier, later, data = _edge_lists(graph)
-    if later:
+    if count := call(_newest("cuGraphGetEdges"), graph)[-1]:
+        earlier, later, data, _ = call(_newest("cuGraphGetEdges"), graph, count)
         call(_newest("cuGraphRemoveDependencies"), graph, earlier, later, data, len(later))
 
 
@@ -59,7 +61,7 @@ def topology(graph: int, bodies: bool = False) -> Topology:
     if bodies:
         conditionals = functools.cache(functools.partial(driver_dot.conditionals, graph))
         found = [_opened(*pair, conditionals) for pair in zip(found, nodes, strict=True)]
-    return Topology(found, edges(graph, nodes))
+    return Topology(found, edges(nodes))
 
 
 def _opened(node: Node, handle: Any, conditionals: Callable[[], dict[int, Conditional]]) -> Node:
@@ -107,13 +109,18 @@ def _is_host(memory_type: int, address: int) -> bool:
     return memory_type == _HOST_MEMORY
 
 
+@functools.lru_cache(maxsize=4096)  # models repeat their launches, and shared nodes spare the GC
+def _kernel(name: str, grid: Dim3, block: Dim3, shared_bytes: int) -> Node:
+    return Node("kernel", name, grid, block, shared_bytes)
+
+
 def _read(node: Any) -> Node:
     kind = kind_of(node)
     if kind == "kernel":
         launch = call("cuGraphKernelNodeGetParams", node)
         grid = (launch.gridDimX, launch.gridDimY, launch.gridDimZ)
         block = (launch.blockDimX, launch.blockDimY, launch.blockDimZ)
-        return Node(kind, kernel_name(launch), grid, block, launch.sharedMemBytes)
+        return _kernel(kernel_name(launch), grid, block, launch.sharedMemBytes)
     if kind == "memcpy":
         copy = call("cuGraphMemcpyNodeGetParams", node)
         return Node(kind, copy_direction(copy), nbytes=copy.WidthInBytes * copy.Height * copy.Depth)

@@ -43,7 +43,7 @@ class GpuTimer:
     def _chain(self, graph: int) -> list[int]:
         handles = nodes.handles(graph)
         sorter = graphlib.TopologicalSorter[int](dict.fromkeys(range(len(handles)), ()))
-        for earlier, later in nodes.edges(graph, handles):
+        for earlier, later in nodes.edges(handles):
             sorter.add(later, earlier)
         order = list(sorter.static_order())
         nodes.remove_edges(graph)

@@ -11,7 +11,7 @@ from typing import Any
 from unigraph import trees
 from unigraph.backend import Device
 from unigraph.capture import Pool
-from unigraph.capture.inspecting import dump_if_asked
+from unigraph.capture.inspecting import dump_folder, dump_into
 from unigraph.capture.pool import require_match
 from unigraph.location import warn
 from unigraph.runner import placement, reach
@@ -252,7 +252,8 @@ class Learner:
             if self._fits(plan):
                 variant.plan, entry.failures = plan, 0
                 self._report.captures += 1
-                dump_if_asked(plan.program, self._report.name)
+                if folder := dump_folder():
+                    dump_into(folder, plan.program, self._report.name)
             return
         entry.failures += 1
         if entry.failures >= _MOST_FAILURES or not (blocker.may_pass or is_cold):

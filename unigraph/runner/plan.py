@@ -189,8 +189,7 @@ class Rest:
             self._device.copy(self._bytes(new), self._saved(self._bytes(old)), stream.handle)
 
     def _bytes(self, extent: Extent) -> Layout:
-        size = extent.stop - extent.start
-        return Layout.row_major(extent.start, (size,), "uint8", self._device.index)
+        return Layout.of_bytes(extent, self._device.index)
 
     def _saved(self, layout: Layout) -> Layout:
         extent, copy = next(

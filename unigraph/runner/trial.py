@@ -31,10 +31,7 @@ class Trial:
     def __init__(self, plan: Plan, call: Call, state: Snapshot) -> None:
         backend, device = plan.program.backend, plan.program.device.index
         self._call, self._state, self._mark = call, state, state.mark()
-        layouts = [
-            Layout.row_major(start, (stop - start,), "uint8", device)
-            for start, stop in plan.written.extents
-        ]
+        layouts = [Layout.of_bytes(extent, device) for extent in plan.written.extents]
         layouts += (
             without_broadcast(call.copied[each.leaf].layout)
             for each in plan.inputs

@@ -16,6 +16,11 @@ bool same_slowly(PyObject *one, PyObject *other) {
         double left = PyFloat_AS_DOUBLE(one), right = PyFloat_AS_DOUBLE(other);
         return !memcmp(&left, &right, sizeof left);
     }
+    if (PyTuple_CheckExact(one) && SIZE(one) == SIZE(other)) {
+        Py_ssize_t at = 0;
+        while (at < SIZE(one) && AT(one, at) == AT(other, at)) at++;
+        if (at == SIZE(one)) return true;
+    }
     PyObject *answer = PyObject_CallFunctionObjArgs(python_same, one, other, NULL);
     bool equal = is_true(answer ? answer == Py_True : -1);
     Py_XDECREF(answer);

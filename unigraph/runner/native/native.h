@@ -15,7 +15,7 @@
 
 /* checks.c */
 
-extern PyObject *python_same; /* unigraph.runner.values.same */
+extern PyObject *python_same; /* unigraph.values.same */
 bool same_slowly(PyObject *one, PyObject *other);
 
 static inline bool same(PyObject *one, PyObject *other) {
