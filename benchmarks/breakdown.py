@@ -40,7 +40,7 @@ def capture():
         show("PyTorch's bare begin, one operator and end", lambda: stand_in(False), 100)
         show("the same, and asking whether it draws random numbers", lambda: stand_in(True), 100)
     handle = torch.cuda.graph_pool_handle()
-    show("asking what a pool holds", lambda: memory.reserved_bytes(handle))
+    show("asking what a pool holds", lambda: memory.segments(handle))
     show("making and dropping a graph and its pool", lambda: ug.CUDAGraph().pool())
 
 

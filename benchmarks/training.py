@@ -1,6 +1,8 @@
 """Training steps and eager breaks, each beside the same work captured by hand."""
 
 import runpy
+import statistics
+import timeit
 from pathlib import Path
 
 import torch
@@ -22,6 +24,21 @@ def show(title, ways, base, targets):
             ratio = median / times[base][0]
             goal = f"  {verdict(ratio <= targets[name])} {targets[name]}" if name in targets else ""
             print(f"  {name:32}{median:9.0f} us +-{spread:5.0f}{ratio:8.3f}{goal}", flush=True)
+
+
+def show_apart(ways):
+    """The host's time with the GPU idle, and the GPU's with the host kept ahead of it."""
+    for name, way in ways.items():
+        hosts, gpus = [], []
+        start, stop = torch.cuda.Event(True), torch.cuda.Event(True)
+        for _ in range(15):
+            torch.cuda.synchronize()
+            hosts.append(timeit.timeit(way, number=1) * 1e6)
+            torch.cuda._sleep(20_000_000)
+            start.record(), way(), stop.record(), stop.synchronize()
+            gpus.append(start.elapsed_time(stop) * 1e3)
+        host, gpu = map(statistics.median, (hosts, gpus))
+        print(f"  {name:32}host alone {host:5.0f} us, GPU alone {gpu:5.0f} us")
 
 
 def on_side_stream(work):
@@ -87,6 +104,7 @@ def training():
             steps["graphed step, frozen"].freeze()
         ways = {way: lambda step=step: step(*batch) for way, step in steps.items()}
         show(title, ways, names[0], {names[1]: target})
+        show_apart({name: ways[name] for name in names[:2]})
 
 
 @torch.library.custom_op("benchmark::attention", mutates_args=["out"])

@@ -20,7 +20,7 @@ from unigraph.backend import (
 )
 from unigraph.errors import BackendUnavailableError
 from unigraph_torch import private
-from unigraph_torch.memory import live_blocks
+from unigraph_torch.memory import live_blocks, segments
 from unigraph_torch.pool import TorchPool
 from unigraph_torch.semantics import TorchSemantics
 from unigraph_torch.streams import OwnStream, on_stream
@@ -65,7 +65,8 @@ class TorchBackend(GpuBackend):
 
     def create_stream(self, device: int) -> Stream:
         handle = self.device(device).create_stream()
-        return Stream(handle, OwnStream(handle, device), lasting=True)  # type: ignore[no-untyped-call]
+        OwnStream.all[handle] = OwnStream(handle, device)  # type: ignore[no-untyped-call]
+        return Stream(handle, OwnStream.all[handle], lasting=True)
 
     def create_pool(self, device: Device) -> TorchPool:
         return TorchPool(self.device(device.index))
@@ -88,5 +89,6 @@ class TorchBackend(GpuBackend):
         return torch.from_dlpack(view.__dlpack__(stream=-1))  # type: ignore[attr-defined]
 
     def allocation_at(self, address: int, device: int) -> Extent | None:
-        blocks = (block for block in live_blocks(None) if block.start <= address < block.stop)
+        live = live_blocks(segments(None))
+        blocks = (block for block in live if block.start <= address < block.stop)
         return next(blocks, None) or super().allocation_at(address, device)

@@ -12,6 +12,7 @@ from unigraph.backend import Extent
 from unigraph_torch.private import empty_host_cache, memory_snapshot
 
 PoolId = tuple[int, int]
+Segment = dict[str, Any]
 
 _LARGE_POOL = 64 << 20
 _MOST_STRANDED = 2 << 30
@@ -19,20 +20,20 @@ _MOST_DEAD_POOLS = 128  # each holds some 47 KB of the host's until the pinned c
 _stranded = _dead_pools = 0
 
 
-def _segments(pool: PoolId | None) -> list[dict[str, Any]]:
+def segments(pool: PoolId | None) -> list[Segment]:
     try:
-        segments = memory_snapshot(pool)
+        found = memory_snapshot(pool)
     except RuntimeError:  # only the native allocator has snapshots
         return []
-    return [each for each in segments if pool is None or tuple(each["segment_pool_id"]) == pool]
+    return [each for each in found if pool is None or tuple(each["segment_pool_id"]) == pool]
 
 
-def reserved_bytes(pool: PoolId) -> int:
-    return sum(segment["total_size"] for segment in _segments(pool))
+def reserved_bytes(segments: list[Segment]) -> int:
+    return sum(segment["total_size"] for segment in segments)
 
 
-def live_blocks(pool: PoolId | None) -> Iterator[Extent]:
-    for segment in _segments(pool):
+def live_blocks(segments: list[Segment]) -> Iterator[Extent]:
+    for segment in segments:
         address = segment["address"]
         for block in segment["blocks"]:
             if block["state"] == "active_allocated":

@@ -18,7 +18,7 @@ import torch
 from torch.cuda.graphs import CUDAGraph, graph_pool_handle
 
 from unigraph.backend import Fence, GpuDevice, Recorded, Stream
-from unigraph_torch import memory
+from unigraph_torch import memory, workspaces
 from unigraph_torch.private import LightDispatchMode
 from unigraph_torch.streams import OwnStream, briefly_on
 
@@ -52,6 +52,7 @@ class TorchPool:
     def begin(self, stream: Stream, mode: str) -> _Recording:
         if isinstance(stream.owner, OwnStream):
             self._stream = stream.owner
+            self._stream.may_have_workspace |= bool(self._stream.pools)
             self._stream.pools.add(self.id)
         self.forget_workspaces(stream)
         return _Recording(self, stream, mode)
@@ -89,16 +90,17 @@ class TorchPool:
                 graph.reset()
 
     def reserved_bytes(self) -> int:
-        return memory.reserved_bytes(self.id) if self.anchor else 0
+        return memory.reserved_bytes(memory.segments(self.id)) if self.anchor else 0
 
     def close(self) -> None:
+        segments = memory.segments(self.id) if self.anchor else []
         if self._stream is not None:
             self._stream.pools.discard(self.id)
+            self._stream.may_have_workspace |= any(memory.live_blocks(segments))
         if self.anchor:
-            held = self.reserved_bytes()
             self.anchor.reset()
             self.anchor = None
-            memory.reclaim(held)
+            memory.reclaim(memory.reserved_bytes(segments))
 
 
 class _Recording:
@@ -110,7 +112,7 @@ class _Recording:
         self._stand_in = pool.begin_stand_in(mode)
 
     def _live_blocks(self) -> set[int]:
-        return {block.start for block in memory.live_blocks(self._pool.id)}
+        return {block.start for block in memory.live_blocks(memory.segments(self._pool.id))}
 
     def allocated(self, storage: int) -> bool:
         if storage not in self._newer and storage not in self._older:
@@ -125,7 +127,10 @@ class _Recording:
         pool.forget_workspaces(stream)
         replayer = _Replayer(stand_in, pool.device)
         is_random = _draws_random_numbers(stand_in)
-        return Recorded(graph, replayer.close, replayer if is_random else None)
+        hazard = None
+        if isinstance(stream.owner, OwnStream) and stream.owner.may_have_workspace:
+            hazard = workspaces.hazard_of(graph, pool.id, pool.device)
+        return Recorded(graph, replayer.close, replayer if is_random else None, hazard=hazard)
 
 
 class _Replayer:

@@ -198,7 +198,7 @@ def apply(function: Any, *args: Any) -> Any:
     """`function.apply`, less a loop in Python that only wrappers left over from vmap need."""
     if torch._C._are_functorch_transforms_active():
         return function.apply(*args)
-    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply(*args)
 
 
 def node_number(node: Any) -> int:

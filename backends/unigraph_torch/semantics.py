@@ -18,6 +18,7 @@ from unigraph_torch import private
 from unigraph_torch.autograd import TorchAutograd
 from unigraph_torch.host_traffic import HostTraffic
 from unigraph_torch.splitting import EagerCaller, SplitOperators, overloads_of, splitting
+from unigraph_torch.streams import OwnStream
 from unigraph_torch.tensors import layout_of, torch_dtype
 from unigraph_torch.training import needs_of
 from unigraph_torch.watcher import Watcher
@@ -56,6 +57,7 @@ class TorchSemantics(Semantics):
         torch.set_autocast_cache_enabled(cached and torch.is_grad_enabled())
         if observer.capturing:
             torch.clear_autocast_cache()
+            self._expect_workspaces()
         try:
             # A backward stays on this thread, as its eager calls and its library handles must.
             with torch.autograd.set_multithreading_enabled(False), Watcher(observer, self._type):
@@ -64,6 +66,12 @@ class TorchSemantics(Semantics):
             torch.set_autocast_cache_enabled(cached)
             if observer.capturing:
                 torch.clear_autocast_cache()
+
+    def _expect_workspaces(self) -> None:
+        """`graphed` also runs eager work on a pool's stream, and adds branches on others."""
+        backend = self.backend
+        if stream := OwnStream.all.get(backend.stream_handle(backend.current_device())):
+            stream.may_have_workspace = True
 
     def watch_operators(self, observer: Observer) -> AbstractContextManager[object]:
         return Watcher(observer, self._type)

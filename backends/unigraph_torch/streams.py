@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import ClassVar
 
 import torch
 
@@ -14,6 +15,11 @@ from unigraph_torch.private import current_device, raw_stream_getter, stream_swi
 
 class OwnStream(torch.cuda.ExternalStream):
     """A stream that unigraph made. `torch.cuda.Stream()` hands out the same 32 to everyone."""
+
+    all: ClassVar[dict[int, OwnStream]] = {}
+    """By handle. None is ever destroyed."""
+    may_have_workspace = False
+    """Until it does, captures on it need no search for one."""
 
     @functools.cached_property
     def pools(self) -> set[object]:

@@ -1,5 +1,6 @@
 """PyTorch's operators under the facade: on the GPU, and rehearsed on the host."""
 
+import dataclasses
 import gc
 import sys
 import threading
@@ -8,6 +9,7 @@ import warnings
 import pytest
 
 import unigraph as ug
+from unigraph.capture import program
 from unigraph.testing.programs import MIB, affine, captured, on_thread
 
 torch = pytest.importorskip("torch")
@@ -178,6 +180,95 @@ def test_dropping_one_matmul_graph_spares_the_other(gpu, own_stream):
     graphs[0][0].replay()
     assert torch.equal(graphs[0][1], expected)
     assert not any(canary.any() for canary in canaries)
+
+
+def products(device):
+    """Long, thin products, which cuBLAS and cuBLASLt split through their workspaces."""
+    x, layer = torch.randn(64, 16384, device=device), torch.nn.Linear(16384, 64, device=device)
+    return x, layer, lambda x: layer(x) + x @ layer.weight.T
+
+
+def free_workspaces(device):
+    """As reduce-overhead does when it records. Gives tensors that take over their memory."""
+    torch.cuda.synchronize()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    return [torch.zeros(size, device=device) for size in [8 * MIB] * 16 + [MIB // 4] * 64]
+
+
+@torch.no_grad()
+def test_a_graph_whose_workspace_is_freed_refuses_to_replay(gpu):
+    x, _, work = products(gpu)
+    expected = work(x)
+    free_workspaces(gpu)
+    captured(lambda: work(x))  # the next pool gets this one's stream, and so its workspaces
+    with ug.graph(ug.CUDAGraph()) as graph:
+        work(x)
+    harmless = captured(lambda: affine(torch.empty_like(x), x), pool=graph.pool())
+    graph.replay()
+    canaries = free_workspaces(gpu)
+    try:
+        graph.replay()
+    except ug.GraphStateError as error:
+        assert "cuBLAS workspace" in str(error)
+    else:  # later releases leave no workspace behind
+        assert torch.__version__ >= "2.12"
+    harmless.replay()
+    graph.reset()
+    with ug.graph(graph):
+        y = work(x)
+    graph.replay()
+    assert torch.equal(y, expected) and not any(canary.any() for canary in canaries)
+
+
+@pytest.mark.parametrize("way", ["plain", "frozen", "optimize", "gradients"])
+def test_graphed_survives_the_loss_of_its_workspaces(gpu, way):
+    x, layer, work = products(gpu)
+    fast = ug.graphed(work, optimize=way == "optimize", fallback="silent")
+    x.requires_grad_(way == "gradients")
+
+    def call(function):
+        with torch.set_grad_enabled(x.requires_grad):
+            y = function(x)
+            if x.requires_grad:
+                return torch.autograd.grad(y.square().sum(), (x, layer.weight))
+            return y
+
+    expected = call(work)
+    for _ in range(2):  # the second pool gets the first one's streams
+        fast.clear()
+        gc.collect()
+        for _ in range(4):
+            call(fast)
+    if way == "frozen":
+        fast.freeze()
+        call(fast)
+    replays, canaries = fast.stats().replays, free_workspaces(gpu)
+    for _ in range(3):
+        torch.testing.assert_close(call(fast), expected, rtol=0, atol=0)
+    assert not any(canary.any() for canary in canaries)
+    assert replays >= 6 and (way == "frozen" or fast.stats().replays == replays + 3)
+
+
+def test_a_hazard_is_asked_before_each_replay(torch_device, monkeypatch):
+    causes, made = [None], program.Segment.__init__
+
+    def with_hazard(segment, recorded):
+        born = len(causes)
+        hazard = lambda: next(iter(causes[born:]), None)  # noqa: E731
+        made(segment, dataclasses.replace(recorded, hazard=hazard))
+
+    monkeypatch.setattr(program.Segment, "__init__", with_hazard)
+    x, fast = torch.zeros(4, device=torch_device), ug.graphed(lambda x: x + 1)
+    graph = captured(lambda: x.add_(1))
+    graph.replay()
+    assert [fast(x)[0].item() for _ in range(4)] == [2] * 4
+    causes.append("Its memory is gone")
+    with pytest.raises(ug.GraphStateError, match=r"memory is gone\. Call reset"):
+        graph.replay()
+    assert [fast(x)[0].item() for _ in range(2)] == [2] * 2
+    stats = fast.stats()
+    assert (stats.captures, stats.replays) == (2, 5) and "memory is gone" in str(stats.reasons)
 
 
 def test_another_thread_pins_memory_during_a_capture(gpu):

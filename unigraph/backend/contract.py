@@ -63,6 +63,8 @@ class Recorded:
     replayer: Replayer | None = None
     caveat: str | None = None
     """How replays will differ from eager runs, and the remedy, if the backend knows they will."""
+    hazard: Callable[[], str | None] | None = None
+    """Asked before each replay: what has made the graph unsafe to launch, if anything has."""
 
 
 class Recording(Protocol):

@@ -41,7 +41,7 @@ class Segment:
     def __init__(self, recorded: Recorded) -> None:
         self.graph = recorded.graph
         self.replayer = recorded.replayer
-        self.caveat = recorded.caveat
+        self.caveat, self.hazard = recorded.caveat, recorded.hazard
         self.is_empty = not len(self.graph)
         self.executable: Executable | None = None
         self._release = recorded.release
@@ -115,6 +115,7 @@ class Program:
         self.pool = pool
         self.steps: list[Step] = []
         self.has_breaks = False
+        self.hazards: list[Callable[[], str | None]] = []
         self._launched: list[Step] = []
         self.accesses: list[Access] = []
         self.trace: list[Work] = []
@@ -140,6 +141,7 @@ class Program:
         """Note that no more steps will come."""
         first, *others = self.steps
         self.has_breaks = bool(others)
+        self.hazards = [each.hazard for each in self.segments if each.hazard]
         self._launched = [s for s in self.steps if not (isinstance(s, Segment) and s.is_empty)]
         if isinstance(first, Segment) and not (others or first.replayer or first.is_empty):
             self._only = first
@@ -149,9 +151,18 @@ class Program:
         """The one executable graph that is the whole replay, or 0 if there is more to it."""
         return self._only.executable.handle if self._only and self._only.executable else 0
 
+    def damage(self) -> str | None:
+        """What has made it unsafe to launch, if anything has."""
+        for hazard in self.hazards:
+            if cause := hazard():
+                return cause
+        return None
+
     def launch(self, stream: Stream | None = None, by: StepLauncher | None = None) -> None:
         fence, only = self.fence, self._only
         with fence.lock:
+            if self.hazards and (cause := self.damage()):
+                raise GraphStateError(f"{cause}. Call reset(), and capture again.")
             handle = self._stream_handle() if stream is None else stream.handle
             if only and handle == fence.resident and not by:
                 only.executable.launch(handle)  # type: ignore[union-attr]

@@ -10,8 +10,6 @@ from typing import Any
 from unigraph.config import MODES
 from unigraph.driver.api import bindings, call, driver_info
 
-LAST_DEFAULT_STREAM = 2
-
 
 class Context:
     def __init__(self, handle: int, device: int) -> None:
@@ -30,13 +28,12 @@ class Context:
         with self.entered():
             return call(function, *arguments)
 
-    def ask(self, function: str, stream: int) -> Any:
-        """A query of a stream. Only the default ones depend on the thread's context."""
-        if stream > LAST_DEFAULT_STREAM:
-            status, *answer = getattr(bindings(), function)(stream)
-            if not status:
-                return answer[0] if len(answer) == 1 else answer
-        return self.call(function, stream)
+    def ask(self, function: str, *arguments: Any) -> Any:
+        """`call`, for a query whose answer does not depend on the context. It saves the check."""
+        result = getattr(bindings(), function)(*arguments)
+        if result[0]:
+            return self.call(function, *arguments)
+        return result[1] if len(result) == 2 else result[1:]
 
     @contextmanager
     def entered(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ import numpy as np
 from unigraph.driver import context as contexts
 from unigraph.driver.api import DriverError, bindings, call, driver_info
 from unigraph.driver.context import Context
-from unigraph.driver.graph import GpuGraph
+from unigraph.driver.graph import LAST_DEFAULT_STREAM, GpuGraph
 from unigraph.driver.kernels import Function, strided_copy
 from unigraph.driver.layout import Extent, Layout
 from unigraph.driver.protocol import CaptureStatus, KernelSource, Launch
@@ -84,24 +84,27 @@ class GpuDevice:
     def capture_status(self, stream: int) -> CaptureStatus:
         if stream in (0, 1):  # the legacy default stream cannot capture
             return CaptureStatus.NONE
-        return CaptureStatus(int(self.context.ask("cuStreamIsCapturing", stream)))
+        return CaptureStatus(int(self._about("cuStreamIsCapturing", stream)))
 
     def capture_id(self, stream: int) -> int | None:
         if stream in (0, 1):
             return None
-        status, identifier, *_ = self.context.ask("cuStreamGetCaptureInfo", stream)
+        status, identifier, *_ = self._about("cuStreamGetCaptureInfo", stream)
         return int(identifier) if int(status) == CaptureStatus.ACTIVE else None
 
     def first_error(self, stream: int) -> None:
         return None  # the driver does not keep it
 
     def captured_nodes(self, stream: int) -> int:
-        status, _, graph, *_ = self.context.ask("cuStreamGetCaptureInfo", stream)
+        status, _, graph, *_ = self._about("cuStreamGetCaptureInfo", stream)
         return call("cuGraphGetNodes", graph)[-1] if int(status) == CaptureStatus.ACTIVE else 0
 
     def graph_so_far(self, stream: int) -> GpuGraph:
         """The graph that a healthy capture is recording into. Do not close it."""
-        return GpuGraph(self.context, int(self.context.ask("cuStreamGetCaptureInfo", stream)[2]))
+        return GpuGraph(self.context, int(self._about("cuStreamGetCaptureInfo", stream)[2]))
+
+    def _about(self, function: str, stream: int) -> Any:
+        return (self.context.ask if stream > LAST_DEFAULT_STREAM else self._call)(function, stream)
 
     def timer(self, graph: GpuGraph) -> GpuTimer:
         return GpuTimer(self.context, graph, event_overhead(self, self.context))
@@ -127,6 +130,13 @@ class GpuDevice:
         except DriverError:
             return None
         return Extent(int(start), int(start) + size)
+
+    def allocation_id(self, address: int) -> int | None:
+        """A number that no other allocation ever has; None if the address is not allocated."""
+        try:
+            return int(self.context.ask("cuPointerGetAttribute", _buffer_id(), address))
+        except DriverError:
+            return None
 
     def copy(self, destination: Layout, source: Layout, stream: int) -> None:
         nbytes = source.nbytes
@@ -167,6 +177,11 @@ class GpuDevice:
             self._functions[key] = function
             self.own_kernels.add(function.symbol)
         return function
+
+
+@functools.cache
+def _buffer_id() -> Any:
+    return bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
 
 
 def require_gpu() -> None:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from unigraph.driver import driver_dot, nodes, pointers
 from unigraph.driver.api import bindings, call, error_for
-from unigraph.driver.context import LAST_DEFAULT_STREAM, Context
+from unigraph.driver.context import Context
 from unigraph.driver.protocol import Move, Topology
 
 # As PyTorch instantiates: memory nodes may be relaunched unfreed, and stream priorities hold.
 _AUTO_FREE_ON_LAUNCH = 1
 _USE_NODE_PRIORITY = 8
+LAST_DEFAULT_STREAM = 2
 
 
 class GpuExecutable:
@@ -59,9 +60,18 @@ class GpuGraph:
             return driver_dot.text(self.handle, flags)
 
     def kernel_names(self) -> set[str]:
-        kernels = (node for node in nodes.handles(self.handle) if nodes.kind_of(node) == "kernel")
         with self._context.entered():
-            return {nodes.kernel_name(call("cuGraphKernelNodeGetParams", node)) for node in kernels}
+            return set(map(nodes.kernel_name, nodes.launches(self.handle)))
+
+    def argument_words(self, is_chosen: Callable[[str], bool]) -> set[int]:
+        """Each 8 bytes of the arguments of the kernels chosen by name: all that may be pointers."""
+        words: set[int] = set()
+        with self._context.entered():
+            for launch in nodes.launches(self.handle):
+                if is_chosen(nodes.kernel_name(launch)):
+                    for each in nodes.kernel_arguments(launch) or nodes.packed_arguments(launch):
+                        words.update(memoryview(each)[: len(each) // 8 * 8].cast("Q"))
+        return words
 
     def instantiate(self) -> GpuExecutable:
         return GpuExecutable(self._context, self.handle)

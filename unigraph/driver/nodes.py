@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from unigraph.driver.protocol import Dim3, Node, Topology
 
 _HOST_MEMORY = 1
 _UNIFIED_MEMORY = 4
+_BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 _USUAL_ROOM = 2  # a node in a chain waits for one other; a full list may have been cut
 
 
@@ -78,6 +79,12 @@ def _opened(node: Node, handle: Any, conditionals: Callable[[], dict[int, Condit
     return replace(node, name=conditional.kind, bodies=bodies)
 
 
+def launches(graph: int) -> Iterator[Any]:
+    """Each kernel node's parameters."""
+    kernels = (node for node in handles(graph) if kind_of(node) == "kernel")
+    return (call("cuGraphKernelNodeGetParams", node) for node in kernels)
+
+
 def function_of(parameters: Any) -> Any:
     return parameters.func if int(parameters.func) else call("cuKernelGetFunction", parameters.kern)
 
@@ -94,6 +101,18 @@ def kernel_arguments(parameters: Any) -> list[bytes] | None:
         return None if spans else []
     addresses = (ctypes.c_size_t * len(spans)).from_address(table)
     return [ctypes.string_at(at, size) for at, (_, size) in zip(addresses, spans, strict=True)]
+
+
+def packed_arguments(parameters: Any) -> list[bytes]:
+    """The one buffer, if the kernel was launched with that in place of arguments."""
+    if not (address := int(parameters.extra or 0)):
+        return []
+    table = ctypes.cast(address, ctypes.POINTER(ctypes.c_size_t))
+    options: dict[int, int] = {}
+    while key := table[2 * len(options)]:  # pairs, up to a key of 0
+        options[key] = table[2 * len(options) + 1]
+    size = ctypes.c_size_t.from_address(options[_BUFFER_SIZE]).value
+    return [ctypes.string_at(options[_BUFFER_POINTER], size)]
 
 
 def copy_direction(copy: Any) -> str:

@@ -275,7 +275,12 @@ class Runner:
         job.reach = entry.reach
         if entry.blocker:
             raise entry.blocker.bare()
-        return entry.match()
+        variant = entry.match()
+        if variant and (plan := variant.plan) and (damage := plan.program.damage()):
+            self.report.recapture(damage)
+            variant.drop_plan()
+            self.front.launchers.clear()
+        return variant
 
     def _capture(
         self, job: _Job, entry: Entry, variant: Variant, call: Call, place: Place

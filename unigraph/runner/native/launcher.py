@@ -51,7 +51,7 @@ def _build(extension: Any, plan: Plan, call: Call, state: Snapshot, frozen: bool
     outputs = () if plan.borrows else tuple(_outputs(extension, plan, results, positions))
     borrowed = [each.extent for each in results.copies.values()] if plan.borrows else []
     in_place = [each.layout.extent for each in call.in_place.values()]
-    pattern = _pattern(extension, call)
+    pattern = _pattern(extension, plan, call)
     executable = 0 if plan.backward else program.executable_handle
     copying = _copying_graph(plan, [output[2][2] for output in outputs]) if executable else None
     if copying:
@@ -93,7 +93,8 @@ def _modes(plan: Plan, state: Snapshot) -> tuple[Any, ...]:
     ]
     if plan.program.device.is_host:
         probes.append(setting_in_force)
-    return (partial(vars(session).get, "active"), None), *((probe, probe()) for probe in probes)
+    quiet = (partial(vars(session).get, "active"), *plan.program.hazards)
+    return *((probe, None) for probe in quiet), *((probe, probe()) for probe in probes)
 
 
 def _copying_graph(plan: Plan, output_sizes: list[int]) -> CopyingGraph | None:
@@ -123,11 +124,13 @@ def _ranges(*groups: Iterable[Extent]) -> bytes:
     return _pack(Ranges(extent for group in groups for extent in group).extents)
 
 
-def _pattern(extension: Any, call: Call) -> tuple[Any, Any]:
+def _pattern(extension: Any, plan: Plan, call: Call) -> tuple[Any, Any]:
     arguments = call.arguments
     if len(arguments.containers) >= _MOST_CONTAINERS:
         raise NotNativeError
-    leaves = (_leaf(extension, call, number) for number in range(len(arguments.leaves)))
+    # A step mostly drops the old gradients unread, and then their lazy flags do not matter.
+    unread = set(arguments.gradient_leaves()).difference(each.leaf for each in plan.inputs)
+    leaves = (_leaf(extension, call, at, at not in unread) for at in range(len(arguments.leaves)))
     nodes = tuple(_node(form, leaves) for form in arguments.form.children)
     count = len(arguments.args)
     return (_SEQUENCE, tuple, nodes[:count]), (_DICT, tuple(arguments.kwargs), nodes[count:])
@@ -146,7 +149,7 @@ def _node(form: Form, leaves: Iterator[Any]) -> Any:
     raise NotNativeError
 
 
-def _leaf(extension: Any, call: Call, number: int) -> Any:
+def _leaf(extension: Any, call: Call, number: int, is_read: bool) -> Any:
     leaf = call.arguments.leaves[number]
     if number in call.repeats:
         return _REPEAT, call.repeats[number]
@@ -155,7 +158,7 @@ def _leaf(extension: Any, call: Call, number: int) -> Any:
     operand = call.copied.get(number) or call.in_place.get(number)
     if operand is None:
         return _VALUE, leaf
-    description = describe(extension, operand.backend, leaf, is_argument=True)
+    description = describe(extension, operand.backend, leaf, is_read or number in call.in_place)
     if number in call.in_place:
         return _IN_PLACE, description, None if number in call.pinned else _reference(leaf)
     return _COPIED, description
