@@ -22,8 +22,15 @@ from unigraph_torch.operators import (
     tensors_in,
     written_by,
 )
-from unigraph_torch.private import DispatchMode, alias_of, is_composite, is_operator, wait_for
-from unigraph_torch.semantics import TorchSemantics
+from unigraph_torch.private import (
+    DispatchMode,
+    alias_of,
+    is_composite,
+    is_custom,
+    is_operator,
+    wait_for,
+)
+from unigraph_torch.semantics import TorchSemantics, under_modes
 from unigraph_torch.tensors import layout_of, storage_of, torch_dtype
 
 if TYPE_CHECKING:
@@ -80,8 +87,7 @@ class _Recorder(DispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return False  # compiled host code cannot be recorded, so its operators must run
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         stream = self._backend.stream_handle(0)
         if not is_operator(func):
             self._device.refuse_in_capture(stream, f"{func} runs code that cannot be recorded")
@@ -109,7 +115,7 @@ class _Recorder(DispatchMode):
         if func.overloadpacket not in _ALLOCATORS and tensors_in((given, result)):
             operands = map_tensors(self._fixed, (args, kwargs))
             targets = [None if each is None else self._fixed(each) for each in fresh]
-            work = partial(_replay, func, operands, targets, torch.is_grad_enabled())
+            work = partial(_replay, func, operands, targets, _modes_of(func))
             self._device.submit(stream, Node("kernel", str(func)), work)
         return result
 
@@ -191,11 +197,18 @@ def _try(
             generator.set_state(state)
 
 
-def _replay(func: Any, operands: Any, targets: list[torch.Tensor | None], trains: bool) -> None:
+def _modes_of(func: Any) -> tuple[Any, ...]:
+    """PyTorch's own kernels ask only for gradients, as an RNN does before it gives a workspace."""
+    is_inference = torch.is_inference_mode_enabled() or not is_custom(func)
+    autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    return torch.is_grad_enabled(), is_inference, *autocast
+
+
+def _replay(func: Any, operands: Any, targets: list[torch.Tensor | None], modes: Any) -> None:
     args, kwargs = operands
-    with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-        with torch.set_grad_enabled(trains):  # an RNN only then gives its workspace
-            result = func(*args, **kwargs)
+    with under_modes("cpu", modes):
+        result = func(*args, **kwargs)
+    with torch.inference_mode():
         if is_collective(func):
             wait_for(result)
         for target, value in zip(targets, tensors_in(result), strict=True):

@@ -31,8 +31,14 @@ class TorchAutograd:
     def detached(self, array: Tensor) -> Tensor:
         return array.detach()
 
+    def family(self, array: Any) -> int:
+        return private.family_of(array) if isinstance(array, Tensor) else 0
+
     def has_history(self, array: Any) -> bool:
-        return isinstance(array, Tensor) and array.requires_grad and array.grad_fn is not None
+        try:
+            return isinstance(array, Tensor) and array.requires_grad and array.grad_fn is not None
+        except RuntimeError:  # a view that was made and then written without gradients
+            return False
 
     def history(self, array: Tensor) -> Iterable[Hashable]:
         return map(private.node_number, _nodes_behind([array]))

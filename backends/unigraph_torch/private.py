@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 CustomOpDef: Any = torch.library.CustomOpDef  # type: ignore[attr-defined]
+_PYTORCHS_NAMESPACES = frozenset(("aten", "prim", "profiler", "c10d", "_c10d_functional"))
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -34,9 +36,39 @@ def is_composite(operator: Any, device_type: str) -> bool:
     )
 
 
+def is_custom(operator: Any) -> bool:
+    """Whether its kernel may be anyone's code, which calls further operators."""
+    return is_operator(operator) and operator.namespace not in _PYTORCHS_NAMESPACES
+
+
+@cache
+def has_autograd_kernel(operator: Any) -> bool:
+    """Without one, autograd records the operators that its kernel calls. No public call says."""
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return any(map(has, ("Autograd", "AutogradCUDA", "AutogradCPU", "CompositeImplicitAutograd")))
+
+
+def _as_called() -> Any:
+    """Inside a mode, autocast, autograd and lazy conjugation are off. This turns them back on.
+
+    The public `enable_reentrant_dispatch` also sends the operator through the mode's key again,
+    which turns them off once more.
+    """
+    with torch.overrides.enable_reentrant_dispatch():
+        excluded = torch._C._dispatch_tls_local_exclude_set()
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
 class DispatchMode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _as_called() if is_custom(func) else nullcontext():
+            return self.dispatch(func, args, kwargs or {})
+
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -176,6 +208,16 @@ def storage_holders(tensor: torch.Tensor) -> int:
     count: int = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
     base = tensor._base
     return count if base is None else count - 1 + max(sys.getrefcount(base) - 3, 0)
+
+
+def family_of(tensor: torch.Tensor) -> int:
+    """The same for a tensor and all that autograd knows as its views. Nothing public tells."""
+    return int((tensor if tensor._base is None else tensor._base)._cdata)
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The public getters cost twenty times as much as a look into this."""
+    return module._modules
 
 
 def storage_counter(tensors: Sequence[torch.Tensor]) -> tuple[Callable[[int], int], list[int]]:

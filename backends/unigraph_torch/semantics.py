@@ -91,15 +91,8 @@ class TorchSemantics(Semantics):
     def local_modes(self) -> Hashable:
         return tuple([get() for get in self._local_modes])
 
-    @contextmanager
-    def under(self, modes: Any) -> Iterator[None]:
-        gradients, inference, autocast, dtype = modes
-        with (
-            torch.inference_mode(inference),
-            torch.set_grad_enabled(gradients),
-            torch.autocast(self._type, dtype, autocast),
-        ):
-            yield
+    def under(self, modes: Any) -> AbstractContextManager[object]:
+        return under_modes(self._type, modes)
 
     def fixed_modes(self) -> Hashable:
         return tuple([get() for get in (*self._fixed_modes, *self._switches)])
@@ -265,6 +258,17 @@ class TorchSemantics(Semantics):
 
     def mark_written(self, arrays: Sequence[Any]) -> None:
         torch.autograd.graph.increment_version(arrays)
+
+
+@contextmanager
+def under_modes(device_type: str, modes: Any) -> Iterator[None]:
+    gradients, inference, autocast, dtype = modes
+    with (
+        torch.inference_mode(inference),
+        torch.set_grad_enabled(gradients),
+        torch.autocast(device_type, dtype, autocast),
+    ):
+        yield
 
 
 def _script_state(module: Any) -> tuple[object, ...]:

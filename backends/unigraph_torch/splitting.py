@@ -13,7 +13,9 @@ from unigraph_torch.private import (
     CustomOpDef,
     DispatchMode,
     below_autograd,
+    has_autograd_kernel,
     is_composite,
+    is_custom,
     is_operator,
     schema_of,
 )
@@ -27,9 +29,14 @@ class _AsDispatched:
     def __init__(self, operator: Any) -> None:
         self.operator = operator
         self.__qualname__ = operator.name()
+        self._depth = (
+            below_autograd
+            if has_autograd_kernel(operator) or not is_custom(operator)
+            else nullcontext
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with below_autograd():
+        with self._depth():
             return self.operator(*args, **kwargs)
 
 
@@ -84,10 +91,10 @@ class _Splitter(DispatchMode):
         super().__init__()
         self._operators, self._call = operators, call
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_operator(func) and func in self._operators:
-            return self._call(_AsDispatched(func), tuple(args), kwargs or {})
-        return func(*args, **(kwargs or {}))
+            return self._call(_AsDispatched(func), tuple(args), kwargs)
+        return func(*args, **kwargs)
 
 
 class _Composites(TorchFunctionMode):

@@ -39,8 +39,8 @@ class Watcher(DispatchMode):
         self._type = device_type
         self._outer_node = private.running_node()  # the call may itself be part of a backward
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, observer = kwargs or {}, self._observer
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        observer = self._observer
         if not is_operator(func):
             return func(*args, **kwargs)
         given = tensors_in((args, kwargs))
@@ -93,6 +93,9 @@ class Watcher(DispatchMode):
             backend = "nccl" if group is None else private.group_backend(group)
             if self._type == "cuda" and not (on_device and "nccl" in (backend or "")):
                 refuse(f"{func} goes through the host", "Use NCCL, with tensors on the device")
+        is_tracked = torch.is_grad_enabled() and any(each.requires_grad for each in given)
+        if is_tracked and private.is_custom(func) and not private.has_autograd_kernel(func):
+            refuse(f"{func} has no backward of its own", "Give it one, with register_autograd")
         if draws_random_numbers(func, args, kwargs) and self._is_checkpointed():
             refuse(
                 "it draws random numbers under checkpointing, which rewinds the generator",

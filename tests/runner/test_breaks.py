@@ -156,6 +156,24 @@ def test_a_changing_shape_is_finished_eagerly_with_every_effect_once(device, ran
         assert as_eager(program, replays=2).replays == 2
 
 
+def test_a_result_with_other_strides_is_finished_eagerly(device, rand):
+    def program(wrap):
+        seen = []
+        turned = ug.eager(
+            lambda x: seen.append(0) or (x.T.contiguous().T if len(seen) > 3 else x + 0)
+        )
+
+        def function(x):
+            y = turned(x + 1)
+            y.reshape(-1).add_(1)  # a view of one layout, and a copy of the other
+            return y.sum()
+
+        yield from calling(lambda: function, rand)(wrap)
+
+    with pytest.warns(ug.UnigraphWarning, match="strides"):
+        assert as_eager(program, replays=2).replays == 2
+
+
 def keeps_its_argument():
     kept = []
     keep = ug.eager(lambda x: kept.append(x.detach()) or sum(kept))

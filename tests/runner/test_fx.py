@@ -1,11 +1,14 @@
 """`partition`, and the `torch.compile` backend."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
 import unigraph as ug
 from attention import TwoBlocks, attention, calls, plain_attention
+from unigraph.testing.programs import on_thread
 from unigraph_torch import fx
 
 NAME = "unigraph_test::plain_attention"
@@ -151,9 +154,94 @@ def test_pieces_train(device, rand):
     assert (fast.stats().replays, fast.stats().backward_replays) == (6, 4)
 
 
+def test_arguments_are_bound_and_checked_as_the_exported_module_does(device, rand):
+    class Difference(nn.Module):
+        def forward(self, pair, scale):
+            return (pair["p"] - pair["q"]) * scale
+
+    p, q = rand(4), rand(4)
+    exported = torch.export.export(Difference(), ({"p": p, "q": q}, 3))
+    fast = fx.partition(exported.module(check_guards=False))
+    assert all(torch.equal(fast({"q": q, "p": p}, 3), (p - q) * 3) for _ in range(3))
+    for bad in [({"p": p, "other": q}, 3), ({"p": p, "q": q}, 5)]:
+        with pytest.raises((ValueError, RuntimeError)):
+            fast(*bad)
+    assert fast.stats().replays == 2
+
+
+@pytest.mark.parametrize("eager_layer", ["0.0", "1"])
+def test_hooks_new_layers_and_copies_follow_the_module(device, rand, eager_layer):
+    model, x = nn.Sequential(nn.Sequential(nn.Linear(4, 4)), nn.Tanh()).to(device), rand(4)
+    traced = torch.fx.symbolic_trace(model)
+    fast = fx.partition(traced, can_capture=lambda node: node.target != eager_layer)
+
+    def check(module):
+        replays = module.stats().replays
+        assert all(torch.equal(module(x), module.module(x)) for _ in range(3))
+        assert module.stats().replays >= replays + 2
+
+    check(fast)
+    traced.register_forward_hook(lambda module, args, result: result * 2)
+    check(fast)
+    traced.add_submodule("0.0", nn.Linear(4, 4).to(device))
+    check(fast)
+    twin = copy.deepcopy(fast.eval())
+    for parameter in twin.parameters():
+        parameter.add_(1)
+    check(twin)
+    assert not (twin.training or torch.equal(twin(x), fast(x)))
+
+
+def test_a_result_shaped_by_data_reaches_an_outer_capture(device):
+    fast = fx.partition(torch.fx.symbolic_trace(lambda x: x[x > 0]), fallback="silent")
+    x, outer = torch.tensor([1.0, -1, 2], device=device), ug.graphed(lambda x: fast(x).sum())
+    fast(x)
+    with ug.graph(ug.CUDAGraph()) as graph:
+        total = fast(x).sum()
+    for expected in (30, 300, 3000):
+        x.mul_(10)
+        graph.replay()
+        assert total.item() == outer(x).item() == expected
+    assert outer.stats().replays == 2
+
+
+def test_an_outer_graph_with_splits_replays_on_any_thread(device, rand):
+    traced = torch.fx.symbolic_trace(lambda x: x.sin() * x.max().item() + 1)
+    fast, x = fx.partition(traced), rand(4)
+    outer = ug.graphed(lambda x: fast(x) * 2)
+    results = [outer(x), outer(x), on_thread(torch.no_grad()(lambda: outer(x)))]
+    assert all(torch.equal(each, traced(x) * 2) for each in results)
+    assert outer.stats().replays == 2
+
+
+def test_inputs_without_storage_run_eagerly(device, rand):
+    traced, x = torch.fx.symbolic_trace(lambda x: x.sin().sum()), rand(2, 2)
+    with pytest.warns(ug.UnigraphWarning, match=r"no plain layout \(.*(test_fx.py|pytest)"):
+        assert torch.equal(torch.vmap(fx.partition(traced))(x), torch.vmap(traced)(x))
+
+
+@pytest.mark.parametrize("alias", ["detach", "flatten"])
+def test_a_write_after_a_split_reaches_views_and_not_detached_tensors(device, rand, alias):
+    def function(x, w):
+        y = x * 2
+        other = getattr(y, alias)()
+        y.add_(w * x.max().item())
+        return other * w + y
+
+    fast = fx.partition(torch.fx.symbolic_trace(function), fallback="silent")
+    for _ in range(4):
+        x, w = rand(1, 4), rand(4).requires_grad_()
+        with torch.enable_grad():
+            got, want = (torch.autograd.grad(f(x, w).sum(), w) for f in (fast, function))
+        torch.testing.assert_close(got, want)
+    assert fast.stats().replays >= 3
+
+
 def test_bad_input_is_named():
     traced = torch.fx.symbolic_trace(lambda x: x + 1)
     with pytest.raises(TypeError, match="export"):
         fx.partition(nn.Linear(1, 1))
     with pytest.warns(ug.UnigraphWarning, match="ns::nothing"):
         fx.partition(traced, ["ns::nothing"])
+    with pytest.raises(ValueError, match="no mode 'max-autotune'"):
+        fx.compile_backend(traced, [], mode="max-autotune")

@@ -361,3 +361,28 @@ def test_a_replay_that_fails_does_not_await_a_backward(device, rand, monkeypatch
         step()
     assert all(torch.equal(step(), expected) for _ in range(3))
     assert (fast.stats().captures, fast.stats().replays) == (1, 5)
+
+
+@pytest.mark.parametrize("by_break", [False, True])
+def test_a_detached_result_stays_out_of_later_histories(device, rand, by_break):
+    def program(wrap):
+        state, detach = rand(4), (ug.eager if by_break else lambda f: f)(torch.detach)
+        fast = wrap(lambda x: (x, detach(x), x[1:], state, detach(state), y := x + 1, detach(y)))
+        for _ in range(3):
+            results = fast(rand(4))
+            for at in (0, 5):
+                results[at].add_(rand(4).requires_grad_())
+            yield [each.requires_grad for each in results]
+
+    as_eager(program, replays=2)
+
+
+def test_a_written_view_of_a_parameter_can_be_returned(device, rand):
+    def program(wrap):
+        weight = nn.Parameter(rand(2, 4))
+        fast = wrap(lambda x: weight[0].add_(x))
+        for _ in range(3):
+            with torch.no_grad():
+                yield fast(rand(4)).clone(), weight.clone()
+
+    as_eager(program, replays=2)

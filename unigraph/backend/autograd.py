@@ -49,6 +49,9 @@ class Autograd(Protocol):
 
     def detached(self, array: Any) -> Any: ...
 
+    def family(self, array: Any) -> int:
+        """The same for arrays that are views to autograd, so that a write to one joins them all."""
+
     def has_history(self, array: Any) -> bool: ...
 
     def history(self, array: Any) -> Iterable[Hashable]:

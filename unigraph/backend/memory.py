@@ -51,14 +51,24 @@ def without_broadcast(layout: Layout) -> Layout:
     return layout
 
 
-class Imitation:
-    """Makes arrays with the strides, alignment and overlap of a group of others."""
+def family_of(backend: Backend, array: Any) -> int:
+    autograd = backend.semantics.autograd
+    return autograd.family(array) if autograd else 0
 
-    def __init__(
-        self, backend: Backend, extent: Extent, layouts: Sequence[Layout], like: Any
-    ) -> None:
+
+def apart(backend: Backend, array: Any) -> Any:
+    """The same memory, in a family of its own."""
+    autograd = backend.semantics.autograd
+    return autograd.detached(array) if autograd else array
+
+
+class Imitation:
+    """Makes arrays with the strides, alignment, overlap and families of a group of others."""
+
+    def __init__(self, backend: Backend, extent: Extent, arrays: Sequence[Any]) -> None:
         self.backend = backend
-        self.layouts = layouts
+        self.layouts = layouts = list(map(backend.layout, arrays))
+        self._families = [family_of(backend, array) for array in arrays]
         first = layouts[0]
         self.start = extent.start - extent.start % ALIGNMENT
         self.is_simple = len(layouts) == 1 and first == Layout.row_major(
@@ -66,7 +76,7 @@ class Imitation:
         )
         self._count = -((self.start - extent.stop) // first.itemsize)
         # Where a backend has two array types, this says which; it must not hold the memory.
-        self.like = backend.empty((0,), first.dtype, first.device, like)
+        self.like = backend.empty((0,), first.dtype, first.device, arrays[0])
 
     def allocate(self) -> tuple[list[Any], int]:
         """The arrays, and how far they lie from the originals."""
@@ -76,9 +86,12 @@ class Imitation:
         shift = backend.layout(base).address - self.start
         if self.is_simple:
             return [base], shift
-        view = backend.semantics.view
+        bases = {each: apart(backend, base) for each in set(self._families) - {self._families[0]}}
         return [
-            view(base, each._replace(address=each.address + shift)) for each in self.layouts
+            backend.semantics.view(
+                bases.get(family, base), each._replace(address=each.address + shift)
+            )
+            for family, each in zip(self._families, self.layouts, strict=True)
         ], shift
 
     def allocate_one(self) -> Any:

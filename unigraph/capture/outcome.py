@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from unigraph import trees
 from unigraph.backend import Backend, Layout
-from unigraph.backend.memory import Imitation, overlapping, without_broadcast
+from unigraph.backend.memory import Imitation, apart, family_of, overlapping, without_broadcast
 from unigraph.capture.session import Capture
 from unigraph.values import same
 
@@ -21,6 +21,7 @@ class Given(NamedTuple):
 
     number: int
     view: Layout | None  # its address counts from the argument's
+    is_apart: bool = False  # to autograd, as a detached array is
 
 
 class New(NamedTuple):
@@ -38,7 +39,7 @@ class Outcome:
         self.sources = [self._source(leaf, given) for leaf in leaves]
         layouts = {at: each.layout for at, each in enumerate(self.sources) if type(each) is New}
         self._groups = [
-            (group, Imitation(backend, extent, [layouts[at] for at in group], leaves[group[0]]))
+            (group, Imitation(backend, extent, [leaves[at] for at in group]))
             for extent, group in overlapping({at: each.extent for at, each in layouts.items()})
         ]
 
@@ -57,7 +58,8 @@ class Outcome:
         for number, array in enumerate(given):
             if backend.storage(array).extent.overlaps(layout.extent):
                 start = backend.layout(array).address
-                return Given(number, layout._replace(address=layout.address - start))
+                is_apart = family_of(backend, leaf) != family_of(backend, array)
+                return Given(number, layout._replace(address=layout.address - start), is_apart)
         semantics = backend.semantics
         return New(layout, semantics.gradients_enabled() and semantics.requires_gradient(leaf))
 
@@ -82,7 +84,8 @@ class Outcome:
         if view is None:
             return array
         address = self._backend.layout(array).address + view.address
-        return self._backend.semantics.view(array, view._replace(address=address))
+        base = apart(self._backend, array) if source.is_apart else array
+        return self._backend.semantics.view(base, view._replace(address=address))
 
     def rebased(self, result: Any, given: Sequence[Any], others: Sequence[Any]) -> Any:
         """A result as it would be had the function got `others`."""
@@ -111,15 +114,11 @@ class Outcome:
                 return f"{list(trees.leaf_paths(form, 'its result'))[at]} {how}"
         copies = []
         for group, _ in self._groups:
-            shifts = {found[at].address - buffers[at].address for at in group}
-            for at in group:
-                buffer, layout = buffers[at], found[at]
-                if buffer.steps_like(layout) and len(shifts) == 1:
-                    copies.append((without_broadcast(buffer), without_broadcast(layout)))
-                elif len(group) == 1 and not buffer.repeats_elements:
-                    copies.append((buffer, layout))
-                else:
-                    return "the arrays of its result overlap in another way"
+            if len({found[at].address - buffers[at].address for at in group}) > 1:
+                return "the arrays of its result overlap in another way"
+            copies += [
+                (without_broadcast(buffers[at]), without_broadcast(found[at])) for at in group
+            ]
         return copies
 
 
@@ -130,8 +129,10 @@ def _difference(then: Value | Given | New, now: Value | Given | New) -> str | No
         old, new = then.layout, now.layout
         is_same = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
         is_same &= then.needs_gradient == now.needs_gradient
+        if is_same and new.nbytes and not new.steps_like(old):  # a later reshape might copy, or not
+            return f"has the strides {new.strides}, and had {old.strides} at the capture"
     else:
-        is_same = type(then) is type(now) and then == now
+        is_same = type(then) is type(now) and then[:2] == now[:2]
     return None if is_same else f"is {_words(now)}, and was {_words(then)} at the capture"
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from unigraph import trees
 from unigraph.backend import Backend, Layout
-from unigraph.backend.memory import Imitation, overlapping, without_broadcast
+from unigraph.backend.memory import Imitation, apart, family_of, overlapping, without_broadcast
 from unigraph.backend.operand import Operand
 from unigraph.capture.session import Capture
 from unigraph.runner.gradients import gradient_blocker
@@ -28,11 +28,13 @@ class Argument(NamedTuple):
 class ArgumentView(NamedTuple):
     leaf: int
     layout: Layout  # its address counts from the argument's
+    family: int | None  # None for its base's own
 
 
 class StateView(NamedTuple):
     base: Any
     layout: Layout
+    family: int | None
 
 
 class Earlier(NamedTuple):
@@ -90,15 +92,7 @@ class Results:
         }
         self._not_fresh = [pair for pair in enumerate(self.sources) if pair[0] not in layouts]
         self.groups = [
-            (
-                positions,
-                Imitation(
-                    self._backend,
-                    extent,
-                    [layouts[at] for at in positions],
-                    self.arrays[positions[0]],
-                ),
-            )
+            (positions, Imitation(self._backend, extent, [self.arrays[at] for at in positions]))
             for extent, positions in overlapping({at: each.extent for at, each in layouts.items()})
         ]
         self.copies = {at: without_broadcast(each) for at, each in layouts.items() if each.nbytes}
@@ -144,17 +138,35 @@ class Results:
                 f"{path} is of a subclass, has attributes, or is on another device",
                 "Return plain arrays on the arguments' device",
             )
-        for number, operand in inputs.items():
-            if operand.storage.extent.overlaps(layout.extent):
-                return ArgumentView(
-                    number, layout._replace(address=layout.address - operand.layout.address)
-                )
-        for array in state.arrays:
-            if array.storage.extent.overlaps(layout.extent):
-                return StateView(array.array, layout)
+        if view := self._view_source(leaf, layout, inputs, state):
+            return view
         if not capture.ledger.allocated(storage.extent.start):
             capture.program.keep(*storage)
         return Fresh(layout)
+
+    def _view_source(
+        self, leaf: Any, layout: Layout, inputs: dict[int, Operand], state: Snapshot
+    ) -> ArgumentView | StateView | None:
+        family = family_of(self._backend, leaf)
+
+        def family_beside(base: Any) -> int | None:
+            return None if family_of(self._backend, base) == family else family
+
+        views: list[ArgumentView | StateView] = [
+            ArgumentView(
+                number,
+                layout._replace(address=layout.address - each.layout.address),
+                family_beside(each.array),
+            )
+            for number, each in inputs.items()
+            if each.storage.extent.overlaps(layout.extent)
+        ]
+        views = views or [
+            StateView(each.array, layout, family_beside(each.array))
+            for each in state.arrays
+            if each.storage.extent.overlaps(layout.extent)
+        ]
+        return min(views, key=lambda view: view.family is not None, default=None)
 
     def allocate(self, copy: Callable[[Layout, Layout], None]) -> dict[int, Any]:
         """The caller's own copies of the graph's outputs."""
@@ -168,6 +180,7 @@ class Results:
 
     def leaves(self, arguments: list[Any], arrays: dict[int, Any]) -> list[Any]:
         leaves: list[Any] = list(map(arrays.get, range(len(self.sources))))
+        bases: dict[int, Any] = {}
         for position, source in self._not_fresh:
             match source:
                 case Constant(value):
@@ -176,16 +189,19 @@ class Results:
                     leaves[position] = arguments[leaf]
                 case Earlier(earlier):
                     leaves[position] = leaves[earlier]
-                case StateView(base, layout):
-                    leaves[position] = self._view(base, layout)
-                case ArgumentView(leaf, layout):
+                case StateView(base, layout, family):
+                    leaves[position] = self._view(base, layout, family, bases)
+                case ArgumentView(leaf, layout, family):
                     address = self._backend.layout(arguments[leaf]).address + layout.address
-                    leaves[position] = self._view(arguments[leaf], layout._replace(address=address))
+                    layout = layout._replace(address=address)
+                    leaves[position] = self._view(arguments[leaf], layout, family, bases)
         return leaves
 
-    def _view(self, base: Any, layout: Layout) -> Any:
+    def _view(self, base: Any, layout: Layout, family: int | None, bases: dict[int, Any]) -> Any:
         """With no history: it may have been detached, and if not, the tape gives it one."""
-        semantics = self._backend.semantics
-        if semantics.autograd and semantics.requires_gradient(base):
-            base = semantics.autograd.detached(base)
-        return semantics.view(base, layout)
+        backend = self._backend
+        if family is not None:
+            base = bases.setdefault(family, apart(backend, base))
+        elif backend.semantics.requires_gradient(base):
+            base = apart(backend, base)
+        return backend.semantics.view(base, layout)

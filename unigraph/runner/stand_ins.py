@@ -86,7 +86,7 @@ class StandIns:
         leaves = list(call.arguments.leaves)
         for extent, numbers in call.groups:
             layouts = [call.copied[number].layout for number in numbers]
-            buffers, shift = Imitation(backend, extent, layouts, leaves[numbers[0]]).allocate()
+            buffers, shift = Imitation(backend, extent, [leaves[n] for n in numbers]).allocate()
             for number, buffer, layout in zip(numbers, buffers, layouts, strict=True):
                 made = backend.layout(buffer)
                 is_exact = made.address == layout.address + shift and made.steps_like(layout)

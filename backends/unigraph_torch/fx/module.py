@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
+import copy
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
 
 import unigraph as ug
-from unigraph_torch import private
 from unigraph_torch.fx import pieces
 from unigraph_torch.fx.pieces import Stage
-from unigraph_torch.fx.reasons import Verdicts, attribute, line_of
+from unigraph_torch.fx.reasons import Verdicts, line_of
+from unigraph_torch.fx.shell import Shell
 from unigraph_torch.fx.whole import Whole
 from unigraph_torch.splitting import overloads_of
 
@@ -40,43 +39,51 @@ class Partitioned(torch.nn.Module):
     def __init__(
         self,
         module: GraphModule,
-        verdicts: Verdicts,
+        split_ops: Collection[Any],
+        can_capture: Callable[[Node], bool] | None,
         wrapper: Wrapper | None,
         options: Mapping[str, Any],
     ) -> None:
         super().__init__()
         self.module = module
+        self._settings = split_ops, can_capture, wrapper, options
+        verdicts = Verdicts(module, split_ops, can_capture)
         cut = pieces.cut(module, verdicts)
         parts = [part for part, _ in cut]
         firsts = [nodes[0] for part, nodes in cut if part.is_eager]
         self.splits = [Split(node.name, verdicts.reasons[node], *line_of(node)) for node in firsts]
         self.pieces = [part.module for part in parts if not part.is_eager]
-        hidden = frozenset(node.name for node in verdicts.hidden)
-        self._whole = None if wrapper else Whole(parts, hidden, dict(options))
         self._wrapped = [
             wrapper(piece, len(self.pieces), index) if wrapper else ug.graphed(piece, **options)
             for index, piece in enumerate(self.pieces)
         ]
         calls = iter(self._wrapped)
         self._stages = [Stage(p.module if p.is_eager else next(calls), *p[2:]) for p in parts]
-        nodes = list(module.graph.nodes)
-        self._inputs = [node for node in nodes if node.op == "placeholder"]
-        self._attributes = [node for node in nodes if node.op == "get_attr"]
-        self._output = nodes[-1].args[0]
-        self._fixed = {node.name for node in self._attributes}
-        self._fixed |= {node.name for node in self._inputs if private.is_marked_static(node)}
-        module.code  # noqa: B018 (Dynamo's modules make their forward only when asked)
-        self._signature = inspect.signature(module.forward)
+        self._layers = pieces.Layers(module, parts)
+        self._shell = shell = Shell(module, self._run)
+        hidden = {node.name for node in verdicts.hidden}
+        self._whole = None if wrapper else Whole(parts, hidden, shell.fixed, options)
+        self._run_whole: Callable[[dict[str, Any]], dict[str, Any]] | None = self._whole
+        if self._whole and not hidden.isdisjoint(shell.boundary):
+            self._run_whole = ug.eager(self._whole)  # an outer capture would miss those values
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        values = self._bind(args, kwargs)
-        values |= {node.name: attribute(self.module, node) for node in self._attributes}
-        if self._whole and not self._trains(values):
-            values = self._whole(values, self._fixed)
-        else:  # gradients cannot pass through a break, so each piece is graphed by itself
-            pieces.run(self._stages, values)
-        result = _rebuild(self._output, values)
-        return self.module.graph.process_outputs(result)
+        return self._shell.call(args, kwargs)
+
+    def _run(self, values: dict[str, Any]) -> dict[str, Any]:
+        self._layers.follow()
+        if self._run_whole and not self._trains(values):
+            return self._run_whole(values)
+        # Gradients cannot pass through a break, so each piece is graphed by itself.
+        pieces.run(self._stages, values)
+        return values
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Partitioned:
+        """The pieces refer to the original's layers, so the copy is partitioned anew."""
+        twin = memo[id(self)] = Partitioned(copy.deepcopy(self.module, memo), *self._settings)
+        for name in vars(torch.nn.Module()):  # its mode and hooks
+            vars(twin)[name] = copy.deepcopy(vars(self)[name], memo)
+        return twin
 
     def stats(self) -> ug.Stats:
         """Summed over all that it has graphed."""
@@ -90,34 +97,11 @@ class Partitioned(torch.nn.Module):
         reasons = {reason: count for part in parts for reason, count in part["reasons"].items()}
         return ug.Stats(reasons=reasons, **totals)
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        given = args
-        if kwargs or len(args) != len(self._signature.parameters) or self._is_variadic():
-            bound = self._signature.bind(*args, **kwargs)
-            bound.apply_defaults()
-            given = tuple(bound.arguments.values())
-        flat = self.module.graph.process_inputs(*given)
-        return {node.name: value for node, value in zip(self._inputs, flat, strict=True)}
-
-    def _is_variadic(self) -> bool:
-        return any(str(node.target).startswith("*") for node in self._inputs)
-
     def _trains(self, values: dict[str, Any]) -> bool:
         if not (self.splits and torch.is_grad_enabled()):
             return False
         tensors = (*values.values(), *self.module.parameters())
         return any(getattr(each, "requires_grad", False) for each in tensors)
-
-
-def _rebuild(output: Any, values: dict[str, Any]) -> Any:
-    """FX keeps the result's containers in immutable ones."""
-    if isinstance(output, list):
-        return [_rebuild(each, values) for each in output]
-    if isinstance(output, dict):
-        return {key: _rebuild(each, values) for key, each in output.items()}
-    if type(output) is tuple:
-        return tuple([_rebuild(each, values) for each in output])
-    return map_arg(output, lambda node: values[node.name])
 
 
 def partition(
@@ -145,11 +129,19 @@ def partition(
         if not overloads_of(name):
             message = f"split_ops names {name!r}, which is no operator. Write 'namespace::name'."
             warnings.warn(message, ug.UnigraphWarning, stacklevel=2)
-    return Partitioned(module, Verdicts(module, names, can_capture), wrapper, options)
+    return Partitioned(module, names, can_capture, wrapper, options)
 
 
 def compile_backend(
-    gm: GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
     """`torch.compile(backend="unigraph", options=...)`, whose options are `partition`'s."""
+    if mode not in (None, "default", "reduce-overhead"):
+        raise ValueError(
+            f"The unigraph backend generates no kernels, so it has no mode {mode!r}. Leave it out, "
+            f"or write ug.graphed(torch.compile(model, mode='max-autotune-no-cudagraphs'))."
+        )
     return partition(gm, **(options or {})).forward

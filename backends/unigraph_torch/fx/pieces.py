@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from operator import is_
 from typing import Any, NamedTuple
 
 from torch.fx import Graph, GraphModule, Node
 
 from unigraph_torch.fx.reasons import Verdicts
+from unigraph_torch.private import children_of
 
 
 class Piece(NamedTuple):
@@ -43,6 +45,32 @@ def cut(module: GraphModule, verdicts: Verdicts) -> list[tuple[Piece, list[Node]
         names = (tuple(each.name for each in nodes) for nodes in (inputs, outputs, last_uses))
         pieces.append((Piece(GraphModule(module, graph), run[0] in verdicts.reasons, *names), run))
     return pieces
+
+
+class Layers:
+    """Keeps the pieces calling the layers that the module has now."""
+
+    def __init__(self, module: GraphModule, pieces: Sequence[Piece]) -> None:
+        self._module = module
+        self._calls = [
+            (piece.module, str(node.target))
+            for piece in pieces
+            for node in piece.module.graph.find_nodes(op="call_module")
+        ]
+        self._note()
+
+    def _note(self) -> None:
+        paths = {tuple(target.split(".")) for _, target in self._calls}
+        steps = {path[:length] for path in paths for length in range(1, len(path) + 1)}
+        self._parents = [children_of(self._module.get_submodule(".".join(s[:-1]))) for s in steps]
+        self._names = [step[-1] for step in steps]
+        self._children = list(map(dict.get, self._parents, self._names))
+
+    def follow(self) -> None:
+        if not all(map(is_, map(dict.get, self._parents, self._names), self._children)):
+            for piece, target in self._calls:
+                piece.add_submodule(target, self._module.get_submodule(target))
+            self._note()
 
 
 class Stage(NamedTuple):

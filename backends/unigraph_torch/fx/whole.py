@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,8 @@ _LARGE = 1 << 20  # bytes; a smaller input is copied for next to nothing
 
 
 class _Aside(threading.local):
-    values: dict[str, Any]
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
 
 
 _aside = _Aside()
@@ -54,7 +55,11 @@ def _run_all(
 
 class Whole:
     def __init__(
-        self, parts: Sequence[Piece], hidden: Collection[str], options: dict[str, Any]
+        self,
+        parts: Sequence[Piece],
+        hidden: Collection[str],
+        fixed: Collection[str],
+        options: Mapping[str, Any],
     ) -> None:
         stages = tuple(
             _eager_stage(each, hidden) if each.is_eager else Stage(each.module, *each[2:])
@@ -63,15 +68,16 @@ class Whole:
         function = partial(_run_all, stages)
         function.__name__ = "A partitioned module"  # type: ignore[attr-defined]
         self.graphed = ug.graphed(function, static="fixed", **options)
-        self._hidden = hidden
+        self._hidden, self._fixed = hidden, fixed
         self._steady: dict[str, weakref.ref[Any]] | None = None
 
-    def __call__(self, values: dict[str, Any], fixed: Collection[str]) -> dict[str, Any]:
+    def __call__(self, values: dict[str, Any]) -> dict[str, Any]:
+        values = dict(values)
         aside = {name: values.pop(name) for name in self._hidden if name in values}
         steady = self._still_steady(values)
-        in_place = {n: value for n, value in values.items() if n in fixed or n in steady}
+        in_place = {n: value for n, value in values.items() if n in self._fixed or n in steady}
         copied = {n: value for n, value in values.items() if n not in in_place}
-        outer, _aside.values = getattr(_aside, "values", {}), aside
+        outer, _aside.values = _aside.values, aside
         try:
             return self.graphed(in_place, copied) | aside
         finally:
@@ -80,10 +86,13 @@ class Whole:
     def _still_steady(self, values: dict[str, Any]) -> Collection[str]:
         """Large inputs, such as caches, are used in place while every call brings the same."""
         if self._steady is None:
-            self._steady = {
-                name: weakref.ref(value)
-                for name, value in values.items()
-                if isinstance(value, torch.Tensor) and value.untyped_storage().nbytes() >= _LARGE
-            }
+            self._steady = {n: weakref.ref(each) for n, each in values.items() if _is_large(each)}
         self._steady = {n: last for n, last in self._steady.items() if last() is values[n]}
         return self._steady
+
+
+def _is_large(value: Any) -> bool:
+    try:
+        return isinstance(value, torch.Tensor) and value.untyped_storage().nbytes() >= _LARGE
+    except RuntimeError:  # a sparse or batched one has no storage
+        return False

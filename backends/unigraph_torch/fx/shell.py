@@ -1,0 +1,61 @@
+"""An FX module's way of being called, around another body.
+
+FX's own generated code binds the arguments and builds the result, and the module's hooks run.
+"""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.fx.node import map_arg
+
+from unigraph_torch import private
+from unigraph_torch.fx.reasons import attribute
+
+
+class Shell:
+    """`body` takes the inputs and attributes, and gives the outputs, by their nodes' names."""
+
+    def __init__(self, module: GraphModule, body: Callable[[dict[str, Any]], Any]) -> None:
+        nodes = list(module.graph.nodes)
+        inputs = [node for node in nodes if node.op == "placeholder"]
+        attributes = [node for node in nodes if node.op == "get_attr"]
+        outputs = nodes[-1].all_input_nodes
+        self.fixed = {
+            node.name for node in (*attributes, *filter(private.is_marked_static, inputs))
+        }
+        """The values that stay where they are from call to call."""
+        self.boundary = {node.name for node in (*inputs, *attributes, *outputs)}
+        names = [node.name for node in inputs]
+
+        def run_body(*given: Any) -> Any:
+            values = dict(zip(names, given, strict=True))
+            return body(values | {node.name: attribute(module, node) for node in attributes})
+
+        graph = copy.deepcopy(module.graph)  # which keeps how it takes and gives nested values
+        copies = list(graph.nodes)
+        name_of = {twin: node.name for twin, node in zip(copies, nodes, strict=True)}
+        output = copies[-1]
+        with graph.inserting_before(output):
+            values = graph.call_function(run_body, tuple(graph.find_nodes(op="placeholder")))
+            output.args = map_arg(
+                output.args,
+                lambda node: graph.call_function(operator.getitem, (values, name_of[node])),
+            )
+        for node in reversed(copies[:-1]):
+            if node.op != "placeholder":
+                graph.erase_node(node)
+        forward = GraphModule(torch.nn.Module(), graph).forward
+        forward.__globals__["__name__"] = __name__  # or warnings would take it for the user's code
+        kind = type("Shell", (type(module),), {"forward": staticmethod(forward)})
+        self._stand_in: Any = object.__new__(kind)
+        # With the module's own attributes, so that its hooks run, and see and change the real ones.
+        object.__setattr__(self._stand_in, "__dict__", vars(module))
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return torch.nn.Module.__call__(self._stand_in, *args, **kwargs)
