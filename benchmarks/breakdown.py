@@ -1,7 +1,9 @@
 """Where the host's time goes, in a small `graphed` call and in a small capture, on PyTorch."""
 
+import time
 import timeit
 
+import numpy as np
 import torch
 
 import unigraph as ug
@@ -44,9 +46,27 @@ def capture():
     show("making and dropping a graph and its pool", lambda: ug.CUDAGraph().pool())
 
 
+def phases():
+    """A small capture, step by step, beside the same steps of torch.cuda.graph."""
+    x, rows = torch.ones(8, device="cuda"), {"ours": [], "theirs": []}
+    ways = {"ours": (ug.CUDAGraph, ug.graph), "theirs": (torch.cuda.CUDAGraph, torch.cuda.graph)}
+    for name, (make, capturing) in ways.items():
+        for _ in range(200):
+            marks = [time.perf_counter()]
+            with capturing(graph := make()):
+                marks.append(time.perf_counter())
+                torch.relu(x + 1)
+                marks.append(time.perf_counter())
+            marks.append(time.perf_counter())
+            del graph
+            rows[name].append(np.diff([*marks, time.perf_counter()]) * 1e6)
+        print(f"{name:7}begin, two operators, end, drop:", np.median(rows[name], 0).round())
+
+
 if __name__ == "__main__":
     ug.set_backend("torch")
     print(torch.cuda.get_device_name())
     with torch.no_grad():
         call()
         capture()
+        phases()

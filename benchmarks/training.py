@@ -29,15 +29,13 @@ def show(title, ways, base, targets):
 def show_apart(ways):
     """The host's time with the GPU idle, and the GPU's with the host kept ahead of it."""
     for name, way in ways.items():
-        hosts, gpus = [], []
-        start, stop = torch.cuda.Event(True), torch.cuda.Event(True)
-        for _ in range(15):
-            torch.cuda.synchronize()
-            hosts.append(timeit.timeit(way, number=1) * 1e6)
-            torch.cuda._sleep(20_000_000)
+        hosts = timeit.repeat(way, torch.cuda.synchronize, number=1, repeat=31)
+        start, stop, gpus = torch.cuda.Event(True), torch.cuda.Event(True), []
+        for _ in range(9):
+            torch.cuda._sleep(30_000_000)
             start.record(), way(), stop.record(), stop.synchronize()
             gpus.append(start.elapsed_time(stop) * 1e3)
-        host, gpu = map(statistics.median, (hosts, gpus))
+        host, gpu = statistics.median(hosts) * 1e6, statistics.median(gpus)
         print(f"  {name:32}host alone {host:5.0f} us, GPU alone {gpu:5.0f} us")
 
 

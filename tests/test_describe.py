@@ -103,6 +103,31 @@ def test_every_kind_of_node_and_nested_graphs(choose):
         ug.describe(builder.complete())
 
 
+def test_a_cupy_graph_with_a_wide_join_and_a_memory_operation(choose):
+    choose("cupy")
+    import cupy
+    from cuda.bindings import driver
+
+    arrays, sides = (
+        cupy.zeros((6, 8), "uint32"),
+        [cupy.cuda.Stream(non_blocking=True) for _ in range(5)],
+    )
+    arrays[0] += 1
+    with cupy.cuda.Stream(non_blocking=True) as main:
+        main.begin_capture()
+        start = main.record()
+        for side, array in zip(sides, arrays, strict=False):
+            side.wait_event(start)
+            with side:
+                array += 1
+            main.wait_event(side.record())
+        assert not driver.cuStreamWriteValue32(main.ptr, arrays[5].data.ptr, 1, 0)[0]
+        graph = main.end_capture()
+    found = ug.describe(graph)
+    assert [node.kind for node in found.nodes] == ["kernel"] * 5 + ["batch_mem_op"]
+    assert found.edges == tuple((at, 5) for at in range(5))
+
+
 @pytest.mark.parametrize("source", [None, 0, True, 3.5, len])
 def test_what_is_no_graph_is_refused(source):
     with pytest.raises((TypeError, ValueError), match="Pass a"):

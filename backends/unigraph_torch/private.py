@@ -122,13 +122,16 @@ def alias_of(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
     return torch._neg_view(alias) if tensor.is_neg() else alias
 
 
+_add_reference = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+
+
 def memory_snapshot(pool: tuple[int, int] | None) -> list[dict[str, Any]]:
     """The public call, made safe: its binding drops a reference to each item it is given.
 
     That frees a pool's id while it is in use, and crashes from the 257th pool on.
     """
     for item in (*(pool or (0, 0)), False):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
+        _add_reference(item)
     return torch.cuda.memory_snapshot(pool, include_traces=False)  # type: ignore[no-any-return]
 
 

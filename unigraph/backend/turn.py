@@ -53,6 +53,9 @@ class Turn:
         self.lock.release()
         self._run_releases()
 
+    def is_mine(self) -> bool:
+        return self._holder is threading.current_thread()
+
     def __enter__(self) -> None:
         self.acquire()
 

@@ -23,7 +23,8 @@ def ambient(backend: str | Backend | None = None, device: Any = None) -> tuple[B
 
 def own_stream(backend: Backend) -> AbstractContextManager[object]:
     """Keep the caller's work out of another thread's capture."""
-    return nullcontext() if backend.capabilities.thread_streams else _between_captures(backend)
+    is_safe = backend.capabilities.thread_streams or turn.is_mine()
+    return nullcontext() if is_safe else _between_captures(backend)
 
 
 @contextmanager

@@ -3,8 +3,6 @@
 
 #include <structmember.h>
 
-/* The first item of each node of the pattern that arguments must match. */
-enum { SEQUENCE, DICT, VALUE, OBJECT, IN_PLACE, COPIED, REPEAT };
 enum { ALIGNMENT = 16, ON_STACK = 64, MOST_CONTAINERS = 64 };
 
 typedef struct {
@@ -34,79 +32,6 @@ typedef struct {
     CopyNode gather, scatter; /* if either has a node, the graph does its own copying */
     long long last_used;
 } Launcher;
-
-/* One call's scratch memory. */
-typedef struct {
-    PyObject **leaves;
-    uint64_t *addresses;
-    Transfer *transfers;
-    Py_ssize_t count, container_count;
-    PyObject **containers; /* only compared, and never followed */
-    PyObject *claim;       /* what `launch` gave, to be held until the result is made */
-} Leaves;
-
-static bool is_target(PyObject *reference, PyObject *value) {
-    if (!PyWeakref_CheckRefExact(AT(reference, 0))) return AT(reference, 1) == value;
-    PyObject *target = PyObject_CallNoArgs(AT(reference, 0));
-    Py_XDECREF(target);
-    return target == value && target != Py_None;
-}
-
-static bool matches(PyObject *node, PyObject *value, Leaves *leaves);
-
-/* One list or dict in two places is another structure than two equal ones. */
-static bool is_new(PyObject *container, Leaves *leaves) {
-    for (Py_ssize_t at = 0; at < leaves->container_count; at++)
-        if (leaves->containers[at] == container) return false;
-    leaves->containers[leaves->container_count++] = container;
-    return true;
-}
-
-static bool sequence_matches(PyObject *node, PyObject *value, Leaves *leaves) {
-    PyObject *children = AT(node, 2);
-    if ((PyObject *)Py_TYPE(value) != AT(node, 1)) return false;
-    if (PyList_CheckExact(value) && !is_new(value, leaves)) return false;
-    for (Py_ssize_t at = 0; Py_SIZE(value) == SIZE(children); at++) {
-        if (at == SIZE(children)) return true;
-        PyObject *item = Py_NewRef(PySequence_Fast_GET_ITEM(value, at));
-        bool fits = matches(AT(children, at), item, leaves);
-        Py_DECREF(item);
-        if (!fits) break;
-    }
-    return false;
-}
-
-static bool dict_matches(PyObject *node, PyObject *value, Leaves *leaves) {
-    PyObject *keys = AT(node, 1), *key, *item;
-    if (!PyDict_CheckExact(value) || PyDict_GET_SIZE(value) != SIZE(keys)) return false;
-    if (!is_new(value, leaves)) return false;
-    Py_ssize_t position = 0;
-    for (Py_ssize_t at = 0; at < SIZE(keys); at++) {
-        if (!PyDict_Next(value, &position, &key, &item)) return false;
-        Py_INCREF(key), Py_INCREF(item);
-        bool fits = same(key, AT(keys, at)) && matches(AT(AT(node, 2), at), item, leaves);
-        Py_DECREF(key), Py_DECREF(item);
-        if (!fits) return false;
-    }
-    return true;
-}
-
-static bool matches(PyObject *node, PyObject *value, Leaves *leaves) {
-    long tag = PyLong_AsLong(AT(node, 0));
-    if (tag == SEQUENCE) return sequence_matches(node, value, leaves);
-    if (tag == DICT) return dict_matches(node, value, leaves);
-    uint64_t *address = &leaves->addresses[leaves->count];
-    leaves->leaves[leaves->count++] = Py_NewRef(value);
-    switch (tag) {
-    case VALUE: return same(value, AT(node, 1));
-    case OBJECT: return is_target(AT(node, 1), value);
-    case REPEAT: return value == leaves->leaves[PyLong_AsSsize_t(AT(node, 1))];
-    case IN_PLACE:
-        return (AT(node, 2) == Py_None || is_target(AT(node, 2), value)) &&
-               array_is_in_place(AT(node, 1), value);
-    default: return array_fits(AT(node, 1), value, address) && !has_attributes(value);
-    }
-}
 
 static bool overlaps(Ranges ranges, uint64_t start, uint64_t stop) {
     Py_ssize_t low = 0, high = ranges.count;
@@ -266,9 +191,8 @@ int launcher_try(PyObject *object, PyObject *args, PyObject *kwargs, PyObject **
                      containers, NULL};
 
     int outcome = 0;
-    if (matches(AT(self->pattern, 0), args, &leaves) && matches(AT(self->pattern, 1), kwargs, &leaves) &&
-        probes_hold(self->modes, NULL) && list_inputs(self, &leaves) &&
-        (self->guards == Py_None || guards_hold(self->guards)))
+    if (arguments_match(self->pattern, args, kwargs, &leaves) && probes_hold(self->modes, NULL) &&
+        list_inputs(self, &leaves) && (self->guards == Py_None || guards_hold(self->guards)))
         outcome = run(self, &leaves, result);
 
     Py_XDECREF(leaves.claim);

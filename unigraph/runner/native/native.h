@@ -76,3 +76,17 @@ typedef struct {
 int transfer_all(const Driver *driver, const Transfer *transfers, size_t count, void *stream);
 int patch(const Driver *driver, void *executable, CopyNode node, const Transfer *transfers,
           size_t count);
+
+/* pattern.c */
+
+/* One call's scratch memory. */
+typedef struct {
+    PyObject **leaves;
+    uint64_t *addresses;
+    Transfer *transfers;
+    Py_ssize_t count, container_count;
+    PyObject **containers; /* only compared, and never followed */
+    PyObject *claim;       /* what `launch` gave, to be held until the result is made */
+} Leaves;
+
+bool arguments_match(PyObject *pattern, PyObject *args, PyObject *kwargs, Leaves *leaves);
