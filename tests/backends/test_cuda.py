@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import unigraph as ug
+from unigraph.backend import GpuGraph
 from unigraph.testing.programs import (
     SIZE,
     affine,
@@ -63,6 +64,8 @@ def test_packed_launch_arguments_are_replaced_or_refused(driver, tmp_path):
         function, stream = int(twice.handle), ug.current_stream()
         assert not driver.cuLaunchKernel(function, *shape, stream, 0, ctypes.addressof(extra))[0]
     assert "twice" in graph.debug_dump(tmp_path / "graph.dot").read_text()
+    raw = GpuGraph(ug.get_backend().device(0).context, graph.raw_cuda_graph())
+    assert raw.argument_words(lambda name: name == "twice") == {old.ptr}
     with pytest.raises(ug.UnsupportedError, match="packed"):
         graph.replace_input_ptrs(old, new)
     graph.replay()
