@@ -25,6 +25,7 @@ from unigraph_torch.operators import (
 from unigraph_torch.private import (
     DispatchMode,
     alias_of,
+    at_kernel,
     is_composite,
     is_custom,
     is_operator,
@@ -206,7 +207,7 @@ def _modes_of(func: Any) -> tuple[Any, ...]:
 
 def _replay(func: Any, operands: Any, targets: list[torch.Tensor | None], modes: Any) -> None:
     args, kwargs = operands
-    with under_modes("cpu", modes):
+    with under_modes("cpu", modes), at_kernel(func):
         result = func(*args, **kwargs)
     with torch.inference_mode():
         if is_collective(func):

@@ -227,9 +227,9 @@ def make_graphed_callables(
                 undo.callback(setattr, function, "forward", target)
                 function.forward = fast
             parameters = list(function.parameters()) if is_module else []
-            for _ in range(max(num_warmup_iters, _LEAST_CALLS)):
-                _try_out(fast, samples, parameters, allow_unused_input)
             results.append(function if is_module else fast)
+            for _ in range(max(num_warmup_iters, _LEAST_CALLS)):
+                _try_out(results[-1], samples, parameters, allow_unused_input)
         undo.pop_all()
     return results[0] if is_single else tuple(results)
 

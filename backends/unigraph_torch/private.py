@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import cache, partial
+from functools import cache, partial, reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -20,20 +20,15 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 CustomOpDef: Any = torch.library.CustomOpDef  # type: ignore[attr-defined]
 _PYTORCHS_NAMESPACES = frozenset(("aten", "prim", "profiler", "c10d", "_c10d_functional"))
+_AUTOGRAD_KERNELS = ("Autograd", "AutogradCUDA", "AutogradCPU")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 @cache
 def is_composite(operator: Any, device_type: str) -> bool:
     """Whether the operator only calls others on this device. No public call says."""
-    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
-    own = (device_type.upper(), "CompositeExplicitAutograd")
-    keys = (getattr(torch._C.DispatchKey, name) for name in own)
-    return (
-        torch._C._dispatch_has_kernel(operator.name())
-        and has(_COMPOSITE)
-        and not any(map(has, keys))
-    )
+    has_own = _has_kernel(operator, device_type.upper(), "CompositeExplicitAutograd")
+    return _has_kernel(operator, _COMPOSITE.name) and not has_own
 
 
 def is_custom(operator: Any) -> bool:
@@ -41,22 +36,44 @@ def is_custom(operator: Any) -> bool:
     return is_operator(operator) and operator.namespace not in _PYTORCHS_NAMESPACES
 
 
-@cache
-def has_autograd_kernel(operator: Any) -> bool:
-    """Without one, autograd records the operators that its kernel calls. No public call says."""
+def _has_kernel(operator: Any, *keys: str) -> bool:
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
-    return any(map(has, ("Autograd", "AutogradCUDA", "AutogradCPU", "CompositeImplicitAutograd")))
+    return torch._C._dispatch_has_kernel(operator.name()) and any(map(has, keys))
 
 
-def _as_called() -> Any:
-    """Inside a mode, autocast, autograd and lazy conjugation are off. This turns them back on.
+def has_backward(operator: Any) -> bool:
+    """If not, autograd records the operators that its kernel calls. No public call says."""
+    return _has_kernel(operator, *_AUTOGRAD_KERNELS, _COMPOSITE.name)
 
-    The public `enable_reentrant_dispatch` also sends the operator through the mode's key again,
-    which turns them off once more.
+
+@cache
+def _layers_passed(operator: Any) -> Any:
+    """The dispatcher's layers that are off, for good reason, by the time its kernel runs.
+
+    A mode cannot tell whether an enclosing operator has turned autocast off, as PyTorch's often
+    do. So for them it comes back only if they arrive whole, which means that nothing encloses them.
     """
-    with torch.overrides.enable_reentrant_dispatch():
-        excluded = torch._C._dispatch_tls_local_exclude_set()
-    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+    names = []
+    if not is_custom(operator) or _has_kernel(operator, *_AUTOGRAD_KERNELS):
+        names += [
+            "AutogradFunctionality",
+            "AutogradOther",
+            "AutogradNestedTensor",
+            "ADInplaceOrView",
+        ]
+    for device_type in ("cpu", "cuda"):
+        autocast = f"Autocast{device_type.upper()}"
+        is_outermost = is_custom(operator) or is_composite(operator, device_type)
+        if _has_kernel(operator, autocast) or not is_outermost:
+            names.append(autocast)
+    core: Any = torch._C
+    keys = (core.DispatchKeySet(getattr(core.DispatchKey, name)) for name in ("Undefined", *names))
+    return reduce(or_, keys)
+
+
+def at_kernel(operator: Any) -> Any:
+    """For a call that repeats one which a mode has met, and must not pass those layers again."""
+    return torch._C._ExcludeDispatchKeyGuard(_layers_passed(operator))
 
 
 class DispatchMode(TorchDispatchMode):
@@ -64,8 +81,15 @@ class DispatchMode(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with _as_called() if is_custom(func) else nullcontext():
+        if not is_operator(func):
             return self.dispatch(func, args, kwargs or {})
+        # PyTorch turns autocast, autograd and lazy conjugation off inside a mode, which changes
+        # what a kernel computes. The public way back also restores the key that turns them off.
+        core, included = torch._C, torch._C._dispatch_tls_local_include_set()
+        with torch.overrides.enable_reentrant_dispatch():
+            excluded = core._dispatch_tls_local_exclude_set() | _layers_passed(func)
+            with core._ForceDispatchKeyGuard(included, excluded):
+                return self.dispatch(func, args, kwargs or {})
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -223,13 +247,14 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+"""A module's hooks can be added in public, but not listed."""
+
+
 def storage_counter(tensors: Sequence[torch.Tensor]) -> tuple[Callable[[int], int], list[int]]:
     """The same count as a builtin, and its argument for each tensor."""
     return torch._C._storage_Use_Count, [each.untyped_storage()._cdata for each in tensors]
 
-
-# A split operator is met below these layers, whose Python wrappers cost more than most launches.
-below_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView
 
 # Autograd's engine tells what it is doing only in private.
 backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph

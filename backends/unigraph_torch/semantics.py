@@ -207,8 +207,15 @@ class TorchSemantics(Semantics):
         storage, dtype = base.untyped_storage(), torch_dtype(layout.dtype)
         offset = (layout.address - storage.data_ptr()) // layout.itemsize if layout.nbytes else 0
         strides = [stride // layout.itemsize for stride in layout.strides]
-        if dtype == base.dtype:
-            return base.as_strided(layout.shape, strides, offset)
+        # A view made without gradients could never be written with them, as a new result can.
+        with torch.set_grad_enabled(torch.is_grad_enabled() or not base.requires_grad):
+            if dtype == base.dtype:
+                return base.as_strided(layout.shape, strides, offset)
+            if dtype == base.dtype.to_real():
+                return torch.view_as_real(base).as_strided(layout.shape, strides, offset)
+            if dtype.to_real() == base.dtype:
+                pairs = [*(2 * stride for stride in strides), 1]
+                return torch.view_as_complex(base.as_strided((*layout.shape, 2), pairs, 2 * offset))
         return base.new_empty(0, dtype=dtype).set_(storage, offset, layout.shape, strides)
 
     def padded(self, array: Any, shape: tuple[int, ...], fill: float) -> Any:

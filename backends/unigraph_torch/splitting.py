@@ -12,10 +12,8 @@ from torch.overrides import TorchFunctionMode
 from unigraph_torch.private import (
     CustomOpDef,
     DispatchMode,
-    below_autograd,
-    has_autograd_kernel,
+    at_kernel,
     is_composite,
-    is_custom,
     is_operator,
     schema_of,
 )
@@ -29,14 +27,9 @@ class _AsDispatched:
     def __init__(self, operator: Any) -> None:
         self.operator = operator
         self.__qualname__ = operator.name()
-        self._depth = (
-            below_autograd
-            if has_autograd_kernel(operator) or not is_custom(operator)
-            else nullcontext
-        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._depth():
+        with at_kernel(self.operator):
             return self.operator(*args, **kwargs)
 
 

@@ -94,7 +94,7 @@ class Watcher(DispatchMode):
             if self._type == "cuda" and not (on_device and "nccl" in (backend or "")):
                 refuse(f"{func} goes through the host", "Use NCCL, with tensors on the device")
         is_tracked = torch.is_grad_enabled() and any(each.requires_grad for each in given)
-        if is_tracked and private.is_custom(func) and not private.has_autograd_kernel(func):
+        if is_tracked and private.is_custom(func) and not private.has_backward(func):
             refuse(f"{func} has no backward of its own", "Give it one, with register_autograd")
         if draws_random_numbers(func, args, kwargs) and self._is_checkpointed():
             refuse(

@@ -142,3 +142,11 @@ def test_graphed_callables_refuse_what_pytorchs_do(torch_device):
         compat.make_graphed_callables(model, sample)
     assert not isinstance(model.forward, ug.Graphed)
     assert compat.make_graphed_callables(model, sample, 3, True).forward.stats().replays == 2
+
+
+def test_a_modules_hooks_run_around_its_graph_from_the_samples_on(torch_device):
+    model, x = torch.nn.Linear(2, 2).to(torch_device), torch.randn(3, 4, device=torch_device)
+    model.register_forward_pre_hook(lambda _, args: (args[0][:, :2].clone(),))
+    expected = model(x).detach()
+    fast = compat.make_graphed_callables(model, (x,))
+    assert torch.equal(fast(x), expected) and fast.forward.stats().replays == 3

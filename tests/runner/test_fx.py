@@ -181,7 +181,7 @@ def test_hooks_new_layers_and_copies_follow_the_module(device, rand, eager_layer
         assert module.stats().replays >= replays + 2
 
     check(fast)
-    traced.register_forward_hook(lambda module, args, result: result * 2)
+    traced.register_forward_hook(lambda module, args, result: result * (1 + (module is traced)))
     check(fast)
     traced.add_submodule("0.0", nn.Linear(4, 4).to(device))
     check(fast)

@@ -386,3 +386,23 @@ def test_a_written_view_of_a_parameter_can_be_returned(device, rand):
                 yield fast(rand(4)).clone(), weight.clone()
 
     as_eager(program, replays=2)
+
+
+def test_results_can_be_written_under_gradients(device, rand):
+    def function(x):
+        z = torch.complex(x, x * 2)
+        return z, z.real, torch.view_as_complex(x), x.T + 1, x.detach()
+
+    def program(wrap):
+        fast = wrap(function)
+        for _ in range(3):
+            x, scale = rand(2, 2), rand(1).requires_grad_()
+            z, real, pairs, *_ = fast(x)
+            real.mul_(scale), pairs.mul_(scale)
+            yield torch.autograd.grad(z.real.sum() + x.sum(), scale)
+        for _ in range(3):
+            with torch.no_grad():
+                results = fast(rand(2, 2))
+            yield [each.add_(scale).requires_grad for each in results[3:]]
+
+    as_eager(program, replays=4)

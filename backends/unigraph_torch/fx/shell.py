@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,10 +53,19 @@ class Shell:
                 graph.erase_node(node)
         forward = GraphModule(torch.nn.Module(), graph).forward
         forward.__globals__["__name__"] = __name__  # or warnings would take it for the user's code
-        kind = type("Shell", (type(module),), {"forward": staticmethod(forward)})
+        hooks = {name: property(partial(_hooks_of, module, name)) for name in private.MODULE_HOOKS}
+        kind = type("Shell", (type(module),), {"forward": staticmethod(forward), **hooks})
         self._stand_in: Any = object.__new__(kind)
-        # With the module's own attributes, so that its hooks run, and see and change the real ones.
         object.__setattr__(self._stand_in, "__dict__", vars(module))
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return torch.nn.Module.__call__(self._stand_in, *args, **kwargs)
+
+
+def _hooks_of(module: GraphModule, name: str, _stand_in: object) -> dict[int, Any]:
+    """Each is given the module itself."""
+    return {key: partial(_call_hook, hook, module) for key, hook in getattr(module, name).items()}
+
+
+def _call_hook(hook: Callable[..., Any], module: GraphModule, _stand_in: object, *args: Any) -> Any:
+    return hook(module, *args)

@@ -1,4 +1,4 @@
-"""A custom operator's kernel runs under the caller's modes, though unigraph is watching."""
+"""An operator's kernel runs under the caller's modes, though unigraph is watching."""
 
 import pytest
 import torch
@@ -26,14 +26,22 @@ def slope(x):
         return torch.autograd.grad((leaf := x.detach().requires_grad_()).sin().sum(), leaf)[0]
 
 
-for name, kernel in {"slope": slope, "square": torch.square}.items():
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        with torch._C._AutoDispatchBelowAutograd():
+            return operators.halved(x * 0.5)
+
+
+for name, kernel in {"slope": slope, "square": torch.square, "halved": torch.sin}.items():
     library.define(f"{name}(Tensor x) -> Tensor")
     for key in ("CPU", "CUDA"):
         library.impl(name, kernel, key)
+library.impl("halved", Halved.apply, "Autograd")
 
 
 @pytest.mark.parametrize("is_split", [False, True])
-@pytest.mark.parametrize("name", ["gram", "power", "slope"])
+@pytest.mark.parametrize("name", ["gram", "power", "slope", "halved"])
 def test_autocast_conjugates_and_autograd_work_inside(device, rand, name, is_split):
     operator = getattr(operators, name)
 
@@ -56,3 +64,28 @@ def test_gradients_through_an_operator_without_a_backward_stay_eager(device, ran
 
     with pytest.warns(ug.UnigraphWarning, match="register_autograd"):
         as_eager(program, replays=0)
+
+
+COMPOSITES = {
+    "einsum": lambda x: torch.einsum("ij,jk->ik", x, x),
+    "tensordot": lambda x: torch.tensordot(x, x, 1),
+    "cdist": lambda x: torch.cdist(x, x + 1, compute_mode="use_mm_for_euclid_dist"),
+    "attention": lambda x: torch.nn.functional.scaled_dot_product_attention(
+        x[None], x[None], x[None]
+    ),
+    "vecdot": lambda x: torch.linalg.vecdot(z := torch.complex(x, x.sin()), z + 1),
+    "hfft": lambda x: torch.fft.hfft(torch.complex(x, x.sin())),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", COMPOSITES)
+def test_pytorchs_composites_keep_autocast_and_conjugates(device, rand, name, mode):
+    def program(wrap):
+        fast = wrap(COMPOSITES[name])
+        for _ in range(3):
+            with mode(), torch.autocast(device.type, torch.bfloat16, enabled=name != "vecdot"):
+                y = fast(rand(8, 8))
+            yield y.clone()
+
+    as_eager(program, replays=2)
