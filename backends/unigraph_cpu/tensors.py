@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from unigraph.backend import Node
 from unigraph_cpu import collectives
+from unigraph_torch.dispatch import DispatchMode, at_kernel, is_composite, is_custom, is_operator
 from unigraph_torch.host_traffic import undispatched_read
 from unigraph_torch.operators import (
     host_read_in,
@@ -22,15 +23,7 @@ from unigraph_torch.operators import (
     tensors_in,
     written_by,
 )
-from unigraph_torch.private import (
-    DispatchMode,
-    alias_of,
-    at_kernel,
-    is_composite,
-    is_custom,
-    is_operator,
-    wait_for,
-)
+from unigraph_torch.private import alias_of, wait_for
 from unigraph_torch.semantics import TorchSemantics, under_modes
 from unigraph_torch.tensors import layout_of, storage_of, torch_dtype
 

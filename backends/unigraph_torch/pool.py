@@ -19,7 +19,7 @@ from torch.cuda.graphs import CUDAGraph, graph_pool_handle
 
 from unigraph.backend import Fence, GpuDevice, Recorded, Stream
 from unigraph_torch import memory, workspaces
-from unigraph_torch.private import LightDispatchMode
+from unigraph_torch.dispatch import LightDispatchMode
 from unigraph_torch.streams import OwnStream, briefly_on
 
 # What the drop-in module asks for, and the portable API has no words for.

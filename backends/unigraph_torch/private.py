@@ -1,126 +1,20 @@
-"""Every private PyTorch API that unigraph uses, each with its reason."""
+"""The private PyTorch APIs that unigraph uses, each with its reason; the dispatcher's are apart."""
 
 from __future__ import annotations
 
 import ctypes
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache, partial, reduce
-from operator import or_
+from functools import partial
 from typing import Any
 
 import torch
-
-# The documented way to see operators, though its module has an underscore.
-from torch.utils._python_dispatch import TorchDispatchMode
 
 # The documented way to walk what make_graphed_callables takes, again with an underscore.
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 CustomOpDef: Any = torch.library.CustomOpDef  # type: ignore[attr-defined]
-_PYTORCHS_NAMESPACES = frozenset(("aten", "prim", "profiler", "c10d", "_c10d_functional"))
-_AUTOGRAD_KERNELS = ("Autograd", "AutogradCUDA", "AutogradCPU")
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-
-
-@cache
-def is_composite(operator: Any, device_type: str) -> bool:
-    """Whether the operator only calls others on this device. No public call says."""
-    has_own = _has_kernel(operator, device_type.upper(), "CompositeExplicitAutograd")
-    return _has_kernel(operator, _COMPOSITE.name) and not has_own
-
-
-def is_custom(operator: Any) -> bool:
-    """Whether its kernel may be anyone's code, which calls further operators."""
-    return is_operator(operator) and operator.namespace not in _PYTORCHS_NAMESPACES
-
-
-def _has_kernel(operator: Any, *keys: str) -> bool:
-    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
-    return torch._C._dispatch_has_kernel(operator.name()) and any(map(has, keys))
-
-
-def has_backward(operator: Any) -> bool:
-    """If not, autograd records the operators that its kernel calls. No public call says."""
-    return _has_kernel(operator, *_AUTOGRAD_KERNELS, _COMPOSITE.name)
-
-
-@cache
-def _layers_passed(operator: Any) -> Any:
-    """The dispatcher's layers that are off, for good reason, by the time its kernel runs.
-
-    A mode cannot tell whether an enclosing operator has turned autocast off, as PyTorch's often
-    do. So for them it comes back only if they arrive whole, which means that nothing encloses them.
-    """
-    names = []
-    if not is_custom(operator) or _has_kernel(operator, *_AUTOGRAD_KERNELS):
-        names += [
-            "AutogradFunctionality",
-            "AutogradOther",
-            "AutogradNestedTensor",
-            "ADInplaceOrView",
-        ]
-    for device_type in ("cpu", "cuda"):
-        autocast = f"Autocast{device_type.upper()}"
-        is_outermost = is_custom(operator) or is_composite(operator, device_type)
-        if _has_kernel(operator, autocast) or not is_outermost:
-            names.append(autocast)
-    core: Any = torch._C
-    keys = (core.DispatchKeySet(getattr(core.DispatchKey, name)) for name in ("Undefined", *names))
-    return reduce(or_, keys)
-
-
-def at_kernel(operator: Any) -> Any:
-    """For a call that repeats one which a mode has met, and must not pass those layers again."""
-    return torch._C._ExcludeDispatchKeyGuard(_layers_passed(operator))
-
-
-class DispatchMode(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not is_operator(func):
-            return self.dispatch(func, args, kwargs or {})
-        # PyTorch turns autocast, autograd and lazy conjugation off inside a mode, which changes
-        # what a kernel computes. The public way back also restores the key that turns them off.
-        core, included = torch._C, torch._C._dispatch_tls_local_include_set()
-        with torch.overrides.enable_reentrant_dispatch():
-            excluded = core._dispatch_tls_local_exclude_set() | _layers_passed(func)
-            with core._ForceDispatchKeyGuard(included, excluded):
-                return self.dispatch(func, args, kwargs or {})
-
-    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # or compiled functions would silently run uncompiled
-
-    def in_parts(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run a composite operator so that this mode sees what it is made of.
-
-        Inference mode hands over `contiguous`, `batch_norm` and the like whole, and their schemas
-        do not say what they do. The public `decompose` prefers Python versions, with other bits.
-        """
-        with self:
-            return operator._op_dk(_COMPOSITE, *args, **kwargs)
-
-
-class LightDispatchMode(DispatchMode):
-    """For code that is never compiled: it saves the second that importing Dynamo takes."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    # The inherited pair also sets flags that only Dynamo reads, and that threads race on.
-    def __enter__(self) -> None:
-        torch._C._push_on_torch_dispatch_stack(self)
-
-    def __exit__(self, *_: object) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
 
 
 def raw_stream_getter() -> Callable[[int], int]:
@@ -162,11 +56,6 @@ def memory_snapshot(pool: tuple[int, int] | None) -> list[dict[str, Any]]:
 def stream_switcher(device: int) -> tuple[Any, Callable[..., None]]:
     """The current stream as a tuple, and its setter: a tenth of `torch.cuda.stream`'s cost."""
     return torch._C._cuda_getCurrentStream(device), torch._C._cuda_setStream
-
-
-def is_operator(func: object) -> bool:
-    """Dispatch modes also get higher-order operators, which have no schema."""
-    return isinstance(func, torch._ops.OpOverload)
 
 
 def version_of(tensor: torch.Tensor) -> int:

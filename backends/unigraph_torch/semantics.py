@@ -16,6 +16,7 @@ import torch
 from unigraph.backend import Backend, Cell, Layout, Needs, Observer, Semantics
 from unigraph_torch import private
 from unigraph_torch.autograd import TorchAutograd
+from unigraph_torch.dispatch import is_operator
 from unigraph_torch.host_traffic import HostTraffic
 from unigraph_torch.splitting import EagerCaller, SplitOperators, overloads_of, splitting
 from unigraph_torch.streams import OwnStream
@@ -122,7 +123,7 @@ class TorchSemantics(Semantics):
         return splitting(names, self._type, call)
 
     def is_split(self, value: object, names: Collection[Any]) -> bool:
-        is_candidate = isinstance(value, private.CustomOpDef) or private.is_operator(value)
+        is_candidate = isinstance(value, private.CustomOpDef) or is_operator(value)
         return is_candidate and value in SplitOperators(names)
 
     def needs_of(self, value: object) -> Needs | None:

@@ -9,14 +9,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from unigraph_torch.private import (
-    CustomOpDef,
-    DispatchMode,
-    at_kernel,
-    is_composite,
-    is_operator,
-    schema_of,
-)
+from unigraph_torch.dispatch import DispatchMode, at_kernel, is_composite, is_operator
+from unigraph_torch.private import CustomOpDef, schema_of
 
 EagerCaller = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 

@@ -9,6 +9,7 @@ import torch
 from unigraph.backend import Observer
 from unigraph_torch import private
 from unigraph_torch.autograd import is_tape_hook
+from unigraph_torch.dispatch import DispatchMode, has_backward, is_composite, is_custom, is_operator
 from unigraph_torch.operators import (
     draws_random_numbers,
     group_of,
@@ -19,7 +20,6 @@ from unigraph_torch.operators import (
     tensors_in,
     written_by,
 )
-from unigraph_torch.private import DispatchMode, is_composite, is_operator
 
 aten = torch.ops.aten
 _NO_GRADIENT = {aten.detach, aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
@@ -94,7 +94,7 @@ class Watcher(DispatchMode):
             if self._type == "cuda" and not (on_device and "nccl" in (backend or "")):
                 refuse(f"{func} goes through the host", "Use NCCL, with tensors on the device")
         is_tracked = torch.is_grad_enabled() and any(each.requires_grad for each in given)
-        if is_tracked and private.is_custom(func) and not private.has_backward(func):
+        if is_tracked and is_custom(func) and not has_backward(func):
             refuse(f"{func} has no backward of its own", "Give it one, with register_autograd")
         if draws_random_numbers(func, args, kwargs) and self._is_checkpointed():
             refuse(

@@ -73,6 +73,7 @@ COMPOSITES = {
     "attention": lambda x: torch.nn.functional.scaled_dot_product_attention(
         x[None], x[None], x[None]
     ),
+    "bilinear": lambda x: torch.nn.functional.bilinear(x, x, x.expand(2, 8, 8)),
     "vecdot": lambda x: torch.linalg.vecdot(z := torch.complex(x, x.sin()), z + 1),
     "hfft": lambda x: torch.fft.hfft(torch.complex(x, x.sin())),
 }
@@ -89,3 +90,39 @@ def test_pytorchs_composites_keep_autocast_and_conjugates(device, rand, name, mo
             yield y.clone()
 
     as_eager(program, replays=2)
+
+
+def precise_gram(x):
+    with torch.autocast(x.device.type, enabled=False):
+        return gram(x)
+
+
+for name, kernel in {"plain": gram, "ruled": gram, "switching": precise_gram}.items():
+    library.define(f"{name}(Tensor x) -> Tensor")
+    library.impl(name, lambda x, kernel=kernel: kernel(x), "CompositeImplicitAutograd")
+for device_type in ("cpu", "cuda"):
+    torch.library.register_autocast("unigraph_bodies::ruled", device_type, torch.float32)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", ["plain", "ruled", "switching"])
+def test_autocast_within_a_composite_is_followed_or_refused(device, rand, name, mode):
+    def program(wrap):
+        fast = wrap(lambda x: getattr(operators, name)(x + 1))
+        for _ in range(3):
+            with mode(), torch.autocast(device.type, torch.bfloat16):
+                y = fast(rand(4, 4))
+            yield y.clone()
+
+    if (name, mode) == ("switching", torch.no_grad):
+        with pytest.raises(ug.UnsupportedError, match="Keep to one block"):
+            as_eager(program)
+    else:
+        as_eager(program, replays=2)
+
+
+def test_a_disabled_autocast_block_around_a_composite_is_no_obstacle(device, rand):
+    fast, x = ug.graphed(operators.plain), rand(4, 4)
+    with torch.autocast(device.type, enabled=False):
+        assert all(torch.equal(fast(x), gram(x)) for _ in range(3))
+    assert fast.stats().replays == 2

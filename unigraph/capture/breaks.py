@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -55,7 +56,7 @@ class EagerCall:
 
 def name_of(function: object) -> str:
     qualified = getattr(function, "__qualname__", None) or str(function)
-    return qualified.rpartition("<locals>.")[2]
+    return re.sub(r"^.*<locals>\.|^pybind11\w*\.", "", qualified)
 
 
 class Diverged(CaptureError):

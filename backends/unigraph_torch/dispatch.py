@@ -1,0 +1,175 @@
+"""Dispatch modes that leave results as they are. Nearly all that this takes is private API."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Iterator
+from functools import cache, partial, reduce
+from itertools import groupby, islice
+from operator import or_
+from types import FrameType
+from typing import Any
+
+import torch
+
+# The documented way to see operators, though its module has an underscore.
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from unigraph.errors import UnsupportedError
+
+_OPERATOR_CALLS = (
+    torch._ops.OpOverload.__call__.__code__,
+    torch._ops.OpOverloadPacket.__call__.__code__,
+)
+_AUTOCAST_LAYERS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
+_PYTORCHS_NAMESPACES = frozenset(("aten", "prim", "profiler", "c10d", "_c10d_functional"))
+_AUTOGRAD_KERNELS = ("Autograd", "AutogradCUDA", "AutogradCPU")
+_AUTOGRAD_LAYERS = (
+    "AutogradFunctionality",
+    "AutogradOther",
+    "AutogradNestedTensor",
+    "ADInplaceOrView",
+)
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def is_operator(func: object) -> bool:
+    """Dispatch modes also get higher-order operators, which have no schema."""
+    return isinstance(func, torch._ops.OpOverload)
+
+
+@cache
+def is_composite(operator: Any, device_type: str) -> bool:
+    """Whether the operator only calls others on this device. No public call says."""
+    has_own = _has_kernel(operator, device_type.upper(), "CompositeExplicitAutograd")
+    return _has_kernel(operator, _COMPOSITE.name) and not has_own
+
+
+def is_custom(operator: Any) -> bool:
+    """Whether its kernel may be anyone's code, which calls further operators."""
+    return is_operator(operator) and operator.namespace not in _PYTORCHS_NAMESPACES
+
+
+def _has_kernel(operator: Any, *keys: str) -> bool:
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return torch._C._dispatch_has_kernel(operator.name()) and any(map(has, keys))
+
+
+def has_backward(operator: Any) -> bool:
+    """If not, autograd records the operators that its kernel calls. No public call says."""
+    return _has_kernel(operator, *_AUTOGRAD_KERNELS, _COMPOSITE.name)
+
+
+@cache
+def _layers_passed(operator: Any) -> Any:
+    """The dispatcher's layers that are off, for good reason, by the time its kernel runs.
+
+    A mode cannot tell whether an enclosing operator has turned autocast off, as PyTorch's often
+    do. So for them it comes back only if they arrive whole, which means that nothing encloses them.
+    """
+    names: list[str] = []
+    if not is_custom(operator) or _has_kernel(operator, *_AUTOGRAD_KERNELS):
+        names += _AUTOGRAD_LAYERS
+    for device_type, autocast in _AUTOCAST_LAYERS.items():
+        is_outermost = is_custom(operator) or is_composite(operator, device_type)
+        # On the host, bilinear has no rule of its own, and relies on those of its products.
+        is_bilinear = device_type == "cpu" and operator.name() == "aten::_trilinear"
+        if _has_kernel(operator, autocast) or not (is_outermost or is_bilinear):
+            names.append(autocast)
+    return _key_set(*names)
+
+
+def _key_set(*names: str) -> Any:
+    core: Any = torch._C
+    keys = (core.DispatchKeySet(getattr(core.DispatchKey, name)) for name in ("Undefined", *names))
+    return reduce(or_, keys)
+
+
+def _layers_passed_by_callers(operator: Any) -> Any:
+    """PyTorch recalls only the state at the outermost operator, which may be a composite one."""
+    blocks = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    if not blocks or torch.is_inference_mode_enabled():  # there, a composite arrives whole
+        return _key_set()
+    is_on = any(map(torch.is_autocast_enabled, _AUTOCAST_LAYERS))
+    rules, may_have_switched = [], is_on and blocks > 1
+    for frame in _frames_outside():
+        may_have_switched |= blocks > is_on and "autocast" in frame.f_code.co_names
+        for caller in _custom_composites_in(frame):
+            if may_have_switched:
+                raise UnsupportedError(
+                    f"{caller.name()} calls {operator.name()}, perhaps in an autocast block of its "
+                    "own, which PyTorch hides while operators are watched. Keep to one block, "
+                    "outside it, or call its body as a plain function."
+                )
+            rules += [each for each in _AUTOCAST_LAYERS.values() if _has_kernel(caller, each)]
+    return _key_set(*rules)
+
+
+def _frames_outside() -> Iterator[FrameType]:
+    """Up to any outer mode of this kind, which has set the state right."""
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(islice(groupby(stack, lambda frame: frame.f_globals is globals()), 1, None))[1]
+
+
+def _custom_composites_in(frame: FrameType) -> list[Any]:
+    if frame.f_code not in _OPERATOR_CALLS:
+        return []
+    called = frame.f_locals["self"]
+    overloads = [called] if is_operator(called) else map(called.__getattr__, called.overloads())
+    return [each for each in overloads if is_custom(each) and _has_kernel(each, _COMPOSITE.name)]
+
+
+def at_kernel(operator: Any) -> Any:
+    """For a call that repeats one which a mode has met, and must not pass those layers again."""
+    return torch._C._ExcludeDispatchKeyGuard(_layers_passed(operator))
+
+
+class DispatchMode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_operator(func):
+            return self.dispatch(func, args, kwargs or {})
+        # PyTorch turns autocast, autograd and lazy conjugation off inside a mode, which changes
+        # what a kernel computes. The public way back also restores the key that turns them off.
+        core, included = torch._C, torch._C._dispatch_tls_local_include_set()
+        with torch.overrides.enable_reentrant_dispatch():
+            excluded = core._dispatch_tls_local_exclude_set() | _layers_passed(func)
+            if is_custom(func):
+                excluded |= _layers_passed_by_callers(func)
+            with core._ForceDispatchKeyGuard(included, excluded):
+                return self.dispatch(func, args, kwargs or {})
+
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or compiled functions would silently run uncompiled
+
+    def in_parts(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a composite operator so that this mode sees what it is made of.
+
+        Inference mode hands over `contiguous`, `batch_norm` and the like whole, and their schemas
+        do not say what they do. The public `decompose` prefers Python versions, with other bits.
+        """
+        with self:
+            return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+class LightDispatchMode(DispatchMode):
+    """For code that is never compiled: it saves the second that importing Dynamo takes."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    # The inherited pair also sets flags that only Dynamo reads, and that threads race on.
+    def __enter__(self) -> None:
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
