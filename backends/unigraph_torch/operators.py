@@ -21,6 +21,8 @@ _BATCH_NORMS = {
 _BATCH_NORMS |= {"aten::batch_norm_gather_stats", "aten::batch_norm_gather_stats_with_counts"}
 _MOVES_OR_SUMS = {"cat", "stack", "copy_", "_to_copy", "clone", "fill_", "zero_", "flip", "roll"}
 _MOVES_OR_SUMS |= {"index", "index_select", "gather", "embedding", "sum", "mean", "amax", "amin"}
+# No tag says so, and after cuSOLVER has met a capture, its next eager call fails too.
+_ITERATIVE_SOLVERS = {"aten::_linalg_eigh", "aten::_linalg_svd", "aten::linalg_pinv"}
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
@@ -82,6 +84,8 @@ def host_read_in(operator: Any, args: Any, kwargs: dict[str, Any]) -> str | None
     name = schema_of(operator).name
     if torch.Tag.data_dependent_output in operator.tags or name == "aten::_linalg_check_errors":
         return f"{name} reads a tensor's value on the host, as item() and bool() do"
+    if name in _ITERATIVE_SOLVERS:
+        return f"{name} reads on the host whether it has converged"
     if name in ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"):
         indices = tensors_in(args[1])
         depends = any(index.dtype in (torch.bool, torch.uint8) for index in indices)

@@ -278,3 +278,14 @@ def test_attributes_on_tensors_are_not_lost(rand, where):
 
     with pytest.warns(ug.UnigraphWarning, match="attribute"):
         as_eager(program, replays=0)
+
+
+@pytest.mark.parametrize("name", ["eigvalsh", "svdvals", "pinv"])
+def test_an_iterative_solver_runs_eagerly(device, rand, name):
+    def program(wrap):
+        fast = wrap(lambda x: getattr(torch.linalg, name)(x @ x.T))
+        for _ in range(3):
+            yield fast(rand(4, 4))
+
+    with pytest.warns(ug.UnigraphWarning, match="converged"):
+        as_eager(program, replays=0)
