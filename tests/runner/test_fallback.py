@@ -280,10 +280,10 @@ def test_attributes_on_tensors_are_not_lost(rand, where):
         as_eager(program, replays=0)
 
 
-@pytest.mark.parametrize("name", ["eigvalsh", "svdvals", "pinv"])
+@pytest.mark.parametrize("name", ["eigh", "svd", "pinv"])
 def test_an_iterative_solver_runs_eagerly(device, rand, name):
     def program(wrap):
-        fast = wrap(lambda x: getattr(torch.linalg, name)(x @ x.T))
+        fast = wrap(lambda x: list(getattr(torch.linalg, name)(x @ x.T)))
         for _ in range(3):
             yield fast(rand(4, 4))
 
