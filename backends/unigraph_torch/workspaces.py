@@ -30,7 +30,7 @@ def hazard_of(
     words = graph.argument_words(lambda name: not name.startswith(_PYTORCHS_KERNELS))
     if not words:
         return None
-    live_pools = {each for stream in OwnStream.all.values() for each in stream.pools}
+    live_pools = {each for stream in list(OwnStream.all.values()) for each in stream.pools}
     watched: dict[object, int] = {}
     for owner, block in _candidates():
         if owner != pool and any(block.start <= word < block.stop for word in words):

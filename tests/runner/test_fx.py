@@ -1,6 +1,8 @@
 """`partition`, and the `torch.compile` backend."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -235,6 +237,18 @@ def test_a_write_after_a_split_reaches_views_and_not_detached_tensors(device, ra
             got, want = (torch.autograd.grad(f(x, w).sum(), w) for f in (fast, function))
         torch.testing.assert_close(got, want)
     assert fast.stats().replays >= 3
+
+
+def test_graphs_go_with_the_module_without_a_collection(device, rand):
+    pool, x = ug.graph_pool_handle(), rand(4)
+    fast, held = (
+        fx.partition(torch.fx.symbolic_trace(lambda x: x + 1), pool=pool),
+        weakref.ref(pool),
+    )
+    assert all(torch.equal(fast(x), x + 1) for _ in range(3)) and fast.stats().replays == 2
+    gc.collect()
+    del fast, pool
+    assert held() is None
 
 
 def test_bad_input_is_named():

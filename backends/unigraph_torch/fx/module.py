@@ -59,16 +59,16 @@ class Partitioned(torch.nn.Module):
         ]
         calls = iter(self._wrapped)
         self._stages = [Stage(p.module if p.is_eager else next(calls), *p[2:]) for p in parts]
-        self._layers = pieces.Layers(module, parts)
-        self._shell = shell = Shell(module, self._run)
+        self._shell = shell = Shell(module)
         hidden = {node.name for node in verdicts.hidden}
         self._whole = None if wrapper else Whole(parts, hidden, shell.fixed, options)
         self._run_whole: Callable[[dict[str, Any]], dict[str, Any]] | None = self._whole
         if self._whole and not hidden.isdisjoint(shell.boundary):
             self._run_whole = ug.eager(self._whole)  # an outer capture would miss those values
+        self._layers = pieces.Layers(module, parts)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._shell.call(args, kwargs)
+        return self._shell.call(self._run, args, kwargs)
 
     def _run(self, values: dict[str, Any]) -> dict[str, Any]:
         self._layers.follow()
@@ -142,6 +142,6 @@ def compile_backend(
     if mode not in (None, "default", "reduce-overhead"):
         raise ValueError(
             f"The unigraph backend generates no kernels, so it has no mode {mode!r}. Leave it out, "
-            f"or write ug.graphed(torch.compile(model, mode='max-autotune-no-cudagraphs'))."
+            "or write ug.graphed(torch.compile(model, mode='max-autotune-no-cudagraphs'))."
         )
     return partition(gm, **(options or {})).forward

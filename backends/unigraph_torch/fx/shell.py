@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -18,11 +19,15 @@ from torch.fx.node import map_arg
 from unigraph_torch import private
 from unigraph_torch.fx.reasons import attribute
 
+Body = Callable[[dict[str, Any]], dict[str, Any]]
+"""It takes the inputs and attributes, and gives the outputs, by their nodes' names."""
+
+# Given at each call: FX modules die only in a collection, and must not hold the body's graphs.
+_body: ContextVar[Body] = ContextVar("body")
+
 
 class Shell:
-    """`body` takes the inputs and attributes, and gives the outputs, by their nodes' names."""
-
-    def __init__(self, module: GraphModule, body: Callable[[dict[str, Any]], Any]) -> None:
+    def __init__(self, module: GraphModule) -> None:
         nodes = list(module.graph.nodes)
         inputs = [node for node in nodes if node.op == "placeholder"]
         attributes = [node for node in nodes if node.op == "get_attr"]
@@ -36,7 +41,7 @@ class Shell:
 
         def run_body(*given: Any) -> Any:
             values = dict(zip(names, given, strict=True))
-            return body(values | {node.name: attribute(module, node) for node in attributes})
+            return _body.get()(values | {node.name: attribute(module, node) for node in attributes})
 
         graph = copy.deepcopy(module.graph)  # which keeps how it takes and gives nested values
         copies = list(graph.nodes)
@@ -58,8 +63,12 @@ class Shell:
         self._stand_in: Any = object.__new__(kind)
         object.__setattr__(self._stand_in, "__dict__", vars(module))
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return torch.nn.Module.__call__(self._stand_in, *args, **kwargs)
+    def call(self, body: Body, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        token = _body.set(body)
+        try:
+            return torch.nn.Module.__call__(self._stand_in, *args, **kwargs)
+        finally:
+            _body.reset(token)
 
 
 def _hooks_of(module: GraphModule, name: str, _stand_in: object) -> dict[int, Any]:
