@@ -52,7 +52,7 @@ class TorchPool:
     def begin(self, stream: Stream, mode: str) -> _Recording:
         if isinstance(stream.owner, OwnStream):
             self._stream = stream.owner
-            self._stream.may_have_workspace |= bool(self._stream.pools)
+            self._stream.is_suspect |= bool(self._stream.pools)
             self._stream.pools.add(self.id)
         self.forget_workspaces(stream)
         return _Recording(self, stream, mode)
@@ -96,7 +96,7 @@ class TorchPool:
         segments = memory.segments(self.id) if self.anchor else []
         if self._stream is not None:
             self._stream.pools.discard(self.id)
-            self._stream.may_have_workspace |= any(memory.live_blocks(segments))
+            workspaces.note_leftovers(self._stream, segments)
         if self.anchor:
             self.anchor.reset()
             self.anchor = None
@@ -127,9 +127,7 @@ class _Recording:
         pool.forget_workspaces(stream)
         replayer = _Replayer(stand_in, pool.device)
         is_random = _draws_random_numbers(stand_in)
-        hazard = None
-        if isinstance(stream.owner, OwnStream) and stream.owner.may_have_workspace:
-            hazard = workspaces.hazard_of(graph, pool.id, pool.device)
+        hazard = workspaces.hazard_of(graph, stream.owner, pool.id, pool.device)
         return Recorded(graph, replayer.close, replayer if is_random else None, hazard=hazard)
 
 

@@ -72,7 +72,7 @@ class TorchSemantics(Semantics):
         """`graphed` also runs eager work on a pool's stream, and adds branches on others."""
         backend = self.backend
         if stream := OwnStream.all.get(backend.stream_handle(backend.current_device())):
-            stream.may_have_workspace = True
+            stream.is_suspect = True
 
     def watch_operators(self, observer: Observer) -> AbstractContextManager[object]:
         return Watcher(observer, self._type)

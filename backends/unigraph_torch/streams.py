@@ -18,8 +18,10 @@ class OwnStream(torch.cuda.ExternalStream):
 
     all: ClassVar[dict[int, OwnStream]] = {}
     """By handle. None is ever destroyed."""
-    may_have_workspace = False
-    """Until it does, captures on it need no search for one."""
+    has_workspace = False
+    """Whether a dead pool, or eager work, is known to have left one of cuBLAS's on it."""
+    is_suspect = False
+    """Whether its present pools may have. If neither holds, a capture needs no search."""
 
     @functools.cached_property
     def pools(self) -> set[object]:

@@ -23,16 +23,29 @@ _LOST = (
 _PYTORCHS_KERNELS = "_ZN2at"
 
 
+def note_leftovers(stream: OwnStream, segments: list[memory.Segment]) -> None:
+    """For a pool that dies with these segments."""
+    if stream.is_suspect and not stream.pools:
+        stream.is_suspect = False
+        segments = [each for each in memory.segments(None) if each["stream"] == stream.cuda_stream]
+    if any(memory.live_blocks(segments)):
+        stream.has_workspace |= bool(_candidates(segments))
+
+
 def hazard_of(
-    graph: GpuGraph, pool: memory.PoolId, device: GpuDevice
+    graph: GpuGraph, stream: object, pool: memory.PoolId, device: GpuDevice
 ) -> Callable[[], str | None] | None:
     """The check that each replay needs, if the graph uses a workspace from outside its pool."""
-    words = graph.argument_words(lambda name: not name.startswith(_PYTORCHS_KERNELS))
+    if not (isinstance(stream, OwnStream) and (stream.has_workspace or stream.is_suspect)):
+        return None
+    words = graph.argument_words(
+        lambda name: not (name.startswith(_PYTORCHS_KERNELS) or name in device.own_kernels)
+    )
     if not words:
         return None
-    live_pools = {each for stream in list(OwnStream.all.values()) for each in stream.pools}
+    live_pools = {each for own in list(OwnStream.all.values()) for each in own.pools}
     watched: dict[object, int] = {}
-    for owner, block in _candidates():
+    for owner, block in _candidates(memory.segments(None)):
         if owner != pool and any(block.start <= word < block.stop for word in words):
             # A live pool's memory can only go all at once, so one block speaks for it.
             watched[owner if owner in live_pools else block] = block.start
@@ -47,12 +60,12 @@ def _check(device: GpuDevice, identities: dict[int, int | None]) -> str | None:
     return None
 
 
-def _candidates() -> list[tuple[memory.PoolId, Extent]]:
+def _candidates(segments: list[memory.Segment]) -> list[tuple[memory.PoolId, Extent]]:
     """PyTorch does not mark workspaces, so they are told by their sizes and streams."""
     sizes = _sizes()
     return [
         (tuple(segment["segment_pool_id"]), block)
-        for segment in memory.segments(None)
+        for segment in segments
         if segment["stream"] in OwnStream.all
         for block in memory.live_blocks([segment])
         if block.stop - block.start in sizes

@@ -9,6 +9,7 @@ import warnings
 import pytest
 
 import unigraph as ug
+from unigraph.backend import GpuGraph
 from unigraph.capture import program
 from unigraph.testing.programs import MIB, affine, captured, on_thread
 
@@ -248,6 +249,22 @@ def test_graphed_survives_the_loss_of_its_workspaces(gpu, way):
         torch.testing.assert_close(call(fast), expected, rtol=0, atol=0)
     assert not any(canary.any() for canary in canaries)
     assert replays >= 6 and (way == "frozen" or fast.stats().replays == replays + 3)
+
+
+def test_a_stream_without_a_workspace_is_not_searched(gpu, monkeypatch):
+    x, stream = torch.ones(256, device=gpu), ug.get_backend().create_stream(0)
+
+    def capture(pool=None):
+        with ug.graph(ug.CUDAGraph(), pool, stream) as graph:
+            return graph, x + 1
+
+    shared = ug.graph_pool_handle()
+    _outliving = [capture(shared)[1], capture(shared)[1]]
+    del shared
+    monkeypatch.delattr(GpuGraph, "argument_words")
+    graph, y = capture()
+    graph.replay()
+    assert y[0].item() == 2
 
 
 def test_a_hazard_is_asked_before_each_replay(torch_device, monkeypatch):
