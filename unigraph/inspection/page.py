@@ -15,7 +15,22 @@ from unigraph.inspection.names import short_name
 from unigraph.inspection.saved import record_of
 from unigraph.inspection.summary import headlines
 
-_SCRIPTS = ("layout.js", "canvas.js", "panel.js", "main.js")
+_SCRIPTS = (
+    "common.js",
+    "repeats.js",
+    "grid.js",
+    "routes.js",
+    "layout.js",
+    "drawing.js",
+    "canvas.js",
+    "gestures.js",
+    "colours.js",
+    "details.js",
+    "table.js",
+    "search.js",
+    "viewer.js",
+    "main.js",
+)
 
 
 def _asset(name: str) -> str:

@@ -1,99 +1,126 @@
-"use strict";
-// Folds repeated blocks, and places what is left in rows that wrap into columns.
+// Wraps the strip into columns that suit the window's shape, as text wraps into lines.
 
-const BOX = { width: 236, height: 34 };
-const GAP = { lane: 12, row: 9, column: 44, caption: 22, frame: 7 };
-const MOST_LANES = 8, MOST_TRIES = 48, LONGEST_BLOCK = 5000;
+const LEAST_ROWS_IN_COLUMN = 14, ROWS_TO_CHOOSE_FROM = 6;
 
-// Runs of nodes that repeat back to back. `start` is a place in `order`.
-function findRepeats(nodes, order) {
-  const known = new Map();
-  const kinds = order.map((index) => {
-    const { kind, name, grid, block, nbytes, operator, parent } = nodes[index];
-    const key = [kind, name, grid, block, nbytes, operator, parent].join("|");
-    if (!known.has(key)) known.set(key, known.size);
-    return known.get(key);
+// The row that each column starts at. A column ends where few branches are cut, if such a row is near.
+function chooseBreaks(grid, strip, aspect) {
+  const lanesUsed = new Array(grid.rows).fill(0);
+  for (const { row, lane } of grid.boxes) lanesUsed[row] = Math.max(lanesUsed[row], lane + 1);
+  const height = strip.rows.at(-1).top;
+  let best = { extent: Infinity };
+  for (let count = 1; count === 1 || grid.rows / count >= LEAST_ROWS_IN_COLUMN; count = Math.ceil(count * 1.1)) {
+    const size = Math.ceil(grid.rows / count);
+    let width = 0;
+    for (let row = 0; row < grid.rows; row += size)
+      width += strip.lefts[most(lanesUsed.slice(row, row + size), Number)] + GAP.column;
+    const extent = Math.max(width / aspect, height / count);
+    // A break costs the reader something, so it must gain more than a little.
+    if (extent < 0.95 * best.extent) best = { extent, size };
+  }
+  const breaks = [0], crowding = (row) => Math.min(lanesUsed[row - 1], lanesUsed[row]);
+  for (let aim = best.size; aim < grid.rows; aim += best.size) {
+    let choice = aim;
+    for (let distance = 1; distance <= ROWS_TO_CHOOSE_FROM; distance++)
+      for (const row of [aim - distance, aim + distance]) if (crowding(row) < crowding(choice)) choice = row;
+    breaks.push(choice);
+  }
+  return breaks;
+}
+
+// A column's `wires` are the upright lines that go on into the next one.
+function makeColumns(breaks, grid, strip) {
+  const columnOfRow = [];
+  const columns = breaks.map((first, number) => {
+    const end = breaks[number + 1] ?? grid.rows;
+    const column = { number, first, end, seam: strip.rows[end].seam, left: Infinity, right: 0, wires: new Map() };
+    for (let row = first; row < end; row++) columnOfRow[row] = column;
+    return column;
   });
-  const nextAlike = new Array(kinds.length), latest = [];
-  for (let at = kinds.length - 1; at >= 0; at--) {
-    nextAlike[at] = latest[kinds[at]];
-    latest[kinds[at]] = at;
-  }
-  const repeats = [];
-  for (let start = 0; start < kinds.length; ) {
-    let best = { start, length: 1, count: 1 };
-    let other = nextAlike[start];
-    for (let tries = 0; other - start <= LONGEST_BLOCK && tries < MOST_TRIES; tries++) {
-      const length = other - start;
-      let same = 0;
-      while (other + same < kinds.length && kinds[start + same] === kinds[other + same]) same++;
-      const count = 1 + Math.floor(same / length);
-      if (count > 1 && (count - 1) * length > (best.count - 1) * best.length) best = { start, length, count };
-      other = nextAlike[other];
-    }
-    const isWorthIt = (best.count - 1) * best.length >= 3;
-    if (isWorthIt) repeats.push({ ...best, isFolded: true });
-    start += isWorthIt ? best.length * best.count : 1;
-  }
-  return repeats;
+  return { columns, columnOfRow };
 }
 
-// A box stands for one node, or for the same node of each repetition of a folded block.
-function makeBoxes(order, repeats) {
-  const boxes = [], boxOf = new Array(order.length);
-  const starting = new Map(repeats.map((repeat) => [repeat.start, repeat]));
-  for (let at = 0; at < order.length; ) {
-    const repeat = starting.get(at), span = repeat ? repeat.length * repeat.count : 1;
-    const shown = repeat?.isFolded ? repeat.length : span, first = boxes.length;
-    for (let offset = 0; offset < span; offset++) {
-      if (offset < shown) boxes.push({ number: boxes.length, members: [], repeat, earlier: new Set() });
-      const box = (boxOf[order[at + offset]] = boxes[first + (offset % shown)]);
-      box.members.push(order[at + offset]);
-    }
-    at += span;
+// Calls `atPoint` for each corner of an edge, and `atSeam` wherever it leaves a column.
+function followEdge(edge, { columns, columnOfRow }, atPoint, atSeam) {
+  let column = columnOfRow[edge.from.row];
+  for (const [x, y] of edge.points) {
+    for (; y > column.seam; column = columns[column.number + 1]) atSeam(column, columns[column.number + 1], x);
+    atPoint(column, x, y);
   }
-  return { boxes, boxOf };
 }
 
-// A row holds boxes that do not wait for each other. A repeated block has rows of its own.
-function makeRows(boxes) {
-  const rows = [];
-  let floor = 0;
-  for (const box of boxes) {
-    if (box.repeat !== boxes[box.number - 1]?.repeat) floor = rows.length;
-    box.row = floor;
-    for (const earlier of box.earlier) box.row = Math.max(box.row, earlier.row + 1);
-    while (rows[box.row]?.length >= MOST_LANES) floor = ++box.row;
-    (rows[box.row] ??= []).push(box);
-  }
-  return rows;
+// A repeat has a frame in each column that it reaches.
+function makeFrames(block, { columnOfRow }, { rows, lefts }) {
+  const end = block.row + block.rows, x = lefts[block.lane] - GAP.frame;
+  const lastLanes = new Map();
+  for (const { row, lane } of block.boxes)
+    lastLanes.set(columnOfRow[row], Math.max(lastLanes.get(columnOfRow[row]) ?? 0, lane));
+  return [...lastLanes].map(([column, lastLane]) => {
+    const width = lefts[lastLane] + BOX.width + GAP.frame - x;
+    const y = rows[Math.max(block.row, column.first)].top - GAP.caption;
+    const height = rows[Math.min(end, column.end) - 1].top + BOX.height + GAP.frame - y;
+    return { repeat: block.repeat, isContinued: block.row < column.first, column, x, y, width, height };
+  });
 }
 
+// Sets how far each column moves, and each wire's way: under its column, up beside it, and over the next.
+function placeColumns(columns, { rows }) {
+  const headroom = GAP.caption + (most(columns, (column) => column.wires.size) + 1) * GAP.track;
+  let x = 0, height = 0;
+  for (const column of columns) {
+    column.dx = x - column.left;
+    column.dy = headroom - rows[column.first].top;
+    const right = column.right + column.dx, bottom = column.seam + column.dy, count = column.wires.size;
+    // From right to left, so that they nest and do not cross.
+    [...column.wires.keys()].sort((a, b) => b - a).forEach((wire, track) => {
+      const beside = right + GAP.column + track * GAP.track;
+      const over = headroom - GAP.caption - (count - track) * GAP.track;
+      column.wires.set(wire, { under: bottom + (track + 1) * GAP.track, beside, over });
+    });
+    x = right + 2 * GAP.column + Math.max(count - 1, 0) * GAP.track;
+    height = Math.max(height, bottom + count * GAP.track);
+  }
+  return { width: x - 2 * GAP.column, height };
+}
+
+function wrapEdge(edge, wrapping) {
+  const points = [];
+  followEdge(edge, wrapping, (column, x, y) => points.push([x + column.dx, y + column.dy]), (column, next, x) => {
+    const { under, beside, over } = column.wires.get(x);
+    points.push([x + column.dx, under], [beside, under], [beside, over], [x + next.dx, over]);
+  });
+  const left = least(points, ([x]) => x), top = least(points, ([, y]) => y);
+  const width = most(points, ([x]) => x) - left, height = most(points, ([, y]) => y) - top;
+  return { from: edge.from, to: edge.to, points, x: left, y: top, width, height };
+}
+
+// Boxes, frames and edges all come out with `x`, `y`, `width` and `height`.
 function layOut(graph, repeats, aspect) {
-  const { boxes, boxOf } = makeBoxes(graph.order, repeats);
-  for (const [earlier, later] of graph.edges)
-    if (boxOf[earlier].number < boxOf[later].number) boxOf[later].earlier.add(boxOf[earlier]);
-  const rows = makeRows(boxes), frames = [];
-  const step = BOX.height + GAP.row, lanes = Math.max(1, boxes.length / Math.max(rows.length, 1));
-  const area = rows.length * step * (lanes * BOX.width + GAP.column);
-  const columns = Math.max(1, Math.round(Math.sqrt(area * aspect) / (lanes * BOX.width + GAP.column)));
-  const rowsInColumn = Math.max(12, Math.ceil(rows.length / columns));
-  let x = 0, y = 0, right = 0, bottom = 0, frame;
-  rows.forEach((row, number) => {
-    const isTop = number % rowsInColumn === 0, { repeat } = row[0];
-    if (isTop && number) [x, y] = [right + GAP.column, 0];
-    if (isTop || repeat !== frame?.repeat) {
-      if (frame && !isTop) y += GAP.frame;
-      const isContinued = repeat === frame?.repeat;
-      frame = repeat && { repeat, isContinued, x, y, width: 0, height: 0 };
-      if (frame) frames.push(frame), (y += GAP.caption);
-    }
-    row.forEach((box, lane) => Object.assign(box, { x: x + lane * (BOX.width + GAP.lane), y }));
-    const end = row.at(-1).x + BOX.width;
-    if (frame) Object.assign(frame, { width: Math.max(frame.width, end - x), height: y + BOX.height - frame.y });
-    right = Math.max(right, end);
-    bottom = Math.max(bottom, y + BOX.height);
-    y += step;
-  });
-  return { boxes, boxOf, frames, width: right, height: bottom };
+  const grid = makeGrid(graph, repeats), { boxes, boxOf } = grid;
+  if (!boxes.length) return { boxes, boxOf, frames: [], edges: [], width: 1, height: 1 };
+  const strip = routeEdges(grid), wrapping = makeColumns(chooseBreaks(grid, strip, aspect), grid, strip);
+  const frames = grid.blocks.flatMap((block) => makeFrames(block, wrapping, strip));
+  for (const box of boxes) Object.assign(box, BOX, { column: wrapping.columnOfRow[box.row] });
+
+  const include = (column, x) => {
+    column.left = Math.min(column.left, x);
+    column.right = Math.max(column.right, x);
+  };
+  const shapes = boxes.concat(frames);
+  for (const { column, x, width } of shapes) {
+    include(column, x);
+    include(column, x + width);
+  }
+  for (const edge of strip.edges)
+    followEdge(edge, wrapping, include, (column, next, x) => {
+      column.wires.set(x, null);
+      include(column, x);
+      include(next, x);
+    });
+
+  const size = placeColumns(wrapping.columns, strip);
+  for (const shape of shapes) {
+    shape.x += shape.column.dx;
+    shape.y += shape.column.dy;
+  }
+  return { boxes, boxOf, frames, edges: strip.edges.map((edge) => wrapEdge(edge, wrapping)), ...size };
 }

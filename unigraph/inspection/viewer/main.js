@@ -1,84 +1,108 @@
-// Ties the controls, the canvas and the panel together.
+// Ties the controls and the keys to the viewer.
 
-const graph = JSON.parse(byId("data").textContent);
-for (const node of graph.nodes) {
-  const [fullName, shortName] = graph.names[node.name];
-  Object.assign(node, { fullName, label: node.kind === "kernel" ? shortName : `${node.kind} ${shortName}`.trim() });
-}
-const repeats = findRepeats(graph.nodes, graph.order), critical = new Set(graph.critical);
-let selected, matches = null, longest = 0;
+const ZOOM_STEP = 1.25, PAN_STEP = 80;
 
-function heatColour(time) {
-  const heat = Math.round(12 * Math.sqrt(time / (longest || 1))) / 12;
-  return `hsl(${48 - 42 * heat} 95% ${96 - 30 * heat}%)`;
-}
+const graph = readGraph(byId("data").textContent);
+const viewer = new Viewer(graph), { canvas } = viewer;
+const on = (id, type, listener) => byId(id).addEventListener(type, listener);
 
-function look(box) {
-  const node = graph.nodes[box.members[0]], isTimed = node.time_us !== undefined;
-  const sizes = node.grid ? `grid ${node.grid.join("\u00D7")}` : node.nbytes ? `${node.nbytes} bytes` : "";
-  const inside = node.parent !== undefined && `in body ${node.body ?? 0} of node ${node.parent}`;
-  return {
-    colour: byId("heat").checked ? heatColour(box.time) : KIND_COLOURS.get(node.kind) ?? "#e5e7eb",
-    title: node.operator ?? node.label,
-    note: inside || (node.operator && node.operator !== node.label ? node.label : sizes),
-    figure: isTimed ? `${microseconds(box.time)} \u00B5s` : "",
-    isCritical: byId("critical").checked && box.isCritical,
-    isSelected: box === canvas.layout.boxOf[selected],
-    isDimmed: matches !== null && !box.members.some((index) => matches.has(index)),
-  };
-}
+const table = new KernelTable(byId("kernels"), graph, (members) => {
+  byId("search").value = "";
+  viewer.pickOut(members);
+  viewer.goTo(members?.[0]);
+});
 
-function arrange() {
-  const { clientWidth, clientHeight } = canvas.svg;
-  canvas.layout = layOut(graph, repeats, clientWidth / clientHeight || 1);
-  longest = 0;
-  for (const box of canvas.layout.boxes) {
-    box.time = box.members.reduce((sum, index) => sum + (graph.nodes[index].time_us ?? 0), 0);
-    box.isCritical = box.members.some((index) => critical.has(index));
-    longest = Math.max(longest, box.time);
-  }
-  canvas.fit(LEAST_READABLE);
-  canvas.draw();
-}
-
-function select(index) {
-  selected = index;
-  showDetails(graph.nodes[index], index, canvas.layout.boxOf[index].members.length);
-  canvas.redraw();
+// A narrow window has room for one pane.
+function showPane(name) {
+  document.body.dataset.pane = name;
+  for (const each of ["node", "kernels"]) byId(`show-${each}`).ariaPressed = each === name;
 }
 
 function search() {
-  const query = byId("search").value.trim().toLowerCase();
-  const has = (text) => text?.toLowerCase().includes(query);
-  const named = graph.names.map(([name]) => has(name));
-  const isMatch = (node) => named[node.name] || [node.label, node.operator, node.file && `${node.file}:${node.line}`].some(has);
-  matches = query ? new Set(graph.order.filter((index) => isMatch(graph.nodes[index]))) : null;
-  byId("matches").textContent = matches ? `${matches.size} found` : "";
-  canvas.redraw();
+  table.mark(null);
+  viewer.pickOut(findNodes(graph, byId("search").value));
 }
 
-function goToNextMatch() {
-  const { boxes, boxOf } = canvas.layout, after = boxOf[selected]?.number ?? -1;
-  const found = boxes.filter((box) => box.members.some((index) => matches?.has(index)));
-  const next = found.find((box) => box.number > after) ?? found[0];
-  if (next) select(next.members.find((index) => matches.has(index))), canvas.reveal(next);
+function stepMatch(direction) {
+  viewer.stepMatch(direction);
+  if (viewer.selectedBox()) showPane("node");
 }
 
-const canvas = new Canvas(byId("graph"), look, (target) => {
-  if (target.members) return select(target.members[0]);
-  target.isFolded = !target.isFolded;
-  arrange();
-  canvas.reveal(canvas.layout.boxOf[graph.order[target.start]]);
+function stepBox(direction) {
+  viewer.stepBox(direction);
+  showPane("node");
+}
+
+function foldSelected() {
+  const repeat = viewer.selectedBox()?.repeat;
+  if (repeat) viewer.toggleFold(repeat, viewer.selected);
+}
+
+function clear() {
+  byId("search").value = "";
+  search();
+  viewer.change({ selected: null });
+}
+
+const SEARCH_KEYS = {
+  Enter: (event) => stepMatch(event.shiftKey ? -1 : 1),
+  Escape: () => byId("graph").focus(),
+};
+const PAGE_KEYS = {
+  "+": () => canvas.zoom(ZOOM_STEP),
+  "=": () => canvas.zoom(ZOOM_STEP),
+  "-": () => canvas.zoom(1 / ZOOM_STEP),
+  "/": () => byId("search").select(),
+  f: () => canvas.fit(),
+  n: () => stepBox(1),
+  p: () => stepBox(-1),
+  u: foldSelected,
+  Escape: clear,
+};
+// Elsewhere these keys scroll a pane, or press a button.
+const GRAPH_KEYS = {
+  ...PAGE_KEYS,
+  Enter: SEARCH_KEYS.Enter,
+  ArrowLeft: () => canvas.pan(PAN_STEP, 0),
+  ArrowRight: () => canvas.pan(-PAN_STEP, 0),
+  ArrowUp: () => canvas.pan(0, PAN_STEP),
+  ArrowDown: () => canvas.pan(0, -PAN_STEP),
+};
+
+function keysFor(target) {
+  if (target === byId("search")) return SEARCH_KEYS;
+  return target === byId("graph") || target === document.body ? GRAPH_KEYS : PAGE_KEYS;
+}
+
+addEventListener("keydown", (event) => {
+  if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
+  const action = keysFor(event.target)[event.key.length === 1 ? event.key.toLowerCase() : event.key];
+  if (!action) return;
+  event.preventDefault();
+  action(event);
 });
 
-byId("title").textContent = graph.title;
+listenForGestures(canvas, (shape) => {
+  if (!shape.members) return viewer.toggleFold(shape.repeat);
+  viewer.selectBox(shape);
+  showPane("node");
+});
+on("search", "input", search);
+on("previous", "click", () => stepMatch(-1));
+on("next", "click", () => stepMatch(1));
+on("fold", "change", ({ target }) => viewer.foldAll(target.checked));
+on("heat", "change", ({ target }) => viewer.change({ isByTime: target.checked }));
+on("critical", "change", ({ target }) => viewer.change({ showsCriticalPath: target.checked }));
+on("zoom-in", "click", PAGE_KEYS["+"]);
+on("zoom-out", "click", PAGE_KEYS["-"]);
+on("fit", "click", PAGE_KEYS.f);
+on("show-node", "click", () => showPane("node"));
+on("show-kernels", "click", () => showPane("kernels"));
+
+byId("title").textContent = byId("title").title = graph.title;
 for (const line of graph.headlines) htmlElement("li", byId("headlines"), line);
-Object.assign(byId("heat"), { checked: graph.isTimed, disabled: !graph.isTimed });
-byId("heat").parentNode.title = graph.isTimed ? "" : "Dump a profile() to have times.";
-byId("heat").onchange = byId("critical").onchange = () => canvas.redraw();
-byId("fold").onchange = ({ target }) => (repeats.forEach((each) => (each.isFolded = target.checked)), arrange());
-byId("fit").onclick = () => canvas.fit();
-byId("search").oninput = search;
-byId("search").onkeydown = ({ key }) => key === "Enter" && goToNextMatch();
-showKernels(graph, (label) => ((byId("search").value = label), search(), goToNextMatch()));
-arrange();
+byId("heat").disabled = !graph.isTimed;
+if (!graph.isTimed) byId("heat").parentNode.title = "Dump a profile() to have times.";
+showPane("kernels");
+viewer.foldAll(true);
+canvas.draw();

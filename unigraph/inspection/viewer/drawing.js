@@ -1,0 +1,111 @@
+// Draws an area of a layout as SVG.
+
+const LEAST_WITH_TEXT = 0.35, CORNER = 5, PADDING = 8, LONGEST_SHOWN = 80;
+const FONT = { title: "12px system-ui, sans-serif", note: "10.5px system-ui, sans-serif" };
+const DIMMED_COLOUR = "#f3f4f6";
+const SELECTION_RING = { least: 16, padding: 1.5 }; // In pixels of the screen.
+
+const ruler = document.createElement("canvas").getContext("2d"), shortened = new Map();
+
+function widthOf(text, font) {
+  ruler.font = font;
+  return ruler.measureText(text).width;
+}
+
+function shorten(text, font, room) {
+  const letters = [...text.slice(0, LONGEST_SHOWN)];
+  return entryOf(shortened, `${font}|${room}|${letters.join("")}`, () => {
+    if (text.length <= LONGEST_SHOWN && widthOf(text, font) <= room) return text;
+    while (letters.length && widthOf(`${letters.join("")}…`, font) > room) letters.pop();
+    return `${letters.join("")}…`;
+  });
+}
+
+const overlaps = (a, b) => a.x <= b.x + b.width && b.x <= a.x + a.width && a.y <= b.y + b.height && b.y <= a.y + a.height;
+const outlineOf = ({ x, y, width, height }) => `M${x} ${y}h${width}v${height}h${-width}z`;
+const sharpPath = ({ points }) => `M${points.join("L")}`;
+
+// Round corners tell an edge that joins another from one that crosses it.
+function roundedPath({ points }) {
+  const towards = ([x, y], [otherX, otherY]) => {
+    const share = Math.min(CORNER / Math.hypot(otherX - x, otherY - y), 0.5);
+    return [x + (otherX - x) * share, y + (otherY - y) * share];
+  };
+  const corners = points.slice(1, -1).map((corner, at) => {
+    return `L${towards(corner, points[at])}Q${corner} ${towards(corner, points[at + 2])}`;
+  });
+  return `M${points[0]}${corners.join("")}L${points.at(-1)}m-2.5 -4l2.5 4l2.5 -4`;
+}
+
+class Drawing {
+  targets = new WeakMap();
+
+  // `looks` has `ofBox(box)`, `ofEdge(edge)` and `selectedBox()`.
+  constructor(root, looks) {
+    Object.assign(this, { root, looks });
+  }
+
+  draw(layout, area, scale) {
+    const inArea = (shapes) => shapes.filter((shape) => overlaps(shape, area));
+    const isNear = scale >= LEAST_WITH_TEXT, boxes = inArea(layout.boxes), frames = inArea(layout.frames);
+    this.root.replaceChildren();
+    this.root.classList.toggle("afar", !isNear);
+    for (const { x, y, width, height } of frames)
+      svgElement("rect", { class: "frame", x, y, width, height, rx: 8 }, this.root);
+    this.drawEdges(inArea(layout.edges), isNear ? roundedPath : sharpPath);
+    if (isNear) {
+      for (const frame of frames) this.drawCaption(frame);
+      for (const box of boxes) this.drawBox(box);
+    } else this.drawFromAfar(boxes);
+    const selected = this.looks.selectedBox();
+    if (selected) this.drawSelection(selected, scale);
+  }
+
+  drawEdges(edges, pathOf) {
+    const paths = { plain: "", critical: "", selected: "" };
+    for (const edge of edges) paths[this.looks.ofEdge(edge)] += pathOf(edge);
+    for (const [look, d] of Object.entries(paths)) if (d) svgElement("path", { class: `edges ${look}`, d }, this.root);
+  }
+
+  drawCaption(frame) {
+    const { repeat, isContinued, x, y, width } = frame;
+    const group = svgElement("g", { class: "caption", transform: `translate(${x} ${y})` }, this.root);
+    svgElement("rect", { width, height: GAP.caption, rx: 8 }, group);
+    svgElement("title", {}, group, repeat.isFolded ? "Unfold" : "Fold");
+    const size = isContinued ? "continued" : counted(repeat.length, "node");
+    svgElement("text", { x: PADDING, y: 15 }, group, `${repeat.isFolded ? "▸" : "▾"} ×${repeat.count}, ${size}`);
+    this.targets.set(group, frame);
+  }
+
+  drawBox(box) {
+    const { colour, title, note, figure, isCritical, isDimmed } = this.looks.ofBox(box);
+    const group = svgElement("g", { class: "node", transform: `translate(${box.x} ${box.y})` }, this.root);
+    group.classList.toggle("critical", isCritical);
+    group.classList.toggle("dimmed", isDimmed);
+    svgElement("rect", { ...BOX, rx: CORNER, fill: isDimmed ? DIMMED_COLOUR : colour }, group);
+    const room = BOX.width - 2 * PADDING, figureWidth = figure ? Math.ceil(widthOf(figure, FONT.note)) + PADDING : 0;
+    svgElement("text", { x: PADDING, y: 14 }, group, shorten(title, FONT.title, room - figureWidth));
+    svgElement("text", { x: PADDING, y: 28, class: "note" }, group, shorten(note, FONT.note, room));
+    svgElement("text", { x: BOX.width - PADDING, y: 14, class: "note figure" }, group, figure);
+  }
+
+  // Too small for text, and too many for an element each.
+  drawFromAfar(boxes) {
+    const paths = new Map();
+    let critical = "";
+    for (const box of boxes) {
+      const { colour, isCritical, isDimmed } = this.looks.ofBox(box), fill = isDimmed ? DIMMED_COLOUR : colour;
+      paths.set(fill, (paths.get(fill) ?? "") + outlineOf(box));
+      if (isCritical) critical += outlineOf(box);
+    }
+    for (const [fill, d] of paths) svgElement("path", { class: "boxes", fill, d }, this.root);
+    if (critical) svgElement("path", { class: "boxes critical", d: critical }, this.root);
+  }
+
+  drawSelection(box, scale) {
+    const grown = (size) => Math.max(size + (2 * SELECTION_RING.padding) / scale, SELECTION_RING.least / scale);
+    const width = grown(box.width), height = grown(box.height);
+    const x = box.x - (width - box.width) / 2, y = box.y - (height - box.height) / 2;
+    svgElement("rect", { id: "selection", x, y, width, height, rx: CORNER / scale }, this.root);
+  }
+}

@@ -1,0 +1,133 @@
+// What is folded, selected and picked out. Every change ends in `refresh`, so no part of the page goes stale.
+
+function readGraph(text) {
+  const graph = JSON.parse(text), { nodes } = graph;
+  nodes.forEach((node, index) => {
+    const [fullName, shortName] = graph.names[node.name];
+    const label = node.kind === "kernel" ? shortName || "kernel" : `${node.kind} ${shortName}`.trim();
+    Object.assign(node, { index, fullName, label, earlier: [], later: [] });
+  });
+  graph.order.forEach((index, place) => (nodes[index].place = place));
+  // A description made by hand may hold a cycle, whose nodes are not in the order.
+  graph.edges = graph.edges.filter((ends) => ends.every((index) => nodes[index].place !== undefined));
+  for (const [earlier, later] of graph.edges) {
+    nodes[earlier].later.push(nodes[later]);
+    nodes[later].earlier.push(nodes[earlier]);
+  }
+  return graph;
+}
+
+function noteOf(node) {
+  if (node.parent !== undefined) return `in body ${node.body ?? 0} of node ${node.parent}`;
+  if (node.operator && node.operator !== node.label) return node.label;
+  if (node.grid) return `grid ${node.grid.join("×")}`;
+  return node.nbytes ? counted(node.nbytes, "byte") : "";
+}
+
+class Viewer {
+  selected = null;
+  matches = null;
+
+  constructor(graph) {
+    this.graph = graph;
+    this.repeats = findRepeats(graph);
+    this.kinds = new Set(graph.nodes.map((node) => node.kind));
+    this.canvas = new Canvas(byId("graph"), this);
+    this.isByTime = graph.isTimed;
+    this.showsCriticalPath = false;
+  }
+
+  selectedBox() {
+    return this.canvas.layout.boxOf[this.selected];
+  }
+
+  ofBox(box) {
+    const node = this.graph.nodes[box.members[0]], { matches } = this;
+    return {
+      colour: this.isByTime ? heatColour(box.time / (this.longest || 1)) : kindColour(node.kind),
+      title: node.operator ?? node.label,
+      note: noteOf(node),
+      figure: node.time_us === undefined ? "" : `${box.members.length > 1 ? "Σ " : ""}${microseconds(box.time)}`,
+      isCritical: this.showsCriticalPath && Boolean(box.criticalNext),
+      isDimmed: matches !== null && !box.members.some((index) => matches.has(index)),
+    };
+  }
+
+  ofEdge({ from, to }) {
+    if (this.showsCriticalPath && from.criticalNext?.has(to)) return "critical";
+    return [from, to].includes(this.selectedBox()) ? "selected" : "plain";
+  }
+
+  arrange() {
+    const { graph, canvas } = this;
+    canvas.layout = layOut(graph, this.repeats, canvas.svg.clientWidth / canvas.svg.clientHeight || 1);
+    const { boxes, boxOf } = canvas.layout;
+    for (const box of boxes) box.time = box.members.reduce((sum, index) => sum + (graph.nodes[index].time_us ?? 0), 0);
+    this.longest = most(boxes, (box) => box.time);
+    graph.critical.forEach((index, at) => (boxOf[index].criticalNext ??= new Set()).add(boxOf[graph.critical[at + 1]]));
+    this.refresh();
+  }
+
+  refresh() {
+    const { graph, repeats, matches, selected, kinds, longest, isByTime } = this;
+    const folded = repeats.filter((repeat) => repeat.isFolded).length;
+    byId("fold").disabled = !repeats.length;
+    byId("fold").checked = folded > 0 && folded === repeats.length;
+    byId("fold").indeterminate = folded > 0 && folded < repeats.length;
+    byId("heat").checked = isByTime;
+    byId("critical").checked = this.showsCriticalPath;
+    byId("matches").textContent = matches?.status(selected) ?? "";
+    byId("previous").disabled = byId("next").disabled = !matches?.found.length;
+    showDetails(graph.nodes[selected], this.selectedBox(), (index) => this.goTo(index));
+    showLegend({ kinds, longest, isByTime, hasSums: graph.isTimed && folded, hasCriticalPath: this.showsCriticalPath });
+    this.canvas.redraw();
+  }
+
+  change(state) {
+    Object.assign(this, state);
+    this.refresh();
+  }
+
+  pickOut(found) {
+    this.change({ matches: found && new Matches(this.graph, found) });
+  }
+
+  // Of a folded box's nodes, the one that is selected already, or else the first match.
+  selectBox({ members }) {
+    if (members.includes(this.selected)) return;
+    this.change({ selected: members.find((index) => this.matches?.has(index)) ?? members[0] });
+  }
+
+  goTo(index) {
+    if (index === undefined) return;
+    this.change({ selected: index });
+    this.canvas.reveal(this.selectedBox());
+  }
+
+  stepMatch(direction) {
+    this.goTo(this.matches?.from(this.selected, direction));
+  }
+
+  stepBox(direction) {
+    const { boxes } = this.canvas.layout, number = this.selectedBox()?.number ?? (direction > 0 ? -1 : 0);
+    this.goTo(boxes.at((number + direction) % boxes.length)?.members[0]);
+  }
+
+  foldAll(isFolded) {
+    for (const repeat of this.repeats) repeat.isFolded = isFolded;
+    this.arrange();
+    this.canvas.fit(LEAST_READABLE);
+    if (this.selectedBox()) this.canvas.reveal(this.selectedBox());
+  }
+
+  // The node `anchor` keeps its place on the screen, unless everything now fits.
+  toggleFold(repeat, anchor = this.graph.order[repeat.start]) {
+    const { canvas } = this, before = canvas.layout.boxOf[anchor];
+    repeat.isFolded = !repeat.isFolded;
+    this.arrange();
+    const after = canvas.layout.boxOf[anchor];
+    if (canvas.fittingScale >= LEAST_READABLE) canvas.fit();
+    else canvas.pan((before.x - after.x) * canvas.scale, (before.y - after.y) * canvas.scale);
+    canvas.reveal(after);
+  }
+}
