@@ -1,13 +1,17 @@
 """The HTML view, in headless Chromium."""
 
 import os
+import re
 import shutil
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
 import unigraph as ug
 from test_formats import DIAMOND, NAMES, named
-from unigraph.inspection import NodeInfo, Profile
+from viewer_graphs import branches, captured, kernels, layers, tangle
 
 
 @pytest.fixture(scope="module")
@@ -21,17 +25,23 @@ def browser():
 
 @pytest.fixture
 def show(browser, tmp_path):
-    page, faults = browser.new_page(viewport={"width": 1500, "height": 900}), []
-    page.on("pageerror", faults.append)
-    page.on("console", faults.append)
-    page.on("request", lambda request: request.url.startswith("file:") or faults.append(request))
+    pages, faults = [], []
 
-    def show(description):
+    def show(description, width=1500, height=900, **options):
+        if isinstance(description, str):
+            description = captured(description, tmp_path)
+        pages.append(
+            page := browser.new_page(viewport={"width": width, "height": height}, **options)
+        )
+        page.on("pageerror", faults.append)
+        page.on("console", faults.append)
+        page.on("request", lambda sent: sent.url.startswith("file:") or faults.append(sent))
         page.goto(description.dump(tmp_path / "graph.html").as_uri())
         return page
 
     yield show
-    page.close()
+    for page in pages:
+        page.close()
     assert not faults
 
 
@@ -40,11 +50,36 @@ def settled(page):
     return page
 
 
-def layers(count):
-    names = ["embed", *[f"step{at}" for at in range(46)] * count, "head"]
-    nodes = tuple(NodeInfo("kernel", name, time_us=50 if name == "head" else 1) for name in names)
-    edges = tuple((at, at + 1) for at in range(len(nodes) - 1))
-    return ug.Description(nodes, edges, profile=Profile(5, 100, 0))
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+    return settled(page)
+
+
+def search(page, text):
+    page.click("#search")
+    page.keyboard.type(text)
+
+
+def details(page):
+    names, values = (page.locator(f"#details {tag}").all_text_contents() for tag in ("dt", "dd"))
+    return dict(zip(names, values, strict=True))
+
+
+def boxes(page, text=""):
+    found = settled(page).locator(".node", has_text=text).locator("rect")
+    return found.evaluate_all("all => all.map(each => each.getBoundingClientRect().toJSON())")
+
+
+def check(page, name):
+    source = Path(__file__).with_name("viewer_checks.js").read_text()
+    return settled(page).evaluate(f"() => {{ {source}; return {name}(); }}")
+
+
+def is_within(page, inner, outer):
+    a, b = (settled(page).locator(each).first.bounding_box() for each in (inner, outer))
+    sides = [("x", "width"), ("y", "height")]
+    return all(b[at] <= a[at] <= b[at] + b[size] - a[size] for at, size in sides)
 
 
 def test_repeated_layers_open_folded_and_readable(show):
@@ -53,7 +88,7 @@ def test_repeated_layers_open_folded_and_readable(show):
     assert page.locator(".node text").first.bounding_box()["height"] > 10
     page.get_by_text("\u00d730, 46 nodes").click()
     assert settled(page).locator(".node").count() > 48
-    page.uncheck("#fold"), page.check("#fold")
+    page.check("#fold")
     assert settled(page).locator(".node").count() == 48
 
 
@@ -61,34 +96,143 @@ def test_a_large_graph_draws_only_what_is_in_view(show):
     page = show(layers(1000))
     page.uncheck("#fold")
     assert 48 < settled(page).locator(".node").count() < 300
+    page.mouse.click(5, 400)
+    assert 48 < press(page, *["ArrowRight"] * 15).locator(".node").count() < 300
+    assert max(box["right"] for box in boxes(page)) > page.locator("#graph").bounding_box()["width"]
 
 
 def test_pan_and_zoom(show):
     page = show(DIAMOND)
-    before = settled(page).locator(".node").first.bounding_box()
+    before = boxes(page)[0]
     page.mouse.move(100, 600), page.mouse.down(), page.mouse.move(160, 630), page.mouse.up()
-    after = settled(page).locator(".node").first.bounding_box()
+    after = boxes(page)[0]
     assert (after["x"] - before["x"], after["y"] - before["y"]) == pytest.approx((60, 30), abs=0.1)
     page.mouse.wheel(0, 200)
-    page.wait_for_function("canvas.scale < 1")
-    assert settled(page).locator(".node").first.bounding_box()["width"] < before["width"]
+    page.wait_for_function("() => canvas.scale < 1")
+    assert boxes(page)[0]["width"] < before["width"]
+    page.click("#fit")
+    assert boxes(page)[0] == before
+    for button, factor in [("Zoom in", 1.25), ("Zoom out", 1)]:
+        page.get_by_label(button).click()
+        assert boxes(page)[0]["width"] == pytest.approx(before["width"] * factor)
 
 
 def test_search_details_colours_and_the_critical_path(show):
     page = show(DIAMOND)
-    page.fill("#search", "A.PY")
+    search(page, "A.PY")
     assert page.inner_text("#matches") == "1 found"
     assert settled(page).locator(".node.dimmed").count() == 4
-    page.press("#search", "Enter")
+    press(page, "Enter")
     assert all(text in page.inner_text("#details") for text in ("slow é", "a.py:3", "9.0"))
-    settled(page).locator(".node", has_text="inner").click()
+    page.locator(".node", has_text="inner").click()
     assert "of node 2" in page.inner_text("#details")
     fills = "boxes => boxes.map(box => box.getAttribute('fill'))"
-    by_time = settled(page).locator(".node rect").evaluate_all(fills)
+    by_time = press(page, "Escape").locator(".node rect").evaluate_all(fills)
+    assert page.inner_text("#legend") == "0 to 9.0 µs"
     page.uncheck("#heat"), page.check("#critical")
     by_kind = settled(page).locator(".node rect").evaluate_all(fills)
-    assert by_time[1] != by_time[3] and by_kind[1] == by_kind[3]
+    assert by_time[1] != by_time[3] and by_kind[1] == by_kind[3] != by_kind[0]
     assert page.locator(".node.critical").count() == 3
+    assert page.inner_text("#legend").split("\n") == ["kernel", "memset", "other", "critical path"]
+
+
+def test_the_search_box_takes_every_key(show):
+    page = show(layers(3))
+    before = boxes(page)
+    search(page, "fun p/+-=")  # Elsewhere these are shortcuts.
+    press(page, "ArrowLeft", "Backspace", "Home", "Delete")
+    assert (page.input_value("#search"), page.inner_text("#matches")) == ("un p/+=", "0 found")
+    assert boxes(press(page, "Enter")) == before and not details(page)
+
+
+@pytest.mark.parametrize("width", [1500, 600])
+def test_tab_visits_every_control_with_a_ring(show, width):
+    page, visited = show("branches", width), []
+    search(page, "silu")
+    focused = """() => [
+        document.activeElement.id || document.activeElement.textContent,
+        getComputedStyle(document.activeElement).outlineStyle]"""
+    while "gemmSN_TN_kernel" not in visited and len(visited) < 20:
+        page.keyboard.press("Tab")
+        name, ring = page.evaluate(focused)
+        assert ring == "solid", name
+        visited.append(name)
+    controls = {"previous", "next", "fold", "heat", "critical", "graph", "zoom-in", "fit", "Count"}
+    assert controls < set(visited)
+    assert press(page, "Enter").inner_text("#matches") == "1 of 16"
+    assert press(page, "Shift+Tab").evaluate(focused)[0] == "Each"
+
+
+@pytest.mark.parametrize("is_folded", [True, False])
+def test_the_search_steps_through_every_match_both_ways(show, is_folded):
+    page = show("llama")
+    page.set_checked("#fold", is_folded)
+    search(page, "silu")
+    assert page.inner_text("#matches") == "30 found"
+    for keys, turn in [(["Enter"] * 3, 3), (["Shift+Enter"] * 3, 30), (["Enter"], 1)]:
+        assert press(page, *keys).inner_text("#matches") == f"{turn} of 30"
+        assert details(page)["Node"] == f"{28 + 45 * turn}, in repeat {turn} of 30"
+        assert is_within(page, "#selection", "#graph")
+    page.click("#next"), page.click("#next"), page.click("#previous")
+    assert page.inner_text("#matches") == "2 of 30"
+
+
+@pytest.mark.parametrize("steps_out", [0, 3])
+def test_the_critical_path_and_the_selection_show_from_afar(show, steps_out):
+    page = show("llama-parallel")
+    search(page, "silu"), press(page, "Enter")
+    page.uncheck("#fold"), page.click("#fit"), press(page, *"-" * steps_out)
+    assert not page.locator(".node, #graph .critical").count()
+    page.check("#critical")
+    assert is_within(page, "#selection", "#graph")
+    assert page.locator("#selection").bounding_box()["height"] >= 15
+    assert page.get_attribute(".boxes.critical", "d").count("z") == 912
+    assert page.get_attribute(".edges.critical", "d").count("M") == 911
+    for drawn in page.locator("#graph .critical, #selection").all():
+        style = drawn.evaluate("each => ({ ...getComputedStyle(each) })")
+        assert (
+            style["vectorEffect"] == "non-scaling-stroke" and float(style["strokeWidth"][:-2]) > 1
+        )
+    ring = page.locator("#selection").bounding_box()
+    press(page, "Escape")
+    page.mouse.click(ring["x"] + ring["width"] / 2, ring["y"] + ring["height"] / 2)
+    assert details(page)["Operator"] == "aten::silu"
+
+
+def test_a_shortcut_between_critical_nodes_is_not_critical(show):
+    page = show(kernels("abc", [(0, 1), (1, 2), (0, 2)]))
+    page.check("#critical")
+    assert settled(page).get_attribute(".edges.critical", "d").count("M") == 2
+
+
+def test_a_sum_is_called_a_sum_and_unfolding_updates_everything(show):
+    page = show(kernels([*"ab" * 30, "middle", *"cd" * 5]))
+    page.get_by_text("Σ 30.0 µs", exact=True).first.click()
+    assert details(page)["Time"] == "1.0 µs for this node"
+    assert details(page)["Sum"] == "30.0 µs for all 30 in the box"
+    tick = "tick => tick.indeterminate ? 'mixed' : tick.checked"
+    settled(page).get_by_text("\u25b8 \u00d730, 2 nodes").click()
+    assert page.locator("#fold").evaluate(tick) == "mixed"
+    assert details(page)["Time"] == "1.0 µs" and "Sum" not in details(page)
+    settled(page).get_by_text("\u25b8 \u00d75, 2 nodes").click()
+    assert page.locator("#fold").evaluate(tick) is False
+    assert "Σ" not in settled(page).text_content("main")
+    page.check("#fold")
+    assert "Sum" in details(page) and "Σ sum" in page.inner_text("#legend")
+
+
+def test_a_row_picks_out_exactly_its_nodes(show):
+    page = show(kernels(["add_bias", "add", "ADD", "mul(add)", "add"]))
+    search(page, "mul")
+    row = page.get_by_role("button", name="add", exact=True)
+    row.click()
+    assert page.input_value("#search") == ""
+    assert (page.inner_text("#matches"), details(page)["Node"]) == ("1 of 2", "1")
+    assert settled(page).locator(".node:not(.dimmed)").count() == 2
+    page.click("#next"), page.get_by_role("button", name="Kernel").click()
+    assert details(page)["Node"] == "4" and row.get_attribute("aria-pressed") == "true"
+    row.click()
+    assert not settled(page).locator(".dimmed").count()
 
 
 def test_the_table_sorts(show):
@@ -97,6 +241,113 @@ def test_the_table_sorts(show):
         column and page.get_by_role("button", name=column).click()
         firsts.append(page.locator("tbody td").first.inner_text())
     assert firsts == ["head", "step0", "embed", "step9"]
+
+
+@pytest.mark.parametrize("width", [1500, 600])
+def test_details_are_in_sight_however_the_table_is_scrolled(show, width):
+    page = show(layers(3), width)
+    page.hover("#headlines"), page.mouse.wheel(0, 2000)
+    page.wait_for_function("() => byId('kernels-pane').scrollTop > 300")
+    page.locator(".node", has_text="embed").click()
+    assert is_within(page, "#details", "#node-pane") and is_within(page, "#node-pane", "body")
+
+
+@pytest.mark.parametrize("is_folded", [True, False])
+def test_captured_branches_are_side_by_side(show, is_folded):
+    page = show("branches")
+    page.set_checked("#fold", is_folded)
+    rows = Counter(box["y"] for box in boxes(page, "silu"))
+    assert list(rows.values()) == ([4] if is_folded else [4, 4])
+    assert len({box["x"] for box in boxes(page, "silu")}) == 4
+    assert "\u00d72, 19 nodes" in page.text_content(".caption")
+    assert page.get_attribute(".edges", "d").count("M") == (22 if is_folded else 49)
+    assert check(page, "pointsBehindBoxes") == 0
+
+
+@pytest.mark.parametrize(("count", "names"), [(12, ["a"]), (5, ["a", "b"]), (3, ["a", "b"] * 9)])
+def test_like_branches_are_never_folded_together(show, count, names):
+    page = show(branches(count, names), 4500, 400)
+    firsts = boxes(page, re.compile("^a"))
+    assert len(firsts) == count and len({box["y"] for box in firsts}) == 1
+
+
+@pytest.mark.parametrize(
+    ("names", "edges", "counts"),
+    [
+        ("a" * 9, [], []),
+        ("ab" * 5, [(at - 2 + at % 2, at) for at in range(1, 10)], []),
+        ("ab" * 5, [(at, at + 2) for at in range(8)] + [(at, at + 1) for at in range(0, 9, 2)], []),
+        ("a" * 9 + "b", [*pairwise(range(9)), (3, 9)], [4, 5]),
+        ("b" + "a" * 9, [*pairwise(range(1, 10)), (0, 6)], [5, 4]),
+        ("b" + "a" * 9 + "c", [*pairwise(range(11)), (0, 6), (3, 10)], [9]),
+    ],
+    ids=["apart", "side shoots", "pipeline", "leaves midway", "joins midway", "skips"],
+)
+def test_a_fold_hides_no_overlap(show, names, edges, counts):
+    captions = show(kernels(names, edges)).locator(".caption text").all_text_contents()
+    assert [int(re.search(r"\d+", caption)[0]) for caption in captions] == counts
+
+
+@pytest.mark.parametrize("graph", ["llama-parallel", DIAMOND, *map(tangle, range(5))], ids=range(7))
+def test_edges_go_round_boxes(show, graph):
+    page = show(graph, 2400, 500)  # A low window makes for many columns.
+    assert check(page, "layoutFaults") == []
+    if page.is_enabled("#fold"):
+        page.uncheck("#fold")
+        assert check(page, "layoutFaults") == []
+
+
+@pytest.mark.parametrize("width", [600, 360, 800])
+def test_a_narrow_window(show, width):
+    page = show("llama", width, 800)
+    assert page.locator("tbody td").first.bounding_box()["width"] > 170
+    assert page.locator("#graph").bounding_box()["width"] >= min(width, 430)
+    for part in ("#search", "#critical", "#zoom-in", "#zoom-out", "#fit", "#legend li", "#hint"):
+        assert is_within(page, part, "body"), part
+
+
+def test_the_keyboard_alone(show):
+    page = show(layers(30))
+    fitted = boxes(press(page, "f"))[0]
+    assert boxes(press(page, "ArrowRight", "ArrowUp"))[0]["x"] == pytest.approx(fitted["x"] - 80)
+    assert boxes(press(page, "f", "-"))[0]["width"] == pytest.approx(fitted["width"] / 1.25)
+    assert boxes(press(page, "+", "+", "F"))[0] == fitted
+    assert details(press(page, "p"))["Name"] == "head"
+    assert details(press(page, "n", "n"))["Name"] == "step0"
+    assert not press(page, "u").is_checked("#fold") and is_within(page, "#selection", "#graph")
+    press(page, "/").keyboard.type("step45")
+    assert press(page, "Enter", "Escape", "Enter").inner_text("#matches") == "2 of 30"
+    assert details(press(page, *["Tab"] * 6, "Enter"))["Node"] == "93, in repeat 3 of 30"
+    assert not details(press(page, "Escape")) and page.is_visible("#keys")
+
+
+def test_touch(show):
+    page = show(layers(30), 600, has_touch=True, is_mobile=True)
+    devtools = page.context.new_cdp_session(page)
+
+    def swipe(*moments, end="touchEnd"):
+        for at, fingers in enumerate(moments):
+            points = [{"x": x, "y": y, "id": finger} for finger, (x, y) in enumerate(fingers)]
+            kind = "touchMove" if at else "touchStart"
+            devtools.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+            settled(page)
+        devtools.send("Input.dispatchTouchEvent", {"type": end, "touchPoints": []})
+        return boxes(page, "embed")[0]
+
+    start = boxes(page, "embed")[0]
+    x, y = start["x"] + 20, start["y"] + 10
+    moved = swipe([(x, y)], [(x + 220, y)], [(x + 60, y + 40)], end="touchCancel")
+    assert (moved["x"] - start["x"], moved["y"] - start["y"]) == pytest.approx((60, 40), abs=1)
+    pinched = swipe([(x, y), (x + 100, y)], [(x, y), (x + 150, y)])
+    assert pinched["width"] == pytest.approx(1.5 * start["width"], abs=1) and not details(page)
+    x, y = pinched["x"] + 20, pinched["y"] + 10
+    swipe([(x, y)], [(x + 5, y + 3)])  # A finger slips as it taps.
+    assert details(page)["Name"] == "embed" and page.is_visible("#details")
+    page.get_by_text("\u00d730, 46 nodes").tap()
+    assert not page.is_checked("#fold")
+    page.tap("#show-kernels"), page.get_by_role("button", name="step0").tap(), page.tap("#next")
+    assert page.inner_text("#matches") == "2 of 30"
+    assert page.locator("#zoom-in").bounding_box()["height"] >= 40
 
 
 @pytest.mark.parametrize("name", [*NAMES, "<img src=x onerror=alert(1)>"], ids=range(6))

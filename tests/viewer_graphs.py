@@ -1,0 +1,54 @@
+"""Graphs for the viewer's tests. Those in captures/ were recorded on an H100."""
+
+import lzma
+import random
+from itertools import pairwise
+from pathlib import Path
+
+import unigraph as ug
+from unigraph.inspection import NodeInfo, Profile
+
+CAPTURES = Path(__file__).with_name("captures")
+
+
+def captured(name, folder):
+    path = CAPTURES / f"{name}.json"
+    if not path.exists():
+        path = folder / path.name
+        path.write_bytes(lzma.decompress((CAPTURES / f"{name}.json.xz").read_bytes()))
+    return ug.describe(path)
+
+
+def kernels(names, edges=None):
+    """A chain, unless it has edges. Each kernel takes 1 us, and the head 50."""
+    nodes = tuple(NodeInfo("kernel", name, time_us=50 if name == "head" else 1) for name in names)
+    edges = pairwise(range(len(nodes))) if edges is None else edges
+    return ug.Description(nodes, tuple(edges), profile=Profile(5, 100, 0))
+
+
+def layers(count):
+    return kernels(["embed", *[f"step{at}" for at in range(46)] * count, "head"])
+
+
+def branches(count, names):
+    join, edges = 1 + count * len(names), []
+    for first in range(1, join, len(names)):
+        edges += pairwise([0, *range(first, first + len(names)), join])
+    return kernels(["fork", *names * count, "join"], edges)
+
+
+def tangle(seed):
+    """Repeated blocks of random shapes, with random edges among them."""
+    chance, names, edges = random.Random(seed), [], set()
+    for block in range(12):
+        length = chance.randint(1, 6)
+        inner = [(chance.randrange(at), at) for at in range(1, length)]
+        inner += [(at, length - 1) for at in range(length - 1)]
+        for turn in range(chance.choice([1, 1, 4, 7])):
+            start = len(names)
+            names += [f"block{block}.{at}" for at in range(length)]
+            edges |= {(start + earlier, start + later) for earlier, later in inner}
+            if start:
+                edges.add((start - 1 if turn else chance.randrange(start), start))
+    edges |= {tuple(sorted(chance.sample(range(len(names)), 2))) for _ in range(4 * seed)}
+    return kernels(names, sorted(edges))
