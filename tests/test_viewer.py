@@ -297,6 +297,12 @@ def test_edges_go_round_boxes(show, graph):
         assert check(page, "layoutFaults") == []
 
 
+def test_it_opens_on_boxes_however_many_edges_pass_them(show):
+    skips = [(at, 999 - at) for at in range(400)]
+    page = show(kernels([f"step{at}" for at in range(1000)], [*pairwise(range(1000)), *skips]))
+    assert boxes(page, "step0") and is_within(page, ".node", "#graph")
+
+
 @pytest.mark.parametrize("width", [600, 360, 800])
 def test_a_narrow_window(show, width):
     page = show("llama", width, 800)

@@ -117,7 +117,9 @@ class Viewer {
     for (const repeat of this.repeats) repeat.isFolded = isFolded;
     this.arrange();
     this.canvas.fit(LEAST_READABLE);
-    if (this.selectedBox()) this.canvas.reveal(this.selectedBox());
+    // Long edges can fill the layout's corner.
+    const box = this.selectedBox() ?? this.canvas.layout.boxes[0];
+    if (box) this.canvas.reveal(box);
   }
 
   // The node `anchor` keeps its place on the screen, unless everything now fits.
