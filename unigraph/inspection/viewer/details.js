@@ -30,7 +30,10 @@ function showDetails(node, box, onChoose) {
   if (!node) return;
   function add(name, text) {
     htmlElement("dt", list, name);
-    return htmlElement("dd", list, text);
+    const value = htmlElement("dd", list);
+    // A path wraps at its slashes, and not inside its line number.
+    for (const part of String(text).split(/(?<=\/)/)) value.append(part, document.createElement("wbr"));
+    return value;
   }
   for (const [name, value] of Object.entries(factsOf(node, box))) if (value) add(name, value);
   for (const [name, neighbours] of [["Waits for", node.earlier], ["Leads to", node.later]]) {
