@@ -15,6 +15,7 @@ from unigraph.backend.contract import (
     Storage,
 )
 from unigraph.backend.fence import Fence
+from unigraph.backend.modules import ModuleOwners
 from unigraph.backend.registry import available_backends, backend_of
 from unigraph.backend.selection import get_backend, named_backend, set_backend, use_backend
 from unigraph.backend.semantics import Cell, Needs, Observer, Semantics
@@ -57,6 +58,7 @@ __all__ = [
     "Layout",
     "Link",
     "MemoryPool",
+    "ModuleOwners",
     "Move",
     "Needs",
     "Node",

@@ -73,6 +73,13 @@ class GpuGraph:
                         words.update(memoryview(each)[: len(each) // 8 * 8].cast("Q"))
         return words
 
+    def modules(self, is_chosen: Callable[[str], bool]) -> set[tuple[int, str]]:
+        """The module's handle and the name of each kernel that is chosen by name."""
+        with self._context.entered():
+            distinct = {int(nodes.function_of(each)): each for each in nodes.launches(self.handle)}
+            named = ((each, nodes.kernel_name(each)) for each in distinct.values())
+            return {(nodes.module_of(each), name) for each, name in named if is_chosen(name)}
+
     def instantiate(self) -> GpuExecutable:
         return GpuExecutable(self._context, self.handle)
 

@@ -93,6 +93,12 @@ def kernel_name(parameters: Any) -> str:
     return str(call("cuFuncGetName", function_of(parameters)).decode(errors="replace"))
 
 
+def module_of(parameters: Any) -> int:
+    """0 if the driver does not tell."""
+    status, module = bindings().cuFuncGetModule(function_of(parameters))
+    return 0 if status else int(module)
+
+
 def kernel_arguments(parameters: Any) -> list[bytes] | None:
     """Each argument's bytes, or None if they were launched as one packed buffer."""
     spans = parameter_spans(function_of(parameters))
