@@ -7,18 +7,29 @@ would do, but it calls cudaMalloc in a way that only the relaxed capture mode al
 from __future__ import annotations
 
 import dataclasses
-from contextlib import AbstractContextManager
+import sys
+from contextlib import AbstractContextManager, ExitStack
+from operator import attrgetter
 from typing import Any
 
 import cupy
 
-from unigraph.backend import ArenaPool, ArenaRecording, Device, Recorded, Stream
-from unigraph_cupy import private
+from unigraph.backend import (
+    ArenaPool,
+    ArenaRecording,
+    Device,
+    GpuGraph,
+    ModuleOwners,
+    Recorded,
+    Stream,
+)
+from unigraph_cupy import plans, private
 
 _FROZEN_SEED = (
     "cupy.random drew numbers during the capture, and every replay will repeat them. Draw from "
     "cupy.random.default_rng(), whose state is on the device, or draw outside the capture."
 )
+_modules = ModuleOwners(attrgetter("ptr"))
 
 
 def pointer_to(address: int, nbytes: int, owner: object, device: int) -> Any:
@@ -30,12 +41,14 @@ def _host_seed(device: int) -> Any:
 
 
 def _route(recording: ArenaRecording) -> AbstractContextManager[object]:
+    assert isinstance(recording, _Recording)
     usual, device = cupy.cuda.get_allocator(), recording.device.index
 
     def allocate(nbytes: int) -> Any:
         stream = cupy.cuda.get_current_stream().ptr
         if cupy.cuda.runtime.getDevice() != device or not recording.includes(stream):
             return usual(nbytes)
+        recording.held += plans.being_made(sys._getframe(1))
         block = recording.allocate(nbytes, stream)
         return pointer_to(block.address, nbytes, block, device)
 
@@ -45,13 +58,20 @@ def _route(recording: ArenaRecording) -> AbstractContextManager[object]:
 class _Recording(ArenaRecording):
     def __init__(self, pool: ArenaPool, stream: int, mode: str) -> None:
         self._seed = _host_seed(pool.device.index)
-        super().__init__(pool, stream, mode)
+        self.held: list[object] = []
+        """What CuPy would otherwise free under the graph."""
+        with ExitStack() as tracking:
+            tracking.enter_context(plans.capturing(pool.device.index, self.held))
+            super().__init__(pool, stream, mode)
+            self._tracking = tracking.pop_all()
 
     def end(self) -> Recorded:
         recorded = super().end()
-        if self._seed == _host_seed(self.device.index):
-            return recorded
-        return dataclasses.replace(recorded, caveat=_FROZEN_SEED)
+        self._tracking.close()
+        assert isinstance(recorded.graph, GpuGraph)
+        self.held += _modules.of(recorded.graph, [cupy.cuda.Module])
+        caveat = None if self._seed == _host_seed(self.device.index) else _FROZEN_SEED
+        return dataclasses.replace(recorded, release=self.held.clear, caveat=caveat)
 
 
 class CupyPool(ArenaPool):

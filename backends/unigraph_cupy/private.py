@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import cupy
@@ -19,6 +20,16 @@ def host_seed(state: Any) -> Any:
 
 def set_host_seed(state: Any, seed: Any) -> None:
     state._rk_seed = seed
+
+
+def blank_plan() -> Any:
+    """Something that the plan cache can hold and print. The constructor would call cuFFT."""
+    kind = sys.modules["cupy.cuda.cufft"].Plan1d
+    return kind.__new__(kind)
+
+
+UNCACHED_PLAN_MAKERS = ("get_fft_plan", "_get_cufft_plan_nd")
+"""The functions behind `with get_fft_plan(x):`. No hook tells of the plans that they make."""
 
 
 def is_borrowed(stream: Any) -> bool:

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import cupy
 
-from unigraph.backend import Cell, Layout, Semantics
-from unigraph_cupy import private
+from unigraph.backend import Cell, Layout, Observer, Semantics
+from unigraph_cupy import plans, private
 
 
 class CupySemantics(Semantics):
+    def watch(self, observer: Observer) -> AbstractContextManager[object]:
+        if observer.capturing:
+            return nullcontext()
+        return plans.warming_up(self.backend.current_device())
+
     def fingerprint(self, array: Any) -> Hashable:
         return array.data.ptr, array.shape, array.strides, array.dtype
 
