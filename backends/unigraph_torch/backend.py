@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -70,6 +71,15 @@ class TorchBackend(GpuBackend):
 
     def create_pool(self, device: Device) -> TorchPool:
         return TorchPool(self.device(device.index))
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        # Autocast frees an earlier cast with its block, and a captured one has no values yet.
+        torch.clear_autocast_cache()
+        try:
+            yield
+        finally:
+            torch.clear_autocast_cache()
 
     def owns(self, value: object) -> bool:
         return isinstance(value, torch.Tensor) and value.is_cuda

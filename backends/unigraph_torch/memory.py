@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
-from unigraph.backend import Extent
+from unigraph.backend import Extent, GpuDevice
 from unigraph_torch.private import empty_host_cache, memory_snapshot
 
 PoolId = tuple[int, int]
 Segment = dict[str, Any]
+Identities = dict[int, int | None]
+"""The driver's id of the allocation at each address."""
 
 _LARGE_POOL = 64 << 20
 _MOST_STRANDED = 2 << 30
@@ -39,6 +41,13 @@ def live_blocks(segments: list[Segment]) -> Iterator[Extent]:
             if block["state"] == "active_allocated":
                 yield Extent(address, address + block["requested_size"])
             address += block["size"]
+
+
+def is_any_freed(device: GpuDevice, identities: Identities) -> bool:
+    for address, identity in identities.items():
+        if device.allocation_id(address) != identity:
+            return True
+    return False
 
 
 def reclaim(nbytes: int) -> None:

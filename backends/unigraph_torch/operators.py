@@ -66,6 +66,8 @@ def _named(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 def _written_names(operator: Any) -> tuple[str, ...]:
     schema = schema_of(operator)
     names = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    if schema.name == "aten::_cudnn_rnn":
+        names.append("dropout_state")  # it advances this, and does not say so
     return (*names, *(_RUNNING_STATISTICS if schema.name in _BATCH_NORMS else ()))
 
 
@@ -76,6 +78,8 @@ def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.T
     given = _named(operator, args, kwargs)
     if given.get("training") is False:
         names = tuple(name for name in names if name not in _RUNNING_STATISTICS)
+    if not (given.get("train") and given.get("dropout")):
+        names = tuple(name for name in names if name != "dropout_state")
     return tensors_in([given.get(name) for name in names])
 
 

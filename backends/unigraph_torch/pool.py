@@ -20,6 +20,7 @@ from torch.cuda.graphs import CUDAGraph, graph_pool_handle
 from unigraph.backend import Fence, GpuDevice, Recorded, Stream
 from unigraph_torch import memory, workspaces
 from unigraph_torch.dispatch import LightDispatchMode
+from unigraph_torch.libraries import LibraryUse
 from unigraph_torch.streams import OwnStream, briefly_on
 
 # What the drop-in module asks for, and the portable API has no words for.
@@ -109,7 +110,12 @@ class _Recording:
         self._stream = stream
         self._older = self._live_blocks() if pool.anchor else set()
         self._newer: set[int] = set()
-        self._stand_in = pool.begin_stand_in(mode)
+        self._libraries = LibraryUse(pool.device, stream)
+        try:
+            self._stand_in = pool.begin_stand_in(mode)
+        except BaseException:
+            self._libraries.discard()
+            raise
 
     def _live_blocks(self) -> set[int]:
         return {block.start for block in memory.live_blocks(memory.segments(self._pool.id))}
@@ -127,8 +133,13 @@ class _Recording:
         pool.forget_workspaces(stream)
         replayer = _Replayer(stand_in, pool.device)
         is_random = _draws_random_numbers(stand_in)
-        hazard = workspaces.hazard_of(graph, stream.owner, pool.id, pool.device)
-        return Recorded(graph, replayer.close, replayer if is_random else None, hazard=hazard)
+        held, hazard, caveat = self._libraries.end(graph, pool.id)
+
+        def release() -> None:
+            replayer.close()
+            held.clear()
+
+        return Recorded(graph, release, replayer if is_random else None, caveat, hazard)
 
 
 class _Replayer:

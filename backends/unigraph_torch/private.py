@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import AbstractContextManager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -219,3 +220,71 @@ SCALER_STEPS = "_per_optimizer_states"
 def empty_host_cache() -> None:
     """Each capture also makes a pool of pinned memory. 2.11 has no public way to free those."""
     torch._C._host_emptyCache()
+
+
+def unwatched() -> AbstractContextManager[object]:
+    """Hides our own operators from dispatch modes, which has no public switch."""
+    return torch._C._DisableTorchDispatch()
+
+
+def is_fft(operator: Any) -> bool:
+    """The operators that look up a plan are private."""
+    return bool(operator.name().startswith("aten::_fft_"))
+
+
+def dropout_state_in(operator: Any, args: Any) -> torch.Tensor | None:
+    """The buffer that cuDNN's RNN is about to draw from, if this is one that draws."""
+    if operator is not torch.ops.aten._cudnn_rnn.default:
+        return None
+    *_, probability, is_training, _, _, state = args
+    return state if probability and is_training else None
+
+
+def holder_count_getter(tensor: torch.Tensor) -> Callable[[], int]:
+    """Counts the tensor's holders in C++, where nothing public looks."""
+    return tensor._use_count  # type: ignore[attr-defined,no-any-return]
+
+
+def is_same_generator(first: Any, second: Any) -> bool:
+    """An operator gets a new Python object for its generator."""
+    return bool(first._cdata == second._cdata)
+
+
+_MOST_GENERATOR_WORDS = 16
+
+
+@cache
+def rnn_reseed_getter(generator: Any) -> Callable[[], bool | None]:
+    """Whether the next RNN with dropout will seed its state anew; None if that cannot be told.
+
+    A default generator keeps this in a flag whose only getter resets it. The flag follows the
+    pointer to the state, which is the word that changes as a spare generator is given another.
+    """
+    spare: Any = torch.Generator(generator.device)
+    words = ctypes.c_size_t * _MOST_GENERATOR_WORDS
+    theirs, ours = (words.from_address(each._cdata) for each in (generator, spare))
+    before = ours[:]
+    spare.graphsafe_set_state(generator)
+    moved = [at for at, word in enumerate(before) if word != ours[at] == theirs[at]]
+    offset = (moved[0] + 1) * ctypes.sizeof(ctypes.c_size_t) if moved else 0
+    if not offset or ctypes.c_uint8.from_address(spare._cdata + offset).value:
+        return lambda: None
+    is_seeded = ctypes.c_uint8.from_address(generator._cdata + offset)
+    return lambda: not is_seeded.value
+
+
+_COMPILED_KERNELS = {
+    "triton.compiler.compiler": "CompiledKernel",
+    "torch._inductor.runtime.static_triton_launcher": "StaticallyLaunchedCudaKernel",
+}
+
+
+def kernels_that_unload() -> list[type]:
+    """The classes in use whose kernels are unloaded as they die, as in newer releases."""
+    kinds = (getattr(sys.modules.get(at), name, None) for at, name in _COMPILED_KERNELS.items())
+    return [kind for kind in kinds if kind and hasattr(kind, "__del__")]
+
+
+def module_of(kernel: Any) -> object:
+    """The handle of such a kernel's module, once it is loaded."""
+    return getattr(kernel, "module", None)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from unigraph.backend import Backend, Cell, Layout, Needs, Observer, Semantics
-from unigraph_torch import private
+from unigraph_torch import dropout, libraries, private
 from unigraph_torch.autograd import TorchAutograd
 from unigraph_torch.dispatch import is_operator
 from unigraph_torch.host_traffic import HostTraffic
@@ -61,7 +61,8 @@ class TorchSemantics(Semantics):
             self._expect_workspaces()
         try:
             # A backward stays on this thread, as its eager calls and its library handles must.
-            with torch.autograd.set_multithreading_enabled(False), Watcher(observer, self._type):
+            watcher = Watcher(observer, self._type, libraries.notice)
+            with torch.autograd.set_multithreading_enabled(False), watcher:
                 yield
         finally:
             torch.set_autocast_cache_enabled(cached)
@@ -163,12 +164,10 @@ class TorchSemantics(Semantics):
     def _random(self, name: str, generator: torch.Generator) -> Cell:
         return Cell(
             name,
-            lambda: generator.get_state().numpy().tobytes(),
-            lambda state: generator.set_state(
-                torch.frombuffer(bytearray(state), dtype=torch.uint8)
-            ),
+            partial(dropout.get_state, generator),
+            partial(dropout.set_state, generator),
             "device_random" if generator.device.type == self._type else "host_random",
-            lambda: generator.manual_seed(secrets.randbits(63)),
+            lambda: dropout.quiet(generator).manual_seed(secrets.randbits(63)),
         )
 
     def host_view(self, value: object) -> np.ndarray[Any, Any] | None:

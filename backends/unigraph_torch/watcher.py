@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,8 +34,14 @@ MAKE_OUTSIDE = "Make host tensors outside the function, and pass them in on the 
 class Watcher(DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, observer: Observer, device_type: str) -> None:
+    def __init__(
+        self,
+        observer: Observer,
+        device_type: str,
+        before_capturing: Callable[[Any, Any, dict[str, Any]], None] | None = None,
+    ) -> None:
         super().__init__()
+        self._before_capturing = before_capturing
         self._observer = observer
         self._type = device_type
         self._outer_node = private.running_node()  # the call may itself be part of a backward
@@ -63,6 +70,8 @@ class Watcher(DispatchMode):
             return func(*args, **kwargs)
         on_device = [tensor for tensor in given if tensor.device.type == self._type]
         target = kwargs.get("device")
+        if on_device and self._before_capturing:
+            self._before_capturing(func, args, kwargs)
         self._check(func, args, kwargs, given, on_device)
         if not on_device and target is not None and target.type != self._type:
             return func(*args, **kwargs)
