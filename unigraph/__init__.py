@@ -91,6 +91,7 @@ else:
                 module = import_module(f"unigraph.{layer}")
                 if name in module.__all__:
                     globals()[name] = value = getattr(module, name)
+                    import_module("unigraph.backend.compilers").keep_compilers_out()
                     return value
         raise AttributeError(f"module 'unigraph' has no attribute {name!r}")
 

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
+from functools import partial
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -198,6 +200,18 @@ def wait_for(result: Any) -> None:
     for tensor in result if isinstance(result, list) else [result]:
         if isinstance(tensor, torch.Tensor):
             torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+def forbid_inlining(function: FunctionType) -> None:
+    """The mark of `torch.compiler.disable`, whose wrapper would slow every call down."""
+    vars(function)["_torchdynamo_disable"] = True
+
+
+def skip_frames(code: CodeType) -> None:
+    """The rest of what that wrapper does: Dynamo ignores this code, and all that it calls."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
 def is_marked_static(placeholder: Any) -> bool:

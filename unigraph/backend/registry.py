@@ -20,10 +20,16 @@ class Entry(NamedTuple):
     target: str  # "module:class"
     framework: str | None = None  # the module that its arrays come from
     install: str = "Install what it needs"
+    compiler_fence: str | None = None  # "module:function"; see `keep_compilers_out`
 
 
 BUILT_IN = {
-    "torch": Entry("unigraph_torch:TorchBackend", "torch", "Install it with: pip install torch"),
+    "torch": Entry(
+        "unigraph_torch:TorchBackend",
+        "torch",
+        "Install it with: pip install torch",
+        "unigraph_torch.dynamo:keep_out",
+    ),
     "paddle": Entry(
         "unigraph_paddle:PaddleBackend",
         "paddle",

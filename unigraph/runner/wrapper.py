@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
+from unigraph.backend.compilers import keep_compilers_out
 from unigraph.runner.breaks import Stopped
 from unigraph.runner.options import Given, checked
 from unigraph.runner.padding import Padding
@@ -31,6 +32,7 @@ class Graphed(Generic[P, R]):
     _unigraph_front: Any
 
     def __init__(self, function: Callable[P, R], options: Given) -> None:
+        keep_compilers_out()
         on_mismatch = functools.partial(_report_mismatch, weakref.ref(self))
         runner = Runner(function, checked(options), on_mismatch)
         own = {"__wrapped__": function, "_unigraph_runner": runner, "_unigraph_options": options}
@@ -105,6 +107,7 @@ class Graphed(Generic[P, R]):
             result = value(*args, **kwargs)
             return self if result is wrapped else result  # as eval() and to() chain
 
+        vars(method)["__func__"] = value.__func__  # a compiler asks a module's methods for it
         return method
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -131,6 +134,8 @@ class _GraphedObject(Graphed[P, R]):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.__wrapped__)
+
+    _call_impl = Graphed.__call__  # where a compiler enters an FX module
 
     def __dir__(self) -> list[str]:
         return [*dir(self.__wrapped__), "capture_buckets", "clear", "freeze", "stats"]
