@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
@@ -39,8 +40,9 @@ class CupySemantics(Semantics):
         return partial(cupy.ndarray, layout.shape, like.dtype) if is_plain else None
 
     def holders(self, array: Any) -> int:
-        base = array.base  # a view holds the first array, not the one that it was taken from
-        return sys.getrefcount(array) + (0 if base is None else sys.getrefcount(base) - 3)
+        # A view holds the first array, not the one that it was taken from.
+        others = 0 if array.base is None else _base_references(array) - _UNHELD_BASE
+        return sys.getrefcount(array) + others
 
     def can_copy(self, array: Any) -> bool:
         return type(array) is cupy.ndarray
@@ -48,6 +50,14 @@ class CupySemantics(Semantics):
     def view(self, base: Any, layout: Layout) -> Any:
         pointer = base.data + (layout.address - base.data.ptr if layout.nbytes else 0)
         return cupy.ndarray(layout.shape, layout.dtype, pointer, layout.strides)
+
+
+def _base_references(view: Any) -> int:
+    return sys.getrefcount(view.base)
+
+
+# Measured, since interpreters differ in which temporary references they count.
+_UNHELD_BASE = _base_references(SimpleNamespace(base=object()))
 
 
 def _seed(name: str, state: Callable[[], Any]) -> Cell:

@@ -14,6 +14,7 @@ from torch.cuda import graphs
 
 import unigraph as ug
 from unigraph.backend import Backend, named_backend
+from unigraph_torch import dynamo
 from unigraph_torch.memory import PoolId
 from unigraph_torch.pool import with_generators, with_pool_id
 from unigraph_torch.private import tree_leaves, tree_map_only
@@ -248,3 +249,6 @@ def _try_out(
     if outputs and inputs:
         seeds = [torch.zeros_like(each) for each in outputs]
         torch.autograd.grad(outputs, inputs, seeds, allow_unused=allow_unused)
+
+
+dynamo.keep_out()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import secrets
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
@@ -20,12 +19,12 @@ from unigraph_torch.dispatch import is_operator
 from unigraph_torch.host_traffic import HostTraffic
 from unigraph_torch.splitting import EagerCaller, SplitOperators, overloads_of, splitting
 from unigraph_torch.streams import OwnStream
+from unigraph_torch.switches import Switches
 from unigraph_torch.tensors import layout_of, torch_dtype
 from unigraph_torch.training import needs_of
 from unigraph_torch.watcher import Watcher
 
 Tensor = torch.Tensor
-_SWITCH = re.compile("backends|cudnn|sdp|tf32|precision")
 
 
 class TorchSemantics(Semantics):
@@ -36,27 +35,15 @@ class TorchSemantics(Semantics):
     def __init__(self, backend: Backend, device_type: str) -> None:
         super().__init__(backend)
         self._type = device_type
-        self._local_modes: tuple[Any, ...] = (
-            torch.is_grad_enabled,
-            torch.is_inference_mode_enabled,
-            partial(torch.is_autocast_enabled, device_type),
-            partial(torch.get_autocast_dtype, device_type),
-        )
-        self._fixed_modes = private.fixed_mode_getters()
-        self._modes: tuple[Any, ...] = (
-            *self._local_modes,
-            *self._fixed_modes,
-            private.function_mode_count,
-        )
-        self._switches = private.library_switch_getters(device_type)
+        self._switches = Switches(device_type)
 
     @contextmanager
     def watch(self, observer: Observer) -> Iterator[None]:
         # A cast from before the capture would be left out of the graph, and freed with its block.
         # Under gradients the cache stays on, since it decides how a weight's gradients are summed.
         cached = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(cached and torch.is_grad_enabled())
         if observer.capturing:
+            torch.set_autocast_cache_enabled(cached and torch.is_grad_enabled())
             torch.clear_autocast_cache()
             self._expect_workspaces()
         try:
@@ -87,17 +74,16 @@ class TorchSemantics(Semantics):
         return private.dual_level() >= 0 or any(get() for get in private.TRANSFORM_GETTERS)
 
     def modes(self) -> Hashable:
-        has_hooks = private.saved_tensor_hooks() is not None
-        return has_hooks, *[get() for get in (*self._modes, *self._switches)]
+        return self._switches.key()
 
     def local_modes(self) -> Hashable:
-        return tuple([get() for get in self._local_modes])
+        return self._switches.local()
 
     def under(self, modes: Any) -> AbstractContextManager[object]:
         return under_modes(self._type, modes)
 
     def fixed_modes(self) -> Hashable:
-        return tuple([get() for get in (*self._fixed_modes, *self._switches)])
+        return self._switches.fixed()
 
     def unowned(self, array: Any) -> Any:
         if not isinstance(array, Tensor):
@@ -114,6 +100,9 @@ class TorchSemantics(Semantics):
             return super().holder_counter(arrays)
         count, storages = private.storage_counter(arrays)
         return lambda: [*map(sys.getrefcount, arrays), *map(count, storages)]
+
+    def drop_caches(self) -> None:
+        torch.clear_autocast_cache()  # a cast's history holds the leaf, which may alias an argument
 
     def is_operator(self, name: Any) -> bool:
         return bool(overloads_of(name))
@@ -228,11 +217,8 @@ class TorchSemantics(Semantics):
     def mode_probes(
         self, uses_libraries: bool, names: Collection[str]
     ) -> Sequence[Callable[[], object]]:
-        uses_switches = uses_libraries or any(map(_SWITCH.search, names))
-        always = (*private.TRANSFORM_GETTERS, private.dual_level, *self._modes)
-        if torch.is_grad_enabled():
-            always += (private.saved_tensor_hooks,)
-        return (*always, *self._switches) if uses_switches else always
+        switches = self._switches.probes(uses_libraries, names)
+        return *private.TRANSFORM_GETTERS, private.dual_level, *switches
 
     def layout_getter(self) -> None:
         return None

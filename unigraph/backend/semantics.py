@@ -179,6 +179,9 @@ class Semantics:
         """Such counts for results of `unowned`. Every replay asks: be quick."""
         return lambda: list(map(self.holders, arrays))
 
+    def drop_caches(self) -> None:
+        """Let go of arrays that the framework holds only to save work."""
+
     def is_operator(self, name: Any) -> bool:
         """Whether one of `split_ops` stands for anything."""
         return False

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
 
-from unigraph.backend import Stream
+from unigraph.backend import Semantics, Stream
 from unigraph.capture.breaks import Break, Diverged, EagerCall
 from unigraph.capture.session import Capture
 from unigraph.runner import gradients
@@ -45,12 +45,17 @@ class _GradientsSet(Exception):
     """Its arguments are the eager call's result, and the gradients that it set."""
 
 
-def is_kept(count_holders: Callable[[], list[int]], before: list[int]) -> bool:
+def is_kept(
+    count_holders: Callable[[], list[int]], before: list[int], semantics: Semantics
+) -> bool:
     """Whether something new holds one of the counted arrays."""
 
     def is_held() -> bool:
         return any(map(operator.gt, count_holders(), before))
 
+    if not is_held():
+        return False
+    semantics.drop_caches()
     if not is_held():
         return False
     gc.collect()
@@ -69,6 +74,7 @@ class CheckedBreak(Break):
         """The guarded state that eager functions could change."""
         self.containers = {id(leaf) for leaf in call.leaves}
         self._count_holders = capture.backend.semantics.holder_counter(self.borrowed)
+        self._is_kept = partial(is_kept, self._count_holders, semantics=capture.backend.semantics)
         self._counts: list[int] | None = None
         self._given = None
         if call.containers:
@@ -97,7 +103,7 @@ class CheckedBreak(Break):
             except Diverged as diverged:
                 raise Stopped(self, diverged.how, result) from None
             del result
-        if self._count_holders() != self._counts and is_kept(self._count_holders, self._counts):
+        if self._count_holders() != self._counts and self._is_kept(self._counts):
             cause = "it kept an array of the graph's, which will be overwritten; keep a copy"
             raise Stopped(self, cause, can_resume=False)
 

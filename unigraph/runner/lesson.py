@@ -92,19 +92,19 @@ class Scout:
             return function(*args, **kwargs)
         self._before(call)
         mark, counts = state.mark(), self._count_holders(call)
-        result = call()
+        box = [call()]  # whether a variable adds to a reference count varies with the interpreter
         # It may draw host random numbers, since it runs at every replay.
         drawn = {each.cell: each for each in state.mark() if each.cell.kind == "host_random"}
         self.mark = [drawn.get(each.cell, each) for each in self.mark]
         if any(each.change() for each in mark if each.cell.kind == "gradient"):
             self._object(call.name, "sets gradients", "Do that outside it")
         try:
-            outcome = Outcome(backend, result, call.arrays, state.ids)
+            outcome = Outcome(backend, box[0], call.arrays, state.ids)
         except (TypeError, RuntimeError):
             self._object(call.name, "returns an array with no plain layout", "Make it dense")
         else:
-            self._after(call, outcome, result, counts)
-        return result
+            self._after(call, outcome, box, counts)
+        return box[0]
 
     def _count_holders(self, call: EagerCall) -> list[int]:
         """State may be kept freely, since replays do not overwrite it."""
@@ -130,15 +130,15 @@ class Scout:
                     "Pass device arrays, plain values and objects that outlive the call",
                 )
 
-    def _after(self, call: EagerCall, outcome: Outcome, result: Any, counts: list[int]) -> None:
+    def _after(self, call: EagerCall, outcome: Outcome, box: list[Any], counts: list[int]) -> None:
         backend, state, name = self._backend, self._state, call.name
         semantics = backend.semantics
         if call.changed_containers() or call.moved_arrays():
             self._object(name, "reshapes an argument, or changes a container", "Return new arrays")
         returns_argument = any(isinstance(source, Given) for source in outcome.sources)
-        if not returns_argument and is_kept(partial(self._count_holders, call), counts):
+        if not returns_argument and is_kept(partial(self._count_holders, call), counts, semantics):
             self._object(name, "keeps an array that it is given", "Keep a copy of it")
-        leaves = outcome.take_apart(result)[1]
+        leaves = outcome.take_apart(box[0])[1]
         if semantics.gradients_enabled() and any(
             backend.owns(each) and id(each) not in state.ids and semantics.requires_gradient(each)
             for each in (*call.arrays, *leaves)
@@ -151,7 +151,7 @@ class Scout:
                 self._object(name, f"returns a {kind}", "Return device arrays and plain values")
             elif isinstance(source, New) and source.layout.nbytes:
                 alone = [backend.empty((1,), "uint8", source.layout.device, leaves[at])]
-                ours = 2 if outcome.form is None else 1  # two variables, or the result's container
+                ours = 1  # the box, or the result's container
                 if semantics.holders(leaves[at]) > semantics.holders(alone[0]) + ours:
                     held.append(at)
         self.lesson.breaks.append(Foreseen(name, outcome, held))

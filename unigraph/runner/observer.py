@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -16,12 +16,24 @@ from unigraph.runner.report import Blocker
 
 class CallObserver(OperatorLog):
     def __init__(self, capture: Capture | None = None, lanes: Lanes | None = None) -> None:
+        self.on_gradients: Callable[[], None] = lambda: None
+        """Called before an operator that autograd records. It may raise."""
         super().__init__(capture)
         self.blocker: Blocker | None = None
         self._lanes = lanes
         self._count = self._nodes = 0
         self._barriers: set[int] = set()
         self._has_own_streams = False
+
+    @property
+    def tracks_gradients(self) -> bool:
+        return self._tracks_gradients
+
+    @tracks_gradients.setter
+    def tracks_gradients(self, value: bool) -> None:
+        self._tracks_gradients = value
+        if value:
+            self.on_gradients()
 
     def refuse(self, cause: str, remedy: str) -> None:
         if self._capture:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 import traceback
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from unigraph.backend.memory import Ranges
@@ -110,6 +112,12 @@ def _needs_warm_up(cause: str) -> Blocker:
     return blocker
 
 
+def _stop_at_gradients(observer: CallObserver, capture: Capture) -> None:
+    """Before the operator runs: the history that it might give to state could not be undone."""
+    observer.blocker = observer.blocker or _needs_warm_up("it needs gradients")
+    raise capture.fail("it needs gradients, and has had no warm-up")
+
+
 class _Recorder:
     def __init__(self, subject: Subject, pool: Pool, barriers: frozenset[int] | None) -> None:
         self._subject, self._pool, self._barriers = subject, pool, barriers
@@ -142,6 +150,8 @@ class _Recorder:
         if self._barriers is not None:
             lanes = Lanes(capture, resources_of(self._pool).branch_streams(LANES), self._barriers)
         self._observer = observer = CallObserver(capture, lanes)
+        if not self._subject.lesson:
+            observer.on_gradients = partial(_stop_at_gradients, weakref.proxy(observer), capture)
         try:
             self._given = given = StandIns(
                 capture, call, state, slots, self._lesson.is_differentiable
@@ -162,8 +172,6 @@ class _Recorder:
             lanes.join()
         if change := state.change_since(self._mark) or given.change():
             raise StateMoved(change)
-        if observer.tracks_gradients and not self._subject.lesson:
-            raise _needs_warm_up("it needs gradients")
         results = Results((result, given.gradients) if slots else result, capture, given, state)
         backward = given.backward(results, observer.spent)
         if bool(backward) != self._lesson.is_differentiable:

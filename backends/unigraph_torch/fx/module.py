@@ -85,6 +85,16 @@ class Partitioned(torch.nn.Module):
             vars(twin)[name] = copy.deepcopy(vars(self)[name], memo)
         return twin
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Likewise. Graphs are not saved, and the loaded module gets memory of its own."""
+        split_ops, can_capture, wrapper, options = self._settings
+        portable = {**options, "pool": None}
+        portable["backend"] = getattr(options.get("backend"), "name", options.get("backend"))
+        names = [each.name() for given in split_ops for each in overloads_of(given)]
+        names = [name if "." in name else f"{name}.default" for name in names]
+        state = {name: vars(self)[name] for name in vars(torch.nn.Module())}
+        return Partitioned, (self.module, names, can_capture, wrapper, portable), state
+
     def stats(self) -> ug.Stats:
         """Summed over all that it has graphed."""
         functions = [*([self._whole.graphed] if self._whole else []), *self._wrapped]
