@@ -21,7 +21,8 @@ def layout_of(tensor: torch.Tensor) -> Layout:
     ):
         raise TypeError(
             "The tensor is sparse, nested or lazily conjugated, so its memory does not hold its "
-            "values as they are. Use to_dense() or resolve_conj() first."
+            "values as they are. Use to_dense() or resolve_conj() first. For a gradient, build "
+            "the layer with sparse=False, and use Adam in place of SparseAdam."
         )
     itemsize = tensor.element_size()
     strides = tuple([stride * itemsize for stride in tensor.stride()])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
@@ -10,6 +12,10 @@ from unigraph_torch import private
 
 # It rebuilds its buckets at the second step, and times the first ten with events.
 _DDP_CALLS = 11
+_READY = (torch.optim.SGD, torch.optim.Muon)
+_READY_ON_HOST = (*_READY, torch.optim.Adadelta, torch.optim.RMSprop, torch.optim.Rprop)
+_TENSOR_RATE = "a tensor rate, as in lr=torch.tensor(0.001, device=...)"
+_OUTSIDE = "{name}'s zero_grad and step outside the function, and graph the rest"
 
 
 def needs_of(value: object, device_type: str) -> Needs | None:
@@ -30,16 +36,49 @@ def needs_of(value: object, device_type: str) -> Needs | None:
 
 
 def _optimizer(optimizer: torch.optim.Optimizer, device_type: str) -> Needs | None:
-    groups, wanted = optimizer.param_groups, []
-    if device_type == "cpu":
-        if not all(group.get("fused", True) for group in groups):
-            wanted.append("fused=True (on a GPU, capturable=True)")
-    elif not all(group.get("capturable", True) for group in groups):
-        wanted.append("capturable=True")
-    elif not all("capturable" in group or group.get("fused", True) for group in groups):
-        wanted.append("fused=True")
-    if not all(isinstance(group.get("lr"), torch.Tensor) for group in groups):
-        wanted.append("a tensor rate if that changes, as in lr=torch.tensor(0.001, device=...)")
-    if not wanted:
-        return None
-    return Needs(advice=f"Give {type(optimizer).__name__} {' and '.join(wanted)}")
+    advice = _advice(optimizer, device_type)
+    return Needs(advice=advice.format(name=type(optimizer).__name__)) if advice else None
+
+
+def _advice(optimizer: torch.optim.Optimizer, device_type: str) -> str:
+    """Only options that the class has, and that work on this device with these parameters."""
+    if isinstance(optimizer, torch.optim.LBFGS):
+        return "Graph only the closure, and call {name}'s step outside it"
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        return "Use dense gradients, and Adam in place of {name}"
+    groups = optimizer.param_groups
+    rates = [group.get("lr") for group in groups]
+    is_tensor = [isinstance(rate, torch.Tensor) for rate in rates]
+    # These read nothing on the host while their rate is a number.
+    is_ready = isinstance(optimizer, _READY_ON_HOST if device_type == "cpu" else _READY)
+    is_ready = is_ready and not any(is_tensor)
+    option = _option(optimizer, device_type)
+    if option is None:
+        return f"If its rate changes, call {_OUTSIDE}" if is_ready else f"Call {_OUTSIDE}"
+    wanted = []
+    if not all(group.get(option) for group in groups):
+        has_foreach = option == "fused" and any(group.get("foreach") for group in groups)
+        wanted.append(f"{option}=True{' in place of foreach=True' * has_foreach}")
+        if option == "fused" and "capturable" in optimizer.defaults:
+            wanted[0] += " (on a GPU, capturable=True)"
+    if any(isinstance(rate, torch.Tensor) and rate.device.type != device_type for rate in rates):
+        wanted.append("its rate on the device, as in lr=torch.tensor(0.001, device=...)")
+    elif not all(is_tensor):
+        if is_ready:
+            return f"If its rate changes, give {{name}} {' and '.join([*wanted, _TENSOR_RATE])}"
+        wanted.append(f"{_TENSOR_RATE}, if that changes")
+    return f"Give {{name}} {' and '.join(wanted)}" if wanted else ""
+
+
+def _option(optimizer: torch.optim.Optimizer, device_type: str) -> str | None:
+    """The one that keeps its step count and its rate on the device."""
+    parameters = inspect.signature(type(optimizer)).parameters
+    passes_on = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    options = set(optimizer.defaults) if passes_on else set(parameters)
+    if device_type != "cpu" and "capturable" in options:
+        return "capturable"
+    can_fuse = device_type == "cpu" or isinstance(optimizer, torch.optim.SGD)
+    for group in optimizer.param_groups:
+        is_real = all(each.is_floating_point() for each in group["params"])
+        can_fuse = can_fuse and is_real and not group.get("differentiable")
+    return "fused" if can_fuse and "fused" in options else None

@@ -1,0 +1,142 @@
+"""Does what the warning says about each of PyTorch's optimizers, and expects replays."""
+
+import re
+import warnings
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from torch import nn
+
+import unigraph as ug
+from twins import as_eager
+
+pytestmark = pytest.mark.filterwarnings("ignore:This instance was constructed with capturable")
+
+KINDS = [kind for kind in map(vars(torch.optim).get, torch.optim.__all__) if isinstance(kind, type)]
+KINDS.remove(torch.optim.Optimizer)
+STEPS = 24  # enough for a changing rate to end the captures
+
+
+@pytest.fixture
+def device(torch_device, path):
+    if path != "native":
+        pytest.skip("The advice is the same on every path.")
+    return torch_device
+
+
+@dataclass
+class Recipe:
+    kind: type
+    rate: str
+    options: dict = field(default_factory=dict)
+    graphs: str = "step"
+    dtype: torch.dtype = torch.float32
+
+    def follow(self, advice):
+        advice = re.sub(r"\(on a GPU.*?\)", "", advice)
+        for option in re.findall(r"(fused|capturable)=True", advice):
+            self.options[option] = True
+        if "in place of foreach" in advice:
+            del self.options["foreach"]
+        if "lr=torch.tensor" in advice:
+            self.rate = "tensor"
+        if "zero_grad and step outside" in advice:
+            self.graphs = "backward"
+        if "only the closure" in advice:
+            self.graphs = "closure"
+        if "Adam in place of" in advice:
+            self.kind = torch.optim.Adam
+
+    def program(self, wrap, device):
+        is_sparse = self.kind is torch.optim.SparseAdam
+        model = nn.Embedding(4, 4, sparse=is_sparse, device=device, dtype=self.dtype)
+        look_up = model if is_sparse else lambda x: model.weight.index_select(0, x)
+        places = {"tensor": device, "host tensor": "cpu"}
+        rate = torch.tensor(0.01, device=places[self.rate]) if self.rate in places else 0.01
+        optimizer = self.kind(model.parameters(), lr=rate, **self.options)
+        needs_closure = self.kind is torch.optim.LBFGS
+
+        def backward(x):
+            (loss := look_up(x).abs().square().sum()).backward()
+            return loss.detach()
+
+        def closure(x):
+            model.zero_grad()
+            return backward(x)
+
+        def step(x):
+            if needs_closure:
+                return optimizer.step(lambda: closure(x))
+            optimizer.zero_grad()
+            loss = backward(x)
+            optimizer.step()
+            return loss
+
+        if self.graphs == "backward":
+            backward = wrap(backward)
+        elif self.graphs == "closure":
+            closure = wrap(closure)
+        else:
+            step = wrap(step)
+        for _ in range(STEPS):
+            yield step(torch.randperm(4, device=device)[:3]), model.state_dict()
+            if self.rate != "fixed":
+                optimizer.param_groups[0]["lr"] *= 0.9
+
+    def run(self, device):
+        """Compares with eager. Gives the replays, and what unigraph said."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", ug.UnigraphWarning)
+            stats = as_eager(lambda wrap: self.program(wrap, device), replays=None)
+        said = [str(each.message) for each in caught if each.category is ug.UnigraphWarning]
+        return stats.replays, " ".join(said)
+
+
+def follow_until_it_replays(recipe, device):
+    """Gives how many rounds of advice that took."""
+    for rounds in range(3):
+        replays, said = recipe.run(device)
+        if not said:
+            assert replays >= STEPS - 4
+            return rounds
+        assert recipe.kind.__name__ in said
+        recipe.follow(said)
+    pytest.fail(f"{recipe} still gets: {said}")
+
+
+@pytest.mark.parametrize("rate", ["fixed", "changing", "tensor"])
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
+def test_the_remedy_for_each_optimizer_works(device, kind, rate):
+    recipe = Recipe(kind, rate, {"max_iter": 2} if kind is torch.optim.LBFGS else {})
+    rounds = follow_until_it_replays(recipe, device)
+    if kind is torch.optim.SparseAdam:
+        assert rounds == 2  # the second is Adam's own
+    else:
+        ready = ["SGD", "Muon", *["Adadelta", "RMSprop", "Rprop"] * (device.type == "cpu")]
+        ignores_rate = kind is torch.optim.Rprop and device.type == "cpu" and rate == "tensor"
+        assert rounds == (not (ignores_rate or (rate == "fixed" and kind.__name__ in ready)))
+
+
+class Plain(torch.optim.Adam):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, lr)
+
+
+class Forwarding(torch.optim.Adam):
+    def __init__(self, parameters, **options):
+        super().__init__(parameters, **options)
+
+
+UNUSUAL = {
+    "foreach": lambda: Recipe(torch.optim.SGD, "changing", {"foreach": True, "momentum": 0.9}),
+    "complex": lambda: Recipe(torch.optim.SGD, "changing", dtype=torch.complex64),
+    "a rate on the host": lambda: Recipe(torch.optim.AdamW, "host tensor"),
+    "a subclass without the option": lambda: Recipe(Plain, "fixed"),
+    "a subclass that passes it on": lambda: Recipe(Forwarding, "changing"),
+}
+
+
+@pytest.mark.parametrize("case", UNUSUAL)
+def test_the_remedy_suits_the_optimizers_settings(device, case):
+    assert follow_until_it_replays(UNUSUAL[case](), device) == 1
