@@ -81,14 +81,14 @@ def step_of(model):
 
 def ddp_trains(way, **options):
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2)).to(device)
-    twin = copy.deepcopy(model)
+    twin, searches = copy.deepcopy(model), options.get("find_unused_parameters")
     if way == "inner":
         step, optimizer = step_of(distributed(fast := ug.graphed(model)))
     elif way == "outer":
         step, optimizer = step_of(fast := ug.graphed(distributed(model), fallback="silent"))
     else:
         step, optimizer = step_of(distributed(model, **options))
-        step = fast = ug.graphed(step)
+        step = fast = ug.graphed(step, fallback="silent" if searches else "warn")
     eager, twins_optimizer = step_of(distributed(twin, **options))
     for call in range(20):
         if call == 15 and rank == 0:
@@ -98,7 +98,10 @@ def ddp_trains(way, **options):
         torch.testing.assert_close(step(x), eager(x))
         torch.testing.assert_close(model.state_dict(), twin.state_dict())
     stats = fast.stats()
-    assert stats.replays >= 7 if way != "outer" else "in C++" in str(stats.reasons), stats
+    if searches:  # the remedy is to turn that off, as the other runs do
+        assert not stats.replays and "find_unused_parameters" in str(stats.reasons), stats
+    else:
+        assert stats.replays >= 7 if way != "outer" else "in C++" in str(stats.reasons), stats
     return fast
 
 
@@ -106,6 +109,7 @@ graphed = [one_rank_recaptures_and_falls_back()]
 trials_are_refused()
 graphed += map(ddp_trains, ("step", "inner", "outer"))
 graphed.append(ddp_trains("step", gradient_as_bucket_view=True))
+graphed.append(ddp_trains("step", find_unused_parameters=True))
 for each in graphed:
     each.clear()
 dist.destroy_process_group()

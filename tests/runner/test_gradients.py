@@ -156,8 +156,18 @@ def test_checkpointing(device, rand, dropout, reentrant, where):
             step(rand(3, 4))
             yield gradients(model)
 
+    draws = "it draws random numbers under checkpointing" if dropout else None
+    reason = {
+        ("inside", False): draws or "it needs the gradient of a tensor that is not an argument",
+        ("inside", True): "it uses reentrant checkpointing",
+        ("outside", False): "it is called under checkpointing",
+        ("outside", True): None,
+        ("step", False): draws,
+        ("step", True): draws,
+    }[where, reentrant]
     stats = as_eager(program, replays=None, fallback="silent")
-    assert stats.replays or stats.reasons
+    assert stats.replays == (0 if reason else 8 if where == "outside" else 3)
+    assert [each[: len(reason or "")] for each in stats.reasons] == ([reason] if reason else [])
 
 
 class Clipped(torch.autograd.Function):
