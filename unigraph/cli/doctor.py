@@ -4,25 +4,36 @@ from __future__ import annotations
 
 import json
 import sys
+from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
 import unigraph
 from unigraph import config
-from unigraph.backend import registry, selection
-from unigraph.driver import gpu
-from unigraph.driver.api import driver_info
+from unigraph.backend import KernelSource, registry, selection
+from unigraph.cli import launcher
+from unigraph.driver import gpu, nvrtc
+from unigraph.driver.api import Version, bindings_version, driver_info, driver_version
 from unigraph.errors import BackendUnavailableError, ConfigError, UnigraphError
-from unigraph.runner import native
 
 _DISTRIBUTIONS = {"cuda": "cuda-bindings", "cpu": "numpy"}
+_TRIAL_KERNEL = KernelSource("__global__ void trial() {}", "trial", None)
+
+
+def _known(getter: Callable[[], Version]) -> str | None:
+    try:
+        return str(getter())
+    except UnigraphError:
+        return None
 
 
 def _driver() -> dict[str, Any]:
+    report: dict[str, Any] = {"cuda_version": _known(driver_version)}
+    report["bindings_version"] = _known(bindings_version)
     try:
         info = driver_info()
     except BackendUnavailableError as error:
-        return {"cuda_version": None, "devices": [], "reason": error.reason, "remedy": error.remedy}
+        return report | {"devices": [], "reason": error.reason, "remedy": error.remedy}
     devices = [
         {
             "index": index,
@@ -31,7 +42,19 @@ def _driver() -> dict[str, Any]:
         }
         for index in range(info.device_count)
     ]
-    return {"cuda_version": info.version, "devices": devices, "reason": None, "remedy": None}
+    return report | {"devices": devices, "reason": None, "remedy": None}
+
+
+def _nvrtc(devices: list[dict[str, Any]]) -> dict[str, Any]:
+    """It is tried on each GPU, since it may be too new for the driver or too old for the card."""
+    report = {"version": _known(nvrtc.version), "error": None}
+    try:
+        nvrtc.version()
+        for device in devices:
+            gpu.primary_gpu(device["index"]).load(_TRIAL_KERNEL)
+    except UnigraphError as error:
+        report["error"] = str(error)
+    return report
 
 
 def _version(name: str) -> str | None:
@@ -76,11 +99,17 @@ def _problem(report: dict[str, Any]) -> str:
     return " ".join(f"{report[part]}." for part in ("reason", "remedy") if report[part])
 
 
+def _line(title: str, *parts: str | None) -> str:
+    return f"{title:8} " + ". ".join(filter(None, parts))
+
+
 def _text(report: dict[str, Any]) -> str:
     driver, chosen = report["driver"], report["selection"]
-    version = driver["cuda_version"]
+    version, compiler = driver["cuda_version"], report["nvrtc"]
     lines = [f"unigraph {report['unigraph']}", ""]
-    lines.append(f"Driver   {f'CUDA {version}' if version else _problem(driver)}")
+    lines.append(_line("Driver", version and f"CUDA {version}", _problem(driver)))
+    lines.append(_line("Bindings", driver["bindings_version"] or "none"))
+    lines.append(_line("NVRTC", compiler["version"], compiler["error"]))
     for device in driver["devices"]:
         lines.append(
             "GPU {index}    {name}, compute capability {compute_capability}".format(**device)
@@ -103,13 +132,14 @@ def _text(report: dict[str, Any]) -> str:
 
 def run(as_json: bool) -> int:
     chosen = _selection()  # first, since `auto` looks at what is imported
-    extension, reason = native.load()
-    launcher = {"path": "native" if extension else "python", "reason": reason}
+    driver = _driver()
+    reason = launcher.why_not_native(chosen["backend"] or "cpu")
     report = {
         "unigraph": unigraph.__version__,
-        "driver": _driver(),
+        "driver": driver,
+        "nvrtc": _nvrtc(driver["devices"]),
         "backends": {name: _backend(name) for name in registry.entries()},
-        "launcher": launcher,
+        "launcher": {"path": "python" if reason else "native", "reason": reason},
         "selection": chosen,
     }
     print(json.dumps(report, indent=2) if as_json else _text(report))

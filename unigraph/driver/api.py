@@ -5,13 +5,22 @@ from __future__ import annotations
 import functools
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from unigraph.errors import BackendUnavailableError, CaptureError, UnigraphError
 from unigraph.location import calling_line
 
-_OLDEST_DRIVER = 12040  # the first that lists a kernel's parameters
-INSTALL_BINDINGS = "Install them with: pip install cuda-bindings cuda-core"
+
+class Version(NamedTuple):
+    major: int
+    minor: int
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}"
+
+
+_OLDEST_DRIVER = Version(12, 4)  # the first that lists a kernel's parameters
+_BINDINGS_MODULES = ("cuda", "cuda.bindings")
 _GET_A_DRIVER = "Install NVIDIA's driver; in a container, pass the GPU through (--gpus all)"
 
 
@@ -21,29 +30,75 @@ class DriverError(UnigraphError):
 
 @dataclass(frozen=True)
 class DriverInfo:
-    version: str
+    version: Version
     device_count: int
+
+
+def install_advice(major: int | None = None) -> str:
+    """How to get the bindings, NVRTC and the headers for one major version of CUDA."""
+    other = "" if major else " (cu12 for a driver older than 580)"
+    return f'In unigraph\'s clone, run: pip install ".[cu{major or 13}]"{other}'
+
+
+def _import_driver() -> Any:
+    try:
+        from cuda.bindings import driver
+    except (ImportError, OSError) as error:
+        is_missing = isinstance(error, ModuleNotFoundError) and error.name in _BINDINGS_MODULES
+        problem = "are not installed" if is_missing else f"did not load ({error})"
+        raise BackendUnavailableError(
+            f"NVIDIA's Python bindings {problem}", install_advice()
+        ) from error
+    return driver
+
+
+def _version(number: int) -> Version:
+    return Version(number // 1000, number % 1000 // 10)
+
+
+def bindings_version() -> Version:
+    """The CUDA release that the bindings were made for."""
+    return _version(_import_driver().CUDA_VERSION)
+
+
+def driver_version() -> Version:
+    """The newest CUDA release that the driver offers. It answers even if it cannot be used."""
+    driver = _import_driver()
+    try:
+        return _version(driver.cuDriverGetVersion()[1] or 0)
+    except (RuntimeError, OSError) as error:
+        raise BackendUnavailableError("No NVIDIA driver was found", _GET_A_DRIVER) from error
+
+
+def _start() -> tuple[Any, DriverInfo]:
+    driver, offered, needed = _import_driver(), driver_version(), bindings_version()
+    (status,) = driver.cuInit(0)
+    if status:
+        raise BackendUnavailableError(
+            f"The NVIDIA driver found no usable GPU ({status.name})",
+            "Check that nvidia-smi lists a GPU, and that CUDA_VISIBLE_DEVICES does not hide it",
+        )
+    if offered < _OLDEST_DRIVER:
+        raise BackendUnavailableError(
+            f"The driver offers CUDA {offered}",
+            f"Upgrade it to one for CUDA {_OLDEST_DRIVER} or later",
+        )
+    if offered.major < needed.major:
+        raise BackendUnavailableError(
+            f"cuda-bindings {needed} needs a driver for CUDA {needed.major}, and this one offers "
+            f"CUDA {offered}",
+            f"Upgrade the driver, or take older bindings. {install_advice(offered.major)}",
+        )
+    return driver, DriverInfo(offered, driver.cuDeviceGetCount()[1])
 
 
 @functools.cache
 def _load() -> tuple[Any, DriverInfo] | tuple[str, str]:
     """The bindings, or a reason and a remedy: a failure is found once and then repeated."""
     try:
-        from cuda.bindings import driver
-    except (ImportError, OSError):
-        return "NVIDIA's Python bindings are not installed", INSTALL_BINDINGS
-    try:
-        (status,) = driver.cuInit(0)
-    except (RuntimeError, OSError):
-        return "No NVIDIA driver was found", _GET_A_DRIVER
-    if status:
-        remedy = "Check that nvidia-smi lists a GPU, and that CUDA_VISIBLE_DEVICES does not hide it"
-        return f"The NVIDIA driver found no usable GPU ({status.name})", remedy
-    number = driver.cuDriverGetVersion()[1]
-    version = f"{number // 1000}.{number % 1000 // 10}"
-    if number < _OLDEST_DRIVER:
-        return f"The driver offers CUDA {version}", "Upgrade it to one for CUDA 12.4 or later"
-    return driver, DriverInfo(version, driver.cuDeviceGetCount()[1])
+        return _start()
+    except BackendUnavailableError as error:
+        return error.reason, error.remedy
 
 
 def _loaded() -> tuple[Any, DriverInfo]:

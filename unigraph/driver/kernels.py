@@ -1,4 +1,4 @@
-"""Compiles CUDA C with NVRTC, and launches it."""
+"""Loads compiled kernels, and launches them."""
 
 from __future__ import annotations
 
@@ -11,42 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from unigraph.driver.api import INSTALL_BINDINGS, DriverError, bindings, call
+from unigraph.driver import nvrtc
+from unigraph.driver.api import DriverError, bindings, call, driver_info
 from unigraph.driver.context import Context
 from unigraph.driver.layout import Layout
 from unigraph.driver.protocol import KernelSource, Launch
-from unigraph.errors import UnigraphError, UnsupportedError
-
-
-class CompileError(UnigraphError):
-    """NVRTC refused a kernel."""
+from unigraph.errors import UnsupportedError
 
 
 @functools.cache
-def compile_kernel(source: str, name: str, architecture: str) -> Any:
-    """The `cuda.core.ObjectCode`. The cache is what keeps kernels alive for graphs."""
-    try:
-        from cuda.core import Program, ProgramOptions
-        from cuda.pathfinder import find_nvidia_header_directory
-    except ImportError as error:
-        raise UnsupportedError(
-            f"Kernels are compiled through NVIDIA's cuda.core packages. {INSTALL_BINDINGS}"
-        ) from error
-    headers = find_nvidia_header_directory("cudart") if "#include" in source else None
-    settings = ProgramOptions(
-        name="kernel.cu",
-        arch=architecture,
-        std="c++17",
-        include_path=[headers] if headers else None,
-    )
-    try:
-        return Program(source, "c++", settings).compile("cubin", name_expressions=(name,))
-    except Exception as error:
-        # cuda.core has no public class for NVRTC's errors. Their text holds the log.
-        raise CompileError(
-            f"Kernel {name!r} did not compile. Correct what the log names; if NVRTC itself is "
-            f"missing, install it with: pip install 'cuda-bindings[all]'\n{error}"
-        ) from None
+def _load_kernel(source: str, name: str, capability: tuple[int, int]) -> Any:
+    """A `CUkernel`, for any context. Its library is never unloaded, since graphs may use it."""
+    nvrtc.check_fits(driver_info().version)
+    compiled = nvrtc.compile_kernel(source, name, capability)
+    library = call("cuLibraryLoadData", compiled.cubin, [], [], 0, [], [], 0)
+    return call("cuLibraryGetKernel", library, compiled.symbol)
 
 
 def parameter_spans(function: Any) -> list[tuple[int, int]]:
@@ -84,10 +63,8 @@ class Function:
     ) -> None:
         self._context = context
         self._name = name
-        code = compile_kernel(source, name, "sm_{}{}".format(*capability))
         with context.entered():
-            self._kernel = code.get_kernel(name)
-            self._handle = call("cuKernelGetFunction", int(self._kernel.handle))
+            self._handle = call("cuKernelGetFunction", _load_kernel(source, name, capability))
             self._sizes = [size for _, size in parameter_spans(self._handle)]
             self.symbol: str = call("cuFuncGetName", self._handle).decode()
         self.handle = int(self._handle)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import sysconfig
 from typing import Any
 
 from unigraph import config
+
+_IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
 
 class PythonFront:
@@ -23,7 +26,11 @@ def load() -> tuple[Any, str | None]:
     """The extension; or None, and why it is not used."""
     if not config.switch("UNIGRAPH_NATIVE", default=True):
         return None, "UNIGRAPH_NATIVE turns the native one off"
+    if _IS_FREE_THREADED:  # importing the extension would turn the GIL on
+        return None, "the native one needs the GIL, and this Python is free-threaded"
     try:
         return importlib.import_module("unigraph.runner.native._native"), None
-    except ImportError:
+    except ModuleNotFoundError:
         return None, "the native one was not built. Install a C compiler, then unigraph again"
+    except ImportError as error:
+        return None, f"the native one did not load ({error}). Install unigraph again"

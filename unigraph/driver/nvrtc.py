@@ -1,0 +1,113 @@
+"""Compiles CUDA C with NVRTC. This needs neither a GPU nor a driver."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from unigraph.driver.api import Version, bindings_version, install_advice
+from unigraph.errors import BackendUnavailableError, UnigraphError, UnsupportedError
+
+
+class CompileError(UnigraphError):
+    """NVRTC refused a kernel."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    cubin: bytes
+    symbol: bytes
+
+
+@functools.cache
+def _load() -> Any:
+    """`cuda.bindings.nvrtc`, or why not: a search that fails is slow, so it is made once."""
+    try:
+        major = bindings_version().major
+    except BackendUnavailableError as error:
+        return str(error)
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # the first call looks for the library
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        return f"NVRTC, which compiles kernels, did not load ({cause}). {install_advice(major)}."
+    return nvrtc
+
+
+def _nvrtc() -> Any:
+    if isinstance(loaded := _load(), str):
+        raise UnsupportedError(loaded)
+    return loaded
+
+
+def _call(function: str, *arguments: Any) -> Any:
+    status, *results = getattr(_nvrtc(), function)(*arguments)
+    if status:
+        raise CompileError(f"{function} failed with {status.name}. Check the kernel's name.")
+    return results[0] if len(results) == 1 else results
+
+
+def version() -> Version:
+    """NVRTC's; `UnsupportedError` with the cause if it does not load."""
+    return Version(*_call("nvrtcVersion"))
+
+
+def check_fits(driver: Version) -> None:
+    """A driver runs code from any NVRTC of its own major version, or an older one."""
+    if version().major > driver.major:
+        raise UnsupportedError(
+            f"NVRTC {version()} makes code that a driver for CUDA {driver} cannot load. Upgrade "
+            f"the driver, or uninstall nvidia-cuda-nvrtc. {install_advice(driver.major)}."
+        )
+
+
+def _architecture(capability: tuple[int, int]) -> str:
+    known, wanted = _call("nvrtcGetSupportedArchs"), 10 * capability[0] + capability[1]
+    if wanted not in known:
+        raise UnsupportedError(
+            f"NVRTC {version()} cannot compile for this GPU, which is sm_{wanted}. Install "
+            f"{'an older' if wanted < min(known) else 'a newer'} NVRTC in its place."
+        )
+    return f"sm_{wanted}"
+
+
+def _header_folders() -> list[str]:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    return list(filter(None, map(find_nvidia_header_directory, ("cudart", "cccl"))))
+
+
+def _read(program: Any, what: str) -> bytes:
+    buffer = bytearray(_call(f"nvrtcGet{what}Size", program))
+    _call(f"nvrtcGet{what}", program, buffer)
+    return bytes(buffer)
+
+
+def _failure(name: str, log: str) -> CompileError:
+    remedy = "Correct what the log names"
+    if "open source file" in log:
+        remedy += f". If it lacks one of CUDA's headers: {install_advice(version().major)}"
+    return CompileError(f"Kernel {name!r} did not compile. {remedy}.\n{log}")
+
+
+@functools.cache
+def compile_kernel(source: str, name: str, capability: tuple[int, int]) -> Compiled:
+    """`name` is as C++ writes it, with any namespace and template arguments."""
+    options = [f"--gpu-architecture={_architecture(capability)}", "--std=c++17"]
+    if "include" in source:  # the search is slow
+        options += (f"--include-path={folder}" for folder in _header_folders())
+    program = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
+    try:
+        _call("nvrtcAddNameExpression", program, name.encode())
+        encoded = [option.encode() for option in options]
+        (status,) = _nvrtc().nvrtcCompileProgram(program, len(encoded), encoded)
+        if status:
+            log = _read(program, "ProgramLog").decode(errors="replace").rstrip("\0\n")
+            raise _failure(name, log or status.name)
+        symbol = _call("nvrtcGetLoweredName", program, name.encode())
+        return Compiled(_read(program, "CUBIN"), symbol)
+    finally:
+        _call("nvrtcDestroyProgram", program)
