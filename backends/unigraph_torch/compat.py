@@ -7,14 +7,16 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.cuda import graphs
+from torch.utils.hooks import RemovableHandle
 
 import unigraph as ug
 from unigraph.backend import Backend, named_backend
 from unigraph_torch import dynamo
+from unigraph_torch.hooks import Hook, Hooks
 from unigraph_torch.memory import PoolId
 from unigraph_torch.pool import with_generators, with_pool_id
 from unigraph_torch.private import tree_leaves, tree_map_only
@@ -28,6 +30,7 @@ __all__ = [
 ]
 
 _LEAST_CALLS = 3  # a warm-up, the forward's capture, and the backward's
+_RNG_STATES = 8  # PyTorch 2.16's default, which unigraph's captures have
 _pools: weakref.WeakValueDictionary[tuple[PoolId, int], ug.Pool] = weakref.WeakValueDictionary()
 _shared_ids: set[PoolId] = set()
 _rehearsal_ids = itertools.count(1)
@@ -70,12 +73,29 @@ def _refuse(**options: bool) -> None:
         raise ug.UnsupportedError(f"{name} works only with PyTorch's own graphs. Leave it out.")
 
 
+def _check_rng_states(count: int) -> None:
+    if count > _RNG_STATES:
+        raise ug.UnsupportedError(
+            f"num_rng_states is {count}, and these graphs have room for {_RNG_STATES}. Draw from "
+            "fewer generators, or use PyTorch's own graphs."
+        )
+
+
+def _refuse_lifetime_call(name: str) -> NoReturn:
+    raise ug.UnsupportedError(
+        f"{name} works only with PyTorch's own graphs. Use g.unigraph.retain(value), which keeps "
+        "the value until the graph is reset or dropped."
+    )
+
+
 class CUDAGraph:
     """`unigraph` is the graph underneath, for `describe` and `profile`."""
 
-    def __init__(self, keep_graph: bool = False) -> None:
+    def __init__(self, keep_graph: bool = False, num_rng_states: int = _RNG_STATES) -> None:
+        _check_rng_states(num_rng_states)
+        self._hooks = Hooks()
         self._keeps_graph = keep_graph
-        self._is_instantiated = self._is_debugging = False
+        self._is_instantiated = self._is_debugging = self._is_ending = False
         self._generators: list[torch.Generator] = []
         self._handle: PoolId | None = None
         self._capture: ExitStack | None = None
@@ -85,6 +105,29 @@ class CUDAGraph:
     def register_generator_state(self, generator: torch.Generator) -> None:
         is_on_gpu = generator.device.type == "cuda"
         self._generators.append(generator.graphsafe_get_state() if is_on_gpu else generator)
+
+    def register_capture_start_hook(self, hook: Hook) -> RemovableHandle:
+        return self._hooks.add("capture_start", hook)
+
+    def register_capture_end_hook(self, hook: Hook) -> RemovableHandle:
+        return self._hooks.add("capture_end", hook)
+
+    def register_post_instantiate_hook(self, hook: Hook) -> RemovableHandle:
+        return self._hooks.add("instantiate", hook)
+
+    def register_replay_start_hook(self, hook: Hook) -> RemovableHandle:
+        return self._hooks.add("replay_start", hook)
+
+    def register_replay_end_hook(self, hook: Hook) -> RemovableHandle:
+        return self._hooks.add("replay_end", hook)
+
+    def register_destroy_callback(
+        self, cb: Callable[[], None], *, synchronize_before_release: bool = False
+    ) -> NoReturn:
+        _refuse_lifetime_call("register_destroy_callback")
+
+    def retain_object(self, obj: object, *, synchronize_before_release: bool = False) -> NoReturn:
+        _refuse_lifetime_call("retain_object")
 
     def capture_begin(
         self,
@@ -113,7 +156,17 @@ class CUDAGraph:
         pool = _pool_for(handle, device, is_shared=given is not None)
         with with_generators(self._generators), ug.graph(self.unigraph, pool, stream, mode):
             self._handle, self._is_instantiated = handle, not self._keeps_graph
+            self._hooks.run("capture_start", self)
             yield
+        if self._handle is None:  # it was reset meanwhile
+            return
+        self._is_ending = True  # these hooks may read the raw graph, kept or not
+        try:
+            self._hooks.run("capture_end", self)
+            if not self._keeps_graph:
+                self._hooks.run("instantiate", self)
+        finally:
+            self._is_ending = False
 
     def instantiate(self) -> None:
         # This and the next two messages begin as PyTorch's do, since callers match on them.
@@ -124,9 +177,10 @@ class CUDAGraph:
             )
         self.unigraph.instantiate()
         self._is_instantiated = True
+        self._hooks.run("instantiate", self)
 
     def raw_cuda_graph(self) -> int:
-        if not self._keeps_graph:
+        if not (self._keeps_graph or self._is_ending):
             raise ug.GraphStateError(
                 "You cannot access the raw cudaGraph_t instance unless CUDAGraph was initialized "
                 "with keep_graph=true. Make the graph with keep_graph=True."
@@ -144,13 +198,17 @@ class CUDAGraph:
     def replay(self) -> None:
         if self._keeps_graph and not self._is_instantiated:  # the raw graph may have been edited
             self.instantiate()
-        self.unigraph.replay()
+        self._hooks.run("replay_start", self)
+        try:
+            self.unigraph.replay()
+        finally:
+            self._hooks.run("replay_end", self)
 
     def reset(self) -> None:
         self.unigraph.reset()
+        self._handle, self._is_instantiated = None, False
         if self._capture:
             self.capture_end()
-        self._handle, self._is_instantiated = None, False
 
     def pool(self) -> PoolId:
         if self._handle is None:
@@ -176,6 +234,8 @@ class graph:
         capture_error_mode: str = "global",
         enable_annotations: bool = False,
         check_input_liveness: bool = False,
+        *,
+        annotation_config: dict[str, Any] | None = None,  # only enable_annotations reads it
     ) -> None:
         if not isinstance(cuda_graph, CUDAGraph):
             raise TypeError(
@@ -204,9 +264,11 @@ def make_graphed_callables(
     pool: PoolId | None = None,
     capture_error_mode: str = "global",
     enable_annotations: bool = False,
+    num_rng_states: int = _RNG_STATES,
 ) -> Any:
     """A module gets a graphed `forward`, and is returned; a function is returned graphed."""
     _refuse(enable_annotations=enable_annotations)
+    _check_rng_states(num_rng_states)
     backend, is_single = _backend(), not isinstance(callables, tuple)
     device_type = "cpu" if _is_rehearsal() else "cuda"
     if torch.is_autocast_enabled(device_type) and torch.is_autocast_cache_enabled():

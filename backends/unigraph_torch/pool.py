@@ -21,6 +21,7 @@ from unigraph.backend import Fence, GpuDevice, Recorded, Stream
 from unigraph_torch import memory, workspaces
 from unigraph_torch.dispatch import LightDispatchMode
 from unigraph_torch.libraries import LibraryUse
+from unigraph_torch.private import UnhookedGraph
 from unigraph_torch.streams import OwnStream, briefly_on
 
 # What the drop-in module asks for, and the portable API has no words for.
@@ -59,7 +60,7 @@ class TorchPool:
         return _Recording(self, stream, mode)
 
     def begin_stand_in(self, mode: str) -> CUDAGraph:
-        graph = CUDAGraph(keep_graph=True)
+        graph = UnhookedGraph(keep_graph=True)
         # Generator state made in inference mode could not be updated outside it.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             # Releases without the method register a generator as it is used.

@@ -32,6 +32,37 @@ def current_device() -> int:
     return torch._C._cuda_getDevice()
 
 
+def global_graph_hooks(event: str) -> dict[int, Callable[[Any], None]]:
+    """They can be added in public, from 2.14 on, but not listed."""
+    return getattr(torch.cuda.graphs, f"_global_{event}_hooks", {})
+
+
+class UnhookedGraph(torch.cuda.graphs.CUDAGraph):
+    """A graph that those hooks do not see. Only the C++ base class has calls that skip them."""
+
+    _is_instantiated = False
+
+    def capture_begin(self, *args: Any, **options: Any) -> None:
+        torch._C._CUDAGraph.capture_begin(self, *args, **options)
+
+    def capture_end(self) -> None:
+        graph: Any = self
+        if hasattr(graph, "capture_end_pre"):  # which also keeps the generators' buffers
+            graph.capture_end_pre()
+            graph.capture_end_post()
+        else:
+            torch._C._CUDAGraph.capture_end(self)
+
+    def replay(self) -> None:
+        if not self._is_instantiated:
+            torch._C._CUDAGraph.instantiate(self)
+            self._is_instantiated = True
+        retained = getattr(self, "_retained", None)
+        if retained and retained.sync_before_fire:  # those buffers outlive this stream's work
+            retained.replay_streams.add(torch.cuda.current_stream())
+        torch._C._CUDAGraph.replay(self)
+
+
 def schema_of(operator: Any) -> Any:
     """Nothing public says which of an operator's arguments it writes."""
     return operator._schema

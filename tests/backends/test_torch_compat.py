@@ -32,7 +32,33 @@ def test_it_takes_every_argument_that_pytorch_does():
             [(each.name, each.default) for each in inspect.signature(function).parameters.values()]
             for function in (ours, theirs)
         )
+        # PyTorch put this one before an older argument, whose released place we keep.
+        wanted.sort(key=lambda each: each[0] == "annotation_config")
         assert mine[: len(wanted)] == wanted, theirs
+    constructors = (compat.CUDAGraph.__init__, torch.cuda.CUDAGraph.__new__)
+    mine, wanted = (list(inspect.signature(each).parameters)[1:] for each in constructors)
+    assert mine[: len(wanted)] == wanted
+
+
+def test_newer_options_work_or_are_refused(torch_device):
+    x, graph = torch.zeros(2, device=torch_device), compat.CUDAGraph(num_rng_states=0)
+    config = {"backend": "edge_walk"}
+    with compat.graph(graph, annotation_config=config):
+        x += 1
+    graph.replay()
+    assert x.tolist() == [1, 1]
+    refused = {
+        "enable_annotations": lambda: compat.graph(
+            graph, enable_annotations=True, annotation_config=config
+        ),
+        "num_rng_states is 9": lambda: compat.CUDAGraph(num_rng_states=9),
+        "num_rng_states is 10": lambda: compat.make_graphed_callables(abs, (x,), num_rng_states=10),
+        "retain_object": lambda: graph.retain_object(x),
+        "register_destroy_callback": lambda: graph.register_destroy_callback(print),
+    }
+    for words, call in refused.items():
+        with pytest.raises(ug.UnsupportedError, match=words):
+            call()
 
 
 def test_capture_share_reset_and_dump(torch_device, tmp_path):
