@@ -60,7 +60,7 @@ def test_paddles_own_capture_is_unharmed(paddle):
 def test_paddle_replays_a_graph_that_may_be_random(paddle):
     x = full(0)
     dropout = ug.Kernel("__global__ void Dropout(float* x) { x[threadIdx.x] += 1; }", "Dropout")
-    with pytest.warns(ug.UnigraphWarning, match="random"):
+    with pytest.warns(ug.UnigraphWarning, match="random.*only to plain dropout.*dropout2d"):
         graph = captured(lambda: dropout(1, 256, x))
     with ug.use_stream(new_stream(ug.get_backend())):
         graph.replay()

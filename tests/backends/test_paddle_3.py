@@ -18,7 +18,7 @@ if (
 
 import paddle
 
-from unigraph_paddle import PaddleBackend, private
+from unigraph_paddle import PaddleBackend, pool, private
 from unigraph_paddle.tensors import layout_of, storage_of
 
 
@@ -83,3 +83,18 @@ def test_the_begin_call_follows_the_version(monkeypatch, extra, given):
     monkeypatch.setattr(private, "paddle", SimpleNamespace(CUDAPlace="gpu:{}".format))
     private.begin_function()(1, 2, 7)
     assert calls == [("gpu:1", 2, 7, *given)]
+
+
+def test_the_warning_names_each_dropout_that_repeats(monkeypatch):
+    """A replay reseeds only the kernel of the dropout operator."""
+    functional, x, fresh = paddle.nn.functional, paddle.ones([2, 2, 2, 2]), []
+    calls = {name: (x,) for name in functional.__all__ if "dropout" in name}
+    calls |= {"dropout3d": (x[None],), "dropout with an axis": (x, 0.5, 1)}
+    operator = paddle._C_ops.dropout
+    for name, args in calls.items():
+        spy = lambda *given, name=name: (fresh.append(name), operator(*given))[1]  # noqa: E731
+        monkeypatch.setattr(paddle._C_ops, "dropout", spy)
+        getattr(functional, name.split()[0])(*args)
+    assert fresh == ["dropout"] and len(calls) >= 6
+    repeating = pool._FROZEN_RANDOM.partition("plain dropout.")[2]
+    assert [name for name in calls.keys() - fresh if f" {name}," not in repeating] == []
