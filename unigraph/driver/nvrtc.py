@@ -77,7 +77,8 @@ def _architecture(capability: tuple[int, int]) -> str:
 def _header_folders() -> list[str]:
     from cuda.pathfinder import find_nvidia_header_directory
 
-    return list(filter(None, map(find_nvidia_header_directory, ("cudart", "cccl"))))
+    found = map(find_nvidia_header_directory, ("cudart", "cccl", "nvcc"))
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def _read(program: Any, what: str) -> bytes:
