@@ -111,6 +111,7 @@ def out_of_memory(count):
 
 def interrupts(count):
     """A real Ctrl-C at a random moment of a capture, which is mostly unigraph's own code."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     x, stream = full(1), ug.current_stream()
     sys.unraisablehook, caught = lambda _: None, threading.Event()
 

@@ -1,6 +1,8 @@
 """Each kind of install, into a clean environment outside the checkout. `tox -e installs`."""
 
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -52,7 +54,25 @@ def test_an_install_runs_the_demo(kind, compiler, clone, tmp_path):
     scripts = install(tmp_path, source, **variables)
     assert "bit for bit" in run(scripts / "unigraph", "demo", "--dot", "a.json", cwd=tmp_path)
     run(scripts / "unigraph", "show", "a.json", "-o", "a.html", cwd=tmp_path)
-    assert ("was not built" in run(scripts / "unigraph", "doctor", cwd=tmp_path)) != compiler
+    report = run(scripts / "unigraph", "doctor", cwd=tmp_path)
+    assert ("Launcher native" in report, "was not built" in report) == (compiler, not compiler)
+
+
+@pytest.mark.parametrize("release", ["2.11.0", "2.14.1"])
+def test_kernels_compile_with_the_packages_that_pytorch_pins(release, clone, tmp_path):
+    """The extra is resolved with PyTorch's CUDA build, and only its small packages installed."""
+    uv = (sys.executable, "-m", "uv")
+    (tmp_path / "wanted.in").write_text(f"{clone}[torch,test]\ntorch==={release}")
+    resolved = run(*uv, "pip", "compile", "--no-annotate", "--no-header", "wanted.in", cwd=tmp_path)
+    pins = [line for line in resolved.splitlines() if re.match(r"(nvidia-)?cuda-", line)]
+    assert {"cuda-bindings", "nvidia-cuda-nvrtc"} <= {pin.partition("==")[0] for pin in pins}
+    run(*uv, "venv", "--python", sys.executable, "env", cwd=tmp_path)
+    run(*uv, "pip", "install", "--python", "env", f"{clone}[cuda,test]", *pins, cwd=tmp_path)
+    scripts = tmp_path / "env" / "bin"
+    report = json.loads(run(scripts / "unigraph", "doctor", "--json", cwd=tmp_path))
+    assert (report["nvrtc"]["error"], report["launcher"]["path"]) == (None, "native")
+    summary = run(scripts / "pytest", "-q", clone / "tests" / "test_nvrtc.py", cwd=tmp_path)
+    assert int(re.search(r"(\d+) passed", summary)[1]) >= 12
 
 
 def test_the_example_backend_passes_the_conformance_suite(clone, tmp_path):

@@ -171,6 +171,7 @@ def test_closures_imports_and_object_arguments(rand, monkeypatch):
     as_eager(program, replays=8)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="PyTorch has removed torch.jit.script")
 def test_a_scripted_module(device, rand):
     def program(wrap):
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import unigraph as ug
+from unigraph import config
 from unigraph.backend import GpuDevice, registry
 from unigraph.driver import entry_points
 from unigraph.runner import native
@@ -14,6 +15,8 @@ def why_not_native(backend_name: str) -> str | None:
     extension, reason = native.load()
     if not extension:
         return reason
+    if config.switch("UNIGRAPH_DISABLE", default=False):
+        return "UNIGRAPH_DISABLE makes every call eager"
     backend = registry.load(backend_name)
     if not backend.capabilities.thread_streams:
         return f"the native one needs a current stream for each thread, which {backend.name} lacks"
