@@ -24,8 +24,9 @@ _POOL_FLAGS = {
 _RANDOM_KERNEL = re.compile(r"Random|Dropout|GeneratorMask|Distribution|[Pp]hilox")
 _FROZEN_RANDOM = (
     "The capture drew random numbers. Paddle gives fresh ones at each replay only to plain "
-    "dropout. dropout with an axis, dropout2d, dropout3d, alpha_dropout, feature_alpha_dropout, "
-    "rand, normal and the like repeat theirs. Draw those outside the capture."
+    "dropout. dropout with an axis, dropout1d, dropout2d, dropout3d, alpha_dropout, "
+    "feature_alpha_dropout, rand, normal and the like repeat theirs. Draw those outside the "
+    "capture."
 )
 
 

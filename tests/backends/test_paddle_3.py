@@ -89,7 +89,7 @@ def test_the_warning_names_each_dropout_that_repeats(monkeypatch):
     """A replay reseeds only the kernel of the dropout operator."""
     functional, x, fresh = paddle.nn.functional, paddle.ones([2, 2, 2, 2]), []
     calls = {name: (x,) for name in functional.__all__ if "dropout" in name}
-    calls |= {"dropout3d": (x[None],), "dropout with an axis": (x, 0.5, 1)}
+    calls |= {"dropout1d": (x[0],), "dropout3d": (x[None],), "dropout with an axis": (x, 0.5, 1)}
     operator = paddle._C_ops.dropout
     for name, args in calls.items():
         spy = lambda *given, name=name: (fresh.append(name), operator(*given))[1]  # noqa: E731

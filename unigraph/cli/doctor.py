@@ -10,14 +10,13 @@ from typing import Any
 
 import unigraph
 from unigraph import config
-from unigraph.backend import KernelSource, registry, selection
+from unigraph.backend import registry, selection
 from unigraph.cli import launcher
 from unigraph.driver import gpu, nvrtc
 from unigraph.driver.api import Version, bindings_version, driver_info, driver_version
 from unigraph.errors import BackendUnavailableError, ConfigError, UnigraphError
 
 _DISTRIBUTIONS = {"cuda": "cuda-bindings", "cpu": "numpy"}
-_TRIAL_KERNEL = KernelSource("__global__ void trial() {}", "trial", None)
 
 
 def _known(getter: Callable[[], Version]) -> str | None:
@@ -46,12 +45,14 @@ def _driver() -> dict[str, Any]:
 
 
 def _nvrtc(devices: list[dict[str, Any]]) -> dict[str, Any]:
-    """It is tried on each GPU, since it may be too new for the driver or too old for the card."""
+    """It is tried for each GPU, since it may be too new for the driver or too old for the card."""
     report = {"version": _known(nvrtc.version), "error": None}
     try:
         nvrtc.version()
         for device in devices:
-            gpu.primary_gpu(device["index"]).load(_TRIAL_KERNEL)
+            nvrtc.check_fits(driver_info().version)
+            capability = gpu.compute_capability(device["index"])
+            nvrtc.compile_kernel("__global__ void trial() {}", "trial", capability)
     except UnigraphError as error:
         report["error"] = str(error)
     return report
