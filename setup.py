@@ -1,4 +1,4 @@
-"""Builds the native launcher. Without a compiler the install goes on, and uses the Python path."""
+"""Builds the native launcher and CUPTI's callback. Without a compiler the install goes on."""
 
 import sysconfig
 from pathlib import Path
@@ -15,5 +15,13 @@ launcher = Extension(
     optional=True,
 )
 
+strays = Extension(
+    "unigraph.driver._strays",
+    sources=["unigraph/driver/strays.c"],
+    libraries=["dl"],
+    extra_compile_args=["-O2", "-Wall", "-fvisibility=hidden"],
+    optional=True,
+)
+
 # The launcher relies on the GIL.
-setup(ext_modules=[] if sysconfig.get_config_var("Py_GIL_DISABLED") else [launcher])
+setup(ext_modules=[strays] if sysconfig.get_config_var("Py_GIL_DISABLED") else [strays, launcher])

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 
 import unigraph as ug
-from unigraph.runner import native, reach
+from unigraph.runner import native
+from unigraph.runner.guards.guard_set import Usage
+from unigraph.runner.guards.walk import Roots, Walk
 from unigraph.runner.native.guards import build_guards
 from unigraph_torch import memory, pool
 
@@ -19,7 +21,8 @@ def show(what, work, number=2000):
 def call():
     backend = ug.get_backend()
     tensors = [torch.ones(1024, device="cuda") for _ in range(16)]
-    guards = build_guards(native.load()[0], reach.walk([("", tensors)], (), (), backend))
+    walk = Walk(Roots([("", tensors)], (), (), ()), backend, 0, Usage())
+    guards = build_guards(native.load()[0], walk.finish())
     probes = backend.semantics.mode_probes(False, ())
     show("reading PyTorch's modes", lambda: [probe() for probe in probes])
     show("checking 16 tensors' layouts", guards)

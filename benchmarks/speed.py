@@ -16,6 +16,7 @@ import models
 from peers import by_hand, floor, from_tensordict, ours, race
 from portable import own_code_race
 from timing import verdict
+from unigraph.runner.api import dispatcher_of
 
 HAND, CLONING = "by hand, _foreach_copy_", "by hand, _foreach_copy_ and clone"
 BORROWED, OWNED, PARALLEL = "graphed, borrowed", "graphed", "graphed, optimize"
@@ -64,12 +65,13 @@ def large():
 
 def profile_guards(fast):
     """A synced call waits for its guards, where a queued one hides them behind the last replay."""
-    ((_, variant),) = fast._unigraph_runner.learner.cache.graphs()
-    state = variant.state
-    seconds = min(timeit.repeat(state.holds, number=20, repeat=20)) / 20
+    ((_, entry, _),) = dispatcher_of(fast).compiler.cache.graphs()
+    guards = entry.guards
+    seconds = min(timeit.repeat(guards.check, number=20, repeat=20)) / 20
     print(
-        f"  guards alone: {seconds * 1e6:.0f} us for {len(state.arrays)} arrays and "
-        f"{len(state.contents)} containers; {fast.stats().native_replays} native replays"
+        f"  guards alone: {seconds * 1e6:.0f} us for {len(guards.arrays)} arrays and "
+        f"{len(guards.containers) + len(guards.namespaces)} dicts and lists; "
+        f"{fast.stats().native_replays} native replays"
     )
 
 

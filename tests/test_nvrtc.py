@@ -77,6 +77,16 @@ def test_nvrtc_may_be_ahead_of_the_driver_only_within_a_major_version():
         nvrtc.check_fits(Version(major - 1, 8))
 
 
+def test_compiling_leaves_the_locale_alone():
+    code = """
+import locale
+from unigraph.driver import nvrtc
+nvrtc.compile_kernel("__global__ void f() {}", "f", (9, 0))
+print(locale.getencoding())
+"""
+    assert output("-c", code, LC_ALL="C.UTF-8") == "UTF-8\n"
+
+
 def test_cuda_core_is_not_needed_and_cupti_is_found():
     code = """
 import sys; sys.modules["cuda.core"] = None

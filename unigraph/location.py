@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import sysconfig
 import traceback
 import warnings
 from collections.abc import Iterable
@@ -13,7 +14,8 @@ from typing import NamedTuple
 
 from unigraph.errors import UnigraphWarning
 
-_LIBRARIES = sys.stdlib_module_names | {
+_STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
+_LIBRARIES = {
     *(
         "cuda",
         "cupy",
@@ -39,16 +41,29 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
-@functools.lru_cache(maxsize=4096)
+def is_standard(module: object) -> bool:
+    """Whether a module is Python's own, and not the user's `wave.py`."""
+    package = str(module).partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return not file or file.startswith((_STANDARD_FOLDER, sys.base_exec_prefix + "/lib"))
+
+
 def is_library(module: object) -> bool:
     """Whether a module's name is that of Python's, a framework's or unigraph's own code."""
+    return _is_framework(module) or is_standard(module)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_framework(module: object) -> bool:
     name = str(module)
     return name.partition(".")[0] in _LIBRARIES and not name.startswith("unigraph.testing")
 
 
 def is_library_file(path: str) -> bool:
     """The same for a file, where that is all that a tracer has recorded."""
-    modules = (sys.modules.get(name) for name in _LIBRARIES - sys.stdlib_module_names)
+    modules = (sys.modules.get(name) for name in _LIBRARIES)
     folders = tuple(folder + os.sep for each in modules for folder in getattr(each, "__path__", ()))
     return path.startswith((*folders, "<"))
 
@@ -84,7 +99,6 @@ def calling_line() -> Location | None:
     return _first_of_user(traceback.walk_stack(sys._getframe()))
 
 
-@functools.lru_cache(maxsize=4096)
 def _is_model(module: object) -> bool:
     return not is_library(module) or ".models." in str(module)
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from unigraph.values import is_plain_type, token
 
 _HEAP_TYPE = 1 << 9
+_DEEPEST = 64  # below that, as in a linked list, a container counts as an object
 _BASES = (OrderedDict, defaultdict, dict, list, SimpleNamespace, object)
 
 
@@ -71,11 +72,12 @@ class Flattener:
         self._objects = objects
         self._met: dict[int, int] = {}
 
-    def add(self, value: Any) -> Form:
+    def add(self, value: Any, depth: int = 0) -> Form:
         kind: type = type(value)
         opens = is_data(kind) or (
             self._objects and is_rebuildable(kind) and not is_plain_type(kind)
         )
+        opens &= depth < _DEEPEST
         keys = tuple(value) if opens and isinstance(value, dict) else None
         if not opens or id(value) in self._closed or not all(map(_is_plain_key, keys or ())):
             self.leaves.append(value)
@@ -95,7 +97,7 @@ class Flattener:
                 else [dict.__getitem__(value, key) for key in keys or ()]
             )
         attributes = {} if kind in (tuple, list, dict) else _attributes(value)
-        children = tuple([self.add(child) for child in (*items, *attributes.values())])
+        children = tuple([self.add(child, depth + 1) for child in (*items, *attributes.values())])
         return Branch(kind, keys, tuple(map(_key_token, keys or ())), tuple(attributes), children)
 
 
@@ -112,7 +114,9 @@ def _attributes(value: Any) -> dict[str, Any]:
     kind: type = type(value)
     names = (*slot_names(kind), *(["default_factory"] if isinstance(value, defaultdict) else ()))
     slots = {name: getattr(value, name) for name in names if hasattr(value, name)}
-    return slots | getattr(value, "__dict__", {})
+    namespace = getattr(value, "__dict__", {})
+    # A dict may be its own namespace, so that its items read as attributes.
+    return slots | ({"__dict__": value} if namespace is value else namespace)
 
 
 def rebuild(form: Form, leaves: list[Any]) -> Any:
@@ -142,7 +146,7 @@ def _rebuild(form: Form, next_leaf: Callable[[], Any], met: list[Any]) -> Any:
     for key, item in zip(keys or (), items, strict=False):
         (OrderedDict if issubclass(kind, OrderedDict) else dict).__setitem__(value, key, item)
     for name, attribute in zip(attributes, children[len(items) :], strict=True):
-        if hasattr(value, "__dict__") and name not in slot_names(kind):
+        if hasattr(value, "__dict__") and name not in (*slot_names(kind), "__dict__"):
             value.__dict__[name] = attribute
         else:
             object.__setattr__(value, name, attribute)

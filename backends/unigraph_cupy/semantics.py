@@ -17,6 +17,10 @@ from unigraph_cupy import plans, private
 
 
 class CupySemantics(Semantics):
+    machinery = ("cupy.", "cupy_backends.")
+    compilers = ("cupy.cuda.compiler.",)
+    native_packages = ("cupy", "cupyx", "cupy_backends")
+
     def watch(self, observer: Observer) -> AbstractContextManager[object]:
         if observer.capturing:
             return nullcontext()

@@ -28,6 +28,9 @@ class _GeneratorState:
 
 
 class PaddleSemantics(Semantics):
+    machinery = ("paddle.base.", "paddle.device.", "paddle.framework.")
+    native_packages = ("paddle",)
+
     def modes(self) -> Hashable:
         return self.local_modes(), self.fixed_modes()
 

@@ -72,20 +72,27 @@ class _Part(NamedTuple):
 
 
 def _meeting(outputs: Sequence[Tensor]) -> list[list[int]]:
-    group_of = list(range(len(outputs)))
+    parent = list(range(len(outputs)))
+
+    def root(at: int) -> int:
+        while parent[at] != at:
+            parent[at] = parent[parent[at]]
+            at = parent[at]
+        return at
+
     reached_from: dict[Any, int] = {}
     for at, output in enumerate(outputs):
         waiting: list[Any] = [output.grad_fn]
         while waiting:
             if (node := waiting.pop()) in reached_from:
-                joined = group_of[reached_from[node]]
-                if joined != at:
-                    group_of = [at if each == joined else each for each in group_of]
+                parent[root(reached_from[node])] = at
             elif node is not None and node.next_functions:
                 reached_from[node] = at
                 waiting += (earlier for earlier, _ in node.next_functions)
-    groups = dict.fromkeys(group_of)
-    return [[at for at, each in enumerate(group_of) if each == group] for group in groups]
+    groups: dict[int, list[int]] = {}
+    for at in range(len(outputs)):
+        groups.setdefault(root(at), []).append(at)
+    return list(groups.values())
 
 
 class Tape:
@@ -94,6 +101,7 @@ class Tape:
         self._saved = _Saved()
         self._parts: list[_Part] = []
         self._inner: list[int] = []  # the outputs that others are computed from
+        self._reread: list[int] = []  # those that the backward reads
 
     def recording(self) -> AbstractContextManager[object]:
         # Hooks also turn off the check of versions, which would compare with the capture's.
@@ -120,18 +128,19 @@ class Tape:
         self._outputs, self._leaves = list(outputs), [leaves[number] for number in used]
         if any(output.retains_grad for output in outputs):
             raise UnsupportedError("it calls retain_grad() on a result")
-        self._parts = [self._part(group) for group in _meeting(outputs)]
+        places = {id(leaf): at for at, leaf in enumerate(self._leaves)}
+        self._parts = [self._part(group, places) for group in _meeting(outputs)]
         return used
 
-    def _part(self, group: list[int]) -> _Part:
+    def _part(self, group: list[int], places: dict[int, int]) -> _Part:
         outputs = [self._outputs[at] for at in group]
         nodes = list(_nodes_behind(outputs))
-        reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
-        leaves = [at for at, leaf in enumerate(self._leaves) if id(leaf) in reached]
+        leaves = sorted(places[id(node.variable)] for node in nodes if hasattr(node, "variable"))
         tape = Tape(outputs, [self._leaves[at] for at in leaves])
         edges = {edge for node in nodes for edge in node.next_functions}
         tape._saved = self._saved
         tape._inner = [at for at, y in enumerate(outputs) if (y.grad_fn, y.output_nr) in edges]
+        tape._reread = [at for at, y in enumerate(outputs) if self.saves(y) and all(y.stride())]
         return _Part(tape, group, leaves)
 
     def saves(self, array: Any) -> bool:
@@ -245,6 +254,7 @@ class _Replayed(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Tape, Link, Sequence[Tensor]], *_: Tensor) -> Any:
         ctx.tape, ctx.link, outputs = call
         ctx.set_materialize_grads(False)
+        ctx.reread = [(at, outputs[at], private.version_of(outputs[at])) for at in ctx.tape._reread]
         ctx.save_for_backward(*ctx.link.saved)
         return tuple([output.detach() for output in outputs])
 
@@ -258,6 +268,9 @@ class _Replayed(torch.autograd.Function):
             )
         ctx.saved_tensors  # noqa: B018 (it raises if one of them has been written since)
         _require_unobserved(ctx.inner, gradients)
+        for at, output, version in ctx.reread:  # eager would see a write through `.data`
+            if private.version_of(output) == version:
+                tape._outputs[at].data.copy_(output)
         try:
             if torch.is_grad_enabled():
                 return None, *tape.differentiate_with_history(gradients, link)
@@ -265,4 +278,4 @@ class _Replayed(torch.autograd.Function):
         finally:
             if not private.backward_keeps_graph():
                 link.lease.clear()
-                ctx.tape = ctx.link = None
+                ctx.tape = ctx.link = ctx.reread = None

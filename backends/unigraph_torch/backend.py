@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -91,7 +92,12 @@ class TorchBackend(GpuBackend):
         return storage_of(array)
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: int, like: Any = None) -> Any:
-        return torch.empty(shape, dtype=torch_dtype(dtype), device=torch.device("cuda", device))
+        kind, place = torch_dtype(dtype), torch.device("cuda", device)
+        if not torch.are_deterministic_algorithms_enabled():
+            return torch.empty(shape, dtype=kind, device=place)
+        # `empty` would then fill it, and in a capture that would overwrite the graph's inputs.
+        storage = torch.UntypedStorage(math.prod(shape) * kind.itemsize, device=place)
+        return torch.empty(0, dtype=kind, device=place).set_(storage).view(shape)
 
     def adopt(self, view: Array) -> torch.Tensor:
         if any(stride < 0 for stride in view.strides):

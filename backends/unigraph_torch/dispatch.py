@@ -51,6 +51,16 @@ def is_custom(operator: Any) -> bool:
     return is_operator(operator) and operator.namespace not in _PYTORCHS_NAMESPACES
 
 
+def has_python_kernel(operator: Any) -> bool:
+    """For a custom operator on a GPU. Only this private set lists what Python has registered."""
+    name = operator.name().replace("::", "/")
+    for key in ("CUDA", "CompositeExplicitAutograd", _COMPOSITE.name):
+        if _has_kernel(operator, key):
+            given = (key, "") if key == _COMPOSITE.name else (key,)
+            return any(f"{name}/{each}" in torch.library._impls for each in given)
+    return False
+
+
 def _has_kernel(operator: Any, *keys: str) -> bool:
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
     return torch._C._dispatch_has_kernel(operator.name()) and any(map(has, keys))

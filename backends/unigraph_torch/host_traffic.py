@@ -13,10 +13,13 @@ from unigraph_torch.watcher import KEEP_ON_DEVICE, MAKE_OUTSIDE
 
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _READS = {"tolist", "numpy", "__array__", "__repr__", "__format__"}
+_READS |= {"__index__", "__int__", "__float__"}  # dispatched, but not from inside a constructor
 
 
 def undispatched_read(name: str, args: Any) -> list[torch.Tensor]:
     """The tensors whose values the function of that name reads on the host."""
+    if name == "tensor_split":
+        return tensors_in(args[1:])
     lists = [each for each in args if isinstance(each, list | tuple)]
     return tensors_in(args[:1] if name in _READS else lists if name in _FROM_DATA else ())
 

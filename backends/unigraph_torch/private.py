@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
-from functools import partial
 from itertools import product, repeat, starmap
 from operator import attrgetter
 from types import CodeType, FunctionType
@@ -97,6 +96,27 @@ def stream_switcher(device: int) -> tuple[Any, Callable[..., None]]:
 def version_of(tensor: torch.Tensor) -> int:
     """The counter can be raised in public, but not read."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+VERSION = "_version"
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Nothing public suspends the modes that are active."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def is_compiled(function: Any) -> bool:
+    """Only these marks tell `torch.compile`'s wrappers, and those of `disable`, from others."""
+    marks = vars(function)
+    return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
+
+
+# The public swap_tensors refuses a tensor that has a weak reference or a live history.
+swap_insides: Callable[[torch.Tensor, torch.Tensor], None] = torch._C._swap_tensor_impl
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 
 def global_hook_getters() -> list[Callable[[], object]]:

@@ -7,15 +7,17 @@ import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 
 from unigraph.backend import Backend, Cell, Layout, Needs, Observer, Semantics
-from unigraph_torch import dropout, libraries, private
+from unigraph_torch import dropout, leaves, libraries, private
 from unigraph_torch.autograd import TorchAutograd
 from unigraph_torch.dispatch import is_operator
+from unigraph_torch.errors import classify
 from unigraph_torch.host_traffic import HostTraffic
 from unigraph_torch.splitting import EagerCaller, SplitOperators, overloads_of, splitting
 from unigraph_torch.streams import OwnStream
@@ -25,12 +27,23 @@ from unigraph_torch.training import needs_of
 from unigraph_torch.watcher import Watcher
 
 Tensor = torch.Tensor
+# The same in every capture, since checkpointing sets a forward pass's seed again in its backward.
+_SCRAMBLED = secrets.randbits(63)
 
 
 class TorchSemantics(Semantics):
     """In rehearsal the backend also has arrays that are not tensors; those get the defaults."""
 
     autograd = TorchAutograd()
+    machinery = (
+        *("torch._", "torch.fx.graph.", "torch.fx.node.", "torch.cuda.", "torch.jit.", "triton."),
+        *("torch.profiler.", "torch.autograd.profiler.", "torch.utils.tensorboard."),
+        *("torch.overrides.", "torch.library.", "torch.storage.", "torch.utils.hooks."),
+        *("torch.utils._python_dispatch.", "torch.utils._config_module.", "torch.utils._stats."),
+    )
+    compilers = ("torch._dynamo.convert_frame.", "torch._inductor.compile_fx.", "triton.compiler.")
+    native_packages = ("torch", "triton", "optree")
+    array_properties = MappingProxyType({private.VERSION: private.version_of})
 
     def __init__(self, backend: Backend, device_type: str) -> None:
         super().__init__(backend)
@@ -69,6 +82,19 @@ class TorchSemantics(Semantics):
         self, refuse: Callable[[str, str], None]
     ) -> AbstractContextManager[object]:
         return HostTraffic(refuse, self._type)
+
+    def unwatched(self) -> AbstractContextManager[object]:
+        return private.without_modes()
+
+    def classify(self, error: BaseException, has_gradients: bool) -> tuple[str, str, bool] | None:
+        return classify(error, has_gradients)
+
+    def forget_errors(self) -> None:
+        with suppress(RuntimeError):  # the check after a launch reports the error, and clears it
+            torch.ones(1, device=self._type)
+
+    def is_compiled(self, function: Any) -> bool:
+        return private.is_compiled(function)
 
     def is_transformed(self) -> bool:
         return private.dual_level() >= 0 or any(get() for get in private.TRANSFORM_GETTERS)
@@ -122,7 +148,12 @@ class TorchSemantics(Semantics):
     def fingerprint(self, array: Any) -> Hashable:
         if not isinstance(array, Tensor):
             return super().fingerprint(array)
-        return array.data_ptr(), array.shape, array.stride(), array.dtype, array.requires_grad
+        try:
+            return array.data_ptr(), array.shape, array.stride(), array.dtype, array.requires_grad
+        except RuntimeError:
+            if torch.nn.parameter.is_lazy(array):
+                raise ValueError("The tensor has not been initialised.") from None
+            raise
 
     def global_cells(self, device: int) -> list[Cell]:
         generators = [torch.default_generator]
@@ -134,13 +165,8 @@ class TorchSemantics(Semantics):
         ]
 
     def cells_of(self, value: Any) -> list[Cell]:
-        if isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
-            get, put = partial(getattr, value, "grad"), partial(setattr, value, "grad")
-            hooks = (partial(getattr, value, name) for name in private.HOOK_ATTRIBUTES)
-            return [
-                Cell(".grad", get, put, "gradient"),
-                *(Cell("'s hooks", each, kind="backward") for each in hooks),
-            ]
+        if isinstance(value, Tensor):
+            return leaves.gradient_cells(value)
         if isinstance(value, torch.amp.GradScaler):
             steps = partial(getattr, value, private.SCALER_STEPS, {})
             return [Cell("'s progress", lambda: len(steps()), lambda _: steps().clear())]
@@ -156,7 +182,7 @@ class TorchSemantics(Semantics):
             partial(dropout.get_state, generator),
             partial(dropout.set_state, generator),
             "device_random" if generator.device.type == self._type else "host_random",
-            lambda: dropout.quiet(generator).manual_seed(secrets.randbits(63)),
+            lambda: dropout.quiet(generator).manual_seed(_SCRAMBLED),
         )
 
     def host_view(self, value: object) -> np.ndarray[Any, Any] | None:
@@ -182,7 +208,7 @@ class TorchSemantics(Semantics):
         return restore
 
     def is_parameter(self, array: Any) -> bool:
-        has_gradient = self.requires_gradient(array) and array.is_leaf and array.grad is not None
+        has_gradient = isinstance(array, Tensor) and leaves.has_gradient(array)
         return has_gradient or isinstance(array, torch.nn.Parameter)
 
     def can_copy(self, array: Any) -> bool:
@@ -214,6 +240,9 @@ class TorchSemantics(Semantics):
         larger[tuple(map(slice, array.shape))].copy_(array)
         return larger
 
+    def compact(self, array: Any) -> Any:
+        return array.clone() if isinstance(array, Tensor) else None
+
     def mode_probes(
         self, uses_libraries: bool, names: Collection[str]
     ) -> Sequence[Callable[[], object]]:
@@ -227,8 +256,9 @@ class TorchSemantics(Semantics):
         if not isinstance(array, Tensor):
             return ()
         lazy: list[Any] = [Tensor.is_neg, *[Tensor.is_conj] * array.is_complex()]
-        if array.requires_grad and not self.is_parameter(array):  # a gradient would make it one
-            lazy += [Tensor.is_leaf, Tensor.grad] if array.is_leaf else [Tensor.is_leaf]
+        if not self.is_parameter(array):  # a gradient would make it one
+            lazy += [Tensor.is_leaf] * array.requires_grad
+            lazy += [Tensor.grad if leaves.keeps_gradient(array) else Tensor.retains_grad]
         return [Tensor.requires_grad, *(lazy if is_argument else ())]
 
     def allocator(self, like: Any, layout: Layout) -> Callable[[], Any] | None:
@@ -245,6 +275,15 @@ class TorchSemantics(Semantics):
 
     def uses_gradients(self, value: object) -> bool:
         return isinstance(value, torch.optim.Optimizer)
+
+    def exchanged(self, pairs: Sequence[tuple[Any, Any]]) -> AbstractContextManager[object] | None:
+        return leaves.exchanged(pairs)
+
+    def has_hooks(self, array: Any) -> bool:
+        return leaves.has_hooks(array)
+
+    def watch_backward(self, arrays: Sequence[Any]) -> AbstractContextManager[list[Any]]:
+        return leaves.watch_backward(arrays)
 
     def version(self, array: Any) -> int:
         return private.version_of(array) if isinstance(array, Tensor) else 0

@@ -10,7 +10,14 @@ import torch
 from unigraph.backend import Observer
 from unigraph_torch import private
 from unigraph_torch.autograd import is_tape_hook
-from unigraph_torch.dispatch import DispatchMode, has_backward, is_composite, is_custom, is_operator
+from unigraph_torch.dispatch import (
+    DispatchMode,
+    has_backward,
+    has_python_kernel,
+    is_composite,
+    is_custom,
+    is_operator,
+)
 from unigraph_torch.operators import (
     draws_random_numbers,
     group_of,
@@ -61,6 +68,7 @@ class Watcher(DispatchMode):
         is_spending = node not in (None, self._outer_node) and not private.backward_keeps_graph()
         if is_spending and node.next_functions:  # a leaf's node is never used up
             observer.spent.add(private.node_number(node))
+        observer.uses_extensions |= is_custom(func) and not has_python_kernel(func)
         if not observer.capturing:
             return func(*args, **kwargs)
         if is_composite(func, self._type) and not any(tensor.is_nested for tensor in given):

@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from unigraph.runner import native, optimizer, wrapper
+from unigraph.runner import api, native
+from unigraph.runner.passes import optimize
 from unigraph_cpu.graph import HostExecutable, HostGraph
 
 torch = pytest.importorskip("torch")
@@ -28,22 +29,28 @@ def in_another_order(graph):
     return HostExecutable(graph._device, tuple(graph._work[at] for at in order))
 
 
-@pytest.fixture(autouse=True, params=["native", "python", "parallel"])
+def pytest_generate_tests(metafunc):
+    """Both launchers, and parallel branches that always win, for each test that reaches those."""
+    chosen = metafunc.definition.get_closest_marker("paths")
+    paths = chosen.args if chosen else ("native", "python", "parallel")
+    metafunc.parametrize("path", paths, indirect=True)
+
+
+@pytest.fixture(autouse=True)
 def path(request, monkeypatch):
-    """Every test runs on both launchers, and with parallel branches that always win."""
     monkeypatch.setenv("UNIGRAPH_NATIVE", "0" if request.param == "python" else "1")
     if request.param != "python" and not native.load()[0]:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("The native launcher was not built.")
     if request.param == "parallel":
-        checked, time_ratio = wrapper.checked, optimizer.time_ratio
+        checked, time_ratio = api.checked, optimize.time_ratio
 
         def always_faster(*given):
             assert time_ratio(*given) is not None, "parallel branches gave other bits"
             return 0.5
 
-        monkeypatch.setattr(wrapper, "checked", lambda given: checked({"optimize": True} | given))
-        monkeypatch.setattr(optimizer, "time_ratio", always_faster)
-        monkeypatch.setattr(optimizer, "_ROUNDS", 1)
+        monkeypatch.setattr(api, "checked", lambda given: checked({"optimize": True} | given))
+        monkeypatch.setattr(optimize, "time_ratio", always_faster)
+        monkeypatch.setattr(optimize, "_ROUNDS", 1)
         monkeypatch.setattr(HostGraph, "instantiate", in_another_order)
     return request.param
 

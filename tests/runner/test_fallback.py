@@ -1,7 +1,5 @@
 """Calls that cannot be replayed, the bounds on the cache, and verification."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
@@ -204,18 +202,18 @@ def test_verify_with_random_numbers_and_statistics(device, rand):
     as_eager(program, replays=5, verify=1)
 
 
-def test_verify_catches_hidden_state(rand, monkeypatch):
+def test_verify_catches_hidden_state(rand, tmp_path):
     def function(x):
-        total.add_(int(os.environ["HIDDEN"]))
+        total.add_(int(hidden.read_text()))
         return x + 1
 
-    total, reports = rand(3).zero_(), []
+    total, reports, hidden = rand(3).zero_(), [], tmp_path / "hidden"
     raising = ug.graphed(function, verify=2)
     reporting = ug.graphed(function, verify=2, on_verify=lambda *given: reports.append(given))
     for fast in (raising, reporting):
-        monkeypatch.setenv("HIDDEN", "1")
+        hidden.write_text("1")
         fast(rand(3)), fast(rand(3))
-    monkeypatch.setenv("HIDDEN", "5")
+    hidden.write_text("5")
     with pytest.raises(ug.VerificationError, match=r"total differs.*largest error is 4,"):
         raising(rand(3))
     y = reporting(rand(3))

@@ -10,6 +10,7 @@ from torch import nn
 import unigraph as ug
 from twins import as_eager
 from unigraph.capture.program import Program
+from unigraph.runner.probe import last_graph
 
 
 @pytest.fixture
@@ -77,7 +78,7 @@ def test_several_forwards_before_one_backward(device, rand, count):
     def program(wrap):
         cell = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(device)
         fast = wrap(cell)
-        for _ in range(3):
+        for _ in range(4):
             h = rand(2, 4).requires_grad_()
             for _ in range(count):
                 h = fast(h)
@@ -85,7 +86,7 @@ def test_several_forwards_before_one_backward(device, rand, count):
                     yield fast(rand(2, 4))
             yield torch.autograd.grad(h.sum(), list(cell.parameters()))
 
-    stats = as_eager(program, replays=4 * count, fallback="silent")
+    stats = as_eager(program, replays=6 * count, fallback="silent")
     assert ("await their backward" in str(stats.reasons)) == (count > 8)
 
 
@@ -244,7 +245,7 @@ def test_clear_frees_the_graphs_and_spares_a_waiting_backward(device, rand):
     gc.disable()
     try:
         y = fast(x := rand(3, 4))
-        pool = weakref.ref(fast._unigraph_runner.learner.plans()[0].program.pool)
+        pool = weakref.ref(last_graph(fast).program.pool)
         fast.clear()
         got, want = (torch.autograd.grad(each.sum(), layer[0].weight) for each in (y, layer(x)))
         assert torch.equal(*got, *want) and pool() is None

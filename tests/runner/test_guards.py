@@ -263,7 +263,8 @@ def test_state_that_moves_at_every_call_means_eager(rand, reason, warmup):
     def program(wrap):
         state = type("State", (), {})()
         state.last, state.count, state.log, state.host = rand(3), 0, [], np.zeros(1)
-        state.generator, state.numbers = np.random.default_rng(0), iter(range(99))
+        state.generator = np.random.default_rng(0)
+        state.numbers = iter(range(99)) if "iterator" in reason else None
         fast = wrap(MOVING[reason])
         for _ in range(6):
             yield fast(state, rand(3)), state.last, state.count, state.log
@@ -350,7 +351,8 @@ def forks(x):
         lambda x: torch.manual_seed(1) and x + torch.rand_like(x),
         lambda x: (x + torch.rand_like(x), torch.manual_seed(1))[0],
         lambda x: x.normal_(generator=torch.Generator(x.device).manual_seed(1)),
-        lambda x: x * np.random.default_rng(0).random(),
+        lambda x: np.random.seed(3) or x * np.random.rand(),
+        lambda x: random.seed(3) or x * random.random(),
         forks,
     ],
 )

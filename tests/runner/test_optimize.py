@@ -5,14 +5,13 @@ import torch
 
 import unigraph as ug
 from twins import as_eager
-from unigraph.runner import optimizer
+from unigraph.runner.passes import optimize
 from unigraph.testing.programs import MIB, affine
 
 
 def roots_of(fast):
-    ((_, variant),) = fast._unigraph_runner.learner.cache.graphs()
-    nodes, edges = variant.plan.program.steps[0].graph.topology()
-    return len(nodes) - len({later for _, later in edges})
+    found = ug.describe(fast)
+    return len(found.nodes) - len({later for _, later in found.edges})
 
 
 def fan(x):
@@ -21,7 +20,7 @@ def fan(x):
 
 @pytest.mark.parametrize(("ratio", "roots"), [(0.5, 3), (1.0, 1), (None, 1)])
 def test_the_faster_graph_is_kept(rand, monkeypatch, ratio, roots):
-    monkeypatch.setattr(optimizer, "time_ratio", lambda *_: ratio)
+    monkeypatch.setattr(optimize, "time_ratio", lambda *_: ratio)
     fast, x = ug.graphed(fan, optimize=True), rand(8)
     assert all(torch.equal(fast(x), fan(x)) for _ in range(3))
     assert (roots_of(fast), fast.stats().replays) == (roots, 2)
@@ -29,7 +28,7 @@ def test_the_faster_graph_is_kept(rand, monkeypatch, ratio, roots):
 
 
 def test_max_bytes_rules_out_branches(rand, monkeypatch):
-    monkeypatch.setattr(optimizer, "time_ratio", lambda *_: 0.5)
+    monkeypatch.setattr(optimize, "time_ratio", lambda *_: 0.5)
     fast, x = ug.graphed(fan, optimize=True, max_bytes=3 * MIB), rand(8)
     assert all(torch.equal(fast(x), fan(x)) for _ in range(3))
     assert (roots_of(fast), fast.stats().bytes) == (1, 2 * MIB)
@@ -60,15 +59,15 @@ def test_a_trial_that_fails_keeps_the_plain_graph(rand, monkeypatch):
         fast = wrap(lambda x: total.add_(fan(x)).clone())
         yield [fast(rand(8)) for _ in range(3)]
 
-    monkeypatch.setattr(optimizer.Trial, "read", no_memory)
+    monkeypatch.setattr(optimize.DryRun, "read", no_memory)
     assert as_eager(program, replays=2, optimize=True).parallel_bytes == 0
 
 
 def test_a_trial_restores_only_what_the_graph_writes(rand, monkeypatch):
     mine, theirs = rand(2, 8).zero_()
-    read = optimizer.Trial.read
+    read = optimize.DryRun.read
     # As another thread might, in the middle of the trial.
-    monkeypatch.setattr(optimizer.Trial, "read", lambda *given: (theirs.add_(1), read(*given))[1])
+    monkeypatch.setattr(optimize.DryRun, "read", lambda *given: (theirs.add_(1), read(*given))[1])
     fast = ug.graphed(lambda x: mine.add_(fan(x)) is None, optimize=True)
     fast(rand(8)), fast(rand(8))
     assert (theirs.tolist(), fast.stats().replays) == ([2] * 8, 1)

@@ -1,7 +1,7 @@
 """Each remedy for a function's work, arguments, results and state leads to replays."""
 
 import itertools
-import os
+import random
 import re
 
 import numpy as np
@@ -35,7 +35,7 @@ def test_the_default_generator(wrap, rand, follows):
     yield calls(wrap(lambda x: x + torch.rand(4, device=x.device, generator=own)), rand)
 
 
-@remedy("so move this out of it")
+@remedy("Seed the generator outside the function")
 def test_seeding_outside(wrap, rand, follows):
     def seeded(x):
         torch.manual_seed(3)
@@ -59,11 +59,15 @@ def test_seeding_with_no_draw_outside(wrap, rand, follows):
 
 @remedy("Do that outside it")
 def test_a_random_state_made_outside(wrap, rand, follows):
+    def peek():
+        state = random.getstate()
+        return random.random(), random.setstate(state)
+
     if follows:
         fast = wrap(lambda x, scale: x * scale)
-        yield calls(lambda x: fast(x, np.random.default_rng(0).random()), rand)
+        yield calls(lambda x: fast(x, peek()[0]), rand)
     else:
-        yield calls(wrap(lambda x: x * np.random.default_rng(0).random()), rand)
+        yield calls(wrap(lambda x: x * peek()[0]), rand)
 
 
 @remedy("Keep to one")
@@ -267,11 +271,13 @@ def test_a_larger_warmup(rand):
     as_eager(program, replays=4, warmup=1)
 
 
-def test_looser_tolerances(rand, monkeypatch):
+def test_looser_tolerances(rand, tmp_path):
+    noise = tmp_path / "noise"
+
     def check(**options):
-        fast = ug.graphed(lambda x: x + float(os.environ["NOISE"]), verify=1, **options)
+        fast = ug.graphed(lambda x: x + float(noise.read_text()), verify=1, **options)
         for call in range(4):
-            monkeypatch.setenv("NOISE", str(call / 100))
+            noise.write_text(str(call / 100))
             assert torch.equal(fast(x := rand(4)), x + call / 100)
         return fast.stats().replays
 

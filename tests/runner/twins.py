@@ -1,10 +1,14 @@
 """Runs a program twice, eagerly and graphed, and compares everything that it yields."""
 
 import copy
+import importlib
 import random
+import sys
 
 import numpy as np
+import pytest
 import torch
+from torch import nn
 
 import unigraph as ug
 
@@ -13,18 +17,92 @@ def as_eager(program, *, replays=1, **options):
     """`program(wrap)` is a generator. Gives the stats of the first function that it wrapped."""
     wrapped = []
 
-    def wrap(function):
-        wrapped.append(ug.graphed(function, **options))
+    def wrap(function, **more):
+        wrapped.append(ug.graphed(function, **options, **more))
         return wrapped[-1]
 
     def run(wrapper):
         torch.manual_seed(0), random.seed(0), np.random.seed(0)
-        return [copy.deepcopy(each) for each in program(wrapper)]
+        return [_snapshot(each) for each in program(wrapper)]
 
-    expected, actual = run(lambda function: function), run(wrap)
+    expected, actual = run(lambda function, **_: function), run(wrap)
     assert len(actual) == len(expected) > 0
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
-    stats = wrapped[0].stats()
+    stats = ug.Graphed.stats(wrapped[0])
     if replays is not None:
         assert stats.replays >= replays if replays else stats.replays == 0, stats
     return stats
+
+
+def _snapshot(value):
+    return value.detach().clone() if torch.is_tensor(value) else copy.deepcopy(value)
+
+
+def _test_of(program, check):
+    def test(rand, tmp_path):
+        def run(wrap):
+            folder = tmp_path / str(len(list(tmp_path.iterdir())))
+            folder.mkdir()
+            with torch.enable_grad():
+                yield from program(*(wrap, rand, folder)[: program.__code__.co_argcount])
+
+        check(run)
+
+    return test
+
+
+def replays(count):
+    """Makes a test of `program(wrap, rand)`, with gradients on. It may also take a folder."""
+    return lambda program: _test_of(program, lambda run: as_eager(run, replays=count))
+
+
+def falls_back(reason):
+    """The same, for a program that has to run eagerly."""
+
+    def check(run):
+        with pytest.warns(ug.UnigraphWarning, match=reason):
+            as_eager(run, replays=0)
+
+    return lambda program: _test_of(program, check)
+
+
+def mlp(rand):
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).to(rand(1).device)
+
+
+def around(rand, fast, change=lambda: None):
+    """Four calls, the change, and four more."""
+    yield from [fast(rand(4)) for _ in range(4)]
+    change()
+    yield from [fast(rand(4)) for _ in range(4)]
+
+
+def gradients(rand, fast, model):
+    for _ in range(4):
+        model.zero_grad()
+        fast(rand(3, 4)).backward()
+        yield from (each.grad for each in model.parameters())
+
+
+class Project:
+    """The user's own source files, importable for the length of a block."""
+
+    def __init__(self, folder, files):
+        self.folder, self.tops = str(folder), {name.split("/")[0].split(".")[0] for name in files}
+        for name, text in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(text)
+
+    def forget(self):
+        return {n: sys.modules.pop(n) for n in list(sys.modules) if n.split(".")[0] in self.tops}
+
+    def __enter__(self):
+        self.hidden = self.forget()
+        sys.path.insert(0, self.folder)
+        importlib.invalidate_caches()
+        return importlib.import_module
+
+    def __exit__(self, *_):
+        sys.path.remove(self.folder)
+        self.forget()
+        sys.modules.update(self.hidden)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from unigraph.backend.contract import Backend
 from unigraph.driver.layout import Extent, Layout
+
+T = TypeVar("T")
 
 ALIGNMENT = 16  # what kernels and compilers specialise on
 
@@ -21,7 +23,8 @@ def overlapping(extents: dict[int, Extent]) -> list[tuple[Extent, list[int]]]:
             empty.append((extent, [number]))
         elif groups and extent.start < groups[-1][0].stop:
             (start, stop), numbers = groups.pop()
-            groups.append((Extent(start, max(stop, extent.stop)), [*numbers, number]))
+            numbers.append(number)
+            groups.append((Extent(start, max(stop, extent.stop)), numbers))
         else:
             groups.append((extent, [number]))
     return groups + empty
@@ -38,6 +41,26 @@ class Ranges:
     def overlaps(self, extent: Extent) -> bool:
         at = bisect.bisect_right(self._stops, extent.start)
         return at < len(self._stops) and self.extents[at].overlaps(extent)
+
+
+class Index(Generic[T]):
+    """Finds things by the memory that they cover."""
+
+    def __init__(self, items: Iterable[tuple[Extent, T]]) -> None:
+        self._items = list(items)
+        groups = overlapping({at: extent for at, (extent, _) in enumerate(self._items)})
+        self._groups = [group for group in groups if group[0].stop > group[0].start]
+        self._stops = [extent.stop for extent, _ in self._groups]
+
+    def overlapping(self, extent: Extent) -> list[T]:
+        """In the order in which they were given."""
+        found: list[int] = []
+        at = bisect.bisect_right(self._stops, extent.start)
+        while at < len(self._groups) and self._groups[at][0].start < extent.stop:
+            found += self._groups[at][1]
+            at += 1
+        items = map(self._items.__getitem__, sorted(found))
+        return [item for own, item in items if own.overlaps(extent)]
 
 
 def without_broadcast(layout: Layout) -> Layout:

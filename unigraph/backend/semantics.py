@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -57,6 +58,8 @@ class Observer(Protocol):
     """Set it for an operator that a library's switches, such as TF32, might affect."""
 
     uses_collectives: bool
+    uses_extensions: bool
+    """Set it for an operator whose kernel may be anyone's, also in a warm-up."""
     tracks_gradients: bool
     """Set it for an operator that autograd records."""
     spent: set[Hashable]
@@ -79,6 +82,14 @@ class Observer(Protocol):
 class Semantics:
     autograd: Autograd | None = None
     """Without it, calls that need gradients run eagerly."""
+    machinery: tuple[str, ...] = ()
+    """Prefixes of the framework's modules, such as "cupy.", whose own state changes no result."""
+    compilers: tuple[str, ...] = ()
+    """Those whose callees guard nothing either."""
+    native_packages: tuple[str, ...] = ()
+    """Packages whose C code launches on the backend's current stream."""
+    array_properties: Mapping[str, Callable[[Any], object]] = MappingProxyType({})
+    """What is guarded of an array only if code names it, such as a count of writes."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -96,6 +107,21 @@ class Semantics:
     ) -> AbstractContextManager[object]:
         """For `explain`: also refuse the reads and uploads that only a real capture would."""
         return nullcontext()
+
+    def unwatched(self) -> AbstractContextManager[object]:
+        """Surrounds the core's own look at arrays, in the middle of a watched call."""
+        return nullcontext()
+
+    def classify(self, error: BaseException, has_gradients: bool) -> tuple[str, str, bool] | None:
+        """For an error in a capture: its cause, its remedy, and whether a retry may succeed."""
+        return None
+
+    def forget_errors(self) -> None:
+        """Clear an error that another library's failed launch has left for the framework."""
+
+    def is_compiled(self, function: Any) -> bool:
+        """Whether calling it runs other code than its source, which then cannot be seen to run."""
+        return False
 
     def is_transformed(self) -> bool:
         """Whether the caller is a tracer or the like, which has to see the function run."""
@@ -146,6 +172,10 @@ class Semantics:
 
     def padded(self, array: Any, shape: tuple[int, ...], fill: float) -> Any:
         """A larger array that starts with this one; None to let the core make it."""
+        return None
+
+    def compact(self, array: Any) -> Any:
+        """A copy without gaps, with its axes in the same order; None to let the core make one."""
         return None
 
     # Eager breaks
@@ -230,6 +260,18 @@ class Semantics:
     def uses_gradients(self, value: object) -> bool:
         """Whether an object, such as an optimizer, reads its arrays' gradients."""
         return False
+
+    def exchanged(self, pairs: Sequence[tuple[Any, Any]]) -> AbstractContextManager[object] | None:
+        """For a while, gives each array the insides of its stand-in. None if it cannot."""
+        return None
+
+    def has_hooks(self, array: Any) -> bool:
+        """Whether anything is to happen when the array's gradient is computed."""
+        return False
+
+    def watch_backward(self, arrays: Sequence[Any]) -> AbstractContextManager[list[Any]]:
+        """Gives a list, which grows if a backward goes on into what an array was computed from."""
+        return nullcontext([])
 
     def version(self, array: Any) -> int:
         """The count of writes, by which autograd notices that a saved array has changed."""

@@ -15,6 +15,10 @@ _REFUSAL = re.compile(
     re.IGNORECASE,
 )
 _CUDA_LIBRARY = re.compile(r"CUDA error|cudaError|CUDA_ERROR|CU[A-Z]+_STATUS|cuDNN|NCCL")
+# Another thread's sync, or memory that is short only for now.
+_PASSING = re.compile(
+    r"previous error during capture|INVALIDATED|its error caught|out of memory", re.IGNORECASE
+)
 
 HOST_READ_REMEDY = (
     "A capture records work without running it, so move host reads and syncs out of it, and "
@@ -27,6 +31,19 @@ def breaks_capture(error: BaseException, invalidated: bool) -> bool:
         return isinstance(error, CaptureError)
     text = str(error)
     return bool(_REFUSAL.search(text) or (invalidated and _CUDA_LIBRARY.search(text)))
+
+
+def may_pass(error: CaptureError) -> bool:
+    return bool(_PASSING.search(str(error)))
+
+
+def involves_default_stream(error: BaseException) -> bool:
+    return bool(re.search(r"legacy stream|CAPTURE_?IMPLICIT", str(error), re.IGNORECASE))
+
+
+def is_from_device(error: BaseException) -> bool:
+    """C code raises from the frame of whoever called it, which may be the user's."""
+    return "CUDA" in str(error)
 
 
 def describe(cause: str, where: Location | None, remedy: str = HOST_READ_REMEDY) -> CaptureError:

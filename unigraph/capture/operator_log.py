@@ -18,6 +18,7 @@ class OperatorLog:
     def __init__(self, capture: Capture | None = None) -> None:
         self.capturing = capture is not None
         self.uses_libraries = self.uses_collectives = self.tracks_gradients = self.is_blind = False
+        self.uses_extensions = False
         self.spent: set[Hashable] = set()
         self._capture = capture
 

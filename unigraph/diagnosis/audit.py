@@ -12,7 +12,7 @@ from unigraph.capture.operator_log import OperatorLog
 from unigraph.diagnosis.backup import Backup
 from unigraph.diagnosis.explanation import Finding
 from unigraph.location import Location, model_line
-from unigraph.runner.placement import ONE_PLACE, Place
+from unigraph.runner.probe import ONE_PLACE, Placement
 
 DEFAULT_STREAM = (
     "work is sent to the default stream, and would be left out of the graph",
@@ -26,7 +26,7 @@ def finding(reason: str, remedy: str, where: Location | None) -> Finding:
 
 
 class Audit(OperatorLog):
-    def __init__(self, place: Place, arguments: dict[str, Extent], backup: Backup) -> None:
+    def __init__(self, place: Placement, arguments: dict[str, Extent], backup: Backup) -> None:
         super().__init__()
         self.capturing = True  # so that the backend makes its checks
         self.blockers: dict[object, Finding] = {}
@@ -69,7 +69,7 @@ class Audit(OperatorLog):
         if self._is_saving:
             return
         for each in (*reads, *writes):
-            if (place := Place(each.backend, each.layout.device)) != self._place:
+            if (place := Placement(each.backend, each.layout.device)) != self._place:
                 self.refuse(f"it works on several devices: {self._place} and {place}", ONE_PLACE)
         if stream in (0, 1):
             self.refuse(*DEFAULT_STREAM)

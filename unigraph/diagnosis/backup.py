@@ -12,22 +12,22 @@ import numpy as np
 from unigraph import portable
 from unigraph.backend import Array, Extent, Layout
 from unigraph.backend.memory import Ranges
-from unigraph.runner import gradients
-from unigraph.runner.placement import Place
-from unigraph.runner.state import Snapshot
+from unigraph.runner.probe import GuardSet, Placement
 
 
 class Backup:
     """Copies of the blocks that calls write, from before the first write."""
 
-    def __init__(self, place: Place, arguments: Sequence[Any], state: Snapshot) -> None:
-        backend, self._place, self._state, self._mark = place.backend, place, state, state.mark()
+    def __init__(self, place: Placement, arguments: Sequence[Any], guards: GuardSet) -> None:
+        backend, self._place, self._guards, self._mark = place.backend, place, guards, guards.mark()
         semantics = backend.semantics
         given = self._own(arguments)
-        reached = self._own([each.array for each in state.arrays])
-        owners = [*state.gradient_owners, *filter(semantics.requires_gradient, given)]
+        reached = self._own([each.array for each in guards.arrays])
+        owners = [*guards.gradient_owners, *filter(semantics.requires_gradient, given)]
         leaves = [a for a in owners if semantics.autograd and not semantics.autograd.has_history(a)]
-        blocks = map(backend.storage, (*given, *reached, *self._own(gradients.read(leaves))))
+        blocks = map(
+            backend.storage, (*given, *reached, *self._own([each.grad for each in leaves]))
+        )
         self._blocks = {each.extent: each for each in blocks}
         self._memory = Ranges(self._blocks)
         self._copies: dict[Extent, tuple[Array, Array]] = {}
@@ -77,4 +77,4 @@ class Backup:
         self.restore()
         for restore in self._for_state:
             restore()
-        self._state.restore(self._mark)
+        self._guards.restore(self._mark)

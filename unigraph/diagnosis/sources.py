@@ -10,7 +10,7 @@ from unigraph.capture import CUDAGraph, inspecting
 from unigraph.errors import GraphStateError
 from unigraph.inspection import Description, saved
 from unigraph.inspection.builder import Builder
-from unigraph.runner.wrapper import runner_of
+from unigraph.runner.probe import last_graph
 
 
 def describe(source: Any) -> Description:
@@ -24,16 +24,14 @@ def describe(source: Any) -> Description:
         return graph.describe()
     if isinstance(source, str | os.PathLike):
         return saved.load(source)
-    if runner := runner_of(source):
-        variants = [variant for _, variant in runner.learner.cache.graphs()]
-        latest = max(variants, key=lambda variant: variant.recency(), default=None)
-        if not (latest and latest.plan):
-            reasons = "; ".join(runner.report.reasons)
+    if last := last_graph(source):
+        if not last.program:
+            reasons = "; ".join(last.reasons)
             raise GraphStateError(
-                f"{runner.report.name} has no graph. "
+                f"{last.name} has no graph. "
                 + (f"Remove the cause: {reasons}." if reasons else "Call it twice first.")
             )
-        return inspecting.describe(latest.plan.program, runner.report.name)
+        return inspecting.describe(last.program, last.name)
     handle, builder = _handle_of(source), Builder()
     device = callers_gpu(current_device())
     with device.relaxed():

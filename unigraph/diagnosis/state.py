@@ -1,17 +1,15 @@
-"""What a snapshot says of frozen values, and of the lines that change state."""
+"""What guards say of frozen values, and of the lines that change state."""
 
 from __future__ import annotations
 
 import dis
 import inspect
 import re
-from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 
-from unigraph.location import Location, is_library
-from unigraph.runner.records import readable
-from unigraph.runner.state import Snapshot
+from unigraph.location import Location, is_library, is_library_file
+from unigraph.runner.probe import GuardSet, readable
 from unigraph.values import is_plain_type
 
 
@@ -20,19 +18,25 @@ def is_frozen(value: Any) -> bool:
     return value is not None and is_plain_type(kind)
 
 
-def frozen_values(state: Snapshot) -> dict[str, object]:
+def frozen_values(guards: GuardSet) -> dict[str, object]:
     """Those that the user's code names. Libraries' own settings are too many to list."""
-    found = {each.cell.name: each.value for each in state.cells if " " not in each.cell.name}
-    for each in state.contents:
-        for at, item in enumerate(each.items):
-            path = each.path_to(at) if is_frozen(item) else ""
-            words = re.findall(r"[^\W\d]\w*", path)
-            if words and (words[-1] in state.names or ("." not in path and not each.owner)):
-                found[path] = item
+    names = {
+        name for code in guards.usage.code.values() if _is_users(code) for name in _names(code)
+    }
+    found = {each.cell.name: each.value for each in guards.values if " " not in each.cell.name}
+    for container in guards.containers:
+        found |= {container.path_to(at): item for at, item in enumerate(container.items)}
+    for namespace in guards.namespaces:
+        found |= {namespace.path_to(key): item for key, item in namespace.expected.items()}
+
+    def is_named(path: str) -> bool:
+        words = re.findall(r"[^\W\d]\w*", path)
+        return bool(words) and words[0 if "." not in path else -1] in names
+
     return {
         readable(path): value
         for path, value in found.items()
-        if is_frozen(value) and "__" not in path
+        if is_frozen(value) and "__" not in path and is_named(path)
     }
 
 
@@ -43,15 +47,13 @@ def definition_of(function: Any) -> Location | None:
     return Location(code.co_filename, code.co_firstlineno) if code and is_users else None
 
 
-def line_changing(state: Snapshot, path: str) -> Location | None:
+def line_changing(guards: GuardSet, path: str) -> Location | None:
     """The line that assigns the path's last name; failing that, the first that mentions it."""
-    functions = [each for each in state.ids.values() if type(each) is FunctionType]
     uses = [
-        (not instruction.opname.startswith("STORE"), instruction.argval, Location(file, line))
-        for function in functions
-        if not is_library(function.__module__)
-        for file, instruction in _instructions(function.__code__)
-        if instruction.positions and (line := instruction.positions.lineno)
+        (not each.opname.startswith("STORE"), each.argval, Location(code.co_filename, line))
+        for code in filter(_is_users, guards.usage.code.values())
+        for each in dis.get_instructions(code)
+        if each.positions and (line := each.positions.lineno)
     ]
     for word in reversed(re.findall(r"[^\W\d]\w*", readable(path))):
         if found := [use for use in uses if isinstance(use[1], str) and use[1] == word]:
@@ -59,8 +61,9 @@ def line_changing(state: Snapshot, path: str) -> Location | None:
     return None
 
 
-def _instructions(code: CodeType) -> Iterator[tuple[str, dis.Instruction]]:
-    yield from ((code.co_filename, each) for each in dis.get_instructions(code))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+def _is_users(code: CodeType) -> bool:
+    return not is_library_file(code.co_filename) or code.co_filename in ("<string>", "<stdin>")
+
+
+def _names(code: CodeType) -> tuple[object, ...]:
+    return *code.co_names, *code.co_freevars, *code.co_varnames, *code.co_consts

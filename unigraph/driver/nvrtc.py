@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,6 +90,18 @@ def _read(program: Any, what: str) -> bytes:
     return bytes(buffer)
 
 
+@contextmanager
+def _locale_kept() -> Iterator[None]:
+    """NVRTC 12.4 leaves its thread in the C locale, where open() then reads only ASCII."""
+    use_locale = ctypes.CDLL(None).uselocale  # Python's module knows only the process's locale
+    use_locale.argtypes, use_locale.restype = [ctypes.c_void_p], ctypes.c_void_p
+    usual = use_locale(None)
+    try:
+        yield
+    finally:
+        use_locale(usual)
+
+
 def _failure(name: str, log: str) -> CompileError:
     remedy = "Correct what the log names"
     if "open source file" in log:
@@ -104,7 +119,8 @@ def compile_kernel(source: str, name: str, capability: tuple[int, int]) -> Compi
     try:
         _call("nvrtcAddNameExpression", program, name.encode())
         encoded = [option.encode() for option in options]
-        (status,) = _nvrtc().nvrtcCompileProgram(program, len(encoded), encoded)
+        with _locale_kept():
+            (status,) = _nvrtc().nvrtcCompileProgram(program, len(encoded), encoded)
         if status:
             log = _read(program, "ProgramLog").decode(errors="replace").rstrip("\0\n")
             raise _failure(name, log or status.name)

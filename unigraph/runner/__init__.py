@@ -1,7 +1,7 @@
 """`graphed`: N calls give the results and the effects of N eager calls."""
 
-from unigraph.runner.buckets import Buckets
-from unigraph.runner.report import Stats
-from unigraph.runner.wrapper import Graphed, graphed
+from unigraph.runner.api import Graphed, graphed
+from unigraph.runner.bucket_sizes import Buckets
+from unigraph.runner.stats import Stats
 
 __all__ = ["Buckets", "Graphed", "Stats", "graphed"]

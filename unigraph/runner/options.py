@@ -11,7 +11,7 @@ from typing import Any, Literal, TypedDict
 from unigraph import config
 from unigraph.backend import Backend, registry
 from unigraph.capture import Pool
-from unigraph.runner.buckets import Buckets, named_arguments
+from unigraph.runner.bucket_sizes import Buckets, named_arguments
 
 _FALLBACKS = ("warn", "raise", "silent")
 

@@ -11,8 +11,8 @@ from unigraph import config
 _IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
 
-class PythonFront:
-    """Stands in for the extension's `Front`, and always misses."""
+class NoFastPath:
+    """Stands in for the extension's `FastPath`, and always misses."""
 
     def __init__(self) -> None:
         self.launchers: list[Any] = []

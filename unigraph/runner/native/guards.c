@@ -1,4 +1,4 @@
-/* Checks a snapshot of a function's state: `Snapshot.holds`, without the interpreter. */
+/* Checks a function's state: `GuardSet.check`, without the interpreter. */
 #include "native.h"
 
 /* Up to 3.12 a dict has a tag that every change renews. Later versions compare the items. */
@@ -9,7 +9,7 @@
 #define TAG(dict) 0
 #endif
 
-enum { EMPTY_DICTS, DICTS, ITERABLES, INSTANCES, ARRAYS, PROBES, PARTS };
+enum { EMPTY_DICTS, DICTS, ENTRIES, ITERABLES, INSTANCES, FUNCTIONS, ARRAYS, PROBES, MISSING, PARTS };
 enum { AHEAD = 8 };
 
 typedef struct {
@@ -18,13 +18,14 @@ typedef struct {
     uint64_t *tags;
 } Guards;
 
-/* `expected` has each key followed by its value. */
-static bool dict_holds(PyObject *dict, PyObject *expected) {
+/* `expected` has each key followed by its value, or by `any` where that does not count. */
+static bool dict_holds(PyObject *dict, PyObject *expected, PyObject *any) {
     if (2 * PyDict_GET_SIZE(dict) != SIZE(expected)) return false;
     PyObject *key, *value;
     Py_ssize_t position = 0, at = 0;
     bool holds = true;
     while (holds && at < SIZE(expected) && PyDict_Next(dict, &position, &key, &value)) {
+        if (AT(expected, at + 1) == any) value = any;
         if (key != AT(expected, at) || value != AT(expected, at + 1)) {
             Py_INCREF(key), Py_INCREF(value);
             holds = same(key, AT(expected, at)) && same(value, AT(expected, at + 1));
@@ -33,6 +34,37 @@ static bool dict_holds(PyObject *dict, PyObject *expected) {
         at += 2;
     }
     return holds && at == SIZE(expected);
+}
+
+/* The same for some of a dict's entries. Those that it must lack are followed by `missing`. */
+static bool entries_hold(PyObject *dict, PyObject *expected, PyObject *missing) {
+    bool holds = true;
+    for (Py_ssize_t at = 0; holds && at < SIZE(expected); at += 2) {
+        PyObject *value = PyDict_GetItem(dict, AT(expected, at));
+        value = Py_NewRef(value ? value : missing);
+        holds = same(value, AT(expected, at + 1));
+        Py_DECREF(value);
+    }
+    return holds;
+}
+
+typedef bool (*DictCheck)(PyObject *, PyObject *, PyObject *);
+
+static bool dicts_hold(PyObject *part, uint64_t *tags, DictCheck check, PyObject *missing) {
+    for (Py_ssize_t at = 0; at < SIZE(part); at += 2) {
+        uint64_t tag = TAG(AT(part, at));
+        if (tag && tag == tags[at / 2]) continue;
+        if (!check(AT(part, at), AT(part, at + 1), missing)) return false;
+        tags[at / 2] = tag;
+    }
+    return true;
+}
+
+static bool function_holds(PyObject *const *row) {
+    PyObject *defaults = PyFunction_GET_DEFAULTS(row[0]);
+    PyObject *keywords = PyFunction_GET_KW_DEFAULTS(row[0]);
+    return PyFunction_GET_CODE(row[0]) == row[1] && (defaults ? defaults : Py_None) == row[2] &&
+           (keywords ? keywords : Py_None) == row[3];
 }
 
 static bool iterable_holds(PyObject *iterable, PyObject *expected) {
@@ -69,13 +101,14 @@ bool guards_hold(PyObject *object) {
     for (Py_ssize_t at = 0; at < SIZE(part); at++) items |= PyDict_GET_SIZE(AT(part, at));
     if (items) return false;
 
+    PyObject *missing = AT(self->parts, MISSING);
     part = AT(self->parts, DICTS);
-    for (Py_ssize_t at = 0; at < SIZE(part); at += 2) {
-        uint64_t tag = TAG(AT(part, at));
-        if (tag && tag == self->tags[at / 2]) continue;
-        if (!dict_holds(AT(part, at), AT(part, at + 1))) return false;
-        self->tags[at / 2] = tag;
-    }
+    if (!dicts_hold(part, self->tags, dict_holds, missing) ||
+        !dicts_hold(AT(self->parts, ENTRIES), self->tags + SIZE(part) / 2, entries_hold, missing))
+        return false;
+    part = AT(self->parts, FUNCTIONS);
+    for (Py_ssize_t at = 0; at < SIZE(part); at += 4)
+        if (!function_holds(&AT(part, at))) return false;
     part = AT(self->parts, ITERABLES);
     for (Py_ssize_t at = 0; at < SIZE(part); at += 2)
         if (!iterable_holds(AT(part, at), AT(part, at + 1))) return false;
@@ -96,11 +129,11 @@ bool guards_hold(PyObject *object) {
 }
 
 static PyObject *guards_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    if (SIZE(args) != PARTS) return PyErr_Format(PyExc_TypeError, "Guards takes %d tuples.", PARTS);
+    if (SIZE(args) != PARTS) return PyErr_Format(PyExc_TypeError, "Guards takes %d parts.", PARTS);
     Guards *self = (Guards *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->parts = Py_NewRef(args);
-    self->tags = PyMem_Calloc(SIZE(AT(args, DICTS)) / 2 + 1, sizeof(uint64_t));
+    self->tags = PyMem_Calloc(SIZE(AT(args, DICTS)) + SIZE(AT(args, ENTRIES)) + 1, sizeof(uint64_t));
     if (!self->tags) return Py_DECREF(self), PyErr_NoMemory();
     return (PyObject *)self;
 }

@@ -1,41 +1,43 @@
-"""Puts a plan's launcher in the front, so that the next such call skips the Python path."""
+"""Puts an entry's launcher in the fast path, so that the next such call skips the Python path."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from unigraph.runner.breaks import CheckedBreak
-from unigraph.runner.cache import Cache, Entry, Variant
-from unigraph.runner.call import Call
+from unigraph.runner.cache.cache import Cache
+from unigraph.runner.cache.entry import CacheEntry, Ready
+from unigraph.runner.inputs.call import Call, CallKey
 from unigraph.runner.native.guards import build_guards
 from unigraph.runner.native.launcher import build_launcher
-from unigraph.runner.plan import Plan
+from unigraph.runner.replay.breaks import CheckedBreak
 
 
 def install(
     extension: Any,
     cache: Cache,
-    entry: Entry,
-    variant: Variant,
-    plan: Plan,
+    key: CallKey,
+    entry: CacheEntry,
+    ready: Ready,
     call: Call,
     frozen: bool,
 ) -> None:
-    state = variant.state
-    if frozen not in variant.launchers:
-        if not (frozen or state.native_guards):
-            guards = build_guards(extension, state)
-            if state.change():  # another thread got in between
-                return
-            state.native_guards = guards
-        for step in plan.program.steps:
-            if isinstance(step, CheckedBreak) and step.shared and not step.shared.native_guards:
-                step.shared.native_guards = build_guards(extension, step.shared)
-        variant.launchers[frozen] = build_launcher(extension, plan, call, state, frozen)
-    launcher = variant.launchers.get(frozen)
+    guards, executable = entry.guards, ready.executable
+    if not (frozen or guards.native):
+        native = build_guards(extension, guards)
+        if guards.change():  # another thread got in between
+            return
+        guards.native = native
+    checked = None if frozen else guards.native
+    if checked not in ready.launchers:
+        for step in executable.program.steps:
+            if isinstance(step, CheckedBreak) and step.shared and not step.shared.native:
+                step.shared.native = build_guards(extension, step.shared)
+        if ready.launchers:
+            cache.launchers.clear()
+        ready.launchers = {checked: build_launcher(extension, executable, call, guards, frozen)}
+    launcher = ready.launchers[checked]
     if launcher and launcher not in cache.launchers:
         cache.launchers.insert(0, launcher)
-        # Checked last: whoever drops a plan from here on also empties the front.
-        if not cache.holds(entry, variant, plan):
+        # Checked last: whoever drops a graph from here on also empties the fast path.
+        if not cache.is_current(key, entry, ready):
             cache.launchers.clear()
-            variant.launchers.clear()

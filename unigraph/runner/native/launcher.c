@@ -1,4 +1,4 @@
-/* One plan's whole call: match the arguments, check the guards, copy, launch, make the result. */
+/* One executable's whole call: match the arguments, check the guards, copy, launch, make the result. */
 #include "native.h"
 
 #include <structmember.h>
@@ -43,7 +43,7 @@ static bool overlaps(Ranges ranges, uint64_t start, uint64_t stop) {
     return low < ranges.count && ranges.extents[low].start < stop;
 }
 
-/* Lists the copies in. Arguments that share memory need another plan, so they are a miss. */
+/* Lists the copies in. Arguments that share memory need another graph, so they are a miss. */
 static bool list_inputs(const Launcher *self, Leaves *leaves) {
     Transfer *sorted = leaves->transfers;
     for (Py_ssize_t count = 0; count < self->input_count; count++) {

@@ -1,4 +1,4 @@
-"""Describes a plan, and the calls that it serves, to the extension's `Launcher`."""
+"""Describes an executable, and the calls that it serves, to the extension's `Launcher`."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from unigraph.driver import entry_points
 from unigraph.driver.entry_points import CopyingGraph
 from unigraph.driver.graph import GpuGraph
 from unigraph.errors import UnigraphError
-from unigraph.runner.call import Call
+from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.inputs.call import Call
 from unigraph.runner.native.arrays import NotNativeError, describe
-from unigraph.runner.nesting import nesting
-from unigraph.runner.plan import Plan
-from unigraph.runner.results import Fresh, Results
-from unigraph.runner.state import Snapshot
+from unigraph.runner.replay.executable import Executable
+from unigraph.runner.replay.outputs import Fresh, Outputs
+from unigraph.runner.trace.nesting import nesting
 from unigraph.trees import Branch, Form
 
 _SEQUENCE, _DICT, _VALUE, _OBJECT, _IN_PLACE, _COPIED, _REPEAT = range(7)
@@ -31,77 +31,94 @@ _SHORT_GRAPH = 64  # nodes; a longer one hides the launch of its copies
 _LARGE_COPY = 2 << 20  # as LARGE in transfers.c
 
 
-def build_launcher(extension: Any, plan: Plan, call: Call, state: Snapshot, frozen: bool) -> Any:
+def build_launcher(
+    extension: Any, executable: Executable, call: Call, guards: GuardSet, frozen: bool
+) -> Any:
     """A launcher for calls like this one, in the present modes; None if it cannot have one."""
     try:
-        return _build(extension, plan, call, state, frozen)
+        return _build(extension, executable, call, guards, frozen)
     except (NotNativeError, UnigraphError):  # the second: no NVRTC for the copy kernel
         return None
 
 
-def _build(extension: Any, plan: Plan, call: Call, state: Snapshot, frozen: bool) -> Any:
-    program, results = plan.program, plan.results
+def _build(
+    extension: Any, executable: Executable, call: Call, guards: GuardSet, frozen: bool
+) -> Any:
+    program, results = executable.program, executable.outputs
     backend, device, fence = program.backend, program.device, program.fence
     shares_memory = any(len(group) > 1 for _, group in call.groups)
     if not (results and backend.capabilities.thread_streams) or shares_memory:
         raise NotNativeError
-    if not all(each.buffer.is_dense for each in plan.inputs):
+    if not all(each.buffer.is_dense for each in executable.inputs):
         raise NotNativeError
     positions = [at for at, source in enumerate(results.sources) if isinstance(source, Fresh)]
-    outputs = () if plan.borrows else tuple(_outputs(extension, plan, results, positions))
-    borrowed = [each.extent for each in results.copies.values()] if plan.borrows else []
+    outputs = (
+        () if executable.borrows else tuple(_outputs(extension, executable, results, positions))
+    )
+    borrowed = [each.extent for each in results.copies.values()] if executable.borrows else []
     in_place = [each.layout.extent for each in call.in_place.values()]
-    pattern = _pattern(extension, plan, call)
-    executable = 0 if plan.backward else program.executable_handle
-    copying = _copying_graph(plan, [output[2][2] for output in outputs]) if executable else None
+    # An argument that the function could recognise needs a key of its own.
+    in_place += (
+        each.storage.extent for each in guards.arrays if id(each.array) in guards.identities
+    )
+    if guards.usage.compares_identity and not guards.identities <= guards.ids.keys():
+        raise NotNativeError
+    pattern = _pattern(extension, executable, call)
+    handle = 0 if executable.backward else program.executable_handle
+    copying = _copying_graph(executable, [output[2][2] for output in outputs]) if handle else None
     if copying:
-        turn.after_death(plan, copying.close)
+        turn.after_death(executable, copying.close)
     return extension.Launcher(
         pattern=pattern,
         leaf_count=len(call.arguments.leaves),
-        modes=_modes(plan, state),
-        guards=None if frozen else state.native_guards,
+        modes=_modes(executable, guards),
+        guards=None if frozen else guards.native,
         inputs=_pack(
-            (leaf, buffer.address, buffer.nbytes, written) for leaf, buffer, written in plan.inputs
+            (leaf, buffer.address, buffer.nbytes, written)
+            for leaf, buffer, written in executable.inputs
         ),
-        closed_to_readers=_ranges(plan.written.extents, plan.buffers.extents, in_place),
-        closed_to_writers=_ranges(plan.outside.extents, plan.buffers.extents, in_place, borrowed),
+        closed_to_readers=_ranges(executable.written.extents, executable.buffers.extents, in_place),
+        closed_to_writers=_ranges(
+            executable.outside.extents, executable.buffers.extents, in_place, borrowed
+        ),
         stream_getter=partial(backend.stream_handle, device.index),
         fence=fence,
-        acquire=partial(_acquire_if_free, plan) if plan.backward else fence.lock.acquire,
+        acquire=partial(_acquire_if_free, executable)
+        if executable.backward
+        else fence.lock.acquire,
         release=fence.lock.release,
         driver=entry_points.table(device if isinstance(device, GpuDevice) else None),
-        executable=copying.executable.handle if copying else executable,
+        executable=copying.executable.handle if copying else handle,
         gather=copying.gather if copying else 0,
         scatter=copying.scatter if copying else 0,
-        launch=partial(_launch, plan),
+        launch=partial(_launch, executable),
         outputs=tuple(output[:2] for output in outputs),
         results=_pack(output[2] for output in outputs),
-        borrowed=tuple(results.arrays[at] for at in positions) if plan.borrows else None,
-        finish=_finish(plan, results, positions),
+        borrowed=tuple(results.arrays[at] for at in positions) if executable.borrows else None,
+        finish=_finish(executable, results, positions),
         fail=entry_points.fail,
-        keep=plan,
+        keep=executable,
     )
 
 
-def _modes(plan: Plan, state: Snapshot) -> tuple[Any, ...]:
+def _modes(executable: Executable, guards: GuardSet) -> tuple[Any, ...]:
     """What the Python path looks at besides the arguments and the state, and its present value."""
-    semantics = plan.program.backend.semantics
+    semantics = executable.program.backend.semantics
     probes: list[Callable[[], object]] = [
-        *semantics.mode_probes(plan.uses_libraries, state.names),
+        *semantics.mode_probes(executable.uses_libraries, guards.usage.names),
         partial(getattr, nesting, "depth"),
     ]
-    if plan.program.device.is_host:
+    if executable.program.device.is_host:
         probes.append(setting_in_force)
-    quiet = (partial(vars(session).get, "active"), *plan.program.hazards)
+    quiet = (partial(vars(session).get, "active"), *executable.program.hazards)
     return *((probe, None) for probe in quiet), *((probe, probe()) for probe in probes)
 
 
-def _copying_graph(plan: Plan, output_sizes: list[int]) -> CopyingGraph | None:
-    program = plan.program
+def _copying_graph(executable: Executable, output_sizes: list[int]) -> CopyingGraph | None:
+    program = executable.program
     device, graph = program.device, program.segments[0].graph
-    ins = [each.buffer.nbytes for each in plan.inputs]
-    outs = output_sizes + [each.buffer.nbytes for each in plan.inputs if each.may_be_written]
+    ins = [each.buffer.nbytes for each in executable.inputs]
+    outs = output_sizes + [each.buffer.nbytes for each in executable.inputs if each.may_be_written]
     if not (
         isinstance(device, GpuDevice)
         and isinstance(graph, GpuGraph)
@@ -124,12 +141,12 @@ def _ranges(*groups: Iterable[Extent]) -> bytes:
     return _pack(Ranges(extent for group in groups for extent in group).extents)
 
 
-def _pattern(extension: Any, plan: Plan, call: Call) -> tuple[Any, Any]:
+def _pattern(extension: Any, executable: Executable, call: Call) -> tuple[Any, Any]:
     arguments = call.arguments
     if len(arguments.containers) >= _MOST_CONTAINERS:
         raise NotNativeError
     # A step mostly drops the old gradients unread, and then their lazy flags do not matter.
-    unread = set(arguments.gradient_leaves()).difference(each.leaf for each in plan.inputs)
+    unread = set(arguments.gradient_leaves()).difference(each.leaf for each in executable.inputs)
     leaves = (_leaf(extension, call, at, at not in unread) for at in range(len(arguments.leaves)))
     nodes = tuple(_node(form, leaves) for form in arguments.form.children)
     count = len(arguments.args)
@@ -171,9 +188,11 @@ def _reference(value: object) -> tuple[Any, Any]:
         return None, value
 
 
-def _outputs(extension: Any, plan: Plan, results: Results, positions: list[int]) -> Iterator[Any]:
+def _outputs(
+    extension: Any, executable: Executable, results: Outputs, positions: list[int]
+) -> Iterator[Any]:
     """Each output's allocator, the description of what that gives, and the copy into it."""
-    backend = plan.program.backend
+    backend = executable.program.backend
     imitations = {group[0]: imitation for group, imitation in results.groups if len(group) == 1}
     for position in positions:
         imitation = imitations.get(position)
@@ -187,25 +206,34 @@ def _outputs(extension: Any, plan: Plan, results: Results, positions: list[int])
         yield allocate, (*description[:3], ()), (0, layout.address, layout.nbytes)
 
 
-def _acquire_if_free(plan: Plan, blocking: bool) -> bool:
-    lock = plan.program.fence.lock
+def _acquire_if_free(executable: Executable, blocking: bool) -> bool:
+    lock = executable.program.fence.lock
     if not lock.acquire(blocking):
         return False
-    if is_taken := plan.awaits_backward:
+    if is_taken := executable.awaits_backward:
         lock.release()
     return not is_taken
 
 
-def _launch(plan: Plan) -> object:
-    return plan.launch(plan.program.backend.current_stream(plan.program.device.index))
+def _launch(executable: Executable) -> object:
+    return executable.launch(
+        executable.program.backend.current_stream(executable.program.device.index)
+    )
 
 
-def _finish(plan: Plan, results: Results, positions: list[int]) -> Any:
+def _finish(executable: Executable, results: Outputs, positions: list[int]) -> Any:
     form = results.form
-    has_effects = plan.versioned or plan.versioned_state or plan.slots or plan.backward
+    has_effects = (
+        executable.versioned
+        or executable.versioned_state
+        or executable.grad_inputs
+        or executable.backward
+    )
     if len(positions) == len(results.sources) and not has_effects:
         if form is None:
             return None
         if isinstance(form, Branch) and form.kind is tuple and set(form.children) <= {None}:
             return tuple
-    return lambda leaves, arrays: plan.finish(leaves, dict(zip(positions, arrays, strict=True)))
+    return lambda leaves, arrays: executable.finish(
+        leaves, dict(zip(positions, arrays, strict=True))
+    )

@@ -1,4 +1,4 @@
-/* The module, and `Front`: the launchers that a call tries before it takes the Python path. */
+/* The module, and `FastPath`: the launchers that a call tries before it takes the Python path. */
 #include "native.h"
 
 #include <structmember.h>
@@ -7,7 +7,7 @@ typedef struct {
     PyObject_HEAD
     PyObject *launchers; /* a list, the most recently used first */
     long long replays, native_replays;
-} Front;
+} FastPath;
 
 static void move_to_front(PyObject *list, Py_ssize_t at, PyObject *launcher) {
     /* Another thread, or the collector, may have changed the list during the launch. */
@@ -16,8 +16,8 @@ static void move_to_front(PyObject *list, Py_ssize_t at, PyObject *launcher) {
     PyList_SET_ITEM(list, 0, launcher);
 }
 
-/* Gives the result, or the front itself for a miss. */
-static PyObject *front_attempt(Front *self, PyObject *const *given, Py_ssize_t count) {
+/* Gives the result, or the fast path itself for a miss. */
+static PyObject *fast_path_attempt(FastPath *self, PyObject *const *given, Py_ssize_t count) {
     if (count != 2) return PyErr_Format(PyExc_TypeError, "attempt takes args and kwargs.");
     PyObject *result = NULL;
     int outcome = 0;
@@ -35,45 +35,45 @@ static PyObject *front_attempt(Front *self, PyObject *const *given, Py_ssize_t c
     return outcome ? result : Py_NewRef(self);
 }
 
-static PyObject *front_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    Front *self = (Front *)type->tp_alloc(type, 0);
+static PyObject *fast_path_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    FastPath *self = (FastPath *)type->tp_alloc(type, 0);
     if (self && !(self->launchers = PyList_New(0))) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
-static int front_traverse(Front *self, visitproc visit, void *arg) {
+static int fast_path_traverse(FastPath *self, visitproc visit, void *arg) {
     Py_VISIT(self->launchers);
     return 0;
 }
 
-static void front_dealloc(Front *self) {
+static void fast_path_dealloc(FastPath *self) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->launchers);
     Py_TYPE(self)->tp_free(self);
 }
 
-static PyMemberDef front_members[] = {
-    {"launchers", T_OBJECT_EX, offsetof(Front, launchers), READONLY},
-    {"replays", T_LONGLONG, offsetof(Front, replays), 0},
-    {"native_replays", T_LONGLONG, offsetof(Front, native_replays), READONLY},
+static PyMemberDef fast_path_members[] = {
+    {"launchers", T_OBJECT_EX, offsetof(FastPath, launchers), READONLY},
+    {"replays", T_LONGLONG, offsetof(FastPath, replays), 0},
+    {"native_replays", T_LONGLONG, offsetof(FastPath, native_replays), READONLY},
     {NULL},
 };
 
-static PyMethodDef front_methods[] = {
-    {"attempt", (PyCFunction)(void (*)(void))front_attempt, METH_FASTCALL},
+static PyMethodDef fast_path_methods[] = {
+    {"attempt", (PyCFunction)(void (*)(void))fast_path_attempt, METH_FASTCALL},
     {NULL},
 };
 
-static PyTypeObject FrontType = {
+static PyTypeObject FastPathType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "unigraph.runner.native._native.Front",
-    .tp_basicsize = sizeof(Front),
+    .tp_name = "unigraph.runner.native._native.FastPath",
+    .tp_basicsize = sizeof(FastPath),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
-    .tp_new = front_new,
-    .tp_members = front_members,
-    .tp_methods = front_methods,
-    .tp_traverse = (traverseproc)front_traverse,
-    .tp_dealloc = (destructor)front_dealloc,
+    .tp_new = fast_path_new,
+    .tp_members = fast_path_members,
+    .tp_methods = fast_path_methods,
+    .tp_traverse = (traverseproc)fast_path_traverse,
+    .tp_dealloc = (destructor)fast_path_dealloc,
 };
 
 static PyMethodDef functions[] = {
@@ -88,7 +88,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     python_same = values ? PyObject_GetAttrString(values, "same") : NULL;
     Py_XDECREF(values);
     PyObject *module = python_same ? PyModule_Create(&definition) : NULL;
-    if (module && (PyModule_AddType(module, &FrontType) || PyModule_AddType(module, &GuardsType) ||
+    if (module && (PyModule_AddType(module, &FastPathType) || PyModule_AddType(module, &GuardsType) ||
                    PyModule_AddType(module, &LauncherType)))
         Py_CLEAR(module);
     return module;

@@ -1,0 +1,99 @@
+"""What warm-up and capture cost, and how that grows with layers, results and shapes."""
+
+import gc
+import os
+import time
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from torch import nn
+
+import unigraph as ug
+from timing import verdict
+
+
+def seconds_to_replay(fast, calls):
+    """Until each of the calls has replayed once."""
+    gc.collect()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for call in calls:
+        replays = fast.stats().replays
+        for _ in range(6):
+            call(fast)
+            if fast.stats().replays > replays:
+                break
+        assert fast.stats().replays > replays, fast.stats().reasons
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def stack(layers):
+    return nn.Sequential(*(nn.Linear(16, 16) for _ in range(layers))).cuda()
+
+
+def trained_layers(count):
+    model, x = stack(count), torch.randn(4, 16, device="cuda")
+
+    def step(x):
+        model.zero_grad()
+        model(x).sum().backward()
+
+    return seconds_to_replay(ug.graphed(step), [lambda fast: fast(x)])
+
+
+@torch.no_grad()
+def results(count):
+    arrays = [torch.randn(16, device="cuda") for _ in range(count)]
+    fast = ug.graphed(lambda xs: [x + 1 for x in xs])
+    return seconds_to_replay(fast, [lambda fast: fast(arrays)])
+
+
+def resident_mib():
+    gc.collect()
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGESIZE") / 2**20
+
+
+@torch.no_grad()
+def shapes(count):
+    model = stack(300)
+    inputs = [torch.randn(rows + 1, 16, device="cuda") for rows in range(count)]
+    for x in inputs:  # so that the libraries' own kernels and caches are not counted
+        model(x)
+    before, fast = resident_mib(), ug.graphed(model, max_graphs=count)
+    seconds = seconds_to_replay(fast, [lambda fast, x=x: fast(x) for x in inputs])
+    if count == 200:
+        grown = resident_mib() - before
+        print(f"200 shapes of 300 modules: {grown:.0f} MiB on the host {verdict(grown <= 100)}")
+    return seconds
+
+
+@torch.no_grad()
+def lora():
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9}
+    ids = torch.randint(1000, (1, 16), device="cuda")
+    for layers in (4, 30):
+        config = transformers.LlamaConfig(num_hidden_layers=layers, num_key_value_heads=3, **sizes)
+        with torch.device("cuda"):
+            model = transformers.LlamaForCausalLM(config)
+        adapters = peft.LoraConfig(target_modules=["q_proj", "v_proj"])
+        model = peft.get_peft_model(model, adapters).eval()
+        model(input_ids=ids, use_cache=False)
+        call = lambda fast: fast(input_ids=ids, use_cache=False)  # noqa: E731
+        seconds = seconds_to_replay(ug.graphed(model), [call])
+        print(f"LoRA on a Llama of {layers} layers: {seconds:.2f} s {verdict(seconds < 1)}")
+
+
+if __name__ == "__main__":
+    print(torch.cuda.get_device_name())
+    trained_layers(2)  # imports
+    lora()
+    for work, count in ((trained_layers, 120), (results, 200), (shapes, 20)):
+        small, large = min(work(count), work(count)), work(10 * count)
+        print(
+            f"{work.__name__}: {count} in {small:.2f} s, {10 * count} in {large:.2f} s, "
+            f"{large / small:.1f} times {verdict(large <= 12 * small)}"
+        )

@@ -1,0 +1,75 @@
+"""Results that are more than their arrays."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import unigraph as ug
+from twins import falls_back, gradients, replays
+
+
+@replays(3)
+def test_data_of_a_result_written_before_the_backward(wrap, rand):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid()).to(rand(1).device)
+    fast = wrap(model)
+
+    def loss(x):
+        y = fast(x)
+        y.data.clamp_(0.45, 0.55)
+        return y.sum()
+
+    yield from gradients(rand, loss, model)
+
+
+@falls_back("result is a function")
+def test_returned_function_holds_a_tensor_in_a_default(wrap, rand):
+    fast = wrap(lambda x: lambda z, h=x.sin(): z * h)  # noqa: B008
+    yield from (each(1) for each in [fast(rand(4)) for _ in range(4)])
+
+
+@replays(3)
+def test_returned_attrdict(wrap, rand):
+    class AttrDict(dict):
+        def __init__(self, **items):
+            super().__init__(**items)
+            self.__dict__ = self
+
+    fast = wrap(lambda x: AttrDict(loss=x * 2))
+    for _ in range(4):
+        result = fast(rand(4))
+        result.loss = result.loss + 1
+        yield result["loss"]
+
+
+@replays(3)
+def test_view_of_a_bucketed_result(wrap, rand):
+    model = nn.Embedding(9, 4, device=rand(1).device).requires_grad_(False)
+    fast = wrap(model, buckets=ug.Buckets([8, 16], dim=1))
+    ids = torch.ones(2, 5, dtype=torch.long, device=rand(1).device)
+    yield from (fast(ids).view(-1, 4) for _ in range(4))
+
+
+@replays(3)
+def test_shallow_copy_of_a_graphed_module(wrap, rand):
+    layer = wrap(nn.Dropout(0.5))
+    copy.copy(layer).p = 0.1
+    yield layer.p
+    yield from (layer(rand(4)) for _ in range(4))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: torch.LongTensor([n]).to(x.device) + x,
+        lambda x, n: x.tensor_split(n.cpu()[None])[0].sum(),
+    ],
+    ids=["legacy_constructor", "tensor_split"],
+)
+def test_a_host_read_that_is_not_dispatched(rand, function):
+    fast, x = ug.graphed(function, fallback="silent"), rand(8)
+    for n in range(1, 5):
+        n = torch.tensor(n, device=rand(1).device)
+        assert torch.equal(fast(x, n), function(x, n))
+    assert fast.stats().reasons and not fast.stats().replays

@@ -1,0 +1,209 @@
+"""Work that another library sends outside the capture."""
+
+import contextlib
+import ctypes
+import shutil
+import subprocess
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import unigraph as ug
+from processes import output
+from twins import as_eager
+from unigraph.driver import strays
+from unigraph.testing import require_backend
+
+pytestmark = pytest.mark.paths("native")
+SOURCE = 'extern "C" __global__ void add_one(float* y) { y[threadIdx.x] += 1; }'
+
+
+@pytest.fixture(scope="module")
+def extension(tmp_path_factory):
+    require_backend("torch")
+    if not shutil.which("nvcc"):
+        pytest.skip("nvcc is not installed.")
+    library = tmp_path_factory.mktemp("extension") / "extension.so"
+    source = Path(__file__).with_name("extension.cu")
+    command = ["nvcc", "-arch=native", "-shared", "-Xcompiler=-fPIC", "-o", library, source]
+    subprocess.run(command, check=True)
+    loaded = ctypes.CDLL(library)
+
+    def call(name, y, stream=0):
+        getattr(loaded, name)(ctypes.c_void_p(y.data_ptr()), 64, ctypes.c_void_p(stream))
+
+    return call
+
+
+@pytest.fixture
+def cupy(gpu):
+    return pytest.importorskip("cupy")
+
+
+@contextlib.contextmanager
+def busy_thread():
+    """It works on the default stream all the while, and none of that may fail or be lost."""
+    total, stop, counts = torch.zeros(8, device="cuda"), threading.Event(), []
+
+    def work():
+        count = 0
+        while not stop.is_set() or not count:
+            total.add_(1)
+            count += 1
+        counts.append(count)
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+    assert total.tolist() == counts * 8
+
+
+@pytest.fixture(params=["alone", "busy"])
+def company(request, gpu):
+    if request.param == "busy" and is_cupti_taken():
+        pytest.skip("A profiler has taken CUPTI in this process.")
+    with busy_thread() if request.param == "busy" else contextlib.nullcontext():
+        yield
+
+
+def is_cupti_taken():
+    with strays.detector(ug.get_backend().device(0)) as detector:
+        return isinstance(detector, str | strays.Sentinel)
+
+
+def accumulates(launch):
+    """The stray work writes to state, where an effect that came twice would show."""
+
+    def program(wrap):
+        total = torch.arange(64.0, device="cuda")
+
+        def step(x):
+            total.add_(x)
+            launch(total)
+            return total * 2
+
+        fast = wrap(step)
+        for _ in range(6):
+            yield fast(torch.randn(64, device="cuda")), total
+
+    return program
+
+
+def assert_noticed(program, cause, **options):
+    with pytest.warns(ug.UnigraphWarning, match=f"{cause}.*left out of the graph"):
+        as_eager(program, replays=0, **options)
+
+
+@pytest.mark.parametrize("warmup", [0, 1])
+def test_a_cupy_kernel(cupy, company, warmup):
+    kernel = cupy.RawKernel(SOURCE, "add_one")
+    program = accumulates(lambda y: kernel((1,), (64,), (y.data_ptr(),)))
+    assert_noticed(program, "default stream, probably by cupy", warmup=warmup)
+
+
+@pytest.mark.parametrize("way", ["asarray", "from_dlpack"])
+def test_a_cupy_function_on_a_tensor(cupy, company, way):
+    def program(wrap):
+        convert = getattr(cupy, way)
+        fast = wrap(lambda x: torch.as_tensor(cupy.sin(convert(x * 2)), device="cuda") + 1)
+        yield [fast(torch.randn(64, device="cuda")) for _ in range(6)]
+
+    assert_noticed(program, "default stream")
+
+
+@pytest.mark.parametrize("name", ["launch", "launch_with_config", "shift", "clear", "count_up"])
+def test_an_extension(extension, company, name):
+    assert_noticed(accumulates(lambda y: extension(name, y)), "default stream, probably by ctypes")
+
+
+def test_an_extension_behind_a_custom_operator(extension, company):
+    name = f"unigraph_tests::stray_{threading.active_count()}_{id(extension)}"
+    operator = torch.library.custom_op(
+        name, lambda y: extension("launch", y), mutates_args=["y"], schema="(Tensor(a!) y) -> ()"
+    )
+    assert_noticed(accumulates(operator), "default stream")
+
+
+def test_a_stream_of_its_own(extension, gpu):
+    if is_cupti_taken():
+        pytest.skip("A profiler has taken CUPTI in this process.")
+    handle = ug.get_backend().device(0).create_stream(blocking=True)
+    assert_noticed(accumulates(lambda y: extension("launch", y, handle)), "a stream of its own")
+
+
+@pytest.mark.parametrize("name", ["launch", "launch_with_config", "clear"])
+def test_on_the_current_stream_it_replays(extension, company, name):
+    program = accumulates(lambda y: extension(name, y, ug.current_stream().handle))
+    as_eager(program, replays=5)
+
+
+def test_in_an_eager_function_it_replays(extension, company):
+    as_eager(accumulates(ug.eager(lambda y: extension("launch", y))), replays=5)
+
+
+def test_without_cupti(extension, gpu, monkeypatch):
+    monkeypatch.setattr(strays._Tracer, "load", lambda: "CUPTI was not found")
+    program = accumulates(lambda y: extension("launch", y))
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
+    assert_noticed(program, "default stream")
+    as_eager(accumulates(lambda y: extension("launch", y, ug.current_stream().handle)), replays=5)
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
+    with busy_thread():
+        with pytest.warns(ug.UnigraphWarning, match="cannot be checked.*CUPTI was not found"):
+            as_eager(program, replays=0)
+        as_eager(accumulates(torch.Tensor.neg_), replays=5)
+
+
+def test_many_checks_beside_busy_threads_and_then_the_profiler(gpu):
+    code = """
+import ctypes, sys, torch, unigraph as ug
+sys.path[:0] = sys.argv[1:]
+from test_strays import busy_thread
+absolute, x = ctypes.CDLL(None).abs, torch.ones(8, device="cuda")
+with busy_thread(), busy_thread(), busy_thread():
+    functions = [ug.graphed(lambda x: x + absolute(-1)) for _ in range(25)]
+    assert all(fast(x).tolist() == [2] * 8 for fast in functions for _ in range(3))
+with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    assert all(fast(x).tolist() == [2] * 8 for fast in functions)
+print(sum(fast.stats().replays for fast in functions), "elementwise" in str(profile.key_averages()))
+"""
+    assert output("-c", code, *map(str, Path(__file__).parents[:2])) == "75 True\n"
+
+
+def test_numba(gpu, monkeypatch):
+    monkeypatch.setattr(np, "row_stack", np.vstack, raising=False)  # which Numba still asks for
+    cuda = pytest.importorskip("numba.cuda")
+
+    @cuda.jit
+    def add_one(y):
+        y[cuda.threadIdx.x] += 1
+
+    try:
+        add_one[1, 64](cuda.as_cuda_array(torch.zeros(64, device=gpu)))
+    except Exception as error:
+        pytest.skip(f"Numba cannot launch here: {error}")
+    with pytest.warns(ug.UnigraphWarning):
+        as_eager(accumulates(lambda y: add_one[1, 64](cuda.as_cuda_array(y))), replays=0)
+
+
+def test_the_null_stream_under_cupy(choose):
+    choose("cupy")
+    cupy = pytest.importorskip("cupy")
+    total = cupy.zeros(64, "f")
+
+    def step(x):
+        with cupy.cuda.Stream.null:
+            cupy.add(total, x, out=total)
+        return total * 2
+
+    fast = ug.graphed(step)
+    with pytest.warns(ug.UnigraphWarning, match="default stream"):
+        results = [float(fast(cupy.ones(64, "f"))[0]) for _ in range(5)]
+    assert results == [2, 4, 6, 8, 10]

@@ -1,0 +1,222 @@
+"""`graphed`, and the object that stands in for the function or module."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
+from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, cast, overload
+
+from unigraph.backend.compilers import keep_compilers_out
+from unigraph.runner.buckets.dispatch import BucketDispatcher
+from unigraph.runner.dispatch import Dispatcher
+from unigraph.runner.options import Given, checked
+from unigraph.runner.replay.breaks import ReplayDiverged
+from unigraph.runner.stats import Stats
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Graphed(Generic[P, R]):
+    """Calls replay a graph where they can. All other attributes are the wrapped object's."""
+
+    __wrapped__: Callable[P, R]
+    _unigraph_dispatcher: Dispatcher
+    _unigraph_options: Given
+    _unigraph_fast_path: Any
+
+    def __init__(self, function: Callable[P, R], options: Given) -> None:
+        keep_compilers_out()
+        on_mismatch = functools.partial(_report_mismatch, weakref.ref(self))
+        chosen = checked(options)
+        dispatcher = (BucketDispatcher if chosen.buckets else Dispatcher)(
+            function, chosen, on_mismatch
+        )
+        own = {
+            "__wrapped__": function,
+            "_unigraph_dispatcher": dispatcher,
+            "_unigraph_options": options,
+        }
+        for name in ("__module__", "__doc__", "__annotations__"):
+            own[name] = getattr(function, name, None)
+        vars(self).update(
+            own,
+            _unigraph_fast_path=dispatcher.fast_path,
+            __signature__=dispatcher.parameters.signature,
+        )
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        fast_path = self._unigraph_fast_path
+        try:  # Dispatcher.call, without the cost of a call
+            result: R = fast_path.attempt(args, kwargs)
+        except ReplayDiverged as raised:
+            stop = raised
+        else:
+            return self._unigraph_dispatcher.miss(args, kwargs) if result is fast_path else result
+        dispatcher = self._unigraph_dispatcher
+        return cast(R, dispatcher.resume(stop, dispatcher.flatten(args, kwargs)))
+
+    def stats(self) -> Stats:
+        return self._unigraph_dispatcher.stats()
+
+    def freeze(self) -> None:
+        """Capture no more, and stop checking state: the caller promises that it will not move."""
+        self._unigraph_dispatcher.freeze()
+
+    def clear(self) -> None:
+        """Drop every graph and decision, give the memory back, and undo `freeze`."""
+        self._unigraph_dispatcher.clear()
+
+    def capture_buckets(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Capture every bucket now, largest first, by calling with the arguments resized.
+
+        These are real calls: they write to static arguments and state as any other does.
+        """
+        dispatcher = self._unigraph_dispatcher
+        if not isinstance(dispatcher, BucketDispatcher):
+            raise ValueError(
+                "There are no buckets to capture. Give graphed buckets=ug.Buckets(...)."
+            )
+        dispatcher.capture_all(dispatcher.flatten(args, kwargs))
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Graphed[..., R]: ...
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        binds = instance is not None and isinstance(self.__wrapped__, FunctionType)
+        return MethodType(self, instance) if binds else self
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__wrapped__", "__deepcopy__", "__setstate__"):
+            raise AttributeError(name)
+        wrapped = self.__wrapped__
+        value = getattr(wrapped, name)
+        if not (isinstance(value, MethodType) and value.__self__ is wrapped):
+            return value
+
+        @functools.wraps(value)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            result = value(*args, **kwargs)
+            return self if result is wrapped else result  # as eval() and to() chain
+
+        vars(method)["__func__"] = value.__func__  # a compiler asks a module's methods for it
+        return method
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
+    def __repr__(self) -> str:
+        return f"graphed({self.__wrapped__!r})"
+
+    def __copy__(self) -> Graphed[P, R]:
+        copied = copy.copy(self.__wrapped__)
+        return self if copied is self.__wrapped__ else _wrap(copied, self._unigraph_options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        name = getattr(self.__wrapped__, "__qualname__", "")
+        if getattr(inspect.getmodule(self.__wrapped__), name, None) is self:
+            return name  # a decorated function goes by its name
+        options: Any = {**self._unigraph_options, "pool": None}  # a copy gets memory of its own
+        options["backend"] = getattr(options.get("backend"), "name", options.get("backend"))
+        return _wrap, (self.__wrapped__, options)
+
+
+class _GraphedObject(Graphed[P, R]):
+    """Passes for a module, so that it can take the module's place inside another."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__)
+
+    _call_impl = Graphed.__call__  # where a compiler enters an FX module
+
+    def __dir__(self) -> list[str]:
+        return [*dir(self.__wrapped__), "capture_buckets", "clear", "freeze", "stats"]
+
+    def __bool__(self) -> bool:
+        return bool(self.__wrapped__)
+
+    def __len__(self) -> int:
+        return len(self.__wrapped__)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.__wrapped__)  # type: ignore[call-overload,no-any-return]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.__wrapped__[key]  # type: ignore[index]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.__wrapped__[key] = value  # type: ignore[index]
+
+
+class _UnlessTaken:
+    """One of the wrapper's methods, which yields to the wrapped object's attribute of that name."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, wrapper: Any, owner: type | None = None) -> Any:
+        name = self._method.__name__
+        if wrapper is not None and hasattr(wrapper.__wrapped__, name):
+            return wrapper.__getattr__(name)
+        return self._method.__get__(wrapper, owner)
+
+
+for _name in ("stats", "freeze", "clear"):
+    setattr(Graphed, _name, _UnlessTaken(getattr(Graphed, _name)))
+
+
+def dispatcher_of(value: object) -> Dispatcher | None:
+    """Of a graphed function, module or bound method."""
+    wrapper: Any = value.__func__ if type(value) is MethodType else value
+    return wrapper._unigraph_dispatcher if issubclass(type(wrapper), Graphed) else None
+
+
+def _report_mismatch(wrapper: weakref.ref[Graphed[Any, Any]], eager: Any, graph: Any) -> None:
+    alive = wrapper()
+    assert alive is not None and alive._unigraph_dispatcher.options.on_verify
+    alive._unigraph_dispatcher.options.on_verify(alive, eager, graph)
+
+
+def _wrap(function: Callable[P, R], options: Given) -> Graphed[P, R]:
+    if issubclass(type(function), Graphed):
+        function = function.__wrapped__  # type: ignore[attr-defined]
+    if not callable(function) or isinstance(function, type):
+        raise TypeError(f"graphed takes a function, a method or a module, and got {function!r}.")
+    tests = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    if any(test(function) for test in tests):
+        raise TypeError(
+            "A generator or coroutine cannot be graphed. Graph the step that it repeats."
+        )
+    return (_GraphedObject if hasattr(function, "forward") else Graphed)(function, options)
+
+
+@overload
+def graphed(fn: Callable[P, R], **options: Unpack[Given]) -> Graphed[P, R]: ...
+
+
+@overload
+def graphed(**options: Unpack[Given]) -> Callable[[Callable[P, R]], Graphed[P, R]]: ...
+
+
+def graphed(fn: Any = None, **options: Unpack[Given]) -> Any:
+    """Wrap a function, method or module so that its calls replay CUDA graphs.
+
+    N calls give the results, and the effects on arrays, of N calls of `fn`. Where a graph cannot
+    keep that promise, the call is captured again, or runs eagerly with a warning that says why.
+    Without `fn`, this gives a decorator. docs/graphed.md describes the options.
+    """
+    if fn is None:
+        checked(options)
+        return functools.partial(_wrap, options=options)
+    return _wrap(fn, options)

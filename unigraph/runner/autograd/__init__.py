@@ -1,0 +1,1 @@
+"""Gradients: carried through a whole step, or replayed after a forward pass."""

@@ -1,0 +1,132 @@
+"""The leaves of a capture's tape: a stand-in for each array that needs gradients.
+
+The real ones have hooks that must run once a backward, and accumulators that are tied to the
+caller's stream.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from unigraph.backend import Backend
+from unigraph.errors import UnsupportedError
+from unigraph.runner.autograd.backward import Backward
+from unigraph.runner.fallback import Code, refusal
+from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.guards.substitution import substituted
+from unigraph.runner.inputs.call import Call
+
+_WHOLE_STEP = "Graph the whole training step, from zero_grad to the optimizer's step"
+
+
+def with_grad_fn(
+    backend: Backend, leaves: Collection[Any], older: Collection[int], spent: set[Hashable]
+) -> tuple[list[Any], list[Any]]:
+    """A result's new arrays that have a history: those still usable, and those used up."""
+    autograd = backend.semantics.autograd
+    live: dict[int, Any] = {}
+    dead: dict[int, Any] = {}
+    for leaf in leaves:
+        if autograd and id(leaf) not in older and autograd.has_history(leaf):
+            is_spent = spent and not spent.isdisjoint(autograd.history(leaf))
+            (dead if is_spent else live)[id(leaf)] = leaf
+    return list(live.values()), list(dead.values())
+
+
+class TapeLeaves:
+    def __init__(
+        self, backend: Backend, call: Call, leaves: list[Any], guards: GuardSet, is_taped: bool
+    ) -> None:
+        """Puts the stand-ins for copied arguments into `leaves`."""
+        self._backend, self._call, self._guards = backend, call, guards
+        autograd = backend.semantics.autograd
+        self._tape = autograd.tape() if autograd and is_taped else None
+        self._sources: list[tuple[Any, Any]] = []  # each with its argument's number, or its array
+        self._pairs: dict[int, tuple[Any, Any]] = {}  # those that outlive the call, and theirs
+        self.originals: dict[int, Any] = {}
+        """By the stand-in's id, wherever the function gets to see that."""
+        if not autograd:
+            return
+        lasting: list[tuple[Any, Any]] = []
+        for number in call.differentiable:
+            if number in call.copied:
+                leaves[number] = autograd.leaf(leaves[number])
+                self._sources.append((leaves[number], number))
+            else:
+                lasting.append((leaves[number], number))
+        lasting += ((each.array, each.array) for each in guards.arrays)
+        for real, source in lasting if is_taped else ():
+            if id(real) not in self._pairs and backend.semantics.requires_gradient(real):
+                self._pairs[id(real)] = real, autograd.leaf(real)
+                self._sources.append((self._pairs[id(real)][1], source))
+
+    @contextmanager
+    def lent(self) -> Iterator[Callable[[Any], Any]]:
+        """Records the tape. Gives what the function is to see in place of an array."""
+        swaps: dict[int, Any] = {}
+        with ExitStack() as stack:
+            pairs = list(self._pairs.values())
+            if pairs and (exchange := self._backend.semantics.exchanged(pairs)):
+                stack.enter_context(exchange)
+            elif not self._guards.identities.isdisjoint(self._pairs):
+                raise refusal(
+                    Code.GRADIENTS,
+                    "it tells its parameters apart by identity, and a profiler has hold of them",
+                    "Profile without record_shapes, or capture before the profiler starts",
+                )
+            elif pairs:
+                swaps = {id(real): leaf for real, leaf in pairs}
+                self.originals |= {id(leaf): real for real, leaf in pairs}
+                stack.enter_context(substituted(self._guards, swaps))
+            if self._tape:
+                stack.enter_context(self._tape.recording())
+            yield lambda array: swaps.get(id(array), array)
+
+    def backward(
+        self,
+        made: list[Any],
+        positions: Mapping[int, int],
+        has_aliases: Callable[[list[int]], bool],
+        spent: set[Hashable],
+    ) -> Backward | None:
+        """What differentiates the arrays that the call has `made`, if any of them needs it."""
+        if any(leaf.grad is not None for leaf, _ in self._sources):
+            raise refusal(
+                Code.GRADIENTS,
+                "its backward reaches an argument that needs gradients",
+                "Compute that argument inside the function, or detach it",
+            )
+        if any(self._backend.semantics.has_hooks(leaf) for leaf, _ in self._sources):
+            raise refusal(
+                Code.GRADIENTS,
+                "it puts a hook on an argument or a parameter, or retains its gradient",
+                "Do that outside the function",
+            )
+        outputs, _ = with_grad_fn(self._backend, made, (), spent)
+        if not outputs:
+            return None
+        if not self._tape:
+            reason = "its results need gradients in the capture alone"
+            raise refusal(Code.GRADIENTS, reason, "Make its calls alike")
+        places = [positions[id(output)] for output in outputs]
+        if has_aliases(places):  # autograd would not know of a later write to one
+            raise refusal(
+                Code.GRADIENTS,
+                "a result that needs gradients is a view of another, of an argument or of state",
+                "Take the view outside the function",
+            )
+        try:
+            used = self._tape.close(outputs, [leaf for leaf, _ in self._sources])
+        except UnsupportedError as error:
+            raise refusal(Code.GRADIENTS, str(error), _WHOLE_STEP) from None
+        in_place = [(each.array, number) for number, each in self._call.in_place.items()]
+        in_place += ((each.array, each.array) for each in self._guards.arrays)
+        return Backward(
+            self._tape,
+            inputs=[self._sources[number][1] for number in used],
+            saved=[source for array, source in in_place if self._tape.saves(array)],
+            positions=places,
+            objects=self._call.objects,
+        )

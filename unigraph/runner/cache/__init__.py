@@ -1,0 +1,1 @@
+"""The entries of one function, their states, and the bounds on them."""

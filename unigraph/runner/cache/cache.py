@@ -1,0 +1,108 @@
+"""The entries of one function, by key and by state."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from unigraph.runner.cache.entry import CacheEntry, CacheLine, Eager, Ready, Warming
+from unigraph.runner.guards.cycles import when_only_guarded
+from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.inputs.call import Call, CallKey
+
+_MOST_ENTRIES_A_KEY = 8
+_LEAST_LINES = 256
+
+
+class Cache:
+    def __init__(self, max_graphs: int, launchers: list[Any]) -> None:
+        self.launchers = launchers
+        """The fast path's."""
+        self.lines: dict[CallKey, CacheLine] = {}
+        self._max_graphs = max_graphs
+
+    def transition(
+        self,
+        line: CacheLine,
+        entry: CacheEntry,
+        state: Warming | Ready | Eager | None,
+        guards: GuardSet | None = None,
+    ) -> CacheEntry:
+        """Every change of state. It adds an entry that is new, and None removes one."""
+        others = [each for each in line.entries if each is not entry]
+        if isinstance(state, Eager):
+            others, guards = [], GuardSet.empty()
+        others.sort(key=lambda each: not isinstance(each.settled, Ready))
+        entry.guards, entry.settled = guards or entry.guards, state or Warming()
+        line.entries = (*[entry] * bool(state), *others[: _MOST_ENTRIES_A_KEY - 1])
+        line.trusted = line.trusted if line.trusted in line.entries else None
+        self.launchers.clear()
+        return entry
+
+    def add_line(self, key: CallKey, call: Call) -> CacheLine:
+        """The key holds ids, so its line lasts no longer than their objects."""
+        forget = partial(_forget, weakref.ref(self), key)
+        held = []
+        for value in call.by_identity:
+            try:
+                held.append(weakref.ref(value, forget))
+            except TypeError:
+                held.append(value)
+        if len(self.lines) >= max(4 * self._max_graphs, _LEAST_LINES):
+            for old, line in list(self.lines.items()):
+                if not any(isinstance(each.settled, Ready) for each in line.entries):
+                    self.lines.pop(old, None)
+                    break
+        line = self.lines[key] = CacheLine(held)
+        return line
+
+    def match(self, line: CacheLine) -> CacheEntry | None:
+        if line.trusted:
+            return line.trusted
+        entries = line.entries
+        for entry in entries:
+            if entry.guards.check():
+                if entry is not entries[0] and line.entries is entries:
+                    line.entries = (entry, *(each for each in entries if each is not entry))
+                return entry
+        return None
+
+    def adopt(self, key: CallKey, line: CacheLine, guards: GuardSet) -> GuardSet:
+        """An equal guard set that is here already; or this one, which drops any it outdates."""
+        known = {id(entry.guards): entry.guards for _, entry in self.entries()}
+        twin = next(filter(guards.is_twin_of, known.values()), None)
+        stale = [each for each in known.values() if not twin and each.pins_more_than(guards)]
+        for other, entry in list(self.entries()) if stale else ():
+            if entry.guards in stale:
+                self.transition(other, entry, None)
+        when_only_guarded(twin or guards, line.held, partial(_forget, weakref.ref(self), key))
+        return twin or guards
+
+    def entries(self) -> Iterator[tuple[CacheLine, CacheEntry]]:
+        return ((line, entry) for line in list(self.lines.values()) for entry in line.entries)
+
+    def graphs(self) -> Iterator[tuple[CacheLine, CacheEntry, Ready]]:
+        for line, entry in self.entries():
+            if isinstance(ready := entry.settled, Ready):
+                yield line, entry, ready
+
+    def is_current(self, key: CallKey, entry: CacheEntry, ready: Ready) -> bool:
+        line = self.lines.get(key)
+        return bool(line and entry in line.entries and entry.settled is ready)
+
+    def make_room(self) -> bool:
+        """Drop the graph that has gone longest unused, if another would be too many."""
+        graphs = list(self.graphs())
+        if len(graphs) < self._max_graphs:
+            return False
+        line, entry, ready = min(graphs, key=lambda each: each[2].recency())
+        self.transition(line, entry, ready.warming)
+        return True
+
+
+def _forget(cache: weakref.ref[Cache], key: CallKey, _: object = None) -> None:
+    if alive := cache():
+        alive.lines.pop(key, None)
+        alive.launchers.clear()

@@ -1,0 +1,84 @@
+"""A cache entry, and the states that it can be in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from unigraph.runner.cache.limits import RecaptureLimit
+from unigraph.runner.fallback import Fallback
+from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.replay.executable import Executable
+from unigraph.runner.trace.trace import Trace
+
+
+@dataclass(frozen=True)
+class Warming:
+    """Calls run eagerly and are watched, until enough of them have changed no state."""
+
+    trace: Trace | None = None
+    calls: int = 0
+    threads: frozenset[int] = frozenset()
+
+
+@dataclass(eq=False)
+class Ready:
+    """Calls replay."""
+
+    executable: Executable
+    warming: Warming
+    """The state to go back to, if the graph is dropped."""
+    last_used: int = 0
+    launchers: dict[object, Any] = field(default_factory=dict)
+    """The native one, or None if it cannot have one, by the guards that it checks."""
+
+    def recency(self) -> int:
+        return max([self.last_used, *(each.last_used for each in self.launchers.values() if each)])
+
+
+@dataclass(frozen=True)
+class AwaitingBackward:
+    """A replay has saved values that a backward may still read. Calls need another graph."""
+
+    ready: Ready
+
+
+@dataclass(frozen=True)
+class Eager:
+    """Calls with this key run eagerly, whatever the state."""
+
+    fallback: Fallback
+
+
+State = Warming | Ready | AwaitingBackward | Eager
+
+
+@dataclass(eq=False)
+class CacheEntry:
+    """One key, with one state of the function. Only `Cache.transition` changes it."""
+
+    guards: GuardSet
+    settled: Warming | Ready | Eager
+
+    @property
+    def state(self) -> State:
+        """Autograd ends the wait for a backward, by dropping a lease, so each call asks."""
+        state = self.settled
+        is_awaited = type(state) is Ready and state.executable.awaits_backward
+        return AwaitingBackward(state) if is_awaited else state  # type: ignore[arg-type]
+
+
+@dataclass(eq=False)
+class CacheLine:
+    """The entries of one key, the most recently used first, and what is known of that key."""
+
+    held: list[Any]
+    """The objects whose ids are in the key; weakly where they allow."""
+    entries: tuple[CacheEntry, ...] = ()
+    trusted: CacheEntry | None = None
+    """After `freeze`, the entry that needs no more checking."""
+    moving_calls: int = 0
+    failures: int = 0
+    seed: Usage | None = None
+    """What the next warm-up should guard from its start."""
+    recaptures: RecaptureLimit = field(default_factory=lambda: RecaptureLimit(16))

@@ -1,0 +1,241 @@
+"""Takes an entry from `Warming` to `Ready` or `Eager`: when to capture, and when to give up."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+from unigraph.capture import Pool
+from unigraph.capture.inspecting import dump_folder, dump_into
+from unigraph.location import warn
+from unigraph.runner.autograd.backward import Child
+from unigraph.runner.autograd.gradients import GradInputs
+from unigraph.runner.autograd.lending import lending
+from unigraph.runner.cache.cache import Cache
+from unigraph.runner.cache.entry import CacheEntry, CacheLine, Eager, Ready, Warming
+from unigraph.runner.cache.limits import RecaptureLimit
+from unigraph.runner.cache.pools import Pools
+from unigraph.runner.fallback import Code, Fallback, Refusal
+from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.inputs.call import Call, CallKey
+from unigraph.runner.options import Options
+from unigraph.runner.passes.optimize import optimize
+from unigraph.runner.record.capture import Captured, Recorder
+from unigraph.runner.record.subject import Subject, survey
+from unigraph.runner.record.warmup import WarmUp
+from unigraph.runner.replay.executable import Executable
+from unigraph.runner.stats import Report
+from unigraph.runner.trace.nesting import inline
+from unigraph.runner.trace.trace import Trace
+
+_MOST_MOVING_CALLS = 3
+_MOST_FAILURES = 3
+
+
+class Compiler:
+    """Its methods need `lock`. It serves one set of carried gradients, which is in every key."""
+
+    def __init__(
+        self,
+        options: Options,
+        report: Report,
+        grad_inputs: GradInputs,
+        make_child: Callable[[Pool, Usage, Any], Child],
+    ) -> None:
+        self.grad_inputs = grad_inputs
+        self.wanted: list[Any] = []
+        """Arrays whose gradients are not carried. Nothing is captured until they are."""
+        self.lock = threading.RLock()
+        self.cache = Cache(options.max_graphs, report.fast_path.launchers)
+        self.pools = Pools(self.cache, options.pool)
+        self._options, self._report, self._make_child = options, report, make_child
+        self._new_keys = RecaptureLimit(max(options.max_graphs, 16))
+        self._stopped: Fallback | None = None
+        self._last: dict[str, object] | None = None
+
+    def line(self, key: CallKey, call: Call) -> CacheLine:
+        if line := self.cache.lines.get(key):
+            return line
+        self._count_new_key(call, key.modes)
+        return self.cache.add_line(key, call)
+
+    def _count_new_key(self, call: Call, modes: object) -> None:
+        if not self._stopped:
+            named = zip(call.arguments.paths(), call.tokens, strict=True)
+            now = {f"argument {path}": token for path, token in named}
+            now["the framework's mode"] = modes
+            last, self._last = self._last or now, now
+            causes = [name for name in now | last if now.get(name) != last.get(name)]
+            if cause := self._new_keys.add(causes, self._hits()):
+                self._stopped = Fallback(
+                    Code.LIMIT,
+                    f"{cause} keeps changing, so it has stopped capturing new graphs",
+                    "Pad sizes with buckets=, pass changing numbers as device arrays, reuse static "
+                    "arguments and objects, or raise max_graphs",
+                )
+        if self._stopped:
+            raise Refusal(self._stopped)
+
+    def _hits(self) -> int:
+        return self._report.replays - self._report.captures
+
+    def note_miss(self, line: CacheLine) -> CacheEntry | None:
+        """For a state that no entry matches. Gives an `Eager` one if that has become a habit."""
+        previous = line.entries[0] if line.entries and not line.moving_calls else None
+        if not (previous and (change := previous.guards.change())):
+            return None
+        if any(isinstance(each.settled, Ready) for each in line.entries):
+            self._report.recapture(str(change))
+        if not (cause := line.recaptures.add([str(change)], self._hits())):
+            return None
+        fallback = Fallback(
+            Code.LIMIT,
+            f"its state keeps changing between calls: {cause}",
+            "Keep changing values in device arrays and update those in place, and keep counters "
+            "and logs out of the function",
+        )
+        return self.give_up(line, fallback, previous.guards)
+
+    def give_up(self, line: CacheLine, fallback: Fallback, guards: GuardSet | None) -> CacheEntry:
+        advice = dict.fromkeys(each.advice for each in (guards.needs if guards else ()))
+        remedy = ". ".join(part.rstrip(".") for part in (*advice, fallback.remedy) if part)
+        state = Eager(replace(fallback, remedy=remedy))
+        entry = self.cache.transition(line, CacheEntry(GuardSet.empty(), state), state)
+        self.pools.drop_idle()
+        return entry
+
+    def give_up_after(self, line: CacheLine, fallback: Fallback, guards: GuardSet | None) -> None:
+        """For a call that has been made already, whose result must not be lost."""
+        state = self.give_up(line, fallback, guards).settled
+        assert isinstance(state, Eager)
+        self._report.count(fallback.summary)
+        self._report.tell(state.fallback)
+
+    # Warm-up
+
+    def check_split_ops(self, subject: Subject) -> None:
+        backend = subject.place.backend
+        for name in () if self._report.eager_calls else self._options.split_ops:
+            if not backend.semantics.is_operator(name):
+                warn(
+                    f"split_ops names {name!r}, which is no operator of the {backend.name} "
+                    "backend. Write it as 'namespace::name', and register it before the first call."
+                )
+
+    def file(
+        self, key: CallKey, line: CacheLine, entry: CacheEntry | None, done: WarmUp, counts: bool
+    ) -> None:
+        """Enter what a warm-up has shown."""
+        trace, guards = done.trace, done.guards
+        if done.fallback:
+            self.give_up_after(line, done.fallback, guards)
+        elif trace.mutations:
+            if entry:
+                self.cache.transition(line, entry, None)
+            self._report.retry(f"the call changed state: {trace.mutations[0]}")
+            line.moving_calls, line.seed = line.moving_calls + 1, None
+            if line.moving_calls >= _MOST_MOVING_CALLS:
+                change = trace.mutations[0]
+                reason = f"each call changes state: {change}"
+                self.give_up_after(line, Fallback(Code.STATE, reason, change.remedy), guards)
+        else:
+            counts &= done.is_conclusive
+            line.moving_calls, line.seed = 0, None if done.is_conclusive else guards.usage
+            old = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
+            state = Warming(trace, old.calls + counts, old.threads | {threading.get_ident()})
+            guards = self.cache.adopt(key, line, guards)
+            self.cache.transition(line, entry or CacheEntry(guards, state), state, guards)
+
+    # Capture
+
+    def is_warm(self, subject: Subject, line: CacheLine, entry: CacheEntry | None) -> bool:
+        state = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
+        if state.calls < max(self._options.warmup, bool(line.moving_calls or state.trace)):
+            return False
+        if line.failures and threading.get_ident() not in state.threads:
+            return False  # libraries set themselves up for each thread, which may fail a capture
+        guards = entry.guards if entry else survey(subject.roots, subject.place)
+        if not state.trace and not _may_skip_warm_up(subject, guards):
+            return False
+        self.wanted += subject.missing_gradients(guards)
+        least_calls = max((each.eager_calls for each in guards.needs), default=0)
+        return not self.wanted and self._report.eager_calls >= least_calls
+
+    def capture(
+        self, key: CallKey, line: CacheLine, entry: CacheEntry | None, subject: Subject
+    ) -> CacheEntry | None:
+        """A `Ready` or `Eager` entry; or None, if the call should be another warm-up."""
+        state = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
+        is_taped = state.trace and state.trace.is_differentiable
+        with lending.borrowed() if is_taped else nullcontext(True) as is_free:
+            if not is_free:
+                return None
+            if self.cache.make_room():
+                self._count_new_key(subject.call, key.modes)
+            seed = entry.guards.usage if entry else Usage()
+            recorder = Recorder(subject, self.pools.on(subject.place), state.trace, seed)
+            with inline():
+                outcome: Captured | Fallback | None = recorder.run()
+                if isinstance(outcome, Captured):
+                    outcome = self._finish(subject, outcome)
+        guards = recorder.guards
+        del recorder
+        if outcome is None:
+            return None
+        if isinstance(outcome, Captured):
+            guards, line.failures = self.cache.adopt(key, line, guards), 0
+            self._report.captures += 1
+            ready = Ready(outcome.executable, state)
+            return self.cache.transition(line, entry or CacheEntry(guards, ready), ready, guards)
+        self.wanted += subject.missing_gradients(guards)
+        line.failures += 1
+        line.seed = Usage(reads_gradients=guards.usage.reads_gradients)
+        is_cold = threading.get_ident() not in state.threads and outcome.code is not Code.LIMIT
+        if line.failures >= _MOST_FAILURES or not (outcome.may_pass or is_cold):
+            return self.give_up(line, outcome, guards)
+        self._report.retry(outcome.summary)
+        return None
+
+    def _finish(self, subject: Subject, captured: Captured) -> Captured | Fallback | None:
+        options, usage = self._options, captured.guards.usage
+        executable = captured.executable
+        if options.optimize:
+
+            def again(pool: Pool, trace: Trace) -> Captured | Fallback:
+                return Recorder(subject, pool, trace, usage).run()
+
+            spare = (options.max_bytes or math.inf) - self.pools.reserved_bytes()
+            executable = optimize(captured, subject.call, again, spare, self._report)
+        if executable.backward:
+            child = lambda function: self._make_child(executable.pool, usage, function)  # noqa: E731
+            executable.backward.start(executable.program, subject.function, child)
+        if options.max_bytes and (excess := self._excess(executable, options.max_bytes)):
+            may_fit_alone = self.pools.evict(executable.pool)
+            cause = ["the memory that its graphs need"]
+            return None if may_fit_alone and not self._new_keys.add(cause, self._hits()) else excess
+        if folder := dump_folder():
+            dump_into(folder, executable.program, self._report.name)
+        return captured._replace(executable=executable)
+
+    def _excess(self, executable: Executable, limit: int) -> Fallback | None:
+        reserved = self.pools.reserved_bytes() + executable.reserved_bytes
+        if reserved <= limit:
+            return None
+        return Fallback(
+            Code.LIMIT,
+            f"its graph needs more memory than max_bytes, {limit}",
+            f"Raise max_bytes to {reserved} or more, or capture the largest size first",
+        )
+
+
+def _may_skip_warm_up(subject: Subject, guards: GuardSet) -> bool:
+    """Not if a capture might do what cannot be undone, or miss what only an eager call shows."""
+    call, semantics = subject.call, subject.place.backend.semantics
+    needs_gradients = call.differentiable and semantics.gradients_enabled()
+    return not (
+        guards.has_iterators or guards.foreign or needs_gradients or subject.objection(guards)
+    )

@@ -1,0 +1,403 @@
+"""Decides what each call does: replay, warm up, capture, run inline, or fall back."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from unigraph import config
+from unigraph.backend import CaptureStatus
+from unigraph.backend.compilers import keep_compilers_out
+from unigraph.backend.turn import turn
+from unigraph.capture import Pool
+from unigraph.capture.eager_calls import call_eagerly
+from unigraph.capture.session import current_capture
+from unigraph.driver.api import DriverError
+from unigraph.errors import VerificationError
+from unigraph.interrupts import shield
+from unigraph.runner import native
+from unigraph.runner.autograd import gradients
+from unigraph.runner.autograd.lending import lending
+from unigraph.runner.cache.entry import AwaitingBackward, CacheEntry, CacheLine, Eager, Ready
+from unigraph.runner.compiler import Compiler
+from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
+from unigraph.runner.guards.guard_set import Usage
+from unigraph.runner.inputs import placement
+from unigraph.runner.inputs.arguments import GRADIENTS, Arguments
+from unigraph.runner.inputs.call import Call, CallKey
+from unigraph.runner.inputs.placement import Placement
+from unigraph.runner.native.install import install
+from unigraph.runner.options import Options, Parameters
+from unigraph.runner.passes.verify import verify
+from unigraph.runner.record.subject import Subject, roots_of, survey
+from unigraph.runner.record.warmup import warm_up
+from unigraph.runner.replay.breaks import ReplayDiverged
+from unigraph.runner.replay.resume import resume
+from unigraph.runner.request import Request
+from unigraph.runner.stats import Report, Stats
+from unigraph.runner.trace.nesting import inline, nesting
+
+_MOST_AWAITING = 8  # forward passes of one kind, each with a graph, before any backward
+_MOST_WIDENINGS = 16
+
+
+class Dispatcher:
+    """The calls of one graphed function.
+
+    1. `call` tries the fast path: the native launchers of recent calls.
+    2. `miss` adds the gradients that the function is known to use, and tries again.
+    3. `dispatch` finds the call's device, and runs it eagerly if no graph could serve it.
+    4. `_run` finds the entry whose key and guards match, and does what its state says.
+
+    It leaves padding to a subclass, and the decisions of warm-up and capture to `Compiler`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: Options,
+        on_mismatch: Callable[[Any, Any], object] = lambda *_: None,
+        seed: Usage | None = None,
+    ) -> None:
+        """`seed` is what to guard besides what a call is seen to use."""
+        self.function, self.options = function, options
+        self.parameters = Parameters(function, options)
+        name = getattr(function, "__name__", None) or type(function).__name__
+        self._extension, _ = native.load()
+        self.fast_path = self._extension.FastPath() if self._extension else native.NoFastPath()
+        self.report = Report(name, options.fallback, self.fast_path)
+        self._on_mismatch, self._seed = on_mismatch, seed or Usage()
+        self._disabled = config.switch("UNIGRAPH_DISABLE", default=False)
+        self._fast_path_lock = threading.RLock()
+        self.clear()
+
+    def clear(self) -> None:
+        with self._fast_path_lock:
+            self._widenings = 0
+            self._start_over(gradients.GradInputs())
+
+    def _start_over(self, grad_inputs: gradients.GradInputs) -> None:
+        make_child = partial(_backward_dispatcher, self.options, self.report)
+        self.compiler = Compiler(self.options, self.report, grad_inputs, make_child)
+        self.report.parallel_bytes = 0
+        self.frozen = False
+        self._home: Placement | None = None
+        self.fast_path.launchers.clear()
+
+    def _widen(self) -> bool:
+        """Carry more gradients with each call. Every key changes, so the graphs go."""
+        with self._fast_path_lock:
+            compiler = self.compiler
+            if not compiler.wanted or self.frozen or self._widenings >= _MOST_WIDENINGS:
+                return False
+            self._widenings += 1
+            owners = [*compiler.grad_inputs.owners(), *compiler.wanted]
+            self._start_over(gradients.GradInputs(owners))
+            return True
+
+    def freeze(self) -> None:
+        with self._fast_path_lock:
+            self.frozen = True
+            self.fast_path.launchers.clear()
+        for child in self._children():
+            if child.report.replays:
+                child.freeze()
+
+    def _children(self) -> list[Any]:
+        backwards = (ready.executable.backward for *_, ready in self.compiler.cache.graphs())
+        return [each.child for each in backwards if each]
+
+    def stats(self) -> Stats:
+        report, compiler = self.report, self.compiler
+        return Stats(
+            calls=report.replays + report.eager_calls,
+            replays=report.replays,
+            captures=report.captures,
+            eager_calls=report.eager_calls,
+            graphs=len(list(compiler.cache.graphs())),
+            bytes=compiler.pools.reserved_bytes(),
+            parallel_bytes=report.parallel_bytes,
+            native_replays=self.fast_path.native_replays,
+            reasons=dict(report.reasons),
+            backward_replays=sum(child.report.replays for child in self._children()),
+        )
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return Arguments(args, kwargs, self.parameters.names(len(args)))
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self._attempt(args, kwargs)
+        return self.miss(args, kwargs) if result is self.fast_path else result
+
+    def _attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self.fast_path.attempt(args, kwargs)
+        except ReplayDiverged as raised:
+            stop = raised
+        return self.resume(stop, self.flatten(args, kwargs))
+
+    def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (self.report.eager_calls or self.report.captures):
+            keep_compilers_out()  # the framework may have been imported since `graphed`
+        if self.compiler.wanted:
+            self._widen()
+        compiler = self.compiler
+        if compiler.grad_inputs:
+            kwargs = kwargs | {GRADIENTS: gradients.read(compiler.grad_inputs.owners())}
+            if (result := self._attempt(args, kwargs)) is not self.fast_path:
+                return result
+        return self.submit(self.flatten(args, kwargs), compiler)
+
+    def submit(self, arguments: Arguments, compiler: Compiler) -> Any:
+        return self.dispatch(Request(arguments), compiler)
+
+    def dispatch(self, request: Request, compiler: Compiler) -> Any:
+        place = fallback = None
+        try:
+            if self._disabled:
+                self.report.count("UNIGRAPH_DISABLE is set")
+            elif not (nesting.depth or current_capture()):
+                call = Call(request.arguments, self.options.static)
+                place = placement.of_arguments(call) or self._place_of_state(call)
+                with _own_stream(place):
+                    if not _must_inline(place):
+                        placement.require_chosen(place, self.options.backend)
+                        return self._run(request, compiler, call, place)
+        except Refusal as refused:
+            fallback = refused.fallback
+        with _own_stream(place):
+            return self.run_eagerly(request, fallback)
+
+    def _run(self, request: Request, compiler: Compiler, call: Call, place: Placement) -> Any:
+        modes, device = place.backend.semantics.modes(), place.backend.device(place.device)
+        awaiting, entry = 0, None
+        while True:
+            key = call.key(modes, device, awaiting)
+            entry = entry or self._find(request, compiler, key)
+            if entry and entry.guards.identities and (told := call.among(entry.guards.identities)):
+                call, entry = call.with_identical(told), None
+                continue
+            match entry.state if entry else None:
+                case Eager(fallback):
+                    return self.run_eagerly(request, fallback)
+                case AwaitingBackward():
+                    awaiting, entry = self._one_more(awaiting), None
+                case Ready(executable) if entangled := executable.entangled(call):
+                    call, entry = call.with_pinned(entangled), None
+                case Ready() as ready:
+                    assert entry
+                    return self._replay(request, compiler, key, entry, ready, call)
+                case _ if self.frozen:
+                    reason = "it is frozen, and has no graph for this call"
+                    raise refusal(Code.LIMIT, reason, "Make such a call before freeze()")
+                case _:
+                    subject = self._subject(compiler, call, place)
+                    with shield, compiler.lock:
+                        entry, is_decided = self._try_capture(request, compiler, key, subject)
+                        if not is_decided:
+                            return self._warm_up(request, compiler, key, entry, subject)
+
+    def _find(self, request: Request, compiler: Compiler, key: CallKey) -> CacheEntry | None:
+        line = request.line = compiler.cache.lines.get(key)
+        entry = compiler.cache.match(line) if line else None
+        if line and entry:
+            request.guards, state = entry.guards, entry.settled
+            if isinstance(state, Ready) and (damage := state.executable.program.damage()):
+                self.report.recapture(damage)
+                compiler.cache.transition(line, entry, state.warming)
+        return entry
+
+    def _one_more(self, awaiting: int) -> int:
+        if awaiting + 1 < min(_MOST_AWAITING, self.options.max_graphs):
+            return awaiting + 1
+        raise refusal(
+            Code.GRADIENTS,
+            f"{awaiting + 1} earlier calls still await their backward",
+            "Graph the function that makes them all, or call it under no_grad()",
+        )
+
+    def _subject(self, compiler: Compiler, call: Call, place: Placement) -> Subject:
+        roots = roots_of(self.report.name, self.function, call, self.options)
+        return Subject(self.function, call, place, roots, self.options, compiler.grad_inputs)
+
+    def _try_capture(
+        self, request: Request, compiler: Compiler, key: CallKey, subject: Subject
+    ) -> tuple[CacheEntry | None, bool]:
+        """The call's entry, and whether that has left `Warming`."""
+        line = compiler.line(key, subject.call)
+        entry = self._find(request, compiler, key) or compiler.note_miss(line)
+        if entry and isinstance(entry.settled, Ready | Eager):
+            return entry, True
+        state = functools.cache(partial(survey, subject.roots, subject.place))
+        is_warm = request.may_capture(subject, state) and compiler.is_warm(subject, line, entry)
+        if is_warm and (captured := compiler.capture(key, line, entry, subject)):
+            request.guards = captured.guards
+            return captured, True
+        return entry, False
+
+    def _warm_up(
+        self,
+        request: Request,
+        compiler: Compiler,
+        key: CallKey,
+        entry: CacheEntry | None,
+        subject: Subject,
+    ) -> Any:
+        line = request.line
+        assert line
+        compiler.check_split_ops(subject)
+        self.report.eager_calls += 1
+        done = warm_up(subject, request.eager_arguments(), self._seed.joined(line.seed))
+        request.guards = done.guards
+        counts = request.review(done)
+        if isinstance(counts, Fallback):
+            done = done._replace(fallback=done.fallback or counts)
+        compiler.wanted += subject.missing_gradients(done.guards)
+        if compiler.wanted and not done.fallback:
+            if compiler is self.compiler and self._widen():
+                # Filed under the key that the call would have had, so that it counts.
+                compiler, call = self.compiler, subject.call
+                before = compiler.grad_inputs.before(call.arguments, done.gradients)
+                call = call.with_arguments(call.arguments.with_gradients(before))
+                key, entry = call.key(key.modes, key.device, key.awaiting), None
+                line = compiler.cache.lines.get(key) or compiler.cache.add_line(key, call)
+            elif compiler is self.compiler:
+                reason, remedy = "it keeps reaching new gradients", "Reuse its parameters"
+                done = done._replace(fallback=Fallback(Code.GRADIENTS, reason, remedy))
+        compiler.file(key, line, entry, done, counts is True)
+        return done.result
+
+    def run_eagerly(self, request: Request, fallback: Fallback | None) -> Any:
+        if fallback:
+            self.report.fall_back(fallback)
+        self.report.eager_calls += 1
+        with lending.kept_off, self._splitting():
+            return request.eager_arguments().call(self.function)
+
+    def _splitting(self) -> AbstractContextManager[object]:
+        """Inside another capture or graphed function, this one's breaks become that one's."""
+        capture = current_capture()
+        semantics = capture.backend.semantics if capture else nesting.semantics
+        if not semantics or (nesting.depth and not self.options.split_ops):
+            return nullcontext()
+        return semantics.splitting(self.options.split_ops, call_eagerly)
+
+    def _place_of_state(self, call: Call) -> Placement:
+        place = self._home
+        if place is None:
+            roots = roots_of(self.report.name, self.function, call, self.options)
+            arrays = ((each.backend, each.array) for each in survey(roots, None).arrays)
+            place = placement.of_state(arrays, self.options.backend)
+            self._home = None if call.objects else place
+        return place
+
+    def _replay(
+        self,
+        request: Request,
+        compiler: Compiler,
+        key: CallKey,
+        entry: CacheEntry,
+        ready: Ready,
+        call: Call,
+    ) -> Any:
+        report, every, executable, line = (
+            self.report,
+            self.options.verify,
+            ready.executable,
+            request.line,
+        )
+        assert line
+        if fallback := request.objection(executable):
+            return self.run_eagerly(request, fallback)
+        line.trusted = entry if self.frozen else None
+        ready.last_used = report.replays
+        if every and (report.replays + 1) % every == 0:
+            return self._verify(compiler, line, entry, ready, call)
+        stop = None
+        try:
+            result = executable.replay(call)
+        except DriverError as error:
+            if executable.replays or executable.program.has_breaks:  # or some of it may have run
+                raise
+            fallback = Fallback(Code.CAPTURE, f"the driver refused its graph. {error}")
+            compiler.give_up(line, fallback, entry.guards)
+            raise Refusal(fallback) from error
+        except ReplayDiverged as raised:
+            stop = raised
+        if stop:
+            return self.resume(stop, call.arguments)
+        self.fast_path.replays += 1
+        if self._extension and not every:
+            with self._fast_path_lock:
+                install(self._extension, self.compiler.cache, key, entry, ready, call, self.frozen)
+        written = (each.leaf for each in executable.inputs if each.may_be_written)
+        request.written = [*written, *call.in_place]
+        return result
+
+    def resume(self, stop: ReplayDiverged, arguments: Arguments) -> Any:
+        """Finish a call whose replay has stopped. A changed result also ends its graph's use."""
+        self.report.eager_calls += 1
+        compiler, guards, step = self.compiler, None, stop.step
+        with compiler.lock:
+            for line, entry, ready in compiler.cache.graphs():
+                if ready.executable is stop.rest.executable:
+                    guards = entry.guards
+                    if not stop.error:
+                        reason = f"after the eager call of {step.name}, {stop.cause}"
+                        remedy = "Move the work that depends on this into that function"
+                        fallback = Fallback(Code.BREAK, reason, remedy, step.where)
+                        compiler.give_up_after(line, fallback, guards)
+        return resume(stop, self.function, arguments, guards, self.options)
+
+    def _verify(
+        self, compiler: Compiler, line: CacheLine, entry: CacheEntry, ready: Ready, call: Call
+    ) -> Any:
+        eagerly = partial(call.arguments.call, self.function)
+        with inline(), lending.kept_off:
+            eager, graph, mismatch = verify(
+                ready.executable, call, entry.guards, eagerly, self.options
+            )
+        self.fast_path.replays += 1
+        if mismatch and self.options.on_verify:
+            self._on_mismatch(eager, graph)
+        elif mismatch:
+            remedy = (
+                "Look for state that unigraph cannot see; or, if the function is not "
+                "deterministic, loosen rtol and atol"
+            )
+            fallback = Fallback(Code.MISMATCH, "a replay differed from eager", remedy)
+            compiler.give_up(line, fallback, entry.guards)
+            raise VerificationError(
+                f"A replay of {self.report.name} is wrong: {mismatch}. {remedy}."
+            )
+        return eager
+
+
+def _backward_dispatcher(
+    options: Options, parent: Report, pool: Pool, forward: Usage, function: Any
+) -> Dispatcher:
+    """Its first call runs eagerly on the tape, and shows what a capture needs to know.
+
+    Hooks and custom backwards read objects that only the forward pass's code leads to.
+    """
+    plain: dict[str, Any] = {"static": (), "buckets": None, "max_bytes": None, "on_verify": None}
+    options = replace(options, pool=pool, warmup=1, outputs="owned", verify=0, **plain)
+    child = Dispatcher(function, options, seed=replace(forward, reads_gradients=False))
+    child.report.name, child.report.reasons = f"The backward of {parent.name}", parent.reasons
+    return child
+
+
+def _own_stream(place: Placement | None) -> AbstractContextManager[object]:
+    """Where threads share a stream, any other work would end up in a capture."""
+    return turn if place and not place.backend.capabilities.thread_streams else nullcontext()
+
+
+def _must_inline(place: Placement) -> bool:
+    backend = place.backend
+    status = backend.device(place.device).capture_status(backend.stream_handle(place.device))
+    return status is not CaptureStatus.NONE or backend.semantics.is_transformed()

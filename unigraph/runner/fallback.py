@@ -1,0 +1,60 @@
+"""Why a call runs eagerly."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from unigraph.location import Location, calling_line
+
+
+class Code(enum.Enum):
+    """What a fallback is about."""
+
+    ARGUMENT = enum.auto()
+    RESULT = enum.auto()
+    STATE = enum.auto()
+    PLACEMENT = enum.auto()
+    GRADIENTS = enum.auto()
+    BREAK = enum.auto()
+    PADDING = enum.auto()
+    CAPTURE = enum.auto()
+    STRAY_WORK = enum.auto()
+    MISMATCH = enum.auto()
+    LIMIT = enum.auto()
+
+
+@dataclass(frozen=True)
+class Fallback:
+    code: Code
+    reason: str
+    remedy: str = ""
+    where: Location | None = None
+    may_pass: bool = False
+    """Another try, after an eager call, may succeed."""
+
+    def __post_init__(self) -> None:
+        if self.remedy and not self.where:
+            object.__setattr__(self, "where", calling_line())
+
+    @property
+    def summary(self) -> str:
+        return f"{self.reason} ({self.where})" if self.where else self.reason
+
+    def __str__(self) -> str:
+        return " ".join(f"{part.rstrip('.')}." for part in (self.summary, self.remedy) if part)
+
+
+class Refusal(Exception):
+    """Carries a fallback up from deep in a check, before the call has had any effect.
+
+    Warm-up, capture and dispatch turn it back into a value. The user never sees it.
+    """
+
+    def __init__(self, fallback: Fallback) -> None:
+        super().__init__(fallback.reason)
+        self.fallback = fallback
+
+
+def refusal(code: Code, reason: str, remedy: str = "", where: Location | None = None) -> Refusal:
+    return Refusal(Fallback(code, reason, remedy, where))

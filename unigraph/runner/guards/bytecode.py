@@ -1,0 +1,215 @@
+"""What a piece of code can read: its globals, its attributes, and where it computes a name."""
+
+from __future__ import annotations
+
+import dis
+import re
+import weakref
+from collections.abc import Iterator, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+LOOKUPS = frozenset(("getattr", "hasattr", "setattr", "delattr", "vars", "dir"))
+"""The builtins that take an object, and perhaps a name."""
+
+ENTROPY = frozenset(("urandom", "_urandom", "getrandom", "seed"))
+"""C functions that draw from the system, or may."""
+
+# Code that names one of these hands objects to C, which reads attributes that nothing names.
+_OPAQUE_READERS = frozenset(("attrgetter", "methodcaller", "__reduce_ex__", "__getstate__"))
+_OWN_LOOKUPS = ("__getattribute__", "__setattr__", "__delattr__")
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_CALLS = ("PRECALL", "CALL", "CALL_KW")
+_NO_EFFECT = ("EXTENDED_ARG", "NOP", "PUSH_NULL", "KW_NAMES", "NOT_TAKEN")
+_DOTTED = re.compile(r"[\w.]+")
+_FIELD = re.compile(r"\{\w*((?:\.\w+)+)")
+
+
+class Variable(NamedTuple):
+    """An expression such as `self.config`, which a frame can evaluate with no effect."""
+
+    name: str
+    is_global: bool
+    attributes: tuple[str, ...] = ()
+
+
+class Lookup(NamedTuple):
+    """The arguments of a call such as `getattr(subject, name)`. None is one that is not known."""
+
+    subject: Variable | None
+    name: Variable | str | None
+
+
+class Import(NamedTuple):
+    module: str
+    level: int
+
+
+class Reads(NamedTuple):
+    globals: frozenset[tuple[str, ...]]
+    """Each with the attributes that are taken of it at once, as in `torch.nn.functional`."""
+    names: frozenset[str]
+    """Attributes, and strings that may be used as such."""
+    imports: tuple[Import, ...]
+    lookups: dict[int, Lookup]
+    """By the offset of the call."""
+    opened: tuple[Variable, ...]
+    """Objects whose `__dict__` it uses as a whole."""
+    opens_unknown: bool
+    """Whether it does so with an object that cannot be told beforehand."""
+    compares_identity: bool
+    nested: tuple[CodeType, ...]
+
+
+_known: dict[int, Reads] = {}
+
+
+def reads_of(code: CodeType) -> Reads:
+    if (reads := _known.get(id(code))) is None:
+        reads = _known[id(code)] = _analyse(code)
+        weakref.finalize(code, _known.pop, id(code), None).atexit = False
+    return reads
+
+
+def with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in reads_of(code).nested:
+        yield from with_nested(inner)
+
+
+def _analyse(code: CodeType) -> Reads:
+    steps = [each for each in dis.get_instructions(code) if each.opname not in _NO_EFFECT]
+    chains: set[tuple[str, ...]] = set()
+    names = {code.co_name, *_strings(code.co_consts)}
+    imports: list[Import] = []
+    lookups: dict[int, Lookup] = {}
+    opened: list[Variable | None] = []
+    compares_identity = False
+    for at, step in enumerate(steps):
+        operation, name = step.opname, step.argval
+        if operation in _GLOBAL_LOADS:
+            chains.add((name, *_attributes_after(steps, at)))
+            compares_identity |= name == "id"
+            if name in LOOKUPS:
+                found = _lookup(steps, at)
+                lookups |= found
+                opened += [None] * (not found)  # passed on, as to reduce
+        elif operation in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            chains.add((name,))
+        elif operation == "IMPORT_NAME":
+            imports.append(Import(name, steps[at - 2].argval))
+            names.update(name.split("."))
+        elif operation == "IS_OP":
+            compares_identity |= steps[at - 1].opname != "LOAD_CONST"
+        elif operation == "MATCH_CLASS":
+            opened += [None] * bool(step.arg)  # by position, through __match_args__
+        elif step.opcode in dis.hasname:
+            names.add(name)
+            if name == "__dict__" and not _has_constant_key(steps, at):
+                opened.append(_variable_before(steps, at))
+            elif name in _OWN_LOOKUPS:
+                is_own = code.co_argcount and code.co_varnames[0] in ("self", "cls")
+                opened.append(Variable(code.co_varnames[0], False) if is_own else None)
+    settled = {each for each in opened if each and _is_set_at_entry(code, steps, each)}
+    return Reads(
+        frozenset(chains),
+        frozenset(names),
+        tuple(imports),
+        lookups,
+        tuple(settled),
+        not (settled.issuperset(opened) and _OPAQUE_READERS.isdisjoint(code.co_names)),
+        compares_identity,
+        tuple(each for each in code.co_consts if isinstance(each, CodeType)),
+    )
+
+
+def _strings(constants: Any) -> Iterator[str]:
+    for each in constants:
+        if isinstance(each, tuple | frozenset):
+            yield from _strings(each)
+        elif isinstance(each, str):
+            for dotted in [each] if _DOTTED.fullmatch(each) else _FIELD.findall(each):
+                yield from dotted.split(".")
+
+
+def _attributes_after(steps: Sequence[dis.Instruction], at: int) -> Iterator[str]:
+    while (at := at + 1) < len(steps) and steps[at].opname in _ATTRIBUTE_LOADS:
+        yield steps[at].argval
+
+
+def _loaded(step: dis.Instruction) -> list[Variable]:
+    """From 3.13 on, one instruction may load two variables."""
+    if step.opname.startswith("LOAD_FAST") or step.opname == "LOAD_DEREF":
+        names = step.argval if isinstance(step.argval, tuple) else [step.argval]
+        return [Variable(name, False) for name in names]
+    return [Variable(step.argval, True)] if step.opname == "LOAD_GLOBAL" else []
+
+
+def _variable_before(steps: Sequence[dis.Instruction], at: int) -> Variable | None:
+    start = at - 1
+    while steps[start].opname in _ATTRIBUTE_LOADS:
+        start -= 1
+    loaded = _loaded(steps[start])
+    if not loaded or any(each.is_jump_target for each in steps[start + 1 : at + 1]):
+        return None
+    return loaded[-1]._replace(attributes=tuple(each.argval for each in steps[start + 1 : at]))
+
+
+def _has_constant_key(steps: Sequence[dis.Instruction], at: int) -> bool:
+    """As in `x.__dict__["a"]`, `x.__dict__.get("a")` and `"a" in x.__dict__`."""
+
+    def is_text(position: int) -> bool:
+        step = steps[position % len(steps)]
+        return step.opname == "LOAD_CONST" and isinstance(step.argval, str)
+
+    first, second = (*steps[at + 1 : at + 3], steps[-1])[:2]
+    if first.opname == "CONTAINS_OP":
+        return is_text(at - 2)
+    if first.opname in _ATTRIBUTE_LOADS and first.argval in ("get", "pop", "setdefault"):
+        return is_text(at + 2) and steps[at + 3].opname.startswith(("LOAD_CONST", *_CALLS))
+    return is_text(at + 1) and (second.opname.endswith("_SUBSCR") or second.argrepr == "[]")
+
+
+def _lookup(steps: Sequence[dis.Instruction], at: int) -> dict[int, Lookup]:
+    """Follows the stack from the load of a builtin to its call. Empty if it cannot."""
+    stack: list[Variable | str | None] = []
+    for position in range(at + 1, len(steps)):
+        step, top = steps[position], stack[-1] if stack else None
+        if step.opname in _CALLS and step.arg == len(stack):
+            subject, name = (*stack, None, None)[:2]
+            found = Lookup(subject if isinstance(subject, Variable) else None, name)
+            calls = steps[position : position + 1 + (step.opname == "PRECALL")]
+            return dict.fromkeys((each.offset for each in calls), found)
+        if step.opcode in dis.hasjrel or step.opname.startswith(("STORE", "RETURN")):
+            break
+        if step.opname == "CALL" and steps[position - 1].opname == "PRECALL":
+            continue
+        if step.opname in _CALLS:  # an argument is itself a call
+            used = (step.arg or 0) + 1 + (step.opname == "CALL_KW")
+            if used > len(stack):
+                break
+            stack[-used:] = [None]
+        elif loaded := _loaded(step):
+            stack += loaded
+        elif step.opname == "LOAD_CONST":
+            stack.append(step.argval if isinstance(step.argval, str) else None)
+        elif step.opname in _ATTRIBUTE_LOADS and isinstance(top, Variable):
+            stack[-1] = top._replace(attributes=(*top.attributes, step.argval))
+        elif step.opname in _ATTRIBUTE_LOADS and stack:
+            stack[-1] = None
+        else:
+            depth = len(stack) + dis.stack_effect(step.opcode, step.arg)
+            kept = min(len(stack), depth - 1)
+            if kept < 0 or step.opname in ("SWAP", "COPY"):
+                break
+            stack[kept:] = [None] * (depth - kept)
+    return {}
+
+
+def _is_set_at_entry(code: CodeType, steps: Sequence[dis.Instruction], variable: Variable) -> bool:
+    count = code.co_argcount + code.co_kwonlyargcount
+    is_given = variable.is_global or variable.name in (*code.co_varnames[:count], *code.co_freevars)
+    stored = (each.argval for each in steps if each.opname.startswith("STORE"))
+    names = {name for each in stored for name in (each if type(each) is tuple else [each])}
+    return is_given and names.isdisjoint((variable.name, *variable.attributes))

@@ -1,0 +1,89 @@
+"""Cells for the places where Python keeps a value."""
+
+from __future__ import annotations
+
+import pickle
+import random
+import threading
+import weakref
+from functools import partial
+from types import CellType
+from typing import Any
+
+import numpy as np
+
+from unigraph.backend import Cell
+from unigraph.runner.guards.guard import MISSING
+
+
+class _Weak(weakref.ref[Any]):
+    pass
+
+
+def weakly(value: Any) -> Any:
+    """A holder for `attribute` that lets the object die, where its type allows."""
+    try:
+        return _Weak(value)
+    except TypeError:
+        return value
+
+
+def attribute(path: str, holder: Any, name: str) -> Cell:
+    get, put = partial(_get_attribute, holder, name), partial(_set_attribute, holder, name)
+    is_simple = type(holder) is CellType and get() is not MISSING
+    return Cell(path, get, put, peek=partial(getattr, holder, name) if is_simple else None)
+
+
+def closure(name: str, cell: CellType) -> Cell:
+    return attribute(name, cell, "cell_contents")
+
+
+def _get_attribute(holder: Any, name: str) -> Any:
+    try:
+        return object.__getattribute__(holder() if type(holder) is _Weak else holder, name)
+    except (AttributeError, ValueError):  # an empty slot, or an empty closure cell
+        return MISSING
+
+
+def _set_attribute(holder: Any, name: str, value: Any) -> None:
+    target = holder() if type(holder) is _Weak else holder
+    if value is MISSING:
+        object.__delattr__(target, name)
+    else:
+        object.__setattr__(target, name, value)
+
+
+def thread_local(path: str, value: threading.local) -> Cell:
+    """The calling thread's attributes."""
+    namespace = partial(threading.local.__getattribute__, value, "__dict__")
+
+    def put(items: Any) -> None:
+        namespace().clear()
+        namespace().update(items)
+
+    return Cell(path, lambda: tuple(namespace().items()), put)
+
+
+def random_state(path: str, source: Any) -> Cell:
+    """For `random`, `numpy.random`, and their generators."""
+    if isinstance(source, np.random.Generator):
+        bits = source.bit_generator
+        get, put = partial(getattr, bits, "state"), partial(setattr, bits, "state")
+    elif hasattr(source, "getstate"):
+        get, put = source.getstate, source.setstate
+    else:
+        get, put = partial(source.get_state, legacy=False), source.set_state
+    # Pickled only because NumPy's states hold arrays, which have no plain equality.
+    return Cell(
+        path,
+        lambda: pickle.dumps(get()),
+        lambda old: put(pickle.loads(old)),
+        "host_random",
+        source.random,  # one draw is enough: a seed cannot lead to the state before and after it
+    )
+
+
+GLOBAL_RANDOM: dict[str, Any] = {
+    "Python's random state": vars(random)["random"].__self__,
+    "NumPy's random state": vars(np.random)["random"].__self__,
+}

@@ -1,0 +1,267 @@
+"""The kinds of guard. Each tells how its piece of state has changed, and can put that back."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from types import CodeType, GetSetDescriptorType, MemberDescriptorType
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from unigraph.backend import Backend, Cell, Storage
+from unigraph.values import is_plain_type, same
+
+MISSING: Any = object()
+MOVING_REMEDY = "Update device arrays in place, and keep counters and host random numbers outside"
+_REGISTRY = re.compile(r"\._(?:modules|parameters|buffers|sub_layers)\['([^']*)'\]")
+
+
+def readable(path: str) -> str:
+    """The path as people write it, without the dicts in which modules register their parts."""
+    return _REGISTRY.sub(r".\1", path)
+
+
+def namespace_of(value: Any) -> dict[str, Any] | None:
+    """An object's `__dict__`, read without running any of its code."""
+    kind: type = type(value)
+    getter = _dict_getter(kind)
+    return getter(value) if getter else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _dict_getter(kind: type) -> Callable[[Any], dict[str, Any]] | None:
+    members = (type.__getattribute__(base, "__dict__").get("__dict__") for base in kind.__mro__)
+    slots = (each for each in members if type(each) in (GetSetDescriptorType, MemberDescriptorType))
+    return next((each.__get__ for each in slots), None)
+
+
+class Change(NamedTuple):
+    path: str
+    what: str
+    frees: bool = False
+    """Whether the state has let go of an object, or of memory."""
+    remedy: str = MOVING_REMEDY
+
+    def __str__(self) -> str:
+        return f"{readable(self.path)} {self.what}"
+
+
+def _rebound(path: str, old: Any, new: Any) -> Change:
+    kinds: tuple[type, ...] = (type(old), type(new))
+    if old is MISSING:
+        return Change(path, "was added")
+    how = "changed" if all(map(is_plain_type, kinds)) else "was replaced"
+    return Change(path, "was removed" if new is MISSING else how, not is_plain_type(kinds[0]))
+
+
+class ContainerGuard:
+    """A dict, list, set or deque: its length, its order and each item."""
+
+    __slots__ = ("container", "items", "keys", "path", "views")
+
+    def __init__(self, path: str, container: Any) -> None:
+        self.path, self.container = path, container
+        if issubclass(type(container), dict):
+            base: Any = OrderedDict if issubclass(type(container), OrderedDict) else dict
+            self.views: tuple[Any, ...] = (base.values(container), base.keys(container))
+        else:
+            self.views = (container,)
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.items = list(self.views[0])
+        self.keys = list(self.views[1]) if len(self.views) > 1 else None
+
+    def path_to(self, position: int) -> str:
+        return item_path(self.path, position if self.keys is None else self.keys[position])
+
+    def change(self) -> Change | None:
+        items = list(self.views[0])
+        if len(items) != len(self.items):
+            has_shrunk = len(items) < len(self.items)
+            return Change(self.path, "shrank" if has_shrunk else "grew", has_shrunk)
+        if self.keys is not None and not all(map(same, list(self.views[1]), self.keys)):
+            return Change(self.path, "has other keys, or another order", True)
+        for position, (old, new) in enumerate(zip(self.items, items, strict=True)):
+            if not same(old, new):
+                return _rebound(self.path_to(position), old, new)
+        return None
+
+    def restore(self) -> None:
+        container = self.container
+        if self.keys is not None:
+            base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+            base.clear(container)
+            for key, item in zip(self.keys, self.items, strict=True):
+                base.__setitem__(container, key, item)
+        else:
+            container.clear()
+            (container.update if isinstance(container, set) else container.extend)(self.items)
+
+
+def item_path(path: str, key: Any) -> str:
+    kind: type = type(key)
+    return f"{path}[{key!r}]" if is_plain_type(kind) else f"{path}[<{kind.__name__}>]"
+
+
+class NamespaceGuard:
+    """Some entries of a dict: an object's attributes, a class's members, or a module's globals.
+
+    `expected` has those that count. With `counts`, so does any other for which that is true, and
+    `keys` are all that the dict had. `owner` is the class, which alone can change its members.
+    """
+
+    __slots__ = ("counts", "expected", "keys", "namespace", "owner", "prefix")
+
+    def __init__(
+        self,
+        prefix: str,
+        namespace: dict[Any, Any],
+        counts: Callable[[Any, Any], bool] | None = None,
+        owner: type | None = None,
+    ) -> None:
+        self.prefix, self.namespace, self.counts, self.owner = prefix, namespace, counts, owner
+        self.expected: dict[Any, Any] = {}
+        self.keys = tuple(dict.keys(namespace)) if counts else None
+
+    def refresh(self) -> None:
+        self.expected = {key: dict.get(self.namespace, key, MISSING) for key in self.expected}
+        self.keys = None if self.keys is None else tuple(dict.keys(self.namespace))
+
+    def path_to(self, key: Any) -> str:
+        return self.prefix + key if type(key) is str else item_path(self.prefix[:-1], key)
+
+    def _moved(self) -> Iterator[tuple[Any, Any, Any]]:
+        for key, old in self.expected.items():
+            if not same(old, new := dict.get(self.namespace, key, MISSING)):
+                yield key, old, new
+        if self.counts and tuple(dict.keys(self.namespace)) != self.keys:
+            known = set(self.keys or ())
+            for key, new in list(dict.items(self.namespace)):
+                if key not in known and self.counts(key, new):
+                    yield key, MISSING, new
+
+    def changes(self) -> Iterator[Change]:
+        return (_rebound(self.path_to(key), old, new) for key, old, new in self._moved())
+
+    def change(self) -> Change | None:
+        return next(self.changes(), None)
+
+    def restore(self) -> None:
+        base: Any = type if self.owner else dict
+        target = self.owner or self.namespace
+        for key, old, _ in list(self._moved()):
+            if old is MISSING:
+                (base.__delattr__ if self.owner else base.__delitem__)(target, key)
+            else:
+                (base.__setattr__ if self.owner else base.__setitem__)(target, key, old)
+
+
+class FunctionGuard(NamedTuple):
+    function: Any
+    code: CodeType
+    defaults: tuple[Any, ...] | None
+    keyword_defaults: dict[str, Any] | None
+
+    def change(self) -> Change | None:
+        function = self.function
+        now = function.__code__, function.__defaults__, function.__kwdefaults__
+        intact = all(map(same, now, self[1:]))
+        return None if intact else Change(function.__name__, "has other code or defaults")
+
+    def restore(self) -> None:
+        function = self.function
+        function.__code__, function.__defaults__, function.__kwdefaults__ = self[1:]
+
+
+class ValueGuard(NamedTuple):
+    cell: Cell
+    value: Any
+
+    def change(self) -> Change | None:
+        now = self.cell.get()
+        if self.cell.kind.endswith("random"):
+            return None if now == self.value else Change(self.cell.name, "was drawn from or seeded")
+        return None if same(self.value, now) else _rebound(self.cell.name, self.value, now)
+
+    def restore(self) -> None:
+        if self.cell.set is None:
+            raise LookupError(self.cell.name)
+        self.cell.set(self.value)
+
+
+class ArrayGuard(NamedTuple):
+    path: str
+    array: Any
+    backend: Backend
+    storage: Storage  # held, so that new memory cannot come at the old address
+    read: Callable[[Any], object]
+    fingerprint: object
+
+    def change(self) -> Change | None:
+        moved = self.read(self.array) != self.fingerprint
+        return Change(self.path, "was moved, reshaped or retyped", True) if moved else None
+
+    def restore(self) -> None:
+        raise LookupError(self.path)
+
+
+class HostArrayGuard(NamedTuple):
+    path: str
+    view: Callable[[], np.ndarray[Any, Any]]
+    copy: np.ndarray[Any, Any]
+
+    def change(self) -> Change | None:
+        now, then = self.view(), self.copy
+        alike = (now.shape, now.dtype) == (then.shape, then.dtype)
+        return None if alike and now.tobytes() == then.tobytes() else Change(self.path, "changed")
+
+    def restore(self) -> None:
+        self.view()[...] = self.copy
+
+
+class InstanceGuard(NamedTuple):
+    """An object's class and namespace, either of which can be swapped."""
+
+    path: str
+    value: Any
+    kind: type
+    namespace: dict[str, Any]
+
+    def change(self) -> Change | None:
+        intact = type(self.value) is self.kind and namespace_of(self.value) is self.namespace
+        return None if intact else Change(self.path, "has another class or __dict__")
+
+    def restore(self) -> None:
+        object.__setattr__(self.value, "__class__", self.kind)
+        object.__setattr__(self.value, "__dict__", self.namespace)
+
+
+class Guard(Protocol):
+    def change(self) -> Change | None: ...
+
+    def restore(self) -> None: ...
+
+
+class IteratorGuard:
+    """A call may not advance it. Where `position` cannot tell, any call is taken to."""
+
+    def __init__(self, path: str, position: Callable[[], object] | None) -> None:
+        self.path, self.position = path, position
+        self.was_resumed = False
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._start = self.position() if self.position else None
+
+    def change(self) -> Change | None:
+        is_still = self.position and self.position() == self._start and not self.was_resumed
+        how = "was advanced" if self.position else "may have been advanced"
+        remedy = "Take the next item outside the function, and pass it in"
+        return None if is_still else Change(f"the iterator {self.path}", how, remedy=remedy)
+
+    def restore(self) -> None:
+        raise LookupError(self.path)

@@ -1,0 +1,217 @@
+"""Reports the Python functions that start on this thread, and some of their calls into C."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import Any, Protocol
+
+_PAUSED: Any = object()
+_SPARE_TOOLS = (3, 4)  # the others belong to debuggers, coverage, profilers and optimizers
+
+
+class Listener(Protocol):
+    settled: set[int]
+    """The ids of code objects that need not be reported again."""
+
+    def started(self, frame: FrameType) -> None:
+        """Before the frame's first instruction, or as a generator resumes."""
+
+    def calling(self, frame: FrameType, offset: int, function: Any) -> None:
+        """Before a call in code that was given to `report_calls`."""
+
+
+class Monitor:
+    sees_calls = True
+    """If not, `report_calls` has no effect."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.was_displaced = False
+        """Whether another tool took the hook, so that some code went unreported."""
+        self._listener = listener
+        self._muted_by: FrameType | None = None
+        self._with_calls: set[int] = set()
+
+    def mute_until_exit(self, frame: FrameType) -> None:
+        self._muted_by = frame
+
+    def report_calls(self, code: CodeType) -> None:
+        self._with_calls.add(id(code))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        previous, self._muted_by = self._muted_by, _PAUSED
+        try:
+            yield
+        finally:
+            self._muted_by = previous
+
+    def __enter__(self) -> None:
+        raise NotImplementedError
+
+    def __exit__(self, *_: object) -> None:
+        raise NotImplementedError
+
+
+def monitor_for(listener: Listener) -> Monitor:
+    if _tool.claim():
+        return _EventMonitor(listener)
+    # A profiler written in C can neither be called from a hook nor be put back afterwards.
+    is_free = sys.getprofile() is None or callable(sys.getprofile())
+    return _ProfileHook(listener) if is_free else _TraceHook(listener)
+
+
+class _ProfileHook(Monitor):
+    """For Python 3.11. It passes each event on to the hook that was set before."""
+
+    def __enter__(self) -> None:
+        listener, with_calls, previous = self._listener, self._with_calls, sys.getprofile()
+        settled = listener.settled
+
+        def hook(frame: FrameType, event: Any, argument: Any) -> None:
+            if previous:
+                previous(frame, event, argument)
+            if self._muted_by is not None:
+                if frame is self._muted_by and event == "return":
+                    self._muted_by = None
+            elif event == "call":
+                if id(frame.f_code) not in settled:
+                    listener.started(frame)
+            elif event == "c_call" and id(frame.f_code) in with_calls:
+                listener.calling(frame, frame.f_lasti, argument)
+
+        self._hooks = previous, hook
+        sys.setprofile(hook)
+
+    def __exit__(self, *_: object) -> None:
+        self.was_displaced = sys.getprofile() is not self._hooks[1]
+        if not self.was_displaced:
+            sys.setprofile(self._hooks[0])
+        del self._hooks
+
+
+class _TraceHook(Monitor):
+    """For Python 3.11 under a profiler."""
+
+    sees_calls = False
+
+    def __enter__(self) -> None:
+        self._previous = sys.gettrace()
+        sys.settrace(self._on_call)
+
+    def _on_call(self, frame: FrameType, event: Any, argument: Any) -> Any:
+        if self._muted_by is None and id(frame.f_code) not in self._listener.settled:
+            self._listener.started(frame)
+            if frame is self._muted_by:
+                return self._on_muted
+        return self._previous(frame, event, argument) if self._previous else None
+
+    def _on_muted(self, frame: FrameType, event: str, _: Any) -> Any:
+        if event == "return":
+            self._muted_by = None
+        return self._on_muted
+
+    def __exit__(self, *_: object) -> None:
+        self.was_displaced = sys.gettrace() != self._on_call
+        if not self.was_displaced:
+            sys.settrace(self._previous)
+
+
+class _EventMonitor(Monitor):
+    """With `sys.monitoring`, beside any debugger or profiler."""
+
+    def __enter__(self) -> None:
+        self._outer, _thread.monitor = _thread.monitor, self
+        _tool.open()
+
+    def mute_until_exit(self, frame: FrameType) -> None:
+        super().mute_until_exit(frame)
+        _tool.add_events(frame.f_code, "PY_RETURN", "PY_YIELD")
+
+    def report_calls(self, code: CodeType) -> None:
+        super().report_calls(code)
+        _tool.add_events(code, "CALL")
+
+    def __exit__(self, *_: object) -> None:
+        _thread.monitor = self._outer
+        _tool.close()
+
+
+class _Thread(threading.local):
+    monitor: _EventMonitor | None = None
+
+
+_thread = _Thread()
+
+
+def _on_start(code: CodeType, _: int) -> None:
+    monitor = _thread.monitor
+    if monitor and monitor._muted_by is None and id(code) not in monitor._listener.settled:
+        monitor._listener.started(sys._getframe(1))
+
+
+def _on_exit(*_: object) -> None:
+    if (monitor := _thread.monitor) and monitor._muted_by is sys._getframe(1):
+        monitor._muted_by = None
+
+
+def _on_call(code: CodeType, offset: int, function: Any, _: Any) -> None:
+    monitor = _thread.monitor
+    if monitor and monitor._muted_by is None and id(code) in monitor._with_calls:
+        monitor._listener.calling(sys._getframe(1), offset, function)
+
+
+class _Tool:
+    """Events are the whole process's, so they are on only while some thread wants them."""
+
+    def __init__(self) -> None:
+        self._api: Any = getattr(sys, "monitoring", None)
+        self._number: int | None = None
+        self._users = 0
+        self._with_events: list[CodeType] = []
+        self._lock = threading.RLock()
+
+    def claim(self) -> bool:
+        with self._lock:
+            api = self._api
+            free = [each for each in _SPARE_TOOLS if api and api.get_tool(each) is None]
+            if self._number is None and free:
+                self._number = free[0]
+                api.use_tool_id(self._number, "unigraph")
+                callbacks: dict[Any, tuple[str, ...]] = {
+                    _on_start: ("PY_START", "PY_RESUME"),
+                    _on_exit: ("PY_RETURN", "PY_YIELD", "PY_UNWIND"),
+                    _on_call: ("CALL",),
+                }
+                for callback, names in callbacks.items():
+                    for name in names:
+                        api.register_callback(self._number, self._events(name), callback)
+            return self._number is not None
+
+    def _events(self, *names: str) -> int:
+        return sum(getattr(self._api.events, name) for name in names)
+
+    def open(self) -> None:
+        with self._lock:
+            self._users += 1
+            self._api.set_events(self._number, self._events("PY_START", "PY_RESUME", "PY_UNWIND"))
+
+    def add_events(self, code: CodeType, *names: str) -> None:
+        with self._lock:
+            old = self._api.get_local_events(self._number, code)
+            self._api.set_local_events(self._number, code, old | self._events(*names))
+            self._with_events += [code] * (not old)
+
+    def close(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._api.set_events(self._number, 0)
+                while self._with_events:
+                    self._api.set_local_events(self._number, self._with_events.pop(), 0)
+
+
+_tool = _Tool()

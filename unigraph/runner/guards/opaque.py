@@ -1,0 +1,246 @@
+"""Guards for the objects that keep their state somewhere other than in attributes and items."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import gc
+import io
+import itertools
+import operator
+import queue
+import random
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from unigraph.backend import Cell
+from unigraph.backend.registry import find_owner
+from unigraph.runner.fallback import Code, refusal
+from unigraph.runner.guards import cells, origin
+from unigraph.runner.guards.guard import (
+    ArrayGuard,
+    HostArrayGuard,
+    IteratorGuard,
+    NamespaceGuard,
+    ValueGuard,
+    namespace_of,
+    readable,
+)
+
+if TYPE_CHECKING:
+    from unigraph.runner.guards.walk import Walk
+
+_MOST_HOST_BYTES = 16 << 20
+_CACHE = type(functools.cache(id))
+_RANDOM = random.Random | np.random.RandomState | np.random.Generator
+_HOLDERS: tuple[
+    type, ...
+] = (  # they never change, and what they hold is shown to the garbage collector
+    *(staticmethod, classmethod, property, slice, types.MappingProxyType, types.MethodWrapperType),
+    *(type({}.keys()), type({}.values()), type({}.items()), operator.itemgetter),
+)
+_ADAPTERS = (  # they move only by advancing the iterators that they hold
+    *(map, filter, zip, enumerate, itertools.islice, itertools.starmap, itertools.accumulate),
+    *(itertools.zip_longest, itertools.takewhile, itertools.dropwhile, itertools.chain),
+)
+
+
+class OpaqueState:
+    def __init__(self, walk: Walk) -> None:
+        self._walk, self._guards, self._semantics = walk, walk.guards, walk.semantics
+        self._host_bytes = 0
+
+    def close(self) -> None:
+        del self._walk
+
+    @staticmethod
+    def is_thread_local(value: Any) -> bool:
+        return issubclass(type(value), threading.local)
+
+    def note_native(self, packages: Iterable[str]) -> None:
+        if foreign := set(packages).difference(self._semantics.native_packages, [""]):
+            self._guards.foreign |= foreign
+            self._walk.open_all()  # C code reads attributes without naming them
+
+    def add(self, path: str, value: Any) -> None:
+        walk = self._walk
+        kind: type = type(value)
+        self.note_native(origin.native_packages_of(kind))
+        if kind is types.MethodType:
+            walk.follow("self" if "." not in path else f"{path}.__self__", value.__self__)
+            walk.follow(path, value.__func__)
+        elif kind is types.BuiltinFunctionType or kind.__name__.startswith(("cython_f", "nb_")):
+            self.note_native([origin.native_package(getattr(value, "__module__", None))])
+            if not issubclass(type(owner := getattr(value, "__self__", None)), types.ModuleType):
+                walk.follow(path, owner)
+        elif issubclass(kind, _HOLDERS):
+            self._follow_held(path, value)
+        elif issubclass(kind, partial):
+            for part in (value.func, value.args, value.keywords):
+                walk.follow(path, part)
+        elif kind in (operator.attrgetter, operator.methodcaller):
+            walk.add_names(repr(value).replace("'", ".").split("."))
+            self._follow_held(path, value)
+        elif kind in weakref.ProxyTypes:
+            walk.follow(path, getattr(getattr(value, "__repr__", None), "__self__", None))
+        elif issubclass(kind, weakref.ref):
+            walk.follow(f"{path}()", weakref.ref.__call__(value))
+        elif kind is _CACHE:
+            self._add_cache(path, value)
+        elif cell := _cell_of(path, value):
+            if not origin.is_machine(kind, self._semantics.machinery):
+                walk.add_cell(cell)
+        elif _is_native_iterator(kind):
+            self._add_iterator(path, value)
+        elif not self._add_array(path, value):
+            self._add_framework_cells(path, value)
+            if origin.is_machine(kind, self._semantics.machinery):
+                # Graphed functions, Triton kernels and custom operators each hold a function.
+                for name, member in list((namespace_of(value) or {}).items()):
+                    if name == "__wrapped__" or type(member) is types.FunctionType:
+                        walk.follow(path, member)
+
+    def _follow_held(self, path: str, value: Any) -> None:
+        for held in gc.get_referents(value):
+            if held is not type(value) and held is not namespace_of(value):
+                self._walk.follow(path, held)
+
+    def _add_cache(self, path: str, cache: Any) -> None:
+        """Its results so far must stay. Others may join them, as for another shape."""
+        if origin.is_machinery(cache.__module__, self._semantics.machinery):
+            return
+        walk = self._walk
+        misses = Cell(
+            f"{path}'s cache", lambda: cache.cache_info()[1], lambda _: cache.cache_clear()
+        )
+        walk.caches.append(ValueGuard(misses, misses.get()))
+        held = [each for each in gc.get_referents(cache) if each is not vars(cache)]
+        # A bounded cache lists its keys and results first, and its table holds links to them.
+        table = next(each for each in reversed(held) if type(each) is dict)
+        guard = NamespaceGuard(f"{path}'s cache.", table)
+        guard.expected = dict(table)
+        self._guards.namespaces.append(guard)
+        for each in (*held, *table.values()):
+            if each is not table and each is not _CACHE:
+                walk.follow(f"{path}(...)", each)
+
+    def _add_iterator(self, path: str, value: Any) -> None:
+        kind, walk = type(value), self._walk
+        if kind is types.GeneratorType:
+            if value.gi_frame:  # it is seen to resume
+                walk.iterators[id(value.gi_frame)] = IteratorGuard(path, partial(id, value))
+        elif kind in _ADAPTERS:
+            for held in gc.get_referents(value):
+                for inner in held if type(held) is tuple else [held]:
+                    if "__next__" in dir(type(inner)):
+                        walk.follow(path, inner)
+        else:
+            position: Callable[[], object] | None = None
+            if kind in (itertools.count, itertools.repeat):
+                position = partial(_progress_of, value)
+            elif "__length_hint__" in vars(kind):
+                position = value.__length_hint__
+            walk.iterators[id(value)] = IteratorGuard(path, position)
+
+    def _add_array(self, path: str, value: Any) -> bool:
+        walk, semantics = self._walk, self._semantics
+        try:
+            owner = find_owner(value)
+            if owner is not None and (owner is walk.backend or self._host_view(value) is None):
+                if id(value) not in walk.weak:  # an argument's layout is in the call's key
+                    read = owner.semantics.fingerprint
+                    guard = ArrayGuard(path, value, owner, owner.storage(value), read, read(value))
+                    self._guards.arrays.append(guard)
+                    walk.versions.append((value, semantics.version(value)))
+                self._add_framework_cells(path, value)
+                for name, get in semantics.array_properties.items():
+                    cell = Cell(f"{path}.{name}", partial(get, value))
+                    walk.when_named(name, partial(walk.add_cell, cell))
+                return True
+            view = self._host_view(value)
+        except ValueError:  # a lazy module's, which changes class when it is first used
+            walk.add_cell(Cell(path, partial(type, value)))
+            return True
+        except (TypeError, RuntimeError):
+            raise refusal(
+                Code.STATE,
+                f"{readable(path)} is an array with no plain layout, so it cannot be guarded",
+                "Make it dense, or keep it out of the function's reach",
+            ) from None
+        if view is not None and view.dtype.hasobject:
+            walk.add_cell(Cell(path, lambda: tuple(np.asarray(value).flat)))
+        elif view is not None and not _is_constant(view):
+            self._host_bytes += view.nbytes
+            if self._host_bytes > _MOST_HOST_BYTES:
+                raise refusal(
+                    Code.STATE,
+                    f"{readable(path)} is a host array too large to check at each call",
+                    "Make it read-only with setflags(write=False), or keep it out of reach",
+                )
+            reader = partial(_host_view, semantics.host_view, value)
+            self._guards.host_arrays.append(HostArrayGuard(path, reader, view.copy()))
+        return view is not None
+
+    def _host_view(self, value: Any) -> Any:
+        return _host_view(self._semantics.host_view, value)
+
+    def _add_framework_cells(self, path: str, value: Any) -> None:
+        if self._semantics.uses_gradients(value):
+            self._walk.read_gradients()
+        for cell in self._semantics.cells_of(value):
+            self._walk.add_cell(cell._replace(name=path + cell.name), value)
+
+
+def _cell_of(path: str, value: Any) -> Cell | None:
+    kind: type = type(value)
+    if issubclass(kind, threading.local):
+        return cells.thread_local(path, value)
+    if issubclass(kind, queue.SimpleQueue):
+        return Cell(f"{path}'s length", value.qsize)
+    if kind is contextvars.ContextVar:
+        return Cell(path, partial(value.get, None))
+    if kind is types.CellType:
+        return cells.closure(path, value)
+    if issubclass(kind, _RANDOM) and not issubclass(kind, random.SystemRandom):
+        return cells.random_state(path, value)
+    return None
+
+
+def _is_native_iterator(kind: type) -> bool:
+    """One written in Python keeps its place in attributes. Files are not seen."""
+    methods = (vars(base).get("__next__") for base in kind.__mro__)
+    method = next(filter(None, methods), None)
+    return type(method) is types.WrapperDescriptorType and not issubclass(kind, io.IOBase)
+
+
+def _progress_of(iterator: Any) -> object:
+    return repr(iterator) if type(iterator) is itertools.count else operator.length_hint(iterator)
+
+
+def _host_view(framework_view: Callable[[Any], Any], value: Any) -> Any:
+    kind: type = type(value)
+    if issubclass(kind, np.ndarray):
+        return np.asarray(value)
+    if (view := framework_view(value)) is not None:
+        return view
+    try:  # bytearrays, rows of structured arrays, ctypes' values and their like
+        memory = memoryview(value)
+    except (TypeError, BufferError):
+        return None
+    if issubclass(kind, np.void):  # it calls itself read-only, though it is not
+        return np.frombuffer(bytearray(memory), np.uint8)
+    return np.frombuffer(memory, np.uint8) if memory.c_contiguous else np.asarray(memory)
+
+
+def _is_constant(view: Any) -> bool:
+    while isinstance(view, np.ndarray):
+        if view.flags.writeable:
+            return False
+        view = view.base
+    return True

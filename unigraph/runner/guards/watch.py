@@ -1,0 +1,197 @@
+"""Grows a walk from the code that a call runs, as it runs."""
+
+from __future__ import annotations
+
+import gc
+import random
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType
+from typing import Any
+
+from unigraph.location import is_library, is_standard
+from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards import cells, origin
+from unigraph.runner.guards.bytecode import ENTROPY, LOOKUPS, Reads, Variable, reads_of
+from unigraph.runner.guards.guard import MISSING, Change, Guard, namespace_of
+from unigraph.runner.guards.monitor import monitor_for
+from unigraph.runner.guards.walk import Walk
+from unigraph.runner.inputs.arguments import Arguments
+
+_ENTRY = Arguments.call.__code__
+_REWINDS = frozenset(("fork_rng", "set_rng_state", "set_state", "setstate"))
+_IS_GENERATOR = 0x20
+_closures: weakref.WeakKeyDictionary[CodeType, weakref.WeakSet[FunctionType]]
+_closures = weakref.WeakKeyDictionary()
+
+
+class Watch:
+    """Surround the call with `monitor`, and then ask what it `moved`."""
+
+    def __init__(self, walk: Walk) -> None:
+        self.walk = walk
+        self.settled: set[int] = set()
+        self.monitor = monitor_for(self)
+        self._started: dict[tuple[int, int], CodeType] = {}
+        self._kept: list[CodeType] = []  # so that the ids in `settled` stay theirs
+        self._nested = {id(each) for c in walk.usage.code.values() for each in reads_of(c).nested}
+        self._entropy: str | None = None
+
+    def moved(self) -> Change | None:
+        """What the call has done to the host's state."""
+        return self.walk.guards.change() or next(self.draws(), None)
+
+    def draws(self) -> Iterator[Change]:
+        """Its random numbers from the host, and its items from iterators."""
+        drawn: list[Guard] = [each for each in self.walk.mark if each.cell.kind == "host_random"]
+        yield from filter(None, (each.change() for each in (*drawn, *self.walk.iterators.values())))
+        if self._entropy:
+            yield Change(
+                "a random state",
+                f"was made or reset, with {self._entropy}",
+                remedy="Do that outside it",
+            )
+
+    def close(self) -> None:
+        if self.monitor.was_displaced:
+            reason = "a profiler or a debugger took the hook that shows which code runs"
+            remedy = "Start and stop those outside the function"
+            self.walk.guards.fallbacks.append(Fallback(Code.STATE, reason, remedy))
+        del self.monitor
+
+    def started(self, frame: FrameType) -> None:
+        code, module, semantics = frame.f_code, frame.f_globals.get("__name__"), self.walk.semantics
+        if (id(code), id(frame.f_globals)) in self._started:
+            self._on_each_start(frame, reads_of(code))
+        elif origin.is_muted(module, semantics.compilers) or origin.is_output(frame):
+            self.monitor.mute_until_exit(frame)
+        elif origin.is_machinery(module, semantics.machinery):
+            self._settle(code)
+        elif not _serves_machinery(frame, semantics.machinery):
+            with semantics.unwatched():
+                self._on_first_start(frame, reads_of(code))
+                self.walk.drain()
+            self._on_each_start(frame, reads_of(code))
+
+    def _settle(self, code: CodeType) -> None:
+        self.settled.add(id(code))
+        self._kept.append(code)
+
+    def _on_first_start(self, frame: FrameType, reads: Reads) -> None:
+        code, namespace, walk = frame.f_code, frame.f_globals, self.walk
+        self._started[id(code), id(namespace)] = code
+        self._nested.update(map(id, reads.nested))
+        walk.add_code(code)
+        reached = [
+            each for each in walk.functions.get(id(code), ()) if each.__globals__ is namespace
+        ]
+        # Globals that are made for one call, as for eval, hold that call's values and no state.
+        module = sys.modules.get(namespace.get("__name__", ""))
+        is_lasting = id(namespace) in walk.globals or namespace is namespace_of(module)
+        if is_lasting and not reached:
+            walk.add_scope(code, namespace)
+        if id(code) not in self._nested and id(frame) not in walk.iterators:
+            self._find_function(frame, reached)
+        if not is_library(namespace.get("__name__")):
+            walk.usage.compares_identity |= reads.compares_identity
+            self._entropy = self._entropy or min(_REWINDS & set(code.co_names), default=None)
+        if reads.lookups or not ENTROPY.isdisjoint(code.co_names):
+            self.monitor.report_calls(code)
+            if not self.monitor.sees_calls:
+                self._assume_calls(code, reads)
+        if not (reads.opened or code.co_flags & _IS_GENERATOR or code.co_name == "<module>"):
+            self._settle(code)
+
+    def _on_each_start(self, frame: FrameType, reads: Reads) -> None:
+        if iterator := self.walk.iterators.get(id(frame)):
+            iterator.was_resumed = True
+        for variable in reads.opened:
+            self._open(_evaluate(variable, frame))
+
+    def _find_function(self, frame: FrameType, reached: list[FunctionType]) -> None:
+        """One that only C code holds, as an operator's kernel, still has a closure to guard."""
+        code = frame.f_code
+        if not set(code.co_freevars) - {"__class__"} or _running_in(frame, reached):
+            return
+        known = _closures.setdefault(code, weakref.WeakSet())
+        if not _running_in(frame, known):
+            known.update(each for each in gc.get_referrers(code) if type(each) is FunctionType)
+        for function in _running_in(frame, known):
+            self.walk.usage.hidden.append(function)
+            self.walk.follow(function.__name__, function)
+
+    def calling(self, frame: FrameType, offset: int, function: Any) -> None:
+        if type(function) not in (BuiltinFunctionType, MethodDescriptorType):
+            return
+        name = function.__name__
+        if name in ENTROPY and not _is_seeded(frame):
+            self._entropy = name
+        elif name in LOOKUPS and function.__qualname__ == name:
+            subject, attribute = reads_of(frame.f_code).lookups.get(offset, (None, None))
+            if isinstance(attribute, Variable):
+                attribute = _evaluate(attribute, frame)
+            if type(attribute) is not str or attribute == "__dict__":
+                self._open(_evaluate(subject, frame) if subject else MISSING)
+            elif attribute not in self.walk.usage.names:
+                with self.walk.semantics.unwatched():
+                    self.walk.add_names([attribute])
+                    self.walk.drain()
+
+    def _assume_calls(self, code: CodeType, reads: Reads) -> None:
+        if any(type(each.name) is not str for each in reads.lookups.values()):
+            self.walk.open_all()
+        is_seeding = code is random.Random.seed.__code__
+        if is_seeding or not (ENTROPY - {"seed"}).isdisjoint(code.co_names):
+            self._entropy = code.co_name
+
+    def _open(self, value: Any) -> None:
+        walk = self.walk
+        if not (walk.usage.opens_all if value is MISSING else id(value) in walk.usage.opened):
+            with walk.semantics.unwatched():
+                walk.open_all() if value is MISSING else walk.open(value)
+                walk.drain()
+
+
+def _serves_machinery(frame: FrameType, machinery: tuple[str, ...]) -> bool:
+    """Whether unigraph has called this library code, or a framework this part of Python's."""
+    caller: FrameType | None = frame
+    is_pythons = True
+    while caller and caller.f_code is not _ENTRY:
+        module = caller.f_globals.get("__name__")
+        if origin.is_own(module) or (is_pythons and origin.is_machinery(module, machinery)):
+            return True
+        if not is_library(module):
+            return False
+        is_pythons &= is_standard(module)
+        caller = caller.f_back
+    return False
+
+
+def _is_seeded(frame: FrameType) -> bool:
+    return frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is not None
+
+
+def _running_in(frame: FrameType, functions: Iterable[FunctionType]) -> list[FunctionType]:
+    variables, names = frame.f_locals, frame.f_code.co_freevars
+    return [
+        each
+        for each in functions
+        if all(
+            cells.closure(name, cell).get() is variables.get(name, MISSING)
+            for name, cell in zip(names, each.__closure__ or (), strict=True)
+        )
+    ]
+
+
+def _evaluate(variable: Variable, frame: FrameType) -> Any:
+    """MISSING unless plain dicts hold the answer."""
+    value = (frame.f_globals if variable.is_global else frame.f_locals).get(variable.name, MISSING)
+    for name in variable.attributes:
+        if name == "__class__":
+            value = value if value is MISSING else type(value)
+        else:
+            namespace = namespace_of(value) or {}
+            # A module keeps its parts in a dict of their own.
+            value = namespace.get(name, namespace.get("_modules", {}).get(name, MISSING))
+    return value

@@ -1,0 +1,61 @@
+"""A call's arguments, flattened."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from unigraph import trees
+
+GRADIENTS = "the gradients"
+"""The keyword under which they travel. The function is never given it."""
+
+
+class Arguments:
+    """The arguments taken apart into leaves."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], names: list[str]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.names = [*names, *kwargs]
+        flattener = trees.Flattener(closed=[id(args[0])] if names[:1] == ["self"] else ())
+        self.leaves, self.containers = flattener.leaves, flattener.containers
+        self.owners: list[str] = []
+        """For each leaf, the name of the argument that holds it."""
+        forms = []
+        for name, value in zip(self.names, (*args, *kwargs.values()), strict=True):
+            forms.append(flattener.add(value))
+            self.owners += [name] * (len(self.leaves) - len(self.owners))
+        self.form = trees.Branch(tuple, None, tuple(kwargs), (), tuple(forms))
+
+    def call(self, function: Callable[..., Any]) -> Any:
+        kwargs = {name: value for name, value in self.kwargs.items() if name != GRADIENTS}
+        return function(*self.args, **kwargs)
+
+    def with_gradients(self, gradients: list[Any]) -> Arguments:
+        kwargs = self.kwargs | {GRADIENTS: gradients}
+        return Arguments(self.args, kwargs, self.names[: len(self.args)])
+
+    def gradient_leaves(self) -> list[int]:
+        return [number for number, owner in enumerate(self.owners) if owner == GRADIENTS]
+
+    def with_leaves(self, leaves: list[Any]) -> Arguments:
+        values, count = trees.rebuild(self.form, leaves), len(self.args)
+        kwargs = dict(zip(self.kwargs, values[count:], strict=True))
+        return Arguments(values[:count], kwargs, self.names[:count])
+
+    def paths(self) -> list[str]:
+        paths: list[str] = []
+        totals, met = Counter(self.names), Counter[str]()
+        for form, name in zip(self.form.children, self.names, strict=True):
+            index = f"[{met[name]}]" if totals[name] > 1 else ""
+            met[name] += 1
+            paths += trees.leaf_paths(form, name + index)
+        return paths
+
+    def changed(self) -> bool:
+        """Whether a container among the arguments has been changed since they were taken apart."""
+        now = Arguments(self.args, self.kwargs, self.names[: len(self.args)])
+        return now.form != self.form or any(
+            a is not b for a, b in zip(now.leaves, self.leaves, strict=True)
+        )

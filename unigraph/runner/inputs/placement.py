@@ -1,0 +1,81 @@
+"""Which backend and device a call runs on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from unigraph.backend import Backend
+from unigraph.backend.selection import automatic_backend, named_backend
+from unigraph.driver.api import driver_info
+from unigraph.errors import BackendUnavailableError
+from unigraph.runner.fallback import Code, Fallback, refusal
+from unigraph.runner.inputs.call import Call
+
+ONE_PLACE = "Keep one function's arrays on one backend and one device"
+
+
+class Placement(NamedTuple):
+    backend: Backend
+    device: int
+
+    def __str__(self) -> str:
+        return "the host" if self.is_host else f"{self.backend.name}:{self.device}"
+
+    @property
+    def is_host(self) -> bool:
+        return self.backend.device(self.device).is_host
+
+
+def of_arguments(call: Call) -> Placement | None:
+    places = {Placement(each.backend, each.layout.device) for each in call.operands()}
+    if len(places) > 1:
+        hosts = " (host tensors)" if any(place.is_host for place in places) else ""
+        found = " and ".join(sorted(map(str, places)))
+        raise refusal(
+            Code.PLACEMENT, f"its arguments are on several devices{hosts}: {found}", ONE_PLACE
+        )
+    return places.pop() if places else None
+
+
+def of_state(arrays: Iterable[tuple[Backend, Any]], given: str | Backend | None) -> Placement:
+    """For a call with no array among its arguments."""
+    places = [Placement(backend, backend.layout(array).device) for backend, array in arrays]
+    if places:
+        return min(places, key=lambda place: place.is_host)
+    backend = named_backend(given) or automatic_backend()[0]
+    return Placement(backend, backend.current_device())
+
+
+def require_chosen(place: Placement, given: str | Backend | None) -> None:
+    """Rehearsal is slower than eager, so it happens only when it is asked for."""
+    if given is None and not place.is_host:
+        return
+    named = named_backend(given)
+    if named is place.backend or (named is None and not place.is_host):
+        return
+    if not place.is_host:
+        raise refusal(
+            Code.PLACEMENT, f"its arrays are on {place}, and not on backend={given!r}", ONE_PLACE
+        )
+    try:
+        driver_info()
+    except BackendUnavailableError as error:
+        cause, remedy = f"there is no GPU. {error.reason}", error.remedy
+    else:
+        cause, remedy = "its arrays are host tensors", "Move them to the GPU"
+    raise refusal(
+        Code.PLACEMENT,
+        cause,
+        f"{remedy}; or, to rehearse on the host, choose the cpu backend by name",
+    )
+
+
+def misplaced(path: str, owner: Backend, array: Any, place: Placement) -> Fallback | None:
+    """Work on another backend or device would run once, at the capture, and never again."""
+    if owner is place.backend and owner.capabilities.watches_operators:
+        return None  # each operator is checked as it runs
+    found = Placement(owner, owner.layout(array).device)
+    if found == place or found.is_host:
+        return None
+    return Fallback(Code.PLACEMENT, f"{path} is on {found}, and the call on {place}", ONE_PLACE)

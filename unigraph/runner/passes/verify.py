@@ -1,0 +1,90 @@
+"""Compares a replay with an eager call from the same start. Only the eager call's effects stay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unigraph.errors import UnsupportedError
+from unigraph.runner.autograd import gradients
+from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.inputs.call import Call
+from unigraph.runner.options import Options
+from unigraph.runner.passes.dry_run import DryRun, Reading
+from unigraph.runner.replay.executable import Executable
+from unigraph.values import same
+
+_TOLERANCES = {  # (rtol, atol); other types must be equal
+    "float16": (1e-3, 1e-5),
+    "bfloat16": (1.6e-2, 1e-5),
+    "float32": (1.3e-6, 1e-5),
+    "complex64": (1.3e-6, 1e-5),
+    "float64": (1e-7, 1e-7),
+    "complex128": (1e-7, 1e-7),
+}
+
+
+class Verdict(NamedTuple):
+    eager: Any
+    graph: Any
+    mismatch: str | None
+
+
+def verify(
+    executable: Executable,
+    call: Call,
+    guards: GuardSet,
+    run_eagerly: Callable[[], Any],
+    options: Options,
+) -> Verdict:
+    if executable.uses_raw_pointers:
+        raise UnsupportedError(
+            "verify cannot undo a kernel's writes through a raw pointer, so it cannot run the call "
+            "twice. Wrap the pointer with ug.from_pointer, or turn verify off."
+        )
+    if executable.uses_collectives or executable.program.has_breaks:
+        what = "collectives" if executable.uses_collectives else "eager functions"
+        raise UnsupportedError(
+            f"verify makes a call twice, and {what} must run exactly once. Turn it off."
+        )
+    with executable.program.fence.lock:
+        dry_run = DryRun(executable, call, guards)
+        with dry_run.replayed(executable) as graph:
+            theirs = dry_run.read(graph)
+        eager = run_eagerly()
+        ours = dry_run.read(
+            (eager, gradients.read(executable.grad_inputs.owners()))
+            if executable.grad_inputs
+            else eager
+        )
+    graph = graph[0] if executable.grad_inputs else graph
+    if list(ours) != list(theirs):
+        return Verdict(eager, graph, "the results have different structures")
+    mismatches = ((name, _difference(ours[name], theirs[name], options)) for name in ours)
+    return Verdict(eager, graph, next((f"{name} {how}" for name, how in mismatches if how), None))
+
+
+def _difference(eager: Any, graph: Any, options: Options) -> str | None:
+    if not (isinstance(eager, Reading) and isinstance(graph, Reading)):
+        return None if same(eager, graph) else f"is {graph!r} in the replay and {eager!r} in eager"
+    want, got = eager.values, graph.values
+    if (eager.dtype, want.shape) != (graph.dtype, got.shape):
+        return f"is {graph.dtype} {got.shape} in the replay and {eager.dtype} {want.shape} in eager"
+    if eager.dtype in _TOLERANCES:
+        rtol, atol = _TOLERANCES[eager.dtype]
+        rtol = rtol if options.rtol is None else options.rtol
+        atol = atol if options.atol is None else options.atol
+        wrong = ~np.isclose(got, want, rtol, atol, equal_nan=True)
+    else:
+        wrong = got != want
+    if not wrong.any():
+        return None
+    with np.errstate(all="ignore"):
+        errors = np.where(wrong, np.abs(got.astype(complex) - want), 0)
+    at = np.unravel_index(errors.argmax(), errors.shape)
+    return (
+        f"differs in {wrong.sum()} of {wrong.size} elements. The largest error is "
+        f"{errors[at]:.6g}, at {tuple(map(int, at))} ({got[at]} in the replay, {want[at]} in eager)"
+    )

@@ -1,0 +1,170 @@
+"""All that `explain` and `describe` need of the runner."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from types import MethodType
+from typing import Any, NamedTuple
+
+from unigraph.backend import Observer
+from unigraph.backend.operand import Operand
+from unigraph.capture.eager_calls import Listener
+from unigraph.capture.program import Program
+from unigraph.runner.api import dispatcher_of
+from unigraph.runner.dispatch import Dispatcher
+from unigraph.runner.fallback import Fallback, Refusal
+from unigraph.runner.guards.guard import MOVING_REMEDY, Change, readable
+from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.guards.watch import Watch
+from unigraph.runner.inputs import placement
+from unigraph.runner.inputs.call import Call
+from unigraph.runner.inputs.placement import ONE_PLACE, Placement
+from unigraph.runner.options import Options
+from unigraph.runner.record.subject import Subject, roots_of, survey
+from unigraph.runner.trace.nesting import inline, watched
+
+__all__ = [
+    "MOVING_REMEDY",
+    "ONE_PLACE",
+    "GuardSet",
+    "Observed",
+    "Placement",
+    "Probe",
+    "last_graph",
+    "readable",
+]
+
+
+class LastGraph(NamedTuple):
+    name: str
+    program: Program | None
+    reasons: list[str]
+
+
+def last_graph(function: object) -> LastGraph | None:
+    """Of a graphed function; None for anything else."""
+    if not (dispatcher := dispatcher_of(function)):
+        return None
+    graphs = (ready for *_, ready in dispatcher.compiler.cache.graphs())
+    latest = max(graphs, key=lambda ready: ready.recency(), default=None)
+    report = dispatcher.report
+    return LastGraph(report.name, latest.executable.program if latest else None, [*report.reasons])
+
+
+class Observed(NamedTuple):
+    guards: GuardSet
+    changes: list[Change]
+    changed_arguments: bool
+    fallback: Fallback | None
+
+
+class Probe:
+    """One call of a plain or a graphed function, to be made in several ways."""
+
+    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        options = Options(fallback="silent")
+        if given := dispatcher_of(function):
+            args = (function.__self__, *args) if isinstance(function, MethodType) else args
+            function, theirs = given.function, given.options
+            options = replace(options, static=theirs.static, split_ops=theirs.split_ops)
+        self.function: Callable[..., Any] = function
+        self._dispatcher = dispatcher = Dispatcher(function, options)
+        self._arguments = dispatcher.flatten(args, kwargs)
+        self._undo: list[Callable[[], object]] = []
+        self.name = dispatcher.report.name
+        self.arguments = list(zip(self._arguments.paths(), self._arguments.leaves, strict=True))
+        self.fallbacks: list[Fallback] = []
+        """What speaks against the arguments."""
+        call = self._usable_call()
+        with self._noting():
+            placement.of_arguments(call)
+        roots = roots_of(self.name, function, call, options)
+        places = [Placement(each.backend, each.layout.device) for each in call.operands()]
+        if not places:
+            arrays = ((each.backend, each.array) for each in survey(roots, None).arrays)
+            places.append(placement.of_state(arrays, None))
+        self.place = min(places, key=lambda place: place.is_host)
+        options.backend = self.place.backend
+        grad_inputs = dispatcher.compiler.grad_inputs
+        self._subject = Subject(function, call, self.place, roots, options, grad_inputs)
+        self.operands: dict[str, Operand] = {
+            self.arguments[number][0]: each
+            for number, each in sorted((call.copied | call.in_place).items())
+            if (each.backend, each.layout.device) == self.place
+        }
+
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refused:
+            self.fallbacks.append(refused.fallback)
+
+    def _usable_call(self) -> Call:
+        """Without the arguments that mean eager by themselves."""
+        arguments, static = self._arguments, self._dispatcher.options.static
+        usable: list[Any] = [None] * len(arguments.leaves)
+        for number, leaf in enumerate(arguments.leaves):
+            with self._noting():
+                alone = [leaf if at == number else None for at in range(len(usable))]
+                Call(arguments.with_leaves(alone), static)
+                usable[number] = leaf
+        return Call(arguments.with_leaves(usable), static)
+
+    def survey(self) -> GuardSet:
+        """All that the call could reach."""
+        return survey(self._subject.roots, self.place)
+
+    def observe(
+        self, observer: Observer, on_break: Listener, refuse: Callable[[str, str], None]
+    ) -> Observed:
+        """Make the call eagerly. `refuse` is told of traffic with the host."""
+        subject, semantics = self._subject, self.place.backend.semantics
+        arguments = self._arguments.with_leaves(self._arguments.leaves)
+        walk = subject.walk(Usage())
+        watch = Watch(walk)
+        monitor = watch.monitor
+
+        def unwatched(*call: Any) -> Any:
+            with monitor.paused():
+                return on_break(*call)
+
+        self._undo.append(lambda: walk.guards.restore(walk.mark))
+        try:
+            with watched(semantics, observer, subject.options.split_ops, unwatched):  # noqa: SIM117
+                with semantics.watch_host_traffic(refuse), monitor:
+                    arguments.call(self.function)
+        finally:
+            watch.close()
+            guards = walk.finish()
+        # An eager function may draw on the host. A graphed call tells that apart.
+        drawn = [] if guards.eager_functions else list(watch.draws())
+        changes = [*guards.changes(), *drawn]
+        return Observed(guards, changes, arguments.changed(), subject.objection(guards))
+
+    def undo(self) -> None:
+        """Put back the Python state that observed calls have changed."""
+        while self._undo:
+            self._undo.pop()()
+
+    def call_inline(self) -> None:
+        with inline():
+            self._arguments.with_leaves(self._arguments.leaves).call(self.function)
+
+    def call_graphed(self) -> None:
+        arguments = self._arguments.with_leaves(self._arguments.leaves)
+        self._dispatcher.call(arguments.args, arguments.kwargs)
+
+    @property
+    def has_replayed(self) -> bool:
+        return bool(self._dispatcher.report.replays)
+
+    @property
+    def told(self) -> list[Fallback]:
+        """The fallbacks of graphed calls."""
+        return list(self._dispatcher.report.told.values())
+
+    def close(self) -> None:
+        self._dispatcher.clear()

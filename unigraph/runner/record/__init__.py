@@ -1,0 +1,1 @@
+"""The calls that are watched: a warm-up, and a capture."""

@@ -1,0 +1,160 @@
+"""Makes the eager calls of a warm-up, and notes what a replay of them would get wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from unigraph.backend import Backend
+from unigraph.backend.memory import Ranges
+from unigraph.capture.breaks import EagerCall, name_of
+from unigraph.capture.outcome import Given, New, Outcome, Value
+from unigraph.location import is_library
+from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards import cells
+from unigraph.runner.guards.guard import Change, ValueGuard
+from unigraph.runner.guards.watch import Watch
+from unigraph.runner.replay.breaks import is_kept
+from unigraph.runner.trace.trace import EagerResult
+from unigraph.values import is_plain_type, same
+
+
+class BreakTracer:
+    def __init__(self, watch: Watch, backend: Backend) -> None:
+        self.results: list[EagerResult] = []
+        self.moved: Change | None = None
+        """What the function had changed by the time of an eager call."""
+        self.early_names: set[str] | None = None
+        """The names that were in use by the first one."""
+        self.early_gradients: int | None = None
+        self._fallback: Fallback | None = None
+        self._watch, self._guards, self._backend = watch, watch.walk.guards, backend
+        self._modes = backend.semantics.fixed_modes()
+        self._enclosed: list[tuple[str, Callable[[], Any], Any]] = []
+        self._memory = 0, Ranges()
+
+    def fallback(self) -> Fallback | None:
+        """Once the call has ended."""
+        for name, get, value in self._enclosed:
+            if not same(value, get()):
+                self._object(name, "encloses a variable that is rebound", "Pass it as an argument")
+        return self._fallback
+
+    def __call__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        # It runs at every replay, so what it reads needs no guard.
+        with self._watch.monitor.paused():
+            try:
+                call = EagerCall(function, args, kwargs, self._backend, self._guards.ids, True)
+            except (TypeError, RuntimeError):
+                cause = "takes an array with no plain layout"
+                self._object(name_of(function), cause, "Make it dense")
+                return function(*args, **kwargs)
+            return self._make(call)
+
+    def _make(self, call: EagerCall) -> Any:
+        guards, walk = self._guards, self._watch.walk
+        self._before(call)
+        if self.early_names is None:
+            self.early_names, self.early_gradients = walk.names_in_use(), len(walk.gradients)
+        mark, counts = guards.mark(), self._count_holders(call)
+        box = [call()]  # whether a variable adds to a reference count varies with the interpreter
+        for at, (cell, _) in enumerate(walk.mark):
+            if cell.kind == "host_random":  # it may draw from those
+                walk.mark[at] = ValueGuard(cell, cell.get())
+        for iterator in walk.iterators.values():
+            iterator.refresh()
+        if any(each.change() for each in mark if each.cell.kind == "gradient"):
+            self._object(call.name, "sets gradients", "Do that outside it")
+        try:
+            outcome = Outcome(self._backend, box[0], call.arrays, guards.ids)
+        except (TypeError, RuntimeError):
+            self._object(call.name, "returns an array with no plain layout", "Make it dense")
+        else:
+            self._after(call, outcome, box, counts)
+        return box[0]
+
+    def _count_holders(self, call: EagerCall) -> list[int]:
+        """State may be kept freely, since replays do not overwrite it."""
+        arrays = self._guards.arrays
+        if self._memory[0] != len(arrays):
+            self._memory = len(arrays), Ranges(each.storage.extent for each in arrays)
+        is_state, holders = self._memory[1].overlaps, self._backend.semantics.holders
+        return [holders(each.array) for each in call.operands if not is_state(each.layout.extent)]
+
+    def _object(self, name: str, cause: str, remedy: str) -> None:
+        reason = f"the eager function {name} {cause}"
+        self._fallback = self._fallback or Fallback(Code.BREAK, reason, remedy)
+
+    def _before(self, call: EagerCall) -> None:
+        # A replay would not set what the function has set for this call.
+        self.moved = self.moved or self._watch.moved()
+        if self._backend.semantics.fixed_modes() != self._modes:
+            self._object(call.name, "runs under other library switches", "Set them inside it")
+        if not self._is_lasting(call.function, call.name):
+            self._object(call.name, "encloses values of this call", "Pass them as arguments")
+        for leaf in call.leaves:
+            if not (self._backend.owns(leaf) or self._is_lasting(leaf, call.name)):
+                self._object(
+                    call.name,
+                    f"takes a {type(leaf).__name__} that is made at each call",
+                    "Pass device arrays, plain values and objects that outlive the call",
+                )
+
+    def _after(self, call: EagerCall, outcome: Outcome, box: list[Any], counts: list[int]) -> None:
+        backend, guards, name = self._backend, self._guards, call.name
+        semantics = backend.semantics
+        if call.changed_containers() or call.moved_arrays():
+            self._object(name, "reshapes an argument, or changes a container", "Return new arrays")
+        returns_argument = any(isinstance(source, Given) for source in outcome.sources)
+        if not returns_argument and is_kept(partial(self._count_holders, call), counts, semantics):
+            self._object(name, "keeps an array that it is given", "Keep a copy of it")
+        leaves = outcome.take_apart(box[0])[1]
+        if semantics.gradients_enabled() and any(
+            backend.owns(each) and id(each) not in guards.ids and semantics.requires_gradient(each)
+            for each in (*call.arrays, *leaves)
+        ):
+            self._object(name, "takes or returns an array that needs gradients", "Detach it")
+        held = []
+        for at, source in enumerate(outcome.sources):
+            if isinstance(source, Value) and not self._is_lasting(source.value, name):
+                kind = type(source.value).__name__
+                self._object(name, f"returns a {kind}", "Return device arrays and plain values")
+            elif isinstance(source, New) and source.layout.nbytes:
+                alone = [backend.empty((1,), "uint8", source.layout.device, leaves[at])]
+                ours = 1  # the box, or the result's container
+                if semantics.holders(leaves[at]) > semantics.holders(alone[0]) + ours:
+                    held.append(at)
+        self.results.append(EagerResult(name, outcome, held))
+
+    def _is_lasting(self, value: Any, name: str) -> bool:
+        """Whether a replay may use this very object, where its call would make another."""
+        kind: type = type(value)
+        if id(value) in self._guards.ids or id(value) in self._guards.eager_functions:
+            return True
+        if is_plain_type(kind) or issubclass(kind, type | ModuleType):
+            return True
+        if self._backend.semantics.is_operator(value if callable(value) else ""):
+            return True
+        parts: list[Any]
+        if kind is tuple:
+            parts = list(value)
+        elif kind is partial:
+            parts = [value.func, *value.args, *value.keywords.values()]
+        elif kind in (MethodType, BuiltinFunctionType):
+            parts = [value.__self__]
+        elif kind is FunctionType and is_library(value.__globals__.get("__name__")):
+            parts = [vars(value).get("__wrapped__")]
+        elif kind is FunctionType:
+            getters = [cells.closure("", cell).get for cell in value.__closure__ or ()]
+            self._enclosed += ((name, get, get()) for get in getters)
+            parts = [get() for get in getters if get() is not value]
+            parts += (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+        else:
+            return (
+                callable(value) and is_library(kind.__module__) and not hasattr(value, "__dict__")
+            )
+        return all(self._is_lasting(part, name) for part in parts)

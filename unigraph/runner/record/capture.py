@@ -1,0 +1,327 @@
+"""Captures one call. If that fails, everything is as it was before the call."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from unigraph.backend.memory import Ranges
+from unigraph.backend.turn import turn
+from unigraph.capture import Pool
+from unigraph.capture.breaks import name_of
+from unigraph.capture.failure import involves_default_stream, is_from_device
+from unigraph.capture.pool import annex_of, resources_of
+from unigraph.capture.session import Capture
+from unigraph.driver.strays import Detector, Stray
+from unigraph.errors import CaptureError, UnigraphError
+from unigraph.location import raised_by_user
+from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
+from unigraph.runner.guards.guard import Change, ValueGuard
+from unigraph.runner.guards.guard_set import GuardSet, Usage, first_change
+from unigraph.runner.guards.watch import Watch
+from unigraph.runner.record import checks, failures, strays
+from unigraph.runner.record.static_inputs import StaticInputs
+from unigraph.runner.record.subject import Subject, survey
+from unigraph.runner.replay.breaks import CheckedBreak, eager_call
+from unigraph.runner.replay.executable import Executable
+from unigraph.runner.replay.outputs import Outputs
+from unigraph.runner.trace.branches import STREAMS, Branches
+from unigraph.runner.trace.nesting import watched
+from unigraph.runner.trace.observer import CallObserver
+from unigraph.runner.trace.trace import Trace
+
+
+class Captured(NamedTuple):
+    executable: Executable
+    guards: GuardSet
+    trace: Trace
+
+
+class Recorder:
+    """One attempt. `trace` is that of an earlier call, if there was one, or a pass's rewriting."""
+
+    def __init__(self, subject: Subject, pool: Pool, trace: Trace | None, seed: Usage) -> None:
+        self._subject, self._pool = subject, pool
+        self._has_trace, self._trace = trace is not None, trace or Trace()
+        self._walk = subject.walk(seed)
+        self.guards = self._walk.guards
+        """They grow with any code that the capture is the first to run."""
+        self._breaks: list[CheckedBreak] = []
+        self._before_exception: Executable | None = None
+        self._detector: Detector | None = None
+
+    def run(self) -> Captured | Fallback:
+        """After a fallback, the call has yet to be made.
+
+        The user's own exception passes through, after the work before it was launched.
+        """
+        try:
+            return self._attempt()
+        except Refusal as refused:
+            failures.release_frames(refused)
+            fallback = refused.fallback
+        except BaseException:
+            if self._before_exception:
+                self._before_exception.replay(self._subject.call)
+            else:
+                self._restore()
+            raise
+        finally:
+            self._walk.finish()
+        if lost := self._restore():
+            raise CaptureError(
+                f"A capture was discarded, and its effect cannot be undone: {lost}. "
+                "Let that happen before the first capture, with a larger warmup=."
+            )
+        return fallback
+
+    def _restore(self) -> Change | None:
+        walk = self._walk
+        iterators = (each for each in walk.iterators.values() if each.position)
+        # Carried gradients are back already, and the walk may have met their stand-ins.
+        carried = {id(walk.gradients.get(id(each))) for each in self._subject.grad_inputs.owners()}
+        mark = (each for each in walk.mark if id(each) not in carried)
+        return self.guards.restore([*mark, *walk.caches, *iterators])
+
+    def _attempt(self) -> Captured:
+        subject, trace = self._subject, self._trace
+        backend = subject.place.backend
+        # What a forward pass saves must outlast other replays, until its backward.
+        pool = annex_of(self._pool) if trace.is_differentiable else self._pool
+        self._suspects = strays.suspects(self.guards, trace)
+        is_seen = self._has_trace and backend.capabilities.watches_operators
+        with ExitStack() as self._cleanup:
+            self._cleanup.enter_context(turn)  # other captures take over the generators as well
+            seeds = self._cleanup.enter_context(_scrambled(self._walk.mark))
+            if not trace.is_scheduled:  # or the plain capture has been checked
+                detector = strays.detector_for(subject.place, self._suspects, is_seen)
+                self._detector = self._cleanup.enter_context(detector)
+            try:
+                self._capture = Capture(pool, subject.options.mode)
+            except UnigraphError as error:
+                raise refusal(Code.CAPTURE, str(error)) from error
+            self._cleanup.callback(self._capture.abort)
+            captured = self._record()
+            if change := first_change(seeds):
+                raise refusal(Code.STATE, str(change), "Seed the generator outside the function")
+        kept = captured.executable.program.kept
+        for each in [each for each in self._walk.mark if each.cell.kind == "gradient"]:
+            is_used = backend.owns(each.value) and backend.storage(each.value).extent in kept
+            if is_used or each.change():
+                self._walk.read_gradients()
+                self._walk.drain()
+        if subject.missing_gradients(self.guards):
+            raise Refusal(failures.changed_state(Change("a gradient", "was read or set")))
+        return captured
+
+    def _record(self) -> Captured:
+        subject, capture, trace, guards = self._subject, self._capture, self._trace, self.guards
+        self._keep_state()
+        branches = None
+        if trace.is_scheduled:
+            branches = Branches(capture, resources_of(self._pool).branch_streams(STREAMS), trace)
+        self._observer = observer = CallObserver(capture, branches, self._detector)
+        if not self._has_trace:
+            observer.on_gradients = partial(_stop_at_gradients, weakref.proxy(observer), capture)
+        try:
+            self._given = given = StaticInputs(
+                capture, subject.call, self._walk, subject.grad_inputs, trace.is_differentiable
+            )
+        except Exception as raised:
+            raise self._failed(raised, None) from raised
+        self._cleanup.callback(given.grad_buffers.close)
+        capture.ledger.allocations.clear()
+        watch, arrays = Watch(self._walk), len(guards.arrays)
+        result = self._call(watch)
+        if fallback := self._stray() or subject.objection(guards):
+            raise Refusal(fallback)
+        if error := capture.diagnose(None):
+            raise self._failed(error, error) from error
+        if branches:
+            branches.join()
+        if change := watch.moved() or first_change(self._walk.caches) or given.change():
+            raise Refusal(failures.changed_state(change))
+        if trace.is_differentiable and len(guards.arrays) > arrays:
+            raise Refusal(failures.needs_warm_up("it uses other arrays"))
+        is_suspect = guards.foreign or observer.uses_extensions
+        if is_suspect and not (self._suspects or self._detector or capture.device.is_host):
+            raise Refusal(failures.needs_warm_up("it calls another library"))
+        carried = (result, given.gradients) if subject.grad_inputs else result
+        outputs = Outputs(carried, capture, given, guards)
+        backward = given.backward(outputs, observer.spent)
+        if bool(backward) != trace.is_differentiable:
+            raise Refusal(failures.needs_warm_up("its results need other gradients"))
+        captured = self._end(outputs)
+        captured.executable.backward = backward
+        return captured
+
+    def _keep_state(self) -> None:
+        storages = [each.storage for each in self.guards.arrays]
+        for storage in (
+            *storages,
+            *(each.storage for each in self._subject.call.in_place.values()),
+        ):
+            self._capture.program.keep(*storage)
+
+    def _call(self, watch: Watch) -> Any:
+        subject, capture, detector = self._subject, self._capture, self._detector
+        semantics, state = capture.backend.semantics, Ranges(capture.program.kept).extents
+        try:
+            with (
+                self._given.in_place() as arguments,
+                detector.armed(capture.stream.handle, state) if detector else nullcontext(),
+                watched(semantics, self._observer, subject.options.split_ops, self._on_break),
+                watch.monitor,
+            ):
+                return arguments.call(subject.function)
+        except Refusal:
+            raise
+        except BaseException as raised:
+            self._settle(raised)
+            raise
+        finally:
+            watch.close()
+
+    def _stray(self) -> Fallback | None:
+        if not (self._detector and (stray := self._detector.found())):
+            return None
+        self._capture.abort()
+        self._capture.backend.semantics.forget_errors()
+        return strays.stray_fallback(stray, self._suspects)
+
+    def _on_break(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        capture, name, number = self._capture, name_of(function), len(self._breaks)
+        foreseen = self._trace.breaks[number : number + 1]
+        if not foreseen or foreseen[0].name != name:
+            observer = self._observer
+            observer.fallback = observer.fallback or failures.needs_warm_up(f"it calls {name}")
+            raise capture.fail(f"{name} was not called in the warm-up")
+        call = eager_call(capture, self.guards, self._subject.grad_inputs, function, args, kwargs)
+        unchecked = self._detector.paused() if self._detector else nullcontext()
+        with unchecked, capture.between_segments(name, runs=False):
+            step = CheckedBreak(capture, call, self.guards)
+        capture.program.steps.append(step)
+        self._breaks.append(step)
+        return step.expect(capture, foreseen[0].outcome, call)
+
+    def _settle(self, raised: BaseException) -> None:
+        """Keep the work before the user's own exception, or raise to have the call made again."""
+        is_interrupt = not isinstance(raised, Exception)
+        if fallback := self._stray():
+            if is_interrupt:
+                return
+            raise Refusal(fallback) from raised
+        error = self._capture.blame(raised) or self._capture.diagnose(None)
+        is_own = is_interrupt or (
+            not self._trace.is_scheduled and raised_by_user(raised) and not is_from_device(raised)
+        )
+        is_plain = not (self._breaks or self._subject.grad_inputs or self._has_gradients())
+        if not error and is_own and is_plain and not self._keeps_pool_arrays():
+            with suppress(Refusal):
+                executable = self._end(None).executable
+                if not executable.entangled(self._subject.call):
+                    self._before_exception = executable
+                    return
+        if not is_interrupt:
+            raise self._failed(raised, error) from raised
+
+    def _keeps_pool_arrays(self) -> bool:
+        """Whether the call left arrays in its state or arguments, which replays may overwrite."""
+        if self._given.change():
+            return True
+        if not self.guards.change():
+            return False
+        with self._capture.backend.semantics.unwatched():
+            arrays = survey(self._subject.roots, self._subject.place).arrays
+            arrays += self._subject.walk(self.guards.usage).finish().arrays
+        return any(self._capture.ledger.allocated(each.storage.extent.start) for each in arrays)
+
+    def _has_gradients(self) -> bool:
+        is_given = self._subject.call.differentiable or self._trace.is_differentiable
+        return bool(is_given or self._observer.tracks_gradients)
+
+    def _failed(self, raised: BaseException, error: CaptureError | None) -> Refusal:
+        semantics, fallback = self._capture.backend.semantics, self._observer.fallback
+        if self._suspects and involves_default_stream(raised):
+            stray = Stray("work", "the default stream")
+            fallback = fallback or strays.stray_fallback(stray, self._suspects)
+        return Refusal(fallback or failures.failed(semantics, raised, error, self._has_gradients()))
+
+    def _end(self, outputs: Outputs | None) -> Captured:
+        capture, observer, subject, trace = (
+            self._capture,
+            self._observer,
+            self._subject,
+            self._trace,
+        )
+        operators = tuple(observer.operators)
+        is_movable = len(operators) > 1 and not (observer.is_blind or observer.has_own_streams)
+        if trace.is_scheduled and not (is_movable and checks.are_alike(trace.operators, operators)):
+            raise refusal(Code.CAPTURE, "its operators were not the same in two captures")
+        self._keep_state()
+        try:
+            program = capture.end()
+        except CaptureError as error:
+            raise self._failed(error, error) from error
+        checks.require_self_contained(program)
+        nodes = sum(len(segment.graph) for segment in program.segments)
+        seen_nodes = sum(len(work.nodes) for work in program.trace)
+        is_opaque = seen_nodes != nodes or capture.uses_raw_pointers or observer.is_blind
+        writes = Ranges(extent for access in program.accesses for extent in access.writes)
+        uses = Ranges(extent for each in program.accesses for extent in (*each.reads, *each.writes))
+        checks.require_safe_breaks(program, self._breaks, trace, self.guards, is_opaque)
+        kept, reaches_all = list(program.kept), is_opaque or program.has_breaks
+        outside = Ranges(each for each in kept if reaches_all or uses.overlaps(each))
+        versioned, versioned_state = self._given.versioned()
+        is_for_training = subject.grad_inputs or trace.is_differentiable
+        is_resumable = program.has_breaks and not is_opaque
+        executable = Executable(
+            program,
+            self._pool,
+            self._given.inputs(None if is_opaque else (uses, writes)),
+            outputs,
+            borrows=subject.options.outputs == "borrowed" and not is_for_training,
+            grad_inputs=subject.grad_inputs,
+            versioned=versioned,
+            versioned_state=versioned_state,
+            outside=outside,
+            written=outside if reaches_all else Ranges(filter(outside.overlaps, writes.extents)),
+            allocations=capture.ledger.allocations if is_resumable else None,
+            uses_raw_pointers=capture.uses_raw_pointers,
+            uses_libraries=reaches_all or observer.uses_libraries,
+            uses_collectives=observer.uses_collectives,
+        )
+        # Passes tell blocks apart by their extents, which fails if two blocks overlap.
+        is_movable &= len(Ranges(kept).extents) == sum(stop > start for start, stop in kept)
+        is_movable &= not (program.has_breaks or trace.is_differentiable)
+        trace = replace(trace, operators=operators if is_movable else ())
+        return Captured(executable, self.guards, trace)
+
+
+@contextmanager
+def _scrambled(mark: list[ValueGuard]) -> Iterator[list[ValueGuard]]:
+    """A capture draws nothing. Gives the random states, which must not move."""
+    places = [at for at, each in enumerate(mark) if each.cell.scramble]
+    saved = [mark[at] for at in places]
+    try:
+        for each in saved:
+            each.cell.scramble()  # type: ignore[misc]
+        for at, (cell, _) in zip(places, saved, strict=True):
+            mark[at] = ValueGuard(cell, cell.get())
+        yield [mark[at] for at in places]
+    finally:
+        for at, each in zip(places, saved, strict=True):
+            each.restore()
+            mark[at] = each
+
+
+def _stop_at_gradients(observer: CallObserver, capture: Capture) -> None:
+    """Before the operator runs: the history that it might give to state could not be undone."""
+    observer.fallback = observer.fallback or failures.needs_warm_up("it needs gradients")
+    raise capture.fail("it needs gradients, and has had no warm-up")

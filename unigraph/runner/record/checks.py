@@ -1,0 +1,64 @@
+"""What has to be true of a finished capture, if it is to be replayed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from unigraph.backend.memory import Index
+from unigraph.capture.outcome import Value
+from unigraph.capture.program import Program
+from unigraph.runner.fallback import Code, refusal
+from unigraph.runner.guards.eager_reach import within_eager_reach
+from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.replay.breaks import CheckedBreak
+from unigraph.runner.trace.trace import Operator, Trace
+
+
+def are_alike(planned: Sequence[Operator], captured: Sequence[Operator]) -> bool:
+    def outline(operators: Sequence[Operator]) -> list[tuple[str, bool]]:
+        return [(each.name, each.follows_barrier) for each in operators]
+
+    return outline(planned) == outline(captured)
+
+
+def require_self_contained(program: Program) -> None:
+    for segment in program.segments:
+        if segment.caveat:
+            raise refusal(Code.CAPTURE, segment.caveat)
+        for node in segment.graph.topology().nodes:
+            if node.kind == "host" or (node.kind == "memcpy" and "host" in node.name):
+                raise refusal(
+                    Code.CAPTURE,
+                    "it copies to or from the host, or calls back into it",
+                    "Move the transfer out of the function",
+                )
+
+
+def require_safe_breaks(
+    program: Program, steps: list[CheckedBreak], trace: Trace, guards: GuardSet, is_opaque: bool
+) -> None:
+    """Also tells each step which state to check after its call."""
+    if not steps:
+        return
+    shared = within_eager_reach(guards, {key for step in steps for key in step.containers})
+    writers = Index((e, at) for at, each in enumerate(program.accesses) for e in each.writes)
+    for step, (name, outcome, held) in zip(steps, trace.breaks, strict=False):
+        step.shared = shared
+        later = (at for each in held for at in writers.overlapping(step.buffers[each].extent))
+        if held and (is_opaque or any(at >= step.accesses for at in later)):
+            raise refusal(
+                Code.BREAK,
+                f"the eager function {name} returns an array that it keeps, and later work may "
+                "write to that",
+                "Return a copy",
+                step.where,
+            )
+        values = [source.value for source in outcome.sources if isinstance(source, Value)]
+        if is_opaque and any(isinstance(value, int | float) for value in values):
+            raise refusal(
+                Code.BREAK,
+                f"the eager function {name} returns a number, and among kernels that cannot be "
+                "seen into, a replay could not recover if that changed",
+                "Return it in a device array",
+                step.where,
+            )

@@ -1,0 +1,46 @@
+"""Words the reason why a capture failed."""
+
+from __future__ import annotations
+
+import traceback
+
+from unigraph.backend import Semantics
+from unigraph.capture.failure import may_pass, parts_of
+from unigraph.errors import CaptureError
+from unigraph.location import raising_line
+from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards.guard import Change
+
+
+def needs_warm_up(cause: str) -> Fallback:
+    reason = f"{cause} in the capture, and not in the warm-up"
+    return Fallback(Code.CAPTURE, reason, "Make its calls alike", may_pass=True)
+
+
+def changed_state(change: Change) -> Fallback:
+    reason = f"capturing it changes state: {change}"
+    return Fallback(Code.STATE, reason, "Raise warmup=", may_pass=True)
+
+
+def failed(
+    semantics: Semantics, raised: BaseException, error: CaptureError | None, has_gradients: bool
+) -> Fallback:
+    """`error` is the capture's own failing, if `raised` came of that."""
+    if known := semantics.classify(raised, has_gradients):
+        reason, remedy, is_passing = known
+        return Fallback(Code.CAPTURE, reason, remedy, raising_line(raised), is_passing)
+    if error:
+        return Fallback(Code.CAPTURE, *parts_of(error), may_pass(error))
+    text = str(raised).partition("\n")[0]
+    reason = f"capturing it raised {type(raised).__name__}: {text}"
+    remedy = "Move that line out of the function"
+    return Fallback(Code.CAPTURE, reason, remedy, raising_line(raised), may_pass=True)
+
+
+def release_frames(error: BaseException) -> None:
+    """Now, and not at the next collection: a suspended generator may hold a framework's hooks."""
+    cause, seen = error.__cause__, set()
+    while cause and id(cause) not in seen:
+        seen.add(id(cause))
+        traceback.clear_frames(cause.__traceback__)
+        cause = cause.__cause__ or cause.__context__

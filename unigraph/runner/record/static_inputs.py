@@ -1,0 +1,145 @@
+"""What a function gets during its capture, in place of the caller's arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from unigraph.backend.memory import Imitation, Ranges, without_broadcast
+from unigraph.backend.operand import Operand
+from unigraph.capture.session import Capture
+from unigraph.runner.autograd import gradients
+from unigraph.runner.autograd.backward import Backward
+from unigraph.runner.autograd.leaves import TapeLeaves
+from unigraph.runner.guards.guard import Change
+from unigraph.runner.guards.walk import Walk
+from unigraph.runner.inputs.arguments import Arguments
+from unigraph.runner.inputs.call import Call
+from unigraph.runner.replay.executable import Input
+from unigraph.runner.replay.outputs import Outputs
+
+
+def change_to_arguments(
+    call: Call, arguments: Arguments, operands: dict[int, Operand]
+) -> Change | None:
+    if arguments.changed():
+        return Change("a list, dict or dataclass among its arguments", "was changed")
+    differentiable = set(call.differentiable)
+    for number, (array, backend, layout) in operands.items():
+        if backend.layout(array) != layout:
+            return Change(f"argument {arguments.paths()[number]}", "was moved or reshaped")
+        if number in call.copied and not backend.semantics.can_copy(array):
+            return Change(f"argument {arguments.paths()[number]}", "was given an attribute")
+        if backend.semantics.requires_gradient(array) != (number in differentiable):
+            return Change(f"argument {arguments.paths()[number]}", "changed its need for gradients")
+    return None
+
+
+class StaticInputs:
+    """Each copied argument becomes a buffer in the pool."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        call: Call,
+        walk: Walk,
+        grad_inputs: gradients.GradInputs,
+        is_taped: bool,
+    ) -> None:
+        self._backend, self._call, self._walk = capture.backend, call, walk
+        leaves = self._buffers(capture)
+        self._leaves = TapeLeaves(capture.backend, call, leaves, walk.guards, is_taped)
+        self.originals = self._leaves.originals
+        for number, first in call.repeats.items():
+            leaves[number] = leaves[first]
+        self.grad_buffers = gradients.GradBuffers(capture, call, leaves)
+        self._owners = grad_inputs.owners()
+        self.gradients = self.grad_buffers.take(leaves)
+        """As they are before the call, and then as it leaves them."""
+        self.arguments = call.arguments.with_leaves(leaves)
+        self.operands = {
+            number: Operand.of(leaves[number])
+            for number in (*call.copied, *call.in_place)
+            if leaves[number] is not None
+        }
+        version = capture.backend.semantics.version
+        self._versions = {number: version(each.array) for number, each in self.operands.items()}
+
+    def _buffers(self, capture: Capture) -> list[Any]:
+        call, backend = self._call, self._backend
+        leaves = list(call.arguments.leaves)
+        for extent, numbers in call.groups:
+            layouts = [call.copied[number].layout for number in numbers]
+            buffers, shift = Imitation(backend, extent, [leaves[n] for n in numbers]).allocate()
+            for number, buffer, layout in zip(numbers, buffers, layouts, strict=True):
+                made = backend.layout(buffer)
+                is_exact = made.address == layout.address + shift and made.steps_like(layout)
+                if layout.nbytes and not (is_exact and made.dtype == layout.dtype):
+                    raise ValueError(
+                        f"{backend.name} cannot imitate {call.arguments.paths()[number]}"
+                    )
+                capture.ledger.note_allocation(backend.storage(buffer).extent)
+                leaves[number] = buffer
+        return leaves
+
+    @contextmanager
+    def in_place(self) -> Iterator[Arguments]:
+        """Put the stand-ins for parameters and gradients where the function will find them."""
+        with self._leaves.lent() as stand_in:
+            owners = list(map(stand_in, self._owners))
+            if self.originals:
+                self.arguments = self.arguments.with_leaves([*map(stand_in, self.arguments.leaves)])
+            with gradients.swapped(owners, _drain(self.gradients)):
+                yield self.arguments
+                self.gradients = gradients.read(owners)
+
+    def leaves(self) -> list[Any]:
+        """The arguments' stand-ins that are still alive."""
+        survivors = self.grad_buffers.survivors()
+        return [survivors.get(number, leaf) for number, leaf in enumerate(self.arguments.leaves)]
+
+    def change(self) -> Change | None:
+        return change_to_arguments(self._call, self.arguments, self.operands)
+
+    def versioned(self) -> tuple[list[int], list[Any]]:
+        """The arguments, and the state that autograd may have saved, that the call has written."""
+        semantics = self._backend.semantics
+        version = semantics.version
+        state = (array for array, old in self._walk.versions if version(array) != old)
+        return (
+            [n for n, each in self.operands.items() if version(each.array) != self._versions[n]],
+            [a for a in state if semantics.gradients_enabled() or semantics.requires_gradient(a)],
+        )
+
+    def inputs(self, seen: tuple[Ranges, Ranges] | None) -> list[Input]:
+        """`seen` is all the memory that the graph uses and all that it writes, if that is known."""
+        grad_buffers = self.grad_buffers
+        buffers = {n: each.layout for n, each in self.operands.items() if n in self._call.copied}
+        for number, buffer in grad_buffers.buffers.items():
+            if grad_buffers.dropped.get(number, True) and (
+                not seen or seen[0].overlaps(buffer.extent)
+            ):
+                buffers[number] = buffer
+        return [
+            Input(
+                number,
+                without_broadcast(buffer),
+                number not in grad_buffers.dropped
+                and (not seen or seen[1].overlaps(buffer.extent)),
+            )
+            for number, buffer in buffers.items()
+            if buffer.nbytes
+        ]
+
+    def backward(self, outputs: Outputs, spent: set[Hashable]) -> Backward | None:
+        """What differentiates the results, if any of them needs it."""
+        made = outputs.take_made()
+        return self._leaves.backward(made, outputs.positions, outputs.has_aliases, spent)
+
+
+def _drain(items: list[Any]) -> Iterator[Any]:
+    """Each item, which the list then no longer holds."""
+    items.reverse()
+    while items:
+        yield items.pop()

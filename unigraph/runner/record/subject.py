@@ -1,0 +1,67 @@
+"""A call to warm up or to capture."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from unigraph import trees
+from unigraph.runner.autograd.gradients import GradInputs
+from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards.guard import readable
+from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.guards.walk import Roots, Walk
+from unigraph.runner.inputs import placement
+from unigraph.runner.inputs.call import Call
+from unigraph.runner.inputs.placement import Placement
+from unigraph.runner.options import Options
+
+
+def roots_of(name: str, function: Callable[..., Any], call: Call, options: Options) -> Roots:
+    arguments = call.arguments
+    numbers = [*call.objects, *call.in_place]
+    paths = arguments.paths() if numbers else []
+    objects = [(paths[number], arguments.leaves[number]) for number in numbers]
+    classes = dict.fromkeys(trees.kinds_in(arguments.form))
+    return Roots([*objects, (name, function)], classes, call.by_identity, options.split_ops)
+
+
+def survey(roots: Roots, place: Placement | None) -> GuardSet:
+    """All that a call could reach, for what has to be known before it has run."""
+    backend, device = place or (None, 0)
+    return Walk(roots, backend, device, Usage(opens_all=True, assumes_all=True)).finish()
+
+
+class Subject(NamedTuple):
+    function: Callable[..., Any]
+    call: Call
+    place: Placement
+    roots: Roots
+    options: Options
+    grad_inputs: GradInputs
+
+    def walk(self, seed: Usage) -> Walk:
+        walk = Walk(self.roots, *self.place, seed)
+        if self.grad_inputs:
+            walk.read_gradients()
+            walk.drain()
+        return walk
+
+    def objection(self, guards: GuardSet) -> Fallback | None:
+        """What the state alone says against any capture."""
+        if guards.fallbacks:
+            return guards.fallbacks[0]
+        for each in guards.arrays:
+            if found := placement.misplaced(
+                readable(each.path), each.backend, each.array, self.place
+            ):
+                return found
+        for needs in guards.needs:
+            if needs.never and self.place.backend.semantics.gradients_enabled():
+                return Fallback(Code.GRADIENTS, needs.never, "Turn that off")
+        return None
+
+    def missing_gradients(self, guards: GuardSet) -> list[Any]:
+        """The arrays whose gradients the call uses, and does not yet carry."""
+        reads = guards.usage.reads_gradients
+        return self.grad_inputs.lacks(guards.gradient_owners) if reads else []

@@ -1,0 +1,139 @@
+"""An eager call, watched to see whether a replay could stand in for it."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from unigraph.runner.autograd.lending import lending
+from unigraph.runner.autograd.results import judge
+from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards.eager_reach import eager_names
+from unigraph.runner.guards.guard import MISSING, Change
+from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.guards.watch import Watch
+from unigraph.runner.inputs.arguments import Arguments
+from unigraph.runner.record.breaks import BreakTracer
+from unigraph.runner.record.static_inputs import change_to_arguments
+from unigraph.runner.record.subject import Subject
+from unigraph.runner.trace.nesting import watched
+from unigraph.runner.trace.observer import CallObserver
+from unigraph.runner.trace.trace import Trace
+
+
+class WarmUp(NamedTuple):
+    result: Any
+    trace: Trace
+    guards: GuardSet
+    fallback: Fallback | None
+    gradients: dict[int, Any]
+    """As they were before the call, by their owner's id."""
+    is_conclusive: bool
+    """If not, an eager function may have changed state before that was guarded."""
+
+
+def warm_up(subject: Subject, arguments: Arguments, seed: Usage) -> WarmUp:
+    """`arguments` may differ from the subject's, by padding."""
+    with lending.kept_off:
+        return WarmupTracer(subject, arguments, seed).run()
+
+
+class WarmupTracer:
+    def __init__(self, subject: Subject, arguments: Arguments, seed: Usage) -> None:
+        self._subject, self._arguments = subject, arguments
+        self._backend = subject.place.backend
+        self._walk = subject.walk(seed)
+
+    def run(self) -> WarmUp:
+        subject, arguments, walk = self._subject, self._arguments, self._walk
+        call, semantics = subject.call, self._backend.semantics
+        observer, watch = CallObserver(), Watch(walk)
+        breaks = BreakTracer(watch, self._backend)
+        modes = semantics.modes()
+        in_place = [(each.array, semantics.version(each.array)) for each in call.in_place.values()]
+        grad_fns = [call.copied[n].array for n in call.differentiable if n in call.copied]
+        try:
+            with (
+                semantics.watch_backward(grad_fns) as passed,
+                watched(semantics, observer, subject.options.split_ops, breaks),
+                watch.monitor,
+            ):
+                result = arguments.call(subject.function)
+        finally:
+            watch.close()
+        marks = [each for each in walk.mark if each.cell.kind == "gradient"]
+        if sets_gradients := any(each.change() for each in marks):
+            walk.read_gradients()
+            walk.drain()
+        late = walk.names_in_use() - breaks.early_names if breaks.early_names else set()
+        guards = walk.finish()
+        result, is_differentiable, fallback = judge(
+            self._backend,
+            result,
+            arguments.leaves,
+            guards,
+            observer.spent,
+            observer.tracks_gradients,
+            sets_gradients,
+        )
+        fallback = subject.objection(guards) or fallback or breaks.fallback()
+        fallback = fallback or self._history_fallback([*in_place, *walk.versions], bool(passed))
+        fallback = fallback or self._argument_fallback(guards)
+        operands = call.copied | call.in_place if arguments is call.arguments else {}
+        change = breaks.moved or watch.moved() or change_to_arguments(call, arguments, operands)
+        if semantics.modes() != modes:
+            change = change or Change("the framework's mode", "changed")
+        trace = Trace(
+            breaks=tuple(breaks.results),
+            mutations=(change,) if change else (),
+            is_differentiable=is_differentiable,
+            tracks_gradients=observer.tracks_gradients or is_differentiable,
+            uses_extensions=observer.uses_extensions,
+        )
+        gradients = {key: each.value for key, each in walk.gradients.items()}
+        is_conclusive = not late or late.isdisjoint(eager_names(guards) & _variables(guards))
+        if breaks.early_gradients is not None and guards.usage.reads_gradients:
+            is_conclusive &= breaks.early_gradients == len(gradients)
+        return WarmUp(result, trace, guards, fallback, gradients, is_conclusive)
+
+    def _argument_fallback(self, guards: GuardSet) -> Fallback | None:
+        """Such an argument is keyed by identity, and so would only ever be warmed up."""
+        autograd = self._backend.semantics.autograd
+        given = (each.array for each in self._subject.call.in_place.values())
+        owners = [each for each in given if id(each) in self._walk.gradients]
+        if autograd and guards.usage.reads_gradients and any(map(autograd.has_history, owners)):
+            return Fallback(
+                Code.GRADIENTS,
+                "it reads the gradient of an argument that is new at each call",
+                "Pass the gradient as an argument of its own",
+            )
+        return None
+
+    def _history_fallback(self, versions: list[tuple[Any, int]], passed: bool) -> Fallback | None:
+        semantics = self._backend.semantics
+        autograd = semantics.autograd
+        if passed:
+            return Fallback(
+                Code.GRADIENTS,
+                "its backward reaches an argument that needs gradients",
+                "Compute that argument inside the function, or detach it",
+            )
+        written = (array for array, old in versions if semantics.version(array) != old)
+        if autograd and semantics.gradients_enabled() and any(map(autograd.has_history, written)):
+            return Fallback(
+                Code.GRADIENTS,
+                "it adds to the history of an array that outlives the call",
+                "Detach what it writes there, or return that and add it outside",
+            )
+        return None
+
+
+def _variables(guards: GuardSet) -> set[str]:
+    """The guarded names whose values are data, and not code or modules."""
+    named = [pair for each in guards.namespaces for pair in each.expected.items()]
+    named += ((each.cell.name, each.value) for each in guards.values)
+    return {name for name, value in named if _is_data(value)}
+
+
+def _is_data(value: Any) -> bool:
+    return not (value is MISSING or callable(value) or issubclass(type(value), ModuleType))

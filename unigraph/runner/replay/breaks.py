@@ -1,0 +1,144 @@
+"""Eager calls in a graphed function.
+
+Its capture makes none of them: a warm-up has shown what each returns. So a capture has no effect,
+and may fail at any point.
+"""
+
+from __future__ import annotations
+
+import gc
+import operator
+import time
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import Any
+
+from unigraph.backend import Semantics, Stream
+from unigraph.capture.breaks import Break, Diverged, EagerCall
+from unigraph.capture.session import Capture
+from unigraph.runner.autograd import gradients
+from unigraph.runner.guards.guard_set import GuardSet
+
+_PATIENCE = 0.05  # seconds, for a library's worker thread to let go of an argument
+
+
+class ReplayDiverged(Exception):
+    """A replay cannot go on after an eager call, which gave `result` or raised `error`."""
+
+    def __init__(
+        self,
+        step: CheckedBreak,
+        cause: str,
+        result: Any = None,
+        error: Exception | None = None,
+        can_resume: bool = True,
+    ) -> None:
+        self.step, self.cause, self.result, self.error = step, cause, result, error
+        self.can_resume = can_resume
+        self.gradients: dict[int, Any] = {}
+        """Those that the eager call has set, by slot."""
+        self.rest: Any = None
+        """What the executable has saved for the rest of the call."""
+
+
+class _GradientsSet(Exception):
+    """Its arguments are the eager call's result, and the gradients that it set."""
+
+
+def is_kept(
+    count_holders: Callable[[], list[int]], before: list[int], semantics: Semantics
+) -> bool:
+    """Whether something new holds one of the counted arrays."""
+
+    def is_held() -> bool:
+        return any(map(operator.gt, count_holders(), before))
+
+    if not is_held():
+        return False
+    semantics.drop_caches()
+    if not is_held():
+        return False
+    gc.collect()
+    deadline = time.monotonic() + _PATIENCE
+    while is_held() and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return is_held()
+
+
+class CheckedBreak(Break):
+    """Each replay checks what the warm-up did, since the function may take another path."""
+
+    def __init__(self, capture: Capture, call: EagerCall, guards: GuardSet) -> None:
+        super().__init__(capture, call)
+        self.shared: GuardSet | None = None
+        """The guarded state that eager functions could change."""
+        self.containers = {id(leaf) for leaf in call.leaves}
+        self._count_holders = capture.backend.semantics.holder_counter(self.borrowed)
+        self._is_kept = partial(is_kept, self._count_holders, semantics=capture.backend.semantics)
+        self._counts: list[int] | None = None
+        self._given = None
+        if call.containers:
+            self._given = EagerCall(
+                self.function, self.args, self.kwargs, capture.backend, guards.ids, True
+            )
+
+    def launch(self, stream: Stream) -> None:
+        if self._counts is None:
+            self._counts = self._count_holders()
+        try:
+            result = self.function(*self.args, **self.kwargs)
+        except _GradientsSet as changed:
+            stop = ReplayDiverged(self, "it set gradients", changed.args[0])
+            stop.gradients = changed.args[1]
+            raise stop from None
+        except Exception as error:
+            raise ReplayDiverged(self, "it raised", error=error) from None
+        if self.shared and not self.shared.check():
+            raise ReplayDiverged(
+                self, f"{self.shared.change()}, which the graph uses", can_resume=False
+            )
+        if self._given and self._given.changed_containers():
+            raise ReplayDiverged(self, "it changed a container that it was given", can_resume=False)
+        if not (result is None and self.returns_nothing):
+            try:
+                self.carry(result, self.arrays, stream)
+            except Diverged as diverged:
+                raise ReplayDiverged(self, diverged.how, result) from None
+            del result
+        if self._count_holders() != self._counts and self._is_kept(self._counts):
+            cause = "it kept an array of the graph's, which will be overwritten; keep a copy"
+            raise ReplayDiverged(self, cause, can_resume=False)
+
+
+def eager_call(
+    capture: Capture,
+    guards: GuardSet,
+    grad_inputs: gradients.GradInputs,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> EagerCall:
+    """In a training step, the gradients so far are passed as well, to be put in place."""
+    if grad_inputs and not capture.backend.semantics.is_operator(function):
+        kwargs = kwargs | {"unigraph_gradients": tuple(gradients.read(grad_inputs.owners()))}
+        function = update_wrapper(
+            partial(_with_gradients, grad_inputs, function), function, updated=()
+        )
+    return EagerCall(function, args, kwargs, capture.backend, guards.ids, opens_objects=True)
+
+
+def _with_gradients(
+    grad_inputs: gradients.GradInputs,
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    unigraph_gradients: tuple[Any, ...],
+    **kwargs: Any,
+) -> Any:
+    owners = grad_inputs.owners()
+    with gradients.swapped(owners, unigraph_gradients):
+        result = function(*args, **kwargs)
+        after = enumerate(gradients.read(owners))
+    if changed := {at: each for at, each in after if each is not unigraph_gradients[at]}:
+        raise _GradientsSet(result, changed)
+    return result

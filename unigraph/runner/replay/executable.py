@@ -1,0 +1,199 @@
+"""A captured call, and its replay: copy in, launch, copy back, copy out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from unigraph import trees
+from unigraph.backend import Extent, Layout, Stream
+from unigraph.backend.memory import Ranges
+from unigraph.capture import Pool
+from unigraph.capture.program import Program
+from unigraph.runner.autograd import gradients
+from unigraph.runner.autograd.backward import Backward
+from unigraph.runner.fallback import Code, refusal
+from unigraph.runner.inputs.call import Call
+from unigraph.runner.replay.breaks import ReplayDiverged
+from unigraph.runner.replay.outputs import Outputs
+from unigraph.runner.trace.nesting import inline
+
+
+class Input(NamedTuple):
+    """An argument's place in the pool. It is free between replays, like a temporary's."""
+
+    leaf: int
+    buffer: Layout
+    may_be_written: bool
+
+
+@dataclass(eq=False)
+class Executable:
+    program: Program
+    pool: Pool
+    """The program's pool, or the one whose saved-tensor pool that is."""
+    inputs: list[Input]
+    outputs: Outputs | None  # None for a call that raised
+    borrows: bool
+    grad_inputs: gradients.GradInputs
+    versioned: list[int]
+    """The arguments whose version a call raises."""
+    versioned_state: list[Any]
+    outside: Ranges
+    """The memory, other than the pool's, that the graph may use."""
+    written: Ranges
+    """The part of that which it may write."""
+    allocations: list[Extent] | None
+    """Every block that a program with breaks allocates, in order, if they are all known."""
+    uses_raw_pointers: bool
+    uses_libraries: bool
+    uses_collectives: bool
+    backward: Backward | None = None
+    replays: int = 0
+
+    def __post_init__(self) -> None:
+        self.writes_inputs = any(each.may_be_written for each in self.inputs)
+        self.buffers = Ranges(each.buffer.extent for each in self.inputs)
+        if self.outputs and not self.borrows:
+            self.outputs.arrays.clear()
+
+    @property
+    def awaits_backward(self) -> bool:
+        return self.backward is not None and self.backward.is_awaited
+
+    @property
+    def reserved_bytes(self) -> int:
+        """Beyond its pool's."""
+        return 0 if self.program.pool is self.pool else self.program.pool.reserved_bytes
+
+    def entangled(self, call: Call) -> list[int]:
+        """The arguments whose copies would miss a write, since they share memory with state."""
+        found = {
+            leaf
+            for leaf, _, may_be_written in self.inputs
+            if (self.outside if may_be_written else self.written).overlaps(
+                call.copied[leaf].layout.extent
+            )
+        }
+        return [leaf for _, group in call.groups if found.intersection(group) for leaf in group]
+
+    def replay(self, call: Call, is_dry_run: bool = False) -> Any:
+        program, outputs = self.program, self.outputs
+        backend, fence = program.backend, program.fence
+        pairs = [
+            (each, each.buffer._replace(address=call.copied[each.leaf].layout.address))
+            for each in self.inputs
+        ]
+        with fence.lock:
+            if self.awaits_backward:
+                raise refusal(Code.GRADIENTS, "another thread's call awaits its backward")
+            stream = backend.current_stream(program.device.index)
+            copy = partial(program.device.copy, stream=stream.handle)
+            with fence.passed_by(stream):
+                self._copy_in(pairs, copy)
+                _held_until_finished = self.launch(stream)
+                arrays = {}
+                if outputs:
+                    arrays = (
+                        outputs.arrays
+                        if self.borrows and not is_dry_run
+                        else outputs.allocate(copy)
+                    )
+                for each, argument in pairs:
+                    # A borrowed result that is passed back in expired with this replay.
+                    if each.may_be_written and not self._is_borrowed(argument):
+                        copy(argument, each.buffer)
+            self.replays += 1
+        return self.finish(call.arguments.leaves, arrays, is_dry_run)
+
+    def launch(self, stream: Stream) -> object:
+        """Within the fence, once the inputs are in place. Hold what it gives until `finish`."""
+        if not self.program.has_breaks:
+            self.program.run(stream)
+        else:
+            try:
+                with inline():
+                    self.program.run(stream)
+            except ReplayDiverged as raised:
+                raised.rest = Rest(self, raised, stream)
+                raise
+        return self.backward.claim() if self.backward else None
+
+    def mark_written(self, leaves: list[Any]) -> None:
+        if written := [*(leaves[number] for number in self.versioned), *self.versioned_state]:
+            self.program.backend.semantics.mark_written(written)
+
+    def finish(self, leaves: list[Any], arrays: dict[int, Any], is_dry_run: bool = False) -> Any:
+        """A dry run's result has no history, and is paired with any carried gradients."""
+        if not is_dry_run:
+            self.mark_written(leaves)
+        if not self.outputs:
+            return None
+        made = self.outputs.leaves(leaves, arrays)
+        if self.backward and not is_dry_run:
+            made = self.backward.attach(leaves, made)
+        result = trees.rebuild(self.outputs.form, made)
+        if not self.grad_inputs or is_dry_run:
+            return result
+        gradients.write(self.grad_inputs.owners(), result[1])
+        return result[0]
+
+    def _is_borrowed(self, argument: Layout) -> bool:
+        if not (self.borrows and self.outputs):
+            return False
+        return any(each.extent.overlaps(argument.extent) for each in self.outputs.copies.values())
+
+    def _copy_in(self, pairs: list[tuple[Input, Layout]], copy: Any) -> None:
+        backend, staged = self.program.backend, []
+        sources = [argument for _, argument in pairs]
+        for at, source in enumerate(sources):
+            # Another graph's borrowed result may lie where this one's inputs go.
+            if self.buffers.overlaps(source.extent):
+                staged.append(backend.empty(source.shape, source.dtype, source.device))
+                sources[at] = backend.layout(staged[-1])
+                copy(sources[at], source)
+        for (each, _), source in zip(pairs, sources, strict=True):
+            copy(each.buffer, source)
+
+
+class Rest:
+    """Copies of what a stopped replay has computed, made before any other can overwrite it."""
+
+    def __init__(self, executable: Executable, stop: ReplayDiverged, stream: Stream) -> None:
+        self.executable = executable
+        is_known = stop.can_resume and executable.allocations is not None
+        self.blocks = (executable.allocations or [])[: stop.step.allocations] if is_known else None
+        self._inputs = [each for each in executable.inputs if each.may_be_written]
+        self._backend, self._device = executable.program.backend, executable.program.device
+        wanted = Ranges([*(self.blocks or ()), *(each.buffer.extent for each in self._inputs)])
+        self._copies = {}
+        for extent in wanted.extents:
+            copy = self._backend.empty((extent.stop - extent.start,), "uint8", self._device.index)
+            self._device.copy(self._backend.layout(copy), self._bytes(extent), stream.handle)
+            self._copies[extent] = copy
+
+    def write_back(self, leaves: list[Any]) -> None:
+        stream = self._backend.stream_handle(self._device.index)
+        for leaf, buffer, _ in self._inputs:
+            address = self._backend.layout(leaves[leaf]).address
+            self._device.copy(buffer._replace(address=address), self._saved(buffer), stream)
+
+    def fits(self, blocks: Sequence[Extent]) -> bool:
+        return [b - a for a, b in blocks] == [b - a for a, b in self.blocks or ()]
+
+    def fill(self, blocks: Sequence[Extent], stream: Stream) -> None:
+        """In order, so that a live block is written after any dead one that it overlaps."""
+        for new, old in zip(blocks, self.blocks or (), strict=True):
+            self._device.copy(self._bytes(new), self._saved(self._bytes(old)), stream.handle)
+
+    def _bytes(self, extent: Extent) -> Layout:
+        return Layout.of_bytes(extent, self._device.index)
+
+    def _saved(self, layout: Layout) -> Layout:
+        extent, copy = next(
+            each for each in self._copies.items() if each[0].overlaps(layout.extent)
+        )
+        shift = self._backend.layout(copy).address - extent.start
+        return layout._replace(address=layout.address + shift)

@@ -1,0 +1,228 @@
+"""How a replay makes its result again: what is copied out, and what is someone else's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple, Protocol
+
+from unigraph import trees
+from unigraph.backend import Backend, Layout
+from unigraph.backend.memory import (
+    Imitation,
+    Index,
+    apart,
+    family_of,
+    overlapping,
+    without_broadcast,
+)
+from unigraph.backend.operand import Operand
+from unigraph.capture.session import Capture
+from unigraph.runner.autograd import gradients
+from unigraph.runner.fallback import Code, Refusal, refusal
+from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.values import is_plain_type
+
+
+class Constant(NamedTuple):
+    value: Any
+
+
+class Argument(NamedTuple):
+    leaf: int
+
+
+class ArgumentView(NamedTuple):
+    leaf: int
+    layout: Layout  # its address counts from the argument's
+    family: int | None  # None for its base's own
+
+
+class StateView(NamedTuple):
+    base: Any
+    layout: Layout
+    family: int | None
+
+
+class Earlier(NamedTuple):
+    """The same object as an earlier leaf of the result."""
+
+    position: int
+
+
+class Fresh(NamedTuple):
+    """An array that the graph computes."""
+
+    layout: Layout
+
+
+Source = Constant | Argument | ArgumentView | StateView | Earlier | Fresh
+
+
+class Given(Protocol):
+    """What the function got in place of the caller's arrays."""
+
+    originals: dict[int, Any]
+
+    def leaves(self) -> list[Any]: ...
+
+
+class Outputs:
+    def __init__(self, result: Any, capture: Capture, given: Given, guards: GuardSet) -> None:
+        self._backend: Backend = capture.backend
+        leaves = given.leaves()
+        self._arguments = {id(leaf): number for number, leaf in reversed(list(enumerate(leaves)))}
+        flattener = trees.Flattener(closed={*guards.ids, *self._arguments}, objects=True)
+        self.form = flattener.add(result)
+        self.sources: list[Source] = []
+        self.arrays: dict[int, Any] = {}
+        """The graph's own output arrays, by position. Holding them keeps their memory its own."""
+        self.positions: dict[int, int] = {}
+        """Where each array first stands, by its id in the capture."""
+        self._made: list[Any] = []
+        inputs = {n: Operand.of(leaf) for n, leaf in enumerate(leaves) if self._backend.owns(leaf)}
+        self._inputs = Index((each.storage.extent, (n, each)) for n, each in inputs.items())
+        self._state = Index((each.storage.extent, each.array) for each in guards.arrays)
+        paths = trees.leaf_paths(self.form, "result")
+        for position, (leaf, path) in enumerate(zip(flattener.leaves, paths, strict=True)):
+            if not self._backend.owns(leaf) or id(leaf) in self._arguments:
+                self.sources.append(self._other(leaf, path, guards))
+            elif id(leaf) in guards.ids or id(leaf) in given.originals:
+                self.sources.append(Constant(given.originals.get(id(leaf), leaf)))
+            elif self.positions.setdefault(id(leaf), position) != position:
+                self.sources.append(Earlier(self.positions[id(leaf)]))
+            else:
+                self.sources.append(self._array(leaf, path, capture))
+                self._made.append(leaf)
+                if isinstance(self.sources[-1], Fresh):
+                    self.arrays[position] = leaf
+        del self._inputs, self._state
+        layouts = {
+            at: each.layout for at, each in enumerate(self.sources) if isinstance(each, Fresh)
+        }
+        self._not_fresh = [pair for pair in enumerate(self.sources) if pair[0] not in layouts]
+        self.groups = [
+            (positions, Imitation(self._backend, extent, [self.arrays[at] for at in positions]))
+            for extent, positions in overlapping({at: each.extent for at, each in layouts.items()})
+        ]
+        self.copies = {at: without_broadcast(each) for at, each in layouts.items() if each.nbytes}
+
+    def take_made(self) -> list[Any]:
+        """The result's new arrays and views, as the capture made them."""
+        made, self._made = self._made, []
+        return made
+
+    def has_aliases(self, positions: list[int]) -> bool:
+        chosen = set(positions)
+        is_fresh = all(isinstance(self.sources[at], Fresh) for at in chosen)
+        return not is_fresh or any(len(chosen.intersection(each)) > 1 for each, _ in self.groups)
+
+    def _other(self, leaf: Any, path: str, guards: GuardSet) -> Source:
+        kind: type = type(leaf)
+        if is_plain_type(kind) or issubclass(kind, ModuleType):
+            return Constant(leaf)
+        if id(leaf) in self._arguments:
+            return Argument(self._arguments[id(leaf)])
+        if id(leaf) in guards.ids or _holds_nothing_of_the_call(leaf):
+            return Constant(leaf)
+        raise refusal(
+            Code.RESULT,
+            f"{path} is a {kind.__name__}, which a replay cannot make again",
+            "Return device arrays and plain values, in containers or dataclasses",
+        )
+
+    def _array(self, leaf: Any, path: str, capture: Capture) -> Source:
+        semantics, autograd = self._backend.semantics, self._backend.semantics.autograd
+        needs_gradient = semantics.requires_gradient(leaf) and semantics.gradients_enabled()
+        if needs_gradient and not autograd:
+            raise Refusal(gradients.unsupported())
+        if needs_gradient and autograd and not autograd.has_history(leaf):
+            raise refusal(
+                Code.RESULT,
+                f"{path} is a new leaf that needs gradients",
+                "Make it outside the call",
+            )
+        try:
+            layout, storage = self._backend.layout(leaf), self._backend.storage(leaf)
+        except (TypeError, RuntimeError) as error:
+            raise refusal(
+                Code.RESULT, f"{path} has no plain layout", str(error).rstrip(".")
+            ) from None
+        if not semantics.can_copy(leaf) or layout.device != capture.device.index:
+            raise refusal(
+                Code.RESULT,
+                f"{path} is of a subclass, has attributes, or is on another device",
+                "Return plain arrays on the arguments' device",
+            )
+        if view := self._view_source(leaf, layout):
+            return view
+        if not capture.ledger.allocated(storage.extent.start):
+            capture.program.keep(*storage)
+        return Fresh(layout)
+
+    def _view_source(self, leaf: Any, layout: Layout) -> ArgumentView | StateView | None:
+        family = family_of(self._backend, leaf)
+
+        def family_beside(base: Any) -> int | None:
+            return None if family_of(self._backend, base) == family else family
+
+        views: list[ArgumentView | StateView] = [
+            ArgumentView(
+                number,
+                layout._replace(address=layout.address - each.layout.address),
+                family_beside(each.array),
+            )
+            for number, each in self._inputs.overlapping(layout.extent)
+        ]
+        views = views or [
+            StateView(array, layout, family_beside(array))
+            for array in self._state.overlapping(layout.extent)
+        ]
+        return min(views, key=lambda view: view.family is not None, default=None)
+
+    def allocate(self, copy: Callable[[Layout, Layout], None]) -> dict[int, Any]:
+        """The caller's own copies of the graph's outputs."""
+        arrays: dict[int, Any] = {}
+        for positions, imitation in self.groups:
+            made, shift = imitation.allocate()
+            arrays.update(zip(positions, made, strict=True))
+            for layout in filter(None, map(self.copies.get, positions)):
+                copy(layout._replace(address=layout.address + shift), layout)
+        return arrays
+
+    def leaves(self, arguments: list[Any], arrays: dict[int, Any]) -> list[Any]:
+        leaves: list[Any] = list(map(arrays.get, range(len(self.sources))))
+        bases: dict[int, Any] = {}
+        for position, source in self._not_fresh:
+            match source:
+                case Constant(value):
+                    leaves[position] = value
+                case Argument(leaf):
+                    leaves[position] = arguments[leaf]
+                case Earlier(earlier):
+                    leaves[position] = leaves[earlier]
+                case StateView(base, layout, family):
+                    leaves[position] = self._view(base, layout, family, bases)
+                case ArgumentView(leaf, layout, family):
+                    address = self._backend.layout(arguments[leaf]).address + layout.address
+                    layout = layout._replace(address=address)
+                    leaves[position] = self._view(arguments[leaf], layout, family, bases)
+        return leaves
+
+    def _view(self, base: Any, layout: Layout, family: int | None, bases: dict[int, Any]) -> Any:
+        """With no history: it may have been detached, and if not, the tape gives it one."""
+        backend = self._backend
+        if family is not None:
+            base = bases.setdefault(family, apart(backend, base))
+        elif backend.semantics.requires_gradient(base):
+            base = apart(backend, base)
+        return backend.semantics.view(base, layout)
+
+
+def _holds_nothing_of_the_call(value: Any) -> bool:
+    """For a function or class, which the call may have made."""
+    if type(value) is not FunctionType:
+        return issubclass(type(value), type) and "<locals>" not in value.__qualname__
+    defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+    kinds: list[type] = [type(each) for each in (*defaults, *vars(value).values())]
+    return not value.__closure__ and all(map(is_plain_type, kinds))

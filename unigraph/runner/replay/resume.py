@@ -1,0 +1,93 @@
+"""Finishes a call whose replay stopped at an eager call, and repeats none of its effects.
+
+The function is called again under a capture that is thrown away, so that its Python catches up
+and no work runs. At the eager call, the replay's memory is copied into the arrays that it has made,
+block for block. From there on it runs eagerly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from unigraph.capture import Pool
+from unigraph.capture.session import Capture
+from unigraph.errors import CaptureError
+from unigraph.runner.autograd import gradients
+from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.inputs.arguments import Arguments
+from unigraph.runner.options import Options
+from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged, eager_call
+from unigraph.runner.replay.executable import Rest
+from unigraph.runner.trace.nesting import watched
+from unigraph.runner.trace.observer import CallObserver
+
+
+def resume(
+    stop: ReplayDiverged,
+    function: Callable[..., Any],
+    arguments: Arguments,
+    guards: GuardSet | None,
+    options: Options,
+) -> Any:
+    rest: Rest = stop.rest
+    program = rest.executable.program
+    rest.write_back(arguments.leaves)
+    if not (rest.blocks is not None and guards and guards.check()):
+        rest.executable.mark_written(arguments.leaves)  # no second call will
+        raise stop.error or _lost(stop)
+    capture = Capture(Pool(backend=program.backend, device=program.device.index), options.mode)
+    catch_up = _CatchUp(stop, capture, guards)
+    try:
+        with watched(program.backend.semantics, catch_up.observer, options.split_ops, catch_up):
+            result = arguments.call(function)
+    except Exception:
+        if not catch_up.is_done:
+            raise stop.error or _lost(stop) from None
+        raise
+    finally:
+        capture.abort()
+    if not catch_up.is_done:
+        raise stop.error or _lost(stop)
+    return result
+
+
+def _lost(stop: ReplayDiverged) -> CaptureError:
+    step = stop.step
+    return CaptureError(
+        f"A replay stopped after the eager call of {step.name} ({step.where}): {stop.cause}. The "
+        "work before it was done, and the rest was not. Such calls run eagerly from now on."
+    )
+
+
+class _CatchUp:
+    def __init__(self, stop: ReplayDiverged, capture: Capture, guards: GuardSet) -> None:
+        self.observer = CallObserver(capture)
+        self.is_done = False
+        self._stop, self._capture, self._guards = stop, capture, guards
+        steps = stop.rest.executable.program.steps
+        self._steps = (step for step in steps if isinstance(step, CheckedBreak))
+
+    def __call__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self.is_done:
+            return function(*args, **kwargs)
+        stop, capture, step = self._stop, self._capture, next(self._steps)
+        rest: Rest = stop.rest
+        call = eager_call(
+            capture, self._guards, rest.executable.grad_inputs, function, args, kwargs
+        )
+        assert step.outcome
+        if step is not stop.step:
+            return step.outcome.imitate(capture, call.arrays)[0]
+        if capture.diagnose(None) or not rest.fits(capture.ledger.allocations):
+            raise _lost(stop)
+        capture.stop_recording()
+        self.observer.capturing, self.is_done = False, True
+        rest.fill(capture.ledger.allocations, capture.stream)
+        owners = rest.executable.grad_inputs.owners()
+        gradients.write([owners[at] for at in stop.gradients], stop.gradients.values())
+        if stop.error:
+            raise stop.error
+        return step.outcome.rebased(stop.result, step.arrays, call.arrays)

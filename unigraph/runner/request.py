@@ -1,0 +1,38 @@
+"""One call on its way through the dispatcher."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from unigraph.runner.cache.entry import CacheLine
+from unigraph.runner.fallback import Fallback
+from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.inputs.arguments import Arguments
+from unigraph.runner.record.subject import Subject
+from unigraph.runner.record.warmup import WarmUp
+from unigraph.runner.replay.executable import Executable
+
+
+class Request:
+    """Its methods are the points at which a padded call differs from a plain one."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        self.arguments = arguments
+        self.line: CacheLine | None = None
+        self.guards: GuardSet | None = None
+        self.written: Collection[int] | None = None
+        """The leaves that may have been written, if that is known."""
+
+    def may_capture(self, subject: Subject, state: Callable[[], GuardSet]) -> bool:
+        """Asked before each warm-up or capture."""
+        return True
+
+    def eager_arguments(self) -> Arguments:
+        return self.arguments
+
+    def review(self, warm_up: WarmUp) -> Fallback | bool:
+        """Whether the warm-up counts towards a capture, or what it rules out."""
+        return True
+
+    def objection(self, executable: Executable) -> Fallback | None:
+        return None

@@ -1,0 +1,83 @@
+"""The counts that `stats()` gives, and the telling of fallbacks."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from unigraph.errors import CaptureError
+from unigraph.location import warn
+from unigraph.runner.fallback import Fallback
+
+log = logging.getLogger("unigraph")
+log.addHandler(logging.NullHandler())  # or Python would print each warning a second time
+
+_MOST_REASONS = 256
+
+
+@dataclass(frozen=True)
+class Stats:
+    """`calls` is `replays + eager_calls`. A capturing call ends in a replay, and counts as one."""
+
+    calls: int
+    replays: int
+    captures: int
+    eager_calls: int
+    graphs: int
+    bytes: int
+    parallel_bytes: int
+    """How much the pools have grown for `optimize=True`."""
+    native_replays: int
+    reasons: Mapping[str, int]
+    """Why calls ran eagerly, warm-up apart, or were captured again; and how often."""
+    backward_replays: int = 0
+    """Backward passes that were replayed, by the graphs that it holds now."""
+
+
+class Report:
+    def __init__(self, name: str, policy: str, fast_path: Any) -> None:
+        self.name = name
+        self.fast_path = fast_path
+        self.captures = self.eager_calls = self.parallel_bytes = 0
+        self.reasons: Counter[str] = Counter()
+        self._policy = policy
+        self.told: dict[str, Fallback] = {}
+
+    @property
+    def replays(self) -> int:
+        return int(self.fast_path.replays)  # the one count that both paths raise
+
+    def optimized(self, outcome: str, extra_bytes: int) -> None:
+        self.parallel_bytes += extra_bytes
+        log.info("%s: %s.", self.name, outcome)
+
+    def count(self, reason: str) -> None:
+        if reason in self.reasons or len(self.reasons) < _MOST_REASONS:
+            self.reasons[reason] += 1
+
+    def recapture(self, change: str) -> None:
+        self.count(f"recapture: {change}")
+        log.info("%s needs a new graph: %s.", self.name, change)
+
+    def retry(self, cause: str) -> None:
+        log.info("%s needs another warm-up: %s.", self.name, cause)
+
+    def fall_back(self, fallback: Fallback) -> None:
+        """Account for a call that is about to run eagerly, or raise in its place."""
+        if self._policy == "raise":
+            self.count(fallback.summary)
+            raise CaptureError(f"{self.name} cannot be graphed: {fallback}")
+        self.tell(fallback)
+        self.count(fallback.summary)
+
+    def tell(self, fallback: Fallback) -> None:
+        cause = fallback.reason
+        if cause not in self.told and len(self.told) < _MOST_REASONS:
+            self.told[cause] = fallback
+            message = f"{self.name} runs eagerly: {fallback}"
+            log.warning("%s", message)
+            if self._policy == "warn":
+                warn(message)

@@ -1,0 +1,1 @@
+"""What a call did, and what watches it do so."""

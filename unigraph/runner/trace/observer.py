@@ -1,0 +1,89 @@
+"""Takes what a backend sees of a call's operators, and hands it to the capture."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from unigraph.backend.operand import Operand
+from unigraph.capture.operator_log import OperatorLog
+from unigraph.capture.session import Capture
+from unigraph.driver.strays import Detector
+from unigraph.portable.work import capture_for
+from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.trace.branches import Branches, blocks_of
+from unigraph.runner.trace.trace import Operator
+
+
+class CallObserver(OperatorLog):
+    def __init__(
+        self,
+        capture: Capture | None = None,
+        branches: Branches | None = None,
+        detector: Detector | None = None,
+    ) -> None:
+        self.on_gradients: Callable[[], None] = lambda: None
+        """Called before an operator that autograd records. It may raise."""
+        super().__init__(capture)
+        self.fallback: Fallback | None = None
+        self.operators: list[Operator] = []
+        self.has_own_streams = False
+        self._branches, self._detector = branches, detector
+        self._nodes = 0
+
+    @property
+    def tracks_gradients(self) -> bool:
+        return self._tracks_gradients
+
+    @tracks_gradients.setter
+    def tracks_gradients(self, value: bool) -> None:
+        self._tracks_gradients = value
+        if value:
+            self.on_gradients()
+
+    def refuse(self, cause: str, remedy: str) -> None:
+        if self._capture:
+            self.fallback = self.fallback or Fallback(Code.CAPTURE, cause, remedy)
+            raise self._capture.fail(cause, remedy)
+
+    @contextmanager
+    def operator(
+        self, name: str, reads: Sequence[Any], writes: Sequence[Any], is_trusted: bool
+    ) -> Iterator[list[Any]]:
+        capture = self._capture
+        assert capture
+        stream = capture.backend.stream_handle(capture.device.index)
+        capture.require_stream(stream)
+        self.has_own_streams |= stream != capture.stream.handle
+        given, written = self._operands(reads), self._operands(writes)
+        known = {each.storage.extent for each in given}
+        allocated: list[Any] = []
+        made: list[Operand] = []
+        follows_barrier = is_trusted and self.has_unseen_work()
+        branch: AbstractContextManager[int] = nullcontext(stream)
+        if self._branches and is_trusted:  # any other stays on the captured stream, as a barrier
+            branch = self._branches.operator(given, written, made)
+        # What a framework's own operator does on other streams is set-up, which has to run.
+        unchecked = self._detector.paused() if self._detector and is_trusted else nullcontext()
+        with unchecked, branch as stream, capture.ledger.work(name, stream, given, written):
+            yield allocated
+            made += self._operands(allocated)
+            for block in dict.fromkeys(each.storage.extent for each in made):
+                if block not in known and (is_trusted or capture.ledger.allocated(block.start)):
+                    capture.ledger.note_allocation(block)
+        if is_trusted:
+            blocks = blocks_of(given), blocks_of(written), blocks_of(made) - known
+            self.operators.append(Operator(name, *blocks, follows_barrier))
+            self._nodes = capture.node_count()
+
+    def has_unseen_work(self) -> bool:
+        """Since the last trusted operator."""
+        assert self._capture
+        return self._capture.node_count() != self._nodes
+
+    def _operands(self, arrays: Sequence[Any]) -> list[Operand]:
+        operands = super()._operands(arrays)
+        for operand in operands:
+            capture_for(operand.backend, operand.layout.device)
+        return operands
