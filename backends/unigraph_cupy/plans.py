@@ -86,17 +86,17 @@ def _tracked(cache: Any, room: int, lent: Plans, used: Plans) -> Iterator[None]:
     mark = (object(),)
     if before or lent:
         cache[mark] = private.blank_plan()
-    try:
-        yield
-    finally:
+    owner = threading.current_thread()
+
+    def settle() -> None:
         after = dict(cache)
         keys = list(after)
         if mark in after:
             del cache[mark]
             del keys[keys.index(mark) :]
         else:  # it was empty, or the block has cleared it
-            used |= before | lent
-        used |= {key: after[key] for key in reversed(keys)}
+            used.update(before | lent)
+        used.update({key: after[key] for key in reversed(keys)})
         for key in (lent.keys() & after.keys()) - used.keys():
             del cache[key]
         # What the block has set itself stays.
@@ -104,3 +104,9 @@ def _tracked(cache: Any, room: int, lent: Plans, used: Plans) -> Iterator[None]:
             cache.set_size(size)
         if cache.get_memsize() == _UNLIMITED:
             cache.set_memsize(memsize)
+
+    try:
+        yield
+    finally:
+        if owner.is_alive() or owner is threading.current_thread():  # its cache dies with it
+            settle()

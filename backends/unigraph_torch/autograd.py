@@ -266,12 +266,12 @@ class _Replayed(torch.autograd.Function):
                 "Trying to backward through the graph a second time. Pass retain_graph=True to "
                 "the first backward."
             )
-        ctx.saved_tensors  # noqa: B018 (it raises if one of them has been written since)
-        _require_unobserved(ctx.inner, gradients)
-        for at, output, version in ctx.reread:  # eager would see a write through `.data`
-            if private.version_of(output) == version:
-                tape._outputs[at].data.copy_(output)
         try:
+            ctx.saved_tensors  # noqa: B018 (it raises if one of them has been written since)
+            _require_unobserved(ctx.inner, gradients)
+            for at, output, version in ctx.reread:  # eager would see a write through `.data`
+                if private.version_of(output) == version:
+                    tape._outputs[at].data.copy_(output)
             if torch.is_grad_enabled():
                 return None, *tape.differentiate_with_history(gradients, link)
             return None, *link.backward(gradients)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 # The documented way to see operators, though its module has an underscore.
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from unigraph.errors import UnsupportedError
 
@@ -46,6 +46,7 @@ def is_composite(operator: Any, device_type: str) -> bool:
     return _has_kernel(operator, _COMPOSITE.name) and not has_own
 
 
+@cache
 def is_custom(operator: Any) -> bool:
     """Whether its kernel may be anyone's code, which calls further operators."""
     return is_operator(operator) and operator.namespace not in _PYTORCHS_NAMESPACES
@@ -134,6 +135,10 @@ def _custom_composites_in(frame: FrameType) -> list[Any]:
 def at_kernel(operator: Any) -> Any:
     """For a call that repeats one which a mode has met, and must not pass those layers again."""
     return torch._C._ExcludeDispatchKeyGuard(_layers_passed(operator))
+
+
+def innermost_mode() -> Any:
+    return _get_current_dispatch_mode()  # type: ignore[no-untyped-call]
 
 
 class DispatchMode(TorchDispatchMode):

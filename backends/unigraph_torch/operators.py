@@ -28,8 +28,16 @@ _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
-    map_tensors(found.append, value)
+    for item in value.values() if isinstance(value, dict) else _items(value):
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple, dict)):
+            found += tensors_in(item)
     return found
+
+
+def _items(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else (value,)
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:

@@ -256,6 +256,16 @@ def _unheld_base() -> int:
 _UNHELD_BASE = _unheld_base()
 
 
+def impl_address(tensor_or_storage: Any) -> int:
+    """Where the C++ object lies, for `footprint`."""
+    return int(tensor_or_storage._cdata)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """A view needs gradients whenever its base does. Nothing public tells that it is one."""
+    return tensor._base is not None
+
+
 def family_of(tensor: torch.Tensor) -> int:
     """The same for a tensor and all that autograd knows as its views. Nothing public tells."""
     return int((tensor if tensor._base is None else tensor._base)._cdata)

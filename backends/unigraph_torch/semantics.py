@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from unigraph.backend import Backend, Cell, Layout, Needs, Observer, Semantics
+from unigraph.backend import Backend, Cell, Extent, Layout, Needs, Observer, Semantics
 from unigraph_torch import dropout, leaves, libraries, private
 from unigraph_torch.autograd import TorchAutograd
 from unigraph_torch.dispatch import is_operator
 from unigraph_torch.errors import classify
+from unigraph_torch.footprint import footprint_of
 from unigraph_torch.host_traffic import HostTraffic
 from unigraph_torch.splitting import EagerCaller, SplitOperators, overloads_of, splitting
 from unigraph_torch.streams import OwnStream
@@ -260,6 +261,9 @@ class TorchSemantics(Semantics):
             lazy += [Tensor.is_leaf] * array.requires_grad
             lazy += [Tensor.grad if leaves.keeps_gradient(array) else Tensor.retains_grad]
         return [Tensor.requires_grad, *(lazy if is_argument else ())]
+
+    def footprint(self, array: Any) -> Sequence[Extent]:
+        return footprint_of(array) if isinstance(array, Tensor) else ()
 
     def allocator(self, like: Any, layout: Layout) -> Callable[[], Any] | None:
         if not isinstance(like, Tensor):

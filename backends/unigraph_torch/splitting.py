@@ -4,13 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from unigraph_torch.dispatch import DispatchMode, at_kernel, is_composite, is_operator
+from unigraph_torch.dispatch import (
+    DispatchMode,
+    at_kernel,
+    innermost_mode,
+    is_composite,
+    is_operator,
+)
 from unigraph_torch.private import CustomOpDef, schema_of
+from unigraph_torch.watcher import Watcher
 
 EagerCaller = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -40,6 +48,11 @@ def overloads_of(given: Any) -> list[Any]:
     return [getattr(packet, each) for each in known if overload in ("", each)]
 
 
+@cache
+def _is_unsafe(operator: Any) -> bool:
+    return torch.Tag.cudagraph_unsafe in operator.tags
+
+
 class SplitOperators:
     """Those that are named, and all that are tagged `cudagraph_unsafe`."""
 
@@ -49,7 +62,7 @@ class SplitOperators:
     def __contains__(self, target: Any) -> bool:
         """`target` may also be an operator's packet, its definition, or `torch`'s function."""
         if is_operator(target):
-            return target in self._named or torch.Tag.cudagraph_unsafe in target.tags
+            return target in self._named or _is_unsafe(target)
         if isinstance(target, CustomOpDef) or hasattr(target, "overloads"):
             return any(map(self.__contains__, overloads_of(target)))
         is_torchs = str(getattr(target, "__module__", None) or "torch").startswith("torch")
@@ -67,8 +80,26 @@ def splitting(names: Collection[Any], device_type: str, call: EagerCaller) -> It
     operators = SplitOperators(names)
     composites = operators.composites(device_type)
     # A function mode turns some fast paths off, so there is one only if it is needed.
-    with _Splitter(operators, call), _Composites(composites, call) if composites else nullcontext():
+    with (
+        _dispatched(operators, call),
+        _Composites(composites, call) if composites else nullcontext(),
+    ):
         yield
+
+
+@contextmanager
+def _dispatched(operators: SplitOperators, call: EagerCaller) -> Iterator[None]:
+    """Each mode costs as much again, so a watcher that is on top takes this job as well."""
+    splitter, watcher = _Splitter(operators, call), innermost_mode()
+    if not isinstance(watcher, Watcher) or watcher.splitter:
+        with splitter:
+            yield
+        return
+    watcher.splitter = splitter
+    try:
+        yield
+    finally:
+        watcher.splitter = None
 
 
 class _Splitter(DispatchMode):
@@ -77,6 +108,9 @@ class _Splitter(DispatchMode):
     def __init__(self, operators: SplitOperators, call: EagerCaller) -> None:
         super().__init__()
         self._operators, self._call = operators, call
+
+    def takes(self, func: Any) -> bool:
+        return func in self._operators
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_operator(func) and func in self._operators:

@@ -49,6 +49,8 @@ class Watcher(DispatchMode):
     ) -> None:
         super().__init__()
         self._before_capturing = before_capturing
+        self.splitter: Any = None
+        """A mode whose operators it hands on, as if that were on top of it."""
         self._observer = observer
         self._type = device_type
         self._outer_node = private.running_node()  # the call may itself be part of a backward
@@ -57,6 +59,13 @@ class Watcher(DispatchMode):
         observer = self._observer
         if not is_operator(func):
             return func(*args, **kwargs)
+        if (splitter := self.splitter) and splitter.takes(func):
+            self.splitter = None
+            try:
+                with self:
+                    return splitter.dispatch(func, args, kwargs)
+            finally:
+                self.splitter = splitter
         given = tensors_in((args, kwargs))
         if (
             torch.is_grad_enabled()

@@ -374,3 +374,11 @@ def test_bfloat16_and_foreign_arrays(gpu):
     assert ug.asarray(shared).data_ptr() == x.data_ptr()
     with pytest.raises(TypeError, match="float32"):
         ug.to_numpy(x)
+
+
+def test_a_tensors_footprint_is_found():
+    """Without it guards are still right, and several times slower."""
+    from unigraph_torch.footprint import footprint_of
+
+    weight = torch.nn.Parameter(torch.ones(2, 3))
+    assert footprint_of(weight) and not footprint_of(weight[0])

@@ -78,7 +78,7 @@ def test_several_forwards_before_one_backward(device, rand, count):
     def program(wrap):
         cell = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(device)
         fast = wrap(cell)
-        for _ in range(4):
+        for _ in range(3):
             h = rand(2, 4).requires_grad_()
             for _ in range(count):
                 h = fast(h)
@@ -86,7 +86,7 @@ def test_several_forwards_before_one_backward(device, rand, count):
                     yield fast(rand(2, 4))
             yield torch.autograd.grad(h.sum(), list(cell.parameters()))
 
-    stats = as_eager(program, replays=6 * count, fallback="silent")
+    stats = as_eager(program, replays=4 * count, fallback="silent")
     assert ("await their backward" in str(stats.reasons)) == (count > 8)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from unigraph.driver.layout import Layout
+from unigraph.driver.layout import Extent, Layout
 
 if TYPE_CHECKING:
     from unigraph.backend.autograd import Autograd
@@ -243,6 +243,13 @@ class Semantics:
 
     def array_probes(self, array: Any, is_argument: bool) -> Sequence[Any]:
         """Callables or descriptors for what matters about an array besides its layout."""
+        return ()
+
+    def footprint(self, array: Any) -> Sequence[Extent]:
+        """Host memory, in whole words: while that is as it was, so is the array's fingerprint.
+
+        The ranges are compared in order, so one may hold the pointer to a later one.
+        """
         return ()
 
     def allocator(self, like: Any, layout: Layout) -> Callable[[], Any] | None:

@@ -7,7 +7,7 @@ import random
 import threading
 import weakref
 from functools import partial
-from types import CellType
+from types import CellType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -30,12 +30,23 @@ def weakly(value: Any) -> Any:
 
 def attribute(path: str, holder: Any, name: str) -> Cell:
     get, put = partial(_get_attribute, holder, name), partial(_set_attribute, holder, name)
-    is_simple = type(holder) is CellType and get() is not MISSING
-    return Cell(path, get, put, peek=partial(getattr, holder, name) if is_simple else None)
+    member = vars(type(holder)).get(name)
+    is_simple = (
+        type(holder) is not _Weak
+        and type(member) in (GetSetDescriptorType, MemberDescriptorType)
+        and get() is not MISSING
+    )
+    return Cell(path, get, put, peek=partial(member.__get__, holder) if is_simple else None)  # type: ignore[union-attr]
 
 
 def closure(name: str, cell: CellType) -> Cell:
     return attribute(name, cell, "cell_contents")
+
+
+def closure_cell_of(cell: Cell) -> CellType | None:
+    is_attribute = type(cell.get) is partial and cell.get.func is _get_attribute
+    holder = cell.get.args[0] if is_attribute else None  # type: ignore[attr-defined]
+    return holder if type(holder) is CellType else None
 
 
 def _get_attribute(holder: Any, name: str) -> Any:

@@ -25,6 +25,9 @@ def within_eager_reach(guards: GuardSet, given: Container[int]) -> GuardSet | No
     part.containers = [
         each for each in guards.containers if id(each.container) in given or is_named(each.path)
     ]
+    part.empties = [
+        each for each in guards.empties if id(each.container) in given or is_named(each.path)
+    ]
     for each in guards.namespaces:
         if named := {key: item for key, item in each.expected.items() if key in names}:
             part.namespaces.append(NamespaceGuard(each.prefix, each.namespace))

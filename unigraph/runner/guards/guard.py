@@ -102,6 +102,19 @@ class ContainerGuard:
             (container.update if isinstance(container, set) else container.extend)(self.items)
 
 
+class EmptyGuard(NamedTuple):
+    """An empty dict or set. Each module of a model has a dozen."""
+
+    path: str
+    container: Any
+
+    def change(self) -> Change | None:
+        return Change(self.path, "grew") if self.container else None
+
+    def restore(self) -> None:
+        self.container.clear()
+
+
 def item_path(path: str, key: Any) -> str:
     kind: type = type(key)
     return f"{path}[{key!r}]" if is_plain_type(kind) else f"{path}[<{kind.__name__}>]"

@@ -17,6 +17,7 @@ from unigraph.runner.guards.guard import (
     ArrayGuard,
     Change,
     ContainerGuard,
+    EmptyGuard,
     FunctionGuard,
     Guard,
     HostArrayGuard,
@@ -74,6 +75,7 @@ class GuardSet:
     def __init__(self, usage: Usage | None = None) -> None:
         self.usage = usage or Usage()
         self.roots: tuple[int, ...] = ()
+        self.empties: list[EmptyGuard] = []
         self.containers: list[ContainerGuard] = []
         self.namespaces: list[NamespaceGuard] = []
         self.instances: list[InstanceGuard] = []
@@ -120,6 +122,7 @@ class GuardSet:
             [key for each in self.namespaces for key in each.expected],
             [value for each in self.namespaces for value in each.expected.values()],
         )
+        self._empty = [each.container for each in self.empties]
         self._objects = [each.value for each in self.instances]
         self._kinds = [each.kind for each in self.instances]
         self._dicts = [each.namespace for each in self.instances]
@@ -128,6 +131,8 @@ class GuardSet:
     def check(self) -> bool:
         if self.native and self.native():
             return True
+        if any(self._empty):
+            return False
         sized, lengths, views, items, namespaces, keys, values = self._flat
         if not (
             list(map(len, sized)) == lengths
@@ -155,7 +160,7 @@ class GuardSet:
         structure: Iterable[Guard] = chain(
             self.containers, self.namespaces, self.instances, self.functions
         )
-        return chain(structure, self.values, self.arrays, self.host_arrays)
+        return chain(self.empties, structure, self.values, self.arrays, self.host_arrays)
 
     def change(self) -> Change | None:
         return first_change(self)

@@ -160,8 +160,8 @@ class OpaqueState:
                     walk.versions.append((value, semantics.version(value)))
                 self._add_framework_cells(path, value)
                 for name, get in semantics.array_properties.items():
-                    cell = Cell(f"{path}.{name}", partial(get, value))
-                    walk.when_named(name, partial(walk.add_cell, cell))
+                    make_cell = partial(Cell, f"{path}.{name}", partial(get, value))
+                    walk.add_when_named(None, name, make_cell)
                 return True
             view = self._host_view(value)
         except ValueError:  # a lazy module's, which changes class when it is first used

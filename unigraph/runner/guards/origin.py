@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import sys
 import types
 from typing import Any
 
-from unigraph.location import is_standard
+from unigraph.location import is_library, is_standard
 
 _OWN = ("unigraph.", "unigraph_")
 # Their state is caches and bookkeeping, which change no result.
@@ -35,6 +36,8 @@ def is_machinery(module: object, framework: tuple[str, ...]) -> bool:
 
 def is_machine(kind: type, framework: tuple[str, ...]) -> bool:
     """Whether instances are guarded by identity alone."""
+    if kind is dataclasses.Field:  # a constant, of which each model's classes have hundreds
+        return True
     if not is_machinery(module_of(kind), framework):
         return False
     modules = [module_of(base) for base in kind.__mro__]
@@ -55,6 +58,10 @@ def module_of(kind: type) -> str:
 
 def package_of(module: object) -> str:
     return str(module).partition(".")[0]
+
+
+def is_third_party(module: object) -> bool:
+    return is_library(module) or is_installed(getattr(sys.modules.get(str(module)), "__dict__", {}))
 
 
 def is_installed(namespace: dict[str, Any]) -> bool:

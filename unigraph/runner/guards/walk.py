@@ -22,10 +22,12 @@ from unigraph.capture.eager_calls import is_eager
 from unigraph.location import is_library
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards import cells, origin
+from unigraph.runner.guards.attributes import Attributes
 from unigraph.runner.guards.bytecode import Import, reads_of, with_nested
 from unigraph.runner.guards.guard import (
     MISSING,
     ContainerGuard,
+    EmptyGuard,
     FunctionGuard,
     InstanceGuard,
     IteratorGuard,
@@ -42,6 +44,8 @@ from unigraph.values import is_plain_type
 _MOST_ITEMS = 1_000_000
 _IMMUTABLE_TYPE = 1 << 8
 _GRADIENT_NAMES = frozenset(("grad", "_grad", "backward"))
+_SET_BY_WRAPS = {"__wrapped__", "__signature__"}
+_PLAIN_CONTAINERS = (dict, OrderedDict, set)
 _READ_BY_C = ("__array_interface__", "__cuda_array_interface__")
 
 
@@ -81,8 +85,7 @@ class Walk:
         """By the id of a module's dict."""
         self._roots, self._machinery = roots, self.semantics.machinery
         self._queue: deque[tuple[str, Any]] = deque()
-        self._if_named: defaultdict[Any, list[Callable[[], None]]] = defaultdict(list)
-        self._unnamed: dict[int, tuple[NamespaceGuard, dict[Any, Any]]] = {}  # by the object's id
+        self._attributes = Attributes(self.usage, self.follow)
         self._for_backward: list[ValueGuard] = []
         self._classes: set[int] = set()
         self._entered: set[int] = set()
@@ -128,9 +131,7 @@ class Walk:
     def add_names(self, names: Iterable[str]) -> None:
         new = set(names) - self.usage.names
         self.usage.names |= new
-        for name in sorted(new & self._if_named.keys()):
-            for action in self._if_named.pop(name):
-                action()
+        self._attributes.count_names(new)
         if new & _GRADIENT_NAMES:
             self.read_gradients()
 
@@ -139,13 +140,12 @@ class Walk:
         for each in (value, *type(value).__mro__[:-1]):
             if id(each) not in self.usage.opened:
                 self.usage.opened.add(id(each))
-                self._open_namespace(id(each))
+                self._attributes.recount(id(each))
 
     def open_all(self) -> None:
         if not self.usage.opens_all:
             self.usage.opens_all = True
-            for key in list(self._unnamed):
-                self._open_namespace(key)
+            self._attributes.recount_all()
 
     def assume_all(self) -> None:
         if not self.usage.assumes_all:
@@ -184,9 +184,7 @@ class Walk:
             guards.identities.update(id(each.array) for each in guards.arrays)
         guards.namespaces = [each for each in guards.namespaces if each.counts or each.expected]
         guards.compile()
-        # These hold the values of attributes that do not count, and this walk in a cycle.
-        self._if_named.clear()
-        self._unnamed.clear()
+        self._attributes.close()
         self._opaque.close()
         return guards
 
@@ -198,7 +196,10 @@ class Walk:
             self.guards.identities.add(value)
         elif id(value) not in self.guards.ids and value is not MISSING and _has_state(kind):
             self.guards.ids[id(value)] = None if id(value) in self.weak else value
-            self._queue.append((path, value))
+            if kind in _PLAIN_CONTAINERS and not value:
+                self.guards.empties.append(EmptyGuard(path, value))
+            else:
+                self._queue.append((path, value))
 
     def add_cell(self, cell: Cell, owner: Any = None) -> None:
         guard = ValueGuard(cell, cell.get())
@@ -220,18 +221,18 @@ class Walk:
         self.guards.values.append(guard)
         self.follow(guard.cell.name, guard.value)
 
-    def when_named(self, name: str, action: Callable[[], None]) -> None:
-        if name in self.usage.names:
-            action()
-        else:
-            self._if_named[name].append(action)
+    def add_when_named(self, owner: Any, name: str, make_cell: Callable[[], Cell]) -> None:
+        """For an attribute that is in no `__dict__`."""
+        self._attributes.when_named(owner, name, lambda: self.add_cell(make_cell()))
 
     def _visit(self, path: str, value: Any) -> None:
         kind: type = type(value)  # not isinstance, which a proxy can fool
         guards = self.guards
-        if kind is FunctionType and is_eager(value):
+        if kind is dict:
+            self._add_container(path, value)
+        elif kind is FunctionType and is_eager(value):
             guards.eager_functions[id(value.__wrapped__)] = value.__wrapped__
-        elif self.semantics.is_split(value, self._roots.split_ops):
+        elif callable(value) and self.semantics.is_split(value, self._roots.split_ops):
             guards.eager_functions[id(value)] = value
         elif kind is FunctionType:
             self._add_function(path, value)
@@ -261,7 +262,7 @@ class Walk:
     def _add_container(self, path: str, value: Any) -> None:
         if value is sys.modules:  # any import changes it
             for name in [name for name in list(sys.modules) if "." not in name]:
-                self.when_named(name, partial(self._import, Import(name, 0), {}))
+                self._attributes.when_named(None, name, partial(self._import, Import(name, 0), {}))
             return
         guard = ContainerGuard(path, value)
         self.guards.containers.append(guard)
@@ -293,7 +294,9 @@ class Walk:
         is_weak = id(value) in self.weak
         holder = cells.weakly(value) if is_weak else value
         for name in slot_names(kind):
-            self.add_cell(cells.attribute(f"{path}.{name}", holder, name))
+            self.add_when_named(
+                value, name, partial(cells.attribute, f"{path}.{name}", holder, name)
+            )
         namespace = None if self._opaque.is_thread_local(value) else namespace_of(value)
         if namespace is None:
             return
@@ -318,49 +321,20 @@ class Walk:
                 if not origin.is_machinery(origin.module_of(base), self._machinery):
                     # The dict itself, which only the collector is shown.
                     (members,) = gc.get_referents(type.__getattribute__(base, "__dict__"))
-                    self._add_namespace(base, f"{base.__name__}.", members, (), owner=base)
+                    self._add_namespace(base, f"{base.__name__}.", members)
 
     def _add_module(self, module: ModuleType) -> None:
         namespace = namespace_of(module) or {}
         name = namespace.get("__name__")
         self._add_class(type(module))
         if not origin.is_machinery(name, self._machinery):
-            self._add_namespace(module, f"{name}.", namespace, ())
+            self._add_namespace(module, f"{name}.", namespace)
 
     def _add_namespace(
-        self,
-        value: Any,
-        prefix: str,
-        namespace: dict[Any, Any],
-        scratch: Collection[str],
-        owner: type | None = None,
+        self, value: Any, prefix: str, namespace: dict[Any, Any], scratch: Collection[str] = ()
     ) -> None:
-        key, usage = id(value), self.usage
-        # Opening all objects leaves out libraries' modules and classes, which lead anywhere.
-        title = namespace.get("__module__" if owner else "__name__")
-        is_wide = issubclass(type(value), type | ModuleType) and _is_third_party(title)
-        counts = partial(_counts, usage, key, scratch, is_wide)
-        guard = NamespaceGuard(prefix, namespace, counts, owner)
-        self.guards.namespaces.append(guard)
         self.guards.ids.setdefault(id(namespace), namespace)
-        unnamed = dict.copy(namespace)
-        self._unnamed[key] = guard, unnamed
-        for name, item in list(unnamed.items()):
-            if counts(name, item):
-                self._count(guard, unnamed, name)
-            elif name not in scratch:
-                self._if_named[name].append(partial(self._count, guard, unnamed, name))
-
-    def _count(self, guard: NamespaceGuard, unnamed: dict[Any, Any], name: Any) -> None:
-        if name in unnamed:
-            guard.expected[name] = item = unnamed.pop(name)
-            self.follow(guard.path_to(name), item)
-
-    def _open_namespace(self, key: int) -> None:
-        if key in self._unnamed:
-            guard, unnamed = self._unnamed[key]
-            for name in [name for name, item in unnamed.items() if guard.counts(name, item)]:  # type: ignore[misc]
-                self._count(guard, unnamed, name)
+        self.guards.namespaces.append(self._attributes.add(value, prefix, namespace, scratch))
 
     def _add_function(self, path: str, function: FunctionType) -> None:
         if self.semantics.is_compiled(function):
@@ -369,8 +343,11 @@ class Walk:
             self._follow_wrapped(path, function)
             return
         self.functions[id(function.__code__)].append(function)
-        if vars(function):
-            self._add_namespace(function, f"{function.__name__}.", vars(function), ())
+        is_users = not origin.is_third_party(function.__globals__.get("__name__"))
+        if is_users or not vars(function).keys() <= _SET_BY_WRAPS:
+            self._add_namespace(function, f"{function.__name__}.", vars(function))
+        else:
+            self.follow(path, vars(function).get("__wrapped__"))
         self._enter_if_due(function)
         if self.usage.assumes_all and is_library(function.__globals__.get("__name__")):
             self._follow_wrapped(path, function)
@@ -400,8 +377,6 @@ class Walk:
         self.guards.functions.append(guard)
         self.follow(f"{name}.__defaults__", guard.defaults)
         self.follow(f"{name}.__kwdefaults__", guard.keyword_defaults)
-        if id(function) not in self._unnamed and not is_library(function.__module__):
-            self._add_namespace(function, f"{name}.", vars(function), ())
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self._entered:
                 self._entered.add(id(cell))
@@ -461,23 +436,3 @@ class Walk:
 
 def _has_state(kind: type) -> bool:
     return not is_plain_type(kind) or issubclass(kind, enum.Enum)
-
-
-def _is_third_party(module: object) -> bool:
-    return is_library(module) or origin.is_installed(vars(sys.modules.get(str(module), _NOWHERE)))
-
-
-_NOWHERE = ModuleType("")
-
-
-def _counts(
-    usage: Usage, owner: int, scratch: Collection[str], is_wide: bool, name: Any, value: Any
-) -> bool:
-    if name in scratch:
-        return False
-    if name in usage.names:
-        return True
-    if type(name) is str and name.startswith("__") and name.endswith("__"):
-        # Python looks special methods up without naming them.
-        return callable(value) or any("__get__" in vars(base) for base in type(value).__mro__)
-    return owner in usage.opened or (usage.opens_all and not is_wide)

@@ -9,8 +9,10 @@
 #define TAG(dict) 0
 #endif
 
-enum { EMPTY_DICTS, DICTS, ENTRIES, ITERABLES, INSTANCES, FUNCTIONS, ARRAYS, PROBES, MISSING, PARTS };
-enum { AHEAD = 8 };
+enum {
+    EMPTY_DICTS, DICTS, ENTRIES, ITERABLES, INSTANCES, FUNCTIONS, CELLS, ARRAYS, PROBES,
+    FOOTPRINTS, MISSING, PARTS
+};
 
 typedef struct {
     PyObject_HEAD
@@ -94,6 +96,27 @@ static bool instance_holds(PyObject *instance, PyObject *type, PyObject *expecte
     return namespace == expected;
 }
 
+static bool cell_holds(PyObject *cell, PyObject *expected) {
+    PyObject *value = PyCell_GET(cell);
+    if (value == expected || !value) return value;
+    Py_INCREF(value);
+    bool holds = same(value, expected);
+    Py_DECREF(value);
+    return holds;
+}
+
+/* Whether an array has a footprint, and that is as it was. See `_copy_of` in guards.py. */
+static bool is_unchanged(const uint64_t *copy) {
+    const uint64_t *end = copy + 1 + copy[0];
+    for (const uint64_t *range = copy + 1; range < end; range += 2 + range[1]) {
+        const uint64_t *now = (const uint64_t *)(uintptr_t)range[0];
+        uint64_t differences = 0;
+        for (uint64_t at = 0; at < range[1]; at++) differences |= now[at] ^ range[2 + at];
+        if (differences) return false; /* the next range may have been freed */
+    }
+    return copy[0];
+}
+
 bool guards_hold(PyObject *object) {
     Guards *self = (Guards *)object;
     PyObject *part = AT(self->parts, EMPTY_DICTS);
@@ -115,16 +138,13 @@ bool guards_hold(PyObject *object) {
     part = AT(self->parts, INSTANCES);
     for (Py_ssize_t at = 0; at < SIZE(part); at += 3)
         if (!instance_holds(AT(part, at), AT(part, at + 1), AT(part, at + 2))) return false;
+    part = AT(self->parts, CELLS);
+    for (Py_ssize_t at = 0; at < SIZE(part); at += 2)
+        if (!cell_holds(AT(part, at), AT(part, at + 1))) return false;
     part = AT(self->parts, ARRAYS);
-    for (Py_ssize_t at = 0; at < SIZE(part); at += 2) {
-        /* A model's arrays are scattered, and out of the cache by the end of each replay. */
-        if (at + 2 * AHEAD < SIZE(part)) {
-            __builtin_prefetch(AT(part, at + 2 * AHEAD));
-            __builtin_prefetch(AT(part, at + 2 * AHEAD + 1));
-            __builtin_prefetch(AT(AT(part, at + AHEAD + 1), 2));
-        }
-        if (!array_is_in_place(AT(part, at + 1), AT(part, at))) return false;
-    }
+    const uint64_t *copy = (const uint64_t *)PyBytes_AS_STRING(AT(self->parts, FOOTPRINTS));
+    for (Py_ssize_t at = 0; at < SIZE(part); at += 2, copy += 1 + copy[0])
+        if (!is_unchanged(copy) && !array_is_in_place(AT(part, at + 1), AT(part, at))) return false;
     return probes_hold(AT(self->parts, PROBES), NULL);
 }
 

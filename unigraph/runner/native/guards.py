@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import ctypes
+import struct
 from collections import OrderedDict
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+from unigraph.backend import Extent
+from unigraph.runner.guards.cells import closure_cell_of
 from unigraph.runner.guards.guard import MISSING
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.native.arrays import NotNativeError, describe
 
+_WORD = 8
+
 
 def build_guards(extension: Any, guards: GuardSet) -> Any:
     """The state must be as the guards have it."""
-    empty: list[Any] = []
+    empty = [each.container for each in guards.empties if isinstance(each.container, dict)]
     dicts: list[Any] = []
     entries: list[Any] = []
-    iterables: list[Any] = []
+    sets = (each.container for each in guards.empties if type(each.container) is set)
+    iterables: list[Any] = [part for each in sets for part in (each, ())]
     for each in guards.containers:
         container = each.container
         # An OrderedDict keeps its order outside the dict that it is built on.
@@ -36,14 +44,32 @@ def build_guards(extension: Any, guards: GuardSet) -> Any:
             dicts += (space.namespace, tuple(chain(*pairs)))
         else:
             empty.append(space.namespace)
-    probes = [(each.cell.peek or each.cell.get, each.value) for each in guards.values]
+    cells: list[Any] = []
+    probes: list[Any] = []
+    for cell, value in guards.values:
+        if (closure := closure_cell_of(cell)) is not None and value is not MISSING:
+            cells += (closure, value)
+        else:
+            probes.append((cell.peek or cell.get, value))
     probes += ((each.change, None) for each in guards.host_arrays)
     instances = [part for each in guards.instances for part in each[1:]]
     arrays: list[Any] = []
+    footprints: list[bytes] = []
     for array in guards.arrays:
         try:
             arrays += (array.array, describe(extension, array.backend, array.array, False))
+            footprints.append(_copy_of(array.backend.semantics.footprint(array.array)))
         except NotNativeError:
             probes.append((array.change, None))
-    parts = (empty, dicts, entries, iterables, instances, chain(*guards.functions), arrays, probes)
-    return extension.Guards(*map(tuple, parts), MISSING)
+    functions = chain(*guards.functions)
+    parts = (empty, dicts, entries, iterables, instances, functions, cells, arrays, probes)
+    return extension.Guards(*map(tuple, parts), b"".join(footprints), MISSING)
+
+
+def _copy_of(footprint: Sequence[Extent]) -> bytes:
+    """The number of words that follow; then each range's address, its length, and its words."""
+    ranges = b"".join(
+        struct.pack("2Q", start, (stop - start) // _WORD) + ctypes.string_at(start, stop - start)
+        for start, stop in footprint
+    )
+    return struct.pack("Q", len(ranges) // _WORD) + ranges

@@ -1,0 +1,129 @@
+"""The host memory that holds a tensor's address, layout and need for gradients.
+
+Asking PyTorch for these costs a model tens of microseconds at each call, and comparing this memory
+with a copy costs a tenth of that. How its C++ objects are laid out is private, so that is found by
+experiment and then tested. If either fails there is no footprint, and PyTorch is asked.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from unigraph.backend import Extent
+from unigraph_torch import private
+
+_WORD = 8
+_MOST_WORDS = 32
+_INLINE_AXES = 5  # more are kept in another allocation
+_CHANGES: tuple[Callable[[torch.Tensor], object], ...] = (
+    lambda x: x.transpose_(0, 4),
+    lambda x: x.unsqueeze_(0),
+    lambda x: x.resize_(2, 2, 2, 2, 1),
+    lambda x: x.as_strided_(x.shape, (16, 8, 4, 2, 0)),
+    lambda x: x.as_strided_(x.shape, x.stride(), 1),
+    lambda x: x.untyped_storage().resize_(4096),
+    lambda x: x.set_(x.clone()),
+    lambda x: setattr(x, "data", x.view(torch.int32)),
+    lambda x: x.requires_grad_(),
+    lambda x: x.mul_(torch.ones((), device="cpu", requires_grad=True)),
+    lambda x: private.swap_insides(x, x.clone()),
+)
+
+
+class _Offsets(NamedTuple):
+    impl: int  # in the Python object
+    fields: Extent  # in the TensorImpl, from its storage to its dtype
+    data: int  # in the StorageImpl
+    autograd: tuple[int, int]  # in the AutogradMeta: grad_fn, and requires_grad
+
+
+def footprint_of(tensor: torch.Tensor) -> list[Extent]:
+    """Each range is reached through a pointer in an earlier one."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not private.is_view(tensor)
+    offsets = _offsets() if is_plain and tensor.ndim <= _INLINE_AXES else None
+    return _footprint(tensor, offsets) if offsets else []
+
+
+def _footprint(tensor: torch.Tensor, offsets: _Offsets) -> list[Extent]:
+    impl = _read(id(tensor) + offsets.impl)
+    start, stop = (impl + each for each in offsets.fields)
+    storage, autograd = _read(start), _read(start + _WORD)
+    words = [storage + offsets.data, *(autograd + each for each in offsets.autograd if autograd)]
+    kind, pointer = id(tensor) + object.__basicsize__ - _WORD, id(tensor) + offsets.impl
+    return [_word(kind), _word(pointer), Extent(start, stop), *map(_word, words)]
+
+
+def _word(address: int) -> Extent:
+    return Extent(address, address + _WORD)
+
+
+def _read(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def _find(start: int, is_it: Callable[[int], bool]) -> int:
+    """The offset of the first word that passes, given its address."""
+    for offset in range(_WORD, _MOST_WORDS * _WORD, _WORD):
+        if is_it(start + offset):
+            return offset
+    raise LookupError
+
+
+@functools.cache
+def _offsets() -> _Offsets | None:
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), private.without_modes():
+            offsets = _measure()
+            changes = ((each, has_meta) for each in _CHANGES for has_meta in (False, True))
+            return offsets if all(_shows(offsets, *each) for each in changes) else None
+    except (LookupError, RuntimeError):
+        return None
+
+
+def _sample(has_meta: bool = False) -> torch.Tensor:
+    storage = torch.zeros(2048, dtype=torch.float32, device="cpu").untyped_storage()
+    tensor = torch.empty(0, dtype=torch.float32, device="cpu")
+    tensor.set_(storage, 777, (2,) * _INLINE_AXES, (16, 8, 4, 2, 1))
+    return tensor.requires_grad_().requires_grad_(False) if has_meta else tensor
+
+
+def _measure() -> _Offsets:
+    def holding(start: int, value: int) -> int:
+        return _find(start, lambda address: _read(address) == value)
+
+    bare, x = _sample(), _sample(has_meta=True)
+    impl, storage = private.impl_address(x), private.impl_address(x.untyped_storage())
+    first = holding(impl, storage)
+    last = holding(impl, x.storage_offset()) + 2 * _WORD  # then come the count, and the dtype
+    autograd = _read(impl + first + _WORD)
+    if not autograd or _read(private.impl_address(bare) + first + _WORD):
+        raise LookupError
+
+    def follows_flag(address: int) -> bool:
+        before, _ = _read(address), x.requires_grad_()
+        after, _ = _read(address), x.requires_grad_(False)
+        return before != after
+
+    flag = _find(autograd, follows_flag)
+    unset = [each for each in range(autograd, autograd + flag, _WORD) if not _read(each)]
+    x.mul_(torch.ones((), device="cpu", requires_grad=True))
+    grad_fn = _find(autograd, lambda address: address in unset and bool(_read(address)))
+    return _Offsets(
+        holding(id(x), impl),
+        Extent(first, last + _WORD),
+        holding(storage, x.untyped_storage().data_ptr()),
+        (grad_fn, flag),
+    )
+
+
+def _shows(offsets: _Offsets, change: Callable[[Any], object], has_meta: bool) -> bool:
+    tensor = _sample(has_meta)
+    ranges = _footprint(tensor, offsets)
+    before = [(start, ctypes.string_at(start, stop - start)) for start, stop in ranges]
+    change(tensor)
+    return any(ctypes.string_at(start, len(old)) != old for start, old in before)
