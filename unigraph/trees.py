@@ -1,14 +1,14 @@
-"""Takes nested arguments and results apart into leaves and a hashable form, and rebuilds them."""
+"""Flattens nested arguments and results into leaves and a hashable spec, and rebuilds them."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Container, Iterator
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from unigraph.class_cache import per_class
 from unigraph.values import is_plain_type, token
 
 _HEAP_TYPE = 1 << 9
@@ -23,14 +23,14 @@ class Branch(NamedTuple):
     keys: tuple[Any, ...] | None  # a mapping's
     key_tokens: tuple[object, ...]
     attributes: tuple[str, ...]
-    children: tuple[Form, ...]
+    children: tuple[TreeSpec, ...]
 
 
-Form = Branch | int | None
+TreeSpec = Branch | int | None
 """None is a leaf. An int is a mutable container that was met before, by order of meeting."""
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def slot_names(kind: type) -> tuple[str, ...]:
     return tuple(
         name
@@ -41,7 +41,7 @@ def slot_names(kind: type) -> tuple[str, ...]:
     )
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def is_data(kind: type) -> bool:
     """Whether instances are containers, as opposed to objects with a life of their own."""
     if kind in (tuple, list, dict, slice, SimpleNamespace):
@@ -51,7 +51,7 @@ def is_data(kind: type) -> bool:
     return dataclasses.is_dataclass(kind) or issubclass(kind, tuple | list | dict | UserDict)
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def is_rebuildable(kind: type) -> bool:
     """Whether an instance is nothing more than its attributes."""
     in_python = all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1])
@@ -72,7 +72,7 @@ class Flattener:
         self._objects = objects
         self._met: dict[int, int] = {}
 
-    def add(self, value: Any, depth: int = 0) -> Form:
+    def add(self, value: Any, depth: int = 0) -> TreeSpec:
         kind: type = type(value)
         opens = is_data(kind) or (
             self._objects and is_rebuildable(kind) and not is_plain_type(kind)
@@ -119,21 +119,21 @@ def _attributes(value: Any) -> dict[str, Any]:
     return slots | ({"__dict__": value} if namespace is value else namespace)
 
 
-def rebuild(form: Form, leaves: list[Any]) -> Any:
+def rebuild(spec: TreeSpec, leaves: list[Any]) -> Any:
     """No constructor runs, so none can repeat an effect or reject a value."""
-    return _rebuild(form, iter(leaves).__next__, [])
+    return _rebuild(spec, iter(leaves).__next__, [])
 
 
-def _rebuild(form: Form, next_leaf: Callable[[], Any], met: list[Any]) -> Any:
-    if not isinstance(form, Branch):
-        return next_leaf() if form is None else met[form]
-    kind, keys, _, attributes, forms = form
+def _rebuild(spec: TreeSpec, next_leaf: Callable[[], Any], met: list[Any]) -> Any:
+    if not isinstance(spec, Branch):
+        return next_leaf() if spec is None else met[spec]
+    kind, keys, _, attributes, specs = spec
     value: Any
     if not issubclass(kind, tuple | slice):
         base: Any = next(each for each in _BASES if issubclass(kind, each))
         value = base.__new__(kind)
         met.append(value)
-    children = [next_leaf() if each is None else _rebuild(each, next_leaf, met) for each in forms]
+    children = [next_leaf() if each is None else _rebuild(each, next_leaf, met) for each in specs]
     items = children[: len(children) - len(attributes)]
     if kind is slice:
         return slice(*items)
@@ -153,21 +153,21 @@ def _rebuild(form: Form, next_leaf: Callable[[], Any], met: list[Any]) -> Any:
     return value
 
 
-def leaf_paths(form: Form, path: str) -> Iterator[str]:
-    if form is None:
+def leaf_paths(spec: TreeSpec, path: str) -> Iterator[str]:
+    if spec is None:
         yield path
-    elif isinstance(form, Branch):
-        count = len(form.children) - len(form.attributes)
-        steps = [f"[{key!r}]" for key in form.keys or range(count)]
-        steps += (f".{name}" for name in form.attributes)
-        for step, child in zip(steps, form.children, strict=True):
+    elif isinstance(spec, Branch):
+        count = len(spec.children) - len(spec.attributes)
+        steps = [f"[{key!r}]" for key in spec.keys or range(count)]
+        steps += (f".{name}" for name in spec.attributes)
+        for step, child in zip(steps, spec.children, strict=True):
             yield from leaf_paths(child, path + step)
 
 
-def kinds_in(form: Form) -> Iterator[type]:
-    if isinstance(form, Branch):
-        yield form.kind
-        for child in form.children:
+def kinds_in(spec: TreeSpec) -> Iterator[type]:
+    if isinstance(spec, Branch):
+        yield spec.kind
+        for child in spec.children:
             yield from kinds_in(child)
 
 

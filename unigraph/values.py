@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import enum
-import functools
 import types
 from typing import Any
 
 import numpy as np
 
+from unigraph.class_cache import per_class
 from unigraph.location import is_library
 
 EXACT = frozenset((int, bool, str, bytes, type(None), type(...)))
 _SINGLETONS = ("dtype", "layout", "memory_format", "DataType", "VarType")
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def is_plain_type(kind: Any) -> bool:
     if kind in EXACT or kind in (float, complex, range) or kind.__name__ == "CUdeviceptr":
         return True

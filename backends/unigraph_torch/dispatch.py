@@ -138,7 +138,7 @@ def at_kernel(operator: Any) -> Any:
 
 
 def innermost_mode() -> Any:
-    return _get_current_dispatch_mode()  # type: ignore[no-untyped-call]
+    return _get_current_dispatch_mode()
 
 
 class DispatchMode(TorchDispatchMode):

@@ -19,6 +19,7 @@ from unigraph_torch import private
 
 _WORD = 8
 _MOST_WORDS = 32
+_OFFSET = 777
 _INLINE_AXES = 5  # more are kept in another allocation
 _CHANGES: tuple[Callable[[torch.Tensor], object], ...] = (
     lambda x: x.transpose_(0, 4),
@@ -27,7 +28,7 @@ _CHANGES: tuple[Callable[[torch.Tensor], object], ...] = (
     lambda x: x.as_strided_(x.shape, (16, 8, 4, 2, 0)),
     lambda x: x.as_strided_(x.shape, x.stride(), 1),
     lambda x: x.untyped_storage().resize_(4096),
-    lambda x: x.set_(x.clone()),
+    lambda x: x.set_(x.untyped_storage().clone(), _OFFSET, x.shape, x.stride()),
     lambda x: setattr(x, "data", x.view(torch.int32)),
     lambda x: x.requires_grad_(),
     lambda x: x.mul_(torch.ones((), device="cpu", requires_grad=True)),
@@ -88,7 +89,7 @@ def _offsets() -> _Offsets | None:
 def _sample(has_meta: bool = False) -> torch.Tensor:
     storage = torch.zeros(2048, dtype=torch.float32, device="cpu").untyped_storage()
     tensor = torch.empty(0, dtype=torch.float32, device="cpu")
-    tensor.set_(storage, 777, (2,) * _INLINE_AXES, (16, 8, 4, 2, 1))
+    tensor.set_(storage, _OFFSET, (2,) * _INLINE_AXES, (16, 8, 4, 2, 1))
     return tensor.requires_grad_().requires_grad_(False) if has_meta else tensor
 
 
@@ -99,7 +100,7 @@ def _measure() -> _Offsets:
     bare, x = _sample(), _sample(has_meta=True)
     impl, storage = private.impl_address(x), private.impl_address(x.untyped_storage())
     first = holding(impl, storage)
-    last = holding(impl, x.storage_offset()) + 2 * _WORD  # then come the count, and the dtype
+    last = holding(impl, _OFFSET) + 2 * _WORD  # then come the count, and the dtype
     autograd = _read(impl + first + _WORD)
     if not autograd or _read(private.impl_address(bare) + first + _WORD):
         raise LookupError

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from unigraph_torch import private
+from unigraph_torch import private, private_switches
 
 Getter = Callable[[], object]
 
@@ -29,18 +29,21 @@ class Switches:
         self._general: tuple[Getter, ...] = (
             torch.get_default_dtype,
             torch.is_anomaly_enabled,
-            *private.MODE_GETTERS,
+            *private_switches.MODE_GETTERS,
         )
         other = "cuda" if device_type == "cpu" else "cpu"
-        self._libraries = (*private.library_getters(None), *private.library_getters(device_type))
+        self._libraries = (
+            *private_switches.library_getters(None),
+            *private_switches.library_getters(device_type),
+        )
         self._elsewhere: tuple[Getter, ...] = (
-            *private.library_getters(other),
+            *private_switches.library_getters(other),
             partial(torch.is_autocast_enabled, other),
             partial(torch.get_autocast_dtype, other),
         )
         self._details: dict[Getter, tuple[Getter, ...]] = {
             torch.is_anomaly_enabled: (torch.is_anomaly_check_nan_enabled,),
-            private.is_deterministic: private.DETERMINISM_DETAILS,
+            private_switches.is_deterministic: private_switches.DETERMINISM_DETAILS,
         }
         """Each group matters only while the switch that it is filed under is on."""
         self._fixed = (*self._general, *self._libraries, *self._elsewhere)
@@ -57,14 +60,19 @@ class Switches:
             self.fixed(),
             private.saved_tensor_hooks() is not None,
             torch.is_autocast_cache_enabled(),
-            private.function_modes(),
+            private_switches.function_modes(),
         )
 
     def probes(self, uses_libraries: bool, names: Collection[str]) -> list[Getter]:
         """As few as tell, from the present settings, that the key has changed for one graph."""
-        probes = [*self._local, *self._general, *self._live_details(), private.function_mode_count]
-        if private.function_mode_count():
-            probes.append(private.function_modes)
+        probes = [
+            *self._local,
+            *self._general,
+            *self._live_details(),
+            private_switches.function_mode_count,
+        ]
+        if private_switches.function_mode_count():
+            probes.append(private_switches.function_modes)
         if torch.is_grad_enabled():
             probes.append(private.saved_tensor_hooks)
         asks = any(map(_ASKS.search, names))

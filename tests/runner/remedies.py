@@ -10,6 +10,7 @@ def remedy(text, before=None, after=None, replays=2):
     """Makes a test of `program(wrap, rand, follows)`. `before` and `after` are the options."""
 
     def decorate(program):
+        @pytest.mark.paths("native")
         def test(rand):
             with pytest.warns(ug.UnigraphWarning) as caught:
                 as_eager(lambda wrap: program(wrap, rand, False), replays=None, **(before or {}))

@@ -218,6 +218,7 @@ def sets_state_for_the_call():
     return function
 
 
+@pytest.mark.paths("native")
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
@@ -291,6 +292,7 @@ def test_autograd_learns_of_the_writes_of_a_stopped_replay(device, rand, can_res
     assert fast.stats().replays == 2
 
 
+@pytest.mark.paths("native")
 def test_gradients_do_not_stop_silently_at_a_break(device, rand):
     layer, halve = nn.Linear(4, 4).to(device), ug.eager(lambda x: x / 2)
 

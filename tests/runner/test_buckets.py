@@ -34,6 +34,7 @@ def test_each_argument_has_its_fill(device):
     assert fast.stats().replays == 2
 
 
+@pytest.mark.paths("native")
 def test_beyond_the_largest_bucket_is_eager(rand):
     with pytest.warns(ug.UnigraphWarning, match="largest bucket"):
         as_eager(
@@ -70,6 +71,7 @@ def test_capturing_ahead_goes_largest_first(rand, capsys, monkeypatch, terminal)
     assert (fast.stats().graphs, fast.stats().replays) == (3, 11)
 
 
+@pytest.mark.paths("native")
 @pytest.mark.parametrize(
     "given",
     [
@@ -86,11 +88,13 @@ def test_bad_buckets(given):
         ug.Buckets(**given)
 
 
+@pytest.mark.paths("native")
 def test_sizes_that_disagree(rand):
     with pytest.raises(ValueError, match="args="):
         ug.graphed(torch.outer, buckets=ug.Buckets([4]))(rand(2), rand(3))
 
 
+@pytest.mark.paths("native")
 def test_changes_to_containers_reach_the_caller(rand):
     def program(wrap):
         fast = wrap(lambda batch: batch.update(y=batch["x"] * 2))

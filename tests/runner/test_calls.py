@@ -197,6 +197,7 @@ def test_under_vmap_the_function_itself_runs(rand):
     assert fast.stats().replays == 2
 
 
+@pytest.mark.paths("native")
 @pytest.mark.parametrize(
     "options",
     [

@@ -159,6 +159,7 @@ def test_a_break_in_compiled_code_in_a_graphed_function(rand, compiled):
     assert compiled.operators == {"sin", "cos"}
 
 
+@pytest.mark.paths("native")
 def test_a_replay_from_compiled_code(rand, compiled):
     given = rand(4)
     with ug.graph(ug.CUDAGraph()) as graph:
@@ -178,9 +179,8 @@ WRAP = "import unigraph as ug\nfast = ug.graphed(lambda x: x.exp())\n"
 
 
 @pytest.mark.parametrize("start", [f"import torch\n{WRAP}", f"{WRAP}import torch\n"], ids=len)
-def test_the_first_call_of_a_process_is_compiled(device, path, tmp_path, start):
-    if path != "native":
-        pytest.skip("One process is enough.")
+@pytest.mark.paths("native")
+def test_the_first_call_of_a_process_is_compiled(device, tmp_path, start):
     code = f"""{start}
 outer = torch.compile(lambda x: fast(x.sin()).cos(), backend="eager")
 batches = [torch.randn(4, device="{device}") for _ in range(4)]

@@ -19,6 +19,7 @@ def reads_host(x):
     return x * x.sum().item()
 
 
+@pytest.mark.paths("native")
 def test_a_deep_mask_is_named_once_and_not_retried(rand, caplog):
     def program(wrap):
         total = rand(8)
@@ -32,6 +33,7 @@ def test_a_deep_mask_is_named_once_and_not_retried(rand, caplog):
     assert list(stats.reasons.values()) == [5]
 
 
+@pytest.mark.paths("native")
 def test_a_swallowed_host_read_is_still_noticed(rand):
     def function(x):
         try:
@@ -89,6 +91,7 @@ def test_host_tensors_on_a_gpu(gpu):
             )
 
 
+@pytest.mark.paths("native")
 @pytest.mark.parametrize(
     ("reason", "function", "argument"),
     [
@@ -115,6 +118,7 @@ def test_no_grad_inside_the_function_replays(device, rand):
     as_eager(program, replays=2)
 
 
+@pytest.mark.paths("native")
 def test_an_exception_leaves_no_pool_tensor_in_the_state(rand):
     def program(wrap):
         log = []
@@ -132,6 +136,7 @@ def test_an_exception_leaves_no_pool_tensor_in_the_state(rand):
     as_eager(program, replays=0, warmup=0)
 
 
+@pytest.mark.paths("native")
 def test_fallback_raise_and_its_variable(rand, monkeypatch):
     monkeypatch.setenv("UNIGRAPH_FALLBACK", " Raise")
     fast = ug.graphed(reads_host)
@@ -151,6 +156,7 @@ def test_disable(rand, monkeypatch, value, replays):
     as_eager(lambda wrap: map(wrap(torch.sin), [rand(3)] * 3), replays=replays)
 
 
+@pytest.mark.paths("native")
 def test_without_a_gpu_it_runs_eagerly_and_says_why(tmp_path):
     code = """
 import torch, unigraph as ug
@@ -244,6 +250,7 @@ def test_a_refused_launch_runs_eagerly(rand, monkeypatch):
         as_eager(lambda wrap: map(wrap(lambda x: x.add_(1)), [rand(3)] * 4), replays=0)
 
 
+@pytest.mark.paths("native")
 @pytest.mark.parametrize(
     "function", [lambda x: x * 2 if x.sum() > 0 else x, lambda x: torch.tensor([x.sum(), x.max()])]
 )
@@ -257,6 +264,7 @@ def test_host_reads_in_inference_mode(rand, function):
         as_eager(program, replays=0)
 
 
+@pytest.mark.paths("native")
 @pytest.mark.parametrize("where", ["given", "argument", "result"])
 def test_attributes_on_tensors_are_not_lost(rand, where):
     def function(x):
@@ -278,6 +286,7 @@ def test_attributes_on_tensors_are_not_lost(rand, where):
         as_eager(program, replays=0)
 
 
+@pytest.mark.paths("native")
 @pytest.mark.parametrize("name", ["eigh", "svd", "pinv"])
 def test_an_iterative_solver_runs_eagerly(device, rand, name):
     def program(wrap):

@@ -50,6 +50,7 @@ def test_an_exported_model_equals_eager_by_all_four_ways(device, rand, way, oper
     assert (stats.replays, stats.captures) == (5, 1), stats
 
 
+@pytest.mark.paths("native")
 def test_each_split_has_a_reason_and_the_users_line(device, rand):
     parts = fx.partition(torch.export.export(TwoBlocks(attention).to(device), (rand(2, 5, 8),)))
     assert (len(parts.pieces), len(parts.splits)) == (3, 2)
@@ -216,6 +217,7 @@ def test_an_outer_graph_with_splits_replays_on_any_thread(device, rand):
     assert outer.stats().replays == 2
 
 
+@pytest.mark.paths("native")
 def test_inputs_without_storage_run_eagerly(device, rand):
     traced, x = torch.fx.symbolic_trace(lambda x: x.sin().sum()), rand(2, 2)
     with pytest.warns(ug.UnigraphWarning, match=r"no plain layout \(.*(test_fx.py|pytest)"):
@@ -251,6 +253,7 @@ def test_graphs_go_with_the_module_without_a_collection(device, rand):
     assert held() is None
 
 
+@pytest.mark.paths("native")
 def test_bad_input_is_named():
     traced = torch.fx.symbolic_trace(lambda x: x + 1)
     with pytest.raises(TypeError, match="export"):

@@ -254,6 +254,7 @@ def test_clear_frees_the_graphs_and_spares_a_waiting_backward(device, rand):
     assert fast.stats().replays == 3
 
 
+@pytest.mark.paths("native")
 @pytest.mark.parametrize("base", ["result", "argument"])
 def test_a_view_that_is_written_later_gets_eagers_gradients(device, rand, base):
     def program(wrap):
@@ -310,6 +311,7 @@ def test_unusual_backwards(device, rand, kind):
     as_eager(program, replays=3, fallback="silent")
 
 
+@pytest.mark.paths("native")
 def test_a_history_that_grows_in_state_runs_eagerly(device, rand):
     def program(wrap):
         weight, total = nn.Parameter(rand(4)), torch.zeros((), device=device)

@@ -110,6 +110,7 @@ def test_gradients_pass_through_a_buffers_history(device, rand, warmup):
     as_eager(program, replays=4, warmup=warmup)
 
 
+@pytest.mark.paths("native")
 @pytest.mark.parametrize("warmup", [0, 1])
 @pytest.mark.parametrize("has_history", [False, True])
 def test_no_capture_adds_to_a_buffers_history(device, rand, has_history, warmup):

@@ -54,6 +54,7 @@ def test_autocast_conjugates_and_autograd_work_inside(device, rand, name, is_spl
     as_eager(program, replays=3, split_ops=[operator] * is_split)
 
 
+@pytest.mark.paths("native")
 @pytest.mark.filterwarnings("ignore:.*an autograd kernel was not registered")
 def test_gradients_through_an_operator_without_a_backward_stay_eager(device, rand):
     def program(wrap):

@@ -118,7 +118,7 @@ def test_a_resolved_argument(wrap, rand, follows):
     )
 
 
-@remedy("Make it dense, or keep it out of the function's reach")
+@remedy("Make it dense")
 def test_dense_state(wrap, rand, follows):
     table = rand(4) if follows else rand(4).to_sparse()
     yield calls(wrap(lambda x: x + table.to_dense()), rand)

@@ -174,6 +174,7 @@ def takes_a_subject(function):
     return False
 
 
+@pytest.mark.paths("native")
 def test_every_getter_is_guarded_or_excused():
     getters = filter(
         re.compile(r"_?(get|is)_|_cuda_get_|_cuda_tunableop_\w*(is|get)_").match, dir(C)
@@ -254,6 +255,7 @@ def test_the_fast_path_of_attention_layers(device, rand):
     assert as_eager(program, replays=10).captures == 2
 
 
+@pytest.mark.paths("native")
 def test_the_order_of_an_einsum(rand):
     pytest.importorskip("opt_einsum")
 

@@ -96,6 +96,7 @@ def test_a_float_rate_of_zero_stops_the_weights(device, rand):
     assert fast.stats().replays == 7 and "['lr']" in str(fast.stats().reasons)
 
 
+@pytest.mark.paths("native")
 @pytest.mark.parametrize("fault", ["capturable=True", "tensor rate"])
 def test_an_optimizer_that_cannot_be_captured_gets_the_remedy(device, rand, fault):
     def program(wrap):
@@ -126,6 +127,7 @@ def test_an_eager_optimizer_step_sees_the_graphs_gradients(device, rand):
     as_eager(program, replays=4)
 
 
+@pytest.mark.paths("native")
 def test_a_backward_into_an_arguments_history_runs_eagerly(device, rand):
     def program(wrap):
         model, earlier = model_on(device), nn.Linear(4, 4).to(device)

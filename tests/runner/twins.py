@@ -53,7 +53,8 @@ def _test_of(program, check):
 
 def replays(count):
     """Makes a test of `program(wrap, rand)`, with gradients on. It may also take a folder."""
-    return lambda program: _test_of(program, lambda run: as_eager(run, replays=count))
+    paths = pytest.mark.paths("native", "python")
+    return lambda program: paths(_test_of(program, lambda run: as_eager(run, replays=count)))
 
 
 def falls_back(reason):
@@ -63,11 +64,15 @@ def falls_back(reason):
         with pytest.warns(ug.UnigraphWarning, match=reason):
             as_eager(run, replays=0)
 
-    return lambda program: _test_of(program, check)
+    return lambda program: pytest.mark.paths("native")(_test_of(program, check))
 
 
 def mlp(rand):
     return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).to(rand(1).device)
+
+
+def setting(owner, name, value=2.0):
+    return lambda: setattr(owner, name, value)
 
 
 def around(rand, fast, change=lambda: None):

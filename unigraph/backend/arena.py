@@ -10,9 +10,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 
+from unigraph.backend.capture_lock import capture_lock
 from unigraph.backend.contract import Recorded
 from unigraph.backend.stream import Stream
-from unigraph.backend.turn import turn
 from unigraph.driver.protocol import Device
 
 GRANULE = 512
@@ -30,7 +30,7 @@ class Allocation:
     def __init__(self, device: Device, nbytes: int) -> None:
         self.address = device.allocate(nbytes)
         self.nbytes = nbytes
-        turn.after_death(self, partial(device.free, self.address))
+        capture_lock.after_death(self, partial(device.free, self.address))
 
 
 class _Chunk:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
+from unigraph.backend.capture_lock import capture_lock
 from unigraph.backend.stream import Stream
-from unigraph.backend.turn import turn
 from unigraph.driver.protocol import CaptureStatus, Device, Event
 from unigraph.errors import GraphStateError
 
@@ -69,7 +69,7 @@ class Fence:
         resident = self.resident
         if resident is not None:
             if self._is_capturing(resident):
-                with turn:  # another thread's capture: an event would become part of it
+                with capture_lock:  # another thread's capture: an event would become part of it
                     pass
             if not self._is_capturing(resident):
                 self._record(resident)

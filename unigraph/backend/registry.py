@@ -10,6 +10,7 @@ from typing import NamedTuple
 from unigraph import config
 from unigraph.backend.array import Array
 from unigraph.backend.contract import Backend
+from unigraph.class_cache import per_class
 from unigraph.config import Setting
 from unigraph.errors import BackendUnavailableError
 
@@ -105,7 +106,7 @@ def available_backends() -> list[str]:
     return [name for name in entries() if try_load(name)]
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _built_in_candidates(kind: type) -> tuple[Backend, ...]:
     modules = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     names = [name for name, entry in BUILT_IN.items() if entry.framework in modules]

@@ -31,22 +31,22 @@ class EagerCall:
         self.function, self.args, self.kwargs = function, args, kwargs
         self.name = name_of(function)
         self._settings = closed, opens_objects
-        self.forms, self.leaves, self.containers = self._take_apart()
+        self.specs, self.leaves, self.containers = self._flatten()
         self.numbers = [at for at, leaf in enumerate(self.leaves) if backend.owns(leaf)]
         self.arrays = [self.leaves[at] for at in self.numbers]
         self.operands = [Operand.of(array) for array in self.arrays]
 
-    def _take_apart(self) -> tuple[list[trees.Form], list[Any], list[Any]]:
+    def _flatten(self) -> tuple[list[trees.TreeSpec], list[Any], list[Any]]:
         flattener = trees.Flattener(*self._settings)
-        forms = [flattener.add(value) for value in (*self.args, *self.kwargs.values())]
-        return forms, flattener.leaves, flattener.containers
+        specs = [flattener.add(value) for value in (*self.args, *self.kwargs.values())]
+        return specs, flattener.leaves, flattener.containers
 
     def __call__(self) -> Any:
         return self.function(*self.args, **self.kwargs)
 
     def changed_containers(self) -> bool:
-        forms, leaves, _ = self._take_apart()
-        return forms != self.forms or any(
+        specs, leaves, _ = self._flatten()
+        return specs != self.specs or any(
             a is not b for a, b in zip(leaves, self.leaves, strict=True)
         )
 
@@ -80,14 +80,14 @@ class Break:
         self.modes = capture.backend.semantics.local_modes()
         self.outcome: Outcome | None = None
         self.buffers: dict[int, Layout] = {}
-        self.allocations = len(capture.ledger.allocations)
+        self.allocations = len(capture.memory_tracker.allocations)
         self.borrowed: list[Any] = []
         self._device = capture.device
         leaves = list(call.leaves)
         aliases: dict[int, Any] = {}
         for number, operand in zip(call.numbers, call.operands, strict=True):
             extent, owner = operand.storage
-            if extent in capture.program.kept or not capture.ledger.allocated(extent.start):
+            if extent in capture.program.kept or not capture.memory_tracker.allocated(extent.start):
                 capture.program.keep(extent, owner)
                 continue
             if id(operand.array) not in aliases:
@@ -98,7 +98,7 @@ class Break:
         capture.program.accesses.append(Access(extents, extents))
         self.accesses = len(capture.program.accesses)
         self.arrays = [leaves[number] for number in call.numbers]
-        values = trees.rebuild(trees.Branch(tuple, None, (), (), tuple(call.forms)), leaves)
+        values = trees.rebuild(trees.Branch(tuple, None, (), (), tuple(call.specs)), leaves)
         self.args = values[: len(call.args)]
         self.kwargs = dict(zip(call.kwargs, values[len(call.args) :], strict=True))
 

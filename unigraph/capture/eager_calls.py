@@ -101,4 +101,6 @@ def _has_pool_array(capture: Capture, value: Any) -> bool:
     flattener, backend = trees.Flattener(), capture.backend
     flattener.add(value)
     arrays = filter(backend.owns, flattener.leaves)
-    return any(capture.ledger.allocated(backend.storage(array).extent.start) for array in arrays)
+    return any(
+        capture.memory_tracker.allocated(backend.storage(array).extent.start) for array in arrays
+    )

@@ -33,10 +33,10 @@ class OperatorLog:
         assert capture
         given = self._operands(reads)
         known = {each.storage.extent for each in given}
-        with capture.ledger.work(name, None, given, self._operands(writes)):
+        with capture.memory_tracker.work(name, None, given, self._operands(writes)):
             made: list[Any] = []
             yield made
-            capture.ledger.allocations += {
+            capture.memory_tracker.allocations += {
                 each.storage.extent for each in self._operands(made)
             } - known
 

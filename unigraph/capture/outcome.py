@@ -35,7 +35,7 @@ class Outcome:
     ) -> None:
         """`given` are the arrays that the function got. Objects in `closed` are not opened."""
         self._backend, self._closed = backend, closed
-        self.form, leaves = self.take_apart(result)
+        self.spec, leaves = self.flatten(result)
         self.sources = [self._source(leaf, given) for leaf in leaves]
         layouts = {at: each.layout for at, each in enumerate(self.sources) if type(each) is New}
         self._groups = [
@@ -43,7 +43,7 @@ class Outcome:
             for extent, group in overlapping({at: each.extent for at, each in layouts.items()})
         ]
 
-    def take_apart(self, result: Any) -> tuple[trees.Form, list[Any]]:
+    def flatten(self, result: Any) -> tuple[trees.TreeSpec, list[Any]]:
         flattener = trees.Flattener(self._closed, objects=True)
         return flattener.add(result), flattener.leaves
 
@@ -69,13 +69,13 @@ class Outcome:
         buffers: dict[int, Any] = {}
         for group, imitation in self._groups:
             buffers.update(zip(group, imitation.allocate()[0], strict=True))
-            capture.ledger.note_allocation(backend.storage(buffers[group[0]]).extent)
+            capture.memory_tracker.note_allocation(backend.storage(buffers[group[0]]).extent)
         leaves = [
             buffers[at] if isinstance(source, New) else self.resolve(source, given)
             for at, source in enumerate(self.sources)
         ]
         layouts = {at: backend.layout(buffer) for at, buffer in buffers.items()}
-        return trees.rebuild(self.form, leaves), layouts
+        return trees.rebuild(self.spec, leaves), layouts
 
     def resolve(self, source: Value | Given, given: Sequence[Any]) -> Any:
         if isinstance(source, Value):
@@ -89,21 +89,21 @@ class Outcome:
 
     def rebased(self, result: Any, given: Sequence[Any], others: Sequence[Any]) -> Any:
         """A result as it would be had the function got `others`."""
-        form, leaves = self.take_apart(result)
+        spec, leaves = self.flatten(result)
         sources = [self._source(leaf, given) for leaf in leaves]
         if not any(isinstance(source, Given) for source in sources):
             return result
         pairs = zip(sources, leaves, strict=True)
         return trees.rebuild(
-            form, [self.resolve(s, others) if isinstance(s, Given) else leaf for s, leaf in pairs]
+            spec, [self.resolve(s, others) if isinstance(s, Given) else leaf for s, leaf in pairs]
         )
 
     def copies(
         self, result: Any, given: Sequence[Any], buffers: dict[int, Layout]
     ) -> list[tuple[Layout, Layout]] | str:
         """The copies that bring a later result into the buffers; or how it differs."""
-        form, leaves = self.take_apart(result)
-        if form != self.form:
+        spec, leaves = self.flatten(result)
+        if spec != self.spec:
             return "its result has another structure"
         found = {}
         for at, (then, leaf) in enumerate(zip(self.sources, leaves, strict=True)):
@@ -111,7 +111,7 @@ class Outcome:
             if isinstance(then, New) and isinstance(now, New):
                 found[at] = now.layout
             if how := _difference(then, now):
-                return f"{list(trees.leaf_paths(form, 'its result'))[at]} {how}"
+                return f"{list(trees.leaf_paths(spec, 'its result'))[at]} {how}"
         copies = []
         for group, _ in self._groups:
             if len({found[at].address - buffers[at].address for at in group}) > 1:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from unigraph.backend import Backend, Device, Fence, Stream, get_backend
-from unigraph.backend.turn import turn
+from unigraph.backend.capture_lock import capture_lock
 from unigraph.errors import PoolError
 
 # Frameworks tie cached memory and library workspaces to a stream and never forget it.
@@ -23,7 +23,9 @@ class PoolResources:
         self.device = device
         self.memory = backend.create_pool(device)
         # Where threads share one stream, a replay during a capture would be recorded.
-        self.fence = Fence(device, None if backend.capabilities.thread_streams else turn.lock)
+        self.fence = Fence(
+            device, None if backend.capabilities.thread_streams else capture_lock.lock
+        )
         self._host = host
         if host:
             self.fence = resources_of(host).fence
@@ -65,7 +67,7 @@ class Pool:
     def __init__(self, *, backend: str | Backend | None = None, device: Any = None) -> None:
         chosen = get_backend(backend)
         self._resources = PoolResources(chosen, chosen.device(chosen.device_index(device)))
-        turn.after_death(self, self._resources.close)
+        capture_lock.after_death(self, self._resources.close)
 
     @property
     def reserved_bytes(self) -> int:
@@ -84,12 +86,12 @@ def graph_pool_handle(*, backend: str | Backend | None = None, device: Any = Non
     return Pool(backend=backend, device=device)
 
 
-def annex_of(host: Pool) -> Pool:
+def saved_tensor_pool_of(host: Pool) -> Pool:
     """Memory that no graph of the host's can overwrite, with the host's stream and fence."""
-    annex = Pool.__new__(Pool)
-    annex._resources = PoolResources(host._resources.backend, host._resources.device, host)
-    turn.after_death(annex, annex._resources.close)
-    return annex
+    saved = Pool.__new__(Pool)
+    saved._resources = PoolResources(host._resources.backend, host._resources.device, host)
+    capture_lock.after_death(saved, saved._resources.close)
+    return saved
 
 
 def resources_of(pool: Pool) -> PoolResources:

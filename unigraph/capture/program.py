@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from unigraph.backend import Extent, Move, Recorded, Stream
-from unigraph.backend.turn import turn
+from unigraph.backend.capture_lock import capture_lock
 from unigraph.capture.pool import Pool, resources_of
 from unigraph.driver.protocol import CaptureStatus, Executable
 from unigraph.errors import GraphStateError, UnsupportedError
@@ -57,7 +57,7 @@ class Segment:
     def launch(self, stream: Stream, instead: Callable[[int], None] | None = None) -> None:
         """`instead` launches another executable of the same work."""
         if self.replayer and not (instead and self.replayer.launches_itself):
-            with turn:  # a capture takes over the framework's random generators
+            with capture_lock:  # a capture takes over the framework's random generators
                 self.replayer.replay(stream, instead or self._launch)
         elif not self.is_empty:
             (instead or self._launch)(stream.handle)
@@ -125,7 +125,7 @@ class Program:
         self.backend, self.device, self.fence = resources.backend, resources.device, resources.fence
         self._stream_handle = partial(self.backend.stream_handle, self.device.index)
         self._only: Segment | None = None
-        turn.after_death(self, partial(_close, pool, self.steps, self.kept, self.retained))
+        capture_lock.after_death(self, partial(_close, pool, self.steps, self.kept, self.retained))
 
     def keep(self, extent: Extent, owner: object) -> None:
         """Keep a block from outside the capture alive."""

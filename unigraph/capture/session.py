@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from unigraph.backend import Backend, CaptureStatus, Observer, Recording, Stream
-from unigraph.backend.turn import turn
+from unigraph.backend.capture_lock import capture_lock
 from unigraph.capture import failure
-from unigraph.capture.ledger import Ledger
+from unigraph.capture.memory_tracker import MemoryTracker
 from unigraph.capture.pool import Pool, resources_of
 from unigraph.capture.program import Program, Segment, replay_inside_capture
 from unigraph.errors import CaptureError, GraphStateError, UnigraphError
@@ -46,7 +46,7 @@ def before_replay(backend: Backend) -> None:
     if current_capture():
         raise replay_inside_capture()
     if not backend.capabilities.thread_streams:
-        with turn:  # unlike its bare lock, it notices a holder that has died
+        with capture_lock:  # unlike its bare lock, it notices a holder that has died
             pass
 
 
@@ -71,7 +71,7 @@ class Capture:
         index = self.device.index
         with ExitStack() as scope:
             scope.enter_context(shield)
-            scope.enter_context(turn)
+            scope.enter_context(capture_lock)
             caller = self.backend.current_stream(index)
             self.stream = stream if stream and stream.handle > 0 else resources.capture_stream()
             if any(self.device.capture_status(each.handle) for each in (caller, self.stream)):
@@ -83,14 +83,14 @@ class Capture:
             scope.callback(self.device.order, self.stream.handle, caller.handle)
             scope.enter_context(self.backend.use_stream(self.stream, index))
             scope.enter_context(self.backend.capturing())
-            self.ledger = Ledger(self.program, self.stream.handle)
+            self.memory_tracker = MemoryTracker(self.program, self.stream.handle)
             self._begin_segment()
             self._scope = scope.pop_all()
 
     def _begin_segment(self) -> None:
         global active
         self._recording = self._memory.begin(self.stream, self._mode)
-        self.ledger.begin_segment(self._recording)
+        self.memory_tracker.begin_segment(self._recording)
         active = self
 
     def _end_segment(self, raised: BaseException | None = None) -> Segment:
@@ -100,7 +100,7 @@ class Capture:
         assert self._recording
         segment = Segment(self._recording.end())
         self._recording = active = None
-        self.ledger.end_segment()
+        self.memory_tracker.end_segment()
         self.program.steps.append(segment)
         segment.instantiate()
         return segment
@@ -249,7 +249,7 @@ class Capture:
         self.is_open = False
         # Tracebacks hold this object, and must not hold the memory.
         self.first_error = self.before_next_segment = None
-        self.ledger.close()
+        self.memory_tracker.close()
         del self.program
         self._scope.close()
 

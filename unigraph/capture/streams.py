@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from unigraph.backend import Backend, CaptureStatus, Stream, get_backend
-from unigraph.backend.turn import turn
+from unigraph.backend.capture_lock import capture_lock
 from unigraph.capture.session import current_capture
 from unigraph.errors import UnsupportedError
 
@@ -23,13 +23,13 @@ def ambient(backend: str | Backend | None = None, device: Any = None) -> tuple[B
 
 def own_stream(backend: Backend) -> AbstractContextManager[object]:
     """Keep the caller's work out of another thread's capture."""
-    is_safe = backend.capabilities.thread_streams or turn.is_mine()
+    is_safe = backend.capabilities.thread_streams or capture_lock.is_mine()
     return nullcontext() if is_safe else _between_captures(backend)
 
 
 @contextmanager
 def _between_captures(backend: Backend) -> Iterator[None]:
-    if not turn.acquire(_PATIENCE):
+    if not capture_lock.acquire(_PATIENCE):
         raise UnsupportedError(
             f"All threads share the {backend.name} backend's stream, and another has been "
             f"capturing it for {_PATIENCE:.0f} s. Do this work before or after the capture."
@@ -37,7 +37,7 @@ def _between_captures(backend: Backend) -> Iterator[None]:
     try:
         yield
     finally:
-        turn.release()
+        capture_lock.release()
 
 
 def current_stream(device: Any = None, *, backend: str | Backend | None = None) -> Stream:
@@ -68,5 +68,5 @@ def synchronize(device: Any = None, *, backend: str | Backend | None = None) -> 
     if capture := current_capture():
         raise capture.fail("ug.synchronize waits for the device")
     chosen, index = ambient(backend, device)
-    with turn:  # the driver would fail another thread's capture, in any mode
+    with capture_lock:  # the driver would fail another thread's capture, in any mode
         chosen.device(index).synchronize()

@@ -12,7 +12,7 @@ import unigraph
 from unigraph import config
 from unigraph.backend import registry, selection
 from unigraph.cli import launcher
-from unigraph.driver import gpu, nvrtc
+from unigraph.driver import gpu, nvrtc, strays
 from unigraph.driver.api import Version, bindings_version, driver_info, driver_version
 from unigraph.errors import BackendUnavailableError, ConfigError, UnigraphError
 
@@ -111,6 +111,8 @@ def _text(report: dict[str, Any]) -> str:
     lines.append(_line("Driver", version and f"CUDA {version}", _problem(driver)))
     lines.append(_line("Bindings", driver["bindings_version"] or "none"))
     lines.append(_line("NVRTC", compiler["version"], compiler["error"]))
+    missing = report["cupti"]["reason"]
+    lines.append(_line("CUPTI", f"not in use: {missing}" if missing else "found"))
     for device in driver["devices"]:
         lines.append(
             "GPU {index}    {name}, compute capability {compute_capability}".format(**device)
@@ -139,6 +141,7 @@ def run(as_json: bool) -> int:
         "unigraph": unigraph.__version__,
         "driver": driver,
         "nvrtc": _nvrtc(driver["devices"]),
+        "cupti": {"reason": strays.why_no_tracer() if driver["devices"] else "there is no GPU"},
         "backends": {name: _backend(name) for name in registry.entries()},
         "launcher": {"path": "python" if reason else "native", "reason": reason},
         "selection": chosen,

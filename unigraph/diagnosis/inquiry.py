@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from unigraph.backend import Backend, GpuDevice, Stream
-from unigraph.backend.turn import turn
+from unigraph.backend.capture_lock import capture_lock
 from unigraph.capture import failure
 from unigraph.capture.session import current_capture
 from unigraph.diagnosis.audit import DEFAULT_STREAM, Audit, finding
@@ -119,7 +119,7 @@ class _Inquiry:
         if not isinstance(device, GpuDevice):
             return
         sentinel, raised = Sentinel(device), None
-        with turn, sentinel.armed():
+        with capture_lock, sentinel.armed():
             try:
                 self._probe.call_inline()
             except Exception as error:

@@ -57,7 +57,7 @@ def empty(
         capture = capture_for(chosen, index)
         array = chosen.empty(sizes, name, index, like)
     if capture:
-        capture.ledger.note_allocation(chosen.layout(array).extent)
+        capture.memory_tracker.note_allocation(chosen.layout(array).extent)
     return array
 
 

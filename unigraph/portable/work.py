@@ -77,5 +77,5 @@ def submit(
             capture.require_stream(handle)
         elif auditor := _auditor.get():
             auditor.work(name, handle, reads, writes)
-        with capture.ledger.work(None, handle, reads, writes) if capture else nullcontext():
+        with capture.memory_tracker.work(None, handle, reads, writes) if capture else nullcontext():
             yield backend.device(index), handle

@@ -237,5 +237,5 @@ def _may_skip_warm_up(subject: Subject, guards: GuardSet) -> bool:
     call, semantics = subject.call, subject.place.backend.semantics
     needs_gradients = call.differentiable and semantics.gradients_enabled()
     return not (
-        guards.has_iterators or guards.foreign or needs_gradients or subject.objection(guards)
+        guards.needs_warm_up or guards.foreign or needs_gradients or subject.objection(guards)
     )

@@ -11,9 +11,7 @@ from functools import partial
 from typing import Any
 
 from unigraph import config
-from unigraph.backend import CaptureStatus
 from unigraph.backend.compilers import keep_compilers_out
-from unigraph.backend.turn import turn
 from unigraph.capture import Pool
 from unigraph.capture.eager_calls import call_eagerly
 from unigraph.capture.session import current_capture
@@ -27,6 +25,7 @@ from unigraph.runner.cache.entry import AwaitingBackward, CacheEntry, CacheLine,
 from unigraph.runner.compiler import Compiler
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard_set import Usage
+from unigraph.runner.guards.monitor import can_monitor
 from unigraph.runner.inputs import placement
 from unigraph.runner.inputs.arguments import GRADIENTS, Arguments
 from unigraph.runner.inputs.call import Call, CallKey
@@ -164,13 +163,13 @@ class Dispatcher:
             elif not (nesting.depth or current_capture()):
                 call = Call(request.arguments, self.options.static)
                 place = placement.of_arguments(call) or self._place_of_state(call)
-                with _own_stream(place):
-                    if not _must_inline(place):
+                with placement.own_stream(place):
+                    if not placement.must_inline(place):
                         placement.require_chosen(place, self.options.backend)
                         return self._run(request, compiler, call, place)
         except Refusal as refused:
             fallback = refused.fallback
-        with _own_stream(place):
+        with placement.own_stream(place):
             return self.run_eagerly(request, fallback)
 
     def _run(self, request: Request, compiler: Compiler, call: Call, place: Placement) -> Any:
@@ -195,6 +194,9 @@ class Dispatcher:
                 case _ if self.frozen:
                     reason = "it is frozen, and has no graph for this call"
                     raise refusal(Code.LIMIT, reason, "Make such a call before freeze()")
+                case _ if not can_monitor():
+                    reason = "it is called at a debugger's prompt, where its code cannot be watched"
+                    raise refusal(Code.STATE, reason)
                 case _:
                     subject = self._subject(compiler, call, place)
                     with shield, compiler.lock:
@@ -390,14 +392,3 @@ def _backward_dispatcher(
     child = Dispatcher(function, options, seed=replace(forward, reads_gradients=False))
     child.report.name, child.report.reasons = f"The backward of {parent.name}", parent.reasons
     return child
-
-
-def _own_stream(place: Placement | None) -> AbstractContextManager[object]:
-    """Where threads share a stream, any other work would end up in a capture."""
-    return turn if place and not place.backend.capabilities.thread_streams else nullcontext()
-
-
-def _must_inline(place: Placement) -> bool:
-    backend = place.backend
-    status = backend.device(place.device).capture_status(backend.stream_handle(place.device))
-    return status is not CaptureStatus.NONE or backend.semantics.is_transformed()

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from unigraph.backend import Link, Tape
-from unigraph.backend.turn import turn
+from unigraph.backend.capture_lock import capture_lock
 from unigraph.capture.program import Program
 from unigraph.capture.session import current_capture
 from unigraph.runner.autograd.lending import lending
@@ -99,7 +99,7 @@ def _exclusive(program: Program) -> Iterator[None]:
     if current_capture():
         yield
         return
-    with turn:
+    with capture_lock:
         yield
     stream = program.backend.current_stream(program.device.index)
     with program.fence.lock, program.fence.passed_by(stream):

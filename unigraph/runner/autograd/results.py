@@ -32,7 +32,7 @@ def judge(
 ) -> Judgement:
     semantics, autograd = backend.semantics, backend.semantics.autograd
     flattener = trees.Flattener(closed=guards.ids, objects=True)
-    form = flattener.add(result)
+    spec = flattener.add(result)
     if not autograd:
         arrays = [a for a in flattener.leaves if backend.owns(a) and id(a) not in guards.ids]
         if guards.usage.reads_gradients:
@@ -42,7 +42,7 @@ def judge(
     live, dead = with_grad_fn(backend, flattener.leaves, {*guards.ids, *map(id, arguments)}, spent)
     if dead:  # as a replay gives it; the history would also tie a capture to this call's stream
         detached = {id(array): autograd.detached(array) for array in dead}
-        result = trees.rebuild(form, [detached.get(id(leaf), leaf) for leaf in flattener.leaves])
+        result = trees.rebuild(spec, [detached.get(id(leaf), leaf) for leaf in flattener.leaves])
     causes = [(each.whole_step, _WHOLE_STEP) for each in guards.needs if each.whole_step and live]
     if live and sets_gradients:
         causes.insert(0, ("it sets gradients, and its results need more", _WHOLE_STEP))

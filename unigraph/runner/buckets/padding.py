@@ -138,7 +138,7 @@ class Padding:
     def _cut(self, originals: dict[int, Any], older: Container[int], value: Any) -> Any:
         """Cut back each new array whose axis has the bucket's size."""
         flattener = trees.Flattener(closed=older, objects=True)
-        form = flattener.add(value)
+        spec = flattener.add(value)
         new = {
             id(leaf): Operand.of(leaf)
             for leaf in flattener.leaves
@@ -153,14 +153,14 @@ class Padding:
                 # Eager's result would have no gaps. Aliases must stay aliases, though.
                 is_own = key not in aliased and not self._is_view_of_argument(operand)
                 originals[key] = _compact(head) if is_own and operand.layout.is_dense else head
-            elif self._size in shape and not all(map(trees.is_data, trees.kinds_in(form))):
+            elif self._size in shape and not all(map(trees.is_data, trees.kinds_in(spec))):
                 warn(
                     "The result holds an object, such as a cache, with arrays that may be padded "
                     "on another axis, and those are not cut back. Do not return it."
                 )
         if not any(id(leaf) in originals for leaf in flattener.leaves):
             return value
-        return trees.rebuild(form, [originals.get(id(leaf), leaf) for leaf in flattener.leaves])
+        return trees.rebuild(spec, [originals.get(id(leaf), leaf) for leaf in flattener.leaves])
 
     def _is_view_of_argument(self, operand: Operand) -> bool:
         arrays = (Operand.of(each) for each in self.arguments.leaves if find_owner(each))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Set
 from functools import partial
@@ -9,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from unigraph.runner.guards import origin
-from unigraph.runner.guards.guard import NamespaceGuard
+from unigraph.runner.guards.guard import NamespaceGuard, ThreadLocalGuard
 from unigraph.runner.guards.guard_set import Usage
 
 
@@ -36,6 +37,12 @@ class Attributes:
         self.recount(key)
         for name in self._unnamed[key][1].keys() - scratch:
             self._owners[name].append(key)
+        return guard
+
+    def add_thread_local(self, path: str, local: threading.local) -> ThreadLocalGuard:
+        guard = ThreadLocalGuard(path, local, partial(_counts, self._usage, id(local), (), False))
+        for name, value in guard.before.items():
+            self.when_named(local, name, partial(self._follow, f"{path}.{name}", value))
         return guard
 
     def when_named(self, owner: Any, name: str, action: Callable[[], None]) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dis
+import itertools
 import re
 import weakref
 from collections.abc import Iterator, Sequence
@@ -17,6 +19,7 @@ ENTROPY = frozenset(("urandom", "_urandom", "getrandom", "seed"))
 
 # Code that names one of these hands objects to C, which reads attributes that nothing names.
 _OPAQUE_READERS = frozenset(("attrgetter", "methodcaller", "__reduce_ex__", "__getstate__"))
+_COPIERS = [vars(copy)[name].__code__ for name in ("copy", "deepcopy", "_reconstruct")]
 _OWN_LOOKUPS = ("__getattribute__", "__setattr__", "__delattr__")
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -59,6 +62,10 @@ class Reads(NamedTuple):
     opens_unknown: bool
     """Whether it does so with an object that cannot be told beforehand."""
     compares_identity: bool
+    converts: bool
+    """Whether it may compare objects, or turn them into text."""
+    formats_unknown: bool
+    """Whether it has a format string in a variable, whose fields may name attributes."""
     nested: tuple[CodeType, ...]
 
 
@@ -81,7 +88,7 @@ def with_nested(code: CodeType) -> Iterator[CodeType]:
 def _analyse(code: CodeType) -> Reads:
     steps = [each for each in dis.get_instructions(code) if each.opname not in _NO_EFFECT]
     chains: set[tuple[str, ...]] = set()
-    names = {code.co_name, *_strings(code.co_consts)}
+    names = set(_strings(code.co_consts))
     imports: list[Import] = []
     lookups: dict[int, Lookup] = {}
     opened: list[Variable | None] = []
@@ -109,8 +116,10 @@ def _analyse(code: CodeType) -> Reads:
             if name == "__dict__" and not _has_constant_key(steps, at):
                 opened.append(_variable_before(steps, at))
             elif name in _OWN_LOOKUPS:
-                is_own = code.co_argcount and code.co_varnames[0] in ("self", "cls")
-                opened.append(Variable(code.co_varnames[0], False) if is_own else None)
+                opened.append(_subject_of_lookup(code, steps, at))
+    is_opaque = not _OPAQUE_READERS.isdisjoint(code.co_names)
+    if code in _COPIERS:  # they read all of their first argument, and fill a new object
+        opened, is_opaque = [Variable("x", False)], False
     settled = {each for each in opened if each and _is_set_at_entry(code, steps, each)}
     return Reads(
         frozenset(chains),
@@ -118,10 +127,41 @@ def _analyse(code: CodeType) -> Reads:
         tuple(imports),
         lookups,
         tuple(settled),
-        not (settled.issuperset(opened) and _OPAQUE_READERS.isdisjoint(code.co_names)),
+        is_opaque or not settled.issuperset(opened),
         compares_identity,
+        *_conversions(steps),
         tuple(each for each in code.co_consts if isinstance(each, CodeType)),
     )
+
+
+def _subject_of_lookup(
+    code: CodeType, steps: Sequence[dis.Instruction], at: int
+) -> Variable | None:
+    """Of `x.__setattr__(...)`, `object.__setattr__(x, ...)` or `super().__setattr__(...)`."""
+    is_super = any(each.argval == "super" for each in steps[max(at - 3, 0) : at])
+    if is_super and code.co_argcount:
+        return Variable(code.co_varnames[0], False)
+    owner = _variable_before(steps, at)
+    if owner and owner.is_global:  # a class
+        loaded = _loaded(steps[at + 1])
+        is_whole = len(loaded) > 1 or steps[at + 2].opname not in _ATTRIBUTE_LOADS
+        return loaded[0] if loaded and is_whole and owner.name in ("object", "type") else None
+    return owner
+
+
+def _conversions(steps: Sequence[dis.Instruction]) -> tuple[bool, bool]:
+    converts = formats_unknown = False
+    for before, step in itertools.pairwise(steps):
+        is_variable = before.opname != "LOAD_CONST" and before.opname != "LOAD_SMALL_INT"
+        if step.opname == "COMPARE_OP":
+            converts |= is_variable and step.argval in ("==", "!=")
+        elif step.opname in _ATTRIBUTE_LOADS and step.argval in ("format", "format_map"):
+            converts, formats_unknown = True, formats_unknown or is_variable
+        elif step.opname in _GLOBAL_LOADS:
+            converts |= step.argval in ("str", "repr", "format")
+        else:
+            converts |= step.opname.startswith("FORMAT_")
+    return converts, formats_unknown
 
 
 def _strings(constants: Any) -> Iterator[str]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import pickle
 import random
-import threading
 import weakref
+from contextvars import ContextVar
 from functools import partial
 from types import CellType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
@@ -30,13 +30,10 @@ def weakly(value: Any) -> Any:
 
 def attribute(path: str, holder: Any, name: str) -> Cell:
     get, put = partial(_get_attribute, holder, name), partial(_set_attribute, holder, name)
-    member = vars(type(holder)).get(name)
-    is_simple = (
-        type(holder) is not _Weak
-        and type(member) in (GetSetDescriptorType, MemberDescriptorType)
-        and get() is not MISSING
-    )
-    return Cell(path, get, put, peek=partial(member.__get__, holder) if is_simple else None)  # type: ignore[union-attr]
+    member: Any = vars(type(holder)).get(name)
+    is_slot = type(member) in (GetSetDescriptorType, MemberDescriptorType)
+    is_simple = is_slot and type(holder) is not _Weak and get() is not MISSING
+    return Cell(path, get, put, peek=partial(member.__get__, holder) if is_simple else None)
 
 
 def closure(name: str, cell: CellType) -> Cell:
@@ -64,15 +61,20 @@ def _set_attribute(holder: Any, name: str, value: Any) -> None:
         object.__setattr__(target, name, value)
 
 
-def thread_local(path: str, value: threading.local) -> Cell:
-    """The calling thread's attributes."""
-    namespace = partial(threading.local.__getattribute__, value, "__dict__")
+def subclasses(kind: type) -> Cell:
+    return Cell(f"{kind.__name__}.__subclasses__()", lambda: tuple(type.__subclasses__(kind)))
 
-    def put(items: Any) -> None:
-        namespace().clear()
-        namespace().update(items)
 
-    return Cell(path, lambda: tuple(namespace().items()), put)
+def context_variable(path: str, variable: ContextVar[Any]) -> Cell:
+    def get() -> Any:
+        try:
+            return variable.get()
+        except LookupError:
+            return MISSING
+
+    return Cell(
+        path, get, peek=partial(variable.get, MISSING) if get() is MISSING else variable.get
+    )
 
 
 def random_state(path: str, source: Any) -> Cell:

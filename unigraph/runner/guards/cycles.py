@@ -15,9 +15,9 @@ from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from unigraph.class_cache import OLDEST_GENERATION
 from unigraph.runner.guards.guard_set import GuardSet
 
-_OLDEST_GENERATION = 2
 _Watched = tuple[list[weakref.ref[Any]], Callable[[], object]]
 _watched: weakref.WeakKeyDictionary[GuardSet, list[_Watched]] = weakref.WeakKeyDictionary()
 
@@ -32,7 +32,7 @@ def when_only_guarded(guards: GuardSet, objects: list[Any], drop: Callable[[], o
 
 
 def _before_collection(phase: str, info: dict[str, int]) -> None:
-    if phase != "start" or info["generation"] != _OLDEST_GENERATION or not _watched:
+    if phase != "start" or info["generation"] != OLDEST_GENERATION or not _watched:
         return
     sets = list(_watched)
     held, abandoned = _held_and_abandoned(sets)

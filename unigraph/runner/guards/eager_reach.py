@@ -1,83 +1,92 @@
-"""The guarded state that eager functions could change, which a replay checks after each."""
+"""The guarded state that an eager function could change.
+
+It runs at each replay, so what it alone touches needs no guard. What it was seen to run would not
+do for this: each replay may take it down another path.
+"""
 
 from __future__ import annotations
 
-import functools
-import re
-from collections.abc import Container
-from types import FunctionType, MethodType, ModuleType
+from collections.abc import Iterable
+from types import FunctionType, MethodType
 from typing import Any
 
-from unigraph.location import is_library
-from unigraph.runner.guards import cells
-from unigraph.runner.guards.bytecode import with_nested
-from unigraph.runner.guards.guard import NamespaceGuard, namespace_of
-from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.backend import Backend
+from unigraph.runner.guards.cells import closure_cell_of
+from unigraph.runner.guards.guard import NamespaceGuard, ValueGuard
+from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.guards.walk import Roots, Walk
 
 
-def within_eager_reach(guards: GuardSet, given: Container[int]) -> GuardSet | None:
-    """What they name, or are `given`. None if there is nothing."""
-    names, part = eager_names(guards), GuardSet()
+class EagerReach:
+    """For the eager calls of one call. Each reach is a snapshot from before its first use."""
 
-    def is_named(path: str) -> bool:
-        return not names.isdisjoint(re.findall(r"\w+", path))
+    def __init__(self, guards: GuardSet, backend: Backend, device: int) -> None:
+        self._guards, self._backend, self._device = guards, backend, device
+        self._known: dict[tuple[int, ...], tuple[list[Any], GuardSet]] = {}
+        self._shared: dict[int, GuardSet | None] = {}
 
-    part.containers = [
-        each for each in guards.containers if id(each.container) in given or is_named(each.path)
-    ]
-    part.empties = [
-        each for each in guards.empties if id(each.container) in given or is_named(each.path)
-    ]
+    def of(self, function: Any, leaves: Iterable[Any]) -> GuardSet:
+        guards = self._guards
+        is_method = type(function) is MethodType
+        roots = [function.__func__, function.__self__] if is_method else [function]
+        if self._backend.semantics.is_operator(function):  # its definition holds its code
+            roots = [e for e in guards.eager_functions.values() if type(e) is not FunctionType]
+        roots += (
+            each for each in leaves if id(each) in guards.ids and not self._backend.owns(each)
+        )
+        if (key := tuple(map(id, roots))) not in self._known:
+            named = Roots([("", each) for each in roots], (), (), None)
+            walk = Walk(named, self._backend, self._device, Usage(assumes_all=True))
+            self._known[key] = roots, walk.finish()
+        return self._known[key][1]
+
+    def shared(self, reach: GuardSet) -> GuardSet | None:
+        """The call's guards on what lies within a reach. None if there are none."""
+        if id(reach) not in self._shared:
+            self._shared[id(reach)] = _common(self._guards, reach)
+        return self._shared[id(reach)]
+
+    def changed(self) -> GuardSet | None:
+        """The call's guards, however late they were added, on what has changed within any reach."""
+        moved = GuardSet()
+        for _, reach in self._known.values():
+            moved.empties += (each for each in reach.empties if each.change())
+            moved.containers += (each for each in reach.containers if each.change())
+            moved.values += (e for e in reach.values if closure_cell_of(e.cell) and e.change())
+            for each in reach.namespaces:
+                if keys := each.changed_keys():
+                    moved.namespaces.append(NamespaceGuard(each.prefix, each.namespace))
+                    moved.namespaces[-1].expected = dict.fromkeys(keys)
+        return _common(self._guards, moved) if any(True for _ in moved) else None
+
+
+def _common(guards: GuardSet, reach: GuardSet) -> GuardSet | None:
+    part = GuardSet()
+    containers = {id(each.container) for each in reach.containers}
+    containers.update(id(each.container) for each in reach.empties)
+    part.empties = [each for each in guards.empties if id(each.container) in containers]
+    part.containers = [each for each in guards.containers if id(each.container) in containers]
+    theirs: dict[int, list[NamespaceGuard]] = {}
+    for each in reach.namespaces:
+        if not each.owner:
+            theirs.setdefault(id(each.namespace), []).append(each)
     for each in guards.namespaces:
-        if named := {key: item for key, item in each.expected.items() if key in names}:
+        others = theirs.get(id(each.namespace), ())
+        if id(each.namespace) in containers or (each.counts and any(e.counts for e in others)):
+            part.namespaces.append(each)  # it may gain an attribute
+        elif named := {k: v for o in others for k, v in each.expected.items() if k in o.expected}:
             part.namespaces.append(NamespaceGuard(each.prefix, each.namespace))
             part.namespaces[-1].expected = named
-        if each.counts and not each.owner and is_named(each.prefix):
-            part.namespaces.append(each)
-    part.values = [each for each in guards.values if is_named(each.cell.name)]
-    part.arrays = [each for each in guards.arrays if is_named(each.path)]
-    part.host_arrays = list(guards.host_arrays) if names else []
+    places = set(map(_place_of, reach.values))
+    part.values = [each for each in guards.values if _place_of(each) in places]
+    part.arrays = [each for each in guards.arrays if id(each.array) in reach.ids]
+    part.host_arrays = list(guards.host_arrays) if reach.host_arrays else []
+    part.others = list(guards.others) if reach.others else []
     part.compile()
     return part if any(True for _ in part) else None
 
 
-def eager_names(guards: GuardSet) -> set[str]:
-    """The names in their code, and in the user's functions and methods that those lead to.
-
-    What they were seen to run would not do: each replay may take them down another path.
-    """
-    names: set[str] = set()
-    waiting, seen = list(guards.eager_functions.values()), {}
-    classes = [
-        each.namespace
-        for each in guards.namespaces
-        if each.owner and waiting and not is_library(each.namespace.get("__module__"))
-    ]
-    while waiting:
-        value = waiting.pop()
-        if id(value) not in seen:
-            seen[id(value)] = value
-            if type(value) is FunctionType and not is_library(value.__globals__.get("__name__")):
-                codes = list(with_nested(value.__code__))
-                new = {name for each in codes for name in (*each.co_names, *each.co_freevars)}
-                waiting += map(value.__globals__.get, new)
-                waiting += (each[name] for each in classes for name in new - names if name in each)
-                names |= new
-            waiting += _parts_of(value, names)
-    return names
-
-
-def _parts_of(value: Any, names: set[str]) -> list[Any]:
-    kind: type = type(value)
-    if kind is FunctionType:
-        return [cells.closure("", cell).get() for cell in value.__closure__ or ()]
-    if issubclass(kind, MethodType | staticmethod | classmethod):
-        return [value.__func__]
-    if issubclass(kind, property):
-        return [value.fget, value.fset]
-    if issubclass(kind, functools.partial):
-        return [value.func, *value.args]
-    if issubclass(kind, ModuleType):
-        return [] if is_library(value.__name__) else list(map(vars(value).get, names))
-    members = (namespace_of(value) or {}).values() if callable(value) else ()
-    return [each for each in members if type(each) is FunctionType]
+def _place_of(guard: ValueGuard) -> object:
+    """The same for two guards on one thing. Two walks may reach it by different paths."""
+    cell = closure_cell_of(guard.cell)
+    return guard.cell.name.rpartition(".")[2] if cell is None else id(cell)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import functools
+import gc
 import re
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from types import CodeType, GetSetDescriptorType, MemberDescriptorType
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from unigraph.backend import Backend, Cell, Storage
+from unigraph.class_cache import per_class
 from unigraph.values import is_plain_type, same
 
 MISSING: Any = object()
@@ -31,7 +33,7 @@ def namespace_of(value: Any) -> dict[str, Any] | None:
     return getter(value) if getter else None
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _dict_getter(kind: type) -> Callable[[Any], dict[str, Any]] | None:
     members = (type.__getattribute__(base, "__dict__").get("__dict__") for base in kind.__mro__)
     slots = (each for each in members if type(each) in (GetSetDescriptorType, MemberDescriptorType))
@@ -157,6 +159,9 @@ class NamespaceGuard:
                 if key not in known and self.counts(key, new):
                     yield key, MISSING, new
 
+    def changed_keys(self) -> list[Any]:
+        return [key for key, _, _ in self._moved()]
+
     def changes(self) -> Iterator[Change]:
         return (_rebound(self.path_to(key), old, new) for key, old, new in self._moved())
 
@@ -278,3 +283,51 @@ class IteratorGuard:
 
     def restore(self) -> None:
         raise LookupError(self.path)
+
+
+class ThreadLocalGuard:
+    """The attributes that count, as the calling thread has them."""
+
+    def __init__(
+        self, path: str, local: threading.local, counts: Callable[[Any, Any], bool]
+    ) -> None:
+        self._path, self._local, self._counts = path, local, counts
+        self.before = dict(self._namespace())
+
+    def _namespace(self) -> dict[str, Any]:
+        return threading.local.__getattribute__(self._local, "__dict__")  # type: ignore[no-any-return]
+
+    def _moved(self) -> Iterator[tuple[str, Any, Any]]:
+        now = self._namespace()
+        for name, value in (self.before | now).items():
+            old, new = self.before.get(name, MISSING), now.get(name, MISSING)
+            if not same(old, new) and self._counts(name, value):
+                yield name, old, new
+
+    def change(self) -> Change | None:
+        changes = (_rebound(f"{self._path}.{name}", *pair) for name, *pair in self._moved())
+        return next(changes, None)
+
+    def restore(self) -> None:
+        for name, old, _ in list(self._moved()):
+            self._namespace()[name] = old
+            if old is MISSING:
+                del self._namespace()[name]
+
+
+class EvictionGuard:
+    """The results of a bounded `lru_cache`. It reuses its links, so its table does not tell."""
+
+    def __init__(self, path: str, cache: Any, results: list[Any]) -> None:
+        self._path, self._cache, self._results = path, cache, results
+        self._misses = cache.cache_info().misses
+
+    def change(self) -> Change | None:
+        if (misses := self._cache.cache_info().misses) != self._misses:
+            if not set(map(id, gc.get_referents(self._cache))).issuperset(map(id, self._results)):
+                return Change(f"a result in {self._path}'s cache", "was dropped", True)
+            self._misses = misses
+        return None
+
+    def restore(self) -> None:
+        """It is computed again when it is needed."""

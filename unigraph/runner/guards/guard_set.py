@@ -37,11 +37,12 @@ class Usage:
     scopes: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = field(default_factory=dict)
     """Code that ran though no function was reached that has it, and its globals."""
     hidden: list[Any] = field(default_factory=list)
-    """Closures that only C code holds."""
+    """Closures, and objects of bound methods, that only C code holds."""
     names: set[str] = field(default_factory=set)
     opened: set[int] = field(default_factory=set)
     """Objects all of whose attributes count, by id."""
     opens_all: bool = False
+    opens_records: bool = False
     assumes_all: bool = False
     """Whether the user's code counts once it is reached, since a compiler may have inlined it."""
     reads_gradients: bool = False
@@ -83,6 +84,7 @@ class GuardSet:
         self.values: list[ValueGuard] = []
         self.arrays: list[ArrayGuard] = []
         self.host_arrays: list[HostArrayGuard] = []
+        self.others: list[Guard] = []
         self.ids: dict[int, Any] = {}
         """All that was reached. Each is held, or a new result could come to have its id."""
         self.identities: set[int] = set()
@@ -94,7 +96,10 @@ class GuardSet:
         self.needs: list[Needs] = []
         self.foreign: set[str] = set()
         """Packages of native code, other than the framework's, that the call may have run."""
-        self.has_iterators = False
+        self.needs_warm_up = False
+        """Whether the call may do what a discarded capture could not undo, as an import does."""
+        self.if_used: Fallback | None = None
+        """For an array with no plain layout, which matters only if an operator is given one."""
         self.fallbacks: list[Fallback] = []
         """What the walk met that cannot be guarded."""
         self.memory = Ranges()
@@ -144,7 +149,8 @@ class GuardSet:
             if first_change(chain(self.containers, self.namespaces, self.instances)):
                 return False
             self._refresh()
-        return not first_change(chain(self.values, self.functions, self.arrays, self.host_arrays))
+        rest: Iterable[Guard] = chain(self.values, self.functions, self.arrays, self.host_arrays)
+        return not (first_change(rest) or first_change(self.others))
 
     def _refresh(self) -> None:
         """Values were rebound to equal ones, or attributes that do not count came or went."""
@@ -160,7 +166,9 @@ class GuardSet:
         structure: Iterable[Guard] = chain(
             self.containers, self.namespaces, self.instances, self.functions
         )
-        return chain(self.empties, structure, self.values, self.arrays, self.host_arrays)
+        return chain(
+            self.empties, structure, self.values, self.arrays, self.host_arrays, self.others
+        )
 
     def change(self) -> Change | None:
         return first_change(self)
@@ -172,6 +180,11 @@ class GuardSet:
                 yield from guard.changes()
             elif change := guard.change():
                 yield change
+
+    def first_path(self) -> str:
+        paths = [each.path for each in self.containers] + [each.path for each in self.empties]
+        paths += (each.path_to(key) for each in self.namespaces for key in each.expected)
+        return next(iter([*paths, *(each.cell.name for each in self.values)]), "its state")
 
     def mark(self) -> list[ValueGuard]:
         """The volatile state as it is now."""

@@ -64,6 +64,26 @@ def monitor_for(listener: Listener) -> Monitor:
     return _ProfileHook(listener) if is_free else _TraceHook(listener)
 
 
+class _Canary:
+    def __init__(self) -> None:
+        self.settled: set[int] = set()
+        self.was_seen = False
+
+    def started(self, frame: FrameType) -> None:
+        self.was_seen = True
+
+    def calling(self, frame: FrameType, offset: int, function: Any) -> None:
+        pass
+
+
+def can_monitor() -> bool:
+    """Python reports nothing from inside a tool's own callback, as at a debugger's prompt."""
+    canary = _Canary()
+    with monitor_for(canary):
+        pass  # leaving the block is itself a call
+    return canary.was_seen
+
+
 class _ProfileHook(Monitor):
     """For Python 3.11. It passes each event on to the hook that was set before."""
 

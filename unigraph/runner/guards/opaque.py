@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import builtins
 import contextvars
+import ctypes
 import functools
 import gc
 import io
@@ -10,7 +12,6 @@ import itertools
 import operator
 import queue
 import random
-import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable
@@ -21,10 +22,12 @@ import numpy as np
 
 from unigraph.backend import Cell
 from unigraph.backend.registry import find_owner
-from unigraph.runner.fallback import Code, refusal
+from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards import cells, origin
+from unigraph.runner.guards.bytecode import LOOKUPS
 from unigraph.runner.guards.guard import (
     ArrayGuard,
+    EvictionGuard,
     HostArrayGuard,
     IteratorGuard,
     NamespaceGuard,
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
     from unigraph.runner.guards.walk import Walk
 
 _MOST_HOST_BYTES = 16 << 20
+_HEADER = object.__basicsize__
 _CACHE = type(functools.cache(id))
 _RANDOM = random.Random | np.random.RandomState | np.random.Generator
 _HOLDERS: tuple[
@@ -59,10 +63,6 @@ class OpaqueState:
     def close(self) -> None:
         del self._walk
 
-    @staticmethod
-    def is_thread_local(value: Any) -> bool:
-        return issubclass(type(value), threading.local)
-
     def note_native(self, packages: Iterable[str]) -> None:
         if foreign := set(packages).difference(self._semantics.native_packages, [""]):
             self._guards.foreign |= foreign
@@ -76,6 +76,8 @@ class OpaqueState:
             walk.follow("self" if "." not in path else f"{path}.__self__", value.__self__)
             walk.follow(path, value.__func__)
         elif kind is types.BuiltinFunctionType or kind.__name__.startswith(("cython_f", "nb_")):
+            if any(value is vars(builtins)[name] for name in LOOKUPS):
+                walk.open_all()  # it is called under another name, with unknown arguments
             self.note_native([origin.native_package(getattr(value, "__module__", None))])
             if not issubclass(type(owner := getattr(value, "__self__", None)), types.ModuleType):
                 walk.follow(path, owner)
@@ -88,9 +90,9 @@ class OpaqueState:
             walk.add_names(repr(value).replace("'", ".").split("."))
             self._follow_held(path, value)
         elif kind in weakref.ProxyTypes:
-            walk.follow(path, getattr(getattr(value, "__repr__", None), "__self__", None))
+            self._follow_weakly(path, referent_of(value))
         elif issubclass(kind, weakref.ref):
-            walk.follow(f"{path}()", weakref.ref.__call__(value))
+            self._follow_weakly(f"{path}()", weakref.ref.__call__(value))
         elif kind is _CACHE:
             self._add_cache(path, value)
         elif cell := _cell_of(path, value):
@@ -105,6 +107,13 @@ class OpaqueState:
                 for name, member in list((namespace_of(value) or {}).items()):
                     if name == "__wrapped__" or type(member) is types.FunctionType:
                         walk.follow(path, member)
+
+    def _follow_weakly(self, path: str, value: Any) -> None:
+        if value is not None and id(value) not in self._guards.ids and not find_owner(value):
+            self._walk.weak.add(id(value))
+            alive = weakref.ref(value)
+            self._walk.add_cell(Cell(f"whether {path} lives", lambda: alive() is not None))
+        self._walk.follow(path, value)
 
     def _follow_held(self, path: str, value: Any) -> None:
         for held in gc.get_referents(value):
@@ -126,6 +135,8 @@ class OpaqueState:
         guard = NamespaceGuard(f"{path}'s cache.", table)
         guard.expected = dict(table)
         self._guards.namespaces.append(guard)
+        if cache.cache_info().maxsize:
+            self._guards.others.append(EvictionGuard(path, cache, held))
         for each in (*held, *table.values()):
             if each is not table and each is not _CACHE:
                 walk.follow(f"{path}(...)", each)
@@ -135,6 +146,11 @@ class OpaqueState:
         if kind is types.GeneratorType:
             if value.gi_frame:  # it is seen to resume
                 walk.iterators[id(value.gi_frame)] = IteratorGuard(path, partial(id, value))
+        elif kind is itertools.cycle:  # nothing but its own memory tells its place
+            place = partial(ctypes.string_at, id(value) + _HEADER, kind.__basicsize__ - _HEADER)
+            walk.iterators[id(value)] = IteratorGuard(path, place)
+            walk.add_cell(Cell(f"the place of the iterator {path}", place))
+            self._follow_held(path, value)
         elif kind in _ADAPTERS:
             for held in gc.get_referents(value):
                 for inner in held if type(held) is tuple else [held]:
@@ -168,11 +184,13 @@ class OpaqueState:
             walk.add_cell(Cell(path, partial(type, value)))
             return True
         except (TypeError, RuntimeError):
-            raise refusal(
-                Code.STATE,
-                f"{readable(path)} is an array with no plain layout, so it cannot be guarded",
-                "Make it dense, or keep it out of the function's reach",
-            ) from None
+            reason = f"{readable(path)} is an array with no plain layout, so it cannot be guarded"
+            fallback = Fallback(Code.STATE, reason, "Make it dense")
+            if not (walk.backend and walk.backend.capabilities.watches_operators):
+                raise Refusal(fallback) from None
+            self._guards.if_used = fallback
+            walk.add_cell(Cell(f"{path}'s contents", partial(semantics.version, value)))
+            return True
         if view is not None and view.dtype.hasobject:
             walk.add_cell(Cell(path, lambda: tuple(np.asarray(value).flat)))
         elif view is not None and not _is_constant(view):
@@ -197,14 +215,20 @@ class OpaqueState:
             self._walk.add_cell(cell._replace(name=path + cell.name), value)
 
 
+def referent_of(value: Any) -> Any:
+    """What a weak proxy stands for, or None if that has died. Anything else stands for itself."""
+    try:
+        return value.__repr__.__self__ if type(value) in weakref.ProxyTypes else value
+    except ReferenceError:
+        return None
+
+
 def _cell_of(path: str, value: Any) -> Cell | None:
     kind: type = type(value)
-    if issubclass(kind, threading.local):
-        return cells.thread_local(path, value)
     if issubclass(kind, queue.SimpleQueue):
         return Cell(f"{path}'s length", value.qsize)
     if kind is contextvars.ContextVar:
-        return Cell(path, partial(value.get, None))
+        return cells.context_variable(path, value)
     if kind is types.CellType:
         return cells.closure(path, value)
     if issubclass(kind, _RANDOM) and not issubclass(kind, random.SystemRandom):

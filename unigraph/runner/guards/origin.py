@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 import sys
+import threading
 import types
 from typing import Any
 
+from unigraph.class_cache import per_class
 from unigraph.location import is_library, is_standard
 
 _OWN = ("unigraph.", "unigraph_")
 # Their state is caches and bookkeeping, which change no result.
-_INERT = ("re.", "typing.", "abc.", "inspect.", "linecache.", "traceback.", "_pytest.")
+_INERT = ("re.", "abc.", "linecache.", "traceback.", "_pytest.")
 # What these call does not count either: a replay skips output, and a module is imported once.
 _MUTED = ("logging.", "warnings.", "_py_warnings.", "importlib._bootstrap", "_frozen_importlib")
 _HOST_ONLY = ("numpy", "pybind11_builtins", "unigraph")
@@ -69,7 +72,7 @@ def is_installed(namespace: dict[str, Any]) -> bool:
     return "-packages/" in str(namespace.get("__file__"))
 
 
-@functools.lru_cache(maxsize=4096)
+@per_class
 def native_packages_of(kind: type) -> frozenset[str]:
     """Where a class, or a base of it, is written in C and might drive a GPU."""
     found = set()
@@ -104,3 +107,19 @@ def is_output(frame: types.FrameType) -> bool:
         return False
     stream = frame.f_locals.get(code.co_varnames[0])
     return stream is sys.stdout or stream is sys.stderr
+
+
+_collector: list[int] = []  # the thread that is collecting, if one is
+
+
+def _note_collection(phase: str, _: object) -> None:
+    _collector[:] = [threading.get_ident()] if phase == "start" else []
+
+
+gc.callbacks.append(_note_collection)
+
+
+def is_collection(frame: types.FrameType) -> bool:
+    """Whether it is a callback or a finalizer of the garbage collector, and no part of the call."""
+    callbacks = (getattr(each, "__code__", None) for each in gc.callbacks)
+    return threading.get_ident() in _collector or any(each is frame.f_code for each in callbacks)

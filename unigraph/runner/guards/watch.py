@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import random
 import sys
 import weakref
@@ -13,14 +14,16 @@ from typing import Any
 from unigraph.location import is_library, is_standard
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards import cells, origin
-from unigraph.runner.guards.bytecode import ENTROPY, LOOKUPS, Reads, Variable, reads_of
+from unigraph.runner.guards.bytecode import ENTROPY, LOOKUPS, Import, Reads, Variable, reads_of
 from unigraph.runner.guards.guard import MISSING, Change, Guard, namespace_of
 from unigraph.runner.guards.monitor import monitor_for
 from unigraph.runner.guards.walk import Walk
 from unigraph.runner.inputs.arguments import Arguments
 
 _ENTRY = Arguments.call.__code__
-_REWINDS = frozenset(("fork_rng", "set_rng_state", "set_state", "setstate"))
+_REWINDS = frozenset(("fork_rng", "set_rng_state"))
+_SAVES_AND_RESTORES = frozenset(("get_state", "set_state", "getstate", "setstate"))
+_IMPORT = importlib.import_module.__code__
 _IS_GENERATOR = 0x20
 _closures: weakref.WeakKeyDictionary[CodeType, weakref.WeakSet[FunctionType]]
 _closures = weakref.WeakKeyDictionary()
@@ -36,6 +39,8 @@ class Watch:
         self._started: dict[tuple[int, int], CodeType] = {}
         self._kept: list[CodeType] = []  # so that the ids in `settled` stay theirs
         self._nested = {id(each) for c in walk.usage.code.values() for each in reads_of(c).nested}
+        self._hidden: set[int] = set()  # code whose functions only C holds
+        self._rewinds: set[str] = set()
         self._entropy: str | None = None
 
     def moved(self) -> Change | None:
@@ -61,6 +66,23 @@ class Watch:
         del self.monitor
 
     def started(self, frame: FrameType) -> None:
+        try:
+            self._on_start(frame)
+        except Exception as error:
+            self._give_up(frame, error)
+
+    def calling(self, frame: FrameType, offset: int, function: Any) -> None:
+        try:
+            self._on_call(frame, offset, function)
+        except Exception as error:
+            self._give_up(frame, error)
+
+    def _give_up(self, frame: FrameType, error: Exception) -> None:
+        """An error here would come out of the user's own code."""
+        reason = f"what {frame.f_code.co_qualname} reads cannot be guarded: {error!r}"
+        self.walk.guards.fallbacks.append(Fallback(Code.STATE, reason))
+
+    def _on_start(self, frame: FrameType) -> None:
         code, module, semantics = frame.f_code, frame.f_globals.get("__name__"), self.walk.semantics
         if (id(code), id(frame.f_globals)) in self._started:
             self._on_each_start(frame, reads_of(code))
@@ -68,6 +90,8 @@ class Watch:
             self.monitor.mute_until_exit(frame)
         elif origin.is_machinery(module, semantics.machinery):
             self._settle(code)
+        elif origin.is_collection(frame):
+            self.monitor.mute_until_exit(frame)
         elif not _serves_machinery(frame, semantics.machinery):
             with semantics.unwatched():
                 self._on_first_start(frame, reads_of(code))
@@ -82,25 +106,29 @@ class Watch:
         code, namespace, walk = frame.f_code, frame.f_globals, self.walk
         self._started[id(code), id(namespace)] = code
         self._nested.update(map(id, reads.nested))
-        walk.add_code(code)
+        walk.scopes.add_code(code)
         reached = [
-            each for each in walk.functions.get(id(code), ()) if each.__globals__ is namespace
+            each
+            for each in walk.scopes.functions.get(id(code), ())
+            if each.__globals__ is namespace
         ]
         # Globals that are made for one call, as for eval, hold that call's values and no state.
         module = sys.modules.get(namespace.get("__name__", ""))
-        is_lasting = id(namespace) in walk.globals or namespace is namespace_of(module)
+        is_lasting = id(namespace) in walk.scopes.globals or namespace is namespace_of(module)
         if is_lasting and not reached:
-            walk.add_scope(code, namespace)
-        if id(code) not in self._nested and id(frame) not in walk.iterators:
-            self._find_function(frame, reached)
-        if not is_library(namespace.get("__name__")):
-            walk.usage.compares_identity |= reads.compares_identity
-            self._entropy = self._entropy or min(_REWINDS & set(code.co_names), default=None)
+            walk.scopes.add_scope(code, namespace)
+        is_users = not is_library(namespace.get("__name__"))
+        is_made_here = id(code) in self._nested or id(frame) in walk.iterators
+        if is_lasting and not is_made_here and _is_hidden(frame, reached, is_users):
+            self._hidden.add(id(code))
+        if is_users:
+            self._note_habits(code, reads)
         if reads.lookups or not ENTROPY.isdisjoint(code.co_names):
             self.monitor.report_calls(code)
             if not self.monitor.sees_calls:
                 self._assume_calls(code, reads)
-        if not (reads.opened or code.co_flags & _IS_GENERATOR or code.co_name == "<module>"):
+        varies = reads.opened or id(code) in self._hidden or code is _IMPORT
+        if not (varies or code.co_flags & _IS_GENERATOR or code.co_name == "<module>"):
             self._settle(code)
 
     def _on_each_start(self, frame: FrameType, reads: Reads) -> None:
@@ -108,20 +136,52 @@ class Watch:
             iterator.was_resumed = True
         for variable in reads.opened:
             self._open(_evaluate(variable, frame))
+        if id(frame.f_code) in self._hidden or frame.f_code is _IMPORT:
+            with self.walk.semantics.unwatched():
+                self._import(frame) if frame.f_code is _IMPORT else self._follow_hidden(frame)
+                self.walk.drain()
 
-    def _find_function(self, frame: FrameType, reached: list[FunctionType]) -> None:
-        """One that only C code holds, as an operator's kernel, still has a closure to guard."""
-        code = frame.f_code
-        if not set(code.co_freevars) - {"__class__"} or _running_in(frame, reached):
-            return
-        known = _closures.setdefault(code, weakref.WeakSet())
-        if not _running_in(frame, known):
-            known.update(each for each in gc.get_referrers(code) if type(each) is FunctionType)
-        for function in _running_in(frame, known):
-            self.walk.usage.hidden.append(function)
-            self.walk.follow(function.__name__, function)
+    def _note_habits(self, code: CodeType, reads: Reads) -> None:
+        """Libraries have all of these, on their own objects."""
+        walk = self.walk
+        walk.usage.compares_identity |= reads.compares_identity
+        if reads.converts:
+            walk.open_records()
+        if reads.formats_unknown:
+            walk.open_all()
+        # A random state that is drawn from and put back looks untouched.
+        names = set(code.co_names)
+        self._rewinds |= names & _SAVES_AND_RESTORES
+        pairs = ({f"get{each}", f"set{each}"} for each in ("state", "_state"))
+        if ("random" in names or "random" in walk.usage.names) and any(
+            map(self._rewinds.issuperset, pairs)
+        ):
+            self._entropy = self._entropy or max(self._rewinds)
+        self._entropy = self._entropy or min(_REWINDS & names, default=None)
 
-    def calling(self, frame: FrameType, offset: int, function: Any) -> None:
+    def _import(self, frame: FrameType) -> None:
+        name, package = frame.f_locals["name"], frame.f_locals["package"]
+        wanted = Import(name.lstrip("."), len(name) - len(name.lstrip(".")))
+        self.walk.scopes.add_import(wanted, {"__package__": package})
+
+    def _follow_hidden(self, frame: FrameType) -> None:
+        """What only C code holds, as an operator's kernel, still has a closure or a `self`."""
+        code, variables, walk = frame.f_code, frame.f_locals, self.walk
+        found: list[Any] = []
+        if set(code.co_freevars) - {"__class__"}:
+            known = _closures.setdefault(code, weakref.WeakSet())
+            if not _running_in(frame, known):
+                known.update(e for e in gc.get_referrers(code) if type(e) is FunctionType)
+            # The search misses what gc.freeze() has hidden. Its variables' values are still here.
+            found += _running_in(frame, known) or map(variables.get, code.co_freevars)
+        if _is_method(code) and not is_library(frame.f_globals.get("__name__")):
+            found.append(variables.get("self"))
+        for each in found:
+            if id(each) not in walk.guards.ids:
+                walk.usage.hidden.append(each)
+                walk.follow(type(each).__name__, each)
+
+    def _on_call(self, frame: FrameType, offset: int, function: Any) -> None:
         if type(function) not in (BuiltinFunctionType, MethodDescriptorType):
             return
         name = function.__name__
@@ -168,6 +228,16 @@ def _serves_machinery(frame: FrameType, machinery: tuple[str, ...]) -> bool:
     return False
 
 
+def _is_method(code: CodeType) -> bool:
+    return code.co_varnames[:1] == ("self",) and code.co_name not in ("__init__", "__setstate__")
+
+
+def _is_hidden(frame: FrameType, reached: list[FunctionType], is_users: bool) -> bool:
+    if set(frame.f_code.co_freevars) - {"__class__"}:
+        return not _running_in(frame, reached)
+    return is_users and _is_method(frame.f_code) and not reached
+
+
 def _is_seeded(frame: FrameType) -> bool:
     return frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is not None
 
@@ -193,5 +263,8 @@ def _evaluate(variable: Variable, frame: FrameType) -> Any:
         else:
             namespace = namespace_of(value) or {}
             # A module keeps its parts in a dict of their own.
-            value = namespace.get(name, namespace.get("_modules", {}).get(name, MISSING))
+            parts = namespace.get("_modules")
+            value = namespace.get(
+                name, parts.get(name, MISSING) if type(parts) is dict else MISSING
+            )
     return value

@@ -22,11 +22,11 @@ class Arguments:
         self.leaves, self.containers = flattener.leaves, flattener.containers
         self.owners: list[str] = []
         """For each leaf, the name of the argument that holds it."""
-        forms = []
+        specs = []
         for name, value in zip(self.names, (*args, *kwargs.values()), strict=True):
-            forms.append(flattener.add(value))
+            specs.append(flattener.add(value))
             self.owners += [name] * (len(self.leaves) - len(self.owners))
-        self.form = trees.Branch(tuple, None, tuple(kwargs), (), tuple(forms))
+        self.spec = trees.Branch(tuple, None, tuple(kwargs), (), tuple(specs))
 
     def call(self, function: Callable[..., Any]) -> Any:
         kwargs = {name: value for name, value in self.kwargs.items() if name != GRADIENTS}
@@ -40,22 +40,22 @@ class Arguments:
         return [number for number, owner in enumerate(self.owners) if owner == GRADIENTS]
 
     def with_leaves(self, leaves: list[Any]) -> Arguments:
-        values, count = trees.rebuild(self.form, leaves), len(self.args)
+        values, count = trees.rebuild(self.spec, leaves), len(self.args)
         kwargs = dict(zip(self.kwargs, values[count:], strict=True))
         return Arguments(values[:count], kwargs, self.names[:count])
 
     def paths(self) -> list[str]:
         paths: list[str] = []
         totals, met = Counter(self.names), Counter[str]()
-        for form, name in zip(self.form.children, self.names, strict=True):
+        for spec, name in zip(self.spec.children, self.names, strict=True):
             index = f"[{met[name]}]" if totals[name] > 1 else ""
             met[name] += 1
-            paths += trees.leaf_paths(form, name + index)
+            paths += trees.leaf_paths(spec, name + index)
         return paths
 
     def changed(self) -> bool:
         """Whether a container among the arguments has been changed since they were taken apart."""
         now = Arguments(self.args, self.kwargs, self.names[: len(self.args)])
-        return now.form != self.form or any(
+        return now.spec != self.spec or any(
             a is not b for a, b in zip(now.leaves, self.leaves, strict=True)
         )

@@ -20,7 +20,7 @@ from unigraph.values import is_plain_type, token
 class CallKey(NamedTuple):
     """With the guards, what selects a cache entry."""
 
-    spec: trees.Form
+    spec: trees.TreeSpec
     tokens: tuple[object, ...]
     aliasing: object
     modes: object
@@ -145,7 +145,7 @@ class Call:
             for extent, numbers in self.groups
             if len(numbers) > 1
         )
-        return CallKey(self.arguments.form, tuple(self.tokens), aliasing, modes, device, awaiting)
+        return CallKey(self.arguments.spec, tuple(self.tokens), aliasing, modes, device, awaiting)
 
     def operands(self) -> list[Operand]:
         return [*self.copied.values(), *self.in_place.values()]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-from unigraph.backend import Backend
+from unigraph.backend import Backend, CaptureStatus
+from unigraph.backend.capture_lock import capture_lock
 from unigraph.backend.selection import automatic_backend, named_backend
 from unigraph.driver.api import driver_info
 from unigraph.errors import BackendUnavailableError
@@ -79,3 +81,16 @@ def misplaced(path: str, owner: Backend, array: Any, place: Placement) -> Fallba
     if found == place or found.is_host:
         return None
     return Fallback(Code.PLACEMENT, f"{path} is on {found}, and the call on {place}", ONE_PLACE)
+
+
+def own_stream(place: Placement | None) -> AbstractContextManager[object]:
+    """Where threads share a stream, any other work would end up in a capture."""
+    is_shared = place and not place.backend.capabilities.thread_streams
+    return capture_lock if is_shared else nullcontext()
+
+
+def must_inline(place: Placement) -> bool:
+    """Whether a capture outside unigraph, or a tracer, has to see the function run."""
+    backend = place.backend
+    status = backend.device(place.device).capture_status(backend.stream_handle(place.device))
+    return status is not CaptureStatus.NONE or backend.semantics.is_transformed()

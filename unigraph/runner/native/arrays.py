@@ -9,6 +9,7 @@ from typing import Any
 
 from unigraph.backend import Array, Backend
 from unigraph.backend.dlpack import capsule_pointer
+from unigraph.class_cache import per_class
 
 _TENSOR_READER = 5  # the slot of dltensor_from_py_object_no_sync in DLPack's table
 _OWN_LAYOUT = operator.attrgetter("layout")
@@ -18,7 +19,7 @@ class NotNativeError(Exception):
     """Something that only the Python path handles."""
 
 
-@functools.lru_cache(maxsize=256)
+@per_class
 def _reader(kind: Any) -> int:
     table = getattr(kind, "__dlpack_c_exchange_api__", None)
     if table is None:

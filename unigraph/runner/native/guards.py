@@ -52,6 +52,7 @@ def build_guards(extension: Any, guards: GuardSet) -> Any:
         else:
             probes.append((cell.peek or cell.get, value))
     probes += ((each.change, None) for each in guards.host_arrays)
+    probes += ((each.change, None) for each in guards.others)
     instances = [part for each in guards.instances for part in each[1:]]
     arrays: list[Any] = []
     footprints: list[bytes] = []

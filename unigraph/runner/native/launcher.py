@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from unigraph.backend import Extent, GpuDevice
+from unigraph.backend.capture_lock import capture_lock
 from unigraph.backend.memory import ALIGNMENT, Ranges
 from unigraph.backend.selection import setting_in_force
-from unigraph.backend.turn import turn
 from unigraph.capture import session
 from unigraph.driver import entry_points
 from unigraph.driver.entry_points import CopyingGraph
@@ -23,7 +23,7 @@ from unigraph.runner.native.arrays import NotNativeError, describe
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.outputs import Fresh, Outputs
 from unigraph.runner.trace.nesting import nesting
-from unigraph.trees import Branch, Form
+from unigraph.trees import Branch, TreeSpec
 
 _SEQUENCE, _DICT, _VALUE, _OBJECT, _IN_PLACE, _COPIED, _REPEAT = range(7)
 _MOST_CONTAINERS = 64  # as in launcher.c
@@ -67,7 +67,7 @@ def _build(
     handle = 0 if executable.backward else program.executable_handle
     copying = _copying_graph(executable, [output[2][2] for output in outputs]) if handle else None
     if copying:
-        turn.after_death(executable, copying.close)
+        capture_lock.after_death(executable, copying.close)
     return extension.Launcher(
         pattern=pattern,
         leaf_count=len(call.arguments.leaves),
@@ -148,21 +148,21 @@ def _pattern(extension: Any, executable: Executable, call: Call) -> tuple[Any, A
     # A step mostly drops the old gradients unread, and then their lazy flags do not matter.
     unread = set(arguments.gradient_leaves()).difference(each.leaf for each in executable.inputs)
     leaves = (_leaf(extension, call, at, at not in unread) for at in range(len(arguments.leaves)))
-    nodes = tuple(_node(form, leaves) for form in arguments.form.children)
+    nodes = tuple(_node(spec, leaves) for spec in arguments.spec.children)
     count = len(arguments.args)
     return (_SEQUENCE, tuple, nodes[:count]), (_DICT, tuple(arguments.kwargs), nodes[count:])
 
 
-def _node(form: Form, leaves: Iterator[Any]) -> Any:
-    if form is None:
+def _node(spec: TreeSpec, leaves: Iterator[Any]) -> Any:
+    if spec is None:
         return next(leaves)
-    if not isinstance(form, Branch) or form.attributes:
+    if not isinstance(spec, Branch) or spec.attributes:
         raise NotNativeError
-    children = tuple(_node(child, leaves) for child in form.children)
-    if form.kind is dict:
-        return _DICT, form.keys, children
-    if form.kind is list or (issubclass(form.kind, tuple) and "__dict__" not in dir(form.kind)):
-        return _SEQUENCE, form.kind, children
+    children = tuple(_node(child, leaves) for child in spec.children)
+    if spec.kind is dict:
+        return _DICT, spec.keys, children
+    if spec.kind is list or (issubclass(spec.kind, tuple) and "__dict__" not in dir(spec.kind)):
+        return _SEQUENCE, spec.kind, children
     raise NotNativeError
 
 
@@ -222,7 +222,7 @@ def _launch(executable: Executable) -> object:
 
 
 def _finish(executable: Executable, results: Outputs, positions: list[int]) -> Any:
-    form = results.form
+    spec = results.spec
     has_effects = (
         executable.versioned
         or executable.versioned_state
@@ -230,9 +230,9 @@ def _finish(executable: Executable, results: Outputs, positions: list[int]) -> A
         or executable.backward
     )
     if len(positions) == len(results.sources) and not has_effects:
-        if form is None:
+        if spec is None:
             return None
-        if isinstance(form, Branch) and form.kind is tuple and set(form.children) <= {None}:
+        if isinstance(spec, Branch) and spec.kind is tuple and set(spec.children) <= {None}:
             return tuple
     return lambda leaves, arrays: executable.finish(
         leaves, dict(zip(positions, arrays, strict=True))

@@ -14,6 +14,7 @@ from unigraph.capture.outcome import Given, New, Outcome, Value
 from unigraph.location import is_library
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards import cells
+from unigraph.runner.guards.eager_reach import EagerReach
 from unigraph.runner.guards.guard import Change, ValueGuard
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.replay.breaks import is_kept
@@ -22,13 +23,13 @@ from unigraph.values import is_plain_type, same
 
 
 class BreakTracer:
-    def __init__(self, watch: Watch, backend: Backend) -> None:
+    def __init__(self, watch: Watch, backend: Backend, device: int) -> None:
         self.results: list[EagerResult] = []
         self.moved: Change | None = None
         """What the function had changed by the time of an eager call."""
-        self.early_names: set[str] | None = None
-        """The names that were in use by the first one."""
+        self.reach = EagerReach(watch.walk.guards, backend, device)
         self.early_gradients: int | None = None
+        """How many gradients were known of by the first eager call."""
         self._fallback: Fallback | None = None
         self._watch, self._guards, self._backend = watch, watch.walk.guards, backend
         self._modes = backend.semantics.fixed_modes()
@@ -58,8 +59,10 @@ class BreakTracer:
     def _make(self, call: EagerCall) -> Any:
         guards, walk = self._guards, self._watch.walk
         self._before(call)
-        if self.early_names is None:
-            self.early_names, self.early_gradients = walk.names_in_use(), len(walk.gradients)
+        if self.early_gradients is None:
+            self.early_gradients = len(walk.gradients)
+        with self._backend.semantics.unwatched():
+            self.reach.of(call.function, call.leaves)
         mark, counts = guards.mark(), self._count_holders(call)
         box = [call()]  # whether a variable adds to a reference count varies with the interpreter
         for at, (cell, _) in enumerate(walk.mark):
@@ -112,7 +115,7 @@ class BreakTracer:
         returns_argument = any(isinstance(source, Given) for source in outcome.sources)
         if not returns_argument and is_kept(partial(self._count_holders, call), counts, semantics):
             self._object(name, "keeps an array that it is given", "Keep a copy of it")
-        leaves = outcome.take_apart(box[0])[1]
+        leaves = outcome.flatten(box[0])[1]
         if semantics.gradients_enabled() and any(
             backend.owns(each) and id(each) not in guards.ids and semantics.requires_gradient(each)
             for each in (*call.arrays, *leaves)

@@ -9,12 +9,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from unigraph.backend.capture_lock import capture_lock
 from unigraph.backend.memory import Ranges
-from unigraph.backend.turn import turn
 from unigraph.capture import Pool
 from unigraph.capture.breaks import name_of
 from unigraph.capture.failure import involves_default_stream, is_from_device
-from unigraph.capture.pool import annex_of, resources_of
+from unigraph.capture.pool import resources_of, saved_tensor_pool_of
 from unigraph.capture.session import Capture
 from unigraph.driver.strays import Detector, Stray
 from unigraph.errors import CaptureError, UnigraphError
@@ -91,11 +91,13 @@ class Recorder:
         subject, trace = self._subject, self._trace
         backend = subject.place.backend
         # What a forward pass saves must outlast other replays, until its backward.
-        pool = annex_of(self._pool) if trace.is_differentiable else self._pool
+        pool = saved_tensor_pool_of(self._pool) if trace.is_differentiable else self._pool
         self._suspects = strays.suspects(self.guards, trace)
         is_seen = self._has_trace and backend.capabilities.watches_operators
         with ExitStack() as self._cleanup:
-            self._cleanup.enter_context(turn)  # other captures take over the generators as well
+            self._cleanup.enter_context(
+                capture_lock
+            )  # other captures take over the generators as well
             seeds = self._cleanup.enter_context(_scrambled(self._walk.mark))
             if not trace.is_scheduled:  # or the plain capture has been checked
                 detector = strays.detector_for(subject.place, self._suspects, is_seen)
@@ -134,13 +136,15 @@ class Recorder:
         except Exception as raised:
             raise self._failed(raised, None) from raised
         self._cleanup.callback(given.grad_buffers.close)
-        capture.ledger.allocations.clear()
+        capture.memory_tracker.allocations.clear()
         watch, arrays = Watch(self._walk), len(guards.arrays)
         result = self._call(watch)
         if fallback := self._stray() or subject.objection(guards):
             raise Refusal(fallback)
         if error := capture.diagnose(None):
             raise self._failed(error, error) from error
+        if guards.if_used and observer.is_blind:
+            raise Refusal(guards.if_used)
         if branches:
             branches.join()
         if change := watch.moved() or first_change(self._walk.caches) or given.change():
@@ -240,7 +244,9 @@ class Recorder:
         with self._capture.backend.semantics.unwatched():
             arrays = survey(self._subject.roots, self._subject.place).arrays
             arrays += self._subject.walk(self.guards.usage).finish().arrays
-        return any(self._capture.ledger.allocated(each.storage.extent.start) for each in arrays)
+        return any(
+            self._capture.memory_tracker.allocated(each.storage.extent.start) for each in arrays
+        )
 
     def _has_gradients(self) -> bool:
         is_given = self._subject.call.differentiable or self._trace.is_differentiable
@@ -248,6 +254,8 @@ class Recorder:
 
     def _failed(self, raised: BaseException, error: CaptureError | None) -> Refusal:
         semantics, fallback = self._capture.backend.semantics, self._observer.fallback
+        if self._observer.is_blind:
+            fallback = fallback or self.guards.if_used
         if self._suspects and involves_default_stream(raised):
             stray = Stray("work", "the default stream")
             fallback = fallback or strays.stray_fallback(stray, self._suspects)
@@ -292,7 +300,7 @@ class Recorder:
             versioned_state=versioned_state,
             outside=outside,
             written=outside if reaches_all else Ranges(filter(outside.overlaps, writes.extents)),
-            allocations=capture.ledger.allocations if is_resumable else None,
+            allocations=capture.memory_tracker.allocations if is_resumable else None,
             uses_raw_pointers=capture.uses_raw_pointers,
             uses_libraries=reaches_all or observer.uses_libraries,
             uses_collectives=observer.uses_collectives,

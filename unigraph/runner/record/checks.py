@@ -8,7 +8,7 @@ from unigraph.backend.memory import Index
 from unigraph.capture.outcome import Value
 from unigraph.capture.program import Program
 from unigraph.runner.fallback import Code, refusal
-from unigraph.runner.guards.eager_reach import within_eager_reach
+from unigraph.runner.guards.eager_reach import EagerReach
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.replay.breaks import CheckedBreak
 from unigraph.runner.trace.trace import Operator, Trace
@@ -40,10 +40,10 @@ def require_safe_breaks(
     """Also tells each step which state to check after its call."""
     if not steps:
         return
-    shared = within_eager_reach(guards, {key for step in steps for key in step.containers})
+    reach = EagerReach(guards, program.backend, program.device.index)
     writers = Index((e, at) for at, each in enumerate(program.accesses) for e in each.writes)
     for step, (name, outcome, held) in zip(steps, trace.breaks, strict=False):
-        step.shared = shared
+        step.shared = reach.shared(reach.of(step.function, step.objects))
         later = (at for each in held for at in writers.overlapping(step.buffers[each].extent))
         if held and (is_opaque or any(at >= step.accesses for at in later)):
             raise refusal(

@@ -79,7 +79,7 @@ class StaticInputs:
                     raise ValueError(
                         f"{backend.name} cannot imitate {call.arguments.paths()[number]}"
                     )
-                capture.ledger.note_allocation(backend.storage(buffer).extent)
+                capture.memory_tracker.note_allocation(backend.storage(buffer).extent)
                 leaves[number] = buffer
         return leaves
 

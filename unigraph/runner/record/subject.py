@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,9 +21,10 @@ from unigraph.runner.options import Options
 def roots_of(name: str, function: Callable[..., Any], call: Call, options: Options) -> Roots:
     arguments = call.arguments
     numbers = [*call.objects, *call.in_place]
+    numbers += (at for at, leaf in enumerate(arguments.leaves) if issubclass(type(leaf), enum.Enum))
     paths = arguments.paths() if numbers else []
     objects = [(paths[number], arguments.leaves[number]) for number in numbers]
-    classes = dict.fromkeys(trees.kinds_in(arguments.form))
+    classes = dict.fromkeys(trees.kinds_in(arguments.spec))
     return Roots([*objects, (name, function)], classes, call.by_identity, options.split_ops)
 
 

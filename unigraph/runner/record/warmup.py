@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from unigraph.runner.autograd.lending import lending
 from unigraph.runner.autograd.results import judge
 from unigraph.runner.fallback import Code, Fallback
-from unigraph.runner.guards.eager_reach import eager_names
-from unigraph.runner.guards.guard import MISSING, Change
+from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.inputs.arguments import Arguments
@@ -29,7 +27,7 @@ class WarmUp(NamedTuple):
     gradients: dict[int, Any]
     """As they were before the call, by their owner's id."""
     is_conclusive: bool
-    """If not, an eager function may have changed state before that was guarded."""
+    """If not, an eager function may have set gradients before those were known of."""
 
 
 def warm_up(subject: Subject, arguments: Arguments, seed: Usage) -> WarmUp:
@@ -48,7 +46,7 @@ class WarmupTracer:
         subject, arguments, walk = self._subject, self._arguments, self._walk
         call, semantics = subject.call, self._backend.semantics
         observer, watch = CallObserver(), Watch(walk)
-        breaks = BreakTracer(watch, self._backend)
+        breaks = BreakTracer(watch, *subject.place)
         modes = semantics.modes()
         in_place = [(each.array, semantics.version(each.array)) for each in call.in_place.values()]
         grad_fns = [call.copied[n].array for n in call.differentiable if n in call.copied]
@@ -65,7 +63,6 @@ class WarmupTracer:
         if sets_gradients := any(each.change() for each in marks):
             walk.read_gradients()
             walk.drain()
-        late = walk.names_in_use() - breaks.early_names if breaks.early_names else set()
         guards = walk.finish()
         result, is_differentiable, fallback = judge(
             self._backend,
@@ -81,6 +78,8 @@ class WarmupTracer:
         fallback = fallback or self._argument_fallback(guards)
         operands = call.copied | call.in_place if arguments is call.arguments else {}
         change = breaks.moved or watch.moved() or change_to_arguments(call, arguments, operands)
+        if not change and (shared := breaks.reach.changed()):
+            change = Change(shared.first_path(), "was changed by an eager function")
         if semantics.modes() != modes:
             change = change or Change("the framework's mode", "changed")
         trace = Trace(
@@ -91,9 +90,8 @@ class WarmupTracer:
             uses_extensions=observer.uses_extensions,
         )
         gradients = {key: each.value for key, each in walk.gradients.items()}
-        is_conclusive = not late or late.isdisjoint(eager_names(guards) & _variables(guards))
-        if breaks.early_gradients is not None and guards.usage.reads_gradients:
-            is_conclusive &= breaks.early_gradients == len(gradients)
+        is_early = breaks.early_gradients in (None, len(gradients))
+        is_conclusive = is_early or not guards.usage.reads_gradients
         return WarmUp(result, trace, guards, fallback, gradients, is_conclusive)
 
     def _argument_fallback(self, guards: GuardSet) -> Fallback | None:
@@ -126,14 +124,3 @@ class WarmupTracer:
                 "Detach what it writes there, or return that and add it outside",
             )
         return None
-
-
-def _variables(guards: GuardSet) -> set[str]:
-    """The guarded names whose values are data, and not code or modules."""
-    named = [pair for each in guards.namespaces for pair in each.expected.items()]
-    named += ((each.cell.name, each.value) for each in guards.values)
-    return {name for name, value in named if _is_data(value)}
-
-
-def _is_data(value: Any) -> bool:
-    return not (value is MISSING or callable(value) or issubclass(type(value), ModuleType))

@@ -71,8 +71,8 @@ class CheckedBreak(Break):
     def __init__(self, capture: Capture, call: EagerCall, guards: GuardSet) -> None:
         super().__init__(capture, call)
         self.shared: GuardSet | None = None
-        """The guarded state that eager functions could change."""
-        self.containers = {id(leaf) for leaf in call.leaves}
+        """The guarded state that the function could change."""
+        self.objects = [leaf for leaf in call.leaves if not capture.backend.owns(leaf)]
         self._count_holders = capture.backend.semantics.holder_counter(self.borrowed)
         self._is_kept = partial(is_kept, self._count_holders, semantics=capture.backend.semantics)
         self._counts: list[int] | None = None

@@ -134,7 +134,7 @@ class Executable:
         made = self.outputs.leaves(leaves, arrays)
         if self.backward and not is_dry_run:
             made = self.backward.attach(leaves, made)
-        result = trees.rebuild(self.outputs.form, made)
+        result = trees.rebuild(self.outputs.spec, made)
         if not self.grad_inputs or is_dry_run:
             return result
         gradients.write(self.grad_inputs.owners(), result[1])

@@ -73,7 +73,7 @@ class Outputs:
         leaves = given.leaves()
         self._arguments = {id(leaf): number for number, leaf in reversed(list(enumerate(leaves)))}
         flattener = trees.Flattener(closed={*guards.ids, *self._arguments}, objects=True)
-        self.form = flattener.add(result)
+        self.spec = flattener.add(result)
         self.sources: list[Source] = []
         self.arrays: dict[int, Any] = {}
         """The graph's own output arrays, by position. Holding them keeps their memory its own."""
@@ -83,7 +83,7 @@ class Outputs:
         inputs = {n: Operand.of(leaf) for n, leaf in enumerate(leaves) if self._backend.owns(leaf)}
         self._inputs = Index((each.storage.extent, (n, each)) for n, each in inputs.items())
         self._state = Index((each.storage.extent, each.array) for each in guards.arrays)
-        paths = trees.leaf_paths(self.form, "result")
+        paths = trees.leaf_paths(self.spec, "result")
         for position, (leaf, path) in enumerate(zip(flattener.leaves, paths, strict=True)):
             if not self._backend.owns(leaf) or id(leaf) in self._arguments:
                 self.sources.append(self._other(leaf, path, guards))
@@ -156,7 +156,7 @@ class Outputs:
             )
         if view := self._view_source(leaf, layout):
             return view
-        if not capture.ledger.allocated(storage.extent.start):
+        if not capture.memory_tracker.allocated(storage.extent.start):
             capture.program.keep(*storage)
         return Fresh(layout)
 

@@ -81,11 +81,11 @@ class _CatchUp:
         assert step.outcome
         if step is not stop.step:
             return step.outcome.imitate(capture, call.arrays)[0]
-        if capture.diagnose(None) or not rest.fits(capture.ledger.allocations):
+        if capture.diagnose(None) or not rest.fits(capture.memory_tracker.allocations):
             raise _lost(stop)
         capture.stop_recording()
         self.observer.capturing, self.is_done = False, True
-        rest.fill(capture.ledger.allocations, capture.stream)
+        rest.fill(capture.memory_tracker.allocations, capture.stream)
         owners = rest.executable.grad_inputs.owners()
         gradients.write([owners[at] for at in stop.gradients], stop.gradients.values())
         if stop.error:

@@ -66,12 +66,14 @@ class CallObserver(OperatorLog):
             branch = self._branches.operator(given, written, made)
         # What a framework's own operator does on other streams is set-up, which has to run.
         unchecked = self._detector.paused() if self._detector and is_trusted else nullcontext()
-        with unchecked, branch as stream, capture.ledger.work(name, stream, given, written):
+        with unchecked, branch as stream, capture.memory_tracker.work(name, stream, given, written):
             yield allocated
             made += self._operands(allocated)
             for block in dict.fromkeys(each.storage.extent for each in made):
-                if block not in known and (is_trusted or capture.ledger.allocated(block.start)):
-                    capture.ledger.note_allocation(block)
+                if block not in known and (
+                    is_trusted or capture.memory_tracker.allocated(block.start)
+                ):
+                    capture.memory_tracker.note_allocation(block)
         if is_trusted:
             blocks = blocks_of(given), blocks_of(written), blocks_of(made) - known
             self.operators.append(Operator(name, *blocks, follows_barrier))

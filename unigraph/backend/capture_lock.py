@@ -17,7 +17,7 @@ from unigraph.interrupts import shield
 _log = logging.getLogger("unigraph")
 
 
-class Turn:
+class CaptureLock:
     """A reentrant lock, held from the begin of a capture to its end."""
 
     def __init__(self) -> None:
@@ -90,7 +90,7 @@ class Turn:
     def _run_releases(self) -> None:
         # Never blocks: the garbage collector may call this from anywhere, even from a release.
         if self._depth or not self._releases:
-            return  # whoever has the turn runs them, once it lets go
+            return  # whoever has the lock runs them, once it lets go
         with shield:
             while self._releases and self.lock.acquire(blocking=False):
                 self._depth += 1
@@ -104,5 +104,5 @@ class Turn:
                     self.lock.release()
 
 
-turn = Turn()
-os.register_at_fork(after_in_child=turn.after_fork)
+capture_lock = CaptureLock()
+os.register_at_fork(after_in_child=capture_lock.after_fork)

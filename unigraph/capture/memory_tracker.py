@@ -13,7 +13,7 @@ from unigraph.interrupts import shield
 from unigraph.location import model_line
 
 
-class Ledger:
+class MemoryTracker:
     def __init__(self, program: Program, stream: int) -> None:
         self.allocations: list[Extent] = []
         """The blocks that the capture is known to have allocated, in order."""

@@ -1,0 +1,175 @@
+"""The part of a walk that goes through code: closures, defaults, globals and imports."""
+
+from __future__ import annotations
+
+import builtins
+import importlib.util
+import sys
+from collections import defaultdict
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from unigraph.location import is_library
+from unigraph.runner.guards import cells, origin
+from unigraph.runner.guards.bytecode import Import, reads_of, with_nested
+from unigraph.runner.guards.guard import MISSING, FunctionGuard, NamespaceGuard
+
+if TYPE_CHECKING:
+    from unigraph.runner.guards.walk import Walk
+
+_SET_BY_WRAPS = {"__wrapped__", "__signature__"}
+
+
+class Scopes:
+    def __init__(self, walk: Walk) -> None:
+        self.functions: defaultdict[int, list[FunctionType]] = defaultdict(list)
+        """Those that were reached, by the id of their code."""
+        self.globals: dict[int, NamespaceGuard] = {}
+        """By the id of a module's dict."""
+        self._walk, self._usage, self._guards = walk, walk.usage, walk.guards
+        self._machinery = walk.semantics.machinery
+        self._entered: set[int] = set()
+
+    def close(self) -> None:
+        del self._walk
+
+    def add_code(self, code: CodeType) -> None:
+        if id(code) in self._usage.code:
+            return
+        self._usage.code[id(code)] = code
+        reads, reached = reads_of(code), self.functions.get(id(code), ())
+        # C code calls some methods by name, as autograd does a function's backward.
+        self._walk.add_names(reads.names if reached else {*reads.names, code.co_name})
+        if reads.opens_unknown:
+            self._walk.open_all()
+        for function in reached:
+            self._enter(function)
+
+    def add_scope(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """For code that runs though no function with it was reached, such as a nested one's."""
+        self._usage.scopes[id(code), id(namespace)] = code, namespace
+        self.read_globals(code, namespace)
+
+    def assume_all(self) -> None:
+        """From here on, the user's code counts once it is reached."""
+        if not self._usage.assumes_all:
+            self._usage.assumes_all = True
+            self._walk.open_all()
+            for function in [each for group in self.functions.values() for each in group]:
+                self._enter_if_due(function.__name__, function)
+
+    def add_function(self, path: str, function: FunctionType) -> None:
+        module = function.__globals__.get("__name__")
+        if self._walk.semantics.is_compiled(function):
+            self.assume_all()
+        if origin.is_machinery(module, self._machinery):
+            self._follow_wrapped(path, function)
+            return
+        self.functions[id(function.__code__)].append(function)
+        if origin.is_third_party(module) and vars(function).keys() <= _SET_BY_WRAPS:
+            self._walk.follow(path, vars(function).get("__wrapped__"))
+        else:
+            self._walk.add_namespace(function, f"{function.__name__}.", vars(function))
+        self._enter_if_due(path, function)
+
+    def _follow_wrapped(self, path: str, function: FunctionType) -> None:
+        """A decorator whose own code does not count: only the way to the user's code matters."""
+        for cell in function.__closure__ or ():
+            if callable(inner := cells.closure("", cell).get()):
+                self._walk.follow(path, inner)
+        for name in ("__wrapped__", "registry"):  # the second is singledispatch's
+            self._walk.follow(path, vars(function).get(name))
+
+    def _enter_if_due(self, path: str, function: FunctionType) -> None:
+        usage = self._usage
+        if usage.assumes_all and is_library(function.__globals__.get("__name__")):
+            self._follow_wrapped(path, function)
+            for code in () if usage.opens_all else with_nested(function.__code__):
+                self._walk.add_names(reads_of(code).names)
+        elif usage.assumes_all:
+            for code in with_nested(function.__code__):
+                self.add_code(code)
+                self.read_globals(code, function.__globals__)
+        if id(function.__code__) in usage.code:
+            self._enter(function)
+
+    def _enter(self, function: FunctionType) -> None:
+        if id(function) in self._entered:
+            return
+        self._entered.add(id(function))
+        code, name, walk = function.__code__, function.__name__, self._walk
+        guard = FunctionGuard(function, code, function.__defaults__, function.__kwdefaults__)
+        self._guards.functions.append(guard)
+        walk.follow(f"{name}.__defaults__", guard.defaults)
+        walk.follow(f"{name}.__kwdefaults__", guard.keyword_defaults)
+        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self._entered:
+                self._entered.add(id(cell))
+                walk.add_cell(cells.closure(variable, cell))
+        self.read_globals(code, function.__globals__)
+
+    def read_globals(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        reads, walk = reads_of(code), self._walk
+        self._guard_of(namespace, "")
+        for path, *attributes in sorted(reads.globals):
+            value = self._read(namespace, "", path)
+            if value is MISSING:
+                value = self._read_builtin(namespace, path)
+            # Of a module that is used in this way alone, nothing else can be read.
+            while attributes and type(value) is ModuleType and attributes[0] in vars(value):
+                path = f"{path}.{attributes[0]}"
+                value = self._read(vars(value), f"{value.__name__}.", attributes.pop(0))
+            if value is sys.modules:
+                self.add_import(Import(str(namespace.get("__name__")), 0), namespace)
+            if not self._is_far_afield(namespace, value):
+                walk.follow(path, value)
+        for each in reads.imports:
+            self.add_import(each, namespace)
+
+    def _guard_of(self, namespace: dict[str, Any], prefix: str) -> NamespaceGuard:
+        if id(namespace) not in self.globals:
+            self.globals[id(namespace)] = NamespaceGuard(prefix, namespace)
+            self._guards.namespaces.append(self.globals[id(namespace)])
+        return self.globals[id(namespace)]
+
+    def _read(self, namespace: dict[str, Any], prefix: str, name: str) -> Any:
+        value = dict.get(namespace, name, MISSING)
+        if origin.is_machinery(namespace.get("__name__"), self._machinery):
+            return value if callable(value) or type(value) is ModuleType else MISSING
+        return self._guard_of(namespace, prefix).expected.setdefault(name, value)
+
+    def _read_builtin(self, namespace: dict[str, Any], name: str) -> Any:
+        if name == "globals" and id(namespace) not in self._entered:
+            self._entered.add(id(namespace))
+            self._walk.add_namespace(namespace, "", namespace)
+            self._walk.open(namespace)
+        elif name == "__import__":
+            return sys.modules
+        value = vars(builtins).get(name, MISSING)
+        is_usual = type(value) in (BuiltinFunctionType, type)
+        return MISSING if is_usual else self._read(vars(builtins), "", name)
+
+    def _is_far_afield(self, namespace: dict[str, Any], value: Any) -> bool:
+        """Code that is only assumed to run does not lead from one installed package to another."""
+        if not (self._usage.assumes_all and origin.is_installed(namespace)):
+            return False
+        kind: type = type(value)
+        if issubclass(kind, type):
+            module: object = origin.module_of(value)
+        elif kind in (FunctionType, ModuleType):
+            module = (value.__globals__ if kind is FunctionType else vars(value)).get("__name__")
+        else:
+            return False
+        return origin.package_of(module) != origin.package_of(namespace.get("__name__"))
+
+    def add_import(self, wanted: Import, namespace: dict[str, Any]) -> None:
+        name = "." * wanted.level + wanted.module
+        try:
+            name = importlib.util.resolve_name(name, namespace.get("__package__"))
+        except ImportError:
+            return
+        for each in {name} if wanted.level else {name, origin.package_of(name)}:
+            module = sys.modules.get(each)
+            self._guards.needs_warm_up |= module is None and not origin.is_installed(namespace)
+            if module is not None and not self._is_far_afield(namespace, module):
+                self._walk.follow(each, module)
