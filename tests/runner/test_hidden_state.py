@@ -224,13 +224,17 @@ def test_setting_kept_in_builtins(wrap, rand):
 # What C code holds
 
 
+LIBRARIES = []  # PyTorch's own imports fail on an operator whose library has died
+
+
 def operators(folder, *kernels):
     library = torch.library.Library(f"found_{id(folder)}_{folder.name}", "FRAGMENT")
     for number, kernel in enumerate(kernels):
         library.define(f"op{number}(Tensor x) -> Tensor")
         library.impl(f"op{number}", kernel, "CompositeImplicitAutograd")
     namespace = getattr(torch.ops, library.ns)
-    return library, *(getattr(namespace, f"op{number}") for number in range(len(kernels)))
+    LIBRARIES.append(library)
+    return [getattr(namespace, f"op{number}") for number in range(len(kernels))]
 
 
 @replays(6)
@@ -239,7 +243,7 @@ def test_two_kernels_from_one_factory(wrap, rand, folder):
         return lambda x: x * config.gain
 
     configs = SimpleNamespace(gain=1.0), SimpleNamespace(gain=1.0)
-    _library, first, second = operators(folder, *map(kernel_for, configs))
+    first, second = operators(folder, *map(kernel_for, configs))
     yield from around(rand, wrap(lambda x: second(first(x))), setting(configs[1], "gain"))
 
 
@@ -252,14 +256,14 @@ def test_kernel_that_is_a_bound_method(wrap, rand, folder):
             return x * self.gain
 
     quantizer = Quantizer()
-    _library, scaled = operators(folder, quantizer.kernel)
+    (scaled,) = operators(folder, quantizer.kernel)
     yield from around(rand, wrap(lambda x: scaled(x)), setting(quantizer, "gain"))
 
 
 @replays(6)
 def test_kernel_from_before_gc_freeze(wrap, rand, folder):
     config = SimpleNamespace(gain=1.0)
-    _library, scaled = operators(folder, lambda x: x * config.gain)
+    (scaled,) = operators(folder, lambda x: x * config.gain)
     gc.freeze()
     try:
         yield from around(rand, wrap(lambda x: scaled(x)), setting(config, "gain"))

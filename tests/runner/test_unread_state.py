@@ -14,6 +14,7 @@ from torch.nn.utils import parametrizations
 
 import unigraph as ug
 from twins import around, replays
+from unigraph.runner.api import dispatcher_of
 
 # Errors and leaks
 
@@ -121,3 +122,14 @@ def test_what_the_collector_runs_in_the_middle(wrap, rand):
         yield from around(rand, wrap(lambda x: (gc.collect(0), x * 2)[1]))
     finally:
         gc.callbacks.remove(note)
+
+
+def test_a_training_step_reaches_little_besides_its_model(rand):
+    model = nn.Linear(4, 4, device=rand(1).device)
+    optimizer = torch.optim.SGD(model.parameters())
+    fast = ug.graphed(lambda x: (model(x).sum().backward(), optimizer.step(), model.zero_grad()))
+    with torch.enable_grad():
+        for _ in range(4):
+            fast(rand(4))
+    ((_, entry, _),) = dispatcher_of(fast).compiler.cache.graphs()
+    assert not (entry.guards.foreign or entry.guards.usage.opens_all)

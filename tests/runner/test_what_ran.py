@@ -198,6 +198,7 @@ def gain_of(settings, name="ga"):
     return getattr(settings, name + "in")
 
 
+LIBRARIES = []  # PyTorch's own imports fail on an operator whose library has died
 READS = {
     "a computed name": gain_of,
     "a name in a variable": lambda s: sum(getattr(s, n) for n in "gain scale".split()),  # noqa: SIM905
@@ -311,6 +312,7 @@ def test_a_closure_that_only_the_dispatcher_holds(wrap, rand, folder):
         library.impl("scaled", lambda x: x * scale[0], "CompositeImplicitAutograd")
 
     register()
+    LIBRARIES.append(library)
     scaled = getattr(torch.ops, library.ns).scaled
     yield from around(rand, wrap(lambda x: scaled(x)), lambda: scale.__setitem__(0, 2.0))
 

@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 from typing import Any, Protocol
 
 _PAUSED: Any = object()
+_unwanted: dict[int, CodeType] = {}
 _SPARE_TOOLS = (3, 4)  # the others belong to debuggers, coverage, profilers and optimizers
 
 
@@ -37,6 +38,10 @@ class Monitor:
 
     def mute_until_exit(self, frame: FrameType) -> None:
         self._muted_by = frame
+
+    def never_report(self, code: CodeType) -> None:
+        """A hint, for code that no listener will ever want."""
+        _unwanted[id(code)] = code
 
     def report_calls(self, code: CodeType) -> None:
         self._with_calls.add(id(code))
@@ -69,6 +74,9 @@ class _Canary:
         self.settled: set[int] = set()
         self.was_seen = False
 
+    def sing(self) -> None:
+        pass
+
     def started(self, frame: FrameType) -> None:
         self.was_seen = True
 
@@ -80,7 +88,7 @@ def can_monitor() -> bool:
     """Python reports nothing from inside a tool's own callback, as at a debugger's prompt."""
     canary = _Canary()
     with monitor_for(canary):
-        pass  # leaving the block is itself a call
+        canary.sing()
     return canary.was_seen
 
 
@@ -167,10 +175,13 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _on_start(code: CodeType, _: int) -> None:
+def _on_start(code: CodeType, _: int) -> object:
+    if id(code) in _unwanted:
+        return _tool.api.DISABLE
     monitor = _thread.monitor
     if monitor and monitor._muted_by is None and id(code) not in monitor._listener.settled:
         monitor._listener.started(sys._getframe(1))
+    return None
 
 
 def _on_exit(*_: object) -> None:
@@ -188,7 +199,7 @@ class _Tool:
     """Events are the whole process's, so they are on only while some thread wants them."""
 
     def __init__(self) -> None:
-        self._api: Any = getattr(sys, "monitoring", None)
+        self.api: Any = getattr(sys, "monitoring", None)
         self._number: int | None = None
         self._users = 0
         self._with_events: list[CodeType] = []
@@ -196,7 +207,7 @@ class _Tool:
 
     def claim(self) -> bool:
         with self._lock:
-            api = self._api
+            api = self.api
             free = [each for each in _SPARE_TOOLS if api and api.get_tool(each) is None]
             if self._number is None and free:
                 self._number = free[0]
@@ -212,26 +223,26 @@ class _Tool:
             return self._number is not None
 
     def _events(self, *names: str) -> int:
-        return sum(getattr(self._api.events, name) for name in names)
+        return sum(getattr(self.api.events, name) for name in names)
 
     def open(self) -> None:
         with self._lock:
             self._users += 1
-            self._api.set_events(self._number, self._events("PY_START", "PY_RESUME", "PY_UNWIND"))
+            self.api.set_events(self._number, self._events("PY_START", "PY_RESUME", "PY_UNWIND"))
 
     def add_events(self, code: CodeType, *names: str) -> None:
         with self._lock:
-            old = self._api.get_local_events(self._number, code)
-            self._api.set_local_events(self._number, code, old | self._events(*names))
+            old = self.api.get_local_events(self._number, code)
+            self.api.set_local_events(self._number, code, old | self._events(*names))
             self._with_events += [code] * (not old)
 
     def close(self) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._api.set_events(self._number, 0)
+                self.api.set_events(self._number, 0)
                 while self._with_events:
-                    self._api.set_local_events(self._number, self._with_events.pop(), 0)
+                    self.api.set_local_events(self._number, self._with_events.pop(), 0)
 
 
 _tool = _Tool()

@@ -15,7 +15,7 @@ from unigraph.location import is_library, is_standard
 
 _OWN = ("unigraph.", "unigraph_")
 # Their state is caches and bookkeeping, which change no result.
-_INERT = ("re.", "abc.", "linecache.", "traceback.", "_pytest.")
+_INERT = ("re.", "typing.", "abc.", "linecache.", "traceback.", "_pytest.")
 # What these call does not count either: a replay skips output, and a module is imported once.
 _MUTED = ("logging.", "warnings.", "_py_warnings.", "importlib._bootstrap", "_frozen_importlib")
 _HOST_ONLY = ("numpy", "pybind11_builtins", "unigraph")

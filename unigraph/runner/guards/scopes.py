@@ -120,7 +120,8 @@ class Scopes:
                 path = f"{path}.{attributes[0]}"
                 value = self._read(vars(value), f"{value.__name__}.", attributes.pop(0))
             if value is sys.modules:
-                self.add_import(Import(str(namespace.get("__name__")), 0), namespace)
+                for name in {str(namespace.get("__name__")), *reads.names} & sys.modules.keys():
+                    self.add_import(Import(name, 0), namespace)
             if not self._is_far_afield(namespace, value):
                 walk.follow(path, value)
         for each in reads.imports:

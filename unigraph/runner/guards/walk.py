@@ -22,7 +22,6 @@ from unigraph.capture.eager_calls import is_eager
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards import cells, origin
 from unigraph.runner.guards.attributes import Attributes
-from unigraph.runner.guards.bytecode import Import
 from unigraph.runner.guards.guard import (
     MISSING,
     ContainerGuard,
@@ -247,11 +246,7 @@ class Walk:
             self._add_keys(path, value)
 
     def _add_container(self, path: str, value: Any) -> None:
-        if value is sys.modules:  # any import changes it
-            for name in [name for name in list(sys.modules) if "." not in name]:
-                self._attributes.when_named(
-                    None, name, partial(self.scopes.add_import, Import(name, 0), {})
-                )
+        if value is sys.modules:  # any import changes it; code that names it is followed apart
             return
         guard = ContainerGuard(path, value)
         self.guards.containers.append(guard)

@@ -88,8 +88,12 @@ class Watch:
             self._on_each_start(frame, reads_of(code))
         elif origin.is_muted(module, semantics.compilers) or origin.is_output(frame):
             self.monitor.mute_until_exit(frame)
+        elif code.co_qualname == "_ProtocolMeta.__instancecheck__":
+            self._open(frame.f_locals.get("instance", MISSING))
         elif origin.is_machinery(module, semantics.machinery):
             self._settle(code)
+            if origin.is_own(module):
+                self.monitor.never_report(code)
         elif origin.is_collection(frame):
             self.monitor.mute_until_exit(frame)
         elif not _serves_machinery(frame, semantics.machinery):

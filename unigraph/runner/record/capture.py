@@ -256,7 +256,8 @@ class Recorder:
         semantics, fallback = self._capture.backend.semantics, self._observer.fallback
         if self._observer.is_blind:
             fallback = fallback or self.guards.if_used
-        if self._suspects and involves_default_stream(raised):
+        is_known = semantics.classify(raised, self._has_gradients())
+        if self._suspects and not is_known and involves_default_stream(raised):
             stray = Stray("work", "the default stream")
             fallback = fallback or strays.stray_fallback(stray, self._suspects)
         return Refusal(fallback or failures.failed(semantics, raised, error, self._has_gradients()))

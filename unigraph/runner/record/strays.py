@@ -17,12 +17,14 @@ _REMEDY = (
     "Launch it on the current stream, which ug.current_stream() gives, or move it into a ug.eager "
     "function"
 )
+_BINDINGS = ("_", "ctypes", "cuda")  # they tell less than the package that uses them
 _OWN_THREADS = {"jaxlib": "JAX"}  # they launch from threads that no check can tie to a call
 
 
 def suspects(guards: GuardSet, trace: Trace | None) -> list[str]:
     """What might launch work without asking the framework for its current stream."""
-    return [*sorted(guards.foreign), *["a custom operator"] * bool(trace and trace.uses_extensions)]
+    packages = sorted(guards.foreign, key=lambda name: (name.startswith(_BINDINGS), name))
+    return [*packages, *["a custom operator"] * bool(trace and trace.uses_extensions)]
 
 
 @contextmanager
@@ -49,7 +51,7 @@ def detector_for(
 
 
 def stray_fallback(stray: Stray, suspected: list[str]) -> Fallback:
-    source = f", probably by {' or '.join(suspected)}" if suspected else ""
+    source = f", probably by {suspected[0]}" if suspected else ""
     return Fallback(
         Code.STRAY_WORK,
         f"{stray.what} is sent to {stray.stream}{source}, and would be left out of the graph",
