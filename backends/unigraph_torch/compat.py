@@ -16,9 +16,10 @@ from torch.utils.hooks import RemovableHandle
 import unigraph as ug
 from unigraph.backend import Backend, named_backend
 from unigraph_torch import dynamo
+from unigraph_torch.generators import with_generators
 from unigraph_torch.hooks import Hook, Hooks
 from unigraph_torch.memory import PoolId
-from unigraph_torch.pool import with_generators, with_pool_id
+from unigraph_torch.pool import with_pool_id
 from unigraph_torch.private import tree_leaves, tree_map_only
 
 __all__ = [

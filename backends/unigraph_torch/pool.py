@@ -7,7 +7,7 @@ with one empty node. Replaying the stand-in is then just PyTorch's preparation o
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -20,27 +20,23 @@ from torch.cuda.graphs import CUDAGraph, graph_pool_handle
 from unigraph.backend import Fence, GpuDevice, Recorded, Stream
 from unigraph_torch import memory, workspaces
 from unigraph_torch.dispatch import LightDispatchMode
+from unigraph_torch.generators import registered_generators
 from unigraph_torch.libraries import LibraryUse
 from unigraph_torch.private import UnhookedGraph
 from unigraph_torch.streams import OwnStream, briefly_on
 
 # What the drop-in module asks for, and the portable API has no words for.
 _pool_id: ContextVar[memory.PoolId | None] = ContextVar("pool_id", default=None)
-_generators: ContextVar[Sequence[torch.Generator]] = ContextVar("generators", default=())
 
 
 @contextmanager
-def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
-    previous = variable.get()
-    variable.set(value)
+def with_pool_id(pool_id: memory.PoolId | None) -> Iterator[None]:
+    previous = _pool_id.get()
+    _pool_id.set(pool_id)
     try:
         yield
     finally:
-        variable.set(previous)
-
-
-with_pool_id = functools.partial(_setting, _pool_id)
-with_generators = functools.partial(_setting, _generators)
+        _pool_id.set(previous)
 
 
 class TorchPool:
@@ -65,7 +61,7 @@ class TorchPool:
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             # Releases without the method register a generator as it is used.
             for generator in (
-                _generators.get() if hasattr(graph, "register_generator_state") else ()
+                registered_generators.get() if hasattr(graph, "register_generator_state") else ()
             ):
                 graph.register_generator_state(generator)
             graph.capture_begin(pool=self.id, capture_error_mode=mode)

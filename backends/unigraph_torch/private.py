@@ -165,9 +165,9 @@ def _unheld_base() -> int:
 _UNHELD_BASE = _unheld_base()
 
 
-def impl_address(tensor_or_storage: Any) -> int:
-    """Where the C++ object lies, for `footprint`."""
-    return int(tensor_or_storage._cdata)
+def impl_address(wrapper: Any) -> int:
+    """Where the C++ object of a tensor, a storage or a generator lies."""
+    return int(wrapper._cdata)
 
 
 def is_view(tensor: torch.Tensor) -> bool:

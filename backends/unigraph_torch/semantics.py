@@ -19,6 +19,7 @@ from unigraph_torch.autograd import TorchAutograd
 from unigraph_torch.dispatch import is_operator
 from unigraph_torch.errors import classify
 from unigraph_torch.footprint import footprint_of
+from unigraph_torch.generators import with_generators
 from unigraph_torch.host_traffic import HostTraffic
 from unigraph_torch.splitting import EagerCaller, SplitOperators, overloads_of, splitting
 from unigraph_torch.streams import OwnStream
@@ -83,6 +84,9 @@ class TorchSemantics(Semantics):
         self, refuse: Callable[[str, str], None]
     ) -> AbstractContextManager[object]:
         return HostTraffic(refuse, self._type)
+
+    def drawing_from(self, generators: Sequence[Any]) -> AbstractContextManager[object]:
+        return with_generators(generators)
 
     def unwatched(self) -> AbstractContextManager[object]:
         return private.without_modes()

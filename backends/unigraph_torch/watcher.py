@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Generator
 
 from unigraph.backend import Observer
 from unigraph_torch import private
@@ -18,6 +19,7 @@ from unigraph_torch.dispatch import (
     is_custom,
     is_operator,
 )
+from unigraph_torch.generators import is_registered
 from unigraph_torch.operators import (
     draws_random_numbers,
     group_of,
@@ -127,8 +129,9 @@ class Watcher(DispatchMode):
                 "it draws random numbers under checkpointing, which rewinds the generator",
                 "Keep dropout out of checkpointed parts",
             )
-        if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
-            refuse("it draws from a generator of its own", "Use the default generator")
+        generators = (each for each in (*args, *kwargs.values()) if isinstance(each, Generator))
+        if not all(map(is_registered, generators)):
+            refuse("it draws from a generator that it makes", "Make the generator outside it")
         if on_device and (cause := host_read_in(func, args, kwargs)):
             refuse(cause, KEEP_ON_DEVICE)
         places = {tensor.device.type for tensor in given}

@@ -29,10 +29,14 @@ def test_a_host_read_in_a_break(wrap, rand, follows):
     yield calls(wrap(lambda x: inner(x.exp()) + 1), rand)
 
 
-@remedy("Use the default generator")
-def test_the_default_generator(wrap, rand, follows):
-    own = None if follows else torch.Generator(rand(1).device).manual_seed(1)
-    yield calls(wrap(lambda x: x + torch.rand(4, device=x.device, generator=own)), rand)
+@remedy("Make the generator outside it")
+def test_a_generator_made_outside(wrap, rand, follows):
+    def make():
+        return torch.Generator(device).manual_seed(1)
+
+    device = rand(1).device
+    own = make()
+    yield calls(wrap(lambda x: x.clone().normal_(generator=own if follows else make())), rand)
 
 
 @remedy("Seed the generator outside the function")
@@ -143,11 +147,11 @@ def test_the_next_item(wrap, rand, follows):
 
 @remedy("Update device arrays in place")
 def test_state_in_place(wrap, rand, follows):
-    state = {"total": rand(4)}
+    state = [rand(4)]
 
     def function(x):
-        state["total"] = state["total"].add_(x) if follows else state["total"] + x
-        return state["total"] * 2
+        state[0] = state[0].add_(x) if follows else state[0] + x
+        return state[0] * 2
 
     yield calls(wrap(function), rand), state
 

@@ -108,6 +108,10 @@ class Semantics:
         """For `explain`: also refuse the reads and uploads that only a real capture would."""
         return nullcontext()
 
+    def drawing_from(self, generators: Sequence[Any]) -> AbstractContextManager[object]:
+        """Surrounds a capture, whose replays are to advance these owners of `device_random`."""
+        return nullcontext()
+
     def unwatched(self) -> AbstractContextManager[object]:
         """Surrounds the core's own look at arrays, in the middle of a watched call."""
         return nullcontext()

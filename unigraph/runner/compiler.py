@@ -13,14 +13,16 @@ from unigraph.capture import Pool
 from unigraph.capture.inspecting import dump_folder, dump_into
 from unigraph.location import warn
 from unigraph.runner.autograd.backward import Child
-from unigraph.runner.autograd.gradients import GradInputs
+from unigraph.runner.autograd.gradients import Carried
 from unigraph.runner.autograd.lending import lending
+from unigraph.runner.cache.admission import CHANGING_REMEDY, Admission
 from unigraph.runner.cache.cache import Cache
 from unigraph.runner.cache.entry import CacheEntry, CacheLine, Eager, Ready, Warming
 from unigraph.runner.cache.limits import RecaptureLimit
 from unigraph.runner.cache.pools import Pools
 from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.guards.rebinding import Place
 from unigraph.runner.inputs.call import Call, CallKey
 from unigraph.runner.options import Options
 from unigraph.runner.passes.optimize import optimize
@@ -37,46 +39,41 @@ _MOST_FAILURES = 3
 
 
 class Compiler:
-    """Its methods need `lock`. It serves one set of carried gradients, which is in every key."""
+    """Its methods need `lock`. It serves one set of carried values, which is in every key."""
 
     def __init__(
         self,
         options: Options,
         report: Report,
-        grad_inputs: GradInputs,
+        carried: Carried,
         make_child: Callable[[Pool, Usage, Any], Child],
     ) -> None:
-        self.grad_inputs = grad_inputs
+        self.carried = carried
         self.wanted: list[Any] = []
         """Arrays whose gradients are not carried. Nothing is captured until they are."""
+        self.rebound: list[Place] = []
+        """The same for places that calls keep rebinding."""
         self.lock = threading.RLock()
         self.cache = Cache(options.max_graphs, report.fast_path.launchers)
         self.pools = Pools(self.cache, options.pool)
         self._options, self._report, self._make_child = options, report, make_child
         self._new_keys = RecaptureLimit(max(options.max_graphs, 16))
         self._stopped: Fallback | None = None
-        self._last: dict[str, object] | None = None
+        self.admission = Admission(max(options.max_graphs, 16))
 
     def line(self, key: CallKey, call: Call) -> CacheLine:
         if line := self.cache.lines.get(key):
             return line
-        self._count_new_key(call, key.modes)
+        fallback = None if self._stopped else self.admission.refuses(key, call)
+        if fallback and self._options.fallback != "raise":
+            raise Refusal(fallback)
+        self._count_fresh_start()
         return self.cache.add_line(key, call)
 
-    def _count_new_key(self, call: Call, modes: object) -> None:
-        if not self._stopped:
-            named = zip(call.arguments.paths(), call.tokens, strict=True)
-            now = {f"argument {path}": token for path, token in named}
-            now["the framework's mode"] = modes
-            last, self._last = self._last or now, now
-            causes = [name for name in now | last if now.get(name) != last.get(name)]
-            if cause := self._new_keys.add(causes, self._hits()):
-                self._stopped = Fallback(
-                    Code.LIMIT,
-                    f"{cause} keeps changing, so it has stopped capturing new graphs",
-                    "Pad sizes with buckets=, pass changing numbers as device arrays, reuse static "
-                    "arguments and objects, or raise max_graphs",
-                )
+    def _count_fresh_start(self) -> None:
+        if not self._stopped and (cause := self._new_keys.add(self.admission.causes, self._hits())):
+            reason = f"{cause} keeps changing, so it has stopped capturing new graphs"
+            self._stopped = Fallback(Code.LIMIT, reason, CHANGING_REMEDY)
         if self._stopped:
             raise Refusal(self._stopped)
 
@@ -138,7 +135,9 @@ class Compiler:
                 self.cache.transition(line, entry, None)
             self._report.retry(f"the call changed state: {trace.mutations[0]}")
             line.moving_calls, line.seed = line.moving_calls + 1, None
-            if line.moving_calls >= _MOST_MOVING_CALLS:
+            if trace.rebound and line.moving_calls == _MOST_MOVING_CALLS - 1:  # once is set-up
+                self.rebound += trace.rebound
+            elif line.moving_calls >= _MOST_MOVING_CALLS:
                 change = trace.mutations[0]
                 reason = f"each call changes state: {change}"
                 self.give_up_after(line, Fallback(Code.STATE, reason, change.remedy), guards)
@@ -175,7 +174,7 @@ class Compiler:
             if not is_free:
                 return None
             if self.cache.make_room():
-                self._count_new_key(subject.call, key.modes)
+                self._count_fresh_start()
             seed = entry.guards.usage if entry else Usage()
             recorder = Recorder(subject, self.pools.on(subject.place), state.trace, seed)
             with inline():

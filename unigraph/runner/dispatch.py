@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -12,27 +12,28 @@ from typing import Any
 
 from unigraph import config
 from unigraph.backend.compilers import keep_compilers_out
-from unigraph.capture import Pool
+from unigraph.capture import Pool, session
 from unigraph.capture.eager_calls import call_eagerly
 from unigraph.capture.session import current_capture
 from unigraph.driver.api import DriverError
-from unigraph.errors import VerificationError
 from unigraph.interrupts import shield
 from unigraph.runner import native
 from unigraph.runner.autograd import gradients
 from unigraph.runner.autograd.lending import lending
-from unigraph.runner.cache.entry import AwaitingBackward, CacheEntry, CacheLine, Eager, Ready
+from unigraph.runner.cache.admission import Rest
+from unigraph.runner.cache.entry import AwaitingBackward, CacheEntry, Eager, Ready
 from unigraph.runner.compiler import Compiler
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard_set import Usage
 from unigraph.runner.guards.monitor import can_monitor
+from unigraph.runner.guards.rebinding import Place
 from unigraph.runner.inputs import placement
-from unigraph.runner.inputs.arguments import GRADIENTS, Arguments
+from unigraph.runner.inputs.arguments import Arguments
 from unigraph.runner.inputs.call import Call, CallKey
 from unigraph.runner.inputs.placement import Placement
 from unigraph.runner.native.install import install
 from unigraph.runner.options import Options, Parameters
-from unigraph.runner.passes.verify import verify
+from unigraph.runner.passes.verify import mismatch_error, mismatch_fallback, verify
 from unigraph.runner.record.subject import Subject, roots_of, survey
 from unigraph.runner.record.warmup import warm_up
 from unigraph.runner.replay.breaks import ReplayDiverged
@@ -62,15 +63,16 @@ class Dispatcher:
         options: Options,
         on_mismatch: Callable[[Any, Any], object] = lambda *_: None,
         seed: Usage | None = None,
+        places: Sequence[Place] = (),
     ) -> None:
-        """`seed` is what to guard besides what a call is seen to use."""
+        """A backward starts from the code that its forward pass ran, and the places it rebinds."""
         self.function, self.options = function, options
         self.parameters = Parameters(function, options)
         name = getattr(function, "__name__", None) or type(function).__name__
         self._extension, _ = native.load()
         self.fast_path = self._extension.FastPath() if self._extension else native.NoFastPath()
         self.report = Report(name, options.fallback, self.fast_path)
-        self._on_mismatch, self._seed = on_mismatch, seed or Usage()
+        self._on_mismatch, self._seed, self._places = on_mismatch, seed or Usage(), places
         self._disabled = config.switch("UNIGRAPH_DISABLE", default=False)
         self._fast_path_lock = threading.RLock()
         self.clear()
@@ -78,25 +80,31 @@ class Dispatcher:
     def clear(self) -> None:
         with self._fast_path_lock:
             self._widenings = 0
-            self._start_over(gradients.GradInputs())
+            self._start_over(gradients.Carried((), self._places))
 
-    def _start_over(self, grad_inputs: gradients.GradInputs) -> None:
-        make_child = partial(_backward_dispatcher, self.options, self.report)
-        self.compiler = Compiler(self.options, self.report, grad_inputs, make_child)
+    def _start_over(self, carried: gradients.Carried) -> None:
+        make_child = partial(_backward_dispatcher, self.options, self.report, carried.places)
+        self.compiler = Compiler(self.options, self.report, carried, make_child)
         self.report.parallel_bytes = 0
-        self.frozen = False
+        self.frozen, self._rest = False, Rest()
         self._home: Placement | None = None
         self.fast_path.launchers.clear()
 
     def _widen(self) -> bool:
-        """Carry more gradients with each call. Every key changes, so the graphs go."""
+        """Carry more with each call. Every key changes, so the graphs go."""
         with self._fast_path_lock:
             compiler = self.compiler
-            if not compiler.wanted or self.frozen or self._widenings >= _MOST_WIDENINGS:
+            if (
+                not (compiler.wanted or compiler.rebound)
+                or self.frozen
+                or self._widenings >= _MOST_WIDENINGS
+            ):
                 return False
             self._widenings += 1
-            owners = [*compiler.grad_inputs.owners(), *compiler.wanted]
-            self._start_over(gradients.GradInputs(owners))
+            owners = [*compiler.carried.owners(), *compiler.wanted]
+            self._start_over(
+                gradients.Carried(owners, [*compiler.carried.places, *compiler.rebound])
+            )
             return True
 
     def freeze(self) -> None:
@@ -141,13 +149,20 @@ class Dispatcher:
         return self.resume(stop, self.flatten(args, kwargs))
 
     def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        rest = self._rest
+        if rest.calls_left > 0 and not (nesting.depth or session.active):
+            rest.calls_left -= 1
+            self.report.eager_calls += 1
+            self.report.count(rest.reason)
+            with lending.kept_off:
+                return self.function(*args, **kwargs)
         if not (self.report.eager_calls or self.report.captures):
             keep_compilers_out()  # the framework may have been imported since `graphed`
-        if self.compiler.wanted:
+        if self.compiler.wanted or self.compiler.rebound:
             self._widen()
         compiler = self.compiler
-        if compiler.grad_inputs:
-            kwargs = kwargs | {GRADIENTS: gradients.read(compiler.grad_inputs.owners())}
+        if compiler.carried:
+            kwargs = kwargs | compiler.carried.read()
             if (result := self._attempt(args, kwargs)) is not self.fast_path:
                 return result
         return self.submit(self.flatten(args, kwargs), compiler)
@@ -163,6 +178,7 @@ class Dispatcher:
             elif not (nesting.depth or current_capture()):
                 call = Call(request.arguments, self.options.static)
                 place = placement.of_arguments(call) or self._place_of_state(call)
+                request.may_rest &= place.backend.capabilities.thread_streams
                 with placement.own_stream(place):
                     if not placement.must_inline(place):
                         placement.require_chosen(place, self.options.backend)
@@ -194,9 +210,6 @@ class Dispatcher:
                 case _ if self.frozen:
                     reason = "it is frozen, and has no graph for this call"
                     raise refusal(Code.LIMIT, reason, "Make such a call before freeze()")
-                case _ if not can_monitor():
-                    reason = "it is called at a debugger's prompt, where its code cannot be watched"
-                    raise refusal(Code.STATE, reason)
                 case _:
                     subject = self._subject(compiler, call, place)
                     with shield, compiler.lock:
@@ -207,6 +220,8 @@ class Dispatcher:
     def _find(self, request: Request, compiler: Compiler, key: CallKey) -> CacheEntry | None:
         line = request.line = compiler.cache.lines.get(key)
         entry = compiler.cache.match(line) if line else None
+        if line:
+            compiler.admission.note_reuse()
         if line and entry:
             request.guards, state = entry.guards, entry.settled
             if isinstance(state, Ready) and (damage := state.executable.program.damage()):
@@ -224,15 +239,20 @@ class Dispatcher:
         )
 
     def _subject(self, compiler: Compiler, call: Call, place: Placement) -> Subject:
-        roots = roots_of(self.report.name, self.function, call, self.options)
-        return Subject(self.function, call, place, roots, self.options, compiler.grad_inputs)
+        places = compiler.carried.places
+        roots = roots_of(self.report.name, self.function, call, self.options, places)
+        return Subject(self.function, call, place, roots, self.options, compiler.carried)
 
     def _try_capture(
         self, request: Request, compiler: Compiler, key: CallKey, subject: Subject
     ) -> tuple[CacheEntry | None, bool]:
         """The call's entry, and whether that has left `Warming`."""
-        line = compiler.line(key, subject.call)
-        entry = self._find(request, compiler, key) or compiler.note_miss(line)
+        entry = self._find(request, compiler, key)
+        line = request.line = compiler.line(key, subject.call)
+        if not can_monitor():
+            reason = "it is called at a debugger's prompt, where its code cannot be watched"
+            raise refusal(Code.STATE, reason)
+        entry = entry or compiler.note_miss(line)
         if entry and isinstance(entry.settled, Ready | Eager):
             return entry, True
         state = functools.cache(partial(survey, subject.roots, subject.place))
@@ -253,6 +273,7 @@ class Dispatcher:
         line = request.line
         assert line
         compiler.check_split_ops(subject)
+        self._rest.end()
         self.report.eager_calls += 1
         done = warm_up(subject, request.eager_arguments(), self._seed.joined(line.seed))
         request.guards = done.guards
@@ -260,12 +281,12 @@ class Dispatcher:
         if isinstance(counts, Fallback):
             done = done._replace(fallback=done.fallback or counts)
         compiler.wanted += subject.missing_gradients(done.guards)
-        if compiler.wanted and not done.fallback:
+        if compiler.wanted and not (done.fallback or compiler.rebound):
             if compiler is self.compiler and self._widen():
                 # Filed under the key that the call would have had, so that it counts.
                 compiler, call = self.compiler, subject.call
-                before = compiler.grad_inputs.before(call.arguments, done.gradients)
-                call = call.with_arguments(call.arguments.with_gradients(before))
+                before = compiler.carried.before(call.arguments, done.gradients)
+                call = call.with_arguments(call.arguments.carrying(before))
                 key, entry = call.key(key.modes, key.device, key.awaiting), None
                 line = compiler.cache.lines.get(key) or compiler.cache.add_line(key, call)
             elif compiler is self.compiler:
@@ -275,8 +296,10 @@ class Dispatcher:
         return done.result
 
     def run_eagerly(self, request: Request, fallback: Fallback | None) -> Any:
-        if fallback:
+        if fallback and not (fallback.code is Code.LIMIT and fallback.may_pass):
             self.report.fall_back(fallback)
+            if request.may_rest and not self.report.captures:
+                self._rest.after_fallback(fallback)
         self.report.eager_calls += 1
         with lending.kept_off, self._splitting():
             return request.eager_arguments().call(self.function)
@@ -319,7 +342,15 @@ class Dispatcher:
         line.trusted = entry if self.frozen else None
         ready.last_used = report.replays
         if every and (report.replays + 1) % every == 0:
-            return self._verify(compiler, line, entry, ready, call)
+            with inline(), lending.kept_off:
+                verdict = verify(executable, call, entry.guards, self.function, self.options)
+            self.fast_path.replays += 1
+            if verdict.mismatch and self.options.on_verify:
+                self._on_mismatch(verdict.eager, verdict.graph)
+            elif verdict.mismatch:
+                compiler.give_up(line, mismatch_fallback(), entry.guards)
+                raise mismatch_error(report.name, verdict.mismatch)
+            return verdict.eager
         stop = None
         try:
             result = executable.replay(call)
@@ -356,32 +387,9 @@ class Dispatcher:
                         compiler.give_up_after(line, fallback, guards)
         return resume(stop, self.function, arguments, guards, self.options)
 
-    def _verify(
-        self, compiler: Compiler, line: CacheLine, entry: CacheEntry, ready: Ready, call: Call
-    ) -> Any:
-        eagerly = partial(call.arguments.call, self.function)
-        with inline(), lending.kept_off:
-            eager, graph, mismatch = verify(
-                ready.executable, call, entry.guards, eagerly, self.options
-            )
-        self.fast_path.replays += 1
-        if mismatch and self.options.on_verify:
-            self._on_mismatch(eager, graph)
-        elif mismatch:
-            remedy = (
-                "Look for state that unigraph cannot see; or, if the function is not "
-                "deterministic, loosen rtol and atol"
-            )
-            fallback = Fallback(Code.MISMATCH, "a replay differed from eager", remedy)
-            compiler.give_up(line, fallback, entry.guards)
-            raise VerificationError(
-                f"A replay of {self.report.name} is wrong: {mismatch}. {remedy}."
-            )
-        return eager
-
 
 def _backward_dispatcher(
-    options: Options, parent: Report, pool: Pool, forward: Usage, function: Any
+    options: Options, parent: Report, places: list[Place], pool: Pool, forward: Usage, function: Any
 ) -> Dispatcher:
     """Its first call runs eagerly on the tape, and shows what a capture needs to know.
 
@@ -389,6 +397,8 @@ def _backward_dispatcher(
     """
     plain: dict[str, Any] = {"static": (), "buckets": None, "max_bytes": None, "on_verify": None}
     options = replace(options, pool=pool, warmup=1, outputs="owned", verify=0, **plain)
-    child = Dispatcher(function, options, seed=replace(forward, reads_gradients=False))
+    child = Dispatcher(
+        function, options, seed=replace(forward, reads_gradients=False), places=places
+    )
     child.report.name, child.report.reasons = f"The backward of {parent.name}", parent.reasons
     return child

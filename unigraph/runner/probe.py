@@ -17,6 +17,7 @@ from unigraph.runner.dispatch import Dispatcher
 from unigraph.runner.fallback import Fallback, Refusal
 from unigraph.runner.guards.guard import MOVING_REMEDY, Change, readable
 from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.guards.rebinding import rebound_places
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.inputs import placement
 from unigraph.runner.inputs.call import Call
@@ -87,8 +88,8 @@ class Probe:
             places.append(placement.of_state(arrays, None))
         self.place = min(places, key=lambda place: place.is_host)
         options.backend = self.place.backend
-        grad_inputs = dispatcher.compiler.grad_inputs
-        self._subject = Subject(function, call, self.place, roots, options, grad_inputs)
+        carried = dispatcher.compiler.carried
+        self._subject = Subject(function, call, self.place, roots, options, carried)
         self.operands: dict[str, Operand] = {
             self.arguments[number][0]: each
             for number, each in sorted((call.copied | call.in_place).items())
@@ -133,15 +134,21 @@ class Probe:
 
         self._undo.append(lambda: walk.guards.restore(walk.mark))
         try:
-            with watched(semantics, observer, subject.options.split_ops, unwatched):  # noqa: SIM117
-                with semantics.watch_host_traffic(refuse), monitor:
-                    arguments.call(self.function)
+            with (
+                semantics.drawing_from(walk.guards.generators),
+                watched(semantics, observer, subject.options.split_ops, unwatched),
+                semantics.watch_host_traffic(refuse),
+                monitor,
+            ):
+                arguments.call(self.function)
         finally:
             watch.close()
             guards = walk.finish()
         # An eager function may draw on the host. A graphed call tells that apart.
         drawn = [] if guards.eager_functions else list(watch.draws())
-        changes = [*guards.changes(), *drawn]
+        may_carry = not (subject.call.objects or guards.eager_functions)
+        carried = rebound_places(guards, self.place.backend) if may_carry else {}
+        changes = [*(each for each in guards.changes() if each.path not in carried), *drawn]
         return Observed(guards, changes, arguments.changed(), subject.objection(guards))
 
     def undo(self) -> None:

@@ -18,6 +18,8 @@ class Request:
 
     def __init__(self, arguments: Arguments) -> None:
         self.arguments = arguments
+        self.may_rest = True
+        """Whether a plain call of the function is all that a fallback would amount to."""
         self.line: CacheLine | None = None
         self.guards: GuardSet | None = None
         self.written: Collection[int] | None = None

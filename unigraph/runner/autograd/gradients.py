@@ -14,7 +14,9 @@ from typing import Any
 from unigraph.backend import Layout
 from unigraph.capture.session import Capture
 from unigraph.runner.fallback import Code, Fallback
-from unigraph.runner.inputs.arguments import GRADIENTS, Arguments
+from unigraph.runner.guards import rebinding
+from unigraph.runner.guards.rebinding import Place
+from unigraph.runner.inputs.arguments import GRADIENTS, REBOUND, Arguments
 from unigraph.runner.inputs.call import Call
 
 
@@ -47,24 +49,36 @@ def swapped(owners: Sequence[Any], gradients: Iterable[Any]) -> Iterator[None]:
         write(owners, real)
 
 
-class GradInputs:
-    """The arrays whose gradients are carried. It never changes, and holds them weakly."""
+class Carried:
+    """What travels with each call: some arrays' gradients, and what some places hold.
 
-    def __init__(self, owners: Iterable[Any] = ()) -> None:
+    It never changes, and holds the arrays weakly.
+    """
+
+    def __init__(self, owners: Iterable[Any] = (), places: Iterable[Place] = ()) -> None:
         unique = {id(owner): owner for owner in owners if owner is not None}
         self._references = [weakref.ref(owner) for owner in unique.values()]
+        self.has_gradients = bool(unique)
+        self.places = list({(id(each.holder), each.key): each for each in places}.values())
 
     def __bool__(self) -> bool:
-        return bool(self._references)
+        return self.has_gradients or bool(self.places)
 
     def owners(self) -> list[Any]:
         return [reference() for reference in self._references]
 
-    def before(self, arguments: Arguments, known: dict[int, Any]) -> list[Any]:
-        """The gradients from before a call: those that it carried, and then the `known` others."""
+    def read(self) -> dict[str, list[Any]]:
+        return {GRADIENTS: read(self.owners()), REBOUND: rebinding.read(self.places)}
+
+    def write(self, values: dict[str, list[Any]]) -> None:
+        write(self.owners(), values[GRADIENTS])
+        rebinding.write(self.places, values[REBOUND])
+
+    def before(self, arguments: Arguments, known: dict[int, Any]) -> dict[str, list[Any]]:
+        """As before a call: what that carried, and then the `known` gradients of other arrays."""
         carried = list(arguments.kwargs.get(GRADIENTS, ()))
-        others = self.owners()[len(carried) :]
-        return carried + [known.get(id(owner)) for owner in others]
+        carried += (known.get(id(owner)) for owner in self.owners()[len(carried) :])
+        return {GRADIENTS: carried, REBOUND: arguments.kwargs.get(REBOUND, [])}
 
     def lacks(self, owners: Iterable[Any]) -> list[Any]:
         known = set(map(id, self.owners()))

@@ -27,15 +27,17 @@ _MOST_EXTRA_CALLS = 6  # for first-use set-up and failed tries, before a size fa
 class BucketDispatcher(Dispatcher):
     def submit(self, arguments: Arguments, compiler: Compiler) -> Any:
         assert self.options.buckets
+        plain = Request(arguments)
+        plain.may_rest = False
         try:
             padding = Padding(self.options.buckets, arguments, self.options.static)
         except Refusal as refused:
             fallback = refused.fallback
         else:
             if padding.arguments is arguments:
-                return super().submit(arguments, compiler)
+                return self.dispatch(plain, compiler)
             return self._submit_padded(_PaddedRequest(padding), compiler)
-        return self.run_eagerly(Request(arguments), fallback)
+        return self.run_eagerly(plain, fallback)
 
     def _submit_padded(self, request: _PaddedRequest, compiler: Compiler) -> Any:
         try:
@@ -78,7 +80,7 @@ class _PaddedRequest(Request):
     def __init__(self, padding: Padding) -> None:
         super().__init__(padding.arguments)
         self.padding = padding
-        self.is_padded = True
+        self.is_padded, self.may_rest = True, False
         self._is_trial = False
 
     def notes(self) -> _Notes:

@@ -18,7 +18,7 @@ from unigraph.backend.registry import find_owner
 from unigraph.location import warn
 from unigraph.runner.bucket_sizes import Buckets
 from unigraph.runner.fallback import Code, refusal
-from unigraph.runner.inputs.arguments import GRADIENTS, Arguments
+from unigraph.runner.inputs.arguments import CARRIED, Arguments
 
 
 class Padding:
@@ -71,7 +71,7 @@ class Padding:
         for number, (leaf, name) in enumerate(
             zip(self.original.leaves, self.original.owners, strict=True)
         ):
-            is_chosen = name not in static and name != GRADIENTS and (not names or name in names)
+            is_chosen = name not in static and name not in CARRIED and (not names or name in names)
             if not (is_chosen and (owner := find_owner(leaf))):
                 continue
             operand = Operand.of(leaf)

@@ -81,16 +81,19 @@ class ContainerGuard:
         return item_path(self.path, position if self.keys is None else self.keys[position])
 
     def change(self) -> Change | None:
+        return next(self.changes(), None)
+
+    def changes(self) -> Iterator[Change]:
         items = list(self.views[0])
         if len(items) != len(self.items):
             has_shrunk = len(items) < len(self.items)
-            return Change(self.path, "shrank" if has_shrunk else "grew", has_shrunk)
-        if self.keys is not None and not all(map(same, list(self.views[1]), self.keys)):
-            return Change(self.path, "has other keys, or another order", True)
-        for position, (old, new) in enumerate(zip(self.items, items, strict=True)):
-            if not same(old, new):
-                return _rebound(self.path_to(position), old, new)
-        return None
+            yield Change(self.path, "shrank" if has_shrunk else "grew", has_shrunk)
+        elif self.keys is not None and not all(map(same, list(self.views[1]), self.keys)):
+            yield Change(self.path, "has other keys, or another order", True)
+        else:
+            for position, (old, new) in enumerate(zip(self.items, items, strict=True)):
+                if not same(old, new):
+                    yield _rebound(self.path_to(position), old, new)
 
     def restore(self) -> None:
         container = self.container

@@ -92,6 +92,8 @@ class GuardSet:
         self.volatile: list[ValueGuard] = []
         """Random states and gradients: they move between calls, and that is no change."""
         self.gradient_owners: list[Any] = []
+        self.generators: list[Any] = []
+        """Of random numbers on the device, other than the framework's default one."""
         self.eager_functions: dict[int, Any] = {}
         self.needs: list[Needs] = []
         self.foreign: set[str] = set()
@@ -176,7 +178,7 @@ class GuardSet:
     def changes(self) -> Iterator[Change]:
         """Every one, and each attribute apart."""
         for guard in self:
-            if isinstance(guard, NamespaceGuard):
+            if isinstance(guard, NamespaceGuard | ContainerGuard):
                 yield from guard.changes()
             elif change := guard.change():
                 yield change

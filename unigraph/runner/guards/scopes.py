@@ -103,7 +103,7 @@ class Scopes:
         walk.follow(f"{name}.__defaults__", guard.defaults)
         walk.follow(f"{name}.__kwdefaults__", guard.keyword_defaults)
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if id(cell) not in self._entered:
+            if id(cell) not in self._entered and id(cell) not in walk.rebound:
                 self._entered.add(id(cell))
                 walk.add_cell(cells.closure(variable, cell))
         self.read_globals(code, function.__globals__)
@@ -134,6 +134,8 @@ class Scopes:
         return self.globals[id(namespace)]
 
     def _read(self, namespace: dict[str, Any], prefix: str, name: str) -> Any:
+        if name in self._walk.rebound.get(id(namespace), ()):
+            return None
         value = dict.get(namespace, name, MISSING)
         if origin.is_machinery(namespace.get("__name__"), self._machinery):
             return value if callable(value) or type(value) is ModuleType else MISSING

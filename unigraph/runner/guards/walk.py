@@ -12,9 +12,9 @@ import gc
 import sys
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from unigraph.backend import Backend, Cell, Semantics
@@ -55,6 +55,8 @@ class Roots(NamedTuple):
     """Objects that the guards must not keep alive."""
     split_ops: Collection[Any] | None
     """None to go on into eager functions."""
+    rebound: Mapping[int, Collection[Any]] = MappingProxyType({})
+    """The places that are not guarded: their keys, by the id of a dict or a closure's cell."""
 
 
 class Walk:
@@ -65,6 +67,7 @@ class Walk:
         self.guards = GuardSet(self.usage)
         self.backend = backend
         self.semantics = backend.semantics if backend else Semantics(backend)  # type: ignore[arg-type]
+        self.rebound = roots.rebound
         self.weak = set(map(id, roots.weak))
         self.mark: list[ValueGuard] = []
         """The volatile state, from before the call."""
@@ -190,6 +193,8 @@ class Walk:
         if cell.kind == "gradient" and cell.set:
             self.guards.gradient_owners.append(owner)
             self.gradients[id(owner)] = guard
+        if cell.kind == "device_random" and owner is not None:
+            self.guards.generators.append(owner)
         if cell.kind == "value":
             self._add_value(guard)
         elif cell.kind == "backward" or (cell.kind == "gradient" and not cell.set):
@@ -247,6 +252,11 @@ class Walk:
 
     def _add_container(self, path: str, value: Any) -> None:
         if value is sys.modules:  # any import changes it; code that names it is followed apart
+            return
+        if id(value) in self.rebound:
+            self.usage.opened.add(id(value))
+            self.add_namespace(value, f"{path}.", value)
+            self._add_keys(path, list(value))
             return
         guard = ContainerGuard(path, value)
         self.guards.containers.append(guard)
@@ -328,7 +338,8 @@ class Walk:
         if id(namespace) not in self.guards.ids:
             self.guards.ids[id(namespace)] = namespace
             self._unfollowed.add(id(namespace))
-        self.guards.namespaces.append(self._attributes.add(value, prefix, namespace, scratch))
+        exempt = {*scratch, *self.rebound.get(id(namespace), ())}
+        self.guards.namespaces.append(self._attributes.add(value, prefix, namespace, exempt))
 
 
 def _has_state(kind: type) -> bool:

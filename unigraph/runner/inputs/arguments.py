@@ -9,7 +9,9 @@ from typing import Any
 from unigraph import trees
 
 GRADIENTS = "the gradients"
-"""The keyword under which they travel. The function is never given it."""
+REBOUND = "the arrays that it rebinds"
+CARRIED = (GRADIENTS, REBOUND)
+"""The keywords under which those travel. The function is never given them."""
 
 
 class Arguments:
@@ -29,11 +31,11 @@ class Arguments:
         self.spec = trees.Branch(tuple, None, tuple(kwargs), (), tuple(specs))
 
     def call(self, function: Callable[..., Any]) -> Any:
-        kwargs = {name: value for name, value in self.kwargs.items() if name != GRADIENTS}
+        kwargs = {name: value for name, value in self.kwargs.items() if name not in CARRIED}
         return function(*self.args, **kwargs)
 
-    def with_gradients(self, gradients: list[Any]) -> Arguments:
-        kwargs = self.kwargs | {GRADIENTS: gradients}
+    def carrying(self, carried: dict[str, list[Any]]) -> Arguments:
+        kwargs = self.kwargs | carried
         return Arguments(self.args, kwargs, self.names[: len(self.args)])
 
     def gradient_leaves(self) -> list[int]:

@@ -226,7 +226,7 @@ def _finish(executable: Executable, results: Outputs, positions: list[int]) -> A
     has_effects = (
         executable.versioned
         or executable.versioned_state
-        or executable.grad_inputs
+        or executable.carried
         or executable.backward
     )
     if len(positions) == len(results.sources) and not has_effects:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unigraph.errors import UnsupportedError
-from unigraph.runner.autograd import gradients
+from unigraph.errors import UnsupportedError, VerificationError
+from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.inputs.call import Call
 from unigraph.runner.options import Options
@@ -16,6 +16,10 @@ from unigraph.runner.passes.dry_run import DryRun, Reading
 from unigraph.runner.replay.executable import Executable
 from unigraph.values import same
 
+_REMEDY = (
+    "Look for state that unigraph cannot see; or, if the function is not deterministic, loosen "
+    "rtol and atol"
+)
 _TOLERANCES = {  # (rtol, atol); other types must be equal
     "float16": (1e-3, 1e-5),
     "bfloat16": (1.6e-2, 1e-5),
@@ -32,11 +36,19 @@ class Verdict(NamedTuple):
     mismatch: str | None
 
 
+def mismatch_fallback() -> Fallback:
+    return Fallback(Code.MISMATCH, "a replay differed from eager", _REMEDY)
+
+
+def mismatch_error(name: str, mismatch: str) -> VerificationError:
+    return VerificationError(f"A replay of {name} is wrong: {mismatch}. {_REMEDY}.")
+
+
 def verify(
     executable: Executable,
     call: Call,
     guards: GuardSet,
-    run_eagerly: Callable[[], Any],
+    function: Callable[..., Any],
     options: Options,
 ) -> Verdict:
     if executable.uses_raw_pointers:
@@ -53,13 +65,9 @@ def verify(
         dry_run = DryRun(executable, call, guards)
         with dry_run.replayed(executable) as graph:
             theirs = dry_run.read(graph)
-        eager = run_eagerly()
-        ours = dry_run.read(
-            (eager, gradients.read(executable.grad_inputs.owners()))
-            if executable.grad_inputs
-            else eager
-        )
-    graph = graph[0] if executable.grad_inputs else graph
+        eager = call.arguments.call(function)
+        ours = dry_run.read((eager, executable.carried.read()) if executable.carried else eager)
+    graph = graph[0] if executable.carried else graph
     if list(ours) != list(theirs):
         return Verdict(eager, graph, "the results have different structures")
     mismatches = ((name, _difference(ours[name], theirs[name], options)) for name in ours)

@@ -83,7 +83,7 @@ class Recorder:
         walk = self._walk
         iterators = (each for each in walk.iterators.values() if each.position)
         # Carried gradients are back already, and the walk may have met their stand-ins.
-        carried = {id(walk.gradients.get(id(each))) for each in self._subject.grad_inputs.owners()}
+        carried = {id(walk.gradients.get(id(each))) for each in self._subject.carried.owners()}
         mark = (each for each in walk.mark if id(each) not in carried)
         return self.guards.restore([*mark, *walk.caches, *iterators])
 
@@ -94,7 +94,11 @@ class Recorder:
         pool = saved_tensor_pool_of(self._pool) if trace.is_differentiable else self._pool
         self._suspects = strays.suspects(self.guards, trace)
         is_seen = self._has_trace and backend.capabilities.watches_operators
+        if trace.breaks and subject.carried.places:
+            reason = "it rebinds arrays at each call, and calls an eager function"
+            raise refusal(Code.BREAK, reason, "Update those arrays in place")
         with ExitStack() as self._cleanup:
+            self._cleanup.enter_context(backend.semantics.drawing_from(self.guards.generators))
             self._cleanup.enter_context(
                 capture_lock
             )  # other captures take over the generators as well
@@ -131,7 +135,7 @@ class Recorder:
             observer.on_gradients = partial(_stop_at_gradients, weakref.proxy(observer), capture)
         try:
             self._given = given = StaticInputs(
-                capture, subject.call, self._walk, subject.grad_inputs, trace.is_differentiable
+                capture, subject.call, self._walk, subject.carried, trace.is_differentiable
             )
         except Exception as raised:
             raise self._failed(raised, None) from raised
@@ -154,7 +158,7 @@ class Recorder:
         is_suspect = guards.foreign or observer.uses_extensions
         if is_suspect and not (self._suspects or self._detector or capture.device.is_host):
             raise Refusal(failures.needs_warm_up("it calls another library"))
-        carried = (result, given.gradients) if subject.grad_inputs else result
+        carried = (result, given.left) if subject.carried else result
         outputs = Outputs(carried, capture, given, guards)
         backward = given.backward(outputs, observer.spent)
         if bool(backward) != trace.is_differentiable:
@@ -206,7 +210,7 @@ class Recorder:
             observer = self._observer
             observer.fallback = observer.fallback or failures.needs_warm_up(f"it calls {name}")
             raise capture.fail(f"{name} was not called in the warm-up")
-        call = eager_call(capture, self.guards, self._subject.grad_inputs, function, args, kwargs)
+        call = eager_call(capture, self.guards, self._subject.carried, function, args, kwargs)
         unchecked = self._detector.paused() if self._detector else nullcontext()
         with unchecked, capture.between_segments(name, runs=False):
             step = CheckedBreak(capture, call, self.guards)
@@ -225,7 +229,7 @@ class Recorder:
         is_own = is_interrupt or (
             not self._trace.is_scheduled and raised_by_user(raised) and not is_from_device(raised)
         )
-        is_plain = not (self._breaks or self._subject.grad_inputs or self._has_gradients())
+        is_plain = not (self._breaks or self._subject.carried or self._has_gradients())
         if not error and is_own and is_plain and not self._keeps_pool_arrays():
             with suppress(Refusal):
                 executable = self._end(None).executable
@@ -288,7 +292,7 @@ class Recorder:
         kept, reaches_all = list(program.kept), is_opaque or program.has_breaks
         outside = Ranges(each for each in kept if reaches_all or uses.overlaps(each))
         versioned, versioned_state = self._given.versioned()
-        is_for_training = subject.grad_inputs or trace.is_differentiable
+        is_for_training = subject.carried or trace.is_differentiable
         is_resumable = program.has_breaks and not is_opaque
         executable = Executable(
             program,
@@ -296,7 +300,7 @@ class Recorder:
             self._given.inputs(None if is_opaque else (uses, writes)),
             outputs,
             borrows=subject.options.outputs == "borrowed" and not is_for_training,
-            grad_inputs=subject.grad_inputs,
+            carried=subject.carried,
             versioned=versioned,
             versioned_state=versioned_state,
             outside=outside,

@@ -12,9 +12,10 @@ from unigraph.capture.session import Capture
 from unigraph.runner.autograd import gradients
 from unigraph.runner.autograd.backward import Backward
 from unigraph.runner.autograd.leaves import TapeLeaves
+from unigraph.runner.guards import rebinding
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.walk import Walk
-from unigraph.runner.inputs.arguments import Arguments
+from unigraph.runner.inputs.arguments import GRADIENTS, REBOUND, Arguments
 from unigraph.runner.inputs.call import Call
 from unigraph.runner.replay.executable import Input
 from unigraph.runner.replay.outputs import Outputs
@@ -44,7 +45,7 @@ class StaticInputs:
         capture: Capture,
         call: Call,
         walk: Walk,
-        grad_inputs: gradients.GradInputs,
+        carried: gradients.Carried,
         is_taped: bool,
     ) -> None:
         self._backend, self._call, self._walk = capture.backend, call, walk
@@ -54,9 +55,10 @@ class StaticInputs:
         for number, first in call.repeats.items():
             leaves[number] = leaves[first]
         self.grad_buffers = gradients.GradBuffers(capture, call, leaves)
-        self._owners = grad_inputs.owners()
-        self.gradients = self.grad_buffers.take(leaves)
-        """As they are before the call, and then as it leaves them."""
+        self._owners, self._places = carried.owners(), carried.places
+        self._gradients = self.grad_buffers.take(leaves)
+        self.left: dict[str, list[Any]] = {}
+        """What is carried, as the call leaves it."""
         self.arguments = call.arguments.with_leaves(leaves)
         self.operands = {
             number: Operand.of(leaves[number])
@@ -90,9 +92,15 @@ class StaticInputs:
             owners = list(map(stand_in, self._owners))
             if self.originals:
                 self.arguments = self.arguments.with_leaves([*map(stand_in, self.arguments.leaves)])
-            with gradients.swapped(owners, _drain(self.gradients)):
+            with (
+                gradients.swapped(owners, _drain(self._gradients)),
+                rebinding.swapped(self._places, self.arguments.kwargs.get(REBOUND, ())),
+            ):
                 yield self.arguments
-                self.gradients = gradients.read(owners)
+                self.left = {
+                    GRADIENTS: gradients.read(owners),
+                    REBOUND: rebinding.read(self._places),
+                }
 
     def leaves(self) -> list[Any]:
         """The arguments' stand-ins that are still alive."""

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from unigraph import trees
-from unigraph.runner.autograd.gradients import GradInputs
+from unigraph.runner.autograd.gradients import Carried
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.guards.rebinding import Place
 from unigraph.runner.guards.walk import Roots, Walk
 from unigraph.runner.inputs import placement
 from unigraph.runner.inputs.call import Call
@@ -18,14 +19,25 @@ from unigraph.runner.inputs.placement import Placement
 from unigraph.runner.options import Options
 
 
-def roots_of(name: str, function: Callable[..., Any], call: Call, options: Options) -> Roots:
+def roots_of(
+    name: str,
+    function: Callable[..., Any],
+    call: Call,
+    options: Options,
+    places: Sequence[Place] = (),
+) -> Roots:
     arguments = call.arguments
     numbers = [*call.objects, *call.in_place]
     numbers += (at for at, leaf in enumerate(arguments.leaves) if issubclass(type(leaf), enum.Enum))
     paths = arguments.paths() if numbers else []
     objects = [(paths[number], arguments.leaves[number]) for number in numbers]
     classes = dict.fromkeys(trees.kinds_in(arguments.spec))
-    return Roots([*objects, (name, function)], classes, call.by_identity, options.split_ops)
+    rebound: dict[int, set[Any]] = {}
+    for each in places:
+        rebound.setdefault(id(each.holder), set()).add(each.key)
+    return Roots(
+        [*objects, (name, function)], classes, call.by_identity, options.split_ops, rebound
+    )
 
 
 def survey(roots: Roots, place: Placement | None) -> GuardSet:
@@ -40,11 +52,11 @@ class Subject(NamedTuple):
     place: Placement
     roots: Roots
     options: Options
-    grad_inputs: GradInputs
+    carried: Carried
 
     def walk(self, seed: Usage) -> Walk:
         walk = Walk(self.roots, *self.place, seed)
-        if self.grad_inputs:
+        if self.carried.has_gradients:
             walk.read_gradients()
             walk.drain()
         return walk
@@ -66,4 +78,4 @@ class Subject(NamedTuple):
     def missing_gradients(self, guards: GuardSet) -> list[Any]:
         """The arrays whose gradients the call uses, and does not yet carry."""
         reads = guards.usage.reads_gradients
-        return self.grad_inputs.lacks(guards.gradient_owners) if reads else []
+        return self.carried.lacks(guards.gradient_owners) if reads else []

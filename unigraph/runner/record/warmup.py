@@ -9,6 +9,7 @@ from unigraph.runner.autograd.results import judge
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.guards.rebinding import Place, rebound_places
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.inputs.arguments import Arguments
 from unigraph.runner.record.breaks import BreakTracer
@@ -85,6 +86,7 @@ class WarmupTracer:
         trace = Trace(
             breaks=tuple(breaks.results),
             mutations=(change,) if change else (),
+            rebound=self._rebound(guards, watch) if change and not breaks.results else (),
             is_differentiable=is_differentiable,
             tracks_gradients=observer.tracks_gradients or is_differentiable,
             uses_extensions=observer.uses_extensions,
@@ -93,6 +95,14 @@ class WarmupTracer:
         is_early = breaks.early_gradients in (None, len(gradients))
         is_conclusive = is_early or not guards.usage.reads_gradients
         return WarmUp(result, trace, guards, fallback, gradients, is_conclusive)
+
+    def _rebound(self, guards: GuardSet, watch: Watch) -> tuple[Place, ...]:
+        subject = self._subject
+        if subject.call.objects or subject.options.buckets or any(watch.draws()):
+            return ()  # each object that is passed would add places of its own
+        places = rebound_places(guards, self._backend)
+        is_all = all(each.path in places for each in guards.changes())
+        return tuple(places.values()) if is_all else ()
 
     def _argument_fallback(self, guards: GuardSet) -> Fallback | None:
         """Such an argument is keyed by identity, and so would only ever be warmed up."""

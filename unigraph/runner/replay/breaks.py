@@ -113,29 +113,27 @@ class CheckedBreak(Break):
 def eager_call(
     capture: Capture,
     guards: GuardSet,
-    grad_inputs: gradients.GradInputs,
+    carried: gradients.Carried,
     function: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> EagerCall:
     """In a training step, the gradients so far are passed as well, to be put in place."""
-    if grad_inputs and not capture.backend.semantics.is_operator(function):
-        kwargs = kwargs | {"unigraph_gradients": tuple(gradients.read(grad_inputs.owners()))}
-        function = update_wrapper(
-            partial(_with_gradients, grad_inputs, function), function, updated=()
-        )
+    if carried.has_gradients and not capture.backend.semantics.is_operator(function):
+        kwargs = kwargs | {"unigraph_gradients": tuple(gradients.read(carried.owners()))}
+        function = update_wrapper(partial(_with_gradients, carried, function), function, updated=())
     return EagerCall(function, args, kwargs, capture.backend, guards.ids, opens_objects=True)
 
 
 def _with_gradients(
-    grad_inputs: gradients.GradInputs,
+    carried: gradients.Carried,
     function: Callable[..., Any],
     /,
     *args: Any,
     unigraph_gradients: tuple[Any, ...],
     **kwargs: Any,
 ) -> Any:
-    owners = grad_inputs.owners()
+    owners = carried.owners()
     with gradients.swapped(owners, unigraph_gradients):
         result = function(*args, **kwargs)
         after = enumerate(gradients.read(owners))

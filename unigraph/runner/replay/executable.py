@@ -37,7 +37,7 @@ class Executable:
     inputs: list[Input]
     outputs: Outputs | None  # None for a call that raised
     borrows: bool
-    grad_inputs: gradients.GradInputs
+    carried: gradients.Carried
     versioned: list[int]
     """The arguments whose version a call raises."""
     versioned_state: list[Any]
@@ -126,7 +126,7 @@ class Executable:
             self.program.backend.semantics.mark_written(written)
 
     def finish(self, leaves: list[Any], arrays: dict[int, Any], is_dry_run: bool = False) -> Any:
-        """A dry run's result has no history, and is paired with any carried gradients."""
+        """A dry run's result has no history, and is paired with what is carried."""
         if not is_dry_run:
             self.mark_written(leaves)
         if not self.outputs:
@@ -135,9 +135,9 @@ class Executable:
         if self.backward and not is_dry_run:
             made = self.backward.attach(leaves, made)
         result = trees.rebuild(self.outputs.spec, made)
-        if not self.grad_inputs or is_dry_run:
+        if not self.carried or is_dry_run:
             return result
-        gradients.write(self.grad_inputs.owners(), result[1])
+        self.carried.write(result[1])
         return result[0]
 
     def _is_borrowed(self, argument: Layout) -> bool:

@@ -75,9 +75,7 @@ class _CatchUp:
             return function(*args, **kwargs)
         stop, capture, step = self._stop, self._capture, next(self._steps)
         rest: Rest = stop.rest
-        call = eager_call(
-            capture, self._guards, rest.executable.grad_inputs, function, args, kwargs
-        )
+        call = eager_call(capture, self._guards, rest.executable.carried, function, args, kwargs)
         assert step.outcome
         if step is not stop.step:
             return step.outcome.imitate(capture, call.arrays)[0]
@@ -86,7 +84,7 @@ class _CatchUp:
         capture.stop_recording()
         self.observer.capturing, self.is_done = False, True
         rest.fill(capture.memory_tracker.allocations, capture.stream)
-        owners = rest.executable.grad_inputs.owners()
+        owners = rest.executable.carried.owners()
         gradients.write([owners[at] for at in stop.gradients], stop.gradients.values())
         if stop.error:
             raise stop.error

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from unigraph.backend import Extent
 from unigraph.capture.outcome import Outcome
 from unigraph.runner.guards.guard import Change
+from unigraph.runner.guards.rebinding import Place
 
 
 class Operator(NamedTuple):
@@ -39,6 +40,8 @@ class Trace:
     breaks: tuple[EagerResult, ...] = ()
     mutations: tuple[Change, ...] = ()
     """What it did to Python's state."""
+    rebound: tuple[Place, ...] = ()
+    """Where it put new arrays, if that is all that it did to Python's state."""
     is_differentiable: bool = False
     tracks_gradients: bool = False
     uses_extensions: bool = False

@@ -1,0 +1,62 @@
+"""Calls that cannot be replayed cost little, and do not keep later ones from it."""
+
+import pytest
+import torch
+
+import unigraph as ug
+from twins import as_eager
+from unigraph.runner import dispatch
+
+pytestmark = pytest.mark.paths("native")
+
+
+def count_calls(monkeypatch, name):
+    made, original = [], getattr(dispatch, name)
+    monkeypatch.setattr(dispatch, name, lambda *given: made.append(1) or original(*given))
+    return made
+
+
+def test_a_changing_float_gets_a_reason_at_once_and_replays_once_it_settles(rand, monkeypatch):
+    warm_ups = count_calls(monkeypatch, "warm_up")
+    fast, x = ug.graphed(lambda x, dt: x * dt), rand(4)
+    with pytest.warns(ug.UnigraphWarning, match="argument dt keeps changing"):
+        for call in range(4):
+            fast(x, call / 7)
+    assert all(torch.equal(fast(x, call / 7), x * (call / 7)) for call in range(4, 100))
+    assert (len(warm_ups), fast.stats().eager_calls) == (3, 100)
+    assert all(torch.equal(fast(x, 0.5), x * 0.5) for _ in range(50))
+    assert fast.stats().replays >= 30
+
+
+def test_an_index_that_comes_round_again_gets_no_warning(rand):
+    def program(wrap):
+        fast = wrap(lambda x, layer: x + layer)
+        yield [fast(rand(4), layer) for _ in range(4) for layer in range(30)]
+
+    assert not as_eager(program, replays=60).reasons
+
+
+def test_calls_that_stay_eager_skip_the_key_and_are_still_counted(rand, monkeypatch):
+    keys = count_calls(monkeypatch, "Call")
+    fast, x = (
+        ug.graphed(lambda x, read: x * (x[0].item() if read else 2), fallback="silent"),
+        rand(4),
+    )
+    assert all(torch.equal(fast(x, True), x * x[0].item()) for _ in range(300))
+    stats = fast.stats()
+    assert len(keys) < 20 and stats.eager_calls == 300 and sum(stats.reasons.values()) > 295
+    for call in range(400):
+        fast(x, call % 2 == 0)
+    assert fast.stats().replays > 100
+
+
+def test_raise_never_rests_or_waits_for_a_second_call(rand):
+    fast, x = ug.graphed(lambda x, dt: x * dt, fallback="raise"), rand(4)
+    for _ in range(2):
+        assert all(torch.equal(fast(x, call / 7), x * (call / 7)) for call in range(10))
+    assert fast.stats().replays == 10
+    reads = ug.graphed(lambda x: x.sum().item(), fallback="raise")
+    reads(x)
+    for _ in range(20):
+        with pytest.raises(ug.CaptureError):
+            reads(x)

@@ -1,0 +1,85 @@
+"""Which calls are worth looking at. A warm-up costs many eager calls, and even a key costs some."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.inputs.call import Call, CallKey
+
+_NEW_NUMBERS = 3  # new keys in a row that differ only in numbers, before they are left alone
+_NEW_KEYS = 12
+_MOST_SEEN = 1024
+_FALLBACKS_BEFORE_REST = 8
+_RESTS = (2, 6, 16, 36, 78, 162)  # one less than primes, so that no cycle of calls hides in them
+
+CHANGING_REMEDY = (
+    "Pad sizes with buckets=, pass changing numbers as device arrays, reuse static arguments and "
+    "objects, or raise max_graphs"
+)
+
+
+class Admission:
+    """After a run of new keys, a key has to come twice before it is warmed up."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._seen: dict[int, None] = {}
+        self._last: dict[str, object] | None = None
+        self._causes: Counter[str] = Counter()
+        self._run = self._run_of_numbers = 0
+        self.causes: list[str] = []
+        """How the latest new key differs from the one before."""
+
+    def note_reuse(self) -> None:
+        self._run = self._run_of_numbers = 0
+
+    def refuses(self, key: CallKey, call: Call) -> Fallback | None:
+        """For a key that has no line. One that `may_pass` is too early to warn of."""
+        if hash(key) in self._seen:
+            del self._seen[hash(key)]
+            return None
+        named = zip(call.arguments.paths(), call.tokens, strict=True)
+        now = {f"argument {path}": token for path, token in named}
+        now["the framework's mode"] = key.modes
+        last, self._last = self._last or now, now
+        self.causes = [name for name in now | last if now.get(name) != last.get(name)]
+        kinds = {_kind_of(now.get(name)) for name in self.causes}
+        if not self._run:
+            self._causes.clear()
+        self._causes.update(self.causes)
+        self._run += 1
+        self._run_of_numbers = self._run_of_numbers + 1 if kinds and kinds <= {int, float} else 0
+        if self._run <= _NEW_KEYS and self._run_of_numbers < _NEW_NUMBERS:
+            return None
+        self._seen[hash(key)] = None
+        if len(self._seen) > _MOST_SEEN:
+            del self._seen[next(iter(self._seen))]
+        # An integer may be a layer's index, and come round again.
+        is_sure = self._run > self._limit or (float in kinds and self._run_of_numbers)
+        cause = self._causes.most_common(1)[0][0] if self._causes else "the call"
+        reason = f"{cause} keeps changing, so only calls that come again are captured"
+        return Fallback(Code.LIMIT, reason, CHANGING_REMEDY, may_pass=not is_sure)
+
+
+def _kind_of(token: object) -> object:
+    return token[0] if type(token) is tuple and type(token[0]) is type else None
+
+
+class Rest:
+    """While a function has no graph and every call falls back, most calls skip even the key."""
+
+    def __init__(self) -> None:
+        self.calls_left = 0
+        self.reason = ""
+        self._fallbacks = 0
+
+    def after_fallback(self, fallback: Fallback) -> None:
+        self._fallbacks += 1
+        if (rests := self._fallbacks - _FALLBACKS_BEFORE_REST) >= 0:
+            # Keys that change may settle, and that should be noticed soon.
+            longest = 1 if fallback.code is Code.LIMIT else len(_RESTS) - 1
+            self.calls_left, self.reason = _RESTS[min(rests, longest)], fallback.summary
+
+    def end(self) -> None:
+        self.calls_left = self._fallbacks = 0
