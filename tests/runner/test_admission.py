@@ -60,3 +60,18 @@ def test_raise_never_rests_or_waits_for_a_second_call(rand):
     for _ in range(20):
         with pytest.raises(ug.CaptureError):
             reads(x)
+
+
+def test_a_new_object_that_each_call_changes_is_seldom_watched(rand, monkeypatch):
+    class Cache:
+        length = 0
+
+    def step(x, cache):
+        cache.length += 1
+        return x * cache.length
+
+    warm_ups = count_calls(monkeypatch, "warm_up")
+    fast, x = ug.graphed(step, fallback="silent"), rand(4)
+    for cache in [Cache() for _ in range(40)]:
+        assert all(torch.equal(fast(x, cache), x * length) for length in range(1, 9))
+    assert len(warm_ups) < 16

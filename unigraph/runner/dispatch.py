@@ -22,6 +22,7 @@ from unigraph.runner.autograd import gradients
 from unigraph.runner.autograd.lending import lending
 from unigraph.runner.cache.admission import Rest
 from unigraph.runner.cache.entry import AwaitingBackward, CacheEntry, Eager, Ready
+from unigraph.runner.cache.limits import one_more_awaiting
 from unigraph.runner.compiler import Compiler
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard_set import Usage
@@ -42,7 +43,6 @@ from unigraph.runner.request import Request
 from unigraph.runner.stats import Report, Stats
 from unigraph.runner.trace.nesting import inline, nesting
 
-_MOST_AWAITING = 8  # forward passes of one kind, each with a graph, before any backward
 _MOST_WIDENINGS = 16
 
 
@@ -201,7 +201,7 @@ class Dispatcher:
                 case Eager(fallback):
                     return self.run_eagerly(request, fallback)
                 case AwaitingBackward():
-                    awaiting, entry = self._one_more(awaiting), None
+                    awaiting, entry = one_more_awaiting(awaiting, self.options.max_graphs), None
                 case Ready(executable) if entangled := executable.entangled(call):
                     call, entry = call.with_pinned(entangled), None
                 case Ready() as ready:
@@ -228,15 +228,6 @@ class Dispatcher:
                 self.report.recapture(damage)
                 compiler.cache.transition(line, entry, state.warming)
         return entry
-
-    def _one_more(self, awaiting: int) -> int:
-        if awaiting + 1 < min(_MOST_AWAITING, self.options.max_graphs):
-            return awaiting + 1
-        raise refusal(
-            Code.GRADIENTS,
-            f"{awaiting + 1} earlier calls still await their backward",
-            "Graph the function that makes them all, or call it under no_grad()",
-        )
 
     def _subject(self, compiler: Compiler, call: Call, place: Placement) -> Subject:
         places = compiler.carried.places
@@ -273,10 +264,10 @@ class Dispatcher:
         line = request.line
         assert line
         compiler.check_split_ops(subject)
-        self._rest.end()
         self.report.eager_calls += 1
         done = warm_up(subject, request.eager_arguments(), self._seed.joined(line.seed))
         request.guards = done.guards
+        self._rest.after_warm_up(bool(self.report.captures) or done.is_promising)
         counts = request.review(done)
         if isinstance(counts, Fallback):
             done = done._replace(fallback=done.fallback or counts)

@@ -75,11 +75,18 @@ class Rest:
         self._fallbacks = 0
 
     def after_fallback(self, fallback: Fallback) -> None:
+        self.reason = fallback.summary
+        # Keys that change may settle, and that should be noticed soon.
+        self._begin(1 if fallback.code is Code.LIMIT else len(_RESTS) - 1)
+
+    def after_warm_up(self, is_promising: bool) -> None:
+        """One that changes state makes a rest longer, but begins none."""
+        if is_promising:
+            self.calls_left = self._fallbacks = 0
+        elif self._fallbacks >= _FALLBACKS_BEFORE_REST:
+            self._begin(len(_RESTS) - 1)
+
+    def _begin(self, longest: int) -> None:
         self._fallbacks += 1
         if (rests := self._fallbacks - _FALLBACKS_BEFORE_REST) >= 0:
-            # Keys that change may settle, and that should be noticed soon.
-            longest = 1 if fallback.code is Code.LIMIT else len(_RESTS) - 1
-            self.calls_left, self.reason = _RESTS[min(rests, longest)], fallback.summary
-
-    def end(self) -> None:
-        self.calls_left = self._fallbacks = 0
+            self.calls_left = _RESTS[min(rests, longest)]

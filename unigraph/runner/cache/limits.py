@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 
+from unigraph.runner.fallback import Code, refusal
+
+_MOST_AWAITING = 8  # forward passes of one kind, each with a graph, before any backward
+
 
 class RecaptureLimit:
     """Each fresh start adds one to a count, and each reuse of a graph subtracts one."""
@@ -23,3 +27,13 @@ class RecaptureLimit:
         if self._debt <= self._limit:
             return None
         return self._causes.most_common(1)[0][0] if self._causes else "the call"
+
+
+def one_more_awaiting(awaiting: int, max_graphs: int) -> int:
+    if awaiting + 1 < min(_MOST_AWAITING, max_graphs):
+        return awaiting + 1
+    raise refusal(
+        Code.GRADIENTS,
+        f"{awaiting + 1} earlier calls still await their backward",
+        "Graph the function that makes them all, or call it under no_grad()",
+    )

@@ -30,6 +30,10 @@ class WarmUp(NamedTuple):
     is_conclusive: bool
     """If not, an eager function may have set gradients before those were known of."""
 
+    @property
+    def is_promising(self) -> bool:
+        return not self.fallback and (bool(self.trace.rebound) or not self.trace.mutations)
+
 
 def warm_up(subject: Subject, arguments: Arguments, seed: Usage) -> WarmUp:
     """`arguments` may differ from the subject's, by padding."""

@@ -1,0 +1,29 @@
+"""The benchmark's programs, rehearsed: all are right, and these replay."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torch")
+
+REPLAYED = ("generate_static", "llama_scoring", "streaming_rnn", "own_generator")
+OTHERS = (
+    *("generate_dynamic", "bert_padding", "lora_step", "adamw_step", "scaler_clip_step"),
+    *("accumulation_step", "numpy_policy", "conjugate_gradient", "changing_float", "boolean_mask"),
+)
+
+
+@pytest.mark.filterwarnings("ignore::unigraph.UnigraphWarning")
+@pytest.mark.parametrize("name", [*REPLAYED, *OTHERS])
+def test_a_program_as_people_write_it(choose, monkeypatch, name):
+    choose("cpu")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    programs, harness = map(importlib.import_module, ("programs", "harness"))
+    for module in (programs, harness):
+        monkeypatch.setattr(module, "device", "cpu")
+    row = harness.measure(programs.PROGRAMS[name], None)
+    if row["status"] == "missing":
+        pytest.skip(row["error"])
+    assert row["status"] == "right", row
+    assert (row["replay_share"] >= 0.6) == (name in REPLAYED), row
