@@ -66,9 +66,25 @@ def shapes(count):
     before, fast = resident_mib(), ug.graphed(model, max_graphs=count)
     seconds = seconds_to_replay(fast, [lambda fast, x=x: fast(x) for x in inputs])
     if count == 200:
-        grown = resident_mib() - before
-        print(f"200 shapes of 300 modules: {grown:.0f} MiB on the host {verdict(grown <= 100)}")
+        ours = resident_mib()
+        graphs = [by_hand(model, x) for x in inputs]
+        ours, theirs = ours - before, resident_mib() - ours
+        print(
+            f"200 shapes of 300 modules: {ours:.0f} MiB on the host {verdict(ours <= 100)}; "
+            f"{len(graphs)} of PyTorch's own graphs take {theirs:.0f} MiB"
+        )
     return seconds
+
+
+def by_hand(model, x, stream=torch.cuda.Stream()):  # noqa: B008
+    graph = torch.cuda.CUDAGraph(keep_graph=True)  # as unigraph does, for describe()
+    with torch.cuda.stream(stream):
+        model(x)
+        graph.capture_begin()
+        model(x)
+        graph.capture_end()
+    graph.replay()
+    return graph
 
 
 @torch.no_grad()

@@ -5,6 +5,11 @@ from __future__ import annotations
 import re
 
 _ALWAYS = {
+    r"construct a new CUDAGeneratorImpl": (
+        "it makes a random generator",
+        "Make the generator outside it",
+        False,
+    ),
     r"set_current_seed|given a new seed": (
         "it seeds PyTorch's random generator",
         "Seed the generator outside the function",

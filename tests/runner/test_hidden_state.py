@@ -227,8 +227,8 @@ def test_setting_kept_in_builtins(wrap, rand):
 LIBRARIES = []  # PyTorch's own imports fail on an operator whose library has died
 
 
-def operators(folder, *kernels):
-    library = torch.library.Library(f"found_{id(folder)}_{folder.name}", "FRAGMENT")
+def operators(*kernels):
+    library = torch.library.Library(f"unigraph_hidden_{len(LIBRARIES)}", "FRAGMENT")
     for number, kernel in enumerate(kernels):
         library.define(f"op{number}(Tensor x) -> Tensor")
         library.impl(f"op{number}", kernel, "CompositeImplicitAutograd")
@@ -238,17 +238,17 @@ def operators(folder, *kernels):
 
 
 @replays(6)
-def test_two_kernels_from_one_factory(wrap, rand, folder):
+def test_two_kernels_from_one_factory(wrap, rand):
     def kernel_for(config):
         return lambda x: x * config.gain
 
     configs = SimpleNamespace(gain=1.0), SimpleNamespace(gain=1.0)
-    first, second = operators(folder, *map(kernel_for, configs))
+    first, second = operators(*map(kernel_for, configs))
     yield from around(rand, wrap(lambda x: second(first(x))), setting(configs[1], "gain"))
 
 
 @replays(6)
-def test_kernel_that_is_a_bound_method(wrap, rand, folder):
+def test_kernel_that_is_a_bound_method(wrap, rand):
     class Quantizer:
         gain = 1.0
 
@@ -256,14 +256,14 @@ def test_kernel_that_is_a_bound_method(wrap, rand, folder):
             return x * self.gain
 
     quantizer = Quantizer()
-    (scaled,) = operators(folder, quantizer.kernel)
+    (scaled,) = operators(quantizer.kernel)
     yield from around(rand, wrap(lambda x: scaled(x)), setting(quantizer, "gain"))
 
 
 @replays(6)
-def test_kernel_from_before_gc_freeze(wrap, rand, folder):
+def test_kernel_from_before_gc_freeze(wrap, rand):
     config = SimpleNamespace(gain=1.0)
-    (scaled,) = operators(folder, lambda x: x * config.gain)
+    (scaled,) = operators(lambda x: x * config.gain)
     gc.freeze()
     try:
         yield from around(rand, wrap(lambda x: scaled(x)), setting(config, "gain"))

@@ -304,8 +304,8 @@ def test_a_metaclass_and_the_environment(wrap, rand):
 
 
 @replays(5)
-def test_a_closure_that_only_the_dispatcher_holds(wrap, rand, folder):
-    library, scale = torch.library.Library(f"unigraph_{id(folder)}", "FRAGMENT"), [1.0]
+def test_a_closure_that_only_the_dispatcher_holds(wrap, rand):
+    library, scale = torch.library.Library(f"unigraph_closure_{len(LIBRARIES)}", "FRAGMENT"), [1.0]
 
     def register():
         library.define("scaled(Tensor x) -> Tensor")

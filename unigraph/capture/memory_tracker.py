@@ -8,7 +8,7 @@ from functools import partial
 
 from unigraph.backend import Extent, Recording
 from unigraph.backend.operand import Operand
-from unigraph.capture.program import Access, Program, Work
+from unigraph.capture.program import Access, Program, Work, shared
 from unigraph.interrupts import shield
 from unigraph.location import model_line
 
@@ -64,8 +64,8 @@ class MemoryTracker:
         Portable work has no `operator`, and is one node. Work with no `stream` is only traced.
         """
         access = Access(
-            tuple([each.layout.extent for each in reads]),
-            tuple([each.layout.extent for each in writes]),
+            tuple([shared(each.layout.extent) for each in reads]),
+            tuple([shared(each.layout.extent) for each in writes]),
         )
         if self._is_tracing or not self._is_recording:  # inside an operator, or between segments
             yield
@@ -90,7 +90,9 @@ class MemoryTracker:
             since = self.allocations[self._traced_allocations :]
             self._traced_allocations = len(self.allocations)
             step, written = len(self._program.steps), (*access.writes, *made)
-            work = Work(step, nodes, operator, model_line(), access.reads, written, since)
+            work = Work(
+                step, nodes, shared(operator), shared(model_line()), access.reads, written, since
+            )
             self._program.trace.append(work)
 
     def _keep(self, operands: Sequence[Operand], stream: int) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from unigraph.backend import Extent, Move, Recorded, Stream
 from unigraph.backend.capture_lock import capture_lock
@@ -13,6 +14,12 @@ from unigraph.capture.pool import Pool, resources_of
 from unigraph.driver.protocol import CaptureStatus, Executable
 from unigraph.errors import GraphStateError, UnsupportedError
 from unigraph.location import Location
+
+
+@functools.lru_cache(maxsize=1 << 14, typed=True)
+def shared(value: Any) -> Any:
+    """One object for equal ones. The graphs of one model list the same weights and lines."""
+    return value
 
 
 class Access(NamedTuple):
@@ -130,7 +137,7 @@ class Program:
     def keep(self, extent: Extent, owner: object) -> None:
         """Keep a block from outside the capture alive."""
         # A second owner may be the real one, where the first only wraps a raw pointer.
-        if self.kept.setdefault(extent, owner) is not owner:
+        if self.kept.setdefault(shared(extent), owner) is not owner:
             self.retained.append(owner)
 
     @property

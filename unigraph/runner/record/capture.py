@@ -289,6 +289,7 @@ class Recorder:
         writes = Ranges(extent for access in program.accesses for extent in access.writes)
         uses = Ranges(extent for each in program.accesses for extent in (*each.reads, *each.writes))
         checks.require_safe_breaks(program, self._breaks, trace, self.guards, is_opaque)
+        program.accesses.clear()  # only a graph made by hand has its pointers replaced
         kept, reaches_all = list(program.kept), is_opaque or program.has_breaks
         outside = Ranges(each for each in kept if reaches_all or uses.overlaps(each))
         versioned, versioned_state = self._given.versioned()
