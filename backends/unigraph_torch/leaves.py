@@ -46,8 +46,8 @@ def watch_backward(tensors: Sequence[Tensor]) -> Iterator[list[Any]]:
     passed: list[Any] = []
     with ExitStack() as stack:
         for tensor in tensors:
-            if tensor.grad_fn:
-                stack.enter_context(tensor.grad_fn.register_prehook(lambda _: passed.append(True)))
+            register = tensor.grad_fn.register_prehook if tensor.grad_fn else tensor.register_hook
+            stack.enter_context(register(lambda _: passed.append(True)))
         yield passed
 
 

@@ -281,7 +281,7 @@ class Semantics:
         return False
 
     def watch_backward(self, arrays: Sequence[Any]) -> AbstractContextManager[list[Any]]:
-        """Gives a list, which grows if a backward goes on into what an array was computed from."""
+        """Gives a list, which grows if a backward reaches a leaf, or goes on past another array."""
         return nullcontext([])
 
     def version(self, array: Any) -> int:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +36,7 @@ from unigraph.runner.trace.trace import Trace
 
 _MOST_MOVING_CALLS = 3
 _MOST_FAILURES = 3
+_PATIENCE = 2.0  # seconds
 
 
 class Compiler:
@@ -60,6 +61,16 @@ class Compiler:
         self._new_keys = RecaptureLimit(max(options.max_graphs, 16))
         self._stopped: Fallback | None = None
         self.admission = Admission(max(options.max_graphs, 16))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The holder runs the user's function, which may itself be waiting for this thread."""
+        if not self.lock.acquire(timeout=_PATIENCE):
+            raise Refusal(Fallback(Code.LIMIT, "another thread is capturing it", may_pass=True))
+        try:
+            yield
+        finally:
+            self.lock.release()
 
     def line(self, key: CallKey, call: Call) -> CacheLine:
         if line := self.cache.lines.get(key):

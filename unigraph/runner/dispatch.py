@@ -212,7 +212,7 @@ class Dispatcher:
                     raise refusal(Code.LIMIT, reason, "Make such a call before freeze()")
                 case _:
                     subject = self._subject(compiler, call, place)
-                    with shield, compiler.lock:
+                    with shield, compiler.locked():
                         entry, is_decided = self._try_capture(request, compiler, key, subject)
                         if not is_decided:
                             return self._warm_up(request, compiler, key, entry, subject)

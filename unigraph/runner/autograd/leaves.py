@@ -45,8 +45,10 @@ class TapeLeaves:
         self._tape = autograd.tape() if autograd and is_taped else None
         self._sources: list[tuple[Any, Any]] = []  # each with its argument's number, or its array
         self._pairs: dict[int, tuple[Any, Any]] = {}  # those that outlive the call, and theirs
+        self._passed_hooks: list[Any] = []
         self.originals: dict[int, Any] = {}
         """By the stand-in's id, wherever the function gets to see that."""
+        self._hides_history = False
         if not autograd:
             return
         lasting: list[tuple[Any, Any]] = []
@@ -61,14 +63,17 @@ class TapeLeaves:
             if id(real) not in self._pairs and backend.semantics.requires_gradient(real):
                 self._pairs[id(real)] = real, autograd.leaf(real)
                 self._sources.append((self._pairs[id(real)][1], source))
+        reals = [call.arguments.leaves[n] if type(n) is int else n for _, n in self._sources]
+        self._hides_history = is_taped and any(map(autograd.has_history, reals))
 
     @contextmanager
     def lent(self) -> Iterator[Callable[[Any], Any]]:
         """Records the tape. Gives what the function is to see in place of an array."""
         swaps: dict[int, Any] = {}
         with ExitStack() as stack:
-            pairs = list(self._pairs.values())
-            if pairs and (exchange := self._backend.semantics.exchanged(pairs)):
+            pairs, semantics = list(self._pairs.values()), self._backend.semantics
+            hooked = [real for real, _ in pairs if semantics.has_hooks(real)]
+            if pairs and (exchange := semantics.exchanged(pairs)):
                 stack.enter_context(exchange)
             elif not self._guards.identities.isdisjoint(self._pairs):
                 raise refusal(
@@ -82,6 +87,8 @@ class TapeLeaves:
                 stack.enter_context(substituted(self._guards, swaps))
             if self._tape:
                 stack.enter_context(self._tape.recording())
+            stand_ins = [swaps.get(id(each), each) for each in hooked]
+            self._passed_hooks = stack.enter_context(semantics.watch_backward(stand_ins))
             yield lambda array: swaps.get(id(array), array)
 
     def backward(
@@ -104,6 +111,14 @@ class TapeLeaves:
                 "it puts a hook on an argument or a parameter, or retains its gradient",
                 "Do that outside the function",
             )
+        if self._passed_hooks:
+            reason = (
+                "it takes the gradient of a parameter that has a hook, and its results need more"
+            )
+            raise refusal(Code.GRADIENTS, reason, _WHOLE_STEP)
+        if self._hides_history and "is_leaf" in self._guards.usage.names:
+            reason = "it asks whether an array with a history is a leaf"
+            raise refusal(Code.GRADIENTS, reason, "Decide that outside the function")
         outputs, _ = with_grad_fn(self._backend, made, (), spent)
         if not outputs:
             return None

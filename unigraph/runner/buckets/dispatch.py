@@ -42,11 +42,15 @@ class BucketDispatcher(Dispatcher):
     def _submit_padded(self, request: _PaddedRequest, compiler: Compiler) -> Any:
         try:
             result = self.dispatch(request, compiler)
-        finally:
-            if request.is_padded:
-                request.padding.write_back(request.written)
+        except BaseException:
+            self._finish(request, None)
+            raise
+        return self._finish(request, result)
+
+    def _finish(self, request: _PaddedRequest, result: Any) -> Any:
         if not request.is_padded:
             return result
+        request.padding.write_back(request.written)
         is_known = request.guards and request.guards.ids
         state = request.guards.ids if request.guards and is_known else request.notes().ids
         return request.padding.finish(result, state)
@@ -70,7 +74,13 @@ class _Notes:
     ids: Container[int] = ()
     memory: Ranges = field(default_factory=Ranges)
     """The function's state."""
+    identities: Container[int] = ()
+    is_known: bool = False
     adds_to_gradients: bool | None = None
+
+    def learn(self, guards: GuardSet) -> None:
+        self.ids, self.memory, self.identities = guards.ids, guards.memory, guards.identities
+        self.is_known = True
 
 
 _notes: weakref.WeakKeyDictionary[CacheLine, _Notes] = weakref.WeakKeyDictionary()
@@ -89,7 +99,7 @@ class _PaddedRequest(Request):
     def may_capture(self, subject: Subject, state: Callable[[], GuardSet]) -> bool:
         """Not until a call without padding has shown that it trains nothing."""
         notes, guards = self.notes(), self.guards or state()
-        notes.ids, notes.memory = guards.ids, guards.memory
+        notes.learn(guards)
         semantics, buckets = subject.place.backend.semantics, subject.options.buckets
         is_masked = buckets and buckets.masked and semantics.autograd
         if semantics.gradients_enabled() and not is_masked and notes.adds_to_gradients is None:
@@ -103,13 +113,18 @@ class _PaddedRequest(Request):
     def eager_arguments(self) -> Arguments:
         # A padded copy of the function's own state would miss its writes, and then undo them.
         notes = self.notes()
-        is_state = self.padding.shares_memory_with(notes.memory)
-        self.is_padded = not (self._is_trial or notes.adds_to_gradients or is_state)
+        is_state = self.padding.shares_memory_with(notes.memory) or self._is_told_apart()
+        is_safe = notes.is_known and not (notes.adds_to_gradients or is_state)
+        self.is_padded = is_safe and not self._is_trial
         return self.arguments if self.is_padded else self.padding.original
+
+    def _is_told_apart(self) -> bool:
+        identities = self.notes().identities
+        return any(id(each) in identities for each in self.padding.originals())
 
     def review(self, warm_up: WarmUp) -> Fallback | bool:
         notes = self.notes()
-        notes.ids, notes.memory = warm_up.guards.ids, warm_up.guards.memory
+        notes.learn(warm_up.guards)
         if self._is_trial:
             notes.adds_to_gradients = warm_up.trace.tracks_gradients or bool(warm_up.fallback)
         if notes.adds_to_gradients:
@@ -118,6 +133,9 @@ class _PaddedRequest(Request):
         return not self._is_trial
 
     def objection(self, executable: Executable) -> Fallback | None:
+        if self._is_told_apart():
+            reason = "it tells an argument to pad from others by identity"
+            return Fallback(Code.PADDING, reason, "Leave that out of Buckets(args=...)")
         memory = executable.outside if executable.writes_inputs else executable.written
         if not self.padding.shares_memory_with(memory):
             return None

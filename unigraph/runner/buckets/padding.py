@@ -34,6 +34,7 @@ class Padding:
         self._buckets, self.original = buckets, arguments
         self.arguments = arguments
         self._pairs: dict[int, tuple[Operand, Any]] = {}
+        self._versions: list[int] = []
         chosen = self._chosen(static)
         lengths = {operand.layout.shape[buckets.dim] for operand in chosen.values()}
         if len(lengths) > 1:
@@ -54,7 +55,10 @@ class Padding:
             return
         unique = {id(operand.array): number for number, operand in chosen.items()}
         extents = {number: chosen[number].layout.extent for number in unique.values()}
-        if any(len(group) > 1 for _, group in overlapping(extents)):
+        others = (each for each in arguments.leaves if id(each) not in unique and find_owner(each))
+        memory = Ranges(each.layout.extent for each in map(_operand, others) if each)
+        is_shared = any(len(group) > 1 for _, group in overlapping(extents))
+        if is_shared or any(map(memory.overlaps, extents.values())):
             raise refusal(Code.PADDING, "arguments to pad share memory", "Pass separate arrays")
         leaves = list(arguments.leaves)
         for number in unique.values():
@@ -65,6 +69,9 @@ class Padding:
         for number, operand in chosen.items():
             leaves[number] = self._pairs[unique[id(operand.array)]][1]
         self.arguments = arguments.with_leaves(leaves)
+        self._versions = [
+            each.backend.semantics.version(copy) for each, copy in self._pairs.values()
+        ]
 
     def _chosen(self, static: Collection[str]) -> dict[int, Operand]:
         names, chosen = self._buckets.args, {}
@@ -74,8 +81,12 @@ class Padding:
             is_chosen = name not in static and name not in CARRIED and (not names or name in names)
             if not (is_chosen and (owner := find_owner(leaf))):
                 continue
-            operand = Operand.of(leaf)
-            if self._has_axis(operand) and not owner.semantics.is_parameter(leaf):
+            if owner.semantics.is_parameter(leaf):
+                continue
+            if not ((operand := _operand(leaf)) and owner.semantics.can_copy(leaf)):
+                reason = f"argument {self.original.paths()[number]} cannot be copied, to be padded"
+                raise refusal(Code.PADDING, reason, "Pass a plain, dense array")
+            if self._has_axis(operand):
                 chosen[number] = operand
         return chosen
 
@@ -112,11 +123,18 @@ class Padding:
 
     def write_back(self, written: Collection[int] | None) -> None:
         """Hand the padded arguments' writes to the caller: `written` leaves, or all if unknown."""
-        for operand, larger in self._pairs.values():
+        for (operand, larger), version in zip(self._pairs.values(), self._versions, strict=True):
             aliases = {at for at, leaf in enumerate(self.arguments.leaves) if leaf is larger}
-            may_be_written = written is None or aliases.intersection(written)
-            if may_be_written and not operand.layout.repeats_elements:
-                portable.copy(operand.array, _as(Operand.of(larger), shape=operand.layout.shape))
+            semantics, shape = operand.backend.semantics, operand.layout.shape
+            if operand.layout.repeats_elements:
+                continue
+            if semantics.version(larger) != version:  # autograd has to learn of the write
+                operand.array[...] = larger[tuple(map(slice, shape))]
+            elif written is None or aliases.intersection(written):
+                portable.copy(operand.array, _as(Operand.of(larger), shape=shape))
+
+    def originals(self) -> list[Any]:
+        return [operand.array for operand, _ in self._pairs.values()]
 
     def shares_memory_with(self, memory: Ranges) -> bool:
         return any(memory.overlaps(operand.layout.extent) for operand, _ in self._pairs.values())
@@ -139,11 +157,15 @@ class Padding:
         """Cut back each new array whose axis has the bucket's size."""
         flattener = trees.Flattener(closed=older, objects=True)
         spec = flattener.add(value)
-        new = {
-            id(leaf): Operand.of(leaf)
-            for leaf in flattener.leaves
-            if not (id(leaf) in older or id(leaf) in originals) and find_owner(leaf)
-        }
+        new: dict[int, Operand] = {}
+        for leaf in flattener.leaves:
+            if id(leaf) in older or id(leaf) in originals or not find_owner(leaf):
+                continue
+            if operand := _operand(leaf):
+                new[id(leaf)] = operand
+            elif leaf.shape[self._buckets.dim :][:1] == (self._size,):  # as a lazy conjugate
+                before = (slice(None),) * (self._buckets.dim % len(leaf.shape))
+                originals[id(leaf)] = leaf[(*before, slice(self._length))]
         groups = overlapping({key: each.layout.extent for key, each in new.items()})
         aliased = {key for _, group in groups if len(group) > 1 for key in group}
         for key, operand in new.items():
@@ -163,8 +185,15 @@ class Padding:
         return trees.rebuild(spec, [originals.get(id(leaf), leaf) for leaf in flattener.leaves])
 
     def _is_view_of_argument(self, operand: Operand) -> bool:
-        arrays = (Operand.of(each) for each in self.arguments.leaves if find_owner(each))
+        arrays = filter(None, map(_operand, filter(find_owner, self.arguments.leaves)))
         return any(each.layout.extent.overlaps(operand.layout.extent) for each in arrays)
+
+
+def _operand(array: Any) -> Operand | None:
+    try:
+        return Operand.of(array)
+    except (TypeError, RuntimeError):  # it has no plain layout
+        return None
 
 
 def _compact(array: Any) -> Any:

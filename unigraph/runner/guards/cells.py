@@ -61,6 +61,13 @@ def _set_attribute(holder: Any, name: str, value: Any) -> None:
         object.__setattr__(target, name, value)
 
 
+def key_order(path: str, table: dict[Any, Any]) -> Cell:
+    def put(keys: Any) -> None:
+        table.update({key: table.pop(key) for key in keys if key in table})
+
+    return Cell(f"the order of {path}", partial(tuple, table), put)
+
+
 def subclasses(kind: type) -> Cell:
     return Cell(f"{kind.__name__}.__subclasses__()", lambda: tuple(type.__subclasses__(kind)))
 

@@ -14,6 +14,7 @@ from unigraph.backend import Backend
 from unigraph.runner.guards.cells import closure_cell_of
 from unigraph.runner.guards.guard import NamespaceGuard, ValueGuard
 from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.guards.origin import is_third_party
 from unigraph.runner.guards.walk import Roots, Walk
 
 
@@ -68,7 +69,7 @@ def _common(guards: GuardSet, reach: GuardSet) -> GuardSet | None:
     part.containers = [each for each in guards.containers if id(each.container) in containers]
     theirs: dict[int, list[NamespaceGuard]] = {}
     for each in reach.namespaces:
-        if not each.owner:
+        if not (each.owner and is_third_party(each.namespace.get("__module__"))):
             theirs.setdefault(id(each.namespace), []).append(each)
     for each in guards.namespaces:
         others = theirs.get(id(each.namespace), ())

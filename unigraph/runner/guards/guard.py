@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import gc
 import re
 import threading
@@ -16,7 +17,12 @@ from unigraph.backend import Backend, Cell, Storage
 from unigraph.class_cache import per_class
 from unigraph.values import is_plain_type, same
 
-MISSING: Any = object()
+
+class _Missing(enum.Enum):
+    MISSING = enum.auto()
+
+
+MISSING: Any = _Missing.MISSING
 MOVING_REMEDY = "Update device arrays in place, and keep counters and host random numbers outside"
 _REGISTRY = re.compile(r"\._(?:modules|parameters|buffers|sub_layers)\['([^']*)'\]")
 

@@ -257,6 +257,7 @@ class Walk:
             self.usage.opened.add(id(value))
             self.add_namespace(value, f"{path}.", value)
             self._add_keys(path, list(value))
+            self.add_cell(cells.key_order(path, value))
             return
         guard = ContainerGuard(path, value)
         self.guards.containers.append(guard)

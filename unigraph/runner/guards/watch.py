@@ -21,7 +21,7 @@ from unigraph.runner.guards.walk import Walk
 from unigraph.runner.inputs.arguments import Arguments
 
 _ENTRY = Arguments.call.__code__
-_REWINDS = frozenset(("fork_rng", "set_rng_state"))
+_REWINDS = frozenset(("fork_rng", "set_rng_state", "initial_seed"))
 _SAVES_AND_RESTORES = frozenset(("get_state", "set_state", "getstate", "setstate"))
 _IMPORT = importlib.import_module.__code__
 _IS_GENERATOR = 0x20
@@ -51,10 +51,12 @@ class Watch:
         """Its random numbers from the host, and its items from iterators."""
         drawn: list[Guard] = [each for each in self.walk.mark if each.cell.kind == "host_random"]
         yield from filter(None, (each.change() for each in (*drawn, *self.walk.iterators.values())))
+        if self.walk.guards.generators and "get_state" in self._rewinds:
+            self._entropy = "get_state"  # a capture neither moves that state, nor has the real one
         if self._entropy:
             yield Change(
                 "a random state",
-                f"was made or reset, with {self._entropy}",
+                f"was made, read or reset, with {self._entropy}",
                 remedy="Do that outside it",
             )
 

@@ -14,6 +14,7 @@ from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.rebinding import Place
 from unigraph.runner.guards.walk import Roots, Walk
 from unigraph.runner.inputs import placement
+from unigraph.runner.inputs.arguments import REBOUND
 from unigraph.runner.inputs.call import Call
 from unigraph.runner.inputs.placement import Placement
 from unigraph.runner.options import Options
@@ -65,6 +66,11 @@ class Subject(NamedTuple):
         """What the state alone says against any capture."""
         if guards.fallbacks:
             return guards.fallbacks[0]
+        rebound = trees.Flattener()
+        rebound.add(tuple(self.call.arguments.kwargs.get(REBOUND, ())))
+        if rebound.containers:  # a replay would put a copy in its place
+            reason = "a list or a dict is where other calls rebind arrays"
+            return Fallback(Code.STATE, reason, "Use a tuple")
         for each in guards.arrays:
             if found := placement.misplaced(
                 readable(each.path), each.backend, each.array, self.place

@@ -54,7 +54,8 @@ class WarmupTracer:
         breaks = BreakTracer(watch, *subject.place)
         modes = semantics.modes()
         in_place = [(each.array, semantics.version(each.array)) for each in call.in_place.values()]
-        grad_fns = [call.copied[n].array for n in call.differentiable if n in call.copied]
+        copied, autograd = (each.array for each in call.copied.values()), semantics.autograd
+        grad_fns = list(filter(autograd.has_history, copied)) if autograd else []
         try:
             with (
                 semantics.watch_backward(grad_fns) as passed,
