@@ -89,7 +89,7 @@ class Semantics:
     native_packages: tuple[str, ...] = ()
     """Packages whose C code launches on the backend's current stream."""
     array_properties: Mapping[str, Callable[[Any], object]] = MappingProxyType({})
-    """What is guarded of an array only if code names it, such as a count of writes."""
+    """What is guarded of an array only if the user's code names it, such as a count of writes."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend

@@ -177,7 +177,7 @@ class OpaqueState:
                 self._add_framework_cells(path, value)
                 for name, get in semantics.array_properties.items():
                     make_cell = partial(Cell, f"{path}.{name}", partial(get, value))
-                    walk.add_when_named(None, name, make_cell)
+                    walk.add_when_named(None, property_name(name), make_cell)
                 return True
             view = self._host_view(value)
         except ValueError:  # a lazy module's, which changes class when it is first used
@@ -213,6 +213,11 @@ class OpaqueState:
             self._walk.read_gradients()
         for cell in self._semantics.cells_of(value):
             self._walk.add_cell(cell._replace(name=path + cell.name), value)
+
+
+def property_name(name: str) -> str:
+    """An array's property counts only if the user's code names it, so it has a name apart."""
+    return f"an array's {name}"
 
 
 def referent_of(value: Any) -> Any:

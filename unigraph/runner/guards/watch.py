@@ -17,6 +17,7 @@ from unigraph.runner.guards import cells, origin
 from unigraph.runner.guards.bytecode import ENTROPY, LOOKUPS, Import, Reads, Variable, reads_of
 from unigraph.runner.guards.guard import MISSING, Change, Guard, namespace_of
 from unigraph.runner.guards.monitor import monitor_for
+from unigraph.runner.guards.opaque import property_name
 from unigraph.runner.guards.walk import Walk
 from unigraph.runner.inputs.arguments import Arguments
 
@@ -151,6 +152,7 @@ class Watch:
         """Libraries have all of these, on their own objects."""
         walk = self.walk
         walk.usage.compares_identity |= reads.compares_identity
+        walk.add_names(map(property_name, reads.names & walk.semantics.array_properties.keys()))
         if reads.converts:
             walk.open_records()
         if reads.formats_unknown:
