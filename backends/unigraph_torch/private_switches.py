@@ -65,6 +65,9 @@ _LIBRARY_GETTERS = {
         "_get_mem_efficient_sdp_enabled",
         "_get_cudnn_sdp_enabled",
         "_get_fa3_sdp_enabled",
+        "_get_fa4_sdp_enabled",
+        "_get_native_aot_enabled",
+        "_get_native_aot_unconditional_masked",
         "_get_overrideable_sdp_enabled",
     ),
 }

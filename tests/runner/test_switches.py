@@ -80,7 +80,7 @@ GUARDED = dict(
     [
         *(
             flip(f"_get_{name}_sdp_enabled", f"_set_sdp_use_{name}")
-            for name in ("flash", "math", "mem_efficient", "cudnn", "fa3", "overrideable")
+            for name in ("flash", "math", "mem_efficient", "cudnn", "fa3", "fa4", "overrideable")
         ),
         flip("_get_math_sdp_allow_fp16_bf16_reduction"),
         ("_get_sdp_priority_order", attention_order),
@@ -90,6 +90,8 @@ GUARDED = dict(
         flip_pair("_get_cublas_allow_bf16_reduced_precision_reduction"),
         flip("_get_cublas_allow_fp16_accumulation"),
         flip("_get_cublaslt_prefer_grouped_gemm"),
+        flip("_get_native_aot_enabled"),
+        flip("_get_native_aot_unconditional_masked"),
         flip("_get_sm_carveout_experimental", value=8),
         flip("_cuda_tunableop_is_enabled", "_cuda_tunableop_enable"),
         *(flip(f"_get_cudnn_{name}") for name in ("enabled", "benchmark", "deterministic")),
@@ -141,7 +143,7 @@ EXCUSED = {
     ),
     "It changes only warnings and messages": (
         r"_get_(backcompat_\w+|warnAlways|autograd_fallback_mode|cpp_backtrace|thread_name)"
-        r"|_get_caught_jit_\w+|_cuda_get_sync_debug_mode"
+        r"|_get_caught_jit_\w+|_cuda_get_sync_debug_mode|_get_symbolize_mode"
     ),
     "It decides how work is scheduled or recorded on the host, and not what a device computes": (
         "get_num_(interop_)?threads|_is_multithreading_enabled|_is_view_replay_enabled"
@@ -155,7 +157,7 @@ EXCUSED = {
     "It is no setting, but a fact about the build or about its argument": (
         r"\w+_available|_get_(accelerator|all_dtypes|cpu_capability|blas_default_backend|nested_int)"
         r"|_get_\w*(version|upgrader|schema|operation|model|module|backports|reserve_space)\w*"
-        r"|cpu|cusparselt|mkl|openmp"
+        r"|cpu|cusparselt|mkl|openmp|_is_cudnn_attention_decode_disabled"
     ),
     "It is for TorchScript's optimizer, which keeps a plan once it has one": (
         "_get_graph_executor_optimize"
