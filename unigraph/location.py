@@ -31,6 +31,7 @@ _LIBRARIES = {
     *("_pytest", "pytest", "unigraph", "unigraph_cpu", "unigraph_cuda", "unigraph_cupy"),
     *("unigraph_paddle", "unigraph_torch"),
 }
+_PLUMBING = ("unigraph", "contextlib", "torch._", "torch.overrides", "torch.utils._")
 
 
 class Location(NamedTuple):
@@ -39,6 +40,15 @@ class Location(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
+
+
+class DeepLocation(Location):
+    """The user's line, and the line in a library that it led to."""
+
+    inner: Location
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, through {self.inner}"
 
 
 def is_standard(module: object) -> bool:
@@ -97,6 +107,18 @@ def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> Location | None:
 def calling_line() -> Location | None:
     """The user's innermost line on this thread's stack."""
     return _first_of_user(traceback.walk_stack(sys._getframe()))
+
+
+def with_inner_line(where: Location | None) -> Location | None:
+    """Adds the innermost line on this thread's stack, if that is a library's."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if not str(frame.f_globals.get("__name__")).startswith(_PLUMBING) or _is_users(frame):
+            inner = Location(frame.f_code.co_filename, line)
+            if where and inner != where:
+                where = DeepLocation(*where)
+                where.inner = inner
+            break
+    return where
 
 
 def _is_model(module: object) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,21 @@ from unigraph.location import is_library
 
 EXACT = frozenset((int, bool, str, bytes, type(None), type(...)))
 _SINGLETONS = ("dtype", "layout", "memory_format", "DataType", "VarType")
+
+_NUMBERS = frozenset((int, float, np.float64, np.float32, np.int64, np.int32))
+
+
+class Traced:
+    """Stands, in a capture, for a value that changes from call to call."""
+
+    def feed(self, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """Make this call now, and again in each replay, with the values of the time."""
+        raise NotImplementedError
+
+
+def is_number(value: object) -> bool:
+    """Of a type that can be traced."""
+    return type(value) in _NUMBERS
 
 
 @per_class

@@ -137,6 +137,23 @@ def at_kernel(operator: Any) -> Any:
     return torch._C._ExcludeDispatchKeyGuard(_layers_passed(operator))
 
 
+class AsDispatched:
+    """An operator, called at the depth at which it was met."""
+
+    def __init__(self, operator: Any) -> None:
+        self.operator = operator
+        self.__qualname__ = operator.name()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with at_kernel(self.operator):
+            return self.operator(*args, **kwargs)
+
+
+def are_modes_skipped() -> bool:
+    """As inside a constructor that is given a list of tensors."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+
+
 def innermost_mode() -> Any:
     return _get_current_dispatch_mode()
 

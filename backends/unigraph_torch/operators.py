@@ -23,6 +23,7 @@ _MOVES_OR_SUMS = {"cat", "stack", "copy_", "_to_copy", "clone", "fill_", "zero_"
 _MOVES_OR_SUMS |= {"index", "index_select", "gather", "embedding", "sum", "mean", "amax", "amin"}
 # No tag says so, and after cuSOLVER has met a capture, its next eager call fails too.
 _ITERATIVE_SOLVERS = {"aten::_linalg_eigh", "aten::_linalg_svd", "aten::linalg_pinv"}
+_INDEXING = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
@@ -91,6 +92,13 @@ def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.T
     return tensors_in([given.get(name) for name in names])
 
 
+def may_read_on_host(operator: Any) -> bool:
+    name = schema_of(operator).name
+    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    is_named = name in (*_ITERATIVE_SOLVERS, *_INDEXING, "aten::_linalg_check_errors")
+    return is_named or name == "aten::repeat_interleave" or not tags.isdisjoint(operator.tags)
+
+
 def host_read_in(operator: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
     """Why a GPU would have to wait for the tensors' values to run this, if it would."""
     name = schema_of(operator).name
@@ -98,7 +106,7 @@ def host_read_in(operator: Any, args: Any, kwargs: dict[str, Any]) -> str | None
         return f"{name} reads a tensor's value on the host, as item() and bool() do"
     if name in _ITERATIVE_SOLVERS:
         return f"{name} reads on the host whether it has converged"
-    if name in ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"):
+    if name in _INDEXING:
         indices = tensors_in(args[1])
         depends = any(index.dtype in (torch.bool, torch.uint8) for index in indices)
         if name != "aten::index" and len(indices) == 1 and args[2].numel() == 1:

@@ -106,6 +106,18 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def uploads_dispatched() -> Iterator[None]:
+    """`torch.tensor(..., device=...)` otherwise hides its copy from dispatch modes."""
+    core: Any = torch._C
+    previous = core._only_lift_cpu_tensors()
+    core._set_only_lift_cpu_tensors(True)
+    try:
+        yield
+    finally:
+        core._set_only_lift_cpu_tensors(previous)
+
+
 def is_compiled(function: Any) -> bool:
     """Only these marks tell `torch.compile`'s wrappers, and those of `disable`, from others."""
     marks = vars(function)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from types import MappingProxyType
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unigraph.backend import Backend, Cell, Extent, Layout, Needs, Observer, Semantics
+from unigraph.backend import Backend, Cell, Extent, Host, Layout, Needs, Observer, Semantics
 from unigraph_torch import dropout, leaves, libraries, private
 from unigraph_torch.autograd import TorchAutograd
 from unigraph_torch.dispatch import is_operator
@@ -25,6 +25,7 @@ from unigraph_torch.splitting import EagerCaller, SplitOperators, overloads_of, 
 from unigraph_torch.streams import OwnStream
 from unigraph_torch.switches import Switches
 from unigraph_torch.tensors import layout_of, torch_dtype
+from unigraph_torch.tracers import Feeder, HostValues
 from unigraph_torch.training import needs_of
 from unigraph_torch.watcher import Watcher
 
@@ -64,7 +65,8 @@ class TorchSemantics(Semantics):
         try:
             # A backward stays on this thread, as its eager calls and its library handles must.
             watcher = Watcher(observer, self._type, libraries.notice)
-            with torch.autograd.set_multithreading_enabled(False), watcher:
+            uploads = private.uploads_dispatched()
+            with torch.autograd.set_multithreading_enabled(False), uploads, watcher:
                 yield
         finally:
             torch.set_autocast_cache_enabled(cached)
@@ -84,6 +86,21 @@ class TorchSemantics(Semantics):
         self, refuse: Callable[[str, str], None]
     ) -> AbstractContextManager[object]:
         return HostTraffic(refuse, self._type)
+
+    def watch_host_values(self, host: Host) -> AbstractContextManager[object]:
+        return HostValues(host, self._type)
+
+    def tracer_members(self, host: Host) -> Mapping[str, object]:
+        return Feeder(host, self._type).members()
+
+    def is_host_array(self, value: object) -> bool:
+        if type(value) is not Tensor:
+            return super().is_host_array(value)
+        return self._type != "cpu" and value.is_cpu and not value.requires_grad
+
+    def operator_modes(self) -> Hashable:
+        modes: Any = self.local_modes()
+        return False, *modes[1:]
 
     def drawing_from(self, generators: Sequence[Any]) -> AbstractContextManager[object]:
         return with_generators(generators)

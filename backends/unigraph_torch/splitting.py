@@ -11,8 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from unigraph_torch.dispatch import (
+    AsDispatched,
     DispatchMode,
-    at_kernel,
     innermost_mode,
     is_composite,
     is_operator,
@@ -23,25 +23,15 @@ from unigraph_torch.watcher import Watcher
 EagerCaller = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
-class _AsDispatched:
-    """An operator, called at the depth at which it was met."""
-
-    def __init__(self, operator: Any) -> None:
-        self.operator = operator
-        self.__qualname__ = operator.name()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with at_kernel(self.operator):
-            return self.operator(*args, **kwargs)
-
-
 def overloads_of(given: Any) -> list[Any]:
     """The operators that a name such as "ns::op" or "ns::op.out", or an operator, stands for."""
-    given = given.operator if isinstance(given, _AsDispatched) else given
+    given = given.operator if isinstance(given, AsDispatched) else given
     if is_operator(given):
         return [given]
     if isinstance(given, CustomOpDef):
         given = repr(given).partition("(")[2].partition(")")[0]
+    elif callable(given) and not hasattr(given, "overloads"):
+        return []  # its text may be anything, and may show the user's state
     namespace, name, overload, *_ = (*str(given).replace("::", ".").split("."), "", "")
     packet = getattr(getattr(torch.ops, namespace, None), name, None)
     known = packet.overloads() if hasattr(packet, "overloads") else []  # type: ignore[union-attr]
@@ -114,7 +104,7 @@ class _Splitter(DispatchMode):
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_operator(func) and func in self._operators:
-            return self._call(_AsDispatched(func), tuple(args), kwargs)
+            return self._call(AsDispatched(func), tuple(args), kwargs)
         return func(*args, **kwargs)
 
 

@@ -1,8 +1,9 @@
-"""What optimizers and `DistributedDataParallel` need in order to be captured."""
+"""What optimizers, schedulers and `DistributedDataParallel` need in order to be captured."""
 
 from __future__ import annotations
 
 import inspect
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -14,6 +15,7 @@ from unigraph_torch import private
 _DDP_CALLS = 11
 _READY = (torch.optim.SGD, torch.optim.Muon)
 _READY_ON_HOST = (*_READY, torch.optim.Adadelta, torch.optim.RMSprop, torch.optim.Rprop)
+_GROWING_CACHE = ("transformers.cache_utils", "DynamicCache")  # only to word a remedy
 _TENSOR_RATE = "a tensor rate, as in lr=torch.tensor(0.001, device=...)"
 _OUTSIDE = "{name}'s zero_grad and step outside the function, and graph the rest"
 
@@ -21,8 +23,12 @@ _OUTSIDE = "{name}'s zero_grad and step outside the function, and graph the rest
 def needs_of(value: object, device_type: str) -> Needs | None:
     if isinstance(value, torch.optim.Optimizer):
         return _optimizer(value, device_type)
+    if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+        return Needs(eager_methods=("step",), moves=_moved_by(value))
     if isinstance(value, torch.amp.GradScaler):
         return Needs(scratch=frozenset([private.SCALER_STEPS]))
+    if (type(value).__module__, type(value).__name__) == _GROWING_CACHE:
+        return Needs(advice='Pass cache_implementation="static" to generate, or use a StaticCache')
     if not isinstance(value, DistributedDataParallel):
         return None
     searches = value.find_unused_parameters and not value.static_graph
@@ -37,7 +43,37 @@ def needs_of(value: object, device_type: str) -> Needs | None:
 
 def _optimizer(optimizer: torch.optim.Optimizer, device_type: str) -> Needs | None:
     advice = _advice(optimizer, device_type)
-    return Needs(advice=advice.format(name=type(optimizer).__name__)) if advice else None
+    advice = advice.format(name=type(optimizer).__name__)
+    if _steps_on_host(optimizer, device_type):
+        return Needs(advice=advice, eager_methods=("step",))
+    return Needs(advice=advice) if advice else None
+
+
+def _steps_on_host(optimizer: torch.optim.Optimizer, device_type: str) -> bool:
+    """For one with PyTorch's own `step`, which may keep its count there."""
+    owner = next(each for each in type(optimizer).__mro__ if "step" in vars(each))
+    if not owner.__module__.startswith("torch.optim."):
+        return False
+    if isinstance(optimizer, (*_READY, torch.optim.LBFGS, torch.optim.SparseAdam)):
+        return False
+    if device_type == "cpu" and isinstance(optimizer, _READY_ON_HOST):
+        return False
+    option = _option(optimizer, device_type)
+    return not (option and all(group.get(option) for group in optimizer.param_groups))
+
+
+def _moved_by(scheduler: Any) -> tuple[tuple[dict[str, Any], str], ...]:
+    """Its own counts move at every step, and so are seen to. The rates may rest for long."""
+    groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
+    is_torchs = type(scheduler).__module__.startswith("torch.optim.")
+    cycled = ("lr", "momentum", "betas") if getattr(scheduler, "cycle_momentum", False) else ("lr",)
+    return tuple(
+        (group, key)
+        for group in groups
+        for key, value in group.items()
+        if (key in cycled if is_torchs else isinstance(value, float))
+        and not isinstance(value, torch.Tensor)
+    )
 
 
 def _advice(optimizer: torch.optim.Optimizer, device_type: str) -> str:

@@ -30,6 +30,7 @@ from unigraph_torch.operators import (
     tensors_in,
     written_by,
 )
+from unigraph_torch.traffic import OTHER, Traffic
 
 aten = torch.ops.aten
 _NO_GRADIENT = {aten.detach, aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
@@ -55,6 +56,7 @@ class Watcher(DispatchMode):
         """A mode whose operators it hands on, as if that were on top of it."""
         self._observer = observer
         self._type = device_type
+        self._traffic = Traffic(observer, device_type)
         self._outer_node = private.running_node()  # the call may itself be part of a backward
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -80,6 +82,11 @@ class Watcher(DispatchMode):
         if is_spending and node.next_functions:  # a leaf's node is never used up
             observer.spent.add(private.node_number(node))
         observer.uses_extensions |= is_custom(func) and not has_python_kernel(func)
+        host = observer.host
+        if host and not observer.capturing:
+            if is_composite(func, self._type) and not any(tensor.is_nested for tensor in given):
+                return self.in_parts(func, args, kwargs)
+            return self._traffic.warm_up(host, func, args, kwargs, given)
         if not observer.capturing:
             return func(*args, **kwargs)
         if is_composite(func, self._type) and not any(tensor.is_nested for tensor in given):
@@ -91,6 +98,8 @@ class Watcher(DispatchMode):
         target = kwargs.get("device")
         if on_device and self._before_capturing:
             self._before_capturing(func, args, kwargs)
+        if host and (result := self._traffic.capture(self, func, args, kwargs, given)) is not OTHER:
+            return result
         self._check(func, args, kwargs, given, on_device)
         if not on_device and target is not None and target.type != self._type:
             return func(*args, **kwargs)
@@ -101,10 +110,19 @@ class Watcher(DispatchMode):
         is_builtin = func.namespace == "aten"
         written = written_by(func, args, kwargs) if is_builtin else on_device
         writes = [tensor for tensor in written if tensor.device.type == self._type]
+        if host:
+            host.note_scalars(lambda: self._scalars((args, *kwargs.items())))
         with observer.operator(func.name(), on_device, writes, is_builtin) as allocated:
             result = func(*args, **kwargs)
             allocated += (each for each in tensors_in(result) if each.device.type == self._type)
         return result
+
+    def _scalars(self, value: Any) -> object:
+        if isinstance(value, list | tuple):
+            return list(map(self._scalars, value))
+        if isinstance(value, torch.Tensor):
+            return None if value.device.type == self._type or value.ndim else repr(value.item())
+        return None if isinstance(value, Generator | torch.ScriptObject) else repr(value)
 
     def _is_checkpointed(self) -> bool:
         hooks = private.saved_tensor_hooks()

@@ -15,6 +15,7 @@ from unigraph.backend.contract import (
     Storage,
 )
 from unigraph.backend.fence import Fence
+from unigraph.backend.host import Host
 from unigraph.backend.modules import ModuleOwners
 from unigraph.backend.registry import available_backends, backend_of
 from unigraph.backend.selection import get_backend, named_backend, set_backend, use_backend
@@ -53,6 +54,7 @@ __all__ = [
     "GpuDevice",
     "GpuGraph",
     "Graph",
+    "Host",
     "KernelSource",
     "Launch",
     "Layout",

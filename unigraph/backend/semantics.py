@@ -15,6 +15,7 @@ from unigraph.driver.layout import Extent, Layout
 if TYPE_CHECKING:
     from unigraph.backend.autograd import Autograd
     from unigraph.backend.contract import Backend
+    from unigraph.backend.host import Host
 
 
 class Cell(NamedTuple):
@@ -48,6 +49,10 @@ class Needs(NamedTuple):
     """Why no capture should even be tried."""
     scratch: frozenset[str] = frozenset()
     """Attributes that it rebuilds at each call, from state that is guarded anyway."""
+    eager_methods: tuple[str, ...] = ()
+    """Those that cannot be captured. Each call of one becomes an eager break."""
+    moves: tuple[tuple[dict[str, Any], str], ...] = ()
+    """The dicts and keys of the numbers that those methods may change."""
 
 
 class Observer(Protocol):
@@ -66,6 +71,9 @@ class Observer(Protocol):
     """Add each step of a history that a backward pass uses up."""
     is_blind: bool
     """Set it if memory is used or allocated that `operator` is not told of."""
+
+    host: Host | None
+    """If there is one, hand it the reads and uploads that would otherwise be refused."""
 
     def refuse(self, cause: str, remedy: str) -> None:
         """The operator about to run cannot be captured. In a capture, this raises."""
@@ -105,7 +113,7 @@ class Semantics:
     def watch_host_traffic(
         self, refuse: Callable[[str, str], None]
     ) -> AbstractContextManager[object]:
-        """For `explain`: also refuse the reads and uploads that only a real capture would."""
+        """For `explain`: also tell of the reads that no operator shows."""
         return nullcontext()
 
     def drawing_from(self, generators: Sequence[Any]) -> AbstractContextManager[object]:
@@ -154,6 +162,24 @@ class Semantics:
     def host_view(self, value: object) -> np.ndarray[Any, Any] | None:
         """The memory of one of the framework's host arrays."""
         return None
+
+    def is_host_array(self, value: object) -> bool:
+        """Whether it is a plain array on the host, which the backend does not own."""
+        return type(value) is np.ndarray and not value.dtype.hasobject
+
+    # Values that change from call to call
+
+    def tracer_members(self, host: Host) -> Mapping[str, object]:
+        """The methods that a tracer needs, for the framework to hand it its operators."""
+        return {}
+
+    def watch_host_values(self, host: Host) -> AbstractContextManager[object]:
+        """Surrounds a capture that traces what it reads, or has host arrays among its arguments."""
+        return nullcontext()
+
+    def operator_modes(self) -> Hashable:
+        """The local modes that matter to one operator on arrays that need no gradients."""
+        return self.local_modes()
 
     # Arguments and results
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from unigraph.backend import Host
 from unigraph.backend.operand import Operand
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ class OperatorLog:
         self.uses_libraries = self.uses_collectives = self.tracks_gradients = self.is_blind = False
         self.uses_extensions = False
         self.spent: set[Hashable] = set()
+        self.host: Host | None = None
         self._capture = capture
 
     def refuse(self, cause: str, remedy: str) -> None:

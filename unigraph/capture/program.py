@@ -98,7 +98,7 @@ class Segment:
 
 
 class EagerStep(Protocol):
-    """A step that is a call, made under the framework's `modes`."""
+    """A step that is a call, made under the framework's `modes`, unless those are None."""
 
     name: str
     where: Location | None
@@ -123,7 +123,9 @@ class Program:
         self.steps: list[Step] = []
         self.has_breaks = False
         self.hazards: list[Callable[[], str | None]] = []
-        self._launched: list[Step] = []
+        self.launched: list[Step] = []
+        self.aside: list[Step] = []
+        """Segments that are no steps, and have to live as long."""
         self.accesses: list[Access] = []
         self.trace: list[Work] = []
         self.kept: dict[Extent, object] = {}
@@ -132,7 +134,8 @@ class Program:
         self.backend, self.device, self.fence = resources.backend, resources.device, resources.fence
         self._stream_handle = partial(self.backend.stream_handle, self.device.index)
         self._only: Segment | None = None
-        capture_lock.after_death(self, partial(_close, pool, self.steps, self.kept, self.retained))
+        close = partial(_close, pool, (self.aside, self.steps), self.kept, self.retained)
+        capture_lock.after_death(self, close)
 
     def keep(self, extent: Extent, owner: object) -> None:
         """Keep a block from outside the capture alive."""
@@ -149,7 +152,7 @@ class Program:
         first, *others = self.steps
         self.has_breaks = bool(others)
         self.hazards = [each.hazard for each in self.segments if each.hazard]
-        self._launched = [s for s in self.steps if not (isinstance(s, Segment) and s.is_empty)]
+        self.launched = [s for s in self.steps if not (isinstance(s, Segment) and s.is_empty)]
         if isinstance(first, Segment) and not (others or first.replayer or first.is_empty):
             self._only = first
 
@@ -184,7 +187,7 @@ class Program:
     def run(self, stream: Stream, launch: StepLauncher = _launch_step) -> None:
         """Launch each step, for a caller that has passed the fence."""
         if not self.has_breaks:
-            for step in self._launched:
+            for step in self.launched:
                 launch(step, stream)
             return
         backend, semantics = self.backend, self.backend.semantics
@@ -194,8 +197,8 @@ class Program:
             self.fence.reserved(),
             nullcontext() if is_current else backend.use_stream(stream, self.device.index),
         ):
-            for step in self._launched:
-                if isinstance(step, Segment) or step.modes == modes:
+            for step in self.launched:
+                if isinstance(step, Segment) or step.modes in (None, modes):
                     launch(step, stream)
                 else:
                     with semantics.under(step.modes):
@@ -209,12 +212,15 @@ def replay_inside_capture() -> GraphStateError:
     )
 
 
-def _close(pool: Pool, steps: list[Step], *held: dict[Extent, object] | list[object]) -> None:
+def _close(
+    pool: Pool, lists: Sequence[list[Step]], *held: dict[Extent, object] | list[object]
+) -> None:
     resources = resources_of(pool)
     with resources.device.relaxed():
         resources.fence.wait()  # or an allocator could hand out memory that a replay still uses
-        while steps:
-            if isinstance(step := steps.pop(), Segment):
-                step.close()
+        for steps in lists:
+            while steps:
+                if isinstance(step := steps.pop(), Segment):
+                    step.close()
         for objects in held:
             objects.clear()

@@ -138,6 +138,11 @@ class Capture:
         finally:
             self._begin_segment()
 
+    def leave_out_last_segment(self, traced: int) -> None:
+        """Between segments. `traced` is how much work had been traced before that one."""
+        self.program.aside.append(self.program.steps.pop())
+        del self.program.trace[traced:]
+
     def _run(self, segment: Segment) -> None:
         """From its first break on, a capture made by hand is also a replay in its pool."""
         if not self._is_running:

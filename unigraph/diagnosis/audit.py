@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
-from unigraph.backend import Extent
+import numpy as np
+
+from unigraph.backend import Extent, Host
 from unigraph.backend.operand import Operand
+from unigraph.capture.breaks import name_of
 from unigraph.capture.operator_log import OperatorLog
 from unigraph.diagnosis.backup import Backup
 from unigraph.diagnosis.explanation import Finding
-from unigraph.location import Location, model_line
+from unigraph.location import DeepLocation, Location, model_line, with_inner_line
 from unigraph.runner.probe import ONE_PLACE, Placement
 
+_ON_THE_DEVICE = "Keep the value on the device, as with torch.where"
 DEFAULT_STREAM = (
     "work is sent to the default stream, and would be left out of the graph",
     "Launch it on the current stream, which ug.current_stream() gives",
@@ -22,7 +26,8 @@ DEFAULT_STREAM = (
 
 def finding(reason: str, remedy: str, where: Location | None) -> Finding:
     file, line = where or (None, None)
-    return Finding(reason.rstrip("."), file, line, remedy and f"{remedy.rstrip('.')}.")
+    inner = where.inner if isinstance(where, DeepLocation) else None
+    return Finding(reason.rstrip("."), file, line, remedy and f"{remedy.rstrip('.')}.", inner)
 
 
 class Audit(OperatorLog):
@@ -30,24 +35,47 @@ class Audit(OperatorLog):
         super().__init__()
         self.capturing = True  # so that the backend makes its checks
         self.blockers: dict[object, Finding] = {}
-        self.traffic: list[Finding] = []
-        """The blockers that a rehearsal's capture may let pass."""
+        self.costs: dict[object, Finding] = {}
+        self.host = cast(Host, self)  # the part of it that is used where there are no tracers
+        self.traces_reads = False
         self.writes: dict[str, dict[Location | None, Finding]] = {}
         self._place, self._arguments, self._backup = place, arguments, backup
         self._is_eager = self._is_saving = False
 
     def refuse(self, cause: str, remedy: str) -> None:
         if not self._is_eager:
-            where = model_line()
+            where = with_inner_line(model_line())
             self.blockers.setdefault((where, remedy), finding(cause, remedy, where))
 
-    def note_traffic(self, cause: str, remedy: str) -> None:
-        self.refuse(cause, remedy)
-        self.traffic += filter(None, [self.blockers.get((model_line(), remedy))])
+    def note_cost(self, cause: str, remedy: str) -> None:
+        if not self._is_eager:
+            where = with_inner_line(model_line())
+            self.costs.setdefault(where, finding(cause, remedy, where))
+
+    def read(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        writes: Sequence[Any] = (),
+    ) -> Any:
+        self.note_cost(f"each replay waits for the device, for {name}", _ON_THE_DEVICE)
+        with self.operator(name, (), writes, True):
+            return function(*args, **kwargs)
+
+    def upload(self, source: np.ndarray[Any, Any], destination: Any) -> None:
+        backend, index = self._place
+        address, stream = backend.layout(destination).address, backend.stream_handle(index)
+        backend.device(index).upload(address, source, stream)
+
+    def note_scalars(self, scalars: object) -> None:
+        pass
 
     def eager_call(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        self.note_cost(f"each replay calls {name_of(function)} eagerly", "")
         self._is_eager = True
         try:
             return function(*args, **kwargs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import linecache
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from unigraph.inspection.names import printable
@@ -19,6 +19,8 @@ class Finding:
     file: str | None
     line: int | None
     remedy: str = ""
+    inner: tuple[str, int] | None = None
+    """The file and line in a library that the user's line leads to."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,26 +33,25 @@ class Explanation:
     """The plain values that a graph would hold. `graphed` captures again when one changes."""
     advice: tuple[str, ...] = ()
     """With blockers: what the optimizers and the like within reach need in any case."""
+    costs: tuple[Finding, ...] = ()
+    """What a replay handles at a price, such as a wait for the device."""
 
     def __repr__(self) -> str:
         lines = [self._headline()]
-        for number, each in enumerate(self.blockers, 1):
-            lines += ["", *_wrapped(each.reason, f"{number}. ")]
-            lines += (f"   {part}" for part in _place(each))
-            lines += _wrapped(f"Remedy: {each.remedy}", "   ") if each.remedy else ()
+        for title, findings in (("", self.blockers), ("At a price:", self.costs)):
+            lines += ["", title] if title and findings else []
+            for number, each in enumerate(findings, 1):
+                lines += ["", *_wrapped(each.reason, f"{number}. ")]
+                lines += (f"   {part}" for part in _place(each))
+                lines += _wrapped(f"Remedy: {each.remedy}", "   ") if each.remedy else ()
         for title, rows in self._lists():
             lines += ["", f"{title}:", *(f"   {name}  {text}" for name, text in rows)]
         return "\n".join(map(printable, lines))
 
     def _repr_html_(self) -> str:
         escape = html.escape
-        parts = [f"<p><b>{escape(self._headline())}</b></p><ol>"]
-        for each in self.blockers:
-            place = escape("\n".join(_place(each)))
-            parts.append(
-                f"<li>{escape(each.reason)}<pre>{place}</pre><i>{escape(each.remedy)}</i></li>"
-            )
-        parts.append("</ol>")
+        parts = [f"<p><b>{escape(self._headline())}</b></p>", _html_list(self.blockers)]
+        parts += ["<p><b>At a price</b></p>", _html_list(self.costs)] if self.costs else []
         for title, rows in self._lists():
             items = (f"<li><code>{escape(name)}</code> {escape(text)}</li>" for name, text in rows)
             parts.append(f"<p><b>{title}</b></p><ul>{''.join(items)}</ul>")
@@ -84,8 +85,16 @@ def _wrapped(text: str, prefix: str) -> list[str]:
     return textwrap.wrap(text, _WIDTH, initial_indent=prefix, subsequent_indent="   ")
 
 
+def _html_list(findings: Sequence[Finding]) -> str:
+    rows = ((each.reason, "\n".join(_place(each)), each.remedy) for each in findings)
+    items = ("<li>{}<pre>{}</pre><i>{}</i></li>".format(*map(html.escape, row)) for row in rows)
+    return f"<ol>{''.join(items)}</ol>"
+
+
 def _place(finding: Finding) -> list[str]:
-    if not (finding.file and finding.line):
-        return []
-    source = linecache.getline(finding.file, finding.line).strip()
-    return [f"{finding.file}:{finding.line}", *[f"  {source}"] * bool(source)]
+    lines = []
+    for file, line in filter(None, ((finding.file, finding.line), finding.inner)):
+        if file and line:
+            source = linecache.getline(file, line).strip()
+            lines += [f"{file}:{line}", *[f"  {source}"] * bool(source)]
+    return lines

@@ -64,8 +64,10 @@ class _Inquiry:
                 backup.restore()
                 self._look_for_default_stream()
                 self._try_capture(backup, audit)
-        advice = tuple({each.advice: 0 for each in guards.needs if each.advice and self._found})
-        return Explanation(probe.name, tuple(self._found), writes, frozen, advice)
+        found, costs = tuple(self._found), tuple(audit.costs.values())
+        is_advised = found or guards.eager_methods
+        advice = tuple({each.advice: 0 for each in guards.needs if each.advice and is_advised})
+        return Explanation(probe.name, found, writes, frozen, advice, costs)
 
     def _add(self, reason: str, remedy: str, where: Location | None) -> None:
         found = finding(reason, remedy, where or self._definition)
@@ -94,7 +96,7 @@ class _Inquiry:
 
     def _audited_call(self, audit: Audit) -> Observed:
         with audited(audit):
-            return self._probe.observe(audit, audit.eager_call, audit.note_traffic)
+            return self._probe.observe(audit, audit.eager_call, audit.note_cost)
 
     def _audit(self, audit: Audit) -> GuardSet:
         guards, changes, changed_arguments, fallback = self._audited_call(audit)
@@ -141,9 +143,9 @@ class _Inquiry:
             backup.restore()
             probe.call_graphed()
         if probe.has_replayed:  # libraries skip some reads in a capture
-            certain = audit.traffic if self._place.is_host else []
-            skipped = [each for each in audit.blockers.values() if each not in certain]
-            self._found = [each for each in self._found if each not in skipped]
+            self._found = [each for each in self._found if each not in audit.blockers.values()]
+            if not probe.needs_host:
+                audit.costs.clear()
         elif not (self._found and self._place.backend.capabilities.watches_operators):
             for fallback in probe.told:
                 self._add_if_new(fallback.reason, fallback.remedy, fallback.where)

@@ -18,6 +18,7 @@ from unigraph.driver.layout import ITEM_SIZES, NOT_IN_NUMPY
 from unigraph.driver.protocol import Dim3, KernelArgument
 from unigraph.portable.signature import UNKNOWN, Parameter, read_signature
 from unigraph.portable.work import submit
+from unigraph.values import Traced
 
 # CUDA's limits, checked here so that a rehearsal refuses what a GPU would.
 _LARGEST = {"grid": (2**31 - 1, 65535, 65535), "block": (1024, 1024, 64)}
@@ -66,6 +67,12 @@ class Kernel:
             )
         if operator.index(shared_bytes) < 0:
             raise ValueError(f"shared_bytes is {shared_bytes}. Give 0 or more.")
+        traced = [each for each in args if issubclass(type(each), Traced)]
+        if traced and stream is None:
+            sizes = _sizes("grid", grid), _sizes("block", block)
+            launcher = functools.partial(self, *sizes, shared_bytes=int(shared_bytes))
+            traced[0].feed(name, launcher, args)
+            return
         values: list[KernelArgument] = []
         reads: list[Operand] = []
         writes: list[Operand] = []

@@ -13,6 +13,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, cast, overloa
 from unigraph.backend.compilers import keep_compilers_out
 from unigraph.runner.buckets.dispatch import BucketDispatcher
 from unigraph.runner.dispatch import Dispatcher
+from unigraph.runner.host.script import OtherPath
 from unigraph.runner.options import Given, checked
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.stats import Stats
@@ -53,12 +54,11 @@ class Graphed(Generic[P, R]):
         fast_path = self._unigraph_fast_path
         try:  # Dispatcher.call, without the cost of a call
             result: R = fast_path.attempt(args, kwargs)
-        except ReplayDiverged as raised:
+        except (ReplayDiverged, OtherPath) as raised:
             stop = raised
         else:
             return self._unigraph_dispatcher.miss(args, kwargs) if result is fast_path else result
-        dispatcher = self._unigraph_dispatcher
-        return cast(R, dispatcher.resume(stop, dispatcher.flatten(args, kwargs)))
+        return cast(R, self._unigraph_dispatcher.after_stop(stop, args, kwargs))
 
     def stats(self) -> Stats:
         return self._unigraph_dispatcher.stats()

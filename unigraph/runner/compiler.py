@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -20,22 +21,27 @@ from unigraph.runner.cache.cache import Cache
 from unigraph.runner.cache.entry import CacheEntry, CacheLine, Eager, Ready, Warming
 from unigraph.runner.cache.limits import RecaptureLimit
 from unigraph.runner.cache.pools import Pools
+from unigraph.runner.cache.varying import Varying
 from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet, Usage
-from unigraph.runner.guards.rebinding import Place
+from unigraph.runner.guards.rebinding import Place, changed_places
+from unigraph.runner.host.script import Turn
 from unigraph.runner.inputs.call import Call, CallKey
 from unigraph.runner.options import Options
 from unigraph.runner.passes.optimize import optimize
 from unigraph.runner.record.capture import Captured, Recorder
+from unigraph.runner.record.confirm import objection_to_tracers
 from unigraph.runner.record.subject import Subject, survey
 from unigraph.runner.record.warmup import WarmUp
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.stats import Report
 from unigraph.runner.trace.nesting import inline
 from unigraph.runner.trace.trace import Trace
+from unigraph.values import is_number
 
 _MOST_MOVING_CALLS = 3
 _MOST_FAILURES = 3
+_NEW_NUMBERS = 2
 _PATIENCE = 2.0  # seconds
 
 
@@ -47,13 +53,16 @@ class Compiler:
         options: Options,
         report: Report,
         carried: Carried,
+        varying: Varying,
         make_child: Callable[[Pool, Usage, Any], Child],
     ) -> None:
-        self.carried = carried
+        self.carried, self._varying = carried, varying
         self.wanted: list[Any] = []
         """Arrays whose gradients are not carried. Nothing is captured until they are."""
         self.rebound: list[Place] = []
-        """The same for places that calls keep rebinding."""
+        """The same for places that keep changing."""
+        self._changes: Counter[tuple[int, Any]] = Counter()
+        self.may_widen = True
         self.lock = threading.RLock()
         self.cache = Cache(options.max_graphs, report.fast_path.launchers)
         self.pools = Pools(self.cache, options.pool)
@@ -75,7 +84,8 @@ class Compiler:
     def line(self, key: CallKey, call: Call) -> CacheLine:
         if line := self.cache.lines.get(key):
             return line
-        fallback = None if self._stopped else self.admission.refuses(key, call)
+        untraced = self._varying.refusals(call.arguments)
+        fallback = None if self._stopped else self.admission.refuses(key, call, untraced)
         if fallback and self._options.fallback != "raise":
             raise Refusal(fallback)
         self._count_fresh_start()
@@ -91,13 +101,14 @@ class Compiler:
     def _hits(self) -> int:
         return self._report.replays - self._report.captures
 
-    def note_miss(self, line: CacheLine) -> CacheEntry | None:
+    def note_miss(self, line: CacheLine, subject: Subject) -> CacheEntry | None:
         """For a state that no entry matches. Gives an `Eager` one if that has become a habit."""
         previous = line.entries[0] if line.entries and not line.moving_calls else None
         if not (previous and (change := previous.guards.change())):
             return None
         if any(isinstance(each.settled, Ready) for each in line.entries):
             self._report.recapture(str(change))
+        self._note_numbers(previous.guards, subject)
         if not (cause := line.recaptures.add([str(change)], self._hits())):
             return None
         fallback = Fallback(
@@ -108,17 +119,40 @@ class Compiler:
         )
         return self.give_up(line, fallback, previous.guards)
 
-    def give_up(self, line: CacheLine, fallback: Fallback, guards: GuardSet | None) -> CacheEntry:
+    def _note_numbers(self, guards: GuardSet, subject: Subject) -> None:
+        """Carry the numbers that the caller keeps setting between calls, as a scheduler does."""
+        places = changed_places(guards, subject.place.backend).values()
+        numbers = [each for each in places if is_number(each.get()) and not self._options.buckets]
+        self._changes.update(each.identity for each in numbers)
+        self.rebound += (each for each in numbers if self._changes[each.identity] >= _NEW_NUMBERS)
+
+    def refuses_turn(self, line: CacheLine, turn: Turn) -> Fallback | None:
+        graphs = sum(isinstance(each.settled, Ready) for each in line.entries)
+        return line.paths.refuses(turn, graphs, self._hits())
+
+    def give_up(
+        self, line: CacheLine, fallback: Fallback, guards: GuardSet | None, turn: Turn | None = None
+    ) -> CacheEntry:
+        """On a key; or with a turn, on that path alone."""
         advice = dict.fromkeys(each.advice for each in (guards.needs if guards else ()))
         remedy = ". ".join(part.rstrip(".") for part in (*advice, fallback.remedy) if part)
         state = Eager(replace(fallback, remedy=remedy))
-        entry = self.cache.transition(line, CacheEntry(GuardSet.empty(), state), state)
+        entry = CacheEntry(GuardSet.empty(), state)
+        if turn:
+            line.paths.failed[turn], line.moving_calls, line.failures = state.fallback, 0, 0
+            for each in line.entries:
+                if isinstance(each.settled, Warming) and each.settled.turn == turn:
+                    self.cache.transition(line, each, None)
+            return entry
+        self.cache.transition(line, entry, state)
         self.pools.drop_idle()
         return entry
 
-    def give_up_after(self, line: CacheLine, fallback: Fallback, guards: GuardSet | None) -> None:
+    def give_up_after(
+        self, line: CacheLine, fallback: Fallback, guards: GuardSet | None, turn: Turn | None = None
+    ) -> None:
         """For a call that has been made already, whose result must not be lost."""
-        state = self.give_up(line, fallback, guards).settled
+        state = self.give_up(line, fallback, guards, turn).settled
         assert isinstance(state, Eager)
         self._report.count(fallback.summary)
         self._report.tell(state.fallback)
@@ -135,28 +169,37 @@ class Compiler:
                 )
 
     def file(
-        self, key: CallKey, line: CacheLine, entry: CacheEntry | None, done: WarmUp, counts: bool
+        self,
+        key: CallKey,
+        line: CacheLine,
+        entry: CacheEntry | None,
+        done: WarmUp,
+        counts: bool,
+        turn: Turn | None,
     ) -> None:
         """Enter what a warm-up has shown."""
         trace, guards = done.trace, done.guards
         if done.fallback:
-            self.give_up_after(line, done.fallback, guards)
+            self.give_up_after(line, done.fallback, guards, turn)
+        elif trace.moved_by_methods and self.may_widen:
+            self.rebound += trace.moved_by_methods
         elif trace.mutations:
             if entry:
                 self.cache.transition(line, entry, None)
             self._report.retry(f"the call changed state: {trace.mutations[0]}")
             line.moving_calls, line.seed = line.moving_calls + 1, None
-            if trace.rebound and line.moving_calls == _MOST_MOVING_CALLS - 1:  # once is set-up
+            is_habit = line.moving_calls == _MOST_MOVING_CALLS - 1  # once is set-up
+            if trace.rebound and is_habit and self.may_widen:
                 self.rebound += trace.rebound
             elif line.moving_calls >= _MOST_MOVING_CALLS:
                 change = trace.mutations[0]
                 reason = f"each call changes state: {change}"
-                self.give_up_after(line, Fallback(Code.STATE, reason, change.remedy), guards)
+                self.give_up_after(line, Fallback(Code.STATE, reason, change.remedy), guards, turn)
         else:
             counts &= done.is_conclusive
             line.moving_calls, line.seed = 0, None if done.is_conclusive else guards.usage
             old = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
-            state = Warming(trace, old.calls + counts, old.threads | {threading.get_ident()})
+            state = Warming(trace, old.calls + counts, old.threads | {threading.get_ident()}, turn)
             guards = self.cache.adopt(key, line, guards)
             self.cache.transition(line, entry or CacheEntry(guards, state), state, guards)
 
@@ -187,13 +230,21 @@ class Compiler:
             if self.cache.make_room():
                 self._count_fresh_start()
             seed = entry.guards.usage if entry else Usage()
-            recorder = Recorder(subject, self.pools.on(subject.place), state.trace, seed)
+            pool, trace = self.pools.on(subject.place), state.trace
+            if trace and not self._varying.traces_reads:
+                trace = replace(trace, host=trace.host._replace(may_be_traced=False))
+            recorder = Recorder(subject, pool, trace, seed)
             with inline():
                 outcome: Captured | Fallback | None = recorder.run()
+                guards, has_tracers, blamed = (
+                    recorder.guards,
+                    recorder.has_tracers,
+                    recorder.untraceable,
+                )
+                del recorder
                 if isinstance(outcome, Captured):
-                    outcome = self._finish(subject, outcome)
-        guards = recorder.guards
-        del recorder
+                    objection = objection_to_tracers(subject, pool, trace, outcome)
+                    outcome = objection or self._finish(subject, outcome)
         if outcome is None:
             return None
         if isinstance(outcome, Captured):
@@ -204,9 +255,23 @@ class Compiler:
         self.wanted += subject.missing_gradients(guards)
         line.failures += 1
         line.seed = Usage(reads_gradients=guards.usage.reads_gradients)
+        # Whatever fails twice among tracers is tried without them, if no other path needs them.
+        is_suspect = outcome.code is Code.HOST or line.failures > 1
+        if (
+            has_tracers
+            and is_suspect
+            and not state.turn
+            and self._varying.refuse(subject.call, blamed, outcome)
+        ):
+            self._report.retry(f"a changing value cannot be traced: {outcome.summary}")
+            line.failures = 0
+            return None
+        if blamed:
+            label = subject.call.arguments.labels()[min(blamed)]
+            outcome = replace(outcome, reason=f"{label} changes, and {outcome.reason}")
         is_cold = threading.get_ident() not in state.threads and outcome.code is not Code.LIMIT
         if line.failures >= _MOST_FAILURES or not (outcome.may_pass or is_cold):
-            return self.give_up(line, outcome, guards)
+            return self.give_up(line, outcome, guards, state.turn)
         self._report.retry(outcome.summary)
         return None
 

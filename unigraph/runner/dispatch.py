@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from unigraph.capture import Pool, session
 from unigraph.capture.eager_calls import call_eagerly
 from unigraph.capture.session import current_capture
 from unigraph.driver.api import DriverError
+from unigraph.errors import BackendUnavailableError
 from unigraph.interrupts import shield
 from unigraph.runner import native
 from unigraph.runner.autograd import gradients
@@ -23,11 +24,13 @@ from unigraph.runner.autograd.lending import lending
 from unigraph.runner.cache.admission import Rest
 from unigraph.runner.cache.entry import AwaitingBackward, CacheEntry, Eager, Ready
 from unigraph.runner.cache.limits import one_more_awaiting
+from unigraph.runner.cache.varying import Varying
 from unigraph.runner.compiler import Compiler
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard_set import Usage
 from unigraph.runner.guards.monitor import can_monitor
 from unigraph.runner.guards.rebinding import Place
+from unigraph.runner.host.script import OtherPath
 from unigraph.runner.inputs import placement
 from unigraph.runner.inputs.arguments import Arguments
 from unigraph.runner.inputs.call import Call, CallKey
@@ -35,10 +38,10 @@ from unigraph.runner.inputs.placement import Placement
 from unigraph.runner.native.install import install
 from unigraph.runner.options import Options, Parameters
 from unigraph.runner.passes.verify import mismatch_error, mismatch_fallback, verify
+from unigraph.runner.record.resume import resume
 from unigraph.runner.record.subject import Subject, roots_of, survey
 from unigraph.runner.record.warmup import warm_up
 from unigraph.runner.replay.breaks import ReplayDiverged
-from unigraph.runner.replay.resume import resume
 from unigraph.runner.request import Request
 from unigraph.runner.stats import Report, Stats
 from unigraph.runner.trace.nesting import inline, nesting
@@ -79,12 +82,13 @@ class Dispatcher:
 
     def clear(self) -> None:
         with self._fast_path_lock:
-            self._widenings = 0
+            self._widenings, self._varying = 0, Varying(self.options.static)
+            self._holders: set[int] | None = None
             self._start_over(gradients.Carried((), self._places))
 
     def _start_over(self, carried: gradients.Carried) -> None:
         make_child = partial(_backward_dispatcher, self.options, self.report, carried.places)
-        self.compiler = Compiler(self.options, self.report, carried, make_child)
+        self.compiler = Compiler(self.options, self.report, carried, self._varying, make_child)
         self.report.parallel_bytes = 0
         self.frozen, self._rest = False, Rest()
         self._home: Placement | None = None
@@ -138,14 +142,20 @@ class Dispatcher:
         return Arguments(args, kwargs, self.parameters.names(len(args)))
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = self._attempt(args, kwargs)
-        return self.miss(args, kwargs) if result is self.fast_path else result
-
-    def _attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return self.fast_path.attempt(args, kwargs)
-        except ReplayDiverged as raised:
+            result = self.fast_path.attempt(args, kwargs)
+        except (ReplayDiverged, OtherPath) as raised:
             stop = raised
+        else:
+            return self.miss(args, kwargs) if result is self.fast_path else result
+        return self.after_stop(stop, args, kwargs)
+
+    def after_stop(
+        self, stop: ReplayDiverged | OtherPath, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """For a replay of the fast path's."""
+        if isinstance(stop, OtherPath):
+            return self.submit(self.flatten(args, kwargs), self.compiler, stop.with_traceback(None))
         return self.resume(stop, self.flatten(args, kwargs))
 
     def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -161,14 +171,23 @@ class Dispatcher:
         if self.compiler.wanted or self.compiler.rebound:
             self._widen()
         compiler = self.compiler
-        if compiler.carried:
-            kwargs = kwargs | compiler.carried.read()
-            if (result := self._attempt(args, kwargs)) is not self.fast_path:
-                return result
-        return self.submit(self.flatten(args, kwargs), compiler)
+        if not compiler.carried:
+            return self.submit(self.flatten(args, kwargs), compiler, None)
+        kwargs = kwargs | compiler.carried.read()
+        try:
+            result = self.fast_path.attempt(args, kwargs)
+        except (ReplayDiverged, OtherPath) as raised:
+            stop = raised
+        else:
+            is_miss = result is self.fast_path
+            return self.submit(self.flatten(args, kwargs), compiler, None) if is_miss else result
+        return self.after_stop(stop, args, kwargs)
 
-    def submit(self, arguments: Arguments, compiler: Compiler) -> Any:
-        return self.dispatch(Request(arguments), compiler)
+    def submit(self, arguments: Arguments, compiler: Compiler, stop: OtherPath | None) -> Any:
+        request = Request(arguments)
+        if stop:
+            request.route.note(stop)
+        return self.dispatch(request, compiler)
 
     def dispatch(self, request: Request, compiler: Compiler) -> Any:
         place = fallback = None
@@ -176,8 +195,7 @@ class Dispatcher:
             if self._disabled:
                 self.report.count("UNIGRAPH_DISABLE is set")
             elif not (nesting.depth or current_capture()):
-                call = Call(request.arguments, self.options.static)
-                place = placement.of_arguments(call) or self._place_of_state(call)
+                call, place = self.placed(request.arguments)
                 request.may_rest &= place.backend.capabilities.thread_streams
                 with placement.own_stream(place):
                     if not placement.must_inline(place):
@@ -187,6 +205,17 @@ class Dispatcher:
             fallback = refused.fallback
         with placement.own_stream(place):
             return self.run_eagerly(request, fallback)
+
+    def placed(self, arguments: Arguments) -> tuple[Call, Placement]:
+        call = Call(arguments, self.options.static, traced=self._varying.traced(arguments))
+        if on_host := placement.host_arrays(call, self.options.backend):
+            uploading = call.with_traced(on_host)
+            with suppress(Refusal, BackendUnavailableError):
+                place = placement.of_arguments(uploading) or self._place_of_state(uploading, True)
+                is_host_array = place.backend.semantics.is_host_array
+                if all(is_host_array(arguments.leaves[number]) for number in on_host):
+                    return uploading, place
+        return call, placement.of_arguments(call) or self._place_of_state(call)
 
     def _run(self, request: Request, compiler: Compiler, call: Call, place: Placement) -> Any:
         modes, device = place.backend.semantics.modes(), place.backend.device(place.device)
@@ -206,7 +235,15 @@ class Dispatcher:
                     call, entry = call.with_pinned(entangled), None
                 case Ready() as ready:
                     assert entry
-                    return self._replay(request, compiler, key, entry, ready, call)
+                    try:
+                        return self._replay(request, compiler, key, entry, ready, call)
+                    except OtherPath as stop:
+                        request.route.note(stop)
+                    entry = None
+                case None if off_path := self._refuses_turn(request, compiler):
+                    return self._run_off_path(request, off_path)
+                case None if not request.line and (moving := self._varying.note_new_key(call)):
+                    call = call.with_traced(moving)
                 case _ if self.frozen:
                     reason = "it is frozen, and has no graph for this call"
                     raise refusal(Code.LIMIT, reason, "Make such a call before freeze()")
@@ -217,11 +254,36 @@ class Dispatcher:
                         if not is_decided:
                             return self._warm_up(request, compiler, key, entry, subject)
 
+    def _refuses_turn(self, request: Request, compiler: Compiler) -> Fallback | None:
+        line, turn = request.line, request.route.turn
+        if not (line and turn):
+            return None
+        if self.frozen:
+            reason = "it is frozen, and has no graph for the path that this call takes"
+            return Fallback(Code.LIMIT, reason, "Make such a call before freeze()", turn.where)
+        return compiler.refuses_turn(line, turn)
+
+    def _run_off_path(self, request: Request, fallback: Fallback) -> Any:
+        """Which way a call goes is up to its data, so this is no error while other paths replay."""
+        report = self.report
+        if fallback.may_pass:
+            report.count(fallback.summary)
+        elif report.replays:
+            report.count(fallback.summary)
+            report.tell(fallback)
+        else:
+            report.fall_back(fallback)
+        if fallback.code is Code.LIMIT and not fallback.may_pass and request.may_rest:
+            self.fast_path.launchers.clear()
+            self._rest.after_fallback(fallback)
+        return self.run_eagerly(request, None)
+
     def _find(self, request: Request, compiler: Compiler, key: CallKey) -> CacheEntry | None:
         line = request.line = compiler.cache.lines.get(key)
-        entry = compiler.cache.match(line) if line else None
+        entry = compiler.cache.match(line, request.route) if line else None
         if line:
             compiler.admission.note_reuse()
+            self._varying.note_reuse()
         if line and entry:
             request.guards, state = entry.guards, entry.settled
             if isinstance(state, Ready) and (damage := state.executable.program.damage()):
@@ -243,11 +305,12 @@ class Dispatcher:
         if not can_monitor():
             reason = "it is called at a debugger's prompt, where its code cannot be watched"
             raise refusal(Code.STATE, reason)
-        entry = entry or compiler.note_miss(line)
+        entry = entry or (None if request.route.turn else compiler.note_miss(line, subject))
         if entry and isinstance(entry.settled, Ready | Eager):
             return entry, True
         state = functools.cache(partial(survey, subject.roots, subject.place))
         is_warm = request.may_capture(subject, state) and compiler.is_warm(subject, line, entry)
+        is_warm &= bool(entry or not request.route.turn)  # a new path is always warmed up
         if is_warm and (captured := compiler.capture(key, line, entry, subject)):
             request.guards = captured.guards
             return captured, True
@@ -265,26 +328,37 @@ class Dispatcher:
         assert line
         compiler.check_split_ops(subject)
         self.report.eager_calls += 1
-        done = warm_up(subject, request.eager_arguments(), self._seed.joined(line.seed))
+        seed, turn = self._seed.joined(line.seed), request.route.turn
+        done = warm_up(subject, request.eager_arguments(), seed, request.route.reads)
         request.guards = done.guards
         self._rest.after_warm_up(bool(self.report.captures) or done.is_promising)
         counts = request.review(done)
         if isinstance(counts, Fallback):
             done = done._replace(fallback=done.fallback or counts)
         compiler.wanted += subject.missing_gradients(done.guards)
-        if compiler.wanted and not (done.fallback or compiler.rebound):
+        if compiler.wanted and not (
+            done.fallback or compiler.rebound or done.trace.moved_by_methods
+        ):
             if compiler is self.compiler and self._widen():
                 # Filed under the key that the call would have had, so that it counts.
                 compiler, call = self.compiler, subject.call
                 before = compiler.carried.before(call.arguments, done.gradients)
                 call = call.with_arguments(call.arguments.carrying(before))
-                key, entry = call.key(key.modes, key.device, key.awaiting), None
+                key, entry, turn = call.key(key.modes, key.device, key.awaiting), None, None
                 line = compiler.cache.lines.get(key) or compiler.cache.add_line(key, call)
             elif compiler is self.compiler:
                 reason, remedy = "it keeps reaching new gradients", "Reuse its parameters"
                 done = done._replace(fallback=Fallback(Code.GRADIENTS, reason, remedy))
-        compiler.file(key, line, entry, done, counts is True)
+        compiler.may_widen = self._may_carry(subject.call)
+        compiler.file(key, line, entry, done, counts is True, turn)
+        if compiler.rebound and subject.call.objects:
+            self._holders = set(map(id, subject.call.by_identity))
         return done.result
+
+    def _may_carry(self, call: Call) -> bool:
+        """The state of one set of objects, since each would add places of its own."""
+        is_same = not call.objects or self._holders in (None, set(map(id, call.by_identity)))
+        return is_same and self._widenings < _MOST_WIDENINGS
 
     def run_eagerly(self, request: Request, fallback: Fallback | None) -> Any:
         if fallback and not (fallback.code is Code.LIMIT and fallback.may_pass):
@@ -303,11 +377,13 @@ class Dispatcher:
             return nullcontext()
         return semantics.splitting(self.options.split_ops, call_eagerly)
 
-    def _place_of_state(self, call: Call) -> Placement:
+    def _place_of_state(self, call: Call, needs_arrays: bool = False) -> Placement:
         place = self._home
         if place is None:
             roots = roots_of(self.report.name, self.function, call, self.options)
-            arrays = ((each.backend, each.array) for each in survey(roots, None).arrays)
+            arrays = [(each.backend, each.array) for each in survey(roots, None).arrays]
+            if needs_arrays and not arrays:
+                raise refusal(Code.PLACEMENT, "it has no arrays of its own")
             place = placement.of_state(arrays, self.options.backend)
             self._home = None if call.objects else place
         return place
@@ -330,7 +406,8 @@ class Dispatcher:
         assert line
         if fallback := request.objection(executable):
             return self.run_eagerly(request, fallback)
-        line.trusted = entry if self.frozen else None
+        has_paths = executable.playback and executable.playback.last_check >= 0
+        line.trusted = entry if self.frozen and not has_paths else None
         ready.last_used = report.replays
         if every and (report.replays + 1) % every == 0:
             with inline(), lending.kept_off:
@@ -356,6 +433,7 @@ class Dispatcher:
         if stop:
             return self.resume(stop, call.arguments)
         self.fast_path.replays += 1
+        self._rest.after_replay()
         if self._extension and not every:
             with self._fast_path_lock:
                 install(self._extension, self.compiler.cache, key, entry, ready, call, self.frozen)

@@ -17,6 +17,7 @@ class Code(enum.Enum):
     PLACEMENT = enum.auto()
     GRADIENTS = enum.auto()
     BREAK = enum.auto()
+    HOST = enum.auto()
     PADDING = enum.auto()
     CAPTURE = enum.auto()
     STRAY_WORK = enum.auto()

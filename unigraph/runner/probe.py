@@ -13,11 +13,12 @@ from unigraph.backend.operand import Operand
 from unigraph.capture.eager_calls import Listener
 from unigraph.capture.program import Program
 from unigraph.runner.api import dispatcher_of
+from unigraph.runner.cache.varying import Varying
 from unigraph.runner.dispatch import Dispatcher
 from unigraph.runner.fallback import Fallback, Refusal
 from unigraph.runner.guards.guard import MOVING_REMEDY, Change, readable
 from unigraph.runner.guards.guard_set import GuardSet, Usage
-from unigraph.runner.guards.rebinding import rebound_places
+from unigraph.runner.guards.rebinding import changed_places
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.inputs import placement
 from unigraph.runner.inputs.call import Call
@@ -80,7 +81,7 @@ class Probe:
         """What speaks against the arguments."""
         call = self._usable_call()
         with self._noting():
-            placement.of_arguments(call)
+            call = dispatcher.placed(call.arguments)[0]
         roots = roots_of(self.name, function, call, options)
         places = [Placement(each.backend, each.layout.device) for each in call.operands()]
         if not places:
@@ -106,13 +107,14 @@ class Probe:
     def _usable_call(self) -> Call:
         """Without the arguments that mean eager by themselves."""
         arguments, static = self._arguments, self._dispatcher.options.static
+        traced = Varying(static).traced(arguments)
         usable: list[Any] = [None] * len(arguments.leaves)
         for number, leaf in enumerate(arguments.leaves):
             with self._noting():
                 alone = [leaf if at == number else None for at in range(len(usable))]
-                Call(arguments.with_leaves(alone), static)
+                Call(arguments.with_leaves(alone), static, traced=traced)
                 usable[number] = leaf
-        return Call(arguments.with_leaves(usable), static)
+        return Call(arguments.with_leaves(usable), static, traced=traced)
 
     def survey(self) -> GuardSet:
         """All that the call could reach."""
@@ -146,8 +148,7 @@ class Probe:
             guards = walk.finish()
         # An eager function may draw on the host. A graphed call tells that apart.
         drawn = [] if guards.eager_functions else list(watch.draws())
-        may_carry = not (subject.call.objects or guards.eager_functions)
-        carried = rebound_places(guards, self.place.backend) if may_carry else {}
+        carried = changed_places(guards, self.place.backend)
         changes = [*(each for each in guards.changes() if each.path not in carried), *drawn]
         return Observed(guards, changes, arguments.changed(), subject.objection(guards))
 
@@ -167,6 +168,12 @@ class Probe:
     @property
     def has_replayed(self) -> bool:
         return bool(self._dispatcher.report.replays)
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether a graph of the calls so far has steps between its segments."""
+        graphs = self._dispatcher.compiler.cache.graphs()
+        return any(ready.executable.program.has_breaks for *_, ready in graphs)
 
     @property
     def told(self) -> list[Fallback]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from unigraph.runner.cache.entry import CacheLine
+from unigraph.runner.cache.paths import Route
 from unigraph.runner.fallback import Fallback
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.inputs.arguments import Arguments
@@ -18,6 +19,7 @@ class Request:
 
     def __init__(self, arguments: Arguments) -> None:
         self.arguments = arguments
+        self.route = Route(arguments.leaves)
         self.may_rest = True
         """Whether a plain call of the function is all that a fallback would amount to."""
         self.line: CacheLine | None = None

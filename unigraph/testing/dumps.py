@@ -113,10 +113,10 @@ class DumpTests(BackendTests):
 
     def test_explain_finds_each_fault_and_leaves_no_trace(self, backend: Backend) -> None:
         x, y, total = full(1), full(2), full(0)
-        log: list[float] = []
+        log: list[float] = [-1]
 
         def faulty(x: Any, y: Any, scale: float) -> None:
-            log.append(value_of(increment(total)))
+            log.insert(0, value_of(increment(total)))
             affine(x, full(3), scale)
             affine_kernel(1, 256, total, y, 1, 0, 256, stream=0)
 
@@ -126,7 +126,7 @@ class DumpTests(BackendTests):
         for found, reason in zip(report.blockers, reasons, strict=True):
             assert reason in found.reason and found.file and found.line and found.remedy
         assert (list(report.writes), report.frozen["scale"]) == (["x"], 0.5)
-        assert (log, value_of(x), value_of(total)) == ([], 1, 0)
+        assert (log, value_of(x), value_of(total)) == ([-1], 1, 0)
         assert not ug.explain(increment, x).blockers and value_of(x) == 1
 
     def test_a_dump_shows_nodes_sizes_and_edges(self, backend: Backend, tmp_path: Path) -> None:

@@ -15,6 +15,7 @@ from unigraph.backend import Layout
 from unigraph.capture.session import Capture
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards import rebinding
+from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.rebinding import Place
 from unigraph.runner.inputs.arguments import GRADIENTS, REBOUND, Arguments
 from unigraph.runner.inputs.call import Call
@@ -59,7 +60,12 @@ class Carried:
         unique = {id(owner): owner for owner in owners if owner is not None}
         self._references = [weakref.ref(owner) for owner in unique.values()]
         self.has_gradients = bool(unique)
-        self.places = list({(id(each.holder), each.key): each for each in places}.values())
+        self.places: list[Place] = []
+        for place in {each.identity: each for each in places}.values():
+            path = readable(place.path)
+            while any(each.path == path for each in self.places):
+                path = f"another {path}"
+            self.places.append(place._replace(path=path))
 
     def __bool__(self) -> bool:
         return self.has_gradients or bool(self.places)
@@ -67,18 +73,23 @@ class Carried:
     def owners(self) -> list[Any]:
         return [reference() for reference in self._references]
 
-    def read(self) -> dict[str, list[Any]]:
+    def read(self) -> dict[str, Any]:
         return {GRADIENTS: read(self.owners()), REBOUND: rebinding.read(self.places)}
 
-    def write(self, values: dict[str, list[Any]]) -> None:
+    def write(self, values: dict[str, Any]) -> None:
         write(self.owners(), values[GRADIENTS])
-        rebinding.write(self.places, values[REBOUND])
+        if self.places:
+            rebinding.write(self.places, *values[REBOUND])
 
-    def before(self, arguments: Arguments, known: dict[int, Any]) -> dict[str, list[Any]]:
+    def before(self, arguments: Arguments, known: dict[int, Any]) -> dict[str, Any]:
         """As before a call: what that carried, and then the `known` gradients of other arrays."""
         carried = list(arguments.kwargs.get(GRADIENTS, ()))
         carried += (known.get(id(owner)) for owner in self.owners()[len(carried) :])
-        return {GRADIENTS: carried, REBOUND: arguments.kwargs.get(REBOUND, [])}
+        return {GRADIENTS: carried, REBOUND: arguments.kwargs.get(REBOUND, {})}
+
+    def lacks_places(self, places: Iterable[Place]) -> list[Place]:
+        known = {each.identity for each in self.places}
+        return [each for each in places if each.identity not in known]
 
     def lacks(self, owners: Iterable[Any]) -> list[Any]:
         known = set(map(id, self.owners()))

@@ -15,6 +15,7 @@ from unigraph.runner.compiler import Compiler
 from unigraph.runner.dispatch import Dispatcher
 from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.host.script import OtherPath
 from unigraph.runner.inputs.arguments import Arguments
 from unigraph.runner.record.subject import Subject
 from unigraph.runner.record.warmup import WarmUp
@@ -25,10 +26,12 @@ _MOST_EXTRA_CALLS = 6  # for first-use set-up and failed tries, before a size fa
 
 
 class BucketDispatcher(Dispatcher):
-    def submit(self, arguments: Arguments, compiler: Compiler) -> Any:
+    def submit(self, arguments: Arguments, compiler: Compiler, stop: OtherPath | None) -> Any:
         assert self.options.buckets
         plain = Request(arguments)
         plain.may_rest = False
+        if stop:  # the fast path takes only calls that need no padding
+            plain.route.note(stop)
         try:
             padding = Padding(self.options.buckets, arguments, self.options.static)
         except Refusal as refused:

@@ -34,13 +34,16 @@ class Admission:
     def note_reuse(self) -> None:
         self._run = self._run_of_numbers = 0
 
-    def refuses(self, key: CallKey, call: Call) -> Fallback | None:
-        """For a key that has no line. One that `may_pass` is too early to warn of."""
+    def refuses(self, key: CallKey, call: Call, untraced: dict[int, Fallback]) -> Fallback | None:
+        """For a key that has no line. One that `may_pass` is too early to warn of.
+
+        `untraced` says why some numbers are in the key, though they change.
+        """
         if hash(key) in self._seen:
             del self._seen[hash(key)]
             return None
-        named = zip(call.arguments.paths(), call.tokens, strict=True)
-        now = {f"argument {path}": token for path, token in named}
+        labels = call.arguments.labels()
+        now = dict(zip(labels, call.tokens, strict=True))
         now["the framework's mode"] = key.modes
         last, self._last = self._last or now, now
         self.causes = [name for name in now | last if now.get(name) != last.get(name)]
@@ -58,6 +61,10 @@ class Admission:
         # An integer may be a layer's index, and come round again.
         is_sure = self._run > self._limit or (float in kinds and self._run_of_numbers)
         cause = self._causes.most_common(1)[0][0] if self._causes else "the call"
+        for number, why in untraced.items():
+            if labels[number] in self.causes:
+                reason = f"{labels[number]} keeps changing, and {why.reason}"
+                return Fallback(Code.LIMIT, reason, why.remedy, why.where)
         reason = f"{cause} keeps changing, so only calls that come again are captured"
         return Fallback(Code.LIMIT, reason, CHANGING_REMEDY, may_pass=not is_sure)
 
@@ -78,6 +85,9 @@ class Rest:
         self.reason = fallback.summary
         # Keys that change may settle, and that should be noticed soon.
         self._begin(1 if fallback.code is Code.LIMIT else len(_RESTS) - 1)
+
+    def after_replay(self) -> None:
+        self.calls_left = self._fallbacks = 0
 
     def after_warm_up(self, is_promising: bool) -> None:
         """One that changes state makes a rest longer, but begins none."""

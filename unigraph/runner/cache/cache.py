@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from unigraph.runner.cache.entry import CacheEntry, CacheLine, Eager, Ready, Warming
+from unigraph.runner.cache.paths import MOST_PATHS, Route
 from unigraph.runner.guards.cycles import when_only_guarded
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.inputs.call import Call, CallKey
@@ -36,7 +37,8 @@ class Cache:
             others, guards = [], GuardSet.empty()
         others.sort(key=lambda each: not isinstance(each.settled, Ready))
         entry.guards, entry.settled = guards or entry.guards, state or Warming()
-        line.entries = (*[entry] * bool(state), *others[: _MOST_ENTRIES_A_KEY - 1])
+        room = _MOST_ENTRIES_A_KEY + min(sum(map(_is_a_path, others)), 2 * MOST_PATHS)
+        line.entries = (*[entry] * bool(state), *others[: room - 1])
         line.trusted = line.trusted if line.trusted in line.entries else None
         self.launchers.clear()
         return entry
@@ -58,16 +60,28 @@ class Cache:
         line = self.lines[key] = CacheLine(held)
         return line
 
-    def match(self, line: CacheLine) -> CacheEntry | None:
+    def match(self, line: CacheLine, route: Route) -> CacheEntry | None:
+        """An entry whose guards hold, and whose path the call follows as far as is known."""
+        route.turn = None
         if line.trusted:
             return line.trusted
-        entries = line.entries
+        entries, warming = line.entries, []
+        checked: dict[int, bool] = {}  # paths mostly share their guards
         for entry in entries:
-            if entry.guards.check():
-                if entry is not entries[0] and line.entries is entries:
-                    line.entries = (entry, *(each for each in entries if each is not entry))
-                return entry
-        return None
+            if id(entry.guards) not in checked:
+                checked[id(entry.guards)] = entry.guards.check()
+            if not checked[id(entry.guards)]:
+                continue
+            state = entry.settled
+            if isinstance(state, Warming):
+                warming.append((entry, state.turn))
+            elif isinstance(state, Eager) or route.follows(state.executable.playback):
+                break
+        else:
+            entry = next((each for each, turn in warming if turn == route.turn), None)  # type: ignore[assignment]
+        if entry and entry is not entries[0] and line.entries is entries:
+            line.entries = (entry, *(each for each in entries if each is not entry))
+        return entry
 
     def adopt(self, key: CallKey, line: CacheLine, guards: GuardSet) -> GuardSet:
         """An equal guard set that is here already; or this one, which drops any it outdates."""
@@ -100,6 +114,11 @@ class Cache:
         line, entry, ready = min(graphs, key=lambda each: each[2].recency())
         self.transition(line, entry, ready.warming)
         return True
+
+
+def _is_a_path(entry: CacheEntry) -> bool:
+    state = entry.settled.warming if isinstance(entry.settled, Ready) else entry.settled
+    return isinstance(state, Warming) and state.turn is not None
 
 
 def _forget(cache: weakref.ref[Cache], key: CallKey, _: object = None) -> None:

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unigraph.runner.cache.limits import RecaptureLimit
+from unigraph.runner.cache.paths import Paths
 from unigraph.runner.fallback import Fallback
 from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.host.script import Turn
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.trace.trace import Trace
 
@@ -19,6 +21,8 @@ class Warming:
     trace: Trace | None = None
     calls: int = 0
     threads: frozenset[int] = frozenset()
+    turn: Turn | None = None
+    """Where its calls leave the paths that other entries have graphs for."""
 
 
 @dataclass(eq=False)
@@ -81,4 +85,5 @@ class CacheLine:
     failures: int = 0
     seed: Usage | None = None
     """What the next warm-up should guard from its start."""
+    paths: Paths = field(default_factory=Paths)
     recaptures: RecaptureLimit = field(default_factory=lambda: RecaptureLimit(16))

@@ -28,6 +28,10 @@ def weakly(value: Any) -> Any:
         return value
 
 
+def held_by(holder: Any) -> Any:
+    return holder() if type(holder) is _Weak else holder
+
+
 def attribute(path: str, holder: Any, name: str) -> Cell:
     get, put = partial(_get_attribute, holder, name), partial(_set_attribute, holder, name)
     member: Any = vars(type(holder)).get(name)
@@ -48,13 +52,13 @@ def closure_cell_of(cell: Cell) -> CellType | None:
 
 def _get_attribute(holder: Any, name: str) -> Any:
     try:
-        return object.__getattribute__(holder() if type(holder) is _Weak else holder, name)
+        return object.__getattribute__(held_by(holder), name)
     except (AttributeError, ValueError):  # an empty slot, or an empty closure cell
         return MISSING
 
 
 def _set_attribute(holder: Any, name: str, value: Any) -> None:
-    target = holder() if type(holder) is _Weak else holder
+    target = held_by(holder)
     if value is MISSING:
         object.__delattr__(target, name)
     else:

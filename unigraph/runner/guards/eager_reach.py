@@ -16,6 +16,7 @@ from unigraph.runner.guards.guard import NamespaceGuard, ValueGuard
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.origin import is_third_party
 from unigraph.runner.guards.walk import Roots, Walk
+from unigraph.values import same
 
 
 class EagerReach:
@@ -26,7 +27,8 @@ class EagerReach:
         self._known: dict[tuple[int, ...], tuple[list[Any], GuardSet]] = {}
         self._shared: dict[int, GuardSet | None] = {}
 
-    def of(self, function: Any, leaves: Iterable[Any]) -> GuardSet:
+    def of(self, function: Any, leaves: Iterable[Any], opens_all: bool = False) -> GuardSet:
+        """`opens_all` also counts the attributes that only a library's code names."""
         guards = self._guards
         is_method = type(function) is MethodType
         roots = [function.__func__, function.__self__] if is_method else [function]
@@ -35,9 +37,10 @@ class EagerReach:
         roots += (
             each for each in leaves if id(each) in guards.ids and not self._backend.owns(each)
         )
-        if (key := tuple(map(id, roots))) not in self._known:
+        if (key := (opens_all, *map(id, roots))) not in self._known:
             named = Roots([("", each) for each in roots], (), (), None)
-            walk = Walk(named, self._backend, self._device, Usage(assumes_all=True))
+            usage = Usage(assumes_all=True, opens_all=opens_all)
+            walk = Walk(named, self._backend, self._device, usage)
             self._known[key] = roots, walk.finish()
         return self._known[key][1]
 
@@ -50,9 +53,20 @@ class EagerReach:
     def changed(self) -> GuardSet | None:
         """The call's guards, however late they were added, on what has changed within any reach."""
         moved = GuardSet()
+        # A dict that has carried places is guarded key by key, like a namespace.
+        with_places = {id(each.namespace) for each in self._guards.namespaces}
+        with_places -= {id(each.container) for each in self._guards.containers}
         for _, reach in self._known.values():
             moved.empties += (each for each in reach.empties if each.change())
-            moved.containers += (each for each in reach.containers if each.change())
+            for table in (each for each in reach.containers if each.change()):
+                if id(table.container) in with_places and table.keys == list(table.container):
+                    moved.namespaces.append(NamespaceGuard(table.path, table.container))
+                    pairs = zip(table.keys, table.items, strict=True)
+                    moved.namespaces[-1].expected = {
+                        key: old for key, old in pairs if not same(old, table.container[key])
+                    }
+                else:
+                    moved.containers.append(table)
             moved.values += (e for e in reach.values if closure_cell_of(e.cell) and e.change())
             for each in reach.namespaces:
                 if keys := each.changed_keys():

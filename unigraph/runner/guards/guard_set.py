@@ -95,6 +95,8 @@ class GuardSet:
         self.generators: list[Any] = []
         """Of random numbers on the device, other than the framework's default one."""
         self.eager_functions: dict[int, Any] = {}
+        self.eager_methods: list[tuple[Any, Needs]] = []
+        """Objects that have some."""
         self.needs: list[Needs] = []
         self.foreign: set[str] = set()
         """Packages of native code, other than the framework's, that the call may have run."""

@@ -1,12 +1,12 @@
-"""Places that each call rebinds to new arrays, as `self.h = cell(x, self.h)` does.
+"""Places that calls keep changing, as `self.h = cell(x, self.h)` and `self.calls += 1` do.
 
 Such a place is not guarded. What it holds is one more argument of the call, and one more result.
+A list that only grows is no argument, and the result is what the call adds to it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from types import CellType
 from typing import Any, NamedTuple
 
@@ -14,12 +14,21 @@ from unigraph.backend import Backend
 from unigraph.runner.guards import cells
 from unigraph.runner.guards.guard import MISSING
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.values import same
+from unigraph.values import is_plain_type, same
+
+Left = tuple[list[Any], list[tuple[int, tuple[Any, ...]]]]
+"""What the places hold after a call, and what it has added to each list."""
 
 
 class Place(NamedTuple):
     holder: dict[Any, Any] | CellType
-    key: Any = None
+    key: Any
+    path: str
+    grows: bool = False
+
+    @property
+    def identity(self) -> tuple[int, Any]:
+        return id(self.holder), self.key
 
     def get(self) -> Any:
         if isinstance(self.holder, dict):
@@ -35,50 +44,122 @@ class Place(NamedTuple):
             dict.__setitem__(self.holder, self.key, value)
 
 
-def read(places: Sequence[Place]) -> list[Any]:
-    return [each.get() for each in places]
+def read(places: Sequence[Place]) -> dict[str, Any]:
+    """By path. For a list that grows, it tells only the first place that holds it."""
+    lists: dict[int, int] = {}
+    values = {}
+    for at, place in enumerate(places):
+        value = place.get()
+        is_list = place.grows and type(value) is list
+        values[place.path] = _mark(lists.setdefault(id(value), at)) if is_list else value
+    return values
 
 
-def write(places: Sequence[Place], values: Sequence[Any]) -> None:
-    for place, value in zip(places, values, strict=True):
-        if place.get() is not value:
+def _mark(at: int) -> tuple[Any, str]:
+    return ..., str(at)  # as text, since a number would be traced
+
+
+def list_at(value: Any) -> int | None:
+    """For what `read` gives: the position of the first place that holds the list, if it is one."""
+    is_mark = type(value) is tuple and len(value) == 2 and value[0] is ...
+    return int(value[1]) if is_mark else None
+
+
+def write(places: Sequence[Place], values: Sequence[Any], appended: Sequence[Any]) -> None:
+    before = [each.get() for each in places]
+    for at, items in appended:
+        before[at].extend(items)
+    for place, old, value in zip(places, before, values, strict=True):
+        if (at := list_at(value)) is not None:
+            value = before[at]
+        if old is not value:
             place.set(value)
 
 
-@contextmanager
-def swapped(places: Sequence[Place], values: Sequence[Any]) -> Iterator[None]:
-    real = read(places)
-    write(places, values)
-    try:
-        yield
-    finally:
-        write(places, real)
+def lengths(places: Sequence[Place]) -> dict[int, tuple[list[Any], int]]:
+    """The lists that grow, by position, for `left_since`."""
+    firsts = [at for at, value in enumerate(read(places).values()) if list_at(value) == at]
+    return {at: (places[at].get(), len(places[at].get())) for at in firsts}
 
 
-def rebound_places(guards: GuardSet, backend: Backend) -> dict[str, Place]:
-    """After a call: where arrays have been replaced by others like them, by path."""
+def left_since(places: Sequence[Place], lists: dict[int, tuple[list[Any], int]]) -> Left:
+    """As `Lent.left`, for a call that has run on the real lists."""
+    return _left(places, {at: (each, each[length:]) for at, (each, length) in lists.items()})
+
+
+def _left(places: Sequence[Place], lists: dict[int, tuple[Any, list[Any]]]) -> Left:
+    marks = {id(each): _mark(at) for at, (each, _) in lists.items()}
+    values = [marks.get(id(value), value) for value in map(Place.get, places)]
+    return values, [(at, tuple(added)) for at, (_, added) in lists.items()]
+
+
+class Lent:
+    """Puts stand-ins in the places, until it is closed."""
+
+    def __init__(
+        self, places: Sequence[Place], values: Iterable[Any], lend: Callable[[Place], Any]
+    ) -> None:
+        """`lend` gives the stand-in for a list, which has what is added in `appended`."""
+        self._places, self._real = places, [each.get() for each in places]
+        self.lists: dict[int, Any] = {}
+        for place, value in zip(places, values, strict=True):
+            if (at := list_at(value)) is not None:
+                value = self.lists[at] = self.lists[at] if at in self.lists else lend(place)
+            if place.get() is not value:
+                place.set(value)
+
+    def left(self) -> Left:
+        return _left(self._places, {at: (each, each.appended) for at, each in self.lists.items()})
+
+    def close(self) -> None:
+        write(self._places, self._real, ())
+
+
+def changed_places(guards: GuardSet, backend: Backend) -> dict[str, Place]:
+    """After a call: where values have been replaced by others like them, or lists have grown."""
     before = [
-        (each.path_to(key), Place(each.namespace, key), old)
+        (Place(each.namespace, key, each.path_to(key)), old)
         for each in guards.namespaces
         for key, old in (() if each.owner else each.expected.items())
     ]
+    grown = set()
     for each in guards.containers:
-        if type(each.container) is dict and each.keys == list(each.container):
-            pairs = enumerate(zip(each.keys, each.items, strict=True))
-            before += ((each.path_to(at), Place(each.container, k), old) for at, (k, old) in pairs)
+        container, items = each.container, each.items
+        if type(container) is dict and each.keys == list(container):
+            pairs = enumerate(zip(each.keys, items, strict=True))
+            before += ((Place(container, key, each.path_to(at)), old) for at, (key, old) in pairs)
+        elif type(container) is list and len(container) > len(items):
+            grown.update([id(container)] * all(map(same, container, items)))
     for cell, old in guards.values:
         if (closure := cells.closure_cell_of(cell)) is not None:
-            before.append((cell.name, Place(closure), old))
-    return {
-        path: place
-        for path, place, old in before
-        if not same(old, new := place.get()) and _are_alike(backend, old, new)
-    }
+            before.append((Place(closure, None, cell.name), old))
+    found = {}
+    for place, old in before:
+        new = place.get()
+        if new is old and id(old) in grown:
+            found[place.path] = place._replace(grows=True)
+        elif not same(old, new) and _are_alike(backend, old, new):
+            found[place.path] = place
+    return found
+
+
+def is_within(place: Place, reach: GuardSet) -> bool:
+    if isinstance(place.holder, dict):
+        is_named = (
+            each.namespace is place.holder and place.key in each.expected
+            for each in reach.namespaces
+        )
+        is_held = id(place.holder) in reach.ids or any(is_named)
+    else:
+        is_held = any(cells.closure_cell_of(each.cell) is place.holder for each in reach.values)
+    return is_held or (place.grows and id(place.get()) in reach.ids)
 
 
 def _are_alike(backend: Backend, old: Any, new: Any) -> bool:
     if type(old) is tuple and type(new) is tuple and len(old) == len(new):
         return all(same(a, b) or _are_alike(backend, a, b) for a, b in zip(old, new, strict=True))
+    if all(is_plain_type(type(each)) and each is not MISSING for each in (old, new)):
+        return True
     semantics = backend.semantics
     if not all(backend.owns(each) and semantics.can_copy(each) for each in (old, new)):
         return False

@@ -17,7 +17,7 @@ from functools import partial
 from types import FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from unigraph.backend import Backend, Cell, Semantics
+from unigraph.backend import Backend, Cell, Needs, Semantics
 from unigraph.capture.eager_calls import is_eager
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards import cells, origin
@@ -57,6 +57,8 @@ class Roots(NamedTuple):
     """None to go on into eager functions."""
     rebound: Mapping[int, Collection[Any]] = MappingProxyType({})
     """The places that are not guarded: their keys, by the id of a dict or a closure's cell."""
+    diverts: bool = False
+    """Whether methods that cannot be captured become eager calls."""
 
 
 class Walk:
@@ -79,6 +81,7 @@ class Walk:
         """By the id of a generator's frame, or of any other iterator."""
         self.caches: list[ValueGuard] = []
         """The misses of functools caches. A warm-up may fill one, and a capture may not."""
+        self.on_eager_methods: Callable[[Any, Needs], None] | None = None
         self._roots, self._machinery = roots, self.semantics.machinery
         self._queue: deque[tuple[str, Any]] = deque()
         self._attributes = Attributes(self.usage, self.follow)
@@ -305,7 +308,13 @@ class Walk:
             self.usage.opened.add(id(value))  # its methods are not watched
         needs = self.semantics.needs_of(value)
         self.guards.needs += [needs] if needs else []
-        self.add_namespace(value, f"{path}.", namespace, needs.scratch if needs else ())
+        scratch = needs.scratch if needs else frozenset()
+        if needs and needs.eager_methods and self._roots.diverts:
+            scratch |= set(needs.eager_methods)  # each replay looks them up
+            self.guards.eager_methods.append((holder, needs))
+            if self.on_eager_methods:
+                self.on_eager_methods(holder, needs)
+        self.add_namespace(value, f"{path}.", namespace, scratch)
         if is_weak:
             self.guards.values += (
                 ValueGuard(cells.attribute(f"{path}.{name}", holder, name), now)

@@ -15,6 +15,7 @@ from unigraph.location import is_library, is_standard
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards import cells, origin
 from unigraph.runner.guards.bytecode import ENTROPY, LOOKUPS, Import, Reads, Variable, reads_of
+from unigraph.runner.guards.eager_methods import EagerMethods
 from unigraph.runner.guards.guard import MISSING, Change, Guard, namespace_of
 from unigraph.runner.guards.monitor import monitor_for
 from unigraph.runner.guards.opaque import property_name
@@ -37,6 +38,8 @@ class Watch:
         self.walk = walk
         self.settled: set[int] = set()
         self.monitor = monitor_for(self)
+        self.eager_methods = EagerMethods(walk.guards.eager_methods)
+        walk.on_eager_methods = self.eager_methods.add
         self._started: dict[tuple[int, int], CodeType] = {}
         self._kept: list[CodeType] = []  # so that the ids in `settled` stay theirs
         self._nested = {id(each) for c in walk.usage.code.values() for each in reads_of(c).nested}
@@ -62,6 +65,8 @@ class Watch:
             )
 
     def close(self) -> None:
+        self.walk.on_eager_methods = None
+        self.eager_methods.close()
         if self.monitor.was_displaced:
             reason = "a profiler or a debugger took the hook that shows which code runs"
             remedy = "Start and stop those outside the function"
@@ -215,6 +220,7 @@ class Watch:
 
     def _open(self, value: Any) -> None:
         walk = self.walk
+        self.eager_methods.remove(id(value))
         if not (walk.usage.opens_all if value is MISSING else id(value) in walk.usage.opened):
             with walk.semantics.unwatched():
                 walk.open_all() if value is MISSING else walk.open(value)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from unigraph import trees
 
 GRADIENTS = "the gradients"
-REBOUND = "the arrays that it rebinds"
+REBOUND = "the state that it changes"
 CARRIED = (GRADIENTS, REBOUND)
 """The keywords under which those travel. The function is never given them."""
 
@@ -34,7 +35,7 @@ class Arguments:
         kwargs = {name: value for name, value in self.kwargs.items() if name not in CARRIED}
         return function(*self.args, **kwargs)
 
-    def carrying(self, carried: dict[str, list[Any]]) -> Arguments:
+    def carrying(self, carried: dict[str, Any]) -> Arguments:
         kwargs = self.kwargs | carried
         return Arguments(self.args, kwargs, self.names[: len(self.args)])
 
@@ -52,8 +53,16 @@ class Arguments:
         for spec, name in zip(self.spec.children, self.names, strict=True):
             index = f"[{met[name]}]" if totals[name] > 1 else ""
             met[name] += 1
-            paths += trees.leaf_paths(spec, name + index)
+            if name == REBOUND and isinstance(spec, trees.Branch):  # by the state's own paths
+                paths += chain(*map(trees.leaf_paths, spec.children, spec.keys or ()))
+            else:
+                paths += trees.leaf_paths(spec, name + index)
         return paths
+
+    def labels(self) -> list[str]:
+        """What a message calls each leaf."""
+        pairs = zip(self.owners, self.paths(), strict=True)
+        return [path if owner == REBOUND else f"argument {path}" for owner, path in pairs]
 
     def changed(self) -> bool:
         """Whether a container among the arguments has been changed since they were taken apart."""

@@ -14,7 +14,7 @@ from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.inputs.arguments import GRADIENTS, Arguments
-from unigraph.values import is_plain_type, token
+from unigraph.values import is_number, is_plain_type, token
 
 
 class CallKey(NamedTuple):
@@ -33,7 +33,8 @@ class Call:
     """Arguments sorted by how a graph gets them. Each collection goes by the leaf's number.
 
     `pinned` arrays are used in place because they share memory with the function's state, and
-    `identical` ones because the function may tell them from a copy.
+    `identical` ones because the function may tell them from a copy. `traced` numbers and host
+    arrays are keyed by their type alone, and a capture gets tracers for them.
     """
 
     def __init__(
@@ -42,8 +43,9 @@ class Call:
         static: Collection[str],
         pinned: Collection[int] = (),
         identical: Collection[int] = (),
+        traced: Collection[int] = (),
     ) -> None:
-        self.arguments, self.pinned = arguments, pinned
+        self.arguments, self.pinned, self.traced = arguments, pinned, traced
         self._static, self._identical = static, identical
         self.copied: dict[int, Operand] = {}
         self.in_place: dict[int, Operand] = {}
@@ -63,7 +65,9 @@ class Call:
         }
         for number, leaf in enumerate(arguments.leaves):
             kind: type = type(leaf)
-            if is_plain_type(kind):
+            if number in traced:
+                self.tokens.append(form_of(leaf))
+            elif is_plain_type(kind):
                 self.tokens.append(token(leaf))
             elif find_owner(leaf) is None:
                 self.tokens.append(self._add_object(number, leaf))
@@ -127,13 +131,19 @@ class Call:
         return layout[1:], layout.address % ALIGNMENT, traits
 
     def with_pinned(self, numbers: Collection[int]) -> Call:
-        return Call(self.arguments, self._static, {*self.pinned, *numbers}, self._identical)
+        pinned = {*self.pinned, *numbers}
+        return Call(self.arguments, self._static, pinned, self._identical, self.traced)
 
     def with_identical(self, numbers: Collection[int]) -> Call:
-        return Call(self.arguments, self._static, self.pinned, {*self._identical, *numbers})
+        identical = {*self._identical, *numbers}
+        return Call(self.arguments, self._static, self.pinned, identical, self.traced)
+
+    def with_traced(self, numbers: Collection[int]) -> Call:
+        traced = {*self.traced, *numbers}
+        return Call(self.arguments, self._static, self.pinned, self._identical, traced)
 
     def with_arguments(self, arguments: Arguments) -> Call:
-        return Call(arguments, self._static, self.pinned, self._identical)
+        return Call(arguments, self._static, self.pinned, self._identical, self.traced)
 
     def among(self, ids: Collection[int]) -> list[int]:
         """The copied arrays that have one of these ids."""
@@ -149,3 +159,16 @@ class Call:
 
     def operands(self) -> list[Operand]:
         return [*self.copied.values(), *self.in_place.values()]
+
+
+def form_of(leaf: Any) -> object:
+    """All that a graph relies on, of a traced number or host array."""
+    kind = type(leaf)
+    if is_number(leaf):
+        return kind
+    if kind is np.ndarray:
+        return kind, leaf.shape, leaf.strides, leaf.dtype
+    owner = find_owner(leaf)
+    if owner is None or not owner.device(0).is_host:
+        return None
+    return kind, owner.layout(leaf)[1:], owner.semantics.requires_gradient(leaf)

@@ -12,6 +12,7 @@ from unigraph.backend.selection import automatic_backend, named_backend
 from unigraph.driver.api import driver_info
 from unigraph.errors import BackendUnavailableError
 from unigraph.runner.fallback import Code, Fallback, refusal
+from unigraph.runner.inputs.arguments import CARRIED
 from unigraph.runner.inputs.call import Call
 
 ONE_PLACE = "Keep one function's arrays on one backend and one device"
@@ -47,6 +48,17 @@ def of_state(arrays: Iterable[tuple[Backend, Any]], given: str | Backend | None)
         return min(places, key=lambda place: place.is_host)
     backend = named_backend(given) or automatic_backend()[0]
     return Placement(backend, backend.current_device())
+
+
+def host_arrays(call: Call, given: str | Backend | None) -> list[int]:
+    """The arguments that would be the function's to upload, if it worked on a GPU."""
+    found = [
+        number
+        for number, (_, backend, layout) in call.copied.items()
+        if backend.device(layout.device).is_host and call.arguments.owners[number] not in CARRIED
+    ]
+    named = named_backend(given) if found else None
+    return [] if named and named.device(0).is_host else found
 
 
 def require_chosen(place: Placement, given: str | Backend | None) -> None:

@@ -22,7 +22,7 @@ typedef struct {
     PyObject_HEAD
     PyObject *description;
     PyObject *pattern, *modes, *guards, *stream_getter, *fence, *acquire, *release;
-    PyObject *launch, *outputs, *borrowed, *finish, *fail;
+    PyObject *start, *launch, *outputs, *borrowed, *finish, *fail;
     Py_ssize_t leaf_count, input_count;
     const Input *inputs;
     const Transfer *results;
@@ -131,7 +131,8 @@ static PyObject *replay(const Launcher *self, Leaves *leaves, void *stream) {
         status = driver->launch_graph((void *)(uintptr_t)self->executable, stream);
     Py_END_ALLOW_THREADS
     if (!succeeded(self, status)) return NULL;
-    if (!self->executable && !(leaves->claim = PyObject_CallNoArgs(self->launch))) return NULL;
+    if (!self->executable && !(leaves->claim = PyObject_CallOneArg(self->launch, leaves->frame)))
+        return NULL;
     size_t count;
     PyObject *arrays = list_outputs(self, leaves, leaves->transfers, &count);
     if (!arrays || !count) return arrays;
@@ -142,15 +143,29 @@ static PyObject *replay(const Launcher *self, Leaves *leaves, void *stream) {
     return arrays;
 }
 
+static PyObject *list_of(const Leaves *leaves) {
+    PyObject *list = PyList_New(leaves->count);
+    for (Py_ssize_t at = 0; list && at < leaves->count; at++)
+        PyList_SET_ITEM(list, at, Py_NewRef(leaves->leaves[at]));
+    return list;
+}
+
+/* Runs the first stage of a script. It is a miss if the arguments lead down another path. */
+static bool start(const Launcher *self, Leaves *leaves) {
+    if (self->start == Py_None) return (leaves->frame = Py_NewRef(Py_None));
+    PyObject *given = list_of(leaves);
+    leaves->frame = given ? PyObject_CallOneArg(self->start, given) : NULL;
+    Py_XDECREF(given);
+    return leaves->frame && leaves->frame != Py_None;
+}
+
 /* `finish` is None for a result that is one array, or `tuple` for a tuple of them. */
 static PyObject *make_result(const Launcher *self, Leaves *leaves, PyObject *arrays) {
     if (self->finish == Py_None) return Py_NewRef(AT(arrays, 0));
     if (self->finish == (PyObject *)&PyTuple_Type) return Py_NewRef(arrays);
-    PyObject *given = PyList_New(leaves->count);
+    PyObject *given = list_of(leaves);
     if (!given) return NULL;
-    for (Py_ssize_t at = 0; at < leaves->count; at++)
-        PyList_SET_ITEM(given, at, Py_NewRef(leaves->leaves[at]));
-    PyObject *result = PyObject_CallFunctionObjArgs(self->finish, given, arrays, NULL);
+    PyObject *result = PyObject_CallFunctionObjArgs(self->finish, given, arrays, leaves->frame, NULL);
     Py_DECREF(given);
     return result;
 }
@@ -188,13 +203,17 @@ int launcher_try(PyObject *object, PyObject *args, PyObject *kwargs, PyObject **
     if (!memory) return PyErr_NoMemory(), -1;
     PyObject *containers[MOST_CONTAINERS];
     Leaves leaves = {(PyObject **)memory, memory + room, (Transfer *)(memory + 2 * room), 0, 0,
-                     containers, NULL};
+                     containers, NULL, NULL};
 
     int outcome = 0;
     if (arguments_match(self->pattern, args, kwargs, &leaves) && probes_hold(self->modes, NULL) &&
-        list_inputs(self, &leaves) && (self->guards == Py_None || guards_hold(self->guards)))
+        list_inputs(self, &leaves) && start(self, &leaves) &&
+        (self->guards == Py_None || guards_hold(self->guards)))
         outcome = run(self, &leaves, result);
+    else if (PyErr_Occurred())
+        outcome = -1;
 
+    Py_XDECREF(leaves.frame);
     Py_XDECREF(leaves.claim);
     while (leaves.count) Py_DECREF(leaves.leaves[--leaves.count]);
     if (memory != on_stack) PyMem_Free(memory);
@@ -209,18 +228,19 @@ static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *kwar
     static char *names[] = {
         "pattern", "leaf_count", "modes", "guards", "inputs", "closed_to_readers",
         "closed_to_writers", "stream_getter", "fence", "acquire", "release", "driver", "executable",
-        "gather", "scatter", "launch", "outputs", "results", "borrowed", "finish", "fail", "keep", NULL};
+        "gather", "scatter", "start", "launch", "outputs", "results", "borrowed", "finish", "fail",
+        "keep", NULL};
     Launcher *self = (Launcher *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     Py_ssize_t ignored;
     PyObject *keep, *values = NULL;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "$O!nO!Oy#y#y#OOOOy#KKKOO!y#OOOO", names, &PyTuple_Type, &self->pattern,
+            args, kwargs, "$O!nO!Oy#y#y#OOOOy#KKKOOO!y#OOOO", names, &PyTuple_Type, &self->pattern,
             &self->leaf_count, &PyTuple_Type, &self->modes, &self->guards, &self->inputs,
             &self->input_count, &self->closed_to_readers.extents, &self->closed_to_readers.count,
             &self->closed_to_writers.extents, &self->closed_to_writers.count, &self->stream_getter,
             &self->fence, &self->acquire, &self->release, &self->driver, &ignored, &self->executable,
-            &self->gather.node, &self->scatter.node, &self->launch,
+            &self->gather.node, &self->scatter.node, &self->start, &self->launch,
             &PyTuple_Type, &self->outputs, &self->results, &ignored, &self->borrowed,
             &self->finish, &self->fail, &keep) ||
         !(values = PyDict_Values(kwargs)) || !(self->description = PyList_AsTuple(values)))

@@ -18,14 +18,16 @@ from unigraph.driver.entry_points import CopyingGraph
 from unigraph.driver.graph import GpuGraph
 from unigraph.errors import UnigraphError
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.inputs.call import Call
+from unigraph.runner.host.script import Frame
+from unigraph.runner.inputs.call import Call, form_of
 from unigraph.runner.native.arrays import NotNativeError, describe
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.outputs import Fresh, Outputs
 from unigraph.runner.trace.nesting import nesting
 from unigraph.trees import Branch, TreeSpec
+from unigraph.values import is_number
 
-_SEQUENCE, _DICT, _VALUE, _OBJECT, _IN_PLACE, _COPIED, _REPEAT = range(7)
+_SEQUENCE, _DICT, _VALUE, _OBJECT, _IN_PLACE, _COPIED, _REPEAT, _TRACED = range(8)
 _MOST_CONTAINERS = 64  # as in launcher.c
 _SHORT_GRAPH = 64  # nodes; a longer one hides the launch of its copies
 _LARGE_COPY = 2 << 20  # as LARGE in transfers.c
@@ -64,6 +66,7 @@ def _build(
     if guards.usage.compares_identity and not guards.identities <= guards.ids.keys():
         raise NotNativeError
     pattern = _pattern(extension, executable, call)
+    playback = executable.playback
     handle = 0 if executable.backward else program.executable_handle
     copying = _copying_graph(executable, [output[2][2] for output in outputs]) if handle else None
     if copying:
@@ -91,6 +94,7 @@ def _build(
         executable=copying.executable.handle if copying else handle,
         gather=copying.gather if copying else 0,
         scatter=copying.scatter if copying else 0,
+        start=playback.script.start if playback else None,
         launch=partial(_launch, executable),
         outputs=tuple(output[:2] for output in outputs),
         results=_pack(output[2] for output in outputs),
@@ -170,6 +174,9 @@ def _leaf(extension: Any, call: Call, number: int, is_read: bool) -> Any:
     leaf = call.arguments.leaves[number]
     if number in call.repeats:
         return _REPEAT, call.repeats[number]
+    if number in call.traced:
+        describe_leaf = type if is_number(leaf) else form_of
+        return _TRACED, describe_leaf, describe_leaf(leaf)
     if number in call.objects:
         return _OBJECT, _reference(leaf)
     operand = call.copied.get(number) or call.in_place.get(number)
@@ -215,10 +222,9 @@ def _acquire_if_free(executable: Executable, blocking: bool) -> bool:
     return not is_taken
 
 
-def _launch(executable: Executable) -> object:
-    return executable.launch(
-        executable.program.backend.current_stream(executable.program.device.index)
-    )
+def _launch(executable: Executable, frame: Frame) -> object:
+    program = executable.program
+    return executable.launch(program.backend.current_stream(program.device.index), frame)
 
 
 def _finish(executable: Executable, results: Outputs, positions: list[int]) -> Any:
@@ -234,6 +240,6 @@ def _finish(executable: Executable, results: Outputs, positions: list[int]) -> A
             return None
         if isinstance(spec, Branch) and spec.kind is tuple and set(spec.children) <= {None}:
             return tuple
-    return lambda leaves, arrays: executable.finish(
-        leaves, dict(zip(positions, arrays, strict=True))
+    return lambda leaves, arrays, frame: executable.finish(
+        leaves, dict(zip(positions, arrays, strict=True)), frame
     )

@@ -87,6 +87,7 @@ typedef struct {
     Py_ssize_t count, container_count;
     PyObject **containers; /* only compared, and never followed */
     PyObject *claim;       /* what `launch` gave, to be held until the result is made */
+    PyObject *frame;       /* what `start` gave, or None */
 } Leaves;
 
 bool arguments_match(PyObject *pattern, PyObject *args, PyObject *kwargs, Leaves *leaves);

@@ -2,13 +2,21 @@
 #include "native.h"
 
 /* The first item of each node of a pattern. */
-enum { SEQUENCE, DICT, VALUE, OBJECT, IN_PLACE, COPIED, REPEAT };
+enum { SEQUENCE, DICT, VALUE, OBJECT, IN_PLACE, COPIED, REPEAT, TRACED };
 
 static bool is_target(PyObject *reference, PyObject *value) {
     if (!PyWeakref_CheckRefExact(AT(reference, 0))) return AT(reference, 1) == value;
     PyObject *target = PyObject_CallNoArgs(AT(reference, 0));
     Py_XDECREF(target);
     return target == value && target != Py_None;
+}
+
+static bool has_form(PyObject *node, PyObject *value) {
+    PyObject *form = PyObject_CallOneArg(AT(node, 1), value);
+    bool fits = form && PyObject_RichCompareBool(form, AT(node, 2), Py_EQ) > 0;
+    Py_XDECREF(form);
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+    return fits;
 }
 
 static bool matches(PyObject *node, PyObject *value, Leaves *leaves);
@@ -60,6 +68,7 @@ static bool matches(PyObject *node, PyObject *value, Leaves *leaves) {
     case VALUE: return same(value, AT(node, 1));
     case OBJECT: return is_target(AT(node, 1), value);
     case REPEAT: return value == leaves->leaves[PyLong_AsSsize_t(AT(node, 1))];
+    case TRACED: return has_form(node, value);
     case IN_PLACE:
         return (AT(node, 2) == Py_None || is_target(AT(node, 2), value)) &&
                array_is_in_place(AT(node, 1), value);

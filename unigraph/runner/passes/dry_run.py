@@ -31,6 +31,7 @@ class DryRun:
     def __init__(self, executable: Executable, call: Call, guards: GuardSet) -> None:
         backend, device = executable.program.backend, executable.program.device.index
         self._call, self._guards, self._mark = call, guards, guards.mark()
+        self._semantics = backend.semantics
         layouts = [Layout.of_bytes(extent, device) for extent in executable.written.extents]
         layouts += (
             without_broadcast(call.copied[each.leaf].layout)
@@ -74,6 +75,10 @@ class DryRun:
         for name, value in (*zip(paths, flattener.leaves, strict=True), *self._effects.items()):
             # State that is only handed back is the same object in any run.
             is_state = id(value) in self._guards.ids and name not in self._effects
+            if self._semantics.is_host_array(value) and not is_state:
+                value = np.asarray(value)
+                yield name, Reading(value.dtype.name, value)
+                continue
             yield name, _reading(Operand.of(value)) if find_owner(value) and not is_state else value
 
 

@@ -29,7 +29,7 @@ def optimize(
     report: Report,
 ) -> Executable:
     """The faster of the two. The rewritten trace is tried in a pool that goes if it loses."""
-    plain, guards, trace = captured
+    plain, guards, trace, *_ = captured
     program = plain.program
 
     def rewritten(pool: Pool) -> Executable:

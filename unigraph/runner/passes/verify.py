@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unigraph.errors import UnsupportedError, VerificationError
+from unigraph.runner.autograd import gradients
 from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards import rebinding
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.inputs.arguments import GRADIENTS, REBOUND
 from unigraph.runner.inputs.call import Call
 from unigraph.runner.options import Options
 from unigraph.runner.passes.dry_run import DryRun, Reading
@@ -56,7 +59,7 @@ def verify(
             "verify cannot undo a kernel's writes through a raw pointer, so it cannot run the call "
             "twice. Wrap the pointer with ug.from_pointer, or turn verify off."
         )
-    if executable.uses_collectives or executable.program.has_breaks:
+    if executable.uses_collectives or executable.has_eager_calls:
         what = "collectives" if executable.uses_collectives else "eager functions"
         raise UnsupportedError(
             f"verify makes a call twice, and {what} must run exactly once. Turn it off."
@@ -65,8 +68,14 @@ def verify(
         dry_run = DryRun(executable, call, guards)
         with dry_run.replayed(executable) as graph:
             theirs = dry_run.read(graph)
+        carried = executable.carried
+        lengths = rebinding.lengths(carried.places)
         eager = call.arguments.call(function)
-        ours = dry_run.read((eager, executable.carried.read()) if executable.carried else eager)
+        left = {
+            GRADIENTS: gradients.read(carried.owners()),
+            REBOUND: rebinding.left_since(carried.places, lengths),
+        }
+        ours = dry_run.read((eager, left) if carried else eager)
     graph = graph[0] if executable.carried else graph
     if list(ours) != list(theirs):
         return Verdict(eager, graph, "the results have different structures")

@@ -16,6 +16,7 @@ from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards import cells
 from unigraph.runner.guards.eager_reach import EagerReach
 from unigraph.runner.guards.guard import Change, ValueGuard
+from unigraph.runner.guards.rebinding import Place, is_within
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.replay.breaks import is_kept
 from unigraph.runner.trace.trace import EagerResult
@@ -23,8 +24,11 @@ from unigraph.values import is_plain_type, same
 
 
 class BreakTracer:
-    def __init__(self, watch: Watch, backend: Backend, device: int) -> None:
+    def __init__(self, watch: Watch, backend: Backend, device: int, places: list[Place]) -> None:
         self.results: list[EagerResult] = []
+        self.moves: list[Place] = []
+        """What the eager methods that were called may change."""
+        self._places = places
         self.moved: Change | None = None
         """What the function had changed by the time of an eager call."""
         self.reach = EagerReach(watch.walk.guards, backend, device)
@@ -63,6 +67,8 @@ class BreakTracer:
             self.early_gradients = len(walk.gradients)
         with self._backend.semantics.unwatched():
             self.reach.of(call.function, call.leaves)
+            places = self._places_in_reach(call)
+        self.moves += self._watch.eager_methods.moves.get(id(call.function), ())
         mark, counts = guards.mark(), self._count_holders(call)
         box = [call()]  # whether a variable adds to a reference count varies with the interpreter
         for at, (cell, _) in enumerate(walk.mark):
@@ -77,8 +83,15 @@ class BreakTracer:
         except (TypeError, RuntimeError):
             self._object(call.name, "returns an array with no plain layout", "Make it dense")
         else:
-            self._after(call, outcome, box, counts)
+            held = self._after(call, outcome, box, counts)
+            self.results.append(EagerResult(call.name, outcome, held, places))
         return box[0]
+
+    def _places_in_reach(self, call: EagerCall) -> frozenset[int]:
+        if not self._places:
+            return frozenset()
+        reach = self.reach.of(call.function, call.leaves, opens_all=True)
+        return frozenset(at for at, each in enumerate(self._places) if is_within(each, reach))
 
     def _count_holders(self, call: EagerCall) -> list[int]:
         """State may be kept freely, since replays do not overwrite it."""
@@ -107,7 +120,9 @@ class BreakTracer:
                     "Pass device arrays, plain values and objects that outlive the call",
                 )
 
-    def _after(self, call: EagerCall, outcome: Outcome, box: list[Any], counts: list[int]) -> None:
+    def _after(
+        self, call: EagerCall, outcome: Outcome, box: list[Any], counts: list[int]
+    ) -> list[int]:
         backend, guards, name = self._backend, self._guards, call.name
         semantics = backend.semantics
         if call.changed_containers() or call.moved_arrays():
@@ -131,12 +146,14 @@ class BreakTracer:
                 ours = 1  # the box, or the result's container
                 if semantics.holders(leaves[at]) > semantics.holders(alone[0]) + ours:
                     held.append(at)
-        self.results.append(EagerResult(name, outcome, held))
+        return held
 
     def _is_lasting(self, value: Any, name: str) -> bool:
         """Whether a replay may use this very object, where its call would make another."""
         kind: type = type(value)
         if id(value) in self._guards.ids or id(value) in self._guards.eager_functions:
+            return True
+        if id(value) in self._watch.eager_methods.moves:
             return True
         if is_plain_type(kind) or issubclass(kind, type | ModuleType):
             return True

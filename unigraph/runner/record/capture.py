@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from unigraph.backend.capture_lock import capture_lock
 from unigraph.backend.memory import Ranges
 from unigraph.capture import Pool
-from unigraph.capture.breaks import name_of
 from unigraph.capture.failure import involves_default_stream, is_from_device
 from unigraph.capture.pool import resources_of, saved_tensor_pool_of
 from unigraph.capture.session import Capture
@@ -23,34 +22,46 @@ from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard import Change, ValueGuard
 from unigraph.runner.guards.guard_set import GuardSet, Usage, first_change
 from unigraph.runner.guards.watch import Watch
+from unigraph.runner.host.tracing import Tracing
 from unigraph.runner.record import checks, failures, strays
+from unigraph.runner.record.eager_calls import BreakRecorder
+from unigraph.runner.record.host import HostCapture
+from unigraph.runner.record.scripts import playback_of
 from unigraph.runner.record.static_inputs import StaticInputs
 from unigraph.runner.record.subject import Subject, survey
-from unigraph.runner.replay.breaks import CheckedBreak, eager_call
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.outputs import Outputs
 from unigraph.runner.trace.branches import STREAMS, Branches
 from unigraph.runner.trace.nesting import watched
 from unigraph.runner.trace.observer import CallObserver
+from unigraph.runner.trace.outline import Outline
 from unigraph.runner.trace.trace import Trace
+from unigraph.values import is_number
 
 
 class Captured(NamedTuple):
     executable: Executable
     guards: GuardSet
     trace: Trace
+    tracing: Tracing
+    outline: list[object]
 
 
 class Recorder:
     """One attempt. `trace` is that of an earlier call, if there was one, or a pass's rewriting."""
 
-    def __init__(self, subject: Subject, pool: Pool, trace: Trace | None, seed: Usage) -> None:
-        self._subject, self._pool = subject, pool
+    def __init__(
+        self, subject: Subject, pool: Pool, trace: Trace | None, seed: Usage, is_plain: bool = False
+    ) -> None:
+        self._subject, self._pool, self._is_plain = subject, pool, is_plain
         self._has_trace, self._trace = trace is not None, trace or Trace()
         self._walk = subject.walk(seed)
         self.guards = self._walk.guards
         """They grow with any code that the capture is the first to run."""
-        self._breaks: list[CheckedBreak] = []
+        self.has_tracers = False
+        self.untraceable: Collection[int] = ()
+        """The arguments to blame for a failure."""
+        self._outline: list[object] = []
         self._before_exception: Executable | None = None
         self._detector: Detector | None = None
 
@@ -79,6 +90,11 @@ class Recorder:
             )
         return fallback
 
+    def outline(self) -> list[object]:
+        """For a plain capture, which is discarded. Empty if it fails."""
+        self.run()
+        return self._outline
+
     def _restore(self) -> Change | None:
         walk = self._walk
         iterators = (each for each in walk.iterators.values() if each.position)
@@ -94,16 +110,13 @@ class Recorder:
         pool = saved_tensor_pool_of(self._pool) if trace.is_differentiable else self._pool
         self._suspects = strays.suspects(self.guards, trace)
         is_seen = self._has_trace and backend.capabilities.watches_operators
-        if trace.breaks and subject.carried.places:
-            reason = "it rebinds arrays at each call, and calls an eager function"
-            raise refusal(Code.BREAK, reason, "Update those arrays in place")
         with ExitStack() as self._cleanup:
             self._cleanup.enter_context(backend.semantics.drawing_from(self.guards.generators))
             self._cleanup.enter_context(
                 capture_lock
             )  # other captures take over the generators as well
             seeds = self._cleanup.enter_context(_scrambled(self._walk.mark))
-            if not trace.is_scheduled:  # or the plain capture has been checked
+            if not trace.is_scheduled:  # or an earlier capture has been checked
                 detector = strays.detector_for(subject.place, self._suspects, is_seen)
                 self._detector = self._cleanup.enter_context(detector)
             try:
@@ -131,15 +144,21 @@ class Recorder:
         if trace.is_scheduled:
             branches = Branches(capture, resources_of(self._pool).branch_streams(STREAMS), trace)
         self._observer = observer = CallObserver(capture, branches, self._detector)
+        self._host = host = HostCapture(capture, observer, trace, self._is_plain)
+        self._cleanup.callback(self._close_host)
+        self._breaks = BreakRecorder(capture, observer, host, trace, guards, subject.carried)
         if not self._has_trace:
             observer.on_gradients = partial(_stop_at_gradients, weakref.proxy(observer), capture)
         try:
             self._given = given = StaticInputs(
-                capture, subject.call, self._walk, subject.carried, trace.is_differentiable
+                capture, subject.call, self._walk, subject.carried, trace.is_differentiable, host
             )
         except Exception as raised:
             raise self._failed(raised, None) from raised
         self._cleanup.callback(given.grad_buffers.close)
+        if subject.call.traced or host.traces_reads:
+            observer.outline = Outline(capture.program.kept)
+            observer.outline.add_blocks(capture.memory_tracker.allocations)
         capture.memory_tracker.allocations.clear()
         watch, arrays = Watch(self._walk), len(guards.arrays)
         result = self._call(watch)
@@ -159,6 +178,10 @@ class Recorder:
         if is_suspect and not (self._suspects or self._detector or capture.device.is_host):
             raise Refusal(failures.needs_warm_up("it calls another library"))
         carried = (result, given.left) if subject.carried else result
+        if observer.outline:
+            self._outline = observer.outline.ending_in(carried, capture.backend, guards.ids)
+        if self._is_plain:
+            raise refusal(Code.CAPTURE, "only its outline was wanted")
         outputs = Outputs(carried, capture, given, guards)
         backward = given.backward(outputs, observer.spent)
         if bool(backward) != trace.is_differentiable:
@@ -166,6 +189,10 @@ class Recorder:
         captured = self._end(outputs)
         captured.executable.backward = backward
         return captured
+
+    def _close_host(self) -> None:
+        self.has_tracers, self.untraceable = self._host.tracing.has_tracers, self._host.untraceable
+        self._host.close()
 
     def _keep_state(self) -> None:
         storages = [each.storage for each in self.guards.arrays]
@@ -178,11 +205,15 @@ class Recorder:
     def _call(self, watch: Watch) -> Any:
         subject, capture, detector = self._subject, self._capture, self._detector
         semantics, state = capture.backend.semantics, Ranges(capture.program.kept).extents
+        host, leaves = self._host, subject.call.arguments.leaves
+        has_arrays = not all(is_number(leaves[number]) for number in subject.call.traced)
+        follows_values = host.traces_reads or (has_arrays and self._trace.host.may_be_traced)
         try:
             with (
                 self._given.in_place() as arguments,
                 detector.armed(capture.stream.handle, state) if detector else nullcontext(),
-                watched(semantics, self._observer, subject.options.split_ops, self._on_break),
+                watched(semantics, self._observer, subject.options.split_ops, self._breaks),
+                semantics.watch_host_values(host) if follows_values else nullcontext(),
                 watch.monitor,
             ):
                 return arguments.call(subject.function)
@@ -201,23 +232,6 @@ class Recorder:
         self._capture.backend.semantics.forget_errors()
         return strays.stray_fallback(stray, self._suspects)
 
-    def _on_break(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        capture, name, number = self._capture, name_of(function), len(self._breaks)
-        foreseen = self._trace.breaks[number : number + 1]
-        if not foreseen or foreseen[0].name != name:
-            observer = self._observer
-            observer.fallback = observer.fallback or failures.needs_warm_up(f"it calls {name}")
-            raise capture.fail(f"{name} was not called in the warm-up")
-        call = eager_call(capture, self.guards, self._subject.carried, function, args, kwargs)
-        unchecked = self._detector.paused() if self._detector else nullcontext()
-        with unchecked, capture.between_segments(name, runs=False):
-            step = CheckedBreak(capture, call, self.guards)
-        capture.program.steps.append(step)
-        self._breaks.append(step)
-        return step.expect(capture, foreseen[0].outcome, call)
-
     def _settle(self, raised: BaseException) -> None:
         """Keep the work before the user's own exception, or raise to have the call made again."""
         is_interrupt = not isinstance(raised, Exception)
@@ -229,7 +243,8 @@ class Recorder:
         is_own = is_interrupt or (
             not self._trace.is_scheduled and raised_by_user(raised) and not is_from_device(raised)
         )
-        is_plain = not (self._breaks or self._subject.carried or self._has_gradients())
+        needs_host = self._host.progress or self._subject.call.traced or self._is_plain
+        is_plain = not (needs_host or self._subject.carried or self._has_gradients())
         if not error and is_own and is_plain and not self._keeps_pool_arrays():
             with suppress(Refusal):
                 executable = self._end(None).executable
@@ -283,24 +298,29 @@ class Recorder:
         except CaptureError as error:
             raise self._failed(error, error) from error
         checks.require_self_contained(program)
+        breaks, host = self._breaks.steps, self._host
+        checks.require_device_work(program, subject.call, self.guards)
+        playback = playback_of(program, self._pool, host, self.guards)
+        host.upload_constants()
         nodes = sum(len(segment.graph) for segment in program.segments)
         seen_nodes = sum(len(work.nodes) for work in program.trace)
         is_opaque = seen_nodes != nodes or capture.uses_raw_pointers or observer.is_blind
         writes = Ranges(extent for access in program.accesses for extent in access.writes)
         uses = Ranges(extent for each in program.accesses for extent in (*each.reads, *each.writes))
-        checks.require_safe_breaks(program, self._breaks, trace, self.guards, is_opaque)
+        checks.require_safe_breaks(program, breaks, trace, self.guards, is_opaque)
         program.accesses.clear()  # only a graph made by hand has its pointers replaced
-        kept, reaches_all = list(program.kept), is_opaque or program.has_breaks
+        kept, reaches_all = list(program.kept), is_opaque or bool(breaks)
         outside = Ranges(each for each in kept if reaches_all or uses.overlaps(each))
         versioned, versioned_state = self._given.versioned()
-        is_for_training = subject.carried or trace.is_differentiable
-        is_resumable = program.has_breaks and not is_opaque
+        # A replay that is undone could have overwritten a borrowed result among its arguments.
+        must_own = subject.carried or trace.is_differentiable or (playback and program.has_breaks)
+        is_resumable = breaks and not is_opaque
         executable = Executable(
             program,
             self._pool,
             self._given.inputs(None if is_opaque else (uses, writes)),
             outputs,
-            borrows=subject.options.outputs == "borrowed" and not is_for_training,
+            borrows=subject.options.outputs == "borrowed" and not must_own,
             carried=subject.carried,
             versioned=versioned,
             versioned_state=versioned_state,
@@ -310,12 +330,14 @@ class Recorder:
             uses_raw_pointers=capture.uses_raw_pointers,
             uses_libraries=reaches_all or observer.uses_libraries,
             uses_collectives=observer.uses_collectives,
+            has_eager_calls=bool(breaks),
+            playback=playback,
         )
         # Passes tell blocks apart by their extents, which fails if two blocks overlap.
         is_movable &= len(Ranges(kept).extents) == sum(stop > start for start, stop in kept)
         is_movable &= not (program.has_breaks or trace.is_differentiable)
         trace = replace(trace, operators=operators if is_movable else ())
-        return Captured(executable, self.guards, trace)
+        return Captured(executable, self.guards, trace, host.tracing, self._outline)
 
 
 @contextmanager

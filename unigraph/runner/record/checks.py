@@ -10,8 +10,11 @@ from unigraph.capture.program import Program
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.guards.eager_reach import EagerReach
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.host.steps import HostStep
+from unigraph.runner.inputs.call import Call
 from unigraph.runner.replay.breaks import CheckedBreak
 from unigraph.runner.trace.trace import Operator, Trace
+from unigraph.values import is_number
 
 
 def are_alike(planned: Sequence[Operator], captured: Sequence[Operator]) -> bool:
@@ -34,6 +37,19 @@ def require_self_contained(program: Program) -> None:
                 )
 
 
+def require_device_work(program: Program, call: Call, guards: GuardSet) -> None:
+    """A graph would have nothing to save in a call that is all host arrays or eager methods."""
+    if any(
+        isinstance(each, HostStep) or not getattr(each, "is_empty", True) for each in program.steps
+    ):
+        return
+    if arrays := [each for each in call.traced if not is_number(call.arguments.leaves[each])]:
+        reason = f"{call.arguments.labels()[arrays[0]]} is a host array, and is not uploaded"
+        raise refusal(Code.ARGUMENT, reason, "Move it to the device first, as with ug.asarray")
+    if guards.eager_methods and program.has_breaks:
+        raise refusal(Code.BREAK, "it does nothing but call methods that cannot be captured")
+
+
 def require_safe_breaks(
     program: Program, steps: list[CheckedBreak], trace: Trace, guards: GuardSet, is_opaque: bool
 ) -> None:
@@ -42,7 +58,7 @@ def require_safe_breaks(
         return
     reach = EagerReach(guards, program.backend, program.device.index)
     writers = Index((e, at) for at, each in enumerate(program.accesses) for e in each.writes)
-    for step, (name, outcome, held) in zip(steps, trace.breaks, strict=False):
+    for step, (name, outcome, held, _) in zip(steps, trace.breaks, strict=False):
         step.shared = reach.shared(reach.of(step.function, step.objects))
         later = (at for each in held for at in writers.overlapping(step.buffers[each].extent))
         if held and (is_opaque or any(at >= step.accesses for at in later)):

@@ -8,19 +8,27 @@ block for block. From there on it runs eagerly.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import closing, nullcontext
 from typing import Any
 
 from unigraph.capture import Pool
+from unigraph.capture.outcome import Outcome
 from unigraph.capture.session import Capture
 from unigraph.errors import CaptureError
 from unigraph.runner.autograd import gradients
+from unigraph.runner.guards.eager_methods import EagerMethods
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.inputs.arguments import Arguments
+from unigraph.runner.guards.rebinding import list_at
+from unigraph.runner.host.script import Site
+from unigraph.runner.host.steps import HostStep
+from unigraph.runner.inputs.arguments import REBOUND, Arguments
 from unigraph.runner.options import Options
+from unigraph.runner.record.host import HostCapture
 from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged, eager_call
 from unigraph.runner.replay.executable import Rest
 from unigraph.runner.trace.nesting import watched
 from unigraph.runner.trace.observer import CallObserver
+from unigraph.runner.trace.trace import HostTrace, Trace
 
 
 def resume(
@@ -37,9 +45,15 @@ def resume(
         rest.executable.mark_written(arguments.leaves)  # no second call will
         raise stop.error or _lost(stop)
     capture = Capture(Pool(backend=program.backend, device=program.device.index), options.mode)
-    catch_up = _CatchUp(stop, capture, guards)
+    catch_up, semantics = _CatchUp(stop, capture, guards, arguments), program.backend.semantics
+    host = HostCapture(capture, catch_up.observer, _trace_of(stop), is_plain=True)
     try:
-        with watched(program.backend.semantics, catch_up.observer, options.split_ops, catch_up):
+        with (
+            closing(host),
+            closing(EagerMethods(guards.eager_methods)),
+            watched(semantics, catch_up.observer, options.split_ops, catch_up),
+            semantics.watch_host_values(host) if host.traces_reads else nullcontext(),
+        ):
             result = arguments.call(function)
     except Exception:
         if not catch_up.is_done:
@@ -52,6 +66,20 @@ def resume(
     return result
 
 
+def _trace_of(stop: ReplayDiverged) -> Trace:
+    """With what this replay has read, in place of the warm-up's values."""
+    program, playback = stop.rest.executable.program, stop.rest.executable.playback
+    outcomes: dict[Site, list[Outcome]] = {}
+    for step in program.steps[: program.steps.index(stop.step)]:
+        if isinstance(step, HostStep) and step.example:
+            site, outcome = step.example
+            if step.slot is not None and not step.buffers:
+                outcome = Outcome(program.backend, stop.frame[step.slot], ())
+            outcomes.setdefault(site, []).append(outcome)
+    is_traced = bool(playback and playback.traces_reads)
+    return Trace(host=HostTrace(outcomes, frozenset(), is_traced, is_traced))
+
+
 def _lost(stop: ReplayDiverged) -> CaptureError:
     step = stop.step
     return CaptureError(
@@ -61,12 +89,20 @@ def _lost(stop: ReplayDiverged) -> CaptureError:
 
 
 class _CatchUp:
-    def __init__(self, stop: ReplayDiverged, capture: Capture, guards: GuardSet) -> None:
+    def __init__(
+        self, stop: ReplayDiverged, capture: Capture, guards: GuardSet, arguments: Arguments
+    ) -> None:
         self.observer = CallObserver(capture)
         self.is_done = False
         self._stop, self._capture, self._guards = stop, capture, guards
         steps = stop.rest.executable.program.steps
         self._steps = (step for step in steps if isinstance(step, CheckedBreak))
+        # The replay and its eager calls have changed these. They go back to the start for now.
+        places = stop.rest.executable.carried.places
+        self._at_stop = [(each, each.get()) for each in places]
+        for place, value in zip(places, arguments.kwargs.get(REBOUND, {}).values(), strict=True):
+            if list_at(value) is None and place.get() is not value:
+                place.set(value)
 
     def __call__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -78,12 +114,17 @@ class _CatchUp:
         call = eager_call(capture, self._guards, rest.executable.carried, function, args, kwargs)
         assert step.outcome
         if step is not stop.step:
+            for place, slot in step.loads:
+                place.set(stop.frame[slot])
             return step.outcome.imitate(capture, call.arrays)[0]
         if capture.diagnose(None) or not rest.fits(capture.memory_tracker.allocations):
             raise _lost(stop)
         capture.stop_recording()
         self.observer.capturing, self.is_done = False, True
         rest.fill(capture.memory_tracker.allocations, capture.stream)
+        for place, value in self._at_stop:
+            if any(each is place for each, _ in step.loads):
+                place.set(value)
         owners = rest.executable.carried.owners()
         gradients.write([owners[at] for at in stop.gradients], stop.gradients.values())
         if stop.error:

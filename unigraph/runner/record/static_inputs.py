@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from unigraph.backend.memory import Imitation, Ranges, without_broadcast
@@ -17,6 +17,7 @@ from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.walk import Walk
 from unigraph.runner.inputs.arguments import GRADIENTS, REBOUND, Arguments
 from unigraph.runner.inputs.call import Call
+from unigraph.runner.record.host import HostCapture
 from unigraph.runner.replay.executable import Input
 from unigraph.runner.replay.outputs import Outputs
 
@@ -47,6 +48,7 @@ class StaticInputs:
         walk: Walk,
         carried: gradients.Carried,
         is_taped: bool,
+        host: HostCapture,
     ) -> None:
         self._backend, self._call, self._walk = capture.backend, call, walk
         leaves = self._buffers(capture)
@@ -54,10 +56,14 @@ class StaticInputs:
         self.originals = self._leaves.originals
         for number, first in call.repeats.items():
             leaves[number] = leaves[first]
+        for number in sorted(call.traced):
+            leaves[number] = host.argument(number, leaves[number])
+        self._host = host
         self.grad_buffers = gradients.GradBuffers(capture, call, leaves)
         self._owners, self._places = carried.owners(), carried.places
         self._gradients = self.grad_buffers.take(leaves)
-        self.left: dict[str, list[Any]] = {}
+        self.lent: rebinding.Lent | None = None
+        self.left: dict[str, Any] = {}
         """What is carried, as the call leaves it."""
         self.arguments = call.arguments.with_leaves(leaves)
         self.operands = {
@@ -92,15 +98,11 @@ class StaticInputs:
             owners = list(map(stand_in, self._owners))
             if self.originals:
                 self.arguments = self.arguments.with_leaves([*map(stand_in, self.arguments.leaves)])
-            with (
-                gradients.swapped(owners, _drain(self._gradients)),
-                rebinding.swapped(self._places, self.arguments.kwargs.get(REBOUND, ())),
-            ):
+            values = self.arguments.kwargs.get(REBOUND, {}).values()
+            self.lent = rebinding.Lent(self._places, values, self._host.growing_list)
+            with closing(self.lent), gradients.swapped(owners, _drain(self._gradients)):
                 yield self.arguments
-                self.left = {
-                    GRADIENTS: gradients.read(owners),
-                    REBOUND: rebinding.read(self._places),
-                }
+                self.left = {GRADIENTS: gradients.read(owners), REBOUND: self.lent.left()}
 
     def leaves(self) -> list[Any]:
         """The arguments' stand-ins that are still alive."""

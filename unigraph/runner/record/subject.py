@@ -36,9 +36,10 @@ def roots_of(
     rebound: dict[int, set[Any]] = {}
     for each in places:
         rebound.setdefault(id(each.holder), set()).add(each.key)
-    return Roots(
-        [*objects, (name, function)], classes, call.by_identity, options.split_ops, rebound
-    )
+    # `verify` could not check an eager method, and a bucket's state is not carried.
+    diverts = not (options.verify or options.buckets)
+    objects.append((name, function))
+    return Roots(objects, classes, call.by_identity, options.split_ops, rebound, diverts)
 
 
 def survey(roots: Roots, place: Placement | None) -> GuardSet:
@@ -67,10 +68,16 @@ class Subject(NamedTuple):
         if guards.fallbacks:
             return guards.fallbacks[0]
         rebound = trees.Flattener()
-        rebound.add(tuple(self.call.arguments.kwargs.get(REBOUND, ())))
+        rebound.add(tuple(self.call.arguments.kwargs.get(REBOUND, {}).values()))
         if rebound.containers:  # a replay would put a copy in its place
             reason = "a list or a dict is where other calls rebind arrays"
             return Fallback(Code.STATE, reason, "Use a tuple")
+        for place in self.carried.places:
+            if place.grows and type(held := place.get()) is list and id(held) in guards.ids:
+                reason = (
+                    f"each call changes state: {place.path} grew, and is also reached otherwise"
+                )
+                return Fallback(Code.STATE, reason, "Add to it through one name")
         for each in guards.arrays:
             if found := placement.misplaced(
                 readable(each.path), each.backend, each.array, self.place

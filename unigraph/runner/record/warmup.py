@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from unigraph.backend import Host
 from unigraph.runner.autograd.lending import lending
 from unigraph.runner.autograd.results import judge
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.guard_set import GuardSet, Usage
-from unigraph.runner.guards.rebinding import Place, rebound_places
+from unigraph.runner.guards.rebinding import Place, changed_places
 from unigraph.runner.guards.watch import Watch
+from unigraph.runner.host.script import Reads
 from unigraph.runner.inputs.arguments import Arguments
 from unigraph.runner.record.breaks import BreakTracer
+from unigraph.runner.record.reads import ReadLog
 from unigraph.runner.record.static_inputs import change_to_arguments
 from unigraph.runner.record.subject import Subject
 from unigraph.runner.trace.nesting import watched
@@ -35,10 +38,10 @@ class WarmUp(NamedTuple):
         return not self.fallback and (bool(self.trace.rebound) or not self.trace.mutations)
 
 
-def warm_up(subject: Subject, arguments: Arguments, seed: Usage) -> WarmUp:
-    """`arguments` may differ from the subject's, by padding."""
+def warm_up(subject: Subject, arguments: Arguments, seed: Usage, reads: Reads) -> WarmUp:
+    """`arguments` may differ from the subject's, by padding. `reads` are a stopped replay's."""
     with lending.kept_off:
-        return WarmupTracer(subject, arguments, seed).run()
+        return WarmupTracer(subject, arguments, seed).run(reads)
 
 
 class WarmupTracer:
@@ -47,11 +50,13 @@ class WarmupTracer:
         self._backend = subject.place.backend
         self._walk = subject.walk(seed)
 
-    def run(self) -> WarmUp:
+    def run(self, reads: Reads) -> WarmUp:
         subject, arguments, walk = self._subject, self._arguments, self._walk
         call, semantics = subject.call, self._backend.semantics
         observer, watch = CallObserver(), Watch(walk)
-        breaks = BreakTracer(watch, *subject.place)
+        breaks = BreakTracer(watch, *subject.place, subject.carried.places)
+        log = ReadLog(self._backend)
+        observer.host = cast(Host, log)
         modes = semantics.modes()
         in_place = [(each.array, semantics.version(each.array)) for each in call.in_place.values()]
         copied, autograd = (each.array for each in call.copied.values()), semantics.autograd
@@ -90,8 +95,10 @@ class WarmupTracer:
             change = change or Change("the framework's mode", "changed")
         trace = Trace(
             breaks=tuple(breaks.results),
+            host=log.trace(reads),
             mutations=(change,) if change else (),
-            rebound=self._rebound(guards, watch) if change and not breaks.results else (),
+            rebound=self._rebound(guards, watch) if change else (),
+            moved_by_methods=tuple(subject.carried.lacks_places(breaks.moves)),
             is_differentiable=is_differentiable,
             tracks_gradients=observer.tracks_gradients or is_differentiable,
             uses_extensions=observer.uses_extensions,
@@ -103,9 +110,9 @@ class WarmupTracer:
 
     def _rebound(self, guards: GuardSet, watch: Watch) -> tuple[Place, ...]:
         subject = self._subject
-        if subject.call.objects or subject.options.buckets or any(watch.draws()):
-            return ()  # each object that is passed would add places of its own
-        places = rebound_places(guards, self._backend)
+        if subject.options.buckets or any(watch.draws()):
+            return ()
+        places = changed_places(guards, self._backend)
         is_all = all(each.path in places for each in guards.changes())
         return tuple(places.values()) if is_all else ()
 

@@ -18,6 +18,8 @@ from unigraph.capture.breaks import Break, Diverged, EagerCall
 from unigraph.capture.session import Capture
 from unigraph.runner.autograd import gradients
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.guards.rebinding import Place
+from unigraph.runner.host.script import Frame
 
 _PATIENCE = 0.05  # seconds, for a library's worker thread to let go of an argument
 
@@ -37,6 +39,7 @@ class ReplayDiverged(Exception):
         self.can_resume = can_resume
         self.gradients: dict[int, Any] = {}
         """Those that the eager call has set, by slot."""
+        self.frame: Frame = []
         self.rest: Any = None
         """What the executable has saved for the rest of the call."""
 
@@ -76,6 +79,12 @@ class CheckedBreak(Break):
         self._count_holders = capture.backend.semantics.holder_counter(self.borrowed)
         self._is_kept = partial(is_kept, self._count_holders, semantics=capture.backend.semantics)
         self._counts: list[int] | None = None
+        self.fed: dict[int | str, Callable[[Frame], Any]] = {}
+        """Its arguments that change from call to call, by position or name."""
+        self.stores: list[tuple[Place, Callable[[Frame], Any]]] = []
+        """The carried places that it may read, and their values by then."""
+        self.loads: list[tuple[Place, int]] = []
+        """Those that it may change, and the slots that take their new values."""
         self._given = None
         if call.containers:
             self._given = EagerCall(
@@ -83,10 +92,25 @@ class CheckedBreak(Break):
             )
 
     def launch(self, stream: Stream) -> None:
+        self._call(self.args, self.kwargs, stream)
+
+    def run(self, frame: Frame, stream: Stream) -> None:
+        """In a program that has a script."""
+        for place, get in self.stores:
+            place.set(get(frame))
+        args, kwargs = self.args, self.kwargs
+        if fed := {key: get(frame) for key, get in self.fed.items()}:
+            args = tuple([fed.get(at, each) for at, each in enumerate(args)])
+            kwargs = {name: fed.get(name, each) for name, each in kwargs.items()}
+        self._call(args, kwargs, stream)
+        for place, slot in self.loads:
+            frame[slot] = place.get()
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], stream: Stream) -> None:
         if self._counts is None:
             self._counts = self._count_holders()
         try:
-            result = self.function(*self.args, **self.kwargs)
+            result = self.function(*args, **kwargs)
         except _GradientsSet as changed:
             stop = ReplayDiverged(self, "it set gradients", changed.args[0])
             stop.gradients = changed.args[1]

@@ -15,9 +15,11 @@ from unigraph.capture.program import Program
 from unigraph.runner.autograd import gradients
 from unigraph.runner.autograd.backward import Backward
 from unigraph.runner.fallback import Code, refusal
+from unigraph.runner.host.script import Frame
 from unigraph.runner.inputs.call import Call
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.replay.outputs import Outputs
+from unigraph.runner.replay.playback import Playback
 from unigraph.runner.trace.nesting import inline
 
 
@@ -50,6 +52,8 @@ class Executable:
     uses_raw_pointers: bool
     uses_libraries: bool
     uses_collectives: bool
+    has_eager_calls: bool = False
+    playback: Playback | None = None
     backward: Backward | None = None
     replays: int = 0
 
@@ -82,6 +86,7 @@ class Executable:
     def replay(self, call: Call, is_dry_run: bool = False) -> Any:
         program, outputs = self.program, self.outputs
         backend, fence = program.backend, program.fence
+        frame = self.playback.start(call.arguments.leaves) if self.playback else []
         pairs = [
             (each, each.buffer._replace(address=call.copied[each.leaf].layout.address))
             for each in self.inputs
@@ -93,7 +98,7 @@ class Executable:
             copy = partial(program.device.copy, stream=stream.handle)
             with fence.passed_by(stream):
                 self._copy_in(pairs, copy)
-                _held_until_finished = self.launch(stream)
+                _held_until_finished = self.launch(stream, frame)
                 arrays = {}
                 if outputs:
                     arrays = (
@@ -106,16 +111,17 @@ class Executable:
                     if each.may_be_written and not self._is_borrowed(argument):
                         copy(argument, each.buffer)
             self.replays += 1
-        return self.finish(call.arguments.leaves, arrays, is_dry_run)
+        return self.finish(call.arguments.leaves, arrays, frame, is_dry_run)
 
-    def launch(self, stream: Stream) -> object:
+    def launch(self, stream: Stream, frame: Frame) -> object:
         """Within the fence, once the inputs are in place. Hold what it gives until `finish`."""
-        if not self.program.has_breaks:
-            self.program.run(stream)
+        run = partial(self.playback.run, frame) if self.playback else self.program.run
+        if not self.has_eager_calls:
+            run(stream)
         else:
             try:
                 with inline():
-                    self.program.run(stream)
+                    run(stream)
             except ReplayDiverged as raised:
                 raised.rest = Rest(self, raised, stream)
                 raise
@@ -125,13 +131,15 @@ class Executable:
         if written := [*(leaves[number] for number in self.versioned), *self.versioned_state]:
             self.program.backend.semantics.mark_written(written)
 
-    def finish(self, leaves: list[Any], arrays: dict[int, Any], is_dry_run: bool = False) -> Any:
+    def finish(
+        self, leaves: list[Any], arrays: dict[int, Any], frame: Frame, is_dry_run: bool = False
+    ) -> Any:
         """A dry run's result has no history, and is paired with what is carried."""
         if not is_dry_run:
             self.mark_written(leaves)
         if not self.outputs:
             return None
-        made = self.outputs.leaves(leaves, arrays)
+        made = self.outputs.leaves(leaves, arrays, frame)
         if self.backward and not is_dry_run:
             made = self.backward.attach(leaves, made)
         result = trees.rebuild(self.outputs.spec, made)

@@ -21,6 +21,8 @@ from unigraph.capture.session import Capture
 from unigraph.runner.autograd import gradients
 from unigraph.runner.fallback import Code, Refusal, refusal
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.host.script import Frame
+from unigraph.runner.host.tracers import Tracer
 from unigraph.values import is_plain_type
 
 
@@ -56,7 +58,13 @@ class Fresh(NamedTuple):
     layout: Layout
 
 
-Source = Constant | Argument | ArgumentView | StateView | Earlier | Fresh
+class Computed(NamedTuple):
+    """A value that the script computes, or reads from the device."""
+
+    slot: int
+
+
+Source = Computed | Constant | Argument | ArgumentView | StateView | Earlier | Fresh
 
 
 class Given(Protocol):
@@ -123,6 +131,8 @@ class Outputs:
             return Constant(leaf)
         if id(leaf) in self._arguments:
             return Argument(self._arguments[id(leaf)])
+        if issubclass(kind, Tracer):
+            return Computed(leaf.slot)
         if id(leaf) in guards.ids or _holds_nothing_of_the_call(leaf):
             return Constant(leaf)
         raise refusal(
@@ -190,13 +200,15 @@ class Outputs:
                 copy(layout._replace(address=layout.address + shift), layout)
         return arrays
 
-    def leaves(self, arguments: list[Any], arrays: dict[int, Any]) -> list[Any]:
+    def leaves(self, arguments: list[Any], arrays: dict[int, Any], frame: Frame) -> list[Any]:
         leaves: list[Any] = list(map(arrays.get, range(len(self.sources))))
         bases: dict[int, Any] = {}
         for position, source in self._not_fresh:
             match source:
                 case Constant(value):
                     leaves[position] = value
+                case Computed(slot):
+                    leaves[position] = frame[slot]
                 case Argument(leaf):
                     leaves[position] = arguments[leaf]
                 case Earlier(earlier):

@@ -10,9 +10,11 @@ from unigraph.backend.operand import Operand
 from unigraph.capture.operator_log import OperatorLog
 from unigraph.capture.session import Capture
 from unigraph.driver.strays import Detector
+from unigraph.location import calling_line, with_inner_line
 from unigraph.portable.work import capture_for
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.trace.branches import Branches, blocks_of
+from unigraph.runner.trace.outline import Outline
 from unigraph.runner.trace.trace import Operator
 
 
@@ -28,7 +30,8 @@ class CallObserver(OperatorLog):
         super().__init__(capture)
         self.fallback: Fallback | None = None
         self.operators: list[Operator] = []
-        self.has_own_streams = False
+        self.has_own_streams = self.has_untrusted = False
+        self.outline: Outline | None = None
         self._branches, self._detector = branches, detector
         self._nodes = 0
 
@@ -44,7 +47,8 @@ class CallObserver(OperatorLog):
 
     def refuse(self, cause: str, remedy: str) -> None:
         if self._capture:
-            self.fallback = self.fallback or Fallback(Code.CAPTURE, cause, remedy)
+            where = with_inner_line(calling_line())
+            self.fallback = self.fallback or Fallback(Code.CAPTURE, cause, remedy, where)
             raise self._capture.fail(cause, remedy)
 
     @contextmanager
@@ -65,7 +69,8 @@ class CallObserver(OperatorLog):
         if self._branches and is_trusted:  # any other stays on the captured stream, as a barrier
             branch = self._branches.operator(given, written, made)
         # What a framework's own operator does on other streams is set-up, which has to run.
-        unchecked = self._detector.paused() if self._detector and is_trusted else nullcontext()
+        unchecked = self.unchecked() if is_trusted else nullcontext()
+        nodes = 0 if is_trusted else capture.node_count()
         with unchecked, branch as stream, capture.memory_tracker.work(name, stream, given, written):
             yield allocated
             made += self._operands(allocated)
@@ -74,10 +79,22 @@ class CallObserver(OperatorLog):
                     is_trusted or capture.memory_tracker.allocated(block.start)
                 ):
                     capture.memory_tracker.note_allocation(block)
+        self.has_untrusted |= not is_trusted and capture.node_count() != nodes
+        if self.outline:
+            self.outline.add_work(name, given)
+            self.outline.add_blocks(e.storage.extent for e in made if e.storage.extent not in known)
         if is_trusted:
             blocks = blocks_of(given), blocks_of(written), blocks_of(made) - known
             self.operators.append(Operator(name, *blocks, follows_barrier))
             self._nodes = capture.node_count()
+
+    def unchecked(self) -> AbstractContextManager[object]:
+        """Surrounds work that is no stray, on whichever stream."""
+        return self._detector.paused() if self._detector else nullcontext()
+
+    def note_step(self, name: str, arrays: Sequence[Any]) -> None:
+        if self.outline:
+            self.outline.add_work(name, self._operands(arrays))
 
     def has_unseen_work(self) -> bool:
         """Since the last trusted operator."""

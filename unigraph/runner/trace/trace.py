@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 from unigraph.backend import Extent
 from unigraph.capture.outcome import Outcome
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.rebinding import Place
+from unigraph.runner.host.script import Site
 
 
 class Operator(NamedTuple):
@@ -31,6 +34,18 @@ class EagerResult(NamedTuple):
     outcome: Outcome
     held: list[int]
     """The result's new arrays that something else holds too, by position."""
+    places: frozenset[int] = frozenset()
+    """The carried places that the function could read or change, by position."""
+
+
+class HostTrace(NamedTuple):
+    """A call's traffic with the host. A capture has no real values, and goes by these."""
+
+    outcomes: Mapping[Site, Sequence[Outcome]] = MappingProxyType({})
+    uploads: frozenset[int] = frozenset()
+    """A digest of each."""
+    reads_numbers: bool = False
+    may_be_traced: bool = True
 
 
 @dataclass(frozen=True)
@@ -38,10 +53,13 @@ class Trace:
     operators: tuple[Operator, ...] = ()
     """Only a capture lists them, and only if they may be rearranged."""
     breaks: tuple[EagerResult, ...] = ()
+    host: HostTrace = HostTrace()  # noqa: RUF009
     mutations: tuple[Change, ...] = ()
     """What it did to Python's state."""
     rebound: tuple[Place, ...] = ()
-    """Where it put new arrays, if that is all that it did to Python's state."""
+    """The places that it rebound or added to, if that is all that it did to Python's state."""
+    moved_by_methods: tuple[Place, ...] = ()
+    """Those that its eager methods may change at any call, and that are not carried."""
     is_differentiable: bool = False
     tracks_gradients: bool = False
     uses_extensions: bool = False

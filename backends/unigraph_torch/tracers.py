@@ -1,0 +1,214 @@
+"""PyTorch's functions on values that change from call to call: which are fed, and which pin."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from unigraph.backend import Host
+from unigraph_torch.private import apply, without_modes
+from unigraph_torch.traffic import COPY, ITEM
+
+Tensor = torch.Tensor
+
+
+def _functions(names: str) -> frozenset[Any]:
+    """Each as a function, a method, an operator and a foreach, also in place."""
+    forms = ("{}", "{}_", "__{}__", "__r{}__", "__i{}__", "_foreach_{}", "_foreach_{}_")
+    spellings = [form.format(name) for name in names.split() for form in forms]
+    found = (getattr(owner, each, None) for owner in (torch, Tensor) for each in spellings)
+    return frozenset(filter(callable, found))
+
+
+# The value of a scalar has no bearing on which result these give, or on its layout.
+_SCALINGS = _functions("mul multiply div divide truediv true_divide")
+_CONSTANT_BACKWARD = _functions("add sub subtract rsub lt le gt ge eq ne fill masked_fill where")
+_CONSTANT_BACKWARD |= {torch.full_like}
+_FED = _SCALINGS | _CONSTANT_BACKWARD
+_FED |= _functions("pow lerp addcmul addcdiv clamp clamp_min clamp_max clip")
+_SIZED = {torch.full: 1, Tensor.new_full: 2}  # the place of the value, which follows the size
+_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, torch.scalar_tensor, Tensor.new_tensor}
+_READS = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.to}
+_MOVES = {Tensor.to, Tensor.cuda, Tensor.copy_}
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if type(value) in (list, tuple, dict):
+        for each in value.values() if type(value) is dict else value:
+            yield from _leaves(each)
+    else:
+        yield value
+
+
+class Feeder:
+    """Makes a call that has tracers among its arguments."""
+
+    def __init__(self, host: Host, device_type: str) -> None:
+        self._host, self._type = host, device_type
+
+    def members(self) -> dict[str, object]:
+        def torch_function(
+            _: type, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return self.call(func, tuple(args), kwargs or {})
+
+        def to(tracer: Any, *args: Any, **kwargs: Any) -> Any:
+            return self.call(Tensor.to, (tracer, *args), kwargs)
+
+        def cuda(tracer: Any, *args: Any, **kwargs: Any) -> Any:
+            return self.call(Tensor.cuda, (tracer, *args), kwargs)
+
+        methods = {"to": _if_tensor(to), "cuda": _if_tensor(cuda)}
+        return {"__torch_function__": classmethod(torch_function), **methods}
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        host = self._host
+        if func in _SIZED:
+            args = (*host.pinned(args[: _SIZED[func]]), *args[_SIZED[func] :])
+            kwargs = kwargs | ({"size": host.pinned(kwargs["size"])} if "size" in kwargs else {})
+        leaves = list(_leaves((args, kwargs)))
+        tracers = [each for each in leaves if host.is_traced(each)]
+        tensors = [each for each in leaves if issubclass(type(each), Tensor)]
+        is_plain = all(type(each) in (Tensor, torch.nn.Parameter) for each in tensors)
+        if tracers and is_plain and "out" not in kwargs and not kwargs.get("requires_grad"):
+            if func in _FROM_DATA or func in _MOVES or func in _SIZED:
+                return self._make(func, args, kwargs, tensors)
+            is_on_device = tensors and all(each.device.type == self._type for each in tensors)
+            if is_on_device and func in _FED:
+                return self._operate(func, args, kwargs, tensors)
+        return self._pinned(func, args, kwargs)
+
+    def _pinned(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return func(*self._host.pinned(args), **self._host.pinned(kwargs))
+
+    def _feed(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._host.feed(func.__name__.strip("_"), func, args, kwargs)
+
+    def _make(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> Any:
+        """For a function that makes a tensor of the values, wherever that is to lie."""
+        if any(each.requires_grad for each in tensors):
+            return self._pinned(func, args, kwargs)
+        if not self._reaches_device(func, args, kwargs, tensors):
+            is_pure = not tensors and not any(map(self._host.is_traced, _leaves(kwargs)))
+            if is_pure and sum(map(self._host.is_traced, _leaves(args))) == sum(
+                map(self._host.is_traced, args)
+            ):
+                return self._host.compute(partial(func, **kwargs), *args)
+            return self._pinned(func, args, kwargs)
+        result = self._feed(func, args, kwargs)
+        if self._type == "cpu" and func in (torch.as_tensor, torch.asarray):
+            self._host.require_unwritten(result)
+        return result
+
+    def _reaches_device(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> bool:
+        if func is Tensor.cuda:
+            return self._type == "cuda"
+        named = [each for each in args[1:] if type(each) in (str, torch.device, int)]
+        device = kwargs.get("device", named[0] if func is Tensor.to and named else None)
+        if device is None and func not in _MOVES and not tensors:
+            device = torch.get_default_device()
+        if device is None:
+            return bool(tensors) and tensors[0].device.type == self._type
+        return torch.device(device).type == self._type
+
+    def _operate(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> Any:
+        """Autograd keeps a scalar for the backward where nothing can feed it."""
+        if not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
+            return self._feed(func, args, kwargs)
+        numbers = all(isinstance(e, int | float) for e in _leaves(args) if self._host.is_traced(e))
+        if numbers and not kwargs and func in _CONSTANT_BACKWARD and len(args) <= 3:
+            is_alpha = len(args) == 3 and func.__name__.strip("_") in ("add", "sub", "subtract")
+            if not is_alpha:
+                return self._feed(func, args, kwargs)
+        name = func.__name__
+        is_product = name in ("mul", "multiply", "__mul__", "__rmul__")
+        is_scaling = is_product or name in ("div", "divide", "true_divide", "__truediv__")
+        is_simple = numbers and not kwargs and len(args) == 2 and args[0] is tensors[0]
+        if is_scaling and is_simple and not self._host.has_tape:
+            return apply(_Scaled, args[0], [args[1]], torch.mul if is_product else torch.div)
+        return self._pinned(func, args, kwargs)
+
+
+def _if_tensor(method: Callable[..., Any]) -> property:
+    def get(tracer: Any) -> Any:
+        if not isinstance(tracer, Tensor):
+            raise AttributeError(method.__name__)
+        return partial(method, tracer)
+
+    return property(get)
+
+
+class _Scaled(torch.autograd.Function):
+    """A product with a tracer, or a quotient, whose backward is the same operator."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, boxed: list[Any], operator: Any) -> Any:
+        ctx.boxed, ctx.operator = boxed, operator
+        return operator(tensor, boxed[0])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return ctx.operator(gradient, ctx.boxed[0]), None, None
+
+
+class HostValues(TorchFunctionMode):
+    """Gives tracers for what is read, and finds those that PyTorch takes as plain data."""
+
+    def __init__(self, host: Host, device_type: str) -> None:
+        super().__init__()
+        self._host, self._type = host, device_type
+        self._feeder = Feeder(host, device_type)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        host, kwargs = self._host, kwargs or {}
+        if func in _FROM_DATA and any(map(host.is_traced, _leaves((tuple(args), kwargs)))):
+            return self._feeder.call(func, tuple(args), kwargs)
+        if func in _READS and host.traces_reads and self._is_read(func, args, kwargs):
+            return self._read(func, args[0])
+        return func(*args, **kwargs)
+
+    def _is_read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        tensor, options = args[0], (*args[1:], *kwargs.values())
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.device.type != self._type:
+            return False
+        if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
+            return False
+        if func is Tensor.item:
+            return bool(tensor.numel() == 1)
+        if func is Tensor.tolist:
+            return True
+        if func is Tensor.numpy:
+            return self._type == "cpu" and not (options or tensor.requires_grad)
+        is_tracked = tensor.requires_grad and torch.is_grad_enabled()
+        to_host = [str(each) for each in options] == ["cpu"] * (func is Tensor.to)
+        return self._type != "cpu" and to_host and not is_tracked
+
+    def _read(self, func: Any, tensor: Tensor) -> Any:
+        host = self._host
+        if func is Tensor.item:
+            return host.read_traced(ITEM, func, tensor)
+        if self._type != "cpu":
+            copy = host.read_traced(COPY, Tensor.cpu, tensor)
+            return copy.tolist() if func is Tensor.tolist else copy
+        # A rehearsal reads without an operator, which no warm-up sees.
+        with without_modes():
+            zeros = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+            function = func if func is Tensor.tolist else _to_numpy
+            default = function(zeros)
+        if func is Tensor.numpy:
+            host.require_unwritten(tensor)
+        return host.read_traced(func.__name__, function, tensor, default)
+
+
+def _to_numpy(tensor: Tensor) -> Any:
+    return tensor.numpy().copy(order="K")

@@ -1,0 +1,113 @@
+"""The host's share of a replay: straight-line arithmetic, and the checks that keep it on its path.
+
+Values lie in the numbered slots of a frame. Stage 0 needs only the arguments, and runs before any
+launch. Stage n runs after the nth step between two segments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from unigraph.location import Location
+from unigraph.values import same, token
+
+Frame = list[Any]
+UNCHECKED: Any = object()
+
+
+class Site(NamedTuple):
+    """Tells one read from others. A library may skip some of a warm-up's reads in a capture."""
+
+    name: str
+    where: Location | None
+    operands: Hashable
+
+
+Reads = Sequence[tuple[Site, Any]]
+
+
+class Instruction(NamedTuple):
+    target: int
+    function: Callable[..., Any]
+    operands: tuple[int, ...]
+    expected: Any
+    where: Location | None
+
+
+class Turn(NamedTuple):
+    """The point at which a call leaves a captured path, and which way it goes."""
+
+    slot: int
+    where: Location | None
+    outcome: Hashable
+    is_continuous: bool = False
+    """Whether the outcome is a float or an array's contents, which seldom come twice."""
+
+
+class OtherPath(Exception):
+    """A replay met an outcome that it was not captured for. Its work has been undone."""
+
+    def __init__(self, script: Script, turn: Turn, reads: Reads) -> None:
+        self.script, self.turn, self.reads = script, turn, reads
+
+
+class Script:
+    def __init__(self) -> None:
+        self.constants: Frame = []
+        self.arguments: list[tuple[int, int]] = []
+        """Each traced argument's slot and leaf."""
+        self.stages: list[list[Instruction]] = [[]]
+        self.reads: dict[int, tuple[Site, int]] = {}
+        """By stage, with the slot that takes the value."""
+
+    @property
+    def last_check(self) -> int:
+        """The last stage in which the call may take another path; -1 if it cannot."""
+        checked = (at for at, stage in enumerate(self.stages) if any(map(_is_checked, stage)))
+        return max(checked, default=-1)
+
+    def check_at(self, stage: int) -> Location | None:
+        return next(each.where for each in self.stages[stage] if _is_checked(each))
+
+    def start(self, leaves: Sequence[Any]) -> Frame | None:
+        """None if the arguments lead down another path."""
+        frame = self._frame(leaves)
+        return None if run(self.stages[0], frame) else frame
+
+    def turn(self, leaves: Sequence[Any], reads: Reads) -> Turn | None:
+        """Where a call would leave this path, as far as the values read so far tell."""
+        frame = self._frame(leaves)
+        turn = run(self.stages[0], frame)
+        for (stage, (site, slot)), (seen, value) in zip(self.reads.items(), reads, strict=False):
+            if turn or site != seen:
+                break
+            frame[slot] = value
+            turn = run(self.stages[stage], frame)
+        return turn
+
+    def read_so_far(self, frame: Frame, stage: int) -> Reads:
+        return [(site, frame[slot]) for at, (site, slot) in self.reads.items() if at <= stage]
+
+    def _frame(self, leaves: Sequence[Any]) -> Frame:
+        frame = self.constants.copy()
+        for slot, leaf in self.arguments:
+            frame[slot] = leaves[leaf]
+        return frame
+
+
+def run(stage: list[Instruction], frame: Frame) -> Turn | None:
+    for target, function, operands, expected, where in stage:
+        try:
+            frame[target] = value = function(*map(frame.__getitem__, operands))
+        except Exception as error:
+            if expected is UNCHECKED:
+                raise
+            return Turn(target, where, type(error).__name__)
+        if expected is not UNCHECKED and value is not expected and not same(value, expected):
+            return Turn(target, where, hash(token(value)), isinstance(value, float | bytes))
+    return None
+
+
+def _is_checked(instruction: Instruction) -> bool:
+    return instruction.expected is not UNCHECKED

@@ -1,0 +1,86 @@
+"""The steps that a script puts between two segments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from unigraph.backend import Backend, Layout, Stream
+from unigraph.backend.memory import without_broadcast
+from unigraph.capture.outcome import Outcome
+from unigraph.errors import CaptureError, UnsupportedError
+from unigraph.location import Location
+from unigraph.runner.host.script import Frame, Site
+from unigraph.runner.host.tracing import examples_in, getter
+
+
+class HostStep:
+    """An operator that runs eagerly, since it waits for the device or takes a changing value.
+
+    Unlike an eager function it has no effect but on its arguments, so it can be undone.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        name: str,
+        where: Location | None,
+        modes: Hashable,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self.name, self.where, self.modes = name, where, modes
+        self.example: tuple[Site, Outcome] | None = None
+        """For a read: what it gave in the warm-up."""
+        self.slot: int | None = None
+        """Takes what it read: a host value, or the layouts of its new arrays."""
+        self.buffers: dict[int, Layout] = {}
+        """Where the next segment reads those arrays, by their place in the result."""
+        self._backend, self._function = backend, function
+        self._get_args, self._get_kwargs = getter(args), getter(kwargs)
+        self._args = () if self._get_args else examples_in(args)
+        self._kwargs = {} if self._get_kwargs else kwargs
+
+    def launch(self, stream: Stream) -> None:
+        raise UnsupportedError(
+            f"The graph needs the host for {self.name} ({self.where}), so it can only run as part "
+            "of a call. Profile a function that ends before that line."
+        )
+
+    def run(self, frame: Frame, stream: Stream) -> None:
+        args = self._get_args(frame) if self._get_args else self._args
+        kwargs = self._get_kwargs(frame) if self._get_kwargs else self._kwargs
+        result = self._function(*args, **kwargs)
+        if self.buffers:
+            result = self._carry(arrays_of(result), stream)
+        if self.slot is not None:
+            frame[self.slot] = result
+
+    def _carry(self, arrays: Any, stream: Stream) -> Hashable:
+        layouts = [self._backend.layout(arrays[at]) for at in self.buffers]
+        found = outline(layouts)
+        if found == outline(self.buffers.values()):
+            for buffer, layout in zip(self.buffers.values(), layouts, strict=True):
+                copy = self._backend.device(buffer.device).copy
+                copy(without_broadcast(buffer), without_broadcast(layout), stream.handle)
+        elif self.slot is None:
+            raise CaptureError(
+                f"{self.name} ({self.where}) gave an array of another type than at the capture. "
+                "Keep the numbers that it is given of one type."
+            )
+        return found
+
+
+def arrays_of(result: Any) -> Any:
+    return result if isinstance(result, tuple | list) else (result,)
+
+
+def outline(layouts: Any) -> Hashable:
+    """All that later work relies on. The stride of an axis with one element means nothing."""
+    return tuple(
+        [
+            (shape, dtype, *[step for size, step in zip(shape, strides, strict=True) if size > 1])
+            for _, shape, strides, dtype, _ in layouts
+        ]
+    )

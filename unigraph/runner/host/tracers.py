@@ -1,0 +1,202 @@
+"""What a capture gets in place of a value that changes from call to call.
+
+A tracer is no subclass of its value's type, so C code cannot read it unnoticed: it has to ask, and
+asking pins the value. Once its capture is over, a tracer acts as that value.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from unigraph.values import Traced, is_number
+
+if TYPE_CHECKING:
+    from unigraph.runner.host.tracing import Tracing
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_BITWISE = ("and", "or", "xor", "lshift", "rshift")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_COARSE = ("floordiv", "mod", "and", "rshift")  # many values give one result
+_FIXED = frozenset(("shape", "dtype", "ndim", "size", "device", "dim", "numel", "requires_grad"))
+_FIXED |= {"is_cuda", "is_cpu", "layout", "is_floating_point", "is_sparse", "is_nested"}
+_PURE_METHODS = frozenset(("astype", "copy", "reshape", "flatten", "ravel", "squeeze", "transpose"))
+_PURE_METHODS |= {"numpy", "tolist", "item", "detach", "clone", "contiguous", "unsqueeze", "cpu"}
+_PURE_METHODS |= {"float", "long", "half", "double", "int", "permute"}
+
+
+class Tracer(Traced):
+    def __new__(cls, *_: Any) -> Any:  # so that nothing takes it for a record to rebuild
+        return super().__new__(cls)
+
+    def __init__(self, tracing: Tracing, slot: int, value: Any) -> None:
+        self.tracing, self.slot, self.example = tracing, slot, value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self.example)
+
+    def feed(self, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        return self.tracing.feed(name, function, args, {})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.tracing.pin(self).__reduce_ex__(protocol)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(self.example, name):
+            raise AttributeError(name)
+        return getattr(self.tracing.pin(self), name)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return np.array(self.tracing.pin(self), *args, **kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        tracing = self.tracing
+        if method == "__call__" and not kwargs and ufunc.nout == 1 and all(map(_is_host, inputs)):
+            return tracing.compute(ufunc, *inputs, may_fail=True)
+        return getattr(ufunc, method)(*tracing.pinned(inputs), **tracing.pinned(kwargs))
+
+
+class NumberTracer(Tracer):
+    """Arithmetic is recorded, a comparison becomes a check, and anything else pins."""
+
+    def __bool__(self) -> bool:
+        return bool(self.tracing.check(bool, self))
+
+    def __int__(self) -> int:
+        return int(self.tracing.pinned(self.tracing.compute(int, self, may_fail=True)))
+
+    def __round__(self, digits: Any = None) -> Any:
+        return self.tracing.compute(round, self, digits, may_fail=True)
+
+
+class HostArrayTracer(Tracer):
+    """An array on the host. Its layout is fixed, and its contents may only be passed on."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FIXED:
+            return getattr(self.example, name)
+        if name in _PURE_METHODS and hasattr(self.example, name):
+            return partial(self._call_method, name)
+        return super().__getattr__(name)
+
+    def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        tracing = self.tracing
+        method = operator.methodcaller(name, *tracing.pinned(args), **tracing.pinned(kwargs))
+        return tracing.compute(method, self)
+
+    def __len__(self) -> int:
+        return len(self.example)
+
+    def __getitem__(self, index: Any) -> Any:
+        index = self.tracing.pinned(index)
+        parts = index if type(index) is tuple else (index,)
+        if not all(each is None or each is ... or type(each) in (int, slice) for each in parts):
+            return self.tracing.pin(self)[index]
+        return self.tracing.compute(operator.itemgetter(index), self)
+
+    def __iter__(self) -> Any:
+        return map(self.__getitem__, range(len(self)))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.tracing.pin(self)[index] = value
+
+    def __bool__(self) -> bool:
+        return bool(self.tracing.pin(self))
+
+
+class ListTracer:
+    """A list that only grows. Any look at what it held before is refused."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return super().__new__(cls)
+
+    def __init__(self, refuse: Callable[[], NoReturn]) -> None:
+        self.appended: list[Any] = []
+        self._refuse = refuse
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return list
+
+    def append(self, item: Any, /) -> None:
+        self.appended.append(item)
+
+    def extend(self, items: Any, /) -> None:
+        self.appended.extend(items)
+
+    def __iadd__(self, items: Any) -> Any:  # type: ignore[misc]
+        self.extend(items)
+        return self
+
+    def __getitem__(self, index: Any) -> Any:
+        is_new = type(index) is int and -len(self.appended) <= index < 0
+        return self.appended[index] if is_new else self._refuse()
+
+    def __bool__(self) -> bool:
+        return bool(self.appended) or self._refuse()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(list, name):
+            raise AttributeError(name)
+        self._refuse()
+
+    def _look(self, *_: Any) -> Any:
+        self._refuse()
+
+    __len__ = __iter__ = __contains__ = __reversed__ = __reduce_ex__ = __repr__ = _look
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _look
+    __add__ = __radd__ = __mul__ = __rmul__ = __setitem__ = __delitem__ = _look
+
+
+def _is_host(value: Any) -> bool:
+    return issubclass(type(value), Tracer) or is_number(value) or type(value) is bool
+
+
+def _binary(name: str, is_reflected: bool = False) -> Callable[[Tracer, Any], Any]:
+    function = getattr(operator, f"__{name}__")
+
+    def method(self: Tracer, other: Any) -> Any:
+        tracing, operands = self.tracing, (other, self) if is_reflected else (self, other)
+        if not _is_host(other):
+            if tracing.is_operand(other) and not is_reflected:
+                return NotImplemented  # the array's own method hands the tracer to the backend
+            if other is None and name in ("eq", "ne"):
+                return name == "ne"
+            return function(*tracing.pinned(operands))
+        divides = name in ("truediv", "floordiv", "mod") and issubclass(type(operands[1]), Tracer)
+        may_fail = divides or name in ("pow", "lshift", "rshift")
+        return tracing.compute(function, *operands, may_fail=may_fail, is_coarse=name in _COARSE)
+
+    return method
+
+
+def _computed(function: Callable[[Any], Any], may_fail: bool) -> Callable[[Tracer], Any]:
+    return lambda self: self.tracing.compute(function, self, may_fail=may_fail)
+
+
+def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *others: function(self.tracing.pin(self), *self.tracing.pinned(others))
+
+
+def _add_methods() -> None:
+    for name in (*_ARITHMETIC, *_BITWISE):
+        setattr(Tracer, f"__{name}__", _binary(name))
+        setattr(Tracer, f"__r{name}__", _binary(name, is_reflected=True))
+        setattr(HostArrayTracer, f"__i{name}__", _pinning(getattr(operator, f"__i{name}__")))
+    for name in _COMPARISONS:
+        setattr(Tracer, f"__{name}__", _binary(name))
+    for name in ("neg", "pos", "abs", "invert"):
+        setattr(Tracer, f"__{name}__", _computed(getattr(operator, name), may_fail=False))
+    for name in ("floor", "ceil", "trunc"):
+        setattr(NumberTracer, f"__{name}__", _computed(getattr(math, name), may_fail=True))
+    for function in (float, complex, str, repr, format, hash, divmod, operator.index):
+        setattr(Tracer, f"__{function.__name__}__", _pinning(function))
+
+
+_add_methods()

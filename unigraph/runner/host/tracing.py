@@ -1,0 +1,247 @@
+"""Writes a script from what a capture does with its tracers."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+from unigraph.backend import Backend
+from unigraph.location import calling_line, with_inner_line
+from unigraph.runner.host.script import UNCHECKED, Frame, Instruction, Script, Site
+from unigraph.runner.host.tracers import HostArrayTracer, NumberTracer, Tracer
+from unigraph.values import is_number
+
+Feed = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+Refuse = Callable[[str, str, frozenset[int]], NoReturn]
+
+_MOST_ITEMS = 4096
+_NO_LEAVES: frozenset[int] = frozenset()
+
+
+class _Origin(NamedTuple):
+    stage: int = 0
+    leaves: frozenset[int] = _NO_LEAVES
+    """The arguments that give it another value whenever they change."""
+
+
+class Tracing:
+    """`refuse` takes a cause, a remedy, and the arguments that cannot be traced."""
+
+    def __init__(self, backend: Backend, feed: Feed, refuse: Refuse) -> None:
+        self.script = Script()
+        self.is_open = True
+        self._backend, self._feed, self._refuse = backend, feed, refuse
+        self._origins: list[_Origin] = []
+        self._kinds: dict[type, type[Tracer]] = {}
+        self._members: Mapping[str, object] = {}
+        self._made: list[weakref.ref[Tracer]] = []
+
+    def add_members(self, members: Mapping[str, object]) -> None:
+        """The methods through which a framework hands its operators to a tracer."""
+        self._members = members
+
+    @property
+    def has_tracers(self) -> bool:
+        return bool(self._made)
+
+    def close(self) -> None:
+        self.is_open = False
+        del self._feed, self._refuse
+        for kind in self._kinds.values():
+            for name in self._members:
+                delattr(kind, name)
+        self._members = {}
+
+    def has_leaked(self) -> bool:
+        """Whether something still holds a tracer, which no replay would bring up to date."""
+        if any(each() is not None for each in self._made):
+            gc.collect()
+        return any(each() is not None for each in self._made)
+
+    # Where values come from
+
+    def _slot(self, origin: _Origin, constant: Any = None) -> int:
+        self._origins.append(origin)
+        self.script.constants.append(constant)
+        return len(self._origins) - 1
+
+    def argument(self, leaf: int, value: Any) -> Any:
+        slot = self._slot(_Origin(0, frozenset([leaf])))
+        self.script.arguments.append((slot, leaf))
+        return self.stand_in(slot, value)
+
+    def begin_stage(self) -> int:
+        """For a step between two segments."""
+        self.script.stages.append([])
+        return len(self.script.stages) - 1
+
+    def result_of_step(self, site: Site | None = None) -> int:
+        """A slot that the latest step fills."""
+        stage = len(self.script.stages) - 1
+        slot = self._slot(_Origin(stage))
+        if site:
+            self.script.reads[stage] = site, slot
+        return slot
+
+    def stand_in(self, slot: int, value: Any) -> Any:
+        """A tracer, or a list or tuple of them. A value that has none is pinned."""
+        if type(value) in (list, tuple):
+            if len(self._made) + len(value) > _MOST_ITEMS:
+                cause = f"it follows over {_MOST_ITEMS} changing numbers"
+                self._refuse(cause, "Return an array in place of a list", _NO_LEAVES)
+            items = (self._emit(_item, (slot, self._operand(at))) for at in range(len(value)))
+            return type(value)(map(self.stand_in, items, value))
+        if is_number(value):
+            return self._tracer(NumberTracer, slot, value)
+        if self._backend.semantics.is_host_array(value):
+            return self._tracer(HostArrayTracer, slot, value)
+        self.expect(slot, _identity, value)
+        return value
+
+    def _tracer(self, base: type[Tracer], slot: int, value: Any) -> Tracer:
+        if base not in self._kinds:
+            self._kinds[base] = type(base.__name__, (base,), dict(self._members))
+        tracer: Tracer = self._kinds[base](self, slot, value)
+        self._made.append(weakref.ref(tracer))
+        return tracer
+
+    # What is done with them
+
+    def _operand(self, value: Any) -> int:
+        return value.slot if self.owns(value) else self._slot(_Origin(), value)
+
+    def owns(self, value: Any) -> bool:
+        return issubclass(type(value), Tracer) and value.tracing is self and self.is_open
+
+    def is_operand(self, value: Any) -> bool:
+        """Whether it is an array whose operators take a tracer."""
+        return bool(self._members) and self._backend.owns(value)
+
+    def is_early(self, tracer: Tracer) -> bool:
+        """Whether its value is known before any launch."""
+        return not self._origins[tracer.slot].stage
+
+    def _emit(
+        self,
+        function: Callable[..., Any],
+        operands: tuple[int, ...],
+        expected: Any = UNCHECKED,
+        is_coarse: bool = False,
+    ) -> int:
+        origins = [self._origins[each] for each in operands]
+        leaves = _NO_LEAVES.union(*(each.leaves for each in origins if not is_coarse))
+        origin = _Origin(max(each.stage for each in origins), leaves)
+        where = None if expected is UNCHECKED else with_inner_line(calling_line())
+        instruction = Instruction(self._slot(origin), function, operands, expected, where)
+        self.script.stages[origin.stage].append(instruction)
+        return instruction.target
+
+    def expect(self, slot: int, function: Callable[[Any], Any], value: Any) -> None:
+        self._emit(function, (slot,), function(value))
+
+    def compute(
+        self,
+        function: Callable[..., Any],
+        *operands: Any,
+        may_fail: bool = False,
+        is_coarse: bool = False,
+    ) -> Any:
+        """One that `may_fail` may raise, or give another type, for other values."""
+        plain = tuple(map(example_of, operands))
+        if not self.is_open:
+            return function(*plain)
+        slots = tuple(map(self._operand, operands))
+        try:
+            value = function(*plain)
+        except Exception:  # the function may catch this, and go on
+            self._emit(_always, slots, False)
+            raise
+        if may_fail:
+            self._emit(lambda *given: type(function(*given)), slots, type(value))
+        is_coarse |= type(value) is int and not all(type(each) is int for each in plain)
+        return self.stand_in(self._emit(function, slots, is_coarse=is_coarse), value)
+
+    def check(self, function: Callable[[Any], Any], tracer: Tracer) -> Any:
+        if self.is_open:
+            self.expect(tracer.slot, function, tracer.example)
+        return function(tracer.example)
+
+    def pin(self, tracer: Tracer) -> Any:
+        """The value, which then holds for every replay."""
+        if self.is_open:
+            leaves = self._origins[tracer.slot].leaves
+            if issubclass(type(tracer), HostArrayTracer):
+                cause = "it works on the contents of a host array"
+                self._refuse(cause, "Do that on the device, or outside the function", leaves)
+            if leaves:
+                remedy = "Keep to arithmetic and comparisons with it, or pass it as a device array"
+                self._refuse("its plain value is asked for", remedy, leaves)
+            self.expect(tracer.slot, _identity, tracer.example)
+        return tracer.example
+
+    def pinned(self, value: Any) -> Any:
+        """The same for all tracers among some arguments."""
+        return replaced(value, lambda tracer: tracer.tracing.pin(tracer))
+
+    def feed(
+        self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self.is_open:
+            return self._feed(name, function, args, kwargs)
+        return function(*examples_in(args), **examples_in(kwargs))
+
+
+def replaced(value: Any, convert: Callable[[Tracer], Any]) -> Any:
+    kind = type(value)
+    if issubclass(kind, Tracer):
+        return convert(value)
+    if kind is list or kind is tuple:
+        return kind([replaced(each, convert) for each in value])
+    if kind is dict:
+        return {key: replaced(each, convert) for key, each in value.items()}
+    if kind is slice:
+        return slice(*replaced((value.start, value.stop, value.step), convert))
+    return value
+
+
+def example_of(value: Any) -> Any:
+    return value.example if issubclass(type(value), Tracer) else value
+
+
+def examples_in(value: Any) -> Any:
+    return replaced(value, example_of)
+
+
+def getter(value: Any) -> Callable[[Frame], Any] | None:
+    """Makes a value again from a frame, with its tracers filled in. None if it has none."""
+    kind = type(value)
+    if issubclass(kind, Tracer):
+        slot = value.slot
+        return lambda frame: frame[slot]
+    if kind not in (list, tuple, dict):
+        return None
+    items = value.items() if kind is dict else enumerate(value)
+    getters = [(key, get) for key, each in items if (get := getter(each))]
+    template = examples_in(value if kind is dict else list(value))
+
+    def fill(frame: Frame) -> Any:
+        made = template.copy()
+        for key, get in getters:
+            made[key] = get(frame)
+        return tuple(made) if kind is tuple else made
+
+    return fill if getters else None
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+def _item(sequence: Any, index: int) -> Any:
+    return sequence[index]
+
+
+def _always(*_: Any) -> bool:
+    return True

@@ -1,0 +1,336 @@
+"""Turns the reads, uploads and changing values of a capture into steps and a script."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from unigraph.backend import Extent, Layout
+from unigraph.backend.arena import Allocation
+from unigraph.backend.operand import Operand
+from unigraph.capture.outcome import Outcome
+from unigraph.capture.program import Access
+from unigraph.capture.session import Capture
+from unigraph.location import calling_line, model_line, with_inner_line
+from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards.rebinding import Place
+from unigraph.runner.host.script import Site
+from unigraph.runner.host.steps import HostStep, arrays_of, outline
+from unigraph.runner.host.tracers import ListTracer, NumberTracer, Tracer
+from unigraph.runner.host.tracing import Tracing, examples_in, replaced
+from unigraph.runner.record import failures
+from unigraph.runner.record.reads import MOST_READS, arrays_in, digest, site_of
+from unigraph.runner.trace.observer import CallObserver
+from unigraph.runner.trace.trace import Trace
+
+_MOST_STEPS = 1024
+_MOST_PINNED_BYTES = 4096
+_LARGEST_HALF = 65504
+
+
+class Progress(NamedTuple):
+    """What a capture has done by the end of a step."""
+
+    accesses: int
+    steps: int
+    is_seen: bool
+    """Whether only the framework's own operators have run."""
+    has_unknown_memory: bool
+    uses_collectives: bool
+
+
+class HostCapture:
+    """The `Host` of a capture. A plain one is never replayed: it makes no steps and no tracers."""
+
+    def __init__(
+        self, capture: Capture, observer: CallObserver, trace: Trace, is_plain: bool
+    ) -> None:
+        self._capture, self._observer = capture, observer
+        self._backend, self._seen, self._is_plain = capture.backend, trace.host, is_plain
+        self._semantics = capture.backend.semantics
+        self._modes = self._semantics.operator_modes()
+        self._outcomes = {site: iter(each) for site, each in trace.host.outcomes.items()}
+        self._constants: dict[bytes, Allocation] = {}
+        self._is_fed = False
+        # A rehearsal has reads that no warm-up sees.
+        is_wanted = trace.host.reads_numbers or capture.device.is_host
+        self.traces_reads = is_wanted and trace.host.may_be_traced
+        self.has_tape = trace.is_differentiable
+        self.progress: list[Progress] = []
+        """By stage, from 1."""
+        self.unwritten: list[tuple[Any, int]] = []
+        """Arrays, and the number of the first access that must not write to each."""
+        self.untraceable: Collection[int] = ()
+        self.tracing = Tracing(capture.backend, self.feed, self.refuse)
+        self.tracing.add_members(self._semantics.tracer_members(self))
+        observer.host = self
+
+    def close(self) -> None:
+        self._observer.host = None
+        self.tracing.close()
+        self.unwritten.clear()
+
+    def refuse(self, cause: str, remedy: str, leaves: Collection[int] = ()) -> NoReturn:
+        self.untraceable = self.untraceable or leaves
+        self._fail(Fallback(Code.HOST, cause, remedy, with_inner_line(calling_line())))
+
+    def _fail(self, fallback: Fallback) -> NoReturn:
+        self._observer.fallback = self._observer.fallback or fallback
+        raise self._capture.fail(fallback.reason, fallback.remedy)
+
+    # Reads
+
+    def read(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        writes: Sequence[Any] = (),
+    ) -> Any:
+        if not self._observer.capturing:
+            return function(*args, **kwargs)
+        result, step = self._read(name, function, args, kwargs, writes, None)
+        is_copy = self._semantics.is_host_array(result)
+        if step and step.slot is not None:
+            if step.buffers:
+                self.tracing.expect(step.slot, _unchanged, outline(step.buffers.values()))
+            elif is_copy and result.nbytes > _MOST_PINNED_BYTES:
+                self.refuse("it works on an array's copy on the host", "Do that on the device")
+            else:
+                self.tracing.expect(step.slot, self._contents() if is_copy else _unchanged, result)
+        with self._semantics.unwatched():
+            return self._semantics.compact(result) if is_copy else result
+
+    def _contents(self) -> Callable[[Any], bytes]:
+        return partial(_contents, self._semantics.host_view)
+
+    def read_traced(
+        self, name: str, function: Callable[[Any], Any], array: Any, default: Any = None
+    ) -> Any:
+        if not self._observer.capturing:
+            return function(array)
+        result, step = self._read(name, function, (array,), {}, (), default)
+        if step and step.slot is not None:
+            return self.tracing.stand_in(step.slot, result)
+        return result
+
+    def _read(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        writes: Sequence[Any],
+        default: Any,
+    ) -> tuple[Any, HostStep | None]:
+        capture, backend = self._capture, self._backend
+        arrays = arrays_in(backend, args, kwargs)
+        try:
+            site = site_of(backend, name, arrays)
+        except (TypeError, RuntimeError):
+            self.refuse(f"{name} reads an array with no plain layout", "Make it dense")
+        outcome, step = self._outcome_at(site, default), None
+        self._observer.note_step(name, arrays)
+        if not self._is_plain:
+            if len(self.tracing.script.reads) >= MOST_READS:
+                cause = f"it reads the device over {MOST_READS} times in a call"
+                self.refuse(cause, "Graph the body of the loop that does so")
+            with self._between_segments(name):
+                step = self._add_step(name, function, args, kwargs, arrays, writes)
+            step.example = site, outcome
+        older = len(capture.memory_tracker.allocations)
+        result, buffers = outcome.imitate(capture, arrays)
+        if self._observer.outline:
+            self._observer.outline.add_blocks(capture.memory_tracker.allocations[older:])
+        if step:
+            step.buffers = buffers
+            step.slot = None if writes else self.tracing.result_of_step(site)
+        return result, step
+
+    def _outcome_at(self, site: Site, default: Any) -> Outcome:
+        if outcome := next(self._outcomes.get(site, iter(())), None):
+            return outcome
+        if default is None:
+            self._fail(failures.needs_warm_up(f"{site.name} reads the device"))
+        return Outcome(self._backend, default, ())
+
+    # Changing values
+
+    def argument(self, leaf: int, value: Any) -> Any:
+        return value if self._is_plain else self.tracing.argument(leaf, value)
+
+    def reload(self, value: Any) -> tuple[int, Any]:
+        """A slot for what the latest step leaves in a place, and the stand-in for that."""
+        slot = self.tracing.result_of_step()
+        return slot, value if self._is_plain else self.tracing.stand_in(slot, value)
+
+    def growing_list(self, place: Place) -> Any:
+        if self._is_plain:
+            return _ListCopy(place.get())
+        cause = f"each call changes state: {place.path} grows, and is also read"
+        return ListTracer(partial(self.refuse, cause, "Read it outside the function"))
+
+    def is_traced(self, value: object) -> bool:
+        return issubclass(type(value), Tracer)
+
+    def pinned(self, value: Any) -> Any:
+        return self.tracing.pinned(value)
+
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+        return self.tracing.compute(function, *operands)
+
+    def feed(
+        self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """The operator is captured with the values at hand, for its result, and then left out."""
+        capture, backend, program = self._capture, self._backend, self._capture.program
+        replaced((args, kwargs), self._check_range)
+        plain_args, plain_kwargs = examples_in((args, kwargs))
+        arrays = arrays_in(backend, plain_args, plain_kwargs)
+        with self._between_segments(name):
+            step = self._add_step(name, function, args, kwargs, arrays, ())
+        traced, self._is_fed = len(program.trace), True
+        try:
+            result = function(*plain_args, **plain_kwargs)
+        finally:
+            self._is_fed = False
+        with self._between_segments(name):
+            capture.leave_out_last_segment(traced)
+        given = set(map(id, arrays))
+        for at, each in enumerate(arrays_of(result)):
+            if backend.owns(each) and id(each) not in given:
+                step.buffers[at] = backend.layout(each)
+        self.progress[-1] = self.progress_so_far()
+        return result
+
+    def _check_range(self, tracer: Tracer) -> None:
+        """An operator raises for a number that its type cannot hold, and should do so eagerly."""
+        if issubclass(type(tracer), NumberTracer) and self.tracing.is_early(tracer):
+            self.tracing.check(_fits_any_float, tracer)
+
+    def require_unwritten(self, array: Any) -> None:
+        self.unwritten.append((array, len(self._capture.program.accesses)))
+
+    def note_scalars(self, scalars: Callable[[], object]) -> None:
+        if self._observer.outline:
+            self._observer.outline.add(scalars())
+
+    # Uploads
+
+    def upload(self, source: np.ndarray[Any, Any], destination: Any) -> None:
+        """Each replay copies the bytes afresh, since the call may write to its array."""
+        if self._is_plain or self._is_fed or not source.nbytes:
+            return
+        if digest(source) not in self._seen.uploads:
+            reason, remedy = "it uploads other values at each call", "Pass those as an argument"
+            self._fail(Fallback(Code.HOST, reason, remedy, may_pass=True))
+        device, data = self._capture.device, source.tobytes()
+        if data not in self._constants:
+            self._constants[data] = Allocation(device, len(data))
+            self._capture.program.retained.append(self._constants[data])
+        start = self._constants[data].address
+        constant = Layout.of_bytes(Extent(start, start + len(data)), device.index)
+        target = constant._replace(address=self._backend.layout(destination).address)
+        device.copy(target, constant, self._backend.stream_handle(device.index))
+
+    def upload_constants(self) -> None:
+        """Once the capture has ended."""
+        device = self._capture.device
+        for data, memory in self._constants.items():
+            stream = self._backend.stream_handle(device.index)
+            device.upload(memory.address, np.frombuffer(data, np.uint8), stream)
+
+    # Steps
+
+    @contextmanager
+    def _between_segments(self, name: str) -> Iterator[None]:
+        if len(self.progress) >= _MOST_STEPS:
+            cause = f"over {_MOST_STEPS} of its operators need the host"
+            self.refuse(cause, "Pass changing numbers as device arrays")
+        observer = self._observer
+        observer.capturing = False  # what a framework does as it begins is no part of the call
+        try:
+            with observer.unchecked(), self._capture.between_segments(name, runs=False):
+                yield
+        finally:
+            observer.capturing = True
+
+    def _add_step(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        arrays: Sequence[Any],
+        writes: Sequence[Any],
+    ) -> HostStep:
+        capture, backend, semantics = self._capture, self._backend, self._semantics
+        program, operands = capture.program, list(map(Operand.of, arrays))
+        for extent, owner in (each.storage for each in operands):
+            if not capture.memory_tracker.allocated(extent.start):
+                program.keep(extent, owner)
+        written = tuple(backend.layout(each).extent for each in writes)
+        program.accesses.append(Access(tuple(each.layout.extent for each in operands), written))
+        with semantics.unwatched():
+            aliases = {id(each): semantics.unowned(each) for each in arrays}
+        modes = semantics.operator_modes()
+        modes = None if modes == self._modes else modes
+        step = HostStep(
+            backend, name, model_line(), modes, function, *_swap((args, kwargs), aliases)
+        )
+        program.steps.append(step)
+        self.begin_stage()
+        return step
+
+    def begin_stage(self) -> None:
+        """After each step between two segments."""
+        self.tracing.begin_stage()
+        self.progress.append(self.progress_so_far())
+
+    def progress_so_far(self) -> Progress:
+        capture, observer = self._capture, self._observer
+        program = capture.program
+        nodes = sum(len(segment.graph) for segment in program.segments)
+        is_seen = nodes == sum(len(work.nodes) for work in program.trace)
+        return Progress(
+            len(program.accesses),
+            len(program.steps),
+            is_seen and not (observer.has_untrusted or observer.is_blind),
+            capture.uses_raw_pointers,
+            observer.uses_collectives,
+        )
+
+
+class _ListCopy(list[Any]):
+    def __init__(self, items: list[Any]) -> None:
+        super().__init__(items)
+        self._length = len(items)
+
+    @property
+    def appended(self) -> list[Any]:
+        return self[self._length :]
+
+
+def _swap(value: Any, aliases: dict[int, Any]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([_swap(each, aliases) for each in value])
+    if type(value) is dict:
+        return {key: _swap(each, aliases) for key, each in value.items()}
+    return aliases.get(id(value), value)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _contents(view: Callable[[Any], Any], array: Any) -> bytes:
+    return bytes(view(array).tobytes())
+
+
+def _fits_any_float(number: Any) -> bool:
+    return bool(abs(number) <= _LARGEST_HALF)

@@ -1,0 +1,70 @@
+"""Checks that a capture's script can be played back, and gives it a journal."""
+
+from __future__ import annotations
+
+from unigraph.backend import Extent
+from unigraph.backend.memory import Ranges
+from unigraph.capture import Pool
+from unigraph.capture.program import Program
+from unigraph.runner.fallback import Code, refusal
+from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.host.journal import Journal
+from unigraph.runner.host.steps import HostStep
+from unigraph.runner.record.host import HostCapture, Progress
+from unigraph.runner.replay.breaks import CheckedBreak
+from unigraph.runner.replay.playback import Playback
+
+_MOST_UNDONE = 1 << 30
+_MOST_UNDONE_UNSEEN = 64 << 20  # bytes that may well be only read
+_READ_EARLIER = "Read the value before that, or keep it on the device, as with torch.where"
+
+
+def playback_of(
+    program: Program, pool: Pool, host: HostCapture, guards: GuardSet
+) -> Playback | None:
+    """None if the replay needs no script."""
+    script = host.tracing.script
+    if not (host.tracing.has_tracers or any(isinstance(e, HostStep) for e in program.steps)):
+        return None
+    _require_unwritten(program, host)
+    journal = None
+    if (stage := script.last_check) > 0:
+        done = host.progress[stage - 1]
+        written = _written(program, done, host)
+        draws = program.device.is_host or any(
+            getattr(each, "replayer", None) for each in program.steps[: done.steps]
+        )
+        cells = [each.cell for each in guards.volatile if each.cell.kind == "device_random"]
+        if written or draws:
+            journal = Journal(program, pool, written, cells * draws)
+    return Playback(program, script, journal, host.traces_reads)
+
+
+def _written(program: Program, done: Progress, host: HostCapture) -> list[Extent]:
+    """The state that a replay may have written by its last check."""
+    script = host.tracing.script
+    where = script.check_at(script.last_check)
+    lasting = [each.name for each in program.steps[: done.steps] if isinstance(each, CheckedBreak)]
+    lasting += ["a collective"] * done.uses_collectives
+    lasting += ["a kernel that takes a raw pointer"] * done.has_unknown_memory
+    if lasting:
+        reason = f"it goes by a changing value after {lasting[0]}, which could not be undone"
+        raise refusal(Code.HOST, reason, _READ_EARLIER, where)
+    state = Ranges(program.kept)
+    if done.is_seen:
+        writes = (each for access in program.accesses[: done.accesses] for each in access.writes)
+        state = Ranges(filter(state.overlaps, writes))
+    nbytes = sum(stop - start for start, stop in state.extents)
+    if nbytes > (_MOST_UNDONE if done.is_seen else _MOST_UNDONE_UNSEEN):
+        reason = f"it goes by a device value after work that may write {nbytes >> 20} MiB of state"
+        raise refusal(Code.HOST, f"{reason}, too much to undo", _READ_EARLIER, where)
+    return state.extents
+
+
+def _require_unwritten(program: Program, host: HostCapture) -> None:
+    for array, first in host.unwritten:
+        extent = program.backend.layout(array).extent
+        if any(
+            extent.overlaps(each) for access in program.accesses[first:] for each in access.writes
+        ):
+            raise refusal(Code.HOST, "it writes to an array that NumPy shares", "Write to a copy")
