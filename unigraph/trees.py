@@ -51,32 +51,44 @@ def is_data(kind: type) -> bool:
     return dataclasses.is_dataclass(kind) or issubclass(kind, tuple | list | dict | UserDict)
 
 
+def looks_like_array(kind: type) -> bool:
+    return hasattr(kind, "__dlpack__") or (hasattr(kind, "data_ptr") and not hasattr(kind, "keys"))
+
+
+def is_record(kind: type) -> bool:
+    """Whether instances are ordinary objects, which may be opened like containers."""
+    return is_rebuildable(kind) and not (is_data(kind) or is_plain_type(kind))
+
+
 @per_class
 def is_rebuildable(kind: type) -> bool:
     """Whether an instance is nothing more than its attributes."""
     in_python = all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1])
     members = dir(kind)
     is_inert = "__del__" not in members and "__call__" not in members
-    is_array = "__dlpack__" in members or "data_ptr" in members
+    is_array = looks_like_array(kind)
     return in_python and kind.__new__ is object.__new__ and is_inert and not is_array  # type: ignore[comparison-overlap]
 
 
 class Flattener:
-    """`objects` also opens ordinary objects. Whatever is in `closed`, by id, stays a leaf."""
+    """`objects` also opens ordinary objects: all, or those of some `kinds`.
 
-    def __init__(self, closed: Container[int] = (), objects: bool = False) -> None:
+    Whatever is in `closed`, by id, stays a leaf.
+    """
+
+    def __init__(
+        self, closed: Container[int] = (), objects: bool = False, kinds: Container[type] = ()
+    ) -> None:
         self.leaves: list[Any] = []
         self.containers: list[Any] = []
         """The mutable ones, in order of meeting."""
         self._closed = closed
-        self._objects = objects
+        self._objects, self._kinds = objects, kinds
         self._met: dict[int, int] = {}
 
     def add(self, value: Any, depth: int = 0) -> TreeSpec:
         kind: type = type(value)
-        opens = is_data(kind) or (
-            self._objects and is_rebuildable(kind) and not is_plain_type(kind)
-        )
+        opens = is_data(kind) or kind in self._kinds or (self._objects and is_record(kind))
         opens &= depth < _DEEPEST
         keys = tuple(value) if opens and isinstance(value, dict) else None
         if not opens or id(value) in self._closed or not all(map(_is_plain_key, keys or ())):
@@ -146,10 +158,7 @@ def _rebuild(spec: TreeSpec, next_leaf: Callable[[], Any], met: list[Any]) -> An
     for key, item in zip(keys or (), items, strict=False):
         (OrderedDict if issubclass(kind, OrderedDict) else dict).__setitem__(value, key, item)
     for name, attribute in zip(attributes, children[len(items) :], strict=True):
-        if hasattr(value, "__dict__") and name not in (*slot_names(kind), "__dict__"):
-            value.__dict__[name] = attribute
-        else:
-            object.__setattr__(value, name, attribute)
+        _set_attribute(value, name, attribute)
     return value
 
 
@@ -171,15 +180,41 @@ def kinds_in(spec: TreeSpec) -> Iterator[type]:
             yield from kinds_in(child)
 
 
+def contents(container: Any) -> tuple[Any, dict[str, Any]]:
+    """A mutable container's items, in a plain list or dict, and its attributes."""
+    items: Any = list(container) if isinstance(container, list) else []
+    if isinstance(container, dict):
+        items = {key: dict.__getitem__(container, key) for key in container}
+    return items, {} if type(container) in (list, dict) else dict(_attributes(container))
+
+
+def set_contents(container: Any, items: Any, attributes: dict[str, Any]) -> None:
+    if isinstance(container, list):
+        list.__setitem__(container, slice(None), items)
+    elif isinstance(container, dict):
+        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+        base.clear(container)
+        for key, item in items.items():
+            base.__setitem__(container, key, item)
+    if type(container) not in (list, dict):
+        for name in _attributes(container).keys() - attributes.keys():
+            object.__delattr__(container, name)
+        for name, attribute in attributes.items():
+            _set_attribute(container, name, attribute)
+
+
+def _set_attribute(value: Any, name: str, attribute: Any) -> None:
+    if hasattr(value, "__dict__") and name not in (*slot_names(type(value)), "__dict__"):
+        value.__dict__[name] = attribute
+    else:
+        object.__setattr__(value, name, attribute)
+
+
 def overwrite(target: Any, source: Any, convert: Callable[[Any], Any]) -> None:
     """Give a mutable container the items and attributes of another of its kind."""
-    if isinstance(target, list):
-        target[:] = map(convert, source)
-    elif isinstance(target, dict):
-        base: Any = OrderedDict if isinstance(target, OrderedDict) else dict
-        base.clear(target)
-        for key, item in base.items(source):
-            base.__setitem__(target, key, convert(item))
-    if type(target) not in (list, dict):
-        for name, attribute in _attributes(source).items():
-            object.__setattr__(target, name, convert(attribute))
+    items, attributes = contents(source)
+    if isinstance(items, dict):
+        items = dict(zip(items, map(convert, items.values()), strict=True))
+    else:
+        items = list(map(convert, items))
+    set_contents(target, items, {name: convert(each) for name, each in attributes.items()})

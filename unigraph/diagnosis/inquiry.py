@@ -99,15 +99,13 @@ class _Inquiry:
             return self._probe.observe(audit, audit.eager_call, audit.note_cost)
 
     def _audit(self, audit: Audit) -> GuardSet:
-        guards, changes, changed_arguments, fallback = self._audited_call(audit)
+        guards, changes, fallback = self._audited_call(audit)
         for each in dict.fromkeys(filter(None, (fallback, *guards.fallbacks))):
             self._add(each.reason, each.remedy, None)
         self._found += audit.blockers.values()
         for change in changes:
             where = line_changing(guards, change.path)
             self._add_if_alone(f"each call changes state: {change}", change.remedy, where)
-        if changed_arguments:
-            self._add("each call changes a container among its arguments", MOVING_REMEDY, None)
         return guards
 
     def _add_if_alone(self, reason: str, remedy: str, where: Location | None) -> None:

@@ -19,7 +19,7 @@ from unigraph.runner.autograd.lending import lending
 from unigraph.runner.cache.admission import CHANGING_REMEDY, Admission
 from unigraph.runner.cache.cache import Cache
 from unigraph.runner.cache.entry import CacheEntry, CacheLine, Eager, Ready, Warming
-from unigraph.runner.cache.limits import RecaptureLimit
+from unigraph.runner.cache.limits import RecaptureLimit, too_many_awaiting
 from unigraph.runner.cache.pools import Pools
 from unigraph.runner.cache.varying import Varying
 from unigraph.runner.fallback import Code, Fallback, Refusal
@@ -33,7 +33,9 @@ from unigraph.runner.record.capture import Captured, Recorder
 from unigraph.runner.record.confirm import objection_to_tracers
 from unigraph.runner.record.subject import Subject, survey
 from unigraph.runner.record.warmup import WarmUp
+from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.replay.executable import Executable
+from unigraph.runner.request import Request
 from unigraph.runner.stats import Report
 from unigraph.runner.trace.nesting import inline
 from unigraph.runner.trace.trace import Trace
@@ -42,6 +44,7 @@ from unigraph.values import is_number
 _MOST_MOVING_CALLS = 3
 _MOST_FAILURES = 3
 _NEW_NUMBERS = 2
+_LEAST_TURNED_AWAY = 16
 _PATIENCE = 2.0  # seconds
 
 
@@ -62,7 +65,7 @@ class Compiler:
         self.rebound: list[Place] = []
         """The same for places that keep changing."""
         self._changes: Counter[tuple[int, Any]] = Counter()
-        self.may_widen = True
+        self._turned_away = 0
         self.lock = threading.RLock()
         self.cache = Cache(options.max_graphs, report.fast_path.launchers)
         self.pools = Pools(self.cache, options.pool)
@@ -126,7 +129,24 @@ class Compiler:
         self._changes.update(each.identity for each in numbers)
         self.rebound += (each for each in numbers if self._changes[each.identity] >= _NEW_NUMBERS)
 
-    def refuses_turn(self, line: CacheLine, turn: Turn) -> Fallback | None:
+    def require_room_to_await(self, key: CallKey) -> None:
+        """Where most calls find every graph awaiting its backward, the few replays do not pay."""
+        if fallback := too_many_awaiting(key.awaiting + 1, self._options.max_graphs):
+            self._turned_away += 1
+            if self._turned_away > max(2 * self._report.replays, _LEAST_TURNED_AWAY):
+                with self.locked():
+                    for awaiting in range(key.awaiting + 1):
+                        if line := self.cache.lines.get(key._replace(awaiting=awaiting)):
+                            self.give_up(line, fallback, None)
+            raise Refusal(fallback)
+
+    def refuses_turn(self, request: Request, is_frozen: bool) -> Fallback | None:
+        line, turn = request.line, request.route.turn
+        if not (line and turn):
+            return None
+        if is_frozen:
+            reason = "it is frozen, and has no graph for the path that this call takes"
+            return Fallback(Code.LIMIT, reason, "Make such a call before freeze()", turn.where)
         graphs = sum(isinstance(each.settled, Ready) for each in line.entries)
         return line.paths.refuses(turn, graphs, self._hits())
 
@@ -157,6 +177,20 @@ class Compiler:
         self._report.count(fallback.summary)
         self._report.tell(state.fallback)
 
+    def note_stop(self, stop: ReplayDiverged) -> GuardSet | None:
+        """Gives the stopped graph's guards. A changed result also ends that graph's use."""
+        with self.lock:
+            for line, entry, ready in self.cache.graphs():
+                if ready.executable is stop.rest.executable:
+                    guards, step = entry.guards, stop.step
+                    if not stop.error:
+                        reason = f"after the eager call of {step.name}, {stop.cause}"
+                        remedy = "Move the work that depends on this into that function"
+                        fallback = Fallback(Code.BREAK, reason, remedy, step.where)
+                        self.give_up_after(line, fallback, guards)
+                    return guards
+        return None
+
     # Warm-up
 
     def check_split_ops(self, subject: Subject) -> None:
@@ -176,12 +210,13 @@ class Compiler:
         done: WarmUp,
         counts: bool,
         turn: Turn | None,
+        may_carry: bool,
     ) -> None:
         """Enter what a warm-up has shown."""
         trace, guards = done.trace, done.guards
         if done.fallback:
             self.give_up_after(line, done.fallback, guards, turn)
-        elif trace.moved_by_methods and self.may_widen:
+        elif trace.moved_by_methods and may_carry:
             self.rebound += trace.moved_by_methods
         elif trace.mutations:
             if entry:
@@ -189,7 +224,7 @@ class Compiler:
             self._report.retry(f"the call changed state: {trace.mutations[0]}")
             line.moving_calls, line.seed = line.moving_calls + 1, None
             is_habit = line.moving_calls == _MOST_MOVING_CALLS - 1  # once is set-up
-            if trace.rebound and is_habit and self.may_widen:
+            if trace.rebound and is_habit and may_carry:
                 self.rebound += trace.rebound
             elif line.moving_calls >= _MOST_MOVING_CALLS:
                 change = trace.mutations[0]

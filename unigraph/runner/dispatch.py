@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,15 +16,14 @@ from unigraph.capture import Pool, session
 from unigraph.capture.eager_calls import call_eagerly
 from unigraph.capture.session import current_capture
 from unigraph.driver.api import DriverError
-from unigraph.errors import BackendUnavailableError
 from unigraph.interrupts import shield
 from unigraph.runner import native
 from unigraph.runner.autograd import gradients
 from unigraph.runner.autograd.lending import lending
 from unigraph.runner.cache.admission import Rest
-from unigraph.runner.cache.entry import AwaitingBackward, CacheEntry, Eager, Ready
-from unigraph.runner.cache.limits import one_more_awaiting
-from unigraph.runner.cache.varying import Varying
+from unigraph.runner.cache.entry import AwaitingBackward, CacheEntry, CacheLine, Eager, Ready
+from unigraph.runner.cache.judge import Judge, is_doubtful
+from unigraph.runner.carrying import Carrying
 from unigraph.runner.compiler import Compiler
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard_set import Usage
@@ -35,6 +34,7 @@ from unigraph.runner.inputs import placement
 from unigraph.runner.inputs.arguments import Arguments
 from unigraph.runner.inputs.call import Call, CallKey
 from unigraph.runner.inputs.placement import Placement
+from unigraph.runner.keys import Keying
 from unigraph.runner.native.install import install
 from unigraph.runner.options import Options, Parameters
 from unigraph.runner.passes.verify import mismatch_error, mismatch_fallback, verify
@@ -42,11 +42,10 @@ from unigraph.runner.record.resume import resume
 from unigraph.runner.record.subject import Subject, roots_of, survey
 from unigraph.runner.record.warmup import warm_up
 from unigraph.runner.replay.breaks import ReplayDiverged
+from unigraph.runner.replay.executable import Executable
 from unigraph.runner.request import Request
 from unigraph.runner.stats import Report, Stats
 from unigraph.runner.trace.nesting import inline, nesting
-
-_MOST_WIDENINGS = 16
 
 
 class Dispatcher:
@@ -82,38 +81,31 @@ class Dispatcher:
 
     def clear(self) -> None:
         with self._fast_path_lock:
-            self._widenings, self._varying = 0, Varying(self.options.static)
-            self._holders: set[int] | None = None
+            self._carrying, self._judge = Carrying(), Judge(self.options.fallback != "raise")
+            self.keying = Keying(self.report.name, self.function, self.options, self.parameters)
+            self.flatten = self.keying.flatten
             self._start_over(gradients.Carried((), self._places))
 
     def _start_over(self, carried: gradients.Carried) -> None:
         make_child = partial(_backward_dispatcher, self.options, self.report, carried.places)
-        self.compiler = Compiler(self.options, self.report, carried, self._varying, make_child)
+        self.compiler = Compiler(
+            self.options, self.report, carried, self.keying.varying, make_child
+        )
         self.report.parallel_bytes = 0
         self.frozen, self._rest = False, Rest()
-        self._home: Placement | None = None
         self.fast_path.launchers.clear()
 
     def _widen(self) -> bool:
         """Carry more with each call. Every key changes, so the graphs go."""
         with self._fast_path_lock:
-            compiler = self.compiler
-            if (
-                not (compiler.wanted or compiler.rebound)
-                or self.frozen
-                or self._widenings >= _MOST_WIDENINGS
-            ):
-                return False
-            self._widenings += 1
-            owners = [*compiler.carried.owners(), *compiler.wanted]
-            self._start_over(
-                gradients.Carried(owners, [*compiler.carried.places, *compiler.rebound])
-            )
-            return True
+            carried = None if self.frozen else self._carrying.wider(self.compiler)
+            if carried is not None:
+                self._start_over(carried)
+            return carried is not None
 
     def freeze(self) -> None:
         with self._fast_path_lock:
-            self.frozen = True
+            self.frozen, self._judge.is_wanted, self._judge.is_due = True, False, False
             self.fast_path.launchers.clear()
         for child in self._children():
             if child.report.replays:
@@ -138,9 +130,6 @@ class Dispatcher:
             backward_replays=sum(child.report.replays for child in self._children()),
         )
 
-    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        return Arguments(args, kwargs, self.parameters.names(len(args)))
-
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             result = self.fast_path.attempt(args, kwargs)
@@ -162,10 +151,10 @@ class Dispatcher:
         rest = self._rest
         if rest.calls_left > 0 and not (nesting.depth or session.active):
             rest.calls_left -= 1
-            self.report.eager_calls += 1
             self.report.count(rest.reason)
-            with lending.kept_off:
-                return self.function(*args, **kwargs)
+            return self._call_plainly(args, kwargs)
+        if self._judge.is_due and not (nesting.depth or session.active):
+            return self._call_on_trial(args, kwargs)
         if not (self.report.eager_calls or self.report.captures):
             keep_compilers_out()  # the framework may have been imported since `graphed`
         if self.compiler.wanted or self.compiler.rebound:
@@ -183,6 +172,21 @@ class Dispatcher:
             return self.submit(self.flatten(args, kwargs), compiler, None) if is_miss else result
         return self.after_stop(stop, args, kwargs)
 
+    def _call_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.report.eager_calls += 1
+        with lending.kept_off:
+            return self.function(*args, **kwargs)
+
+    def _call_on_trial(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        ways = (partial(each, args, kwargs) for each in (self.call, self._call_plainly))
+        result = self._judge.try_call(*ways)
+        if verdict := self._judge.verdict:
+            with self._fast_path_lock:
+                self._start_over(gradients.Carried())
+                self._rest.for_good(verdict)
+            self.report.tell(verdict)
+        return result
+
     def submit(self, arguments: Arguments, compiler: Compiler, stop: OtherPath | None) -> Any:
         request = Request(arguments)
         if stop:
@@ -195,7 +199,7 @@ class Dispatcher:
             if self._disabled:
                 self.report.count("UNIGRAPH_DISABLE is set")
             elif not (nesting.depth or current_capture()):
-                call, place = self.placed(request.arguments)
+                call, place = self.keying.placed(request.arguments)
                 request.may_rest &= place.backend.capabilities.thread_streams
                 with placement.own_stream(place):
                     if not placement.must_inline(place):
@@ -206,17 +210,6 @@ class Dispatcher:
         with placement.own_stream(place):
             return self.run_eagerly(request, fallback)
 
-    def placed(self, arguments: Arguments) -> tuple[Call, Placement]:
-        call = Call(arguments, self.options.static, traced=self._varying.traced(arguments))
-        if on_host := placement.host_arrays(call, self.options.backend):
-            uploading = call.with_traced(on_host)
-            with suppress(Refusal, BackendUnavailableError):
-                place = placement.of_arguments(uploading) or self._place_of_state(uploading, True)
-                is_host_array = place.backend.semantics.is_host_array
-                if all(is_host_array(arguments.leaves[number]) for number in on_host):
-                    return uploading, place
-        return call, placement.of_arguments(call) or self._place_of_state(call)
-
     def _run(self, request: Request, compiler: Compiler, call: Call, place: Placement) -> Any:
         modes, device = place.backend.semantics.modes(), place.backend.device(place.device)
         awaiting, entry = 0, None
@@ -226,11 +219,16 @@ class Dispatcher:
             if entry and entry.guards.identities and (told := call.among(entry.guards.identities)):
                 call, entry = call.with_identical(told), None
                 continue
+            if entry and (own := entry.state_among(call.arguments)):
+                call, entry = self._rekeyed(request, call.arguments.closing(own)), None
+                continue
             match entry.state if entry else None:
                 case Eager(fallback):
+                    self.keying.structures.close_unless_used(call)
                     return self.run_eagerly(request, fallback)
                 case AwaitingBackward():
-                    awaiting, entry = one_more_awaiting(awaiting, self.options.max_graphs), None
+                    compiler.require_room_to_await(key)
+                    awaiting, entry = awaiting + 1, None
                 case Ready(executable) if entangled := executable.entangled(call):
                     call, entry = call.with_pinned(entangled), None
                 case Ready() as ready:
@@ -240,10 +238,10 @@ class Dispatcher:
                     except OtherPath as stop:
                         request.route.note(stop)
                     entry = None
-                case None if off_path := self._refuses_turn(request, compiler):
+                case None if off_path := compiler.refuses_turn(request, self.frozen):
                     return self._run_off_path(request, off_path)
-                case None if not request.line and (moving := self._varying.note_new_key(call)):
-                    call = call.with_traced(moving)
+                case None if not request.line and (again := self.keying.note_new_key(call)):
+                    call = self._rekeyed(request, again)
                 case _ if self.frozen:
                     reason = "it is frozen, and has no graph for this call"
                     raise refusal(Code.LIMIT, reason, "Make such a call before freeze()")
@@ -254,36 +252,23 @@ class Dispatcher:
                         if not is_decided:
                             return self._warm_up(request, compiler, key, entry, subject)
 
-    def _refuses_turn(self, request: Request, compiler: Compiler) -> Fallback | None:
-        line, turn = request.line, request.route.turn
-        if not (line and turn):
-            return None
-        if self.frozen:
-            reason = "it is frozen, and has no graph for the path that this call takes"
-            return Fallback(Code.LIMIT, reason, "Make such a call before freeze()", turn.where)
-        return compiler.refuses_turn(line, turn)
-
     def _run_off_path(self, request: Request, fallback: Fallback) -> Any:
-        """Which way a call goes is up to its data, so this is no error while other paths replay."""
-        report = self.report
-        if fallback.may_pass:
-            report.count(fallback.summary)
-        elif report.replays:
-            report.count(fallback.summary)
-            report.tell(fallback)
-        else:
-            report.fall_back(fallback)
+        self.report.leave_path(fallback)
         if fallback.code is Code.LIMIT and not fallback.may_pass and request.may_rest:
             self.fast_path.launchers.clear()
             self._rest.after_fallback(fallback)
         return self.run_eagerly(request, None)
+
+    def _rekeyed(self, request: Request, arguments: Arguments) -> Call:
+        request.take_as(arguments)
+        return self.keying.placed(arguments)[0]
 
     def _find(self, request: Request, compiler: Compiler, key: CallKey) -> CacheEntry | None:
         line = request.line = compiler.cache.lines.get(key)
         entry = compiler.cache.match(line, request.route) if line else None
         if line:
             compiler.admission.note_reuse()
-            self._varying.note_reuse()
+            self.keying.varying.note_reuse()
         if line and entry:
             request.guards, state = entry.guards, entry.settled
             if isinstance(state, Ready) and (damage := state.executable.program.damage()):
@@ -331,6 +316,8 @@ class Dispatcher:
         seed, turn = self._seed.joined(line.seed), request.route.turn
         done = warm_up(subject, request.eager_arguments(), seed, request.route.reads)
         request.guards = done.guards
+        if done.grows_arrays:
+            self.keying.structures.close(subject.call)
         self._rest.after_warm_up(bool(self.report.captures) or done.is_promising)
         counts = request.review(done)
         if isinstance(counts, Fallback):
@@ -349,21 +336,18 @@ class Dispatcher:
             elif compiler is self.compiler:
                 reason, remedy = "it keeps reaching new gradients", "Reuse its parameters"
                 done = done._replace(fallback=Fallback(Code.GRADIENTS, reason, remedy))
-        compiler.may_widen = self._may_carry(subject.call)
-        compiler.file(key, line, entry, done, counts is True, turn)
-        if compiler.rebound and subject.call.objects:
-            self._holders = set(map(id, subject.call.by_identity))
+        may_carry = self._carrying.may_add_places(subject.call)
+        compiler.file(key, line, entry, done, counts is True, turn, may_carry)
+        if compiler.rebound:
+            self._carrying.note_places(subject.call)
+        if line.entries and isinstance(state := line.entries[0].settled, Eager):
+            compiler.admission.note_failure(subject.call, state.fallback)
         return done.result
-
-    def _may_carry(self, call: Call) -> bool:
-        """The state of one set of objects, since each would add places of its own."""
-        is_same = not call.objects or self._holders in (None, set(map(id, call.by_identity)))
-        return is_same and self._widenings < _MOST_WIDENINGS
 
     def run_eagerly(self, request: Request, fallback: Fallback | None) -> Any:
         if fallback and not (fallback.code is Code.LIMIT and fallback.may_pass):
             self.report.fall_back(fallback)
-            if request.may_rest and not self.report.captures:
+            if request.may_rest and not any(self.compiler.cache.graphs()):
                 self._rest.after_fallback(fallback)
         self.report.eager_calls += 1
         with lending.kept_off, self._splitting():
@@ -376,17 +360,6 @@ class Dispatcher:
         if not semantics or (nesting.depth and not self.options.split_ops):
             return nullcontext()
         return semantics.splitting(self.options.split_ops, call_eagerly)
-
-    def _place_of_state(self, call: Call, needs_arrays: bool = False) -> Placement:
-        place = self._home
-        if place is None:
-            roots = roots_of(self.report.name, self.function, call, self.options)
-            arrays = [(each.backend, each.array) for each in survey(roots, None).arrays]
-            if needs_arrays and not arrays:
-                raise refusal(Code.PLACEMENT, "it has no arrays of its own")
-            place = placement.of_state(arrays, self.options.backend)
-            self._home = None if call.objects else place
-        return place
 
     def _replay(
         self,
@@ -410,15 +383,7 @@ class Dispatcher:
         line.trusted = entry if self.frozen and not has_paths else None
         ready.last_used = report.replays
         if every and (report.replays + 1) % every == 0:
-            with inline(), lending.kept_off:
-                verdict = verify(executable, call, entry.guards, self.function, self.options)
-            self.fast_path.replays += 1
-            if verdict.mismatch and self.options.on_verify:
-                self._on_mismatch(verdict.eager, verdict.graph)
-            elif verdict.mismatch:
-                compiler.give_up(line, mismatch_fallback(), entry.guards)
-                raise mismatch_error(report.name, verdict.mismatch)
-            return verdict.eager
+            return self._verify(compiler, line, entry, executable, call)
         stop = None
         try:
             result = executable.replay(call)
@@ -434,27 +399,40 @@ class Dispatcher:
             return self.resume(stop, call.arguments)
         self.fast_path.replays += 1
         self._rest.after_replay()
+        self.keying.structures.note_replay(call, executable)
+        may_judge = request.may_rest and not self.options.split_ops and is_doubtful(executable)
+        veto, cache = self._judge.holds_back if may_judge else None, self.compiler.cache
+        if veto:
+            veto()
         if self._extension and not every:
             with self._fast_path_lock:
-                install(self._extension, self.compiler.cache, key, entry, ready, call, self.frozen)
+                install(self._extension, cache, key, entry, ready, call, self.frozen, veto)
         written = (each.leaf for each in executable.inputs if each.may_be_written)
         request.written = [*written, *call.in_place]
         return result
 
+    def _verify(
+        self,
+        compiler: Compiler,
+        line: CacheLine,
+        entry: CacheEntry,
+        executable: Executable,
+        call: Call,
+    ) -> Any:
+        with inline(), lending.kept_off:
+            verdict = verify(executable, call, entry.guards, self.function, self.options)
+        self.fast_path.replays += 1
+        if verdict.mismatch and self.options.on_verify:
+            self._on_mismatch(verdict.eager, verdict.graph)
+        elif verdict.mismatch:
+            compiler.give_up(line, mismatch_fallback(), entry.guards)
+            raise mismatch_error(self.report.name, verdict.mismatch)
+        return verdict.eager
+
     def resume(self, stop: ReplayDiverged, arguments: Arguments) -> Any:
-        """Finish a call whose replay has stopped. A changed result also ends its graph's use."""
+        """Finish a call whose replay has stopped at an eager call."""
         self.report.eager_calls += 1
-        compiler, guards, step = self.compiler, None, stop.step
-        with compiler.lock:
-            for line, entry, ready in compiler.cache.graphs():
-                if ready.executable is stop.rest.executable:
-                    guards = entry.guards
-                    if not stop.error:
-                        reason = f"after the eager call of {step.name}, {stop.cause}"
-                        remedy = "Move the work that depends on this into that function"
-                        fallback = Fallback(Code.BREAK, reason, remedy, step.where)
-                        compiler.give_up_after(line, fallback, guards)
-        return resume(stop, self.function, arguments, guards, self.options)
+        return resume(stop, self.function, arguments, self.compiler.note_stop(stop), self.options)
 
 
 def _backward_dispatcher(

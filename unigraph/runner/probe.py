@@ -13,7 +13,6 @@ from unigraph.backend.operand import Operand
 from unigraph.capture.eager_calls import Listener
 from unigraph.capture.program import Program
 from unigraph.runner.api import dispatcher_of
-from unigraph.runner.cache.varying import Varying
 from unigraph.runner.dispatch import Dispatcher
 from unigraph.runner.fallback import Fallback, Refusal
 from unigraph.runner.guards.guard import MOVING_REMEDY, Change, readable
@@ -58,7 +57,6 @@ def last_graph(function: object) -> LastGraph | None:
 class Observed(NamedTuple):
     guards: GuardSet
     changes: list[Change]
-    changed_arguments: bool
     fallback: Fallback | None
 
 
@@ -81,7 +79,7 @@ class Probe:
         """What speaks against the arguments."""
         call = self._usable_call()
         with self._noting():
-            call = dispatcher.placed(call.arguments)[0]
+            call = dispatcher.keying.placed(call.arguments)[0]
         roots = roots_of(self.name, function, call, options)
         places = [Placement(each.backend, each.layout.device) for each in call.operands()]
         if not places:
@@ -107,7 +105,7 @@ class Probe:
     def _usable_call(self) -> Call:
         """Without the arguments that mean eager by themselves."""
         arguments, static = self._arguments, self._dispatcher.options.static
-        traced = Varying(static).traced(arguments)
+        traced = self._dispatcher.keying.varying.traced(arguments)
         usable: list[Any] = [None] * len(arguments.leaves)
         for number, leaf in enumerate(arguments.leaves):
             with self._noting():
@@ -150,7 +148,7 @@ class Probe:
         drawn = [] if guards.eager_functions else list(watch.draws())
         carried = changed_places(guards, self.place.backend)
         changes = [*(each for each in guards.changes() if each.path not in carried), *drawn]
-        return Observed(guards, changes, arguments.changed(), subject.objection(guards))
+        return Observed(guards, changes, subject.objection(guards))
 
     def undo(self) -> None:
         """Put back the Python state that observed calls have changed."""

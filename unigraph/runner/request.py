@@ -27,6 +27,10 @@ class Request:
         self.written: Collection[int] | None = None
         """The leaves that may have been written, if that is known."""
 
+    def take_as(self, arguments: Arguments) -> None:
+        """The same arguments, taken apart in another way."""
+        self.arguments, self.route.leaves = arguments, arguments.leaves
+
     def may_capture(self, subject: Subject, state: Callable[[], GuardSet]) -> bool:
         """Asked before each warm-up or capture."""
         return True

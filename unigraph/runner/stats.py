@@ -73,6 +73,15 @@ class Report:
         self.tell(fallback)
         self.count(fallback.summary)
 
+    def leave_path(self, fallback: Fallback) -> None:
+        """Which way a call goes is up to its data, so this is no error while other paths replay."""
+        if not (fallback.may_pass or self.replays):
+            self.fall_back(fallback)
+            return
+        self.count(fallback.summary)
+        if not fallback.may_pass:
+            self.tell(fallback)
+
     def tell(self, fallback: Fallback) -> None:
         cause = fallback.reason
         if cause not in self.told and len(self.told) < _MOST_REASONS:

@@ -11,6 +11,8 @@ from unigraph.runner.autograd import gradients
 from unigraph.runner.autograd.leaves import with_grad_fn
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.inputs.arguments import Arguments
+from unigraph.runner.inputs.edits import Edit
 
 _WHOLE_STEP = "Graph the whole training step, and return detached results"
 
@@ -24,22 +26,25 @@ class Judgement(NamedTuple):
 def judge(
     backend: Backend,
     result: Any,
-    arguments: list[Any],
+    arguments: Arguments,
+    edits: list[Edit],
     guards: GuardSet,
     spent: set[Hashable],
     is_tracked: bool,
     sets_gradients: bool,
 ) -> Judgement:
     semantics, autograd = backend.semantics, backend.semantics.autograd
-    flattener = trees.Flattener(closed=guards.ids, objects=True)
+    older = {*guards.ids, *map(id, arguments.parts)}
+    flattener = trees.Flattener(closed=older, objects=True)
     spec = flattener.add(result)
+    flattener.add(edits)
     if not autograd:
         arrays = [a for a in flattener.leaves if backend.owns(a) and id(a) not in guards.ids]
         if guards.usage.reads_gradients:
             arrays += (each.array for each in guards.arrays if each.backend is backend)
         is_needed = any(map(semantics.requires_gradient, arrays)) and semantics.gradients_enabled()
         return Judgement(result, False, gradients.unsupported() if is_needed else None)
-    live, dead = with_grad_fn(backend, flattener.leaves, {*guards.ids, *map(id, arguments)}, spent)
+    live, dead = with_grad_fn(backend, flattener.leaves, older, spent)
     if dead:  # as a replay gives it; the history would also tie a capture to this call's stream
         detached = {id(array): autograd.detached(array) for array in dead}
         result = trees.rebuild(spec, [detached.get(id(leaf), leaf) for leaf in flattener.leaves])

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
+from collections.abc import Hashable
 
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.inputs.call import Call, CallKey
+from unigraph.trees import is_record
 
 _NEW_NUMBERS = 3  # new keys in a row that differ only in numbers, before they are left alone
 _NEW_KEYS = 12
+_BARRED_CALLS = 8
 _MOST_SEEN = 1024
 _FALLBACKS_BEFORE_REST = 8
 _RESTS = (2, 6, 16, 36, 78, 162)  # one less than primes, so that no cycle of calls hides in them
@@ -28,17 +32,30 @@ class Admission:
         self._last: dict[str, object] | None = None
         self._causes: Counter[str] = Counter()
         self._run = self._run_of_numbers = 0
+        self._failures: Counter[Hashable] = Counter()
+        self._barred: dict[Hashable, tuple[Fallback, int]] = {}
         self.causes: list[str] = []
         """How the latest new key differs from the one before."""
 
     def note_reuse(self) -> None:
         self._run = self._run_of_numbers = 0
 
+    def note_failure(self, call: Call, fallback: Fallback) -> None:
+        """After two objects of a class have failed, new ones are tried ever more seldom."""
+        if kinds := _kinds_of_objects(call):
+            self._failures[kinds] += 1
+            if (failures := self._failures[kinds]) > 1:
+                self._barred[kinds] = fallback, _BARRED_CALLS * 4 ** (failures - 2)
+
     def refuses(self, key: CallKey, call: Call, untraced: dict[int, Fallback]) -> Fallback | None:
         """For a key that has no line. One that `may_pass` is too early to warn of.
 
         `untraced` says why some numbers are in the key, though they change.
         """
+        barred, calls = self._barred.pop(_kinds_of_objects(call), (None, 0))
+        if barred and calls:
+            self._barred[_kinds_of_objects(call)] = barred, calls - 1
+            return barred
         if hash(key) in self._seen:
             del self._seen[hash(key)]
             return None
@@ -69,6 +86,12 @@ class Admission:
         return Fallback(Code.LIMIT, reason, CHANGING_REMEDY, may_pass=not is_sure)
 
 
+def _kinds_of_objects(call: Call) -> Hashable:
+    """Those that may be made afresh for each call or request, as a cache is."""
+    kinds = (type(call.arguments.leaves[number]) for number in call.objects)
+    return frozenset(filter(is_record, kinds))
+
+
 def _kind_of(token: object) -> object:
     return token[0] if type(token) is tuple and type(token[0]) is type else None
 
@@ -85,6 +108,9 @@ class Rest:
         self.reason = fallback.summary
         # Keys that change may settle, and that should be noticed soon.
         self._begin(1 if fallback.code is Code.LIMIT else len(_RESTS) - 1)
+
+    def for_good(self, fallback: Fallback) -> None:
+        self.reason, self.calls_left = fallback.summary, sys.maxsize
 
     def after_replay(self) -> None:
         self.calls_left = self._fallbacks = 0

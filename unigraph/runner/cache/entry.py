@@ -10,6 +10,7 @@ from unigraph.runner.cache.paths import Paths
 from unigraph.runner.fallback import Fallback
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.host.script import Turn
+from unigraph.runner.inputs.arguments import Arguments
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.trace.trace import Trace
 
@@ -63,6 +64,13 @@ class CacheEntry:
 
     guards: GuardSet
     settled: Warming | Ready | Eager
+
+    def state_among(self, arguments: Arguments) -> set[int]:
+        """The containers that the function also reaches as state, so that no copy will do."""
+        state = self.settled
+        edits = isinstance(state, Ready) and state.executable.edits_arguments
+        given, guards = arguments.containers if edits else arguments.records(), self.guards
+        return {key for key in map(id, given) if key in guards.ids or key in guards.identities}
 
     @property
     def state(self) -> State:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from unigraph.runner.fallback import Code, refusal
+from unigraph.runner.fallback import Code, Fallback
 
 _MOST_AWAITING = 8  # forward passes of one kind, each with a graph, before any backward
 
@@ -29,11 +29,11 @@ class RecaptureLimit:
         return self._causes.most_common(1)[0][0] if self._causes else "the call"
 
 
-def one_more_awaiting(awaiting: int, max_graphs: int) -> int:
-    if awaiting + 1 < min(_MOST_AWAITING, max_graphs):
-        return awaiting + 1
-    raise refusal(
+def too_many_awaiting(awaiting: int, max_graphs: int) -> Fallback | None:
+    if awaiting < min(_MOST_AWAITING, max_graphs):
+        return None
+    return Fallback(
         Code.GRADIENTS,
-        f"{awaiting + 1} earlier calls still await their backward",
+        f"{awaiting} earlier calls still await their backward",
         "Graph the function that makes them all, or call it under no_grad()",
     )

@@ -24,7 +24,7 @@ class Route:
         """What the latest replay had read when it stopped."""
         self.turn: Turn | None = None
         """Where it leaves the graph that it follows the longest."""
-        self._leaves = leaves
+        self.leaves = leaves
         self._left: dict[Script, Turn] = {}
 
     def note(self, stop: OtherPath) -> None:
@@ -33,7 +33,7 @@ class Route:
     def follows(self, playback: Playback | None) -> bool:
         if not playback:
             return True
-        turn = self._left.get(playback.script) or playback.script.turn(self._leaves, self.reads)
+        turn = self._left.get(playback.script) or playback.script.turn(self.leaves, self.reads)
         if turn and (not self.turn or turn.slot > self.turn.slot):
             self.turn = turn
         return not turn

@@ -48,9 +48,9 @@ class Varying:
                 leaves.add(number)
         return leaves
 
-    def note_new_key(self, call: Call) -> list[int]:
-        """Gives the leaves that are traced from now on."""
-        found, last, self._recent = [], self._recent, {}
+    def note_new_key(self, call: Call) -> bool:
+        """Gives whether more numbers are traced from now on."""
+        count, last, self._recent = len(self._traced), self._recent, {}
         for number, position in self._numbers(call.arguments):
             if number in call.traced or position in self._refused:
                 continue
@@ -60,8 +60,7 @@ class Varying:
             self._values.setdefault(position, set()).add(token(leaf))
             if len(recent) >= _VALUES_IN_A_ROW or len(self._values[position]) >= _VALUES_IN_ALL:
                 self._traced.add(position)
-                found.append(number)
-        return found
+        return len(self._traced) > count
 
     def note_reuse(self) -> None:
         self._recent.clear()

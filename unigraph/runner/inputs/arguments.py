@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Set
 from itertools import chain
 from typing import Any
 
@@ -16,12 +16,21 @@ CARRIED = (GRADIENTS, REBOUND)
 
 
 class Arguments:
-    """The arguments taken apart into leaves."""
+    """The arguments taken apart into leaves. Objects of the `opened` classes are containers too."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], names: list[str]) -> None:
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        names: list[str],
+        opened: frozenset[type] = frozenset(),
+        closed: Set[int] = frozenset(),
+    ) -> None:
         self.args, self.kwargs = args, kwargs
         self.names = [*names, *kwargs]
-        flattener = trees.Flattener(closed=[id(args[0])] if names[:1] == ["self"] else ())
+        self.opened = opened
+        self.closed = closed | {id(args[0])} if names[:1] == ["self"] else closed
+        flattener = trees.Flattener(self.closed, kinds=opened)
         self.leaves, self.containers = flattener.leaves, flattener.containers
         self.owners: list[str] = []
         """For each leaf, the name of the argument that holds it."""
@@ -37,7 +46,24 @@ class Arguments:
 
     def carrying(self, carried: dict[str, Any]) -> Arguments:
         kwargs = self.kwargs | carried
-        return Arguments(self.args, kwargs, self.names[: len(self.args)])
+        return self._with(self.args, kwargs, self.closed)
+
+    def closing(self, ids: Iterable[int]) -> Arguments:
+        return self._with(self.args, self.kwargs, self.closed | set(ids))
+
+    def _with(self, args: tuple[Any, ...], kwargs: dict[str, Any], closed: Set[int]) -> Arguments:
+        return Arguments(args, kwargs, self.names[: len(args)], self.opened, closed)
+
+    @property
+    def parts(self) -> list[Any]:
+        """All that a result may refer to."""
+        return self.leaves + self.containers
+
+    def records(self) -> list[Any]:
+        """The objects that were opened."""
+        return (
+            [each for each in self.containers if type(each) in self.opened] if self.opened else []
+        )
 
     def gradient_leaves(self) -> list[int]:
         return [number for number, owner in enumerate(self.owners) if owner == GRADIENTS]
@@ -45,7 +71,7 @@ class Arguments:
     def with_leaves(self, leaves: list[Any]) -> Arguments:
         values, count = trees.rebuild(self.spec, leaves), len(self.args)
         kwargs = dict(zip(self.kwargs, values[count:], strict=True))
-        return Arguments(values[:count], kwargs, self.names[:count])
+        return self._with(values[:count], kwargs, self.closed)
 
     def paths(self) -> list[str]:
         paths: list[str] = []
@@ -66,7 +92,7 @@ class Arguments:
 
     def changed(self) -> bool:
         """Whether a container among the arguments has been changed since they were taken apart."""
-        now = Arguments(self.args, self.kwargs, self.names[: len(self.args)])
+        now = self._with(self.args, self.kwargs, self.closed)
         return now.spec != self.spec or any(
             a is not b for a, b in zip(now.leaves, self.leaves, strict=True)
         )

@@ -81,11 +81,7 @@ class Call:
         self.groups = overlapping({n: each.layout.extent for n, each in self.copied.items()})
 
     def _add_object(self, number: int, leaf: Any) -> object:
-        if (
-            isinstance(leaf, np.ndarray)
-            or hasattr(type(leaf), "__dlpack__")
-            or hasattr(type(leaf), "data_ptr")
-        ):
+        if isinstance(leaf, np.ndarray) or trees.looks_like_array(type(leaf)):
             raise refusal(
                 Code.ARGUMENT,
                 f"argument {self.arguments.paths()[number]} is a host array, or one that no "

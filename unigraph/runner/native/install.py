@@ -8,7 +8,7 @@ from unigraph.runner.cache.cache import Cache
 from unigraph.runner.cache.entry import CacheEntry, Ready
 from unigraph.runner.inputs.call import Call, CallKey
 from unigraph.runner.native.guards import build_guards
-from unigraph.runner.native.launcher import build_launcher
+from unigraph.runner.native.launcher import Veto, build_launcher
 from unigraph.runner.replay.breaks import CheckedBreak
 
 
@@ -20,6 +20,7 @@ def install(
     ready: Ready,
     call: Call,
     frozen: bool,
+    veto: Veto,
 ) -> None:
     guards, executable = entry.guards, ready.executable
     if not (frozen or guards.native):
@@ -34,7 +35,9 @@ def install(
                 step.shared.native = build_guards(extension, step.shared)
         if ready.launchers:
             cache.launchers.clear()
-        ready.launchers = {checked: build_launcher(extension, executable, call, guards, frozen)}
+        ready.launchers = {
+            checked: build_launcher(extension, executable, call, guards, frozen, veto)
+        }
     launcher = ready.launchers[checked]
     if launcher and launcher not in cache.launchers:
         cache.launchers.insert(0, launcher)

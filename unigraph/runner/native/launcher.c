@@ -3,7 +3,7 @@
 
 #include <structmember.h>
 
-enum { ALIGNMENT = 16, ON_STACK = 64, MOST_CONTAINERS = 64 };
+enum { ALIGNMENT = 16, ON_STACK = 64, MOST_CONTAINERS = 256 };
 
 typedef struct {
     uint64_t leaf, buffer, nbytes, may_be_written;
@@ -143,10 +143,13 @@ static PyObject *replay(const Launcher *self, Leaves *leaves, void *stream) {
     return arrays;
 }
 
+/* The leaves, and then the containers. */
 static PyObject *list_of(const Leaves *leaves) {
-    PyObject *list = PyList_New(leaves->count);
+    PyObject *list = PyList_New(leaves->count + leaves->container_count);
     for (Py_ssize_t at = 0; list && at < leaves->count; at++)
         PyList_SET_ITEM(list, at, Py_NewRef(leaves->leaves[at]));
+    for (Py_ssize_t at = 0; list && at < leaves->container_count; at++)
+        PyList_SET_ITEM(list, leaves->count + at, Py_NewRef(leaves->containers[at]));
     return list;
 }
 
@@ -216,6 +219,7 @@ int launcher_try(PyObject *object, PyObject *args, PyObject *kwargs, PyObject **
     Py_XDECREF(leaves.frame);
     Py_XDECREF(leaves.claim);
     while (leaves.count) Py_DECREF(leaves.leaves[--leaves.count]);
+    while (leaves.container_count) Py_DECREF(containers[--leaves.container_count]);
     if (memory != on_stack) PyMem_Free(memory);
     return outcome;
 }

@@ -24,27 +24,29 @@ from unigraph.runner.native.arrays import NotNativeError, describe
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.outputs import Fresh, Outputs
 from unigraph.runner.trace.nesting import nesting
-from unigraph.trees import Branch, TreeSpec
+from unigraph.trees import Branch, TreeSpec, is_rebuildable, slot_names
 from unigraph.values import is_number
 
-_SEQUENCE, _DICT, _VALUE, _OBJECT, _IN_PLACE, _COPIED, _REPEAT, _TRACED = range(8)
-_MOST_CONTAINERS = 64  # as in launcher.c
+_SEQUENCE, _DICT, _VALUE, _OBJECT, _IN_PLACE, _COPIED, _REPEAT, _TRACED, _RECORD = range(9)
+_MOST_CONTAINERS = 256  # as in launcher.c
 _SHORT_GRAPH = 64  # nodes; a longer one hides the launch of its copies
 _LARGE_COPY = 2 << 20  # as LARGE in transfers.c
+Veto = Callable[[], object] | None
+"""Asked at each call. Any answer but None is a miss."""
 
 
 def build_launcher(
-    extension: Any, executable: Executable, call: Call, guards: GuardSet, frozen: bool
+    extension: Any, executable: Executable, call: Call, guards: GuardSet, frozen: bool, veto: Veto
 ) -> Any:
     """A launcher for calls like this one, in the present modes; None if it cannot have one."""
     try:
-        return _build(extension, executable, call, guards, frozen)
+        return _build(extension, executable, call, guards, frozen, veto)
     except (NotNativeError, UnigraphError):  # the second: no NVRTC for the copy kernel
         return None
 
 
 def _build(
-    extension: Any, executable: Executable, call: Call, guards: GuardSet, frozen: bool
+    extension: Any, executable: Executable, call: Call, guards: GuardSet, frozen: bool, veto: Veto
 ) -> Any:
     program, results = executable.program, executable.outputs
     backend, device, fence = program.backend, program.device, program.fence
@@ -66,7 +68,6 @@ def _build(
     if guards.usage.compares_identity and not guards.identities <= guards.ids.keys():
         raise NotNativeError
     pattern = _pattern(extension, executable, call)
-    playback = executable.playback
     handle = 0 if executable.backward else program.executable_handle
     copying = _copying_graph(executable, [output[2][2] for output in outputs]) if handle else None
     if copying:
@@ -74,7 +75,7 @@ def _build(
     return extension.Launcher(
         pattern=pattern,
         leaf_count=len(call.arguments.leaves),
-        modes=_modes(executable, guards),
+        modes=_modes(executable, guards, veto),
         guards=None if frozen else guards.native,
         inputs=_pack(
             (leaf, buffer.address, buffer.nbytes, written)
@@ -94,7 +95,7 @@ def _build(
         executable=copying.executable.handle if copying else handle,
         gather=copying.gather if copying else 0,
         scatter=copying.scatter if copying else 0,
-        start=playback.script.start if playback else None,
+        start=_start(executable, call, guards),
         launch=partial(_launch, executable),
         outputs=tuple(output[:2] for output in outputs),
         results=_pack(output[2] for output in outputs),
@@ -105,7 +106,7 @@ def _build(
     )
 
 
-def _modes(executable: Executable, guards: GuardSet) -> tuple[Any, ...]:
+def _modes(executable: Executable, guards: GuardSet, veto: Veto) -> tuple[Any, ...]:
     """What the Python path looks at besides the arguments and the state, and its present value."""
     semantics = executable.program.backend.semantics
     probes: list[Callable[[], object]] = [
@@ -114,7 +115,11 @@ def _modes(executable: Executable, guards: GuardSet) -> tuple[Any, ...]:
     ]
     if executable.program.device.is_host:
         probes.append(setting_in_force)
-    quiet = (partial(vars(session).get, "active"), *executable.program.hazards)
+    quiet = (
+        partial(vars(session).get, "active"),
+        *executable.program.hazards,
+        *filter(None, [veto]),
+    )
     return *((probe, None) for probe in quiet), *((probe, probe()) for probe in probes)
 
 
@@ -160,9 +165,13 @@ def _pattern(extension: Any, executable: Executable, call: Call) -> tuple[Any, A
 def _node(spec: TreeSpec, leaves: Iterator[Any]) -> Any:
     if spec is None:
         return next(leaves)
-    if not isinstance(spec, Branch) or spec.attributes:
+    if not isinstance(spec, Branch):
         raise NotNativeError
     children = tuple(_node(child, leaves) for child in spec.children)
+    if is_rebuildable(spec.kind) and spec.kind.__dictoffset__ and not slot_names(spec.kind):
+        return _RECORD, spec.attributes, children, spec.kind
+    if spec.attributes:
+        raise NotNativeError
     if spec.kind is dict:
         return _DICT, spec.keys, children
     if spec.kind is list or (issubclass(spec.kind, tuple) and "__dict__" not in dir(spec.kind)):
@@ -222,6 +231,21 @@ def _acquire_if_free(executable: Executable, blocking: bool) -> bool:
     return not is_taken
 
 
+def _start(executable: Executable, call: Call, guards: GuardSet) -> Any:
+    """Takes the arguments' parts. Gives the script's frame, or None for a miss."""
+    start = executable.playback.script.start if executable.playback else None
+    if not (executable.edits_arguments or call.arguments.records()):
+        return start
+    state, count = {*guards.ids, *guards.identities}, len(call.arguments.leaves)
+
+    def start_unless_state(parts: list[Any]) -> Frame | None:
+        if not state.isdisjoint(map(id, parts[count:])):
+            return None
+        return start(parts) if start else []
+
+    return start_unless_state
+
+
 def _launch(executable: Executable, frame: Frame) -> object:
     program = executable.program
     return executable.launch(program.backend.current_stream(program.device.index), frame)
@@ -232,7 +256,7 @@ def _finish(executable: Executable, results: Outputs, positions: list[int]) -> A
     has_effects = (
         executable.versioned
         or executable.versioned_state
-        or executable.carried
+        or executable.has_effects
         or executable.backward
     )
     if len(positions) == len(results.sources) and not has_effects:

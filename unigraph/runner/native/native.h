@@ -85,7 +85,7 @@ typedef struct {
     uint64_t *addresses;
     Transfer *transfers;
     Py_ssize_t count, container_count;
-    PyObject **containers; /* only compared, and never followed */
+    PyObject **containers;
     PyObject *claim;       /* what `launch` gave, to be held until the result is made */
     PyObject *frame;       /* what `start` gave, or None */
 } Leaves;

@@ -2,7 +2,7 @@
 #include "native.h"
 
 /* The first item of each node of a pattern. */
-enum { SEQUENCE, DICT, VALUE, OBJECT, IN_PLACE, COPIED, REPEAT, TRACED };
+enum { SEQUENCE, DICT, VALUE, OBJECT, IN_PLACE, COPIED, REPEAT, TRACED, RECORD };
 
 static bool is_target(PyObject *reference, PyObject *value) {
     if (!PyWeakref_CheckRefExact(AT(reference, 0))) return AT(reference, 1) == value;
@@ -25,7 +25,7 @@ static bool matches(PyObject *node, PyObject *value, Leaves *leaves);
 static bool is_new(PyObject *container, Leaves *leaves) {
     for (Py_ssize_t at = 0; at < leaves->container_count; at++)
         if (leaves->containers[at] == container) return false;
-    leaves->containers[leaves->container_count++] = container;
+    leaves->containers[leaves->container_count++] = Py_NewRef(container);
     return true;
 }
 
@@ -43,10 +43,9 @@ static bool sequence_matches(PyObject *node, PyObject *value, Leaves *leaves) {
     return false;
 }
 
-static bool dict_matches(PyObject *node, PyObject *value, Leaves *leaves) {
+static bool entries_match(PyObject *node, PyObject *value, Leaves *leaves) {
     PyObject *keys = AT(node, 1), *key, *item;
     if (!PyDict_CheckExact(value) || PyDict_GET_SIZE(value) != SIZE(keys)) return false;
-    if (!is_new(value, leaves)) return false;
     Py_ssize_t position = 0;
     for (Py_ssize_t at = 0; at < SIZE(keys); at++) {
         if (!PyDict_Next(value, &position, &key, &item)) return false;
@@ -58,10 +57,20 @@ static bool dict_matches(PyObject *node, PyObject *value, Leaves *leaves) {
     return true;
 }
 
+static bool record_matches(PyObject *node, PyObject *value, Leaves *leaves) {
+    if ((PyObject *)Py_TYPE(value) != AT(node, 3) || !is_new(value, leaves)) return false;
+    PyObject *attributes = PyObject_GenericGetDict(value, NULL);
+    if (!attributes) return PyErr_Clear(), false;
+    bool fits = entries_match(node, attributes, leaves);
+    Py_DECREF(attributes);
+    return fits;
+}
+
 static bool matches(PyObject *node, PyObject *value, Leaves *leaves) {
     long tag = PyLong_AsLong(AT(node, 0));
     if (tag == SEQUENCE) return sequence_matches(node, value, leaves);
-    if (tag == DICT) return dict_matches(node, value, leaves);
+    if (tag == DICT) return is_new(value, leaves) && entries_match(node, value, leaves);
+    if (tag == RECORD) return record_matches(node, value, leaves);
     uint64_t *address = &leaves->addresses[leaves->count];
     leaves->leaves[leaves->count++] = Py_NewRef(value);
     switch (tag) {
@@ -77,5 +86,5 @@ static bool matches(PyObject *node, PyObject *value, Leaves *leaves) {
 }
 
 bool arguments_match(PyObject *pattern, PyObject *args, PyObject *kwargs, Leaves *leaves) {
-    return matches(AT(pattern, 0), args, leaves) && matches(AT(pattern, 1), kwargs, leaves);
+    return matches(AT(pattern, 0), args, leaves) && entries_match(AT(pattern, 1), kwargs, leaves);
 }

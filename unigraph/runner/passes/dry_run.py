@@ -70,7 +70,8 @@ class DryRun:
         return dict(self._readings(result))
 
     def _readings(self, result: Any) -> Iterator[tuple[str, Any]]:
-        flattener = trees.Flattener(closed=self._guards.ids, objects=True)
+        closed = {*self._guards.ids, *map(id, self._call.arguments.containers)}
+        flattener = trees.Flattener(closed, objects=True)
         paths = trees.leaf_paths(flattener.add(result), "result")
         for name, value in (*zip(paths, flattener.leaves, strict=True), *self._effects.items()):
             # State that is only handed back is the same object in any run.

@@ -14,6 +14,7 @@ from unigraph.runner.guards import rebinding
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.inputs.arguments import GRADIENTS, REBOUND
 from unigraph.runner.inputs.call import Call
+from unigraph.runner.inputs.edits import EditWatch
 from unigraph.runner.options import Options
 from unigraph.runner.passes.dry_run import DryRun, Reading
 from unigraph.runner.replay.executable import Executable
@@ -69,14 +70,14 @@ def verify(
         with dry_run.replayed(executable) as graph:
             theirs = dry_run.read(graph)
         carried = executable.carried
-        lengths = rebinding.lengths(carried.places)
+        lengths, watch = rebinding.lengths(carried.places), EditWatch(call.arguments)
         eager = call.arguments.call(function)
         left = {
             GRADIENTS: gradients.read(carried.owners()),
             REBOUND: rebinding.left_since(carried.places, lengths),
         }
-        ours = dry_run.read((eager, left) if carried else eager)
-    graph = graph[0] if executable.carried else graph
+        ours = dry_run.read((eager, left, watch.edits()) if executable.has_effects else eager)
+    graph = graph[0] if executable.has_effects else graph
     if list(ours) != list(theirs):
         return Verdict(eager, graph, "the results have different structures")
     mismatches = ((name, _difference(ours[name], theirs[name], options)) for name in ours)

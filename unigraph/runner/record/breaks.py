@@ -28,6 +28,7 @@ class BreakTracer:
         self.results: list[EagerResult] = []
         self.moves: list[Place] = []
         """What the eager methods that were called may change."""
+        self.method_calls = 0
         self._places = places
         self.moved: Change | None = None
         """What the function had changed by the time of an eager call."""
@@ -68,7 +69,8 @@ class BreakTracer:
         with self._backend.semantics.unwatched():
             self.reach.of(call.function, call.leaves)
             places = self._places_in_reach(call)
-        self.moves += self._watch.eager_methods.moves.get(id(call.function), ())
+        if (moves := self._watch.eager_methods.moves.get(id(call.function))) is not None:
+            self.moves, self.method_calls = self.moves + moves, self.method_calls + 1
         mark, counts = guards.mark(), self._count_holders(call)
         box = [call()]  # whether a variable adds to a reference count varies with the interpreter
         for at, (cell, _) in enumerate(walk.mark):

@@ -170,14 +170,18 @@ class Recorder:
             raise Refusal(guards.if_used)
         if branches:
             branches.join()
-        if change := watch.moved() or first_change(self._walk.caches) or given.change():
+        if (
+            change := watch.moved()
+            or first_change(self._walk.caches)
+            or given.change(trace.may_edit)
+        ):
             raise Refusal(failures.changed_state(change))
         if trace.is_differentiable and len(guards.arrays) > arrays:
             raise Refusal(failures.needs_warm_up("it uses other arrays"))
         is_suspect = guards.foreign or observer.uses_extensions
         if is_suspect and not (self._suspects or self._detector or capture.device.is_host):
             raise Refusal(failures.needs_warm_up("it calls another library"))
-        carried = (result, given.left) if subject.carried else result
+        carried = (result, given.left, given.edits) if subject.carried or given.edits else result
         if observer.outline:
             self._outline = observer.outline.ending_in(carried, capture.backend, guards.ids)
         if self._is_plain:
@@ -256,7 +260,7 @@ class Recorder:
 
     def _keeps_pool_arrays(self) -> bool:
         """Whether the call left arrays in its state or arguments, which replays may overwrite."""
-        if self._given.change():
+        if self._given.change(may_edit=False):
             return True
         if not self.guards.change():
             return False
@@ -313,7 +317,8 @@ class Recorder:
         outside = Ranges(each for each in kept if reaches_all or uses.overlaps(each))
         versioned, versioned_state = self._given.versioned()
         # A replay that is undone could have overwritten a borrowed result among its arguments.
-        must_own = subject.carried or trace.is_differentiable or (playback and program.has_breaks)
+        is_undoable = playback and program.has_breaks
+        must_own = is_undoable or subject.carried or self._given.edits or trace.is_differentiable
         is_resumable = breaks and not is_opaque
         executable = Executable(
             program,
@@ -330,6 +335,7 @@ class Recorder:
             uses_raw_pointers=capture.uses_raw_pointers,
             uses_libraries=reaches_all or observer.uses_libraries,
             uses_collectives=observer.uses_collectives,
+            edits_arguments=bool(self._given.edits),
             has_eager_calls=bool(breaks),
             playback=playback,
         )

@@ -17,15 +17,16 @@ from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.walk import Walk
 from unigraph.runner.inputs.arguments import GRADIENTS, REBOUND, Arguments
 from unigraph.runner.inputs.call import Call
+from unigraph.runner.inputs.edits import Edit, EditWatch
 from unigraph.runner.record.host import HostCapture
 from unigraph.runner.replay.executable import Input
 from unigraph.runner.replay.outputs import Outputs
 
 
 def change_to_arguments(
-    call: Call, arguments: Arguments, operands: dict[int, Operand]
+    call: Call, arguments: Arguments, operands: dict[int, Operand], may_edit: bool
 ) -> Change | None:
-    if arguments.changed():
+    if not may_edit and arguments.changed():
         return Change("a list, dict or dataclass among its arguments", "was changed")
     differentiable = set(call.differentiable)
     for number, (array, backend, layout) in operands.items():
@@ -62,7 +63,7 @@ class StaticInputs:
         self.grad_buffers = gradients.GradBuffers(capture, call, leaves)
         self._owners, self._places = carried.owners(), carried.places
         self._gradients = self.grad_buffers.take(leaves)
-        self.lent: rebinding.Lent | None = None
+        self.edits: list[Edit] = []
         self.left: dict[str, Any] = {}
         """What is carried, as the call leaves it."""
         self.arguments = call.arguments.with_leaves(leaves)
@@ -99,18 +100,20 @@ class StaticInputs:
             if self.originals:
                 self.arguments = self.arguments.with_leaves([*map(stand_in, self.arguments.leaves)])
             values = self.arguments.kwargs.get(REBOUND, {}).values()
-            self.lent = rebinding.Lent(self._places, values, self._host.growing_list)
-            with closing(self.lent), gradients.swapped(owners, _drain(self._gradients)):
+            lent = rebinding.Lent(self._places, values, self._host.growing_list)
+            with closing(lent), gradients.swapped(owners, _drain(self._gradients)):
+                watch = EditWatch(self.arguments)
                 yield self.arguments
-                self.left = {GRADIENTS: gradients.read(owners), REBOUND: self.lent.left()}
+                self.edits = watch.edits()
+                self.left = {GRADIENTS: gradients.read(owners), REBOUND: lent.left()}
 
     def leaves(self) -> list[Any]:
-        """The arguments' stand-ins that are still alive."""
+        """The arguments' stand-ins that are still alive, and then their containers."""
         survivors = self.grad_buffers.survivors()
-        return [survivors.get(number, leaf) for number, leaf in enumerate(self.arguments.leaves)]
+        return [survivors.get(number, leaf) for number, leaf in enumerate(self.arguments.parts)]
 
-    def change(self) -> Change | None:
-        return change_to_arguments(self._call, self.arguments, self.operands)
+    def change(self, may_edit: bool) -> Change | None:
+        return change_to_arguments(self._call, self.arguments, self.operands, may_edit)
 
     def versioned(self) -> tuple[list[int], list[Any]]:
         """The arguments, and the state that autograd may have saved, that the call has written."""

@@ -14,6 +14,7 @@ from unigraph.runner.guards.rebinding import Place, changed_places
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.host.script import Reads
 from unigraph.runner.inputs.arguments import Arguments
+from unigraph.runner.inputs.edits import EditWatch
 from unigraph.runner.record.breaks import BreakTracer
 from unigraph.runner.record.reads import ReadLog
 from unigraph.runner.record.static_inputs import change_to_arguments
@@ -32,6 +33,8 @@ class WarmUp(NamedTuple):
     """As they were before the call, by their owner's id."""
     is_conclusive: bool
     """If not, an eager function may have set gradients before those were known of."""
+    grows_arrays: bool
+    """Whether it gave arrays among its arguments other shapes, so that no key would come again."""
 
     @property
     def is_promising(self) -> bool:
@@ -57,7 +60,7 @@ class WarmupTracer:
         breaks = BreakTracer(watch, *subject.place, subject.carried.places)
         log = ReadLog(self._backend)
         observer.host = cast(Host, log)
-        modes = semantics.modes()
+        modes, edit_watch = semantics.modes(), EditWatch(arguments)
         in_place = [(each.array, semantics.version(each.array)) for each in call.in_place.values()]
         copied, autograd = (each.array for each in call.copied.values()), semantics.autograd
         grad_fns = list(filter(autograd.has_history, copied)) if autograd else []
@@ -78,7 +81,8 @@ class WarmupTracer:
         result, is_differentiable, fallback = judge(
             self._backend,
             result,
-            arguments.leaves,
+            arguments,
+            edit_watch.edits(),
             guards,
             observer.spent,
             observer.tracks_gradients,
@@ -88,7 +92,10 @@ class WarmupTracer:
         fallback = fallback or self._history_fallback([*in_place, *walk.versions], bool(passed))
         fallback = fallback or self._argument_fallback(guards)
         operands = call.copied | call.in_place if arguments is call.arguments else {}
-        change = breaks.moved or watch.moved() or change_to_arguments(call, arguments, operands)
+        # A padded call has copies of the containers, and an eager function may read the real ones.
+        may_edit = not subject.options.buckets and len(breaks.results) == breaks.method_calls
+        change = breaks.moved or watch.moved()
+        change = change or change_to_arguments(call, arguments, operands, may_edit)
         if not change and (shared := breaks.reach.changed()):
             change = Change(shared.first_path(), "was changed by an eager function")
         if semantics.modes() != modes:
@@ -99,6 +106,7 @@ class WarmupTracer:
             mutations=(change,) if change else (),
             rebound=self._rebound(guards, watch) if change else (),
             moved_by_methods=tuple(subject.carried.lacks_places(breaks.moves)),
+            may_edit=may_edit,
             is_differentiable=is_differentiable,
             tracks_gradients=observer.tracks_gradients or is_differentiable,
             uses_extensions=observer.uses_extensions,
@@ -106,7 +114,11 @@ class WarmupTracer:
         gradients = {key: each.value for key, each in walk.gradients.items()}
         is_early = breaks.early_gradients in (None, len(gradients))
         is_conclusive = is_early or not guards.usage.reads_gradients
-        return WarmUp(result, trace, guards, fallback, gradients, is_conclusive)
+        replaced = (
+            pair for pair in edit_watch.replacements() if all(map(self._backend.owns, pair))
+        )
+        grows = any(old.shape != new.shape and 0 not in old.shape for old, new in replaced)
+        return WarmUp(result, trace, guards, fallback, gradients, is_conclusive, grows)
 
     def _rebound(self, guards: GuardSet, watch: Watch) -> tuple[Place, ...]:
         subject = self._subject

@@ -16,6 +16,7 @@ from unigraph.runner.autograd import gradients
 from unigraph.runner.autograd.backward import Backward
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.host.script import Frame
+from unigraph.runner.inputs import edits
 from unigraph.runner.inputs.call import Call
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.replay.outputs import Outputs
@@ -52,12 +53,15 @@ class Executable:
     uses_raw_pointers: bool
     uses_libraries: bool
     uses_collectives: bool
+    edits_arguments: bool = False
     has_eager_calls: bool = False
     playback: Playback | None = None
     backward: Backward | None = None
     replays: int = 0
 
     def __post_init__(self) -> None:
+        self.has_effects = bool(self.carried or self.edits_arguments)
+        """If so, what is carried and the edits follow the result, in a tuple."""
         self.writes_inputs = any(each.may_be_written for each in self.inputs)
         self.buffers = Ranges(each.buffer.extent for each in self.inputs)
         if self.outputs and not self.borrows:
@@ -111,7 +115,7 @@ class Executable:
                     if each.may_be_written and not self._is_borrowed(argument):
                         copy(argument, each.buffer)
             self.replays += 1
-        return self.finish(call.arguments.leaves, arrays, frame, is_dry_run)
+        return self.finish(call.arguments.parts, arrays, frame, is_dry_run)
 
     def launch(self, stream: Stream, frame: Frame) -> object:
         """Within the fence, once the inputs are in place. Hold what it gives until `finish`."""
@@ -134,7 +138,7 @@ class Executable:
     def finish(
         self, leaves: list[Any], arrays: dict[int, Any], frame: Frame, is_dry_run: bool = False
     ) -> Any:
-        """A dry run's result has no history, and is paired with what is carried."""
+        """A dry run's result has no history, and its effects are not applied."""
         if not is_dry_run:
             self.mark_written(leaves)
         if not self.outputs:
@@ -143,9 +147,10 @@ class Executable:
         if self.backward and not is_dry_run:
             made = self.backward.attach(leaves, made)
         result = trees.rebuild(self.outputs.spec, made)
-        if not self.carried or is_dry_run:
+        if not self.has_effects or is_dry_run:
             return result
         self.carried.write(result[1])
+        edits.apply(result[2])
         return result[0]
 
     def _is_borrowed(self, argument: Layout) -> bool:

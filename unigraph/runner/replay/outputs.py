@@ -127,6 +127,8 @@ class Outputs:
 
     def _other(self, leaf: Any, path: str, guards: GuardSet) -> Source:
         kind: type = type(leaf)
+        if kind is int and leaf >> 32 and leaf in self._arguments:
+            raise refusal(Code.RESULT, f"{path} is the id of an argument", "Name it in static=")
         if is_plain_type(kind) or issubclass(kind, ModuleType):
             return Constant(leaf)
         if id(leaf) in self._arguments:

@@ -60,6 +60,8 @@ class Trace:
     """The places that it rebound or added to, if that is all that it did to Python's state."""
     moved_by_methods: tuple[Place, ...] = ()
     """Those that its eager methods may change at any call, and that are not carried."""
+    may_edit: bool = False
+    """Whether a replay can repeat changes to the containers among its arguments."""
     is_differentiable: bool = False
     tracks_gradients: bool = False
     uses_extensions: bool = False

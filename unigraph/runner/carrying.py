@@ -1,0 +1,32 @@
+"""What travels with a function's calls only grows, and not for ever."""
+
+from __future__ import annotations
+
+from unigraph.runner.autograd.gradients import Carried
+from unigraph.runner.compiler import Compiler
+from unigraph.runner.inputs.call import Call
+
+_MOST_WIDENINGS = 16
+
+
+class Carrying:
+    def __init__(self) -> None:
+        self._widenings = 0
+        self._holders: set[int] | None = None
+
+    def wider(self, compiler: Compiler) -> Carried | None:
+        """With all that the compiler has found to be missing. Every key changes with it."""
+        if not (compiler.wanted or compiler.rebound) or self._widenings >= _MOST_WIDENINGS:
+            return None
+        self._widenings += 1
+        carried = compiler.carried
+        return Carried([*carried.owners(), *compiler.wanted], [*carried.places, *compiler.rebound])
+
+    def may_add_places(self, call: Call) -> bool:
+        """For one set of objects among the arguments, since each would add places of its own."""
+        is_same = not call.objects or self._holders in (None, set(map(id, call.by_identity)))
+        return is_same and self._widenings < _MOST_WIDENINGS
+
+    def note_places(self, call: Call) -> None:
+        if call.objects:
+            self._holders = set(map(id, call.by_identity))
