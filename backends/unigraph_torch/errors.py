@@ -10,6 +10,11 @@ _ALWAYS = {
         "Make the generator outside it",
         False,
     ),
+    r"(expected np.ndarray \(got|data must be a sequence \(got) HostArrayTracer": (
+        "it takes a NumPy argument in a way that cannot be followed",
+        "Use torch.as_tensor",
+        False,
+    ),
     r"set_current_seed|given a new seed": (
         "it seeds PyTorch's random generator",
         "Seed the generator outside the function",

@@ -214,9 +214,12 @@ saved_tensor_hooks: Callable[[], Any] = partial(
 )
 
 
+are_transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+
 def apply(function: Any, *args: Any) -> Any:
     """`function.apply`, less a loop in Python that only wrappers left over from vmap need."""
-    if torch._C._are_functorch_transforms_active():
+    if are_transforms_active():
         return function.apply(*args)
     return super(torch.autograd.Function, function).apply(*args)
 
@@ -283,6 +286,12 @@ HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 def hooks_of(tensor: torch.Tensor) -> Any:
     return tensor._backward_hooks
+
+
+def step_hook_count(optimizer: Any) -> int:
+    """An optimizer's hooks can be added in public, but not listed."""
+    kinds = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+    return sum(len(vars(optimizer).get(each, ())) for each in kinds)
 
 
 SCALER_STEPS = "_per_optimizer_states"

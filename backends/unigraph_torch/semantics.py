@@ -192,6 +192,8 @@ class TorchSemantics(Semantics):
         if isinstance(value, torch.amp.GradScaler):
             steps = partial(getattr, value, private.SCALER_STEPS, {})
             return [Cell("'s progress", lambda: len(steps()), lambda _: steps().clear())]
+        if isinstance(value, torch.optim.Optimizer):  # a hook widens what an eager step can reach
+            return [Cell("'s hooks", partial(private.step_hook_count, value))]
         if isinstance(value, torch.Generator):
             return [self._random("", value)]
         if isinstance(value, torch.jit.ScriptModule):

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from unigraph.backend import Host
-from unigraph_torch.private import apply, without_modes
+from unigraph_torch.private import apply, are_transforms_active, dual_level, without_modes
 from unigraph_torch.traffic import COPY, ITEM
 
 Tensor = torch.Tensor
@@ -30,6 +30,7 @@ _CONSTANT_BACKWARD = _functions("add sub subtract rsub lt le gt ge eq ne fill ma
 _CONSTANT_BACKWARD |= {torch.full_like}
 _FED = _SCALINGS | _CONSTANT_BACKWARD
 _FED |= _functions("pow lerp addcmul addcdiv clamp clamp_min clamp_max clip")
+_FED |= {Tensor.__setitem__}
 _SIZED = {torch.full: 1, Tensor.new_full: 2}  # the place of the value, which follows the size
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, torch.scalar_tensor, Tensor.new_tensor}
 _READS = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.to}
@@ -70,10 +71,14 @@ class Feeder:
         if func in _SIZED:
             args = (*host.pinned(args[: _SIZED[func]]), *args[_SIZED[func] :])
             kwargs = kwargs | ({"size": host.pinned(kwargs["size"])} if "size" in kwargs else {})
+        if func is Tensor.__setitem__:
+            args = (args[0], host.pinned(args[1]), args[2])
         leaves = list(_leaves((args, kwargs)))
         tracers = [each for each in leaves if host.is_traced(each)]
         tensors = [each for each in leaves if issubclass(type(each), Tensor)]
         is_plain = all(type(each) in (Tensor, torch.nn.Parameter) for each in tensors)
+        # A tangent or a batch is computed around the operator, where no step would repeat it.
+        is_plain &= dual_level() < 0 and not are_transforms_active()
         if tracers and is_plain and "out" not in kwargs and not kwargs.get("requires_grad"):
             if func in _FROM_DATA or func in _MOVES or func in _SIZED:
                 return self._make(func, args, kwargs, tensors)

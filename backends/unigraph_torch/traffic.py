@@ -78,6 +78,13 @@ class Traffic:
         with mode:
             return func(*map_tensors(lambda each: uploaded.get(id(each), each), args), **kwargs)
 
+    def rehearse_upload(self, host: Host, func: Any, data: Tensor) -> Tensor:
+        """On the host the data is there already, and the recorder makes a copy of it."""
+        host.note_scalars(lambda: layout_of(data).host_view(data).tobytes())
+        with self._observer.operator("upload", [], [], True) as allocated:
+            allocated.append(func(data))
+        return allocated[0]  # type: ignore[no-any-return]
+
     def _is_on_device(self, tensor: Tensor) -> bool:
         return tensor.device.type == self._type
 

@@ -41,18 +41,19 @@ def needs_of(value: object, device_type: str) -> Needs | None:
     )
 
 
-def _optimizer(optimizer: torch.optim.Optimizer, device_type: str) -> Needs | None:
+def _optimizer(optimizer: torch.optim.Optimizer, device_type: str) -> Needs:
     advice = _advice(optimizer, device_type)
     advice = advice.format(name=type(optimizer).__name__)
     if _steps_on_host(optimizer, device_type):
         return Needs(advice=advice, eager_methods=("step",))
-    return Needs(advice=advice) if advice else None
+    is_plain = not isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam)
+    return Needs(advice=advice, spare_methods=("step",) * is_plain)
 
 
 def _steps_on_host(optimizer: torch.optim.Optimizer, device_type: str) -> bool:
     """For one with PyTorch's own `step`, which may keep its count there."""
     owner = next(each for each in type(optimizer).__mro__ if "step" in vars(each))
-    if not owner.__module__.startswith("torch.optim."):
+    if not owner.__module__.startswith("torch.optim"):
         return False
     if isinstance(optimizer, (*_READY, torch.optim.LBFGS, torch.optim.SparseAdam)):
         return False
@@ -65,7 +66,7 @@ def _steps_on_host(optimizer: torch.optim.Optimizer, device_type: str) -> bool:
 def _moved_by(scheduler: Any) -> tuple[tuple[dict[str, Any], str], ...]:
     """Its own counts move at every step, and so are seen to. The rates may rest for long."""
     groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
-    is_torchs = type(scheduler).__module__.startswith("torch.optim.")
+    is_torchs = type(scheduler).__module__.startswith("torch.optim")
     cycled = ("lr", "momentum", "betas") if getattr(scheduler, "cycle_momentum", False) else ("lr",)
     return tuple(
         (group, key)

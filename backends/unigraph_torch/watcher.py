@@ -91,6 +91,8 @@ class Watcher(DispatchMode):
             return func(*args, **kwargs)
         if is_composite(func, self._type) and not any(tensor.is_nested for tensor in given):
             return self.in_parts(func, args, kwargs)
+        if host and func is aten.lift_fresh.default and self._type == "cpu":
+            return self._traffic.rehearse_upload(host, func, args[0])
         if only_relabels(func):
             observer.is_blind |= func.overloadpacket is aten.resize_
             return func(*args, **kwargs)

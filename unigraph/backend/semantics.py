@@ -53,6 +53,8 @@ class Needs(NamedTuple):
     """Those that cannot be captured. Each call of one becomes an eager break."""
     moves: tuple[tuple[dict[str, Any], str], ...] = ()
     """The dicts and keys of the numbers that those methods may change."""
+    spare_methods: tuple[str, ...] = ()
+    """Those that become eager breaks only if the function cannot be graphed otherwise."""
 
 
 class Observer(Protocol):

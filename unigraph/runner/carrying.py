@@ -16,11 +16,12 @@ class Carrying:
 
     def wider(self, compiler: Compiler) -> Carried | None:
         """With all that the compiler has found to be missing. Every key changes with it."""
-        if not (compiler.wanted or compiler.rebound) or self._widenings >= _MOST_WIDENINGS:
+        if not compiler.is_too_narrow or self._widenings >= _MOST_WIDENINGS:
             return None
         self._widenings += 1
         carried = compiler.carried
-        return Carried([*carried.owners(), *compiler.wanted], [*carried.places, *compiler.rebound])
+        owners, places = [*carried.owners(), *compiler.wanted], [*carried.places, *compiler.rebound]
+        return Carried(owners, places, carried.diverts_all or compiler.wants_methods)
 
     def may_add_places(self, call: Call) -> bool:
         """For one set of objects among the arguments, since each would add places of its own."""

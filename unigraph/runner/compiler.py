@@ -26,6 +26,7 @@ from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.rebinding import Place, changed_places
 from unigraph.runner.host.script import Turn
+from unigraph.runner.inputs.arguments import REBOUND
 from unigraph.runner.inputs.call import Call, CallKey
 from unigraph.runner.options import Options
 from unigraph.runner.passes.optimize import optimize
@@ -44,8 +45,9 @@ from unigraph.values import is_number
 _MOST_MOVING_CALLS = 3
 _MOST_FAILURES = 3
 _NEW_NUMBERS = 2
+_REPLAYS_A_STOP = 16  # finishing a stopped call costs about as much as these save
 _LEAST_TURNED_AWAY = 16
-_PATIENCE = 2.0  # seconds
+PATIENCE = 2.0  # seconds
 
 
 class Compiler:
@@ -64,6 +66,8 @@ class Compiler:
         """Arrays whose gradients are not carried. Nothing is captured until they are."""
         self.rebound: list[Place] = []
         """The same for places that keep changing."""
+        self.wants_methods = False
+        """Whether spare methods should become eager calls."""
         self._changes: Counter[tuple[int, Any]] = Counter()
         self._turned_away = 0
         self.lock = threading.RLock()
@@ -74,10 +78,21 @@ class Compiler:
         self._stopped: Fallback | None = None
         self.admission = Admission(max(options.max_graphs, 16))
 
+    @property
+    def is_too_narrow(self) -> bool:
+        return bool(self.wanted or self.rebound or self.wants_methods)
+
+    def _try_methods(self, guards: GuardSet) -> bool:
+        """Whether there is hope yet, in making eager calls of methods that the function names."""
+        spare = {name for each in guards.needs for name in each.spare_methods} & guards.usage.names
+        is_allowed = not (self.carried.diverts_all or self._options.verify or self._options.buckets)
+        self.wants_methods |= bool(spare) and is_allowed and not self._hits() > 0
+        return self.wants_methods
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The holder runs the user's function, which may itself be waiting for this thread."""
-        if not self.lock.acquire(timeout=_PATIENCE):
+        if not self.lock.acquire(timeout=PATIENCE):
             raise Refusal(Fallback(Code.LIMIT, "another thread is capturing it", may_pass=True))
         try:
             yield
@@ -148,7 +163,10 @@ class Compiler:
             reason = "it is frozen, and has no graph for the path that this call takes"
             return Fallback(Code.LIMIT, reason, "Make such a call before freeze()", turn.where)
         graphs = sum(isinstance(each.settled, Ready) for each in line.entries)
-        return line.paths.refuses(turn, graphs, self._hits())
+        fallback = line.paths.refuses(turn, graphs, self._hits())
+        if fallback and not fallback.may_pass and self._try_methods(line.entries[0].guards):
+            return replace(fallback, may_pass=True)
+        return fallback
 
     def give_up(
         self, line: CacheLine, fallback: Fallback, guards: GuardSet | None, turn: Turn | None = None
@@ -178,15 +196,21 @@ class Compiler:
         self._report.tell(state.fallback)
 
     def note_stop(self, stop: ReplayDiverged) -> GuardSet | None:
-        """Gives the stopped graph's guards. A changed result also ends that graph's use."""
+        """Gives the stopped graph's guards. If it stops often, its use also ends."""
         with self.lock:
             for line, entry, ready in self.cache.graphs():
                 if ready.executable is stop.rest.executable:
                     guards, step = entry.guards, stop.step
-                    if not stop.error:
-                        reason = f"after the eager call of {step.name}, {stop.cause}"
-                        remedy = "Move the work that depends on this into that function"
-                        fallback = Fallback(Code.BREAK, reason, remedy, step.where)
+                    reason = f"after the eager call of {step.name}, {stop.cause}"
+                    remedy = "Move the work that depends on this into that function"
+                    fallback = Fallback(Code.BREAK, reason, remedy, step.where)
+                    last, line.last_stop = line.last_stop, self._report.replays
+                    is_rare = last is None or line.last_stop - last >= _REPLAYS_A_STOP
+                    if stop.error:
+                        line.last_stop = last
+                    elif is_rare and stop.rest.blocks is not None:
+                        self._report.count(fallback.summary)
+                    else:
                         self.give_up_after(line, fallback, guards)
                     return guards
         return None
@@ -226,6 +250,8 @@ class Compiler:
             is_habit = line.moving_calls == _MOST_MOVING_CALLS - 1  # once is set-up
             if trace.rebound and is_habit and may_carry:
                 self.rebound += trace.rebound
+            elif is_habit and self._try_methods(guards):
+                return
             elif line.moving_calls >= _MOST_MOVING_CALLS:
                 change = trace.mutations[0]
                 reason = f"each call changes state: {change}"
@@ -290,6 +316,10 @@ class Compiler:
         self.wanted += subject.missing_gradients(guards)
         line.failures += 1
         line.seed = Usage(reads_gradients=guards.usage.reads_gradients)
+        if any(subject.call.arguments.owners[at] == REBOUND for at in blamed) and self._try_methods(
+            guards
+        ):
+            return None
         # Whatever fails twice among tracers is tried without them, if no other path needs them.
         is_suspect = outcome.code is Code.HOST or line.failures > 1
         if (

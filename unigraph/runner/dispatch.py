@@ -24,9 +24,9 @@ from unigraph.runner.cache.admission import Rest
 from unigraph.runner.cache.entry import AwaitingBackward, CacheEntry, CacheLine, Eager, Ready
 from unigraph.runner.cache.judge import Judge, is_doubtful
 from unigraph.runner.carrying import Carrying
-from unigraph.runner.compiler import Compiler
+from unigraph.runner.compiler import PATIENCE, Compiler
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
-from unigraph.runner.guards.guard_set import Usage
+from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.monitor import can_monitor
 from unigraph.runner.guards.rebinding import Place
 from unigraph.runner.host.script import OtherPath
@@ -43,6 +43,7 @@ from unigraph.runner.record.subject import Subject, roots_of, survey
 from unigraph.runner.record.warmup import warm_up
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.replay.executable import Executable
+from unigraph.runner.replay.privacy import sharing_check
 from unigraph.runner.request import Request
 from unigraph.runner.stats import Report, Stats
 from unigraph.runner.trace.nesting import inline, nesting
@@ -76,7 +77,7 @@ class Dispatcher:
         self.report = Report(name, options.fallback, self.fast_path)
         self._on_mismatch, self._seed, self._places = on_mismatch, seed or Usage(), places
         self._disabled = config.switch("UNIGRAPH_DISABLE", default=False)
-        self._fast_path_lock = threading.RLock()
+        self._fast_path_lock, self._places_lock = threading.RLock(), threading.RLock()
         self.clear()
 
     def clear(self) -> None:
@@ -157,11 +158,24 @@ class Dispatcher:
             return self._call_on_trial(args, kwargs)
         if not (self.report.eager_calls or self.report.captures):
             keep_compilers_out()  # the framework may have been imported since `graphed`
-        if self.compiler.wanted or self.compiler.rebound:
+        if self.compiler.is_too_narrow:
             self._widen()
         compiler = self.compiler
         if not compiler.carried:
             return self.submit(self.flatten(args, kwargs), compiler, None)
+        if not compiler.carried.places:
+            return self._call_carrying(compiler, args, kwargs)
+        # One call at a time reads the places and writes them back, or a count would be lost.
+        is_locked = self._places_lock.acquire(timeout=PATIENCE)
+        try:
+            return self._call_carrying(compiler, args, kwargs)
+        finally:
+            if is_locked:
+                self._places_lock.release()
+
+    def _call_carrying(
+        self, compiler: Compiler, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         kwargs = kwargs | compiler.carried.read()
         try:
             result = self.fast_path.attempt(args, kwargs)
@@ -277,8 +291,7 @@ class Dispatcher:
         return entry
 
     def _subject(self, compiler: Compiler, call: Call, place: Placement) -> Subject:
-        places = compiler.carried.places
-        roots = roots_of(self.report.name, self.function, call, self.options, places)
+        roots = roots_of(self.report.name, self.function, call, self.options, compiler.carried)
         return Subject(self.function, call, place, roots, self.options, compiler.carried)
 
     def _try_capture(
@@ -318,7 +331,7 @@ class Dispatcher:
         request.guards = done.guards
         if done.grows_arrays:
             self.keying.structures.close(subject.call)
-        self._rest.after_warm_up(bool(self.report.captures) or done.is_promising)
+        self._rest.after_warm_up(any(compiler.cache.graphs()) or done.is_promising)
         counts = request.review(done)
         if isinstance(counts, Fallback):
             done = done._replace(fallback=done.fallback or counts)
@@ -377,7 +390,7 @@ class Dispatcher:
             request.line,
         )
         assert line
-        if fallback := request.objection(executable):
+        if fallback := request.objection(executable) or _sharing(executable, call, entry.guards):
             return self.run_eagerly(request, fallback)
         has_paths = executable.playback and executable.playback.last_check >= 0
         line.trusted = entry if self.frozen and not has_paths else None
@@ -433,6 +446,13 @@ class Dispatcher:
         """Finish a call whose replay has stopped at an eager call."""
         self.report.eager_calls += 1
         return resume(stop, self.function, arguments, self.compiler.note_stop(stop), self.options)
+
+
+def _sharing(executable: Executable, call: Call, guards: GuardSet) -> Fallback | None:
+    if (is_shared := sharing_check(executable, call, guards)) and is_shared(call.arguments.parts):
+        reason = "a list that it adds to, or a host array, is also reached in another way"
+        return Fallback(Code.STATE, reason, "Give it a copy")
+    return None
 
 
 def _backward_dispatcher(

@@ -10,6 +10,7 @@ from unigraph import trees
 from unigraph.backend import named_backend
 from unigraph.backend.registry import find_owner
 from unigraph.errors import BackendUnavailableError
+from unigraph.runner.autograd.gradients import Carried
 from unigraph.runner.cache.structures import Structures
 from unigraph.runner.cache.varying import Varying
 from unigraph.runner.fallback import Code, Refusal, refusal
@@ -59,7 +60,7 @@ class Keying:
     def _place_of_state(self, call: Call, needs_arrays: bool = False) -> Placement:
         place = self._home or _place_of_objects(call)
         if place is None:
-            roots = roots_of(self._name, self._function, call, self._options)
+            roots = roots_of(self._name, self._function, call, self._options, Carried())
             arrays = [(each.backend, each.array) for each in survey(roots, None).arrays]
             if needs_arrays and not arrays:
                 raise refusal(Code.PLACEMENT, "it has no arrays of its own")

@@ -80,7 +80,7 @@ class Probe:
         call = self._usable_call()
         with self._noting():
             call = dispatcher.keying.placed(call.arguments)[0]
-        roots = roots_of(self.name, function, call, options)
+        roots = roots_of(self.name, function, call, options, dispatcher.compiler.carried)
         places = [Placement(each.backend, each.layout.device) for each in call.operands()]
         if not places:
             arrays = ((each.backend, each.array) for each in survey(roots, None).arrays)

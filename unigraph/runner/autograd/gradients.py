@@ -56,7 +56,11 @@ class Carried:
     It never changes, and holds the arrays weakly.
     """
 
-    def __init__(self, owners: Iterable[Any] = (), places: Iterable[Place] = ()) -> None:
+    def __init__(
+        self, owners: Iterable[Any] = (), places: Iterable[Place] = (), diverts_all: bool = False
+    ) -> None:
+        self.diverts_all = diverts_all
+        """Whether spare methods are eager calls, which bears on what else has to be carried."""
         unique = {id(owner): owner for owner in owners if owner is not None}
         self._references = [weakref.ref(owner) for owner in unique.values()]
         self.has_gradients = bool(unique)

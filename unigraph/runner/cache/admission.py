@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.inputs.arguments import REBOUND
 from unigraph.runner.inputs.call import Call, CallKey
 from unigraph.trees import is_record
 
@@ -81,7 +82,8 @@ class Admission:
         for number, why in untraced.items():
             if labels[number] in self.causes:
                 reason = f"{labels[number]} keeps changing, and {why.reason}"
-                return Fallback(Code.LIMIT, reason, why.remedy, why.where)
+                is_sure = is_sure or call.arguments.owners[number] == REBOUND
+                return Fallback(Code.LIMIT, reason, why.remedy, why.where, may_pass=not is_sure)
         reason = f"{cause} keeps changing, so only calls that come again are captured"
         return Fallback(Code.LIMIT, reason, CHANGING_REMEDY, may_pass=not is_sure)
 

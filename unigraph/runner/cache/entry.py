@@ -91,6 +91,8 @@ class CacheLine:
     """After `freeze`, the entry that needs no more checking."""
     moving_calls: int = 0
     failures: int = 0
+    last_stop: int | None = None
+    """How many replays there had been when one last stopped at an eager call."""
     seed: Usage | None = None
     """What the next warm-up should guard from its start."""
     paths: Paths = field(default_factory=Paths)

@@ -62,6 +62,10 @@ class Reads(NamedTuple):
     opens_unknown: bool
     """Whether it does so with an object that cannot be told beforehand."""
     compares_identity: bool
+    identity_operands: tuple[Variable | None, ...]
+    """What stands on the right of each `is`, other than a constant."""
+    tests_type: bool
+    """Whether it may go by what `type` gives, which is another class for a tracer."""
     converts: bool
     """Whether it may compare objects, or turn them into text."""
     formats_unknown: bool
@@ -92,12 +96,13 @@ def _analyse(code: CodeType) -> Reads:
     imports: list[Import] = []
     lookups: dict[int, Lookup] = {}
     opened: list[Variable | None] = []
-    compares_identity = False
+    identity_operands: list[Variable | None] = []
+    names_id = False
     for at, step in enumerate(steps):
         operation, name = step.opname, step.argval
         if operation in _GLOBAL_LOADS:
             chains.add((name, *_attributes_after(steps, at)))
-            compares_identity |= name == "id"
+            names_id |= name == "id"
             if name in LOOKUPS:
                 found = _lookup(steps, at)
                 lookups |= found
@@ -107,8 +112,8 @@ def _analyse(code: CodeType) -> Reads:
         elif operation == "IMPORT_NAME":
             imports.append(Import(name, steps[at - 2].argval))
             names.update(name.split("."))
-        elif operation == "IS_OP":
-            compares_identity |= steps[at - 1].opname != "LOAD_CONST"
+        elif operation == "IS_OP" and steps[at - 1].opname != "LOAD_CONST":
+            identity_operands.append(_variable_before(steps, at))
         elif operation == "MATCH_CLASS":
             opened += [None] * bool(step.arg)  # by position, through __match_args__
         elif step.opcode in dis.hasname:
@@ -128,10 +133,26 @@ def _analyse(code: CodeType) -> Reads:
         lookups,
         tuple(settled),
         is_opaque or not settled.issuperset(opened),
-        compares_identity,
+        names_id or bool(identity_operands),
+        tuple(identity_operands),
+        any(_tests_type(steps, at) for at, each in enumerate(steps) if each.argval == "type"),
         *_conversions(steps),
         tuple(each for each in code.co_consts if isinstance(each, CodeType)),
     )
+
+
+def _tests_type(steps: Sequence[dis.Instruction], at: int) -> bool:
+    """Not if it asks about `self`, or only puts the answer into text."""
+    if steps[at].opname not in _GLOBAL_LOADS:
+        return False
+    if not (loaded := _loaded(steps[at + 1])) or len(loaded) > 1:
+        return True
+    at += 2 + (count := len(list(_attributes_after(steps, at + 1))))
+    if steps[at].opname not in _CALLS:
+        return True
+    after = next(e for e in steps[at:] if e.opname not in _CALLS and e.argval != "__name__")
+    is_self = loaded[0].name == "self" and not count
+    return not (is_self or after.opname.startswith(("FORMAT_", "CONVERT_VALUE")))
 
 
 def _subject_of_lookup(

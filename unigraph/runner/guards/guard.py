@@ -187,6 +187,19 @@ class NamespaceGuard:
                 (base.__setattr__ if self.owner else base.__setitem__)(target, key, old)
 
 
+class CacheGuard(NamespaceGuard):
+    """The table of an `lru_cache`. Its links are also in a C list, so it must never be written."""
+
+    __slots__ = ("_cache",)
+
+    def __init__(self, prefix: str, table: dict[Any, Any], cache: Any) -> None:
+        super().__init__(prefix, table)
+        self.expected, self._cache = dict(table), cache
+
+    def restore(self) -> None:
+        self._cache.cache_clear()
+
+
 class FunctionGuard(NamedTuple):
     function: Any
     code: CodeType

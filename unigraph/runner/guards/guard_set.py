@@ -47,6 +47,8 @@ class Usage:
     """Whether the user's code counts once it is reached, since a compiler may have inlined it."""
     reads_gradients: bool = False
     compares_identity: bool = False
+    tells_tracers: bool = False
+    """Whether the user's own code may, by `type` or `is`. A second capture checks a library's."""
 
     def copy(self) -> Usage:
         copies = {name: type(value)(value) for name, value in vars(self).items()}

@@ -27,10 +27,10 @@ from unigraph.runner.guards import cells, origin
 from unigraph.runner.guards.bytecode import LOOKUPS
 from unigraph.runner.guards.guard import (
     ArrayGuard,
+    CacheGuard,
     EvictionGuard,
     HostArrayGuard,
     IteratorGuard,
-    NamespaceGuard,
     ValueGuard,
     namespace_of,
     readable,
@@ -132,9 +132,7 @@ class OpaqueState:
         held = [each for each in gc.get_referents(cache) if each is not vars(cache)]
         # A bounded cache lists its keys and results first, and its table holds links to them.
         table = next(each for each in reversed(held) if type(each) is dict)
-        guard = NamespaceGuard(f"{path}'s cache.", table)
-        guard.expected = dict(table)
-        self._guards.namespaces.append(guard)
+        self._guards.namespaces.append(CacheGuard(f"{path}'s cache.", table, cache))
         if cache.cache_info().maxsize:
             self._guards.others.append(EvictionGuard(path, cache, held))
         for each in (*held, *table.values()):

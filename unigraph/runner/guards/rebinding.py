@@ -6,16 +6,18 @@ A list that only grows is no argument, and the result is what the call adds to i
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from types import CellType
 from typing import Any, NamedTuple
 
 from unigraph.backend import Backend
 from unigraph.runner.guards import cells
-from unigraph.runner.guards.guard import MISSING
+from unigraph.runner.guards.guard import MISSING, CacheGuard
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.values import is_plain_type, same
 
+_TABLES = (dict, defaultdict, Counter)
 Left = tuple[list[Any], list[tuple[int, tuple[Any, ...]]]]
 """What the places hold after a call, and what it has added to each list."""
 
@@ -42,6 +44,10 @@ class Place(NamedTuple):
             del self.holder[self.key]
         else:
             dict.__setitem__(self.holder, self.key, value)
+
+
+ListLender = Callable[[Place], tuple[Any, Callable[[], list[Any]]]]
+"""Gives the stand-in for a list, and a way to get what has been added to that."""
 
 
 def read(places: Sequence[Place]) -> dict[str, Any]:
@@ -96,48 +102,63 @@ def _left(places: Sequence[Place], lists: dict[int, tuple[Any, list[Any]]]) -> L
 class Lent:
     """Puts stand-ins in the places, until it is closed."""
 
-    def __init__(
-        self, places: Sequence[Place], values: Iterable[Any], lend: Callable[[Place], Any]
-    ) -> None:
-        """`lend` gives the stand-in for a list, which has what is added in `appended`."""
+    def __init__(self, places: Sequence[Place], values: Iterable[Any], lend: ListLender) -> None:
         self._places, self._real = places, [each.get() for each in places]
-        self.lists: dict[int, Any] = {}
+        self._lists: dict[int, tuple[Any, Callable[[], list[Any]]]] = {}
         for place, value in zip(places, values, strict=True):
             if (at := list_at(value)) is not None:
-                value = self.lists[at] = self.lists[at] if at in self.lists else lend(place)
+                value = (self._lists.get(at) or self._lists.setdefault(at, lend(place)))[0]
             if place.get() is not value:
                 place.set(value)
+        self.start = [each.get() for each in places]
+
+    def added_to(self, value: Any) -> list[Any] | None:
+        """None unless the value stands in for a list that grows."""
+        return next((added() for each, added in self._lists.values() if each is value), None)
 
     def left(self) -> Left:
-        return _left(self._places, {at: (each, each.appended) for at, each in self.lists.items()})
+        return _left(self._places, {at: (e, added()) for at, (e, added) in self._lists.items()})
 
     def close(self) -> None:
         write(self._places, self._real, ())
 
 
-def changed_places(guards: GuardSet, backend: Backend) -> dict[str, Place]:
-    """After a call: where values have been replaced by others like them, or lists have grown."""
-    before = [
+def _places_of(guards: GuardSet) -> list[tuple[Place, Any]]:
+    """Each with the value that is expected there."""
+    places = [
         (Place(each.namespace, key, each.path_to(key)), old)
         for each in guards.namespaces
-        for key, old in (() if each.owner else each.expected.items())
+        for key, old in (() if each.owner or type(each) is CacheGuard else each.expected.items())
     ]
-    grown = set()
     for each in guards.containers:
-        container, items = each.container, each.items
-        if type(container) is dict and each.keys == list(container):
-            pairs = enumerate(zip(each.keys, items, strict=True))
-            before += ((Place(container, key, each.path_to(at)), old) for at, (key, old) in pairs)
-        elif type(container) is list and len(container) > len(items):
-            grown.update([id(container)] * all(map(same, container, items)))
+        if type(table := each.container) in _TABLES and each.keys == list(table):
+            pairs = enumerate(zip(each.keys, each.items, strict=True))
+            places += ((Place(table, key, each.path_to(at)), old) for at, (key, old) in pairs)
     for cell, old in guards.values:
         if (closure := cells.closure_cell_of(cell)) is not None:
-            before.append((Place(closure, None, cell.name), old))
-    found = {}
-    for place, old in before:
+            places.append((Place(closure, None, cell.name), old))
+    return places
+
+
+def replaced(guards: GuardSet) -> list[tuple[Place, Any]]:
+    return [(place, old) for place, old in _places_of(guards) if not same(old, place.get())]
+
+
+def changed_places(guards: GuardSet, backend: Backend) -> dict[str, Place]:
+    """After a call: the places to carry, by the path of each change that this would account for."""
+    grown, edited = set(), {}
+    for each in (e for e in guards.containers if type(e.container) is list and e.change()):
+        old, new = each.items, each.container
+        if len(new) > len(old) and all(map(same, new, old)):
+            grown.add(id(new))
+        elif _are_alike(backend, old, new):
+            edited[id(new)] = [change.path for change in each.changes()]
+    found: dict[str, Place] = {}
+    for place, old in _places_of(guards):
         new = place.get()
-        if new is old and id(old) in grown:
-            found[place.path] = place._replace(grows=True)
+        if new is old:
+            found |= dict.fromkeys(edited.get(id(old), ()), place)
+            found |= {place.path: place._replace(grows=True)} if id(old) in grown else {}
         elif not same(old, new) and _are_alike(backend, old, new):
             found[place.path] = place
     return found
@@ -156,7 +177,9 @@ def is_within(place: Place, reach: GuardSet) -> bool:
 
 
 def _are_alike(backend: Backend, old: Any, new: Any) -> bool:
-    if type(old) is tuple and type(new) is tuple and len(old) == len(new):
+    if type(old) is dict and type(new) is dict and list(old) == list(new):
+        old, new = tuple(old.values()), tuple(new.values())
+    if type(old) is type(new) and type(old) in (tuple, list) and len(old) == len(new):
         return all(same(a, b) or _are_alike(backend, a, b) for a, b in zip(old, new, strict=True))
     if all(is_plain_type(type(each)) and each is not MISSING for each in (old, new)):
         return True

@@ -57,8 +57,8 @@ class Roots(NamedTuple):
     """None to go on into eager functions."""
     rebound: Mapping[int, Collection[Any]] = MappingProxyType({})
     """The places that are not guarded: their keys, by the id of a dict or a closure's cell."""
-    diverts: bool = False
-    """Whether methods that cannot be captured become eager calls."""
+    diverts: int = 0
+    """From 1, methods that cannot be captured become eager calls; from 2, the spare ones too."""
 
 
 class Walk:
@@ -309,6 +309,8 @@ class Walk:
         needs = self.semantics.needs_of(value)
         self.guards.needs += [needs] if needs else []
         scratch = needs.scratch if needs else frozenset()
+        if needs and self._roots.diverts > 1:
+            needs = needs._replace(eager_methods=needs.eager_methods + needs.spare_methods)
         if needs and needs.eager_methods and self._roots.diverts:
             scratch |= set(needs.eager_methods)  # each replay looks them up
             self.guards.eager_methods.append((holder, needs))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import gc
 import importlib
 import random
@@ -135,6 +136,9 @@ class Watch:
             self._hidden.add(id(code))
         if is_users:
             self._note_habits(code, reads)
+            if not origin.is_installed(namespace):
+                numbers = (_may_be_number(each, frame) for each in reads.identity_operands)
+                walk.usage.tells_tracers |= reads.tests_type or any(numbers)
         if reads.lookups or not ENTROPY.isdisjoint(code.co_names):
             self.monitor.report_calls(code)
             if not self.monitor.sees_calls:
@@ -266,6 +270,13 @@ def _running_in(frame: FrameType, functions: Iterable[FunctionType]) -> list[Fun
             for name, cell in zip(names, each.__closure__ or (), strict=True)
         )
     ]
+
+
+def _may_be_number(variable: Variable | None, frame: FrameType) -> bool:
+    value = _evaluate(variable, frame) if variable else MISSING
+    return value is MISSING or (
+        isinstance(value, int | float | list) and not isinstance(value, bool | enum.Enum)
+    )
 
 
 def _evaluate(variable: Variable, frame: FrameType) -> Any:

@@ -73,17 +73,17 @@ class Script:
     def start(self, leaves: Sequence[Any]) -> Frame | None:
         """None if the arguments lead down another path."""
         frame = self._frame(leaves)
-        return None if run(self.stages[0], frame) else frame
+        return None if run(self.stages[0], frame, True) else frame
 
     def turn(self, leaves: Sequence[Any], reads: Reads) -> Turn | None:
         """Where a call would leave this path, as far as the values read so far tell."""
         frame = self._frame(leaves)
-        turn = run(self.stages[0], frame)
+        turn = run(self.stages[0], frame, True)
         for (stage, (site, slot)), (seen, value) in zip(self.reads.items(), reads, strict=False):
             if turn or site != seen:
                 break
             frame[slot] = value
-            turn = run(self.stages[stage], frame)
+            turn = run(self.stages[stage], frame, True)
         return turn
 
     def read_so_far(self, frame: Frame, stage: int) -> Reads:
@@ -96,12 +96,12 @@ class Script:
         return frame
 
 
-def run(stage: list[Instruction], frame: Frame) -> Turn | None:
+def run(stage: list[Instruction], frame: Frame, may_turn: bool) -> Turn | None:
     for target, function, operands, expected, where in stage:
         try:
             frame[target] = value = function(*map(frame.__getitem__, operands))
         except Exception as error:
-            if expected is UNCHECKED:
+            if not may_turn:
                 raise
             return Turn(target, where, type(error).__name__)
         if expected is not UNCHECKED and value is not expected and not same(value, expected):

@@ -116,42 +116,38 @@ class ListTracer:
     def __new__(cls, *_: Any) -> Any:
         return super().__new__(cls)
 
-    def __init__(self, refuse: Callable[[], NoReturn]) -> None:
+    def __init__(self, tracing: Tracing, real: list[Any], refuse: Callable[[], NoReturn]) -> None:
         self.appended: list[Any] = []
-        self._refuse = refuse
+        self._tracing, self._real, self._refuse = tracing, real, refuse
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return list
 
     def append(self, item: Any, /) -> None:
-        self.appended.append(item)
+        self.extend((item,))
 
     def extend(self, items: Any, /) -> None:
-        self.appended.extend(items)
+        (self.appended if self._tracing.is_open else self._real).extend(items)
 
-    def __iadd__(self, items: Any) -> Any:  # type: ignore[misc]
+    def __iadd__(self, items: Any) -> Any:
         self.extend(items)
         return self
 
     def __getitem__(self, index: Any) -> Any:
         is_new = type(index) is int and -len(self.appended) <= index < 0
-        return self.appended[index] if is_new else self._refuse()
+        return (self.appended if is_new and self._tracing.is_open else self._whole())[index]
 
     def __bool__(self) -> bool:
-        return bool(self.appended) or self._refuse()
+        return bool((self._tracing.is_open and self.appended) or self._whole())
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(list, name):
             raise AttributeError(name)
-        self._refuse()
+        return getattr(self._whole(), name)
 
-    def _look(self, *_: Any) -> Any:
-        self._refuse()
-
-    __len__ = __iter__ = __contains__ = __reversed__ = __reduce_ex__ = __repr__ = _look
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _look
-    __add__ = __radd__ = __mul__ = __rmul__ = __setitem__ = __delitem__ = _look
+    def _whole(self) -> list[Any]:
+        return self._refuse() if self._tracing.is_open else self._real
 
 
 def _is_host(value: Any) -> bool:
@@ -184,7 +180,14 @@ def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *others: function(self.tracing.pin(self), *self.tracing.pinned(others))
 
 
+def _on_whole_list(name: str) -> Callable[..., Any]:
+    return lambda self, *others: getattr(self._whole(), name)(*others)
+
+
 def _add_methods() -> None:
+    looks = ("len", "iter", "contains", "reversed", "reduce_ex", "repr", "setitem", "delitem")
+    for name in (*looks, *_COMPARISONS, "add", "mul", "rmul", "imul"):
+        setattr(ListTracer, f"__{name}__", _on_whole_list(f"__{name}__"))
     for name in (*_ARITHMETIC, *_BITWISE):
         setattr(Tracer, f"__{name}__", _binary(name))
         setattr(Tracer, f"__r{name}__", _binary(name, is_reflected=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
@@ -31,7 +32,7 @@ class Tracing:
 
     def __init__(self, backend: Backend, feed: Feed, refuse: Refuse) -> None:
         self.script = Script()
-        self.is_open = True
+        self._thread: int | None = threading.get_ident()
         self._backend, self._feed, self._refuse = backend, feed, refuse
         self._origins: list[_Origin] = []
         self._kinds: dict[type, type[Tracer]] = {}
@@ -43,11 +44,16 @@ class Tracing:
         self._members = members
 
     @property
+    def is_open(self) -> bool:
+        """Another thread may come upon a tracer in the function's state, and is not recorded."""
+        return self._thread == threading.get_ident()
+
+    @property
     def has_tracers(self) -> bool:
         return bool(self._made)
 
     def close(self) -> None:
-        self.is_open = False
+        self._thread = None
         del self._feed, self._refuse
         for kind in self._kinds.values():
             for name in self._members:
@@ -86,13 +92,16 @@ class Tracing:
         return slot
 
     def stand_in(self, slot: int, value: Any) -> Any:
-        """A tracer, or a list or tuple of them. A value that has none is pinned."""
+        """A tracer, or a container of them. A value that has none is pinned."""
         if type(value) in (list, tuple):
             if len(self._made) + len(value) > _MOST_ITEMS:
                 cause = f"it follows over {_MOST_ITEMS} changing numbers"
                 self._refuse(cause, "Return an array in place of a list", _NO_LEAVES)
             items = (self._emit(_item, (slot, self._operand(at))) for at in range(len(value)))
             return type(value)(map(self.stand_in, items, value))
+        if type(value) is dict:
+            items = (self._emit(_item, (slot, self._operand(key))) for key in value)
+            return dict(zip(value, map(self.stand_in, items, value.values()), strict=True))
         if is_number(value):
             return self._tracer(NumberTracer, slot, value)
         if self._backend.semantics.is_host_array(value):
@@ -104,8 +113,11 @@ class Tracing:
         if base not in self._kinds:
             self._kinds[base] = type(base.__name__, (base,), dict(self._members))
         tracer: Tracer = self._kinds[base](self, slot, value)
-        self._made.append(weakref.ref(tracer))
+        self.count(tracer)
         return tracer
+
+    def count(self, tracer: Any) -> None:
+        self._made.append(weakref.ref(tracer))
 
     # What is done with them
 
@@ -239,7 +251,7 @@ def _identity(value: Any) -> Any:
     return value
 
 
-def _item(sequence: Any, index: int) -> Any:
+def _item(sequence: Any, index: Any) -> Any:
     return sequence[index]
 
 

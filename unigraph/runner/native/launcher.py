@@ -23,6 +23,7 @@ from unigraph.runner.inputs.call import Call, form_of
 from unigraph.runner.native.arrays import NotNativeError, describe
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.outputs import Fresh, Outputs
+from unigraph.runner.replay.privacy import sharing_check
 from unigraph.runner.trace.nesting import nesting
 from unigraph.trees import Branch, TreeSpec, is_rebuildable, slot_names
 from unigraph.values import is_number
@@ -234,16 +235,19 @@ def _acquire_if_free(executable: Executable, blocking: bool) -> bool:
 def _start(executable: Executable, call: Call, guards: GuardSet) -> Any:
     """Takes the arguments' parts. Gives the script's frame, or None for a miss."""
     start = executable.playback.script.start if executable.playback else None
-    if not (executable.edits_arguments or call.arguments.records()):
+    is_shared = sharing_check(executable, call, guards)
+    is_copied = executable.edits_arguments or call.arguments.records()
+    if not (is_copied or is_shared):
         return start
-    state, count = {*guards.ids, *guards.identities}, len(call.arguments.leaves)
+    state = {*guards.ids, *guards.identities} if is_copied else set()
+    count = len(call.arguments.leaves)
 
-    def start_unless_state(parts: list[Any]) -> Frame | None:
-        if not state.isdisjoint(map(id, parts[count:])):
+    def start_unless_shared(parts: list[Any]) -> Frame | None:
+        if not state.isdisjoint(map(id, parts[count:])) or (is_shared and is_shared(parts)):
             return None
         return start(parts) if start else []
 
-    return start_unless_state
+    return start_unless_shared
 
 
 def _launch(executable: Executable, frame: Frame) -> object:

@@ -28,7 +28,6 @@ class BreakTracer:
         self.results: list[EagerResult] = []
         self.moves: list[Place] = []
         """What the eager methods that were called may change."""
-        self.method_calls = 0
         self._places = places
         self.moved: Change | None = None
         """What the function had changed by the time of an eager call."""
@@ -63,14 +62,15 @@ class BreakTracer:
 
     def _make(self, call: EagerCall) -> Any:
         guards, walk = self._guards, self._watch.walk
-        self._before(call)
+        moves = self._watch.eager_methods.moves.get(id(call.function))
+        self._before(call, is_method=moves is not None)
         if self.early_gradients is None:
             self.early_gradients = len(walk.gradients)
         with self._backend.semantics.unwatched():
             self.reach.of(call.function, call.leaves)
             places = self._places_in_reach(call)
-        if (moves := self._watch.eager_methods.moves.get(id(call.function))) is not None:
-            self.moves, self.method_calls = self.moves + moves, self.method_calls + 1
+        self.moves += moves or ()
+        before = [each.get() for each in self._places]
         mark, counts = guards.mark(), self._count_holders(call)
         box = [call()]  # whether a variable adds to a reference count varies with the interpreter
         for at, (cell, _) in enumerate(walk.mark):
@@ -86,7 +86,14 @@ class BreakTracer:
             self._object(call.name, "returns an array with no plain layout", "Make it dense")
         else:
             held = self._after(call, outcome, box, counts)
-            self.results.append(EagerResult(call.name, outcome, held, places))
+            declared = {each.identity for each in moves or ()}
+            moved = frozenset(
+                at
+                for at, each in enumerate(self._places)
+                if each.identity in declared or not same(before[at], each.get())
+            )
+            result = EagerResult(call.name, outcome, held, moved, places, moves is not None)
+            self.results.append(result)
         return box[0]
 
     def _places_in_reach(self, call: EagerCall) -> frozenset[int]:
@@ -107,9 +114,14 @@ class BreakTracer:
         reason = f"the eager function {name} {cause}"
         self._fallback = self._fallback or Fallback(Code.BREAK, reason, remedy)
 
-    def _before(self, call: EagerCall) -> None:
+    def _before(self, call: EagerCall, is_method: bool) -> None:
         # A replay would not set what the function has set for this call.
-        self.moved = self.moved or self._watch.moved()
+        moved = self._watch.moved()
+        if moved and is_method:
+            with self._backend.semantics.unwatched():
+                shared = self.reach.shared(self.reach.of(call.function, call.leaves, True))
+            moved = shared.change() if shared else None
+        self.moved = self.moved or moved
         if self._backend.semantics.fixed_modes() != self._modes:
             self._object(call.name, "runs under other library switches", "Set them inside it")
         if not self._is_lasting(call.function, call.name):

@@ -124,7 +124,12 @@ class Recorder:
             except UnigraphError as error:
                 raise refusal(Code.CAPTURE, str(error)) from error
             self._cleanup.callback(self._capture.abort)
-            captured = self._record()
+            try:
+                captured = self._record()
+            except CaptureError as error:  # a tracer may be refused after the call, too
+                if not self._observer.fallback:
+                    raise
+                raise Refusal(self._observer.fallback) from error
             if change := first_change(seeds):
                 raise refusal(Code.STATE, str(change), "Seed the generator outside the function")
         kept = captured.executable.program.kept
@@ -146,7 +151,6 @@ class Recorder:
         self._observer = observer = CallObserver(capture, branches, self._detector)
         self._host = host = HostCapture(capture, observer, trace, self._is_plain)
         self._cleanup.callback(self._close_host)
-        self._breaks = BreakRecorder(capture, observer, host, trace, guards, subject.carried)
         if not self._has_trace:
             observer.on_gradients = partial(_stop_at_gradients, weakref.proxy(observer), capture)
         try:
@@ -156,6 +160,7 @@ class Recorder:
         except Exception as raised:
             raise self._failed(raised, None) from raised
         self._cleanup.callback(given.grad_buffers.close)
+        self._breaks = BreakRecorder(capture, observer, host, trace, guards, subject.carried, given)
         if subject.call.traced or host.traces_reads:
             observer.outline = Outline(capture.program.kept)
             observer.outline.add_blocks(capture.memory_tracker.allocations)
@@ -304,7 +309,7 @@ class Recorder:
         checks.require_self_contained(program)
         breaks, host = self._breaks.steps, self._host
         checks.require_device_work(program, subject.call, self.guards)
-        playback = playback_of(program, self._pool, host, self.guards)
+        playback = playback_of(program, self._pool, host, self.guards, outputs)
         host.upload_constants()
         nodes = sum(len(segment.graph) for segment in program.segments)
         seen_nodes = sum(len(work.nodes) for work in program.trace)

@@ -58,7 +58,7 @@ def require_safe_breaks(
         return
     reach = EagerReach(guards, program.backend, program.device.index)
     writers = Index((e, at) for at, each in enumerate(program.accesses) for e in each.writes)
-    for step, (name, outcome, held, _) in zip(steps, trace.breaks, strict=False):
+    for step, (name, outcome, held, *_) in zip(steps, trace.breaks, strict=False):
         step.shared = reach.shared(reach.of(step.function, step.objects))
         later = (at for each in held for at in writers.overlapping(step.buffers[each].extent))
         if held and (is_opaque or any(at >= step.accesses for at in later)):

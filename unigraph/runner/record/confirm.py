@@ -16,6 +16,8 @@ def objection_to_tracers(
 ) -> Fallback | None:
     if not captured.tracing.has_tracers:
         return None
+    if captured.guards.usage.tells_tracers:
+        return Fallback(Code.HOST, "the function uses type() or `is`", "Use isinstance and ==")
     if captured.tracing.has_leaked():
         return Fallback(Code.HOST, "it is kept where a replay could not set it", _REMEDY)
     plain = Recorder(subject, pool, trace, captured.guards.usage, is_plain=True)

@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from unigraph import trees
 from unigraph.capture.breaks import name_of
 from unigraph.capture.session import Capture
 from unigraph.runner.autograd.gradients import Carried
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.guards.rebinding import Place
 from unigraph.runner.host.script import Frame
+from unigraph.runner.host.tracers import HostArrayTracer, ListTracer
 from unigraph.runner.host.tracing import examples_in, getter
 from unigraph.runner.record import failures
 from unigraph.runner.record.host import HostCapture
 from unigraph.runner.record.reads import arrays_in
-from unigraph.runner.replay.breaks import CheckedBreak, eager_call
+from unigraph.runner.record.static_inputs import StaticInputs
+from unigraph.runner.replay.breaks import CheckedBreak, eager_call, types_in
 from unigraph.runner.trace.observer import CallObserver
-from unigraph.runner.trace.trace import Trace
+from unigraph.runner.trace.trace import EagerResult, Trace
 from unigraph.values import is_plain_type, token
 
 
@@ -30,10 +32,13 @@ class BreakRecorder:
         trace: Trace,
         guards: GuardSet,
         carried: Carried,
+        given: StaticInputs,
     ) -> None:
         self.steps: list[CheckedBreak] = []
         self._capture, self._observer, self._host = capture, observer, host
         self._foreseen, self._guards, self._carried = trace.breaks, guards, carried
+        self._given = given
+        self._stored: dict[int, Any] = {}  # what a replay has put in each place so far
 
     def __call__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -51,16 +56,24 @@ class BreakRecorder:
         capture.program.steps.append(step)
         self.steps.append(step)
         self._host.begin_stage()
+        self._host.has_eager_calls = True
         step.fed = fed
         observer.note_step(name, call.arrays)
         self._host.note_scalars(lambda: [token(e) for e in call.leaves if is_plain_type(type(e))])
-        for at in sorted(foreseen[0].places):
-            self._share(step, self._carried.places[at])
+        step.places = self._carried.places
+        for at in range(len(step.places)):
+            self._share(step, at, foreseen[0])
         return step.expect(capture, foreseen[0].outcome, call)
 
     def _fed(self, arguments: dict[Any, Any]) -> dict[int | str, Callable[[Frame], Any]]:
         """A tracer that lies beside arrays, in one argument, is pinned."""
-        fed = {}
+        fed, flattener = {}, trees.Flattener(self._guards.ids)
+        flattener.add(list(arguments.values()))
+        for leaf in flattener.leaves:
+            is_early = issubclass(type(leaf), HostArrayTracer) and self._host.tracing.is_early(leaf)
+            if is_early or type(leaf) is ListTracer:  # it could be written behind the script's back
+                cause = "an eager function is given a host array, or a list that grows"
+                self._host.refuse(cause, "Give it what it needs of that")
         for key, value in arguments.items():
             if id(value) not in self._guards.ids and (get := getter(value)):
                 if arrays_in(self._capture.backend, value):
@@ -78,17 +91,26 @@ class BreakRecorder:
             return {name: plain(each) for name, each in values.items()}
         return tuple(map(plain, values))
 
-    def _share(self, step: CheckedBreak, place: Place) -> None:
-        """The function finds the place up to date, and later code finds what it leaves there."""
-        host, value = self._host, place.get()
-        is_list = place.grows and hasattr(value, "appended")
-        if value.appended if is_list else arrays_in(self._capture.backend, value):
-            cause = (
-                f"each call changes {place.path}, which the eager function {step.name} can reach"
+    def _share(self, step: CheckedBreak, at: int, seen: EagerResult) -> None:
+        """The function finds a place up to date, and later code finds what it leaves there."""
+        place, lent = step.places[at], self._given.lent
+        value, added = place.get(), lent.added_to(place.get())
+        is_changed = value is not self._stored.get(at, lent.start[at])
+        is_reached, is_moved = at in seen.reached, at in seen.moved
+        has_arrays = added is None and arrays_in(self._capture.backend, value)
+        is_editable = added is None and type(value) in (list, dict)
+        if added is not None or has_arrays or is_editable:  # only the end of a replay sets these
+            is_behind = (added or is_changed) and (is_reached or not seen.is_method)
+            is_open = (has_arrays and (is_reached or is_moved)) or (
+                is_editable and is_reached > is_moved
             )
-            host.refuse(cause, "Update arrays in place, and add to lists after that call")
-        if not is_list:
+            if is_behind or is_open or (is_moved and added is not None):
+                cause = f"each call changes {place.path}, which {step.name} could use meanwhile"
+                self._host.refuse(cause, "Update arrays in place, and add to lists after that call")
+        elif is_changed:
             step.stores.append((place, getter(value) or (lambda _: value)))
-            slot, stand_in = host.reload(examples_in(value))
-            step.loads.append((place, slot))
-            place.set(stand_in)
+            self._stored[at] = value
+        if is_moved:
+            slot, self._stored[at] = self._host.reload(examples_in(value))
+            step.loads.append((place, slot, types_in(examples_in(value))))
+            place.set(self._stored[at])

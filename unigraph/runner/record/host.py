@@ -55,7 +55,7 @@ class HostCapture:
         self._modes = self._semantics.operator_modes()
         self._outcomes = {site: iter(each) for site, each in trace.host.outcomes.items()}
         self._constants: dict[bytes, Allocation] = {}
-        self._is_fed = False
+        self._is_fed = self.has_eager_calls = False
         # A rehearsal has reads that no warm-up sees.
         is_wanted = trace.host.reads_numbers or capture.device.is_host
         self.traces_reads = is_wanted and trace.host.may_be_traced
@@ -169,11 +169,17 @@ class HostCapture:
         slot = self.tracing.result_of_step()
         return slot, value if self._is_plain else self.tracing.stand_in(slot, value)
 
-    def growing_list(self, place: Place) -> Any:
+    def growing_list(self, place: Place) -> tuple[Any, Callable[[], list[Any]]]:
+        """Its stand-in, and a way to get what has been added to that."""
         if self._is_plain:
-            return _ListCopy(place.get())
+            copy, length = place.get().copy(), len(place.get())
+            return copy, lambda: copy[length:]
         cause = f"each call changes state: {place.path} grows, and is also read"
-        return ListTracer(partial(self.refuse, cause, "Read it outside the function"))
+        tracer = ListTracer(
+            self.tracing, place.get(), partial(self.refuse, cause, "Read it outside the function")
+        )
+        self.tracing.count(tracer)
+        return tracer, tracer.appended.copy
 
     def is_traced(self, value: object) -> bool:
         return issubclass(type(value), Tracer)
@@ -188,6 +194,8 @@ class HostCapture:
         self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """The operator is captured with the values at hand, for its result, and then left out."""
+        if not self.tracing.is_open:
+            return function(*examples_in(args), **examples_in(kwargs))
         capture, backend, program = self._capture, self._backend, self._capture.program
         replaced((args, kwargs), self._check_range)
         plain_args, plain_kwargs = examples_in((args, kwargs))
@@ -206,14 +214,22 @@ class HostCapture:
             if backend.owns(each) and id(each) not in given:
                 step.buffers[at] = backend.layout(each)
         self.progress[-1] = self.progress_so_far()
+        dtypes = [backend.layout(e).dtype for e in (*arrays, *arrays_in(backend, result))]
+        if not (self.has_eager_calls or all("float" in each for each in dtypes)):
+            self.tracing.expect(self.tracing.result_of_step(), _unchanged, None)  # it may raise
         return result
 
     def _check_range(self, tracer: Tracer) -> None:
         """An operator raises for a number that its type cannot hold, and should do so eagerly."""
-        if issubclass(type(tracer), NumberTracer) and self.tracing.is_early(tracer):
+        if issubclass(type(tracer), NumberTracer) and (
+            self.tracing.is_early(tracer) or not self.has_eager_calls
+        ):
             self.tracing.check(_fits_any_float, tracer)
 
     def require_unwritten(self, array: Any) -> None:
+        block = self._backend.storage(array).extent
+        if block.stop > block.start and block not in self._capture.memory_tracker.allocations:
+            self.refuse("NumPy is to share an argument or state", "Give it a copy")
         self.unwritten.append((array, len(self._capture.program.accesses)))
 
     def note_scalars(self, scalars: Callable[[], object]) -> None:
@@ -304,16 +320,6 @@ class HostCapture:
             capture.uses_raw_pointers,
             observer.uses_collectives,
         )
-
-
-class _ListCopy(list[Any]):
-    def __init__(self, items: list[Any]) -> None:
-        super().__init__(items)
-        self._length = len(items)
-
-    @property
-    def appended(self) -> list[Any]:
-        return self[self._length :]
 
 
 def _swap(value: Any, aliases: dict[int, Any]) -> Any:

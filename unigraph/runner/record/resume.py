@@ -41,7 +41,11 @@ def resume(
     rest: Rest = stop.rest
     program = rest.executable.program
     rest.write_back(arguments.leaves)
+    for place, old, _ in stop.moved:
+        place.set(old)
     if not (rest.blocks is not None and guards and guards.check()):
+        for place, _, new in stop.moved:
+            place.set(new)
         rest.executable.mark_written(arguments.leaves)  # no second call will
         raise stop.error or _lost(stop)
     capture = Capture(Pool(backend=program.backend, device=program.device.index), options.mode)
@@ -99,7 +103,6 @@ class _CatchUp:
         self._steps = (step for step in steps if isinstance(step, CheckedBreak))
         # The replay and its eager calls have changed these. They go back to the start for now.
         places = stop.rest.executable.carried.places
-        self._at_stop = [(each, each.get()) for each in places]
         for place, value in zip(places, arguments.kwargs.get(REBOUND, {}).values(), strict=True):
             if list_at(value) is None and place.get() is not value:
                 place.set(value)
@@ -114,7 +117,7 @@ class _CatchUp:
         call = eager_call(capture, self._guards, rest.executable.carried, function, args, kwargs)
         assert step.outcome
         if step is not stop.step:
-            for place, slot in step.loads:
+            for place, slot, _ in step.loads:
                 place.set(stop.frame[slot])
             return step.outcome.imitate(capture, call.arrays)[0]
         if capture.diagnose(None) or not rest.fits(capture.memory_tracker.allocations):
@@ -122,9 +125,8 @@ class _CatchUp:
         capture.stop_recording()
         self.observer.capturing, self.is_done = False, True
         rest.fill(capture.memory_tracker.allocations, capture.stream)
-        for place, value in self._at_stop:
-            if any(each is place for each, _ in step.loads):
-                place.set(value)
+        for place, _, new in stop.moved:
+            place.set(new)
         owners = rest.executable.carried.owners()
         gradients.write([owners[at] for at in stop.gradients], stop.gradients.values())
         if stop.error:

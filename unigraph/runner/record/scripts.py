@@ -12,6 +12,7 @@ from unigraph.runner.host.journal import Journal
 from unigraph.runner.host.steps import HostStep
 from unigraph.runner.record.host import HostCapture, Progress
 from unigraph.runner.replay.breaks import CheckedBreak
+from unigraph.runner.replay.outputs import Outputs
 from unigraph.runner.replay.playback import Playback
 
 _MOST_UNDONE = 1 << 30
@@ -20,13 +21,14 @@ _READ_EARLIER = "Read the value before that, or keep it on the device, as with t
 
 
 def playback_of(
-    program: Program, pool: Pool, host: HostCapture, guards: GuardSet
+    program: Program, pool: Pool, host: HostCapture, guards: GuardSet, outputs: Outputs | None
 ) -> Playback | None:
     """None if the replay needs no script."""
     script = host.tracing.script
-    if not (host.tracing.has_tracers or any(isinstance(e, HostStep) for e in program.steps)):
+    has_steps = any(isinstance(e, HostStep) or getattr(e, "places", ()) for e in program.steps)
+    if not (host.tracing.has_tracers or has_steps):
         return None
-    _require_unwritten(program, host)
+    _require_unshared(program, host, outputs)
     journal = None
     if (stage := script.last_check) > 0:
         done = host.progress[stage - 1]
@@ -61,10 +63,11 @@ def _written(program: Program, done: Progress, host: HostCapture) -> list[Extent
     return state.extents
 
 
-def _require_unwritten(program: Program, host: HostCapture) -> None:
+def _require_unshared(program: Program, host: HostCapture, outputs: Outputs | None) -> None:
+    """A replay makes a copy, where NumPy would have shared the memory."""
     for array, first in host.unwritten:
-        extent = program.backend.layout(array).extent
-        if any(
-            extent.overlaps(each) for access in program.accesses[first:] for each in access.writes
-        ):
-            raise refusal(Code.HOST, "it writes to an array that NumPy shares", "Write to a copy")
+        uses = [each for access in program.accesses[first:] for each in access.writes]
+        uses += (each.extent for each in (outputs.copies.values() if outputs else ()))
+        if any(map(program.backend.layout(array).extent.overlaps, uses)):
+            reason = "it writes or returns an array that NumPy shares"
+            raise refusal(Code.HOST, reason, "Make a copy of it")

@@ -101,6 +101,7 @@ class StaticInputs:
                 self.arguments = self.arguments.with_leaves([*map(stand_in, self.arguments.leaves)])
             values = self.arguments.kwargs.get(REBOUND, {}).values()
             lent = rebinding.Lent(self._places, values, self._host.growing_list)
+            self.lent = lent
             with closing(lent), gradients.swapped(owners, _drain(self._gradients)):
                 watch = EditWatch(self.arguments)
                 yield self.arguments

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from unigraph import trees
@@ -11,10 +11,8 @@ from unigraph.runner.autograd.gradients import Carried
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet, Usage
-from unigraph.runner.guards.rebinding import Place
 from unigraph.runner.guards.walk import Roots, Walk
 from unigraph.runner.inputs import placement
-from unigraph.runner.inputs.arguments import REBOUND
 from unigraph.runner.inputs.call import Call
 from unigraph.runner.inputs.placement import Placement
 from unigraph.runner.options import Options
@@ -25,7 +23,7 @@ def roots_of(
     function: Callable[..., Any],
     call: Call,
     options: Options,
-    places: Sequence[Place] = (),
+    carried: Carried,
 ) -> Roots:
     arguments = call.arguments
     numbers = [*call.objects, *call.in_place]
@@ -34,10 +32,10 @@ def roots_of(
     objects = [(paths[number], arguments.leaves[number]) for number in numbers]
     classes = dict.fromkeys(trees.kinds_in(arguments.spec))
     rebound: dict[int, set[Any]] = {}
-    for each in places:
+    for each in carried.places:
         rebound.setdefault(id(each.holder), set()).add(each.key)
     # `verify` could not check an eager method, and a bucket's state is not carried.
-    diverts = not (options.verify or options.buckets)
+    diverts = 0 if options.verify or options.buckets else 1 + carried.diverts_all
     objects.append((name, function))
     return Roots(objects, classes, call.by_identity, options.split_ops, rebound, diverts)
 
@@ -67,11 +65,6 @@ class Subject(NamedTuple):
         """What the state alone says against any capture."""
         if guards.fallbacks:
             return guards.fallbacks[0]
-        rebound = trees.Flattener()
-        rebound.add(tuple(self.call.arguments.kwargs.get(REBOUND, {}).values()))
-        if rebound.containers:  # a replay would put a copy in its place
-            reason = "a list or a dict is where other calls rebind arrays"
-            return Fallback(Code.STATE, reason, "Use a tuple")
         for place in self.carried.places:
             if place.grows and type(held := place.get()) is list and id(held) in guards.ids:
                 reason = (

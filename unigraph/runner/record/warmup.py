@@ -93,7 +93,7 @@ class WarmupTracer:
         fallback = fallback or self._argument_fallback(guards)
         operands = call.copied | call.in_place if arguments is call.arguments else {}
         # A padded call has copies of the containers, and an eager function may read the real ones.
-        may_edit = not subject.options.buckets and len(breaks.results) == breaks.method_calls
+        may_edit = not subject.options.buckets and all(each.is_method for each in breaks.results)
         change = breaks.moved or watch.moved()
         change = change or change_to_arguments(call, arguments, operands, may_edit)
         if not change and (shared := breaks.reach.changed()):

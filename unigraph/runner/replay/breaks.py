@@ -9,18 +9,21 @@ from __future__ import annotations
 import gc
 import operator
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, update_wrapper
 from typing import Any
 
+from unigraph import trees
 from unigraph.backend import Semantics, Stream
 from unigraph.capture.breaks import Break, Diverged, EagerCall
 from unigraph.capture.session import Capture
 from unigraph.runner.autograd import gradients
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.guards.rebinding import Place
+from unigraph.runner.guards.rebinding import Place, replaced
 from unigraph.runner.host.script import Frame
+from unigraph.values import same
 
+_CHANGED_CONTAINER = "it changed a container that it was given"
 _PATIENCE = 0.05  # seconds, for a library's worker thread to let go of an argument
 
 
@@ -39,6 +42,8 @@ class ReplayDiverged(Exception):
         self.can_resume = can_resume
         self.gradients: dict[int, Any] = {}
         """Those that the eager call has set, by slot."""
+        self.moved: list[tuple[Place, Any, Any]] = []
+        """The places that it has changed, each with its old and its new value."""
         self.frame: Frame = []
         self.rest: Any = None
         """What the executable has saved for the rest of the call."""
@@ -81,10 +86,12 @@ class CheckedBreak(Break):
         self._counts: list[int] | None = None
         self.fed: dict[int | str, Callable[[Frame], Any]] = {}
         """Its arguments that change from call to call, by position or name."""
+        self.places: Sequence[Place] = ()
+        """All that are carried."""
         self.stores: list[tuple[Place, Callable[[Frame], Any]]] = []
-        """The carried places that it may read, and their values by then."""
-        self.loads: list[tuple[Place, int]] = []
-        """Those that it may change, and the slots that take their new values."""
+        """Those that the call has changed by then, and their values."""
+        self.loads: list[tuple[Place, int, object]] = []
+        """Those that it may change, with the slots that take their values, and their types."""
         self._given = None
         if call.containers:
             self._given = EagerCall(
@@ -92,7 +99,7 @@ class CheckedBreak(Break):
             )
 
     def launch(self, stream: Stream) -> None:
-        self._call(self.args, self.kwargs, stream)
+        self._call(self.args, self.kwargs, stream, None)
 
     def run(self, frame: Frame, stream: Stream) -> None:
         """In a program that has a script."""
@@ -102,11 +109,41 @@ class CheckedBreak(Break):
         if fed := {key: get(frame) for key, get in self.fed.items()}:
             args = tuple([fed.get(at, each) for at, each in enumerate(args)])
             kwargs = {name: fed.get(name, each) for name, each in kwargs.items()}
-        self._call(args, kwargs, stream)
-        for place, slot in self.loads:
-            frame[slot] = place.get()
+        before = [each.get() for each in self.places]
+        try:
+            self._call(args, kwargs, stream, partial(self._check, frame, fed, before))
+        except ReplayDiverged as stop:
+            pairs = zip(self.places, before, strict=True)
+            stop.moved += ((e, old, e.get()) for e, old in pairs if e.get() is not old)
+            raise
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], stream: Stream) -> None:
+    def _check(self, frame: Frame, fed: dict[Any, Any], before: list[Any], result: Any) -> None:
+        for key, given in fed.items():
+            if type(given) in (list, dict, tuple) and _parts(given) != _parts(self.fed[key](frame)):
+                raise ReplayDiverged(self, _CHANGED_CONTAINER, can_resume=False)
+        for place, slot, types in self.loads:
+            frame[slot] = place.get()
+            if types_in(frame[slot]) != types:
+                raise ReplayDiverged(self, f"{place.path} has another type", result)
+        for place, old in zip(self.places, before, strict=True):
+            if not same(old, place.get()) and not any(each is place for each, *_ in self.loads):
+                raise ReplayDiverged(self, f"{place.path} changed, which the graph uses", result)
+
+    def _stop_at_shared_state(self, shared: GuardSet, result: Any) -> ReplayDiverged:
+        moved = [(place, old, place.get()) for place, old in replaced(shared)]
+        is_all = {each.path for each in shared.changes()} <= {place.path for place, *_ in moved}
+        cause = f"{shared.change()}, which the graph uses"
+        stop = ReplayDiverged(self, cause, result, can_resume=is_all)
+        stop.moved = moved
+        return stop
+
+    def _call(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        stream: Stream,
+        check: Callable[[Any], None] | None,
+    ) -> None:
         if self._counts is None:
             self._counts = self._count_holders()
         try:
@@ -118,11 +155,11 @@ class CheckedBreak(Break):
         except Exception as error:
             raise ReplayDiverged(self, "it raised", error=error) from None
         if self.shared and not self.shared.check():
-            raise ReplayDiverged(
-                self, f"{self.shared.change()}, which the graph uses", can_resume=False
-            )
+            raise self._stop_at_shared_state(self.shared, result)
         if self._given and self._given.changed_containers():
-            raise ReplayDiverged(self, "it changed a container that it was given", can_resume=False)
+            raise ReplayDiverged(self, _CHANGED_CONTAINER, can_resume=False)
+        if check:
+            check(result)
         if not (result is None and self.returns_nothing):
             try:
                 self.carry(result, self.arrays, stream)
@@ -132,6 +169,17 @@ class CheckedBreak(Break):
         if self._count_holders() != self._counts and self._is_kept(self._counts):
             cause = "it kept an array of the graph's, which will be overwritten; keep a copy"
             raise ReplayDiverged(self, cause, can_resume=False)
+
+
+def types_in(value: Any) -> object:
+    if type(value) is dict:
+        return {key: types_in(each) for key, each in value.items()}
+    return (type(value), *map(types_in, value)) if type(value) in (list, tuple) else type(value)
+
+
+def _parts(container: Any) -> object:
+    flattener = trees.Flattener()
+    return flattener.add(container), list(map(id, flattener.leaves))
 
 
 def eager_call(

@@ -61,4 +61,4 @@ class Playback:
             if stage > self.last_check:
                 raise
             return Turn(-stage, step.where, type(error).__name__)  # an eager call raises it again
-        return run(self.script.stages[stage], frame)
+        return run(self.script.stages[stage], frame, stage <= self.last_check)

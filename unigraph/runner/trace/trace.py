@@ -34,8 +34,11 @@ class EagerResult(NamedTuple):
     outcome: Outcome
     held: list[int]
     """The result's new arrays that something else holds too, by position."""
-    places: frozenset[int] = frozenset()
-    """The carried places that the function could read or change, by position."""
+    moved: frozenset[int] = frozenset()
+    """The carried places that the function has changed, or says it may, by position."""
+    reached: frozenset[int] = frozenset()
+    """Those that it could reach. For an eager method, that is all that it is taken to read."""
+    is_method: bool = False
 
 
 class HostTrace(NamedTuple):

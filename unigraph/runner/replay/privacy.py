@@ -1,0 +1,48 @@
+"""What a graph treats as the call's alone, and so must not be reachable in any other way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from unigraph.backend import Layout
+from unigraph.backend.memory import Ranges
+from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.inputs.call import Call
+from unigraph.runner.replay.executable import Executable
+from unigraph.values import is_number
+
+
+def sharing_check(
+    executable: Executable, call: Call, guards: GuardSet
+) -> Callable[[list[Any]], bool] | None:
+    """Takes the parts of a call's arguments. None if there is nothing to check.
+
+    It tells whether a growing list, or a host array that the function could recognise or that the
+    graph writes, is also state or another argument.
+    """
+    leaves = call.arguments.leaves
+    lists = [each for each in executable.carried.places if each.grows]
+    arrays = [number for number in call.traced if not is_number(leaves[number])]
+    if not (lists or arrays):
+        return None
+    state = guards.ids
+    known = arrays if guards.usage.compares_identity else []
+    written = executable.written if executable.program.device.is_host else Ranges()
+    count = len(leaves)
+
+    def is_shared(parts: list[Any]) -> bool:
+        held = {id(value) for each in lists if type(value := each.get()) is list}
+        if any(each in state for each in held) or not held.isdisjoint(map(id, parts[count:])):
+            return True
+        given = {id(parts[number]) for number in known}
+        if len(given) < len(known) or any(each in state for each in given):
+            return True
+        return bool(written.extents) and any(written.overlaps(_extent(parts[n])) for n in arrays)
+
+    return is_shared
+
+
+def _extent(array: Any) -> Any:
+    """Of a NumPy array, which in a rehearsal may share its memory with the device's."""
+    return Layout(array.ctypes.data, array.shape, array.strides, array.dtype.name, 0).extent
