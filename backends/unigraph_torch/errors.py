@@ -10,7 +10,7 @@ _ALWAYS = {
         "Make the generator outside it",
         False,
     ),
-    r"(expected np.ndarray \(got|data must be a sequence \(got) HostArrayTracer": (
+    r"(np.ndarray \(got |sequence \(got |not a storage ')HostArrayTracer": (
         "it takes a NumPy argument in a way that cannot be followed",
         "Use torch.as_tensor",
         False,

@@ -93,6 +93,9 @@ class TorchSemantics(Semantics):
     def tracer_members(self, host: Host) -> Mapping[str, object]:
         return Feeder(host, self._type).members()
 
+    def stand_ins(self, host: Host) -> Mapping[int, object]:
+        return Feeder(host, self._type).stand_ins()
+
     def is_host_array(self, value: object) -> bool:
         if type(value) is not Tensor:
             return super().is_host_array(value)

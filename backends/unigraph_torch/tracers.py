@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -65,6 +67,23 @@ class Feeder:
 
         methods = {"to": _if_tensor(to), "cuda": _if_tensor(cuda)}
         return {"__torch_function__": classmethod(torch_function), **methods}
+
+    def stand_ins(self) -> dict[int, object]:
+        """For the constructors that take only a real NumPy array, and ask no mode."""
+        module, swaps = _Forwarding(torch.__name__), {}
+        for name in ("from_numpy", "FloatTensor", "LongTensor"):
+            swaps[id(getattr(torch, name))] = vars(module)[name] = partial(self._construct, name)
+        return {id(torch): module, **swaps}
+
+    def _construct(self, name: str, *args: Any) -> Any:
+        host, constructor = self._host, getattr(torch, name)
+        if not (len(args) == 1 and host.is_traced(args[0]) and isinstance(args[0], np.ndarray)):
+            return constructor(*host.pinned(args))
+        if self._type != "cpu":
+            return host.compute(constructor, *args)
+        result = host.feed(name, constructor, args, {})
+        host.require_unwritten(result)
+        return result
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         host = self._host
@@ -139,8 +158,16 @@ class Feeder:
         is_product = name in ("mul", "multiply", "__mul__", "__rmul__")
         is_scaling = is_product or name in ("div", "divide", "true_divide", "__truediv__")
         is_simple = numbers and not kwargs and len(args) == 2 and args[0] is tensors[0]
+        operator = torch.mul if is_product else torch.div
         if is_scaling and is_simple and not self._host.has_tape:
-            return apply(_Scaled, args[0], [args[1]], torch.mul if is_product else torch.div)
+            return apply(_Scaled, args[0], [args[1]], operator)
+        if is_scaling and is_simple and args[0].is_floating_point():
+            dtype = torch.promote_types(args[0].dtype, torch.float32)
+            # A GPU divides by a number by multiplying with its reciprocal.
+            backward = torch.mul if self._type != "cpu" else operator
+            make = partial(_factor, dtype, args[0].device, operator is not backward)
+            factor = self._host.feed(name.strip("_"), make, (args[1],), {}, is_extra=True)
+            return apply(_ScaledOnTape, args[0], [args[1]], operator, [factor], backward)
         return self._pinned(func, args, kwargs)
 
 
@@ -164,6 +191,30 @@ class _Scaled(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         return ctx.operator(gradient, ctx.boxed[0]), None, None
+
+
+def _factor(dtype: torch.dtype, device: torch.device, is_inverse: bool, number: float) -> Tensor:
+    one = torch.ones((), dtype=dtype, device=device)
+    return one / number if is_inverse else one * number
+
+
+class _ScaledOnTape(torch.autograd.Function):
+    """The same for a backward that comes after the call, and finds the number on the device."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, boxed: list[Any], operator: Any, *saved: Any) -> Any:
+        (ctx.factor,), ctx.operator = saved
+        return operator(tensor, boxed[0])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        scaled = ctx.operator(gradient.to(ctx.factor.dtype), ctx.factor)
+        return scaled.to(gradient.dtype), None, None, None, None
+
+
+class _Forwarding(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
 
 
 class HostValues(TorchFunctionMode):

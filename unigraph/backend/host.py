@@ -38,9 +38,17 @@ class Host(Protocol):
         """Fill a new dense array with bytes that are the same at each call. A warm-up has none."""
 
     def feed(
-        self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        name: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_extra: bool = False,
     ) -> Any:
-        """An operator that takes tracers, whose values have no bearing on its result's layout."""
+        """An operator that takes tracers, whose values have no bearing on its result's layout.
+
+        One that `is_extra` would not be called for plain values.
+        """
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         """A pure function of tracers, on the host."""

@@ -179,6 +179,10 @@ class Semantics:
         """Surrounds a capture that traces what it reads, or has host arrays among its arguments."""
         return nullcontext()
 
+    def stand_ins(self, host: Host) -> Mapping[int, object]:
+        """By id: what to put in the user's globals for functions that would refuse a tracer."""
+        return {}
+
     def operator_modes(self) -> Hashable:
         """The local modes that matter to one operator on arrays that need no gradients."""
         return self.local_modes()

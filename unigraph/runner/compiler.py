@@ -163,18 +163,19 @@ class Compiler:
             reason = "it is frozen, and has no graph for the path that this call takes"
             return Fallback(Code.LIMIT, reason, "Make such a call before freeze()", turn.where)
         graphs = sum(isinstance(each.settled, Ready) for each in line.entries)
-        fallback = line.paths.refuses(turn, graphs, self._hits())
-        if fallback and not fallback.may_pass and self._try_methods(line.entries[0].guards):
+        fallback, guards = (
+            line.paths.refuses(turn, graphs, self._hits()),
+            next((e.guards for e in line.entries), None),
+        )
+        if fallback and guards and not fallback.may_pass and self._try_methods(guards):
             return replace(fallback, may_pass=True)
-        return fallback
+        return fallback and _with_advice(fallback, guards)
 
     def give_up(
         self, line: CacheLine, fallback: Fallback, guards: GuardSet | None, turn: Turn | None = None
     ) -> CacheEntry:
         """On a key; or with a turn, on that path alone."""
-        advice = dict.fromkeys(each.advice for each in (guards.needs if guards else ()))
-        remedy = ". ".join(part.rstrip(".") for part in (*advice, fallback.remedy) if part)
-        state = Eager(replace(fallback, remedy=remedy))
+        state = Eager(_with_advice(fallback, guards))
         entry = CacheEntry(GuardSet.empty(), state)
         if turn:
             line.paths.failed[turn], line.moving_calls, line.failures = state.fallback, 0, 0
@@ -370,6 +371,12 @@ class Compiler:
             f"its graph needs more memory than max_bytes, {limit}",
             f"Raise max_bytes to {reserved} or more, or capture the largest size first",
         )
+
+
+def _with_advice(fallback: Fallback, guards: GuardSet | None) -> Fallback:
+    advice = dict.fromkeys(each.advice for each in (guards.needs if guards else ()))
+    remedy = ". ".join(part.rstrip(".") for part in (*advice, fallback.remedy) if part)
+    return replace(fallback, remedy=remedy)
 
 
 def _may_skip_warm_up(subject: Subject, guards: GuardSet) -> bool:

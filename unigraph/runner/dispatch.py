@@ -450,7 +450,7 @@ class Dispatcher:
 
 def _sharing(executable: Executable, call: Call, guards: GuardSet) -> Fallback | None:
     if (is_shared := sharing_check(executable, call, guards)) and is_shared(call.arguments.parts):
-        reason = "a list that it adds to, or a host array, is also reached in another way"
+        reason = "state that it changes, or a host array, is also reached in another way"
         return Fallback(Code.STATE, reason, "Give it a copy")
     return None
 

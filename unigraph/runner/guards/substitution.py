@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from operator import is_
 from typing import Any
 
 from unigraph.backend import Cell
+from unigraph.location import is_library
 from unigraph.runner.guards.guard_set import GuardSet
 
 
@@ -54,3 +55,22 @@ def _put_back(cell: Cell, old: Any, new: Any) -> None:
     with suppress(IndexError):  # what the function has changed is found later
         if cell.set and cell.get() is new:
             cell.set(old)
+
+
+@contextmanager
+def in_users_globals(guards: GuardSet, swaps: Mapping[int, Any]) -> Iterator[None]:
+    found = [
+        (each.namespace, key, value)
+        for each in guards.namespaces
+        if "__builtins__" in each.namespace and not is_library(each.namespace.get("__name__"))
+        for key, value in each.expected.items()
+        if id(value) in swaps
+    ]
+    for namespace, key, value in found:
+        namespace[key] = swaps[id(value)]
+    try:
+        yield
+    finally:
+        for namespace, key, value in found:
+            if namespace.get(key) is swaps[id(value)]:
+                namespace[key] = value

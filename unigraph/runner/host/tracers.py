@@ -6,10 +6,13 @@ asking pins the value. Once its capture is over, a tracer acts as that value.
 
 from __future__ import annotations
 
+import dis
 import math
 import operator
+import sys
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -27,7 +30,8 @@ _FIXED = frozenset(("shape", "dtype", "ndim", "size", "device", "dim", "numel", 
 _FIXED |= {"is_cuda", "is_cpu", "layout", "is_floating_point", "is_sparse", "is_nested"}
 _PURE_METHODS = frozenset(("astype", "copy", "reshape", "flatten", "ravel", "squeeze", "transpose"))
 _PURE_METHODS |= {"numpy", "tolist", "item", "detach", "clone", "contiguous", "unsqueeze", "cpu"}
-_PURE_METHODS |= {"float", "long", "half", "double", "int", "permute"}
+_PURE_METHODS |= {"float", "long", "half", "double", "int", "permute", "clip", "round"}
+_PURE_METHODS |= {"max", "min", "mean", "sum", "std", "argmax", "argmin"}
 
 
 class Tracer(Traced):
@@ -65,6 +69,9 @@ class Tracer(Traced):
 class NumberTracer(Tracer):
     """Arithmetic is recorded, a comparison becomes a check, and anything else pins."""
 
+    summands: tuple[Any, ...] = ()
+    """For a partial result of `sum`."""
+
     def __bool__(self) -> bool:
         return bool(self.tracing.check(bool, self))
 
@@ -81,12 +88,17 @@ class HostArrayTracer(Tracer):
     def __getattr__(self, name: str) -> Any:
         if name in _FIXED:
             return getattr(self.example, name)
+        if name == "T":
+            return self.tracing.compute(operator.attrgetter(name), self)
         if name in _PURE_METHODS and hasattr(self.example, name):
             return partial(self._call_method, name)
         return super().__getattr__(name)
 
     def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         tracing = self.tracing
+        given = (*args, *kwargs.values())
+        if any(hasattr(each, "shape") and not isinstance(each, type | np.dtype) for each in given):
+            return getattr(tracing.pin(self), name)(*args, **kwargs)  # it may write to that
         method = operator.methodcaller(name, *tracing.pinned(args), **tracing.pinned(kwargs))
         return tracing.compute(method, self)
 
@@ -165,11 +177,39 @@ def _binary(name: str, is_reflected: bool = False) -> Callable[[Tracer, Any], An
             if other is None and name in ("eq", "ne"):
                 return name == "ne"
             return function(*tracing.pinned(operands))
+        if name == "add" and tracing.is_open and _is_in_sum(sys._getframe(1)):
+            return _add_to_sum(tracing, *operands)
         divides = name in ("truediv", "floordiv", "mod") and issubclass(type(operands[1]), Tracer)
         may_fail = divides or name in ("pow", "lshift", "rshift")
         return tracing.compute(function, *operands, may_fail=may_fail, is_coarse=name in _COARSE)
 
     return method
+
+
+def _is_in_sum(frame: FrameType) -> bool:
+    code = frame.f_code
+    return "sum" in code.co_names and "CALL" in dis.opname[code.co_code[frame.f_lasti]]
+
+
+def _add_to_sum(tracing: Tracing, total: Any, item: Any) -> Any:
+    """From Python 3.12 on, `sum` makes up for the rounding of floats, but only of real ones."""
+    summands = (
+        (total,)
+        if type(total) is int
+        else vars(total).get("summands")
+        if _is_traced(total)
+        else None
+    )
+    if not summands:  # plain floats came first, and the rest of their rounding is lost
+        tracing.refuse("it is summed after plain floats", "Add it with +")
+    result = tracing.compute(lambda *each: sum(each), *summands, item)
+    if issubclass(type(result), NumberTracer):
+        result.summands = (*summands, item)
+    return result
+
+
+def _is_traced(value: Any) -> bool:
+    return issubclass(type(value), Tracer)
 
 
 def _computed(function: Callable[[Any], Any], may_fail: bool) -> Callable[[Tracer], Any]:

@@ -193,6 +193,9 @@ class Tracing:
             self.expect(tracer.slot, _identity, tracer.example)
         return tracer.example
 
+    def refuse(self, cause: str, remedy: str) -> NoReturn:
+        self._refuse(cause, remedy, _NO_LEAVES)
+
     def pinned(self, value: Any) -> Any:
         """The same for all tracers among some arguments."""
         return replaced(value, lambda tracer: tracer.tracing.pin(tracer))

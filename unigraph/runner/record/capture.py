@@ -21,6 +21,7 @@ from unigraph.location import raised_by_user
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard import Change, ValueGuard
 from unigraph.runner.guards.guard_set import GuardSet, Usage, first_change
+from unigraph.runner.guards.substitution import in_users_globals
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.host.tracing import Tracing
 from unigraph.runner.record import checks, failures, strays
@@ -161,7 +162,7 @@ class Recorder:
             raise self._failed(raised, None) from raised
         self._cleanup.callback(given.grad_buffers.close)
         self._breaks = BreakRecorder(capture, observer, host, trace, guards, subject.carried, given)
-        if subject.call.traced or host.traces_reads:
+        if subject.call.traced or subject.carried.places or host.traces_reads:
             observer.outline = Outline(capture.program.kept)
             observer.outline.add_blocks(capture.memory_tracker.allocations)
         capture.memory_tracker.allocations.clear()
@@ -217,8 +218,10 @@ class Recorder:
         host, leaves = self._host, subject.call.arguments.leaves
         has_arrays = not all(is_number(leaves[number]) for number in subject.call.traced)
         follows_values = host.traces_reads or (has_arrays and self._trace.host.may_be_traced)
+        swaps = semantics.stand_ins(host) if has_arrays and not self._is_plain else {}
         try:
             with (
+                in_users_globals(self.guards, swaps) if swaps else nullcontext(),
                 self._given.in_place() as arguments,
                 detector.armed(capture.stream.handle, state) if detector else nullcontext(),
                 watched(semantics, self._observer, subject.options.split_ops, self._breaks),

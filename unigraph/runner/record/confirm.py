@@ -21,6 +21,6 @@ def objection_to_tracers(
     if captured.tracing.has_leaked():
         return Fallback(Code.HOST, "it is kept where a replay could not set it", _REMEDY)
     plain = Recorder(subject, pool, trace, captured.guards.usage, is_plain=True)
-    if plain.outline() != captured.outline:
+    if not captured.outline or plain.outline() != captured.outline:
         return Fallback(Code.HOST, "the function tells it from a plain value", _REMEDY)
     return None

@@ -59,6 +59,7 @@ class HostCapture:
         # A rehearsal has reads that no warm-up sees.
         is_wanted = trace.host.reads_numbers or capture.device.is_host
         self.traces_reads = is_wanted and trace.host.may_be_traced
+        self._may_resume = bool(trace.breaks)  # which takes a plain call that allocates the same
         self.has_tape = trace.is_differentiable
         self.progress: list[Progress] = []
         """By stage, from 1."""
@@ -191,7 +192,12 @@ class HostCapture:
         return self.tracing.compute(function, *operands)
 
     def feed(
-        self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        name: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_extra: bool = False,
     ) -> Any:
         """The operator is captured with the values at hand, for its result, and then left out."""
         if not self.tracing.is_open:
@@ -202,11 +208,14 @@ class HostCapture:
         arrays = arrays_in(backend, plain_args, plain_kwargs)
         with self._between_segments(name):
             step = self._add_step(name, function, args, kwargs, arrays, ())
-        traced, self._is_fed = len(program.trace), True
+        if is_extra and self._may_resume:
+            self.refuse("it scales by a changing number, and calls an eager function", "")
+        traced, self._is_fed, listed = len(program.trace), True, self._observer.outline
+        self._observer.outline = None if is_extra else listed
         try:
             result = function(*plain_args, **plain_kwargs)
         finally:
-            self._is_fed = False
+            self._is_fed, self._observer.outline = False, listed
         with self._between_segments(name):
             capture.leave_out_last_segment(traced)
         given = set(map(id, arrays))

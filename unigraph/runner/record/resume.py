@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import closing, nullcontext
 from typing import Any
 
+from unigraph import trees
 from unigraph.capture import Pool
 from unigraph.capture.outcome import Outcome
 from unigraph.capture.session import Capture
@@ -127,6 +128,10 @@ class _CatchUp:
         rest.fill(capture.memory_tracker.allocations, capture.stream)
         for place, _, new in stop.moved:
             place.set(new)
+        for key, edited in stop.edited.items():
+            trees.set_contents(
+                kwargs[key] if type(key) is str else args[int(key)], *trees.contents(edited)
+            )
         owners = rest.executable.carried.owners()
         gradients.write([owners[at] for at in stop.gradients], stop.gradients.values())
         if stop.error:

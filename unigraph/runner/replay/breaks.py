@@ -44,6 +44,8 @@ class ReplayDiverged(Exception):
         """Those that the eager call has set, by slot."""
         self.moved: list[tuple[Place, Any, Any]] = []
         """The places that it has changed, each with its old and its new value."""
+        self.edited: dict[int | str, Any] = {}
+        """Its arguments that it has changed, which were made for this call."""
         self.frame: Frame = []
         self.rest: Any = None
         """What the executable has saved for the rest of the call."""
@@ -118,9 +120,12 @@ class CheckedBreak(Break):
             raise
 
     def _check(self, frame: Frame, fed: dict[Any, Any], before: list[Any], result: Any) -> None:
-        for key, given in fed.items():
-            if type(given) in (list, dict, tuple) and _parts(given) != _parts(self.fed[key](frame)):
-                raise ReplayDiverged(self, _CHANGED_CONTAINER, can_resume=False)
+        given = {key: each for key, each in fed.items() if type(each) in (list, dict, tuple)}
+        if edited := {k: e for k, e in given.items() if _parts(e) != _parts(self.fed[k](frame))}:
+            is_flat = not any(_parts(each)[2] for each in edited.values())
+            stop = ReplayDiverged(self, _CHANGED_CONTAINER, result, can_resume=is_flat)
+            stop.edited = edited
+            raise stop
         for place, slot, types in self.loads:
             frame[slot] = place.get()
             if types_in(frame[slot]) != types:
@@ -177,9 +182,12 @@ def types_in(value: Any) -> object:
     return (type(value), *map(types_in, value)) if type(value) in (list, tuple) else type(value)
 
 
-def _parts(container: Any) -> object:
+def _parts(container: Any) -> tuple[object, list[int], bool]:
+    """Its structure, its leaves, and whether a list or dict lies within it."""
     flattener = trees.Flattener()
-    return flattener.add(container), list(map(id, flattener.leaves))
+    spec = flattener.add(container)
+    is_nested = any(each is not container for each in flattener.containers)
+    return spec, list(map(id, flattener.leaves)), is_nested
 
 
 def eager_call(

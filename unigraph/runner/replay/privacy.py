@@ -7,6 +7,7 @@ from typing import Any
 
 from unigraph.backend import Layout
 from unigraph.backend.memory import Ranges
+from unigraph.runner.guards.guard import namespace_of
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.inputs.call import Call
 from unigraph.runner.replay.executable import Executable
@@ -18,13 +19,15 @@ def sharing_check(
 ) -> Callable[[list[Any]], bool] | None:
     """Takes the parts of a call's arguments. None if there is nothing to check.
 
-    It tells whether a growing list, or a host array that the function could recognise or that the
-    graph writes, is also state or another argument.
+    It tells whether a growing list, the holder of a carried value, or a host array that the
+    function could recognise or that the graph writes, is also state or another argument.
     """
     leaves = call.arguments.leaves
     lists = [each for each in executable.carried.places if each.grows]
     arrays = [number for number in call.traced if not is_number(leaves[number])]
-    if not (lists or arrays):
+    holders = {id(each.holder) for each in executable.carried.places}
+    has_containers = len(call.arguments.containers) > 2  # those of the carried values
+    if not (lists or arrays or (holders and has_containers)):
         return None
     state = guards.ids
     known = arrays if guards.usage.compares_identity else []
@@ -34,6 +37,8 @@ def sharing_check(
     def is_shared(parts: list[Any]) -> bool:
         held = {id(value) for each in lists if type(value := each.get()) is list}
         if any(each in state for each in held) or not held.isdisjoint(map(id, parts[count:])):
+            return True
+        if any(id(each) in holders or id(namespace_of(each)) in holders for each in parts[count:]):
             return True
         given = {id(parts[number]) for number in known}
         if len(given) < len(known) or any(each in state for each in given):
