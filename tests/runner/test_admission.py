@@ -1,5 +1,7 @@
 """Calls that cannot be replayed cost little, and do not keep later ones from it."""
 
+import math
+
 import pytest
 import torch
 
@@ -12,25 +14,37 @@ pytestmark = pytest.mark.paths("native")
 
 def count_calls(monkeypatch, name):
     made, original = [], getattr(dispatch, name)
-    monkeypatch.setattr(dispatch, name, lambda *given: made.append(1) or original(*given))
+    monkeypatch.setattr(dispatch, name, lambda *a, **k: made.append(1) or original(*a, **k))
     return made
 
 
-def test_a_changing_float_gets_a_reason_at_once_and_replays_once_it_settles(rand, monkeypatch):
+def test_a_changing_float_replays(rand):
+    def program(wrap):
+        fast = wrap(lambda x, dt: x * dt)
+        yield [fast(rand(4), call / 7) for call in range(20)]
+
+    assert as_eager(program, replays=17).captures == 1
+
+
+@pytest.mark.parametrize(("static", "first", "watched"), [("dt", 4, 3), ((), 7, 6)])
+def test_a_float_in_the_key_gets_a_reason_soon_and_replays_once_it_settles(
+    rand, monkeypatch, static, first, watched
+):
     warm_ups = count_calls(monkeypatch, "warm_up")
-    fast, x = ug.graphed(lambda x, dt: x * dt), rand(4)
+    fast, x = ug.graphed(lambda x, dt: x * math.sqrt(dt), static=static), rand(4)
     with pytest.warns(ug.UnigraphWarning, match="argument dt keeps changing"):
-        for call in range(4):
+        for call in range(first):
             fast(x, call / 7)
-    assert all(torch.equal(fast(x, call / 7), x * (call / 7)) for call in range(4, 100))
-    assert (len(warm_ups), fast.stats().eager_calls) == (3, 100)
-    assert all(torch.equal(fast(x, 0.5), x * 0.5) for _ in range(50))
+    assert all(torch.equal(fast(x, n / 7), x * math.sqrt(n / 7)) for n in range(first, 100))
+    assert (len(warm_ups), fast.stats().eager_calls) == (watched, 100)
+    assert all(torch.equal(fast(x, 0.25), x * 0.5) for _ in range(50))
     assert fast.stats().replays >= 30
 
 
-def test_an_index_that_comes_round_again_gets_no_warning(rand):
+@pytest.mark.parametrize("use", [lambda n: n, lambda n: range(30)[n]], ids=["added", "looked up"])
+def test_an_index_that_comes_round_again_gets_no_warning(rand, use):
     def program(wrap):
-        fast = wrap(lambda x, layer: x + layer)
+        fast = wrap(lambda x, layer: x + use(layer))
         yield [fast(rand(4), layer) for _ in range(4) for layer in range(30)]
 
     assert not as_eager(program, replays=60).reasons
@@ -39,7 +53,7 @@ def test_an_index_that_comes_round_again_gets_no_warning(rand):
 def test_calls_that_stay_eager_skip_the_key_and_are_still_counted(rand, monkeypatch):
     keys = count_calls(monkeypatch, "Call")
     fast, x = (
-        ug.graphed(lambda x, read: x * (x[0].item() if read else 2), fallback="silent"),
+        ug.graphed(lambda x, read: x * (ug.to_numpy(x).item(0) if read else 2), fallback="silent"),
         rand(4),
     )
     assert all(torch.equal(fast(x, True), x * x[0].item()) for _ in range(300))
@@ -51,11 +65,11 @@ def test_calls_that_stay_eager_skip_the_key_and_are_still_counted(rand, monkeypa
 
 
 def test_raise_never_rests_or_waits_for_a_second_call(rand):
-    fast, x = ug.graphed(lambda x, dt: x * dt, fallback="raise"), rand(4)
+    fast, x = ug.graphed(lambda x, dt: x * dt, static="dt", fallback="raise"), rand(4)
     for _ in range(2):
         assert all(torch.equal(fast(x, call / 7), x * (call / 7)) for call in range(10))
     assert fast.stats().replays == 10
-    reads = ug.graphed(lambda x: x.sum().item(), fallback="raise")
+    reads = ug.graphed(lambda x: ug.to_numpy(x).item(0), fallback="raise")
     reads(x)
     for _ in range(20):
         with pytest.raises(ug.CaptureError):

@@ -213,15 +213,25 @@ def test_an_optimizer_step_reads_the_present_gradients(device, rand):
     as_eager(program, replays=3)
 
 
-def test_state_that_changes_between_all_calls_stops_capturing(device, rand):
+def test_a_number_that_changes_between_all_calls_replays(device, rand):
     def program(wrap):
-        model = Model(device)
-        fast = wrap(model)
+        fast = wrap(model := Model(device))
         for call in range(20):
             model.factor = call / 7
             yield fast(rand(2, 4))
 
-    with pytest.warns(ug.UnigraphWarning, match="Model.factor changed"):
+    assert as_eager(program, replays=15).captures == 1
+
+
+def test_other_state_that_changes_between_all_calls_stops_capturing(device, rand):
+    def program(wrap):
+        model = Model(device)
+        fast = wrap(model)
+        for call in range(20):
+            model.host[1] = call / 7
+            yield fast(rand(2, 4))
+
+    with pytest.warns(ug.UnigraphWarning, match="Model.host changed"):
         as_eager(program, replays=0)
 
 

@@ -47,10 +47,9 @@ def moves_data(state, x):
 
 
 MOVING = {
-    "state.last was replaced": rebinds,
-    "state.count changed": counts,
+    "state.box was replaced": lambda state, x: setattr(state, "box", types.SimpleNamespace()),
     "state.last was moved": moves_data,
-    "state.log grew": lambda state, x: state.log.append(x + 1),
+    "state.log grows, and is also read": lambda state, x: state.log.append(x + len(state.log)),
     "state.host changed": lambda state, x: x * float(np.add(state.host, 1, out=state.host)[0]),
     "Python's random": lambda state, x: x * random.random(),
     "NumPy's random": lambda state, x: x * np.random.rand(),
@@ -65,12 +64,12 @@ MOVING = {
 def test_state_that_moves_at_every_call_means_eager(rand, reason, warmup):
     def program(wrap):
         state = type("State", (), {})()
-        state.last, state.count, state.log, state.host = rand(3), 0, [], np.zeros(1)
-        state.generator = np.random.default_rng(0)
+        state.last, state.log, state.host = rand(3), [], np.zeros(1)
+        state.generator, state.box = np.random.default_rng(0), object()
         state.numbers = iter(range(99)) if "iterator" in reason else None
         fast = wrap(MOVING[reason])
         for _ in range(6):
-            yield fast(state, rand(3)), state.last, state.count, state.log
+            yield fast(state, rand(3)), state.last, state.log
 
     if (reason, warmup) == ("state.last was moved", 0):
         with pytest.raises(ug.CaptureError, match="cannot be undone"):
@@ -79,6 +78,18 @@ def test_state_that_moves_at_every_call_means_eager(rand, reason, warmup):
     with pytest.warns(ug.UnigraphWarning, match=reason) as caught:
         as_eager(program, replays=0, warmup=warmup)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("warmup", [0, 1])
+@pytest.mark.parametrize("function", [rebinds, counts, lambda state, x: state.log.append(x + 1)])
+def test_an_arguments_array_counter_and_log_are_carried(rand, function, warmup):
+    def program(wrap):
+        fast, state = wrap(function), type("State", (), {})()
+        state.last, state.count, state.log = rand(3), 0, []
+        for _ in range(8):
+            yield fast(state, rand(3)), state.last, state.count, state.log
+
+    as_eager(program, replays=5, warmup=warmup)
 
 
 @pytest.mark.paths("native")

@@ -1,6 +1,7 @@
 """Generated programs over Python state: where it lives, how it is read, and when it changes."""
 
 import random
+import re
 import textwrap
 import types
 
@@ -76,6 +77,7 @@ def generate(rng):
         body += rng.choice([f"y = y + {term}\n", f"if {terms[0]} > 1: y = y - {term}\n"])
     counts = rng.random() < 0.15
     body += "set0('value', get0() + 1)\n" * counts
+    is_exact &= not (counts and "nn.Module" in lines[1])  # its __setattr__ opens its __dict__
     lines.append(f"def function(x):\n{textwrap.indent(body, '    ')}    return y")
     return "\n".join(lines), len(terms), counts, is_exact and "globals" not in "".join(lines)
 
@@ -104,9 +106,11 @@ def test_generated_state(device, batch):
             changes.setdefault(at, []).append((rng.randrange(count), "other", at))
         expected, _ = run(source, changes, lambda function: function, device)
         actual, fast = run(source, changes, ug.graphed(fallback="silent"), device)
-        stats, context = fast.stats(), f"seed {seed}\n{source}\n{changes}"
+        stats = fast.stats()
+        context = f"{stats}\nseed {seed}\n{source}\n{changes}"
         assert actual == expected, context
-        if counts:
+        if counts and re.search(r"^n0 = .*(Slotted|local|'Class')", source, re.MULTILINE):
             assert "each call changes state" in str(stats.reasons), context
-        else:
-            assert stats.replays >= CALLS - 1 - len(moments), f"{stats}\n{context}"
+        else:  # a number is carried once it has changed twice, and that takes eager calls
+            twice = len(moments) > len({changes[at][0][0] for at in moments})
+            assert stats.replays >= CALLS - 1 - len(moments) - twice - 2 * counts, context

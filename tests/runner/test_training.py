@@ -97,11 +97,10 @@ def test_a_float_rate_of_zero_stops_the_weights(device, rand):
 
 
 @pytest.mark.paths("native")
-@pytest.mark.parametrize("fault", ["capturable=True", "tensor rate"])
-def test_an_optimizer_that_cannot_be_captured_gets_the_remedy(device, rand, fault):
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_a_step_count_on_the_host_and_a_changing_rate_replay(device, rand, kind):
     def program(wrap):
         model = model_on(device)
-        kind = torch.optim.AdamW if fault == "capturable=True" else torch.optim.SGD
         optimizer = kind(model.parameters(), 0.01)
         fast = wrap(
             lambda x: optimizer.zero_grad() or model(x).sum().backward() or optimizer.step()
@@ -111,8 +110,7 @@ def test_an_optimizer_that_cannot_be_captured_gets_the_remedy(device, rand, faul
             fast(rand(5, 4))
             yield model.state_dict(), call
 
-    with pytest.warns(ug.UnigraphWarning, match=fault):
-        as_eager(program, replays=0)
+    as_eager(program, replays=17)
 
 
 def test_an_eager_optimizer_step_sees_the_graphs_gradients(device, rand):
