@@ -34,7 +34,7 @@ def one_rank_recaptures_and_falls_back():
         y = summed(x * state["scale"])
         dist.all_reduce(y, async_op=True).wait()
         y = functional.wait_tensor(functional.all_reduce(y, "sum", dist.group.WORLD))
-        return y + 0 * y.sum().item() if state["reads"] else y
+        return y + 0 * ug.to_numpy(y).item(0) if state["reads"] else y
 
     fast = ug.graphed(function, fallback="silent")
     for call in range(12):

@@ -164,7 +164,7 @@ def test_other_captures_leave_an_lstm_alone(gpu):
 
 def test_a_discarded_capture_of_an_lstm_leaves_no_trace(gpu):
     def with_a_read(step):
-        return lambda x: torch.tensor(step(x).item())
+        return lambda x: torch.tensor(ug.to_numpy(step(x)).item())
 
     with pytest.warns(ug.UnigraphWarning, match="on the host"):
         losses, fast = trained(lambda step: ug.graphed(with_a_read(step)))

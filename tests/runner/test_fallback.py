@@ -11,22 +11,18 @@ from twins import as_eager
 from unigraph.testing.programs import MIB, affine
 
 
-def select(x):
-    return x[x > 0]
-
-
 def reads_host(x):
-    return x * x.sum().item()
+    return x * ug.to_numpy(x).item(0)
 
 
 @pytest.mark.paths("native")
-def test_a_deep_mask_is_named_once_and_not_retried(rand, caplog):
+def test_a_deep_read_is_named_once_and_not_retried(rand, caplog):
     def program(wrap):
         total = rand(8)
-        fast = wrap(lambda x: [select(total.add_(x))][0].sum())
+        fast = wrap(lambda x: [reads_host(total.add_(x))][0].sum())
         yield [fast(rand(8)) for _ in range(6)], total
 
-    line = rf"test_fallback\.py:{select.__code__.co_firstlineno + 1}\b"
+    line = rf"test_fallback\.py:{reads_host.__code__.co_firstlineno + 1}\b"
     with pytest.warns(ug.UnigraphWarning, match=line) as caught:
         stats = as_eager(program, replays=0)
     assert (len(caught), len(caplog.records), stats.eager_calls) == (1, 1, 6)
@@ -37,7 +33,7 @@ def test_a_deep_mask_is_named_once_and_not_retried(rand, caplog):
 def test_a_swallowed_host_read_is_still_noticed(rand):
     def function(x):
         try:
-            return x * x.tolist()[0]
+            return reads_host(x)
         except Exception:
             return x
 
@@ -57,17 +53,17 @@ def test_a_read_that_is_skipped_in_a_capture_does_not_count(rand):
 
 
 @pytest.mark.parametrize("pinned", [False, True])
-def test_an_upload_is_right_or_named(device, rand, pinned):
+def test_an_uploaded_constant_replays(device, rand, pinned):
+    kept = torch.tensor([1.0, 2.0, 3.0], pin_memory=device.type == "cuda")
+
     def function(x):
-        host = torch.tensor([1.0, 2.0, 3.0])
-        host = host.pin_memory() if pinned and x.is_cuda else host
-        return host.to(x.device, non_blocking=True).add_(x)
+        host = kept if pinned else torch.tensor([1.0, 2.0, 3.0])
+        return host.to(x.device, non_blocking=True, copy=pinned).add_(x)
 
     def program(wrap):
         yield [*map(wrap(function), (rand(3) for _ in range(4)))]
 
-    stats = as_eager(program, replays=3 if device.type == "cpu" else 0, fallback="silent")
-    assert device.type == "cpu" or "test_fallback.py" in next(iter(stats.reasons))
+    as_eager(program, replays=3)
 
 
 def test_host_tensors_on_a_gpu(gpu):
@@ -79,23 +75,18 @@ def test_host_tensors_on_a_gpu(gpu):
             yield fast(torch.ones(3, device=gpu))
 
     as_eager(program, replays=4)
-    for reason, function, more in (
-        ("host tensors", lambda x, y: x * y, torch.tensor(2.0)),
-        ("random generator", lambda x, y: x * torch.rand(()), None),
-        ("host and the device", lambda x, y: x.cpu(), None),
-    ):
-        x = torch.ones(3, device=gpu)
-        with pytest.warns(ug.UnigraphWarning, match=reason):
-            as_eager(
-                lambda wrap, f=function, y=more, x=x: map(wrap(f), [x] * 5, [y] * 5), replays=0
-            )
+    xs, ys = [torch.randn(3, device=gpu) for _ in range(5)], [torch.randn(()) for _ in range(5)]
+    as_eager(lambda wrap: map(wrap(lambda x, y: x * y), xs, ys), replays=4)
+    as_eager(lambda wrap: map(wrap(lambda x: x.cpu()), xs), replays=4)
+    with pytest.warns(ug.UnigraphWarning, match="random generator"):
+        as_eager(lambda wrap: map(wrap(lambda x: x * torch.rand(())), xs), replays=0)
 
 
 @pytest.mark.paths("native")
 @pytest.mark.parametrize(
     ("reason", "function", "argument"),
     [
-        ("host array", lambda x, y: x * float(y[0]), lambda: np.random.rand(2)),
+        ("host array", lambda x, y: x * float(y.sum()), lambda: np.random.rand(2)),
         ("cannot make again", lambda x, y: (x + 1, np.ones(2)), lambda: None),
         ("no plain layout", lambda x, y: y.to_dense(), lambda: torch.eye(2).to_sparse()),
     ],
@@ -251,17 +242,14 @@ def test_a_refused_launch_runs_eagerly(rand, monkeypatch):
 
 
 @pytest.mark.paths("native")
-@pytest.mark.parametrize(
-    "function", [lambda x: x * 2 if x.sum() > 0 else x, lambda x: torch.tensor([x.sum(), x.max()])]
-)
-def test_host_reads_in_inference_mode(rand, function):
-    def program(wrap):
-        fast = wrap(function)
-        with torch.inference_mode():
-            yield [fast(rand(3)) for _ in range(8)]
+def test_host_reads_in_inference_mode(rand):
+    def program(function):
+        return lambda wrap: map(wrap(function), (rand(3).abs() * (-1) ** n for n in range(8)))
 
-    with pytest.warns(ug.UnigraphWarning):
-        as_eager(program, replays=0)
+    with torch.inference_mode():
+        assert as_eager(program(lambda x: x * 2 if x.sum() > 0 else x), replays=5).captures == 2
+        with pytest.warns(ug.UnigraphWarning):
+            as_eager(program(lambda x: torch.tensor([x.sum(), x.max()])), replays=0)
 
 
 @pytest.mark.paths("native")
@@ -288,11 +276,10 @@ def test_attributes_on_tensors_are_not_lost(rand, where):
 
 @pytest.mark.paths("native")
 @pytest.mark.parametrize("name", ["eigh", "svd", "pinv"])
-def test_an_iterative_solver_runs_eagerly(device, rand, name):
+def test_an_iterative_solver_runs_between_segments(device, rand, name):
     def program(wrap):
         fast = wrap(lambda x: list(getattr(torch.linalg, name)(x @ x.T)))
         for _ in range(3):
             yield fast(rand(4, 4))
 
-    with pytest.warns(ug.UnigraphWarning, match="converged"):
-        as_eager(program, replays=0)
+    as_eager(program, replays=2)

@@ -145,7 +145,7 @@ class Clipped(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient / gradient.abs().max().item()
+        return gradient / ug.to_numpy(gradient.abs().max()).item()
 
 
 def test_a_backward_that_cannot_be_captured_runs_eagerly(device, rand):

@@ -1,6 +1,7 @@
 """Each remedy for a function's work, arguments, results and state leads to replays."""
 
 import itertools
+import math
 import random
 import re
 
@@ -14,19 +15,24 @@ from twins import as_eager
 from unigraph.testing.programs import MIB
 
 
+def positive_sum(x):
+    return torch.masked_select(x, x > 0, out=x.new_empty(0)).sum()
+
+
 @remedy("Keep the value on the device, as with torch.where")
 def test_where(wrap, rand, follows):
-    on_device = lambda x: torch.where(x.sum() > 0, x, -x)  # noqa: E731
-    yield calls(wrap(on_device if follows else lambda x: x * 1 if x.sum() > 0 else -x), rand)
+    yield calls(wrap((lambda x: torch.where(x > 0, x, 0).sum()) if follows else positive_sum), rand)
 
 
 @remedy("move this into a ug.eager function")
 def test_a_host_read_in_a_break(wrap, rand, follows):
-    def scaled(x):
-        return x / x.max().item()
+    inner = ug.eager(positive_sum) if follows else positive_sum
+    yield calls(wrap(lambda x: inner(x.sin()) + 1), rand)
 
-    inner = ug.eager(scaled) if follows else scaled
-    yield calls(wrap(lambda x: inner(x.exp()) + 1), rand)
+
+@remedy("or read it with item(), and only compare, return or store it")
+def test_a_read_that_is_not_pinned(wrap, rand, follows):
+    yield calls(wrap(lambda x: x.sum().item() if follows else float(x.sum())), rand)
 
 
 @remedy("Make the generator outside it")
@@ -88,7 +94,7 @@ def test_a_host_argument(wrap, rand, follows):
     fast = wrap(lambda x, y: x * torch.as_tensor(y, device=x.device))
     for _ in range(4):
         x, y = rand(4), np.random.rand(4).astype("float32")
-        yield fast(x, ug.asarray(y) if follows else y)
+        yield fast(x, ug.asarray(y) if follows else y.view(np.recarray))
 
 
 def tagged(x):
@@ -158,8 +164,8 @@ def test_state_in_place(wrap, rand, follows):
 
 @remedy("Keep changing values in device arrays and update those in place")
 def test_a_changing_value_in_an_array(wrap, rand, follows):
-    state = {"scale": rand(1).fill_(1) if follows else 1.0}
-    fast = wrap(lambda x: x * state["scale"])
+    state = {"scale": rand(1).fill_(1) if follows else np.ones(1)}
+    fast = wrap(lambda x: x * state["scale"][0])
     for _ in range(80):
         state["scale"] += 1
         yield fast(rand(4))
@@ -174,7 +180,19 @@ def test_buckets(wrap, rand, follows):
 @remedy("pass changing numbers as device arrays")
 def test_numbers_as_arrays(wrap, rand, follows):
     fast = wrap(lambda x, scale: x * scale)
-    yield [fast(rand(4), rand(1).fill_(n) if follows else n) for n in range(90)]
+    yield [fast(rand(4), rand(1).fill_(n) if follows else n * 1j) for n in range(90)]
+
+
+@remedy("Keep to arithmetic and comparisons with it")
+def test_arithmetic_with_a_number(wrap, rand, follows):
+    fast = wrap(lambda x, scale: x * (scale**0.5 if follows else math.sqrt(scale)))
+    yield [fast(rand(4), n / 7) for n in range(1, 9)]
+
+
+@remedy("or pass it as a device array")
+def test_a_pinned_number_as_an_array(wrap, rand, follows):
+    fast = wrap(lambda x, scale: x * (torch.sqrt if follows else math.sqrt)(scale))
+    yield [fast(rand(4), rand(1).fill_(n) if follows else n / 7) for n in range(8)]
 
 
 @remedy("reuse static arguments and objects", before={"static": "x"})
@@ -293,7 +311,8 @@ def test_looser_tolerances(rand, tmp_path):
 def test_one_backend(gpu):
     def program(device):
         def calls(wrap):
-            fast, scale = wrap(lambda x, y: x * y), torch.tensor(2.0, device=device)
+            fast = wrap(lambda x, y: x * y)
+            scale = torch.tensor(2.0, device=device, requires_grad=True)  # so it is not uploaded
             yield [fast(torch.randn(4, device=gpu), scale) for _ in range(4)]
 
         return calls
@@ -303,12 +322,12 @@ def test_one_backend(gpu):
     as_eager(program(gpu), replays=3)
 
 
-def test_host_tensors_made_outside(gpu):
+def test_large_host_tensors_made_outside(gpu):
     def program(wrap, follows):
         if follows:
             fast, steps = wrap(lambda x, steps: x + steps), torch.arange(4).to(gpu)
         else:
-            fast, steps = wrap(lambda x, _: x + torch.arange(4).to(x.device)), None
+            fast, steps = wrap(lambda x, _: x + torch.arange(3 * MIB).to(x.device)[:4]), None
         yield [fast(torch.randn(4, device=gpu), steps) for _ in range(4)]
 
     with pytest.warns(ug.UnigraphWarning, match="Make host tensors outside the function"):
