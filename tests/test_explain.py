@@ -29,36 +29,27 @@ class Faulty(torch.nn.Module):
         picked = h[h > 0]
         sizes = h.sum(0).tolist()
         h = h + torch.tensor([1.0, 2.0, 3.0], device=x.device)
+        top = ug.to_numpy(cache).max()
         self.calls += 1
         self.last = h
-        return h * random.random(), picked, sizes
+        return h * random.random(), picked, sizes, top
 
 
-def test_every_blocker_in_one_pass(torch_device):
+def test_every_blocker_and_cost_in_one_pass(torch_device):
     model = Faulty().to(torch_device)
     x, cache = torch.randn(4, 3, device=torch_device), torch.zeros(2, 3, device=torch_device)
     seeds = random.getstate()
     report = ug.explain(model, x, cache=cache, scale=3)
-    expected = [
-        "if h.max()",
-        "picked",
-        "sizes",
-        "h = h + torch",
-        "self.calls",
-        "self.last",
-        "return",
-    ]
-    assert [
-        line[: len(start)] for line, start in zip(lines_of(report.blockers), expected, strict=True)
-    ] == expected
-    assert all(each.reason and each.remedy for each in report.blockers)
+    assert [line.split()[0] for line in lines_of(report.blockers)] == ["top", "self.last", "return"]
+    assert [line.split()[0] for line in lines_of(report.costs)] == ["if", "picked", "sizes"]
+    assert all(each.reason and each.remedy for each in (*report.blockers, *report.costs))
     assert {name: lines_of(each) for name, each in report.writes.items()} == {
         "cache": ["cache[0] = h[0]"]
     }
     assert (report.frozen["scale"], report.frozen["Faulty.limit"]) == (3, 0.5)
     assert (model.calls, model.last, model.norm.num_batches_tracked.item()) == (0, None, 0)
     assert not (cache.any() or model.norm.running_mean.any()) and random.getstate() == seeds
-    assert "7 blockers" in str(report) and "cache[0]" not in str(report).partition("writes")[0]
+    assert "3 blockers" in str(report) and "cache[0]" not in str(report).partition("writes")[0]
     assert "if h.max() &gt; self.limit" in report._repr_html_()
 
 
@@ -72,14 +63,17 @@ def test_set_up_and_eager_breaks_are_no_blockers(torch_device):
 
     fast = ug.graphed(function)
     report = ug.explain(fast, torch.ones(2, device=torch_device))
-    assert str(report) == "function can be graphed." and not table and not fast.stats().calls
+    assert str(report).startswith("function can be graphed.\n\nAt a price:")
+    assert [each.reason for each in report.costs] == ["each replay calls <lambda> eagerly"]
+    assert not (report.blockers or table or fast.stats().calls)
 
 
 def test_arguments_and_devices(torch_device):
     def function(x, table, other):
-        return x.to("meta"), x.item()
+        return x.to("meta"), ug.to_numpy(x)
 
-    report = ug.explain(function, torch.ones(1, device=torch_device), np.ones(2), np.ones(3))
+    unplain = np.ones(2, object), np.ma.ones(3)
+    report = ug.explain(function, torch.ones(1, device=torch_device), *unplain)
     reasons = ("table is a host array", "other is a host array", "several devices", "on the host")
     assert all(text in each.reason for text, each in zip(reasons, report.blockers, strict=True))
 
@@ -116,13 +110,14 @@ def test_a_raw_launch_on_the_default_stream(choose):
         return y + 1
 
     report = ug.explain(function, torch.ones(2, device="cuda"))
-    assert [line[:6] for line in lines_of(report.blockers)] == ["y = x ", "kernel"]
-    assert "default stream" in report.blockers[1].reason
+    assert [line[:6] for line in lines_of(report.costs + report.blockers)] == ["y = x ", "kernel"]
+    assert "default stream" in report.blockers[0].reason
 
 
 def test_it_needs_no_gpu_and_no_setting(tmp_path):
     code = "import torch, unigraph as ug; print(ug.explain(lambda x: x.nonzero(), torch.ones(2)))"
-    assert "1 blocker." in output("-W", "error::UserWarning", "-c", code, cwd=tmp_path, **NO_GPU)
+    said = output("-W", "error::UserWarning", "-c", code, cwd=tmp_path, **NO_GPU)
+    assert "can be graphed." in said and "waits for the device, for aten::nonzero" in said
 
 
 @pytest.mark.parametrize("fault", ["accumulates", "rebinds", "reshapes", "host array"])
@@ -145,4 +140,5 @@ def test_a_read_that_a_capture_skips_is_no_blocker(torch_device):
         assert ug.is_current_stream_capturing() or x.isfinite().all()
         return x + 1
 
-    assert not ug.explain(function, torch.ones(2, device=torch_device)).blockers
+    report = ug.explain(function, torch.ones(2, device=torch_device))
+    assert not (report.blockers or report.costs)

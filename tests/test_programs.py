@@ -7,11 +7,13 @@ import pytest
 
 pytest.importorskip("torch")
 
-REPLAYED = ("generate_static", "llama_scoring", "streaming_rnn", "own_generator")
-OTHERS = (
-    *("generate_dynamic", "bert_padding", "lora_step", "adamw_step", "scaler_clip_step"),
-    *("accumulation_step", "numpy_policy", "conjugate_gradient", "changing_float", "boolean_mask"),
+REPLAYED = (
+    *("generate_static", "bert_padding", "llama_scoring", "lora_step", "adamw_step"),
+    *("scaler_clip_step", "accumulation_step", "host_batches", "numpy_policy", "streaming_rnn"),
+    *("pyg_gcn", "ode_fixed", "conjugate_gradient", "own_generator", "changing_float"),
+    "boolean_mask",
 )
+OTHERS = ("generate_dynamic", "ode_adaptive", "tensordict_policy")
 
 
 @pytest.mark.filterwarnings("ignore::unigraph.UnigraphWarning")
