@@ -4,6 +4,7 @@ import copy
 import importlib
 import random
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,6 +28,10 @@ def as_eager(program, *, replays=1, **options):
 
     expected, actual = run(lambda function, **_: function), run(wrap)
     assert len(actual) == len(expected) > 0
+    for at, theirs in enumerate(expected):
+        if type(theirs) is str:
+            assert actual[at] == theirs, f"value {at} is\n{actual[at]}\nand eager's is\n{theirs}"
+            actual[at] = expected[at] = None
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     stats = ug.Graphed.stats(wrapped[0])
     if replays is not None:
@@ -80,6 +85,52 @@ def around(rand, fast, change=lambda: None):
     yield from [fast(rand(4)) for _ in range(4)]
     change()
     yield from [fast(rand(4)) for _ in range(4)]
+
+
+def exactly(value):
+    """Text that tells 1 from 1.0, 0.0 from -0.0, and a tracer from its value."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        gradient = exactly(value.grad) if value.is_leaf and value.requires_grad else ""
+        return f"{value.dtype} {value.shape} {value.requires_grad} {value.tolist()} {gradient}"
+    if kind is np.ndarray:
+        return f"{value.dtype} {value.shape} {value.tolist()}"
+    if kind is SimpleNamespace:
+        return exactly(vars(value))
+    if issubclass(kind, dict | list | tuple):
+        items = value.items() if issubclass(kind, dict) else value
+        return f"{kind.__name__}({', '.join(map(exactly, items))})"
+    return f"{kind.__name__} {value!r}"
+
+
+def calls(fast, arguments, *state):
+    """After each call: its result or error, its arguments, and the state, all `exactly`."""
+    for each in arguments:
+        args = each if type(each) is tuple else (each,)
+        try:
+            result = fast(*args)
+        except Exception as error:
+            result = f"{type(error).__name__}: {error}"
+        yield exactly((result, args, state))
+
+
+def signed(rand, signs):
+    """A batch for each of `signs`, as in "++-", whose elements all have that sign."""
+    return ((rand(4).abs() + 1) * int(f"{sign}1") for sign in signs)
+
+
+def batches(rand, count=8):
+    return (rand(4) for _ in range(count))
+
+
+def beside(rand, numbers):
+    """A batch and a number, for each call."""
+    return ((rand(4), number) for number in numbers)
+
+
+def freeze(fast):
+    if isinstance(fast, ug.Graphed):
+        fast.freeze()
 
 
 def gradients(rand, fast, model):
