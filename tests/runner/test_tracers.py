@@ -251,6 +251,16 @@ def test_an_error_that_the_function_catches(rand, function):
     same_as_eager(rand, careful, [*COUNTS, -1, 2], fallback="silent")
 
 
+@pytest.mark.parametrize("limit", [3, 4, 5])
+def test_an_error_that_holds_the_number_is_raised_in_a_capture(rand, limit):
+    def function(x, t):
+        if t == limit:
+            raise ValueError(t)
+        return x * t
+
+    same_as_eager(rand, function, range(1, 16), fallback="silent")
+
+
 # Gradients
 
 
