@@ -130,6 +130,7 @@ def measure(program, peer):
     if row["status"] is None:
         error = difference(got, expected, 2e-2 if peer == "reduce_overhead" else 1e-4)
         row |= {"status": "wrong", "error": error} if error else {"status": "right"}
+        row["same_bits"] = not difference(got, expected, 0)
     return row | counts(peer, wrapped)
 
 

@@ -27,6 +27,11 @@ _WITH_GRADIENTS = {
         "Drop or detach tensors computed from the parameters, such as a loss or a clone",
         True,
     ),
+    r"don't yet support saved tensor hooks": (
+        "it uses torch.func.grad, and its results need gradients in turn",
+        "Detach the parameters that it is given, or call it under no_grad()",
+        False,
+    ),
     r"leaf Variable": (
         "it writes in place to an argument that needs gradients",
         "Write to a new array",

@@ -1,6 +1,7 @@
 """Calls that cannot be replayed cost little, and do not keep later ones from it."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import unigraph as ug
 from twins import as_eager
 from unigraph.runner import dispatch
+from unigraph.runner.cache import judge
 
 pytestmark = pytest.mark.paths("native")
 
@@ -89,3 +91,26 @@ def test_a_new_object_that_each_call_changes_is_seldom_watched(rand, monkeypatch
     for cache in [Cache() for _ in range(40)]:
         assert all(torch.equal(fast(x, cache), x * length) for length in range(1, 9))
     assert len(warm_ups) < 16
+
+
+@pytest.mark.paths("native", "python")
+@pytest.mark.parametrize("pays", [False, True])
+def test_replays_that_need_the_host_are_timed_against_eager(rand, monkeypatch, pays):
+    clock = SimpleNamespace(now=0.0)
+
+    def perf_counter():
+        clock.now += (1 + pays) * (fast.stats().eager_calls - clock.eager) + (2 - pays) * (
+            fast.stats().replays - clock.replays
+        )
+        clock.eager, clock.replays = fast.stats().eager_calls, fast.stats().replays
+        return clock.now
+
+    clock.eager = clock.replays = 0
+    monkeypatch.setattr(judge, "time", SimpleNamespace(perf_counter=perf_counter))
+    monkeypatch.setattr(dispatch, "is_doubtful", lambda executable: True)
+    fast, x = ug.graphed(lambda x, t: x * t, fallback="silent"), rand(4)
+    assert all(torch.equal(fast(x, t / 7), x * (t / 7)) for t in range(200))
+    before = fast.stats().replays
+    assert all(torch.equal(fast(x, t / 7), x * (t / 7)) for t in range(10))
+    assert fast.stats().replays - before == 10 * pays
+    assert ("2.0 times as long" in str(fast.stats().reasons)) != pays

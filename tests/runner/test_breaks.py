@@ -236,19 +236,19 @@ def test_what_a_replay_would_get_wrong_runs_eagerly(device, rand, function, reas
 
 @pytest.mark.parametrize("fault", ["kept an array", "scale"])
 def test_a_break_that_misbehaves_only_later_is_an_error(device, rand, fault):
-    seen, settings = [], {"scale": 2}
+    seen, scales = [], [2]
 
     @ug.eager
     def later(x):
         seen.append(x if len(seen) == 3 and fault != "scale" else None)
-        settings["scale"] += len(seen) == 4 and fault == "scale"
+        scales.extend([3] * (len(seen) == 4 and fault == "scale"))
 
-    fast = ug.graphed(lambda x: later(x + 1) or x * settings["scale"], fallback="silent")
+    fast = ug.graphed(lambda x: later(x + 1) or x * scales[-1], fallback="silent")
     for _ in range(3):
         fast(rand(4))
     with pytest.raises(ug.CaptureError, match=fault):
         fast(rand(4))
-    assert torch.equal(fast(x := rand(4)), x * settings["scale"])
+    assert torch.equal(fast(x := rand(4)), x * scales[-1])
     assert (len(seen), fast.stats().replays) == (5, 2)
 
 

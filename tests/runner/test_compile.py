@@ -38,7 +38,7 @@ def mlp(device):
 @pytest.mark.parametrize("update", ["inside", "outside"])
 @pytest.mark.parametrize("splits", [[], ["aten::tanh"]])
 def test_the_backend_takes_a_step_that_calls_backward(device, rand, update, splits):
-    made = []
+    made, models = [], []
 
     def backend(gm, inputs):
         forward = fx.compile_backend(gm, inputs, {"split_ops": splits})
@@ -47,7 +47,7 @@ def test_the_backend_takes_a_step_that_calls_backward(device, rand, update, spli
 
     def train(wrap):
         torch.manual_seed(0)
-        model = mlp(device)
+        models.append(model := mlp(device))  # its graphs go with it
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
         @wrap

@@ -83,8 +83,7 @@ def test_a_list_in_a_rebound_place_stays_the_callers(rand):
             yield fast(rand(3), False)
             mine[0] = rand(3)
 
-    with pytest.warns(ug.UnigraphWarning, match="Use a tuple"):
-        as_eager(program)
+    as_eager(program, replays=7)
 
 
 # Generators

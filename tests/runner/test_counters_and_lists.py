@@ -324,7 +324,7 @@ def test_a_list_that_every_call_reads(wrap, rand):
     yield from calls(wrap(lambda x: log.append(1) or x * len(log)), batches(rand), log)
 
 
-@falls_back("plain value|each call changes state")
+@falls_back(r"uses type\(\)")
 def test_the_type_of_a_list(wrap, rand):
     log = []
     fast = wrap(lambda x: log.append(1) or x * (2 if type(log) is list else 3))

@@ -150,7 +150,7 @@ def test_a_checkpoint_is_loaded_between_steps(wrap, rand):
     yield from trainer.run(fast, batches(rand))
 
 
-@falls_back("each call changes state")
+@replays(3)
 def test_a_schedulers_state_is_taken_inside_the_step(wrap, rand):
     trainer = Trainer(rand)
     fast = wrap(lambda x: (trainer.step(x), trainer.schedule.state_dict()))
@@ -200,7 +200,7 @@ def test_an_eager_call_is_given_changing_numbers(wrap, rand):
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 def test_an_eager_call_raises_between_two_mutations(rand, error):
     def program(wrap):
-        state = SimpleNamespace(before=0, after=0, hidden=rand(4))
+        state = SimpleNamespace(before=0, after=0, log=[], total=rand(4))
 
         @ug.eager
         def check(x):
@@ -209,7 +209,8 @@ def test_an_eager_call_raises_between_two_mutations(rand, error):
 
         def step(x):
             state.before += 1
-            state.hidden = state.hidden + x
+            state.log.append(state.before)
+            state.total.add_(x)
             check(x * 2)
             state.after += 1
 
@@ -316,14 +317,14 @@ def test_an_eager_call_comes_to_change_a_list_of_traced_numbers(wrap, rand):
     yield from calls(wrap(step, fallback="silent"), signed(rand, "++++++-++"))
 
 
-@falls_back("each call changes")
+@falls_back("a list that grows")
 def test_an_eager_call_is_given_a_list_that_grows(wrap, rand):
     log, seen = [], []
     note = ug.eager(lambda x, log: seen.append(len(log)))
     yield from calls(wrap(lambda x: log.append(1) or note(x * 2, log)), batches(rand), log, seen)
 
 
-@falls_back("which the eager function .* can reach")
+@falls_back("which .* could use meanwhile")
 def test_an_eager_call_reads_a_rebound_array(wrap, rand):
     state = SimpleNamespace(hidden=rand(4))
     read = ug.eager(lambda x: x + state.hidden)

@@ -86,7 +86,7 @@ def test_host_tensors_on_a_gpu(gpu):
 @pytest.mark.parametrize(
     ("reason", "function", "argument"),
     [
-        ("host array", lambda x, y: x * float(y.sum()), lambda: np.random.rand(2)),
+        ("host array", lambda x, y: x * float(np.median(y)), lambda: np.random.rand(2)),
         ("cannot make again", lambda x, y: (x + 1, np.ones(2)), lambda: None),
         ("no plain layout", lambda x, y: y.to_dense(), lambda: torch.eye(2).to_sparse()),
     ],

@@ -358,5 +358,4 @@ def test_eager_function_steps_a_scheduler_that_seldom_acts(rand):
 
         yield from around(rand, wrap(step))
 
-    with pytest.raises(ug.CaptureError, match="which the graph uses"):  # only a replay shows it
-        as_eager(program, replays=None, fallback="silent")
+    assert "which the graph uses" in str(as_eager(program, replays=4).reasons)

@@ -9,6 +9,7 @@ from torch.distributions import Categorical
 from torch.utils.checkpoint import checkpoint
 
 import unigraph as ug
+from remedies import remedy
 from twins import as_eager, batches, calls, exactly, falls_back, freeze, replays, signed
 
 pytestmark = pytest.mark.paths("native")
@@ -279,12 +280,14 @@ def test_a_value_that_is_read_needs_one_graph(rand, function):
     assert as_eager(program, replays=7).captures == 1
 
 
-@replays(7)
-def test_functional_gradients_of_a_module(wrap, rand):
+@remedy("Detach the parameters", replays=7)
+def test_functional_gradients_of_a_module(wrap, rand, follows):
     model = nn.Linear(4, 2).to(rand(1).device)
 
     def loss(parameters, x):
         return torch.func.functional_call(model, parameters, (x,)).square().sum()
 
-    fast = wrap(lambda x: torch.func.grad(loss)(dict(model.named_parameters()), x))
-    yield from calls(fast, batches(rand))
+    given = {name: each.detach() if follows else each for name, each in model.named_parameters()}
+    fast = wrap(lambda x: torch.func.grad(loss)(given, x))
+    with torch.enable_grad():
+        yield from calls(fast, batches(rand))

@@ -2,6 +2,7 @@
 
 import random
 import types
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -94,16 +95,19 @@ def test_an_arguments_array_counter_and_log_are_carried(rand, function, warmup):
 
 @pytest.mark.paths("native")
 @pytest.mark.parametrize("warmup", [0, 1])
-@pytest.mark.parametrize("change", [lambda d: d.update(y=d["x"] * 2), lambda d: d["x"].t_()])
-def test_a_function_that_changes_its_arguments_containers(rand, change, warmup):
+@pytest.mark.parametrize("reshapes", [False, True])
+def test_a_function_that_changes_its_arguments_containers(rand, reshapes, warmup):
+    def change(batch):
+        return batch["x"].t_() if reshapes else batch.update(y=batch["x"] * 2)
+
     def program(wrap):
         fast = wrap(lambda batch: change(batch) is None)
         for _ in range(5):
             fast(batch := {"x": rand(2, 3)})
             yield batch
 
-    with pytest.warns(ug.UnigraphWarning, match="argument"):
-        as_eager(program, replays=0, warmup=warmup)
+    with pytest.warns(ug.UnigraphWarning, match="argument") if reshapes else nullcontext():
+        as_eager(program, replays=0 if reshapes else 4, warmup=warmup)
 
 
 @pytest.mark.paths("native")

@@ -102,7 +102,7 @@ def follow_until_it_replays(recipe, device):
     for rounds in range(3):
         replays, said = recipe.run(device)
         if not said:
-            assert replays >= STEPS - 4 - 3 * (recipe.rate == "changing")  # until that is traced
+            assert replays >= STEPS - 4 - 3 * (recipe.rate != "fixed")  # until it is seen to move
             return rounds
         assert recipe.kind.__name__ in said
         recipe.follow(said)
@@ -113,9 +113,8 @@ def follow_until_it_replays(recipe, device):
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
 def test_each_optimizer_replays(device, kind, rate):
     recipe = Recipe(kind, rate, {"max_iter": 2} if kind is torch.optim.LBFGS else {})
-    read_rates = ["SGD", "Muon", *["Adadelta", "RMSprop"] * (device.type == "cpu")]
-    advised = ["LBFGS", "SparseAdam", *read_rates * (rate == "tensor")]
-    assert follow_until_it_replays(recipe, device) == (kind.__name__ in advised)
+    is_advised = kind in (torch.optim.LBFGS, torch.optim.SparseAdam)
+    assert follow_until_it_replays(recipe, device) == is_advised
 
 
 class Plain(torch.optim.Adam):
@@ -130,12 +129,12 @@ class Forwarding(torch.optim.Adam):
 
 @pytest.mark.parametrize("rate", ["changing", "tensor"])
 @pytest.mark.parametrize("case", ["foreach", "complex"])
-def test_the_remedy_suits_the_optimizers_settings(device, case, rate):
+def test_an_optimizers_other_settings_replay(device, case, rate):
     recipe = {
         "foreach": Recipe(torch.optim.SGD, rate, {"foreach": True, "momentum": 0.9}),
         "complex": Recipe(torch.optim.SGD, rate, dtype=torch.complex64),
     }[case]
-    assert follow_until_it_replays(recipe, device) == (rate == "tensor")
+    assert follow_until_it_replays(recipe, device) == 0
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import re
+from collections import deque
 
 import numpy as np
 import pytest
@@ -153,13 +154,13 @@ def test_the_next_item(wrap, rand, follows):
 
 @remedy("Update device arrays in place")
 def test_state_in_place(wrap, rand, follows):
-    state = [rand(4)]
+    state = deque([rand(4)])
 
     def function(x):
         state[0] = state[0].add_(x) if follows else state[0] + x
         return state[0] * 2
 
-    yield calls(wrap(function), rand), state
+    yield calls(wrap(function), rand), list(state)
 
 
 @remedy("Keep changing values in device arrays and update those in place")

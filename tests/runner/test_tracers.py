@@ -11,7 +11,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import unigraph as ug
-from twins import as_eager, beside, calls, falls_back, freeze, replays
+from twins import as_eager, batches, beside, calls, falls_back, freeze, replays
 from unigraph.testing.programs import affine_kernel, run_program
 
 pytestmark = pytest.mark.paths("native")
@@ -192,7 +192,7 @@ def test_a_number_as_the_key_of_a_cache(device):
             return [value_of(function(full(1))) for _ in range(24)]
 
         fast = ug.graphed(step, fallback="silent")
-        assert run(fast) == run(step) and fast.stats().replays >= 6, fast.stats()
+        assert run(fast) == run(step) and "gain's cache" in str(fast.stats().reasons)
         gc.collect()
     """
     result = run_program(ug.get_backend(), code)
@@ -318,3 +318,23 @@ def test_a_tangent(rand):
             return tuple(forward_ad.unpack_dual(forward_ad.make_dual(x, x + 1) * t))
 
     same_as_eager(rand, function, RATES + [2.0] * 20, fallback="silent")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scale", [torch.mul, torch.div])
+def test_a_changing_scale_in_a_backward_that_comes_later(rand, scale, dtype):
+    def program(wrap):
+        weight = torch.nn.Parameter(rand(512).to(dtype))
+        fast = wrap(lambda x, temperature: scale(x * weight, temperature).sin())
+        with torch.enable_grad():
+            for step in range(10):
+                fast(rand(512).to(dtype), 0.37 + step / 7).sum().backward()
+                yield weight.grad
+
+    assert as_eager(program, replays=6).backward_replays >= 4
+
+
+@replays(6)
+def test_a_sum_rounds_as_pythons_does(wrap, rand):
+    fast = wrap(lambda x: sum([x[0].item() * 1e16, x[1].item(), -x[0].item() * 1e16]))
+    yield from calls(fast, batches(rand))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from unigraph.capture import Pool
 from unigraph.capture.inspecting import dump_folder, dump_into
@@ -48,6 +48,14 @@ _NEW_NUMBERS = 2
 _REPLAYS_A_STOP = 16  # finishing a stopped call costs about as much as these save
 _LEAST_TURNED_AWAY = 16
 PATIENCE = 2.0  # seconds
+
+
+class _Attempt(NamedTuple):
+    outcome: Captured | Fallback | None
+    guards: GuardSet
+    has_tracers: bool = False
+    blamed: Collection[int] = ()
+    """The arguments that cannot be traced."""
 
 
 class Compiler:
@@ -261,7 +269,11 @@ class Compiler:
             counts &= done.is_conclusive
             line.moving_calls, line.seed = 0, None if done.is_conclusive else guards.usage
             old = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
-            state = Warming(trace, old.calls + counts, old.threads | {threading.get_ident()}, turn)
+            earlier = (
+                (old.trace, *old.earlier)[:_MOST_FAILURES] if old.trace and line.failures else ()
+            )
+            threads = old.threads | {threading.get_ident()}
+            state = Warming(trace, old.calls + counts, threads, turn, earlier)
             guards = self.cache.adopt(key, line, guards)
             self.cache.transition(line, entry or CacheEntry(guards, state), state, guards)
 
@@ -285,28 +297,13 @@ class Compiler:
     ) -> CacheEntry | None:
         """A `Ready` or `Eager` entry; or None, if the call should be another warm-up."""
         state = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
-        is_taped = state.trace and state.trace.is_differentiable
-        with lending.borrowed() if is_taped else nullcontext(True) as is_free:
-            if not is_free:
-                return None
-            if self.cache.make_room():
-                self._count_fresh_start()
-            seed = entry.guards.usage if entry else Usage()
-            pool, trace = self.pools.on(subject.place), state.trace
-            if trace and not self._varying.traces_reads:
-                trace = replace(trace, host=trace.host._replace(may_be_traced=False))
-            recorder = Recorder(subject, pool, trace, seed)
-            with inline():
-                outcome: Captured | Fallback | None = recorder.run()
-                guards, has_tracers, blamed = (
-                    recorder.guards,
-                    recorder.has_tracers,
-                    recorder.untraceable,
-                )
-                del recorder
-                if isinstance(outcome, Captured):
-                    objection = objection_to_tracers(subject, pool, trace, outcome)
-                    outcome = objection or self._finish(subject, outcome)
+        if self.cache.make_room():
+            self._count_fresh_start()
+        seed = entry.guards.usage if entry else Usage()
+        for trace in (state.trace, *state.earlier * bool(subject.call.traced)):
+            outcome, guards, has_tracers, blamed = self._attempt(subject, trace, seed)
+            if not (isinstance(outcome, Fallback) and outcome.code is Code.UNFORESEEN):
+                break
         if outcome is None:
             return None
         if isinstance(outcome, Captured):
@@ -322,7 +319,8 @@ class Compiler:
         ):
             return None
         # Whatever fails twice among tracers is tried without them, if no other path needs them.
-        is_suspect = outcome.code is Code.HOST or line.failures > 1
+        tries = _MOST_FAILURES if outcome.code is Code.UNFORESEEN else 2
+        is_suspect = outcome.code is Code.HOST or line.failures >= tries
         if (
             has_tracers
             and is_suspect
@@ -340,6 +338,23 @@ class Compiler:
             return self.give_up(line, outcome, guards, state.turn)
         self._report.retry(outcome.summary)
         return None
+
+    def _attempt(self, subject: Subject, trace: Trace | None, seed: Usage) -> _Attempt:
+        is_taped = trace and trace.is_differentiable
+        if trace and not self._varying.traces_reads:
+            trace = replace(trace, host=trace.host._replace(may_be_traced=False))
+        with lending.borrowed() if is_taped else nullcontext(True) as is_free, inline():
+            if not is_free:
+                return _Attempt(None, GuardSet.empty())
+            pool = self.pools.on(subject.place)
+            recorder = Recorder(subject, pool, trace, seed)
+            outcome = recorder.run()
+            attempt = _Attempt(outcome, recorder.guards, recorder.has_tracers, recorder.untraceable)
+            del recorder  # it holds the tracers
+            if isinstance(outcome, Fallback):
+                return attempt
+            objection = objection_to_tracers(subject, pool, trace, seed, outcome)
+            return attempt._replace(outcome=objection or self._finish(subject, outcome))
 
     def _finish(self, subject: Subject, captured: Captured) -> Captured | Fallback | None:
         options, usage = self._options, captured.guards.usage

@@ -350,6 +350,8 @@ class Dispatcher:
                 reason, remedy = "it keeps reaching new gradients", "Reuse its parameters"
                 done = done._replace(fallback=Fallback(Code.GRADIENTS, reason, remedy))
         may_carry = self._carrying.may_add_places(subject.call)
+        if done.trace.rebound and line.moving_calls and not may_carry:
+            self.keying.structures.note_changes(subject.call)
         compiler.file(key, line, entry, done, counts is True, turn, may_carry)
         if compiler.rebound:
             self._carrying.note_places(subject.call)

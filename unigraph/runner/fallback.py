@@ -20,6 +20,7 @@ class Code(enum.Enum):
     HOST = enum.auto()
     PADDING = enum.auto()
     CAPTURE = enum.auto()
+    UNFORESEEN = enum.auto()
     STRAY_WORK = enum.auto()
     MISMATCH = enum.auto()
     LIMIT = enum.auto()

@@ -13,7 +13,7 @@ from typing import Any
 from unigraph.backend import Backend
 from unigraph.errors import UnsupportedError
 from unigraph.runner.autograd.backward import Backward
-from unigraph.runner.fallback import Code, refusal
+from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.substitution import substituted
 from unigraph.runner.inputs.call import Call
@@ -124,7 +124,7 @@ class TapeLeaves:
             return None
         if not self._tape:
             reason = "its results need gradients in the capture alone"
-            raise refusal(Code.GRADIENTS, reason, "Make its calls alike")
+            raise Refusal(Fallback(Code.UNFORESEEN, reason, "Make its calls alike", may_pass=True))
         places = [positions[id(output)] for output in outputs]
         if has_aliases(places):  # autograd would not know of a later write to one
             raise refusal(

@@ -12,7 +12,6 @@ from unigraph.runner.autograd.leaves import with_grad_fn
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.inputs.arguments import Arguments
-from unigraph.runner.inputs.edits import Edit
 
 _WHOLE_STEP = "Graph the whole training step, and return detached results"
 
@@ -27,7 +26,7 @@ def judge(
     backend: Backend,
     result: Any,
     arguments: Arguments,
-    edits: list[Edit],
+    effects: Any,
     guards: GuardSet,
     spent: set[Hashable],
     is_tracked: bool,
@@ -37,7 +36,7 @@ def judge(
     older = {*guards.ids, *map(id, arguments.parts)}
     flattener = trees.Flattener(closed=older, objects=True)
     spec = flattener.add(result)
-    flattener.add(edits)
+    flattener.add(effects)  # what it has stored
     if not autograd:
         arrays = [a for a in flattener.leaves if backend.owns(a) and id(a) not in guards.ids]
         if guards.usage.reads_gradients:

@@ -24,6 +24,8 @@ class Warming:
     threads: frozenset[int] = frozenset()
     turn: Turn | None = None
     """Where its calls leave the paths that other entries have graphs for."""
+    earlier: tuple[Trace, ...] = ()
+    """Of the warm-ups before, which a traced number may have led down other paths."""
 
 
 @dataclass(eq=False)

@@ -28,6 +28,7 @@ class Structures:
         self._closed: set[type] = set()
         self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._fresh_calls: Counter[type] = Counter()
+        self._parts: dict[type, set[type]] = {}  # the classes of what was new within the latest
         self._made: Counter[type] = Counter()
 
     def note_new_key(self, call: Call) -> bool:
@@ -41,13 +42,19 @@ class Structures:
         for each in fresh:
             kind, flattener = type(each), trees.Flattener(objects=True)
             flattener.add(each)
-            parts = {type(part) for part in flattener.containers if self._is_new(part)}
+            self._parts[kind] = {type(part) for part in flattener.containers if self._is_new(part)}
             alive = sum(type(old) is kind for old in self._seen.values())
             if self._fresh_calls[kind] >= _FRESH_CALLS and alive < self._made[kind]:
-                kinds |= {kind, *parts}
+                kinds |= {kind, *self._parts[kind]}
         kinds -= self.opened
         self.opened |= kinds
         return bool(kinds)
+
+    def note_changes(self, call: Call) -> None:
+        """For objects that a call changes, and whose state cannot be carried beside another's."""
+        for kind in {type(call.arguments.leaves[number]) for number in call.objects} - self._closed:
+            if self._fresh_calls[kind] > 1:
+                self.opened |= {kind, *self._parts[kind]}
 
     def _is_new(self, value: Any) -> bool:
         kind = type(value)

@@ -105,6 +105,8 @@ class Lent:
     def __init__(self, places: Sequence[Place], values: Iterable[Any], lend: ListLender) -> None:
         self._places, self._real = places, [each.get() for each in places]
         self._lists: dict[int, tuple[Any, Callable[[], list[Any]]]] = {}
+        self.stored: Counter[int] = Counter()
+        """How many items a replay adds to each list ahead of its end, by the list's first place."""
         for place, value in zip(places, values, strict=True):
             if (at := list_at(value)) is not None:
                 value = (self._lists.get(at) or self._lists.setdefault(at, lend(place)))[0]
@@ -113,11 +115,17 @@ class Lent:
         self.start = [each.get() for each in places]
 
     def added_to(self, value: Any) -> list[Any] | None:
-        """None unless the value stands in for a list that grows."""
-        return next((added() for each, added in self._lists.values() if each is value), None)
+        """What is yet to be stored. None unless the value stands in for a list that grows."""
+        lists = (at for at, (each, _) in self._lists.items() if each is value)
+        return next((self._lists[at][1]()[self.stored[at] :] for at in lists), None)
+
+    def note_stored(self, value: Any, count: int) -> None:
+        self.stored.update({at: count for at, (each, _) in self._lists.items() if each is value})
 
     def left(self) -> Left:
-        return _left(self._places, {at: (e, added()) for at, (e, added) in self._lists.items()})
+        return _left(
+            self._places, {at: (e, self.added_to(e) or []) for at, (e, _) in self._lists.items()}
+        )
 
     def close(self) -> None:
         write(self._places, self._real, ())
@@ -190,5 +198,4 @@ def _are_alike(backend: Backend, old: Any, new: Any) -> bool:
         then, now = backend.layout(old), backend.layout(new)
     except (TypeError, RuntimeError):
         return False
-    is_same_kind = (then.shape, then.dtype, then.device) == (now.shape, now.dtype, now.device)
-    return is_same_kind and not semantics.requires_gradient(new)
+    return (then.shape, then.dtype, then.device) == (now.shape, now.dtype, now.device)

@@ -162,6 +162,20 @@ class ListTracer:
         return self._refuse() if self._tracing.is_open else self._real
 
 
+class ListCopy(list[Any]):
+    """What a plain capture gets in its place. Other threads still add to the real list."""
+
+    def __init__(self, tracing: Tracing, real: list[Any]) -> None:
+        super().__init__(real)
+        self._tracing, self._real = tracing, real
+
+    def append(self, item: Any, /) -> None:
+        self.extend((item,))
+
+    def extend(self, items: Any, /) -> None:
+        list.extend(self if self._tracing.is_open else self._real, items)
+
+
 def _is_host(value: Any) -> bool:
     return issubclass(type(value), Tracer) or is_number(value) or type(value) is bool
 

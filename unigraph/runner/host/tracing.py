@@ -52,8 +52,12 @@ class Tracing:
     def has_tracers(self) -> bool:
         return bool(self._made)
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Once the function has ended. From then on its tracers act as their values."""
         self._thread = None
+
+    def close(self) -> None:
+        self.stop()
         del self._feed, self._refuse
         for kind in self._kinds.values():
             for name in self._members:

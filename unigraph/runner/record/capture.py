@@ -125,12 +125,7 @@ class Recorder:
             except UnigraphError as error:
                 raise refusal(Code.CAPTURE, str(error)) from error
             self._cleanup.callback(self._capture.abort)
-            try:
-                captured = self._record()
-            except CaptureError as error:  # a tracer may be refused after the call, too
-                if not self._observer.fallback:
-                    raise
-                raise Refusal(self._observer.fallback) from error
+            captured = self._record()
             if change := first_change(seeds):
                 raise refusal(Code.STATE, str(change), "Seed the generator outside the function")
         kept = captured.executable.program.kept
@@ -232,9 +227,11 @@ class Recorder:
         except Refusal:
             raise
         except BaseException as raised:
+            host.tracing.stop()
             self._settle(raised)
             raise
         finally:
+            host.tracing.stop()
             watch.close()
 
     def _stray(self) -> Fallback | None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from unigraph.capture import Pool
+from unigraph.location import is_library_file
 from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards.guard_set import Usage
 from unigraph.runner.record.capture import Captured, Recorder
 from unigraph.runner.record.subject import Subject
 from unigraph.runner.trace.trace import Trace
@@ -12,7 +14,7 @@ _REMEDY = "Keep to arithmetic and comparisons with it, or pass it as a device ar
 
 
 def objection_to_tracers(
-    subject: Subject, pool: Pool, trace: Trace | None, captured: Captured
+    subject: Subject, pool: Pool, trace: Trace | None, seed: Usage, captured: Captured
 ) -> Fallback | None:
     if not captured.tracing.has_tracers:
         return None
@@ -20,7 +22,14 @@ def objection_to_tracers(
         return Fallback(Code.HOST, "the function uses type() or `is`", "Use isinstance and ==")
     if captured.tracing.has_leaked():
         return Fallback(Code.HOST, "it is kept where a replay could not set it", _REMEDY)
-    plain = Recorder(subject, pool, trace, captured.guards.usage, is_plain=True)
-    if not captured.outline or plain.outline() != captured.outline:
+    plain = Recorder(subject, pool, trace, seed, is_plain=True)
+    is_alike = captured.outline and plain.outline() == captured.outline
+    # Such code may have handled an error that a tracer caused.
+    ran = (
+        code
+        for key, code in captured.guards.usage.code.items()
+        if key not in plain.guards.usage.code
+    )
+    if not is_alike or not all(is_library_file(each.co_filename) for each in ran):
         return Fallback(Code.HOST, "the function tells it from a plain value", _REMEDY)
     return None

@@ -12,7 +12,7 @@ from unigraph.runner.autograd.gradients import Carried
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.host.script import Frame
 from unigraph.runner.host.tracers import HostArrayTracer, ListTracer
-from unigraph.runner.host.tracing import examples_in, getter
+from unigraph.runner.host.tracing import example_of, examples_in, getter
 from unigraph.runner.record import failures
 from unigraph.runner.record.host import HostCapture
 from unigraph.runner.record.reads import arrays_in
@@ -63,6 +63,7 @@ class BreakRecorder:
         step.places = self._carried.places
         for at in range(len(step.places)):
             self._share(step, at, foreseen[0])
+        step.appended = [(step.places[at], n) for at, n in self._given.lent.stored.items()]
         return step.expect(capture, foreseen[0].outcome, call)
 
     def _fed(self, arguments: dict[Any, Any]) -> dict[int | str, Callable[[Frame], Any]]:
@@ -95,6 +96,11 @@ class BreakRecorder:
         """The function finds a place up to date, and later code finds what it leaves there."""
         place, lent = step.places[at], self._given.lent
         value, added = place.get(), lent.added_to(place.get())
+        if added and all(is_plain_type(type(example_of(each))) for each in added):
+            items = tuple(added)
+            step.appends.append((place, getter(items) or (lambda _: items)))
+            lent.note_stored(value, len(added))
+            added = []
         is_changed = value is not self._stored.get(at, lent.start[at])
         is_reached, is_moved = at in seen.reached, at in seen.moved
         has_arrays = added is None and arrays_in(self._capture.backend, value)

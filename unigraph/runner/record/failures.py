@@ -14,7 +14,7 @@ from unigraph.runner.guards.guard import Change
 
 def needs_warm_up(cause: str) -> Fallback:
     reason = f"{cause} in the capture, and not in the warm-up"
-    return Fallback(Code.CAPTURE, reason, "Make its calls alike", may_pass=True)
+    return Fallback(Code.UNFORESEEN, reason, "Make its calls alike", may_pass=True)
 
 
 def changed_state(change: Change) -> Fallback:

@@ -20,7 +20,7 @@ from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.rebinding import Place
 from unigraph.runner.host.script import Site
 from unigraph.runner.host.steps import HostStep, arrays_of, outline
-from unigraph.runner.host.tracers import ListTracer, NumberTracer, Tracer
+from unigraph.runner.host.tracers import ListCopy, ListTracer, NumberTracer, Tracer
 from unigraph.runner.host.tracing import Tracing, examples_in, replaced
 from unigraph.runner.record import failures
 from unigraph.runner.record.reads import MOST_READS, arrays_in, digest, site_of
@@ -149,7 +149,7 @@ class HostCapture:
         if self._observer.outline:
             self._observer.outline.add_blocks(capture.memory_tracker.allocations[older:])
         if step:
-            step.buffers = buffers
+            step.buffers = dict(sorted(buffers.items()))
             step.slot = None if writes else self.tracing.result_of_step(site)
         return result, step
 
@@ -173,7 +173,7 @@ class HostCapture:
     def growing_list(self, place: Place) -> tuple[Any, Callable[[], list[Any]]]:
         """Its stand-in, and a way to get what has been added to that."""
         if self._is_plain:
-            copy, length = place.get().copy(), len(place.get())
+            copy, length = ListCopy(self.tracing, place.get()), len(place.get())
             return copy, lambda: copy[length:]
         cause = f"each call changes state: {place.path} grows, and is also read"
         tracer = ListTracer(

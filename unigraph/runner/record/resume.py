@@ -103,6 +103,7 @@ class _CatchUp:
         steps = stop.rest.executable.program.steps
         self._steps = (step for step in steps if isinstance(step, CheckedBreak))
         # The replay and its eager calls have changed these. They go back to the start for now.
+        self._lengths = [(each.get(), len(each.get()), count) for each, count in stop.step.appended]
         places = stop.rest.executable.carried.places
         for place, value in zip(places, arguments.kwargs.get(REBOUND, {}).values(), strict=True):
             if list_at(value) is None and place.get() is not value:
@@ -128,6 +129,8 @@ class _CatchUp:
         rest.fill(capture.memory_tracker.allocations, capture.stream)
         for place, _, new in stop.moved:
             place.set(new)
+        for items, length, count in self._lengths:  # the replay has added these already
+            del items[length : length + count]
         for key, edited in stop.edited.items():
             trees.set_contents(
                 kwargs[key] if type(key) is str else args[int(key)], *trees.contents(edited)

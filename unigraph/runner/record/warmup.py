@@ -8,6 +8,7 @@ from unigraph.backend import Host
 from unigraph.runner.autograd.lending import lending
 from unigraph.runner.autograd.results import judge
 from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards import rebinding
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.rebinding import Place, changed_places
@@ -60,6 +61,7 @@ class WarmupTracer:
         breaks = BreakTracer(watch, *subject.place, subject.carried.places)
         log = ReadLog(self._backend)
         observer.host = cast(Host, log)
+        lengths = rebinding.lengths(subject.carried.places)
         modes, edit_watch = semantics.modes(), EditWatch(arguments)
         in_place = [(each.array, semantics.version(each.array)) for each in call.in_place.values()]
         copied, autograd = (each.array for each in call.copied.values()), semantics.autograd
@@ -82,7 +84,7 @@ class WarmupTracer:
             self._backend,
             result,
             arguments,
-            edit_watch.edits(),
+            (edit_watch.edits(), rebinding.left_since(subject.carried.places, lengths)),
             guards,
             observer.spent,
             observer.tracks_gradients,

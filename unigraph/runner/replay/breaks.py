@@ -92,6 +92,10 @@ class CheckedBreak(Break):
         """All that are carried."""
         self.stores: list[tuple[Place, Callable[[Frame], Any]]] = []
         """Those that the call has changed by then, and their values."""
+        self.appends: list[tuple[Place, Callable[[Frame], Any]]] = []
+        """The same for the lists that it has added to."""
+        self.appended: list[tuple[Place, int]] = []
+        """How many items that makes in each, with those before earlier eager calls."""
         self.loads: list[tuple[Place, int, object]] = []
         """Those that it may change, with the slots that take their values, and their types."""
         self._given = None
@@ -107,6 +111,8 @@ class CheckedBreak(Break):
         """In a program that has a script."""
         for place, get in self.stores:
             place.set(get(frame))
+        for place, get in self.appends:
+            place.get().extend(get(frame))
         args, kwargs = self.args, self.kwargs
         if fed := {key: get(frame) for key, get in self.fed.items()}:
             args = tuple([fed.get(at, each) for at, each in enumerate(args)])
