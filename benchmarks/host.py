@@ -1,0 +1,80 @@
+"""What it costs to need the host: a guarded read, a call that stays eager, and `generate`."""
+
+import random
+import time
+
+import torch
+import transformers
+
+import unigraph as ug
+from timing import compare, verdict
+
+
+def guarded_read():
+    def plain(x):
+        y = x.sin()
+        y.abs().max().le(1)
+        return y.cos()
+
+    def guarded(x):
+        y = x.sin()
+        return y.cos() if y.abs().max().le(1) else y
+
+    x = torch.randn(1024, device="cuda")
+    fast = [ug.graphed(each, fallback="raise") for each in (plain, guarded)]
+    ways = {"plain": lambda: fast[0](x), "guarded": lambda: fast[1](x), "eager": lambda: guarded(x)}
+    times = compare(ways, torch.cuda.synchronize, calls=200, sync_each=True)
+    plain_us, guarded_us, eager_us = (times[name][0] for name in ways)
+    print(
+        f"A guarded read, synced: {guarded_us:.1f} us, {plain_us:.1f} without it, and eager "
+        f"{eager_us:.1f} {verdict(guarded_us - plain_us <= 20)}"
+    )
+
+
+def staying_eager():
+    layer, x = torch.nn.Linear(16, 16, device="cuda"), torch.randn(4, 16, device="cuda")
+
+    def noisy(x):
+        return layer(x).tanh() * random.random()
+
+    fast = ug.graphed(noisy, fallback="silent")
+    ways = {"graphed": lambda: fast(x), "eager": lambda: noisy(x)}
+    ours, eager = (each[0] for each in compare(ways, torch.cuda.synchronize, calls=400).values())
+    met = verdict(ours <= 1.05 * eager + 10)
+    print(f"A call that stays eager: {ours:.1f} us, and eager's own {eager:.1f} {met}")
+
+
+def generate():
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9}
+    config = transformers.LlamaConfig(
+        num_hidden_layers=30, num_key_value_heads=3, vocab_size=49152, pad_token_id=0, **sizes
+    )
+    with torch.device("cuda"):
+        model = transformers.LlamaForCausalLM(config).bfloat16().eval()
+    cache = transformers.StaticCache(config, max_cache_len=160)
+    prompts = [torch.randint(3, 1000, (1, length), device="cuda") for length in (8, 12, 16)]
+
+    def seconds(ids, tokens=128):
+        cache.reset()
+        start = time.perf_counter()
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        text = model.generate(ids, past_key_values=cache, disable_compile=True, **lengths).tolist()
+        return time.perf_counter() - start, text
+
+    seconds(prompts[0], 2)
+    eager, expected = seconds(prompts[-1])
+    model.forward = ug.graphed(model.forward)
+    (first, _), (second, _), (third, text) = map(seconds, prompts)
+    print(
+        f"generate, 128 tokens: eager {eager:.2f} s; graphed {first:.2f}, {second:.2f} and "
+        f"{third:.2f} s for three prompts, {eager / second:.1f} times as fast on the second "
+        f"{verdict(eager >= 5 * second)}; the same tokens: {text == expected}"
+    )
+
+
+if __name__ == "__main__":
+    print(torch.cuda.get_device_name())
+    with torch.no_grad():
+        guarded_read()
+        staying_eager()
+        generate()
