@@ -99,6 +99,24 @@ def may_read_on_host(operator: Any) -> bool:
     return is_named or name == "aten::repeat_interleave" or not tags.isdisjoint(operator.tags)
 
 
+def _is_mask(index: torch.Tensor) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
+def is_masked_fill(operator: Any, args: Any) -> bool:
+    """PyTorch runs `x[mask] = number` as one, provided that the number is on the host."""
+    if schema_of(operator).name not in _INDEXING[1:] or (len(args) > 3 and args[3]):
+        return False
+    indices, value = tensors_in(args[1]), args[2]
+    is_number = value.numel() == 1 and value.is_cpu
+    return (
+        is_number
+        and len(indices) == 1
+        and _is_mask(indices[0])
+        and indices[0].device == args[0].device
+    )
+
+
 def host_read_in(operator: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
     """Why a GPU would have to wait for the tensors' values to run this, if it would."""
     name = schema_of(operator).name
@@ -107,10 +125,7 @@ def host_read_in(operator: Any, args: Any, kwargs: dict[str, Any]) -> str | None
     if name in _ITERATIVE_SOLVERS:
         return f"{name} reads on the host whether it has converged"
     if name in _INDEXING:
-        indices = tensors_in(args[1])
-        depends = any(index.dtype in (torch.bool, torch.uint8) for index in indices)
-        if name != "aten::index" and len(indices) == 1 and args[2].numel() == 1:
-            depends = False  # a masked fill
+        depends = any(map(_is_mask, tensors_in(args[1]))) and not is_masked_fill(operator, args)
     elif name == "aten::repeat_interleave":
         depends = _named(operator, args, kwargs).get("output_size") is None
     else:

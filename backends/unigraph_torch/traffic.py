@@ -13,6 +13,7 @@ from unigraph.backend import Host, Observer
 from unigraph_torch.dispatch import AsDispatched
 from unigraph_torch.operators import (
     host_read_in,
+    is_masked_fill,
     map_tensors,
     may_read_on_host,
     written_by,
@@ -117,7 +118,7 @@ class Traffic:
             return {}
         if func is aten.copy_.default:
             return {id(args[1]): args[1].to(args[0].dtype, copy=True)}
-        is_indexing = func.overloadpacket in _INDEXING
+        is_indexing = func.overloadpacket in _INDEXING and not is_masked_fill(func, args)
         return {id(each): each.clone() for each in sources if is_indexing}
 
     def _upload(self, host: Host, staged: Tensor, device: torch.device) -> Tensor:

@@ -193,3 +193,29 @@ def test_a_result_that_shares_memory_with_state(rand, device):
         return [exactly(list(map(wrap(lambda x: total.add_(x).cpu().numpy()), batches(rand))))]
 
     as_eager(program, replays=0 if device.type == "cpu" else 7, fallback="silent")
+
+
+@replays(6)
+def test_a_batch_on_the_host_is_told_from_other_values(wrap, rand):
+    weight = rand(4)
+
+    def step(batch):
+        x, name = (each.to(weight.device) if torch.is_tensor(each) else each for each in batch)
+        x = x * weight
+        x[x < 0] = 0.5
+        return x + torch.tensor([], device=x.device).sum(), name
+
+    fast = wrap(step)
+    yield from [fast((torch.randn(4), "name"))[0] for _ in range(8)]
+
+
+@replays(6)
+def test_from_numpy_and_isinstance(wrap, rand):
+    weight = rand(4)
+
+    def act(x):
+        x = torch.from_numpy(x / x.max()) if isinstance(x, np.ndarray) else x
+        return (x.float().unsqueeze(0).to(weight.device) * weight).cpu().numpy()
+
+    fast = wrap(act)
+    yield from [fast(np.random.rand(4)) for _ in range(8)]

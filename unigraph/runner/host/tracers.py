@@ -11,8 +11,8 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from functools import partial
-from types import FrameType
+from functools import lru_cache, partial
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -84,6 +84,13 @@ class NumberTracer(Tracer):
 
 class HostArrayTracer(Tracer):
     """An array on the host. Its layout is fixed, and its contents may only be passed on."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Only Python's `isinstance` is misled. C code would go on to read it as a tensor."""
+        frame = sys._getframe(1)
+        is_asked = frame.f_lasti in _isinstance_calls(frame.f_code)
+        return type(self.example if is_asked else self)
 
     def __getattr__(self, name: str) -> Any:
         if name in _FIXED:
@@ -198,6 +205,18 @@ def _binary(name: str, is_reflected: bool = False) -> Callable[[Tracer, Any], An
         return tracing.compute(function, *operands, may_fail=may_fail, is_coarse=name in _COARSE)
 
     return method
+
+
+@lru_cache(maxsize=256)
+def _isinstance_calls(code: CodeType) -> frozenset[int]:
+    """The offsets of the instructions that start where that name does."""
+    starts = [
+        (each, (at.lineno, at.col_offset))
+        for each in dis.get_instructions(code)
+        if (at := each.positions) and at.col_offset is not None
+    ]
+    named = {start for each, start in starts if each.argval == "isinstance"}
+    return frozenset(each.offset for each, start in starts if start in named)
 
 
 def _is_in_sum(frame: FrameType) -> bool:
