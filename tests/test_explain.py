@@ -40,7 +40,7 @@ def test_every_blocker_and_cost_in_one_pass(torch_device):
     x, cache = torch.randn(4, 3, device=torch_device), torch.zeros(2, 3, device=torch_device)
     seeds = random.getstate()
     report = ug.explain(model, x, cache=cache, scale=3)
-    assert [line.split()[0] for line in lines_of(report.blockers)] == ["top", "self.last", "return"]
+    assert [line.split()[0] for line in lines_of(report.blockers)] == ["top", "return"]
     assert [line.split()[0] for line in lines_of(report.costs)] == ["if", "picked", "sizes"]
     assert all(each.reason and each.remedy for each in (*report.blockers, *report.costs))
     assert {name: lines_of(each) for name, each in report.writes.items()} == {
@@ -49,7 +49,7 @@ def test_every_blocker_and_cost_in_one_pass(torch_device):
     assert (report.frozen["scale"], report.frozen["Faulty.limit"]) == (3, 0.5)
     assert (model.calls, model.last, model.norm.num_batches_tracked.item()) == (0, None, 0)
     assert not (cache.any() or model.norm.running_mean.any()) and random.getstate() == seeds
-    assert "3 blockers" in str(report) and "cache[0]" not in str(report).partition("writes")[0]
+    assert "2 blockers" in str(report) and "cache[0]" not in str(report).partition("writes")[0]
     assert "if h.max() &gt; self.limit" in report._repr_html_()
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Container, Iterator
+from functools import partial
+from operator import itemgetter
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -134,6 +136,36 @@ def _attributes(value: Any) -> dict[str, Any]:
 def rebuild(spec: TreeSpec, leaves: list[Any]) -> Any:
     """No constructor runs, so none can repeat an effect or reject a value."""
     return _rebuild(spec, iter(leaves).__next__, [])
+
+
+def builder(spec: TreeSpec) -> Callable[[list[Any]], Any]:
+    """As `rebuild`, and quicker for a spec that is used again and again."""
+    return partial(rebuild, spec) if _has_repeats(spec) else _builder(spec, 0)[0]
+
+
+def _has_repeats(spec: TreeSpec) -> bool:
+    return any(map(_has_repeats, spec.children)) if isinstance(spec, Branch) else spec is not None
+
+
+def _builder(spec: TreeSpec, start: int) -> tuple[Callable[[list[Any]], Any], int]:
+    """Also gives where its leaves end."""
+    if not isinstance(spec, Branch):
+        return itemgetter(start), start + 1
+    kind, keys, stop, parts = spec.kind, spec.keys or (), start, []
+    for child in spec.children:
+        part, stop = _builder(child, stop)
+        parts.append(part)
+    children: Callable[[list[Any]], Any] = itemgetter(slice(start, stop))
+    if any(spec.children):
+        children = lambda leaves: [part(leaves) for part in parts]  # noqa: E731
+    if kind is list:
+        return children, stop
+    if kind is tuple:
+        return lambda leaves: tuple(children(leaves)), stop
+    if kind is dict:
+        return lambda leaves: dict(zip(keys, children(leaves), strict=True)), stop
+    shallow = spec._replace(children=(None,) * len(parts))
+    return lambda leaves: rebuild(shallow, children(leaves)), stop
 
 
 def _rebuild(spec: TreeSpec, next_leaf: Callable[[], Any], met: list[Any]) -> Any:

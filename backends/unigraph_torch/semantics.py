@@ -25,7 +25,7 @@ from unigraph_torch.splitting import EagerCaller, SplitOperators, overloads_of, 
 from unigraph_torch.streams import OwnStream
 from unigraph_torch.switches import Switches
 from unigraph_torch.tensors import layout_of, torch_dtype
-from unigraph_torch.tracers import Feeder, HostValues
+from unigraph_torch.tracers import WITH_OUTPUT, Feeder, HostValues
 from unigraph_torch.training import needs_of
 from unigraph_torch.watcher import Watcher
 
@@ -95,6 +95,9 @@ class TorchSemantics(Semantics):
 
     def stand_ins(self, host: Host) -> Mapping[int, object]:
         return Feeder(host, self._type).stand_ins()
+
+    def with_output(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
+        return WITH_OUTPUT.get(function)
 
     def is_host_array(self, value: object) -> bool:
         if type(value) is not Tensor:

@@ -39,6 +39,22 @@ _READS = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.to}
 _MOVES = {Tensor.to, Tensor.cuda, Tensor.copy_}
 
 
+def _into(operator: Any, out: Tensor, *args: Any, **kwargs: Any) -> None:
+    operator(*args, out=out, **kwargs)
+
+
+WITH_OUTPUT = {
+    method: partial(_into, operator)
+    for operator, methods in {
+        torch.add: (Tensor.add, Tensor.__add__, Tensor.__radd__),
+        torch.sub: (Tensor.sub, Tensor.__sub__),
+        torch.mul: (Tensor.mul, Tensor.__mul__, Tensor.__rmul__),
+        torch.div: (Tensor.div, Tensor.__truediv__),
+    }.items()
+    for method in (*methods, operator)
+}
+
+
 def _leaves(value: Any) -> Iterator[Any]:
     if type(value) in (list, tuple, dict):
         for each in value.values() if type(value) is dict else value:

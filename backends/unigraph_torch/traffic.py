@@ -28,6 +28,7 @@ OTHER: Any = object()
 ITEM, COPY = "item()", "a copy to the host"
 
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+_NORMALS = {aten.normal.Tensor_Tensor, aten.normal.float_Tensor}
 _COPIES = {aten._to_copy, aten.copy_}
 # Their modules take another path, with other bits, under a function mode.
 _SHORTCUTS = {aten._native_multi_head_attention, aten._transformer_encoder_layer_fwd}
@@ -37,6 +38,7 @@ _LARGEST_UPLOAD = 16 << 20
 @functools.cache
 def _may_matter(operator: Any) -> bool:
     is_listed = operator.overloadpacket in _INDEXING | _COPIES | _SHORTCUTS
+    is_listed |= operator in _NORMALS
     return operator.namespace == "aten" and (is_listed or may_read_on_host(operator))
 
 
@@ -48,6 +50,8 @@ class Traffic:
         if not _may_matter(func):
             return func(*args, **kwargs)
         host.traces_reads &= func.overloadpacket not in _SHORTCUTS
+        if func in _NORMALS and self._is_on_device(args[1]):
+            _check_deviations(host, args[1])
         if name := self._read_in(func, args, kwargs, given):
             return host.read(name, func, args, kwargs)
         for staged in self._staged(func, args, kwargs, given).values():
@@ -66,6 +70,9 @@ class Traffic:
         host = self._observer.host
         if not (host and _may_matter(func)):
             return OTHER
+        if func in _NORMALS and all(map(self._is_on_device, given)):
+            with mode:
+                return _normal(*args, **kwargs)
         if name := self._read_in(func, args, kwargs, given):
             args, kwargs = map_tensors(self._lasting, (args, kwargs))
             function = Tensor.item if name is ITEM else AsDispatched(func)
@@ -129,6 +136,20 @@ class Traffic:
             allocated.append(torch.empty_strided(shape, strides, dtype=staged.dtype, device=device))
             host.upload(source, allocated[0])
         return allocated[0]  # type: ignore[no-any-return]
+
+
+def _check_deviations(host: Host, deviations: Tensor) -> None:
+    if deviations.numel() and not deviations.is_complex():
+        host.read(ITEM, Tensor.item, (deviations.min().ge(0),), {})
+
+
+def _normal(mean: Any, deviations: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    """The steps of PyTorch's own kernel, whose check reads the device where no mode can see it."""
+    if deviations.numel() and not deviations.min().ge(0):
+        raise RuntimeError("normal expects all elements of std >= 0.0")
+    like = mean if isinstance(mean, Tensor) else deviations
+    noise = like.new_empty(torch.broadcast_shapes(like.shape, deviations.shape))
+    return noise.normal_(generator=generator).mul_(deviations).add_(mean)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -109,7 +109,7 @@ def test_replays_that_need_the_host_are_timed_against_eager(rand, monkeypatch, p
     monkeypatch.setattr(judge, "time", SimpleNamespace(perf_counter=perf_counter))
     monkeypatch.setattr(dispatch, "is_doubtful", lambda executable: True)
     fast, x = ug.graphed(lambda x, t: x * t, fallback="silent"), rand(4)
-    assert all(torch.equal(fast(x, t / 7), x * (t / 7)) for t in range(200))
+    assert all(torch.equal(fast(x, t / 7), x * (t / 7)) for t in range(350))
     before = fast.stats().replays
     assert all(torch.equal(fast(x, t / 7), x * (t / 7)) for t in range(10))
     assert fast.stats().replays - before == 10 * pays

@@ -142,7 +142,7 @@ def test_threads_lose_no_count(rand):
                 for _ in range(count):
                     fast(x)
 
-        fast = wrap(step)
+        fast = wrap(step, fallback="raise")  # so that it is not timed against eager
         work(8)
         threads = [threading.Thread(target=work) for _ in range(3)]
         for thread in threads:

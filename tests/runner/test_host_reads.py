@@ -291,3 +291,9 @@ def test_functional_gradients_of_a_module(wrap, rand, follows):
     fast = wrap(lambda x: torch.func.grad(loss)(given, x))
     with torch.enable_grad():
         yield from calls(fast, batches(rand))
+
+
+@replays(9)
+def test_normal_checks_its_deviations_on_the_host(wrap, rand):
+    fast = wrap(lambda x: (torch.normal(x.view(4, 1), x), torch.normal(0.5, x.expand(8, 4))))
+    yield from calls(fast, signed(rand, "++++++-+++++"))

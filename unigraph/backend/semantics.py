@@ -183,6 +183,10 @@ class Semantics:
         """By id: what to put in the user's globals for functions that would refuse a tracer."""
         return {}
 
+    def with_output(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
+        """A form of a fed operator that takes an array for its result first, and saves a copy."""
+        return None
+
     def operator_modes(self) -> Hashable:
         """The local modes that matter to one operator on arrays that need no gradients."""
         return self.local_modes()

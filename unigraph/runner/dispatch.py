@@ -197,7 +197,9 @@ class Dispatcher:
         if verdict := self._judge.verdict:
             with self._fast_path_lock:
                 self._start_over(gradients.Carried())
-                self._rest.for_good(verdict)
+                if not self.keying.varying.stop_tracing(verdict):
+                    self._rest.for_good(verdict)
+                self._judge = Judge(is_wanted=True)
             self.report.tell(verdict)
         return result
 

@@ -12,7 +12,7 @@ from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.replay.executable import Executable
 
 _OPERATORS_A_STEP = 12  # a step costs the host about as much as three eager operators
-_REPLAYS_BEFORE_TRIAL = 100
+_REPLAYS_BEFORE_TRIAL = 256
 _SAMPLES = 15
 _TOLERANCE = 1.1
 

@@ -75,6 +75,12 @@ class Varying:
         had_reads, self.traces_reads = self.traces_reads, self.traces_reads and bool(leaves)
         return bool(blamed) or had_reads != self.traces_reads
 
+    def stop_tracing(self, fallback: Fallback) -> bool:
+        """Key the arguments by value again, in case they settle. Gives whether any was traced."""
+        traced = self._traced - self._refused.keys()
+        self._refused |= dict.fromkeys(traced, fallback)
+        return bool(traced)
+
     def refusals(self, arguments: Arguments) -> dict[int, Fallback]:
         """Why each of these leaves is keyed by value."""
         numbers = self._numbers(arguments) if self._refused else ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 from unigraph.backend import Backend, Layout, Stream
@@ -37,10 +38,22 @@ class HostStep:
         """Takes what it read: a host value, or the layouts of its new arrays."""
         self.buffers: dict[int, Layout] = {}
         """Where the next segment reads those arrays, by their place in the result."""
+        self._copies: list[Layout] = []
+        self._outline: Hashable = ()
         self._backend, self._function = backend, function
         self._get_args, self._get_kwargs = getter(args), getter(kwargs)
         self._args = () if self._get_args else examples_in(args)
         self._kwargs = {} if self._get_kwargs else kwargs
+
+    def set_buffers(self, buffers: dict[int, Layout]) -> None:
+        self.buffers, self._outline = buffers, outline(buffers.values())
+        self._copies = list(map(without_broadcast, buffers.values()))
+
+    def write_into(self, array: Any) -> bool:
+        """Have the operator put its one result straight into that array, if it can."""
+        if writer := self._backend.semantics.with_output(self._function):
+            self._function = partial(writer, array)
+        return bool(writer)
 
     def launch(self, stream: Stream) -> None:
         raise UnsupportedError(
@@ -60,10 +73,10 @@ class HostStep:
     def _carry(self, arrays: Any, stream: Stream) -> Hashable:
         layouts = [self._backend.layout(arrays[at]) for at in self.buffers]
         found = outline(layouts)
-        if found == outline(self.buffers.values()):
-            for buffer, layout in zip(self.buffers.values(), layouts, strict=True):
-                copy = self._backend.device(buffer.device).copy
-                copy(without_broadcast(buffer), without_broadcast(layout), stream.handle)
+        if found == self._outline:
+            for copy, layout in zip(self._copies, layouts, strict=True):
+                source = copy._replace(address=layout.address)
+                self._backend.device(copy.device).copy(copy, source, stream.handle)
         elif self.slot is None:
             raise CaptureError(
                 f"{self.name} ({self.where}) gave an array of another type than at the capture. "

@@ -149,7 +149,7 @@ class HostCapture:
         if self._observer.outline:
             self._observer.outline.add_blocks(capture.memory_tracker.allocations[older:])
         if step:
-            step.buffers = dict(sorted(buffers.items()))
+            step.set_buffers(dict(sorted(buffers.items())))
             step.slot = None if writes else self.tracing.result_of_step(site)
         return result, step
 
@@ -216,12 +216,15 @@ class HostCapture:
             result = function(*plain_args, **plain_kwargs)
         finally:
             self._is_fed, self._observer.outline = False, listed
-        with self._between_segments(name):
-            capture.leave_out_last_segment(traced)
         given = set(map(id, arrays))
-        for at, each in enumerate(arrays_of(result)):
-            if backend.owns(each) and id(each) not in given:
-                step.buffers[at] = backend.layout(each)
+        made = {at: each for at, each in enumerate(arrays_of(result)) if id(each) not in given}
+        made = {at: each for at, each in made.items() if backend.owns(each)}
+        with self._between_segments(name), self._semantics.unwatched():
+            capture.leave_out_last_segment(traced)
+            if not (
+                made and made.get(0) is result and step.write_into(self._semantics.unowned(result))
+            ):
+                step.set_buffers({at: backend.layout(each) for at, each in made.items()})
         self.progress[-1] = self.progress_so_far()
         dtypes = [backend.layout(e).dtype for e in (*arrays, *arrays_in(backend, result))]
         if not (self.has_eager_calls or all("float" in each for each in dtypes)):

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from unigraph import trees
 from unigraph.backend import Extent, Layout, Stream
 from unigraph.backend.memory import Ranges
 from unigraph.capture import Pool
@@ -119,20 +118,20 @@ class Executable:
 
     def launch(self, stream: Stream, frame: Frame) -> object:
         """Within the fence, once the inputs are in place. Hold what it gives until `finish`."""
-        run = partial(self.playback.run, frame) if self.playback else self.program.run
+        playback = self.playback
         if not self.has_eager_calls:
-            run(stream)
+            playback.run(frame, stream) if playback else self.program.run(stream)
         else:
             try:
                 with inline():
-                    run(stream)
+                    playback.run(frame, stream) if playback else self.program.run(stream)
             except ReplayDiverged as raised:
                 raised.rest = Rest(self, raised, stream)
                 raise
         return self.backward.claim() if self.backward else None
 
     def mark_written(self, leaves: list[Any]) -> None:
-        if written := [*(leaves[number] for number in self.versioned), *self.versioned_state]:
+        if written := [*map(leaves.__getitem__, self.versioned), *self.versioned_state]:
             self.program.backend.semantics.mark_written(written)
 
     def finish(
@@ -146,7 +145,7 @@ class Executable:
         made = self.outputs.leaves(leaves, arrays, frame)
         if self.backward and not is_dry_run:
             made = self.backward.attach(leaves, made)
-        result = trees.rebuild(self.outputs.spec, made)
+        result = self.outputs.build(made)
         if not self.has_effects or is_dry_run:
             return result
         self.carried.write(result[1])

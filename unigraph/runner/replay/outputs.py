@@ -82,6 +82,7 @@ class Outputs:
         self._arguments = {id(leaf): number for number, leaf in reversed(list(enumerate(leaves)))}
         flattener = trees.Flattener(closed={*guards.ids, *self._arguments}, objects=True)
         self.spec = flattener.add(result)
+        self.build = trees.builder(self.spec)
         self.sources: list[Source] = []
         self.arrays: dict[int, Any] = {}
         """The graph's own output arrays, by position. Holding them keeps their memory its own."""
@@ -108,7 +109,8 @@ class Outputs:
         layouts = {
             at: each.layout for at, each in enumerate(self.sources) if isinstance(each, Fresh)
         }
-        self._not_fresh = [pair for pair in enumerate(self.sources) if pair[0] not in layouts]
+        self._template = [each.value if type(each) is Constant else None for each in self.sources]
+        self._others = [e for e in enumerate(self.sources) if type(e[1]) not in (Fresh, Constant)]
         self.groups = [
             (positions, Imitation(self._backend, extent, [self.arrays[at] for at in positions]))
             for extent, positions in overlapping({at: each.extent for at, each in layouts.items()})
@@ -203,12 +205,12 @@ class Outputs:
         return arrays
 
     def leaves(self, arguments: list[Any], arrays: dict[int, Any], frame: Frame) -> list[Any]:
-        leaves: list[Any] = list(map(arrays.get, range(len(self.sources))))
+        leaves = self._template.copy()
+        for position, array in arrays.items():
+            leaves[position] = array
         bases: dict[int, Any] = {}
-        for position, source in self._not_fresh:
+        for position, source in self._others:
             match source:
-                case Constant(value):
-                    leaves[position] = value
                 case Computed(slot):
                     leaves[position] = frame[slot]
                 case Argument(leaf):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from unigraph.backend import Stream
@@ -10,6 +11,8 @@ from unigraph.runner.host.journal import Journal
 from unigraph.runner.host.script import Frame, OtherPath, Script, Turn, run
 from unigraph.runner.host.steps import HostStep
 from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged
+
+_SCRIPTED = (HostStep, CheckedBreak)
 
 
 class Playback:
@@ -33,24 +36,18 @@ class Playback:
 
     def run(self, frame: Frame, stream: Stream) -> None:
         states = self._journal.save(stream) if self._journal else []
+        if not self._is_plain:
+            self._program.run(stream, partial(self._launch, frame, states))
+            return
+        for step in self._program.launched:
+            step.launch(stream) if type(step) is Segment else self._launch(
+                frame, states, step, stream
+            )
 
-        def launch(step: Step, stream: Stream) -> None:
-            if type(step) is Segment:
-                step.launch(stream)
-            elif turn := self._run_step(step, frame, stream):
-                if self._journal:
-                    self._journal.undo(states, stream)
-                stage = self._stages[step] - (turn.slot < 0)
-                raise OtherPath(self.script, turn, self.script.read_so_far(frame, stage))
-
-        if self._is_plain:
-            for step in self._program.launched:
-                launch(step, stream)
-        else:
-            self._program.run(stream, launch)
-
-    def _run_step(self, step: Step, frame: Frame, stream: Stream) -> Turn | None:
-        assert isinstance(step, HostStep | CheckedBreak)
+    def _launch(self, frame: Frame, states: list[Any], step: Step, stream: Stream) -> None:
+        if not isinstance(step, _SCRIPTED):
+            step.launch(stream)
+            return
         stage = self._stages[step]
         try:
             step.run(frame, stream)
@@ -60,5 +57,11 @@ class Playback:
         except Exception as error:
             if stage > self.last_check:
                 raise
-            return Turn(-stage, step.where, type(error).__name__)  # an eager call raises it again
-        return run(self.script.stages[stage], frame, stage <= self.last_check)
+            turn: Turn | None = Turn(-stage, step.where, type(error).__name__)
+            stage -= 1  # it has read nothing, and an eager call raises that again
+        else:
+            turn = run(self.script.stages[stage], frame, stage <= self.last_check)
+        if turn:
+            if self._journal:
+                self._journal.undo(states, stream)
+            raise OtherPath(self.script, turn, self.script.read_so_far(frame, stage))
