@@ -1,6 +1,5 @@
 """Runs one of programs.py eagerly and wrapped, and compares the two runs."""
 
-import gc
 import json
 import os
 import random
@@ -65,10 +64,9 @@ def counts(peer, wrapped):
     if peer == "dynamo":
         from torch._dynamo.utils import counters
 
-        from unigraph_torch.fx.module import Partitioned
+        from unigraph_torch.fx import compiled_modules
 
-        # torch.compile gives no way to the backend's objects.
-        fragments = [o for o in gc.get_objects() if issubclass(type(o), Partitioned)]
+        fragments = compiled_modules()
         stats = [fragment.stats() for fragment in fragments]
         reasons = Counter(f"split: {split.reason}" for f in fragments for split in f.splits)
         for kind in ("graph_break", "unimplemented"):

@@ -32,7 +32,7 @@ try:
 except ug.CaptureError as error:
     print(error, end="\n\n")
 print(ug.explain(step, x, history, limit=4.0), end="\n\n")
-print(ug.explain(fixed, x, history).blockers, end="\n\n")
+print(ug.explain(fixed, x, history).costs, end="\n\n")
 
 g = ug.CUDAGraph()
 g.enable_debug_mode()

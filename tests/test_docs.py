@@ -1,5 +1,6 @@
 """Every Python block of the README and the docs runs. The blocks of a page share their names."""
 
+import importlib.util
 import re
 from pathlib import Path
 
@@ -18,6 +19,9 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_the_code_runs(page, torch_device, tmp_path):
+    for library in re.findall(r"^import (transformers|peft|lightning)$", page.read_text(), re.M):
+        if not importlib.util.find_spec(library):
+            pytest.skip(f"The page needs {library}.")
     (script := tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
     strict = {"UNIGRAPH_BACKEND": ug.get_backend().name, "UNIGRAPH_FALLBACK": "raise"}
     done = python(script, cwd=tmp_path, **strict)

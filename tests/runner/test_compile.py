@@ -188,3 +188,19 @@ print(all([torch.equal(outer(x), x.sin().exp().cos()) for x in batches]), fast.s
 """
     result = python("-c", code, cwd=tmp_path, UNIGRAPH_BACKEND=ug.get_backend().name)
     assert result.stdout == "True 3\n", result.stderr
+
+
+@pytest.mark.paths("native")
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_the_backend_replays_a_rebound_state_and_gives_its_stats(rand, is_buffer):
+    class Recurrent(torch.nn.Module):
+        def forward(self, x):
+            self.h = (self.h + x).tanh()
+            return self.h * 2
+
+    plain, model, start = Recurrent(), Recurrent(), rand(4)
+    for each in (plain, model):
+        each.register_buffer("h", start) if is_buffer else setattr(each, "h", start)
+    fast = torch.compile(model, backend="unigraph")
+    assert all(torch.equal(fast(x := rand(4)), plain(x)) for _ in range(10))
+    assert fx.compiled_modules()[-1].stats().replays >= 6

@@ -11,11 +11,11 @@ from types import FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
 from unigraph.backend.compilers import keep_compilers_out
-from unigraph.runner.buckets.dispatch import BucketDispatcher
-from unigraph.runner.dispatch import Dispatcher
+from unigraph.runner.buckets.dispatch import BucketRunner
 from unigraph.runner.host.script import OtherPath
 from unigraph.runner.options import Given, checked
 from unigraph.runner.replay.breaks import ReplayDiverged
+from unigraph.runner.runner import Runner
 from unigraph.runner.stats import Stats
 
 P = ParamSpec("P")
@@ -26,7 +26,7 @@ class Graphed(Generic[P, R]):
     """Calls replay a graph where they can. All other attributes are the wrapped object's."""
 
     __wrapped__: Callable[P, R]
-    _unigraph_dispatcher: Dispatcher
+    _unigraph_dispatcher: Runner
     _unigraph_options: Given
     _unigraph_fast_path: Any
 
@@ -34,9 +34,7 @@ class Graphed(Generic[P, R]):
         keep_compilers_out()
         on_mismatch = functools.partial(_report_mismatch, weakref.ref(self))
         chosen = checked(options)
-        dispatcher = (BucketDispatcher if chosen.buckets else Dispatcher)(
-            function, chosen, on_mismatch
-        )
+        dispatcher = (BucketRunner if chosen.buckets else Runner)(function, chosen, on_mismatch)
         own = {
             "__wrapped__": function,
             "_unigraph_dispatcher": dispatcher,
@@ -52,7 +50,7 @@ class Graphed(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         fast_path = self._unigraph_fast_path
-        try:  # Dispatcher.call, without the cost of a call
+        try:  # Runner.call, without the cost of a call
             result: R = fast_path.attempt(args, kwargs)
         except (ReplayDiverged, OtherPath) as raised:
             stop = raised
@@ -77,7 +75,7 @@ class Graphed(Generic[P, R]):
         These are real calls: they write to static arguments and state as any other does.
         """
         dispatcher = self._unigraph_dispatcher
-        if not isinstance(dispatcher, BucketDispatcher):
+        if not isinstance(dispatcher, BucketRunner):
             raise ValueError(
                 "There are no buckets to capture. Give graphed buckets=ug.Buckets(...)."
             )
@@ -176,7 +174,7 @@ for _name in ("stats", "freeze", "clear"):
     setattr(Graphed, _name, _UnlessTaken(getattr(Graphed, _name)))
 
 
-def dispatcher_of(value: object) -> Dispatcher | None:
+def dispatcher_of(value: object) -> Runner | None:
     """Of a graphed function, module or bound method."""
     wrapper: Any = value.__func__ if type(value) is MethodType else value
     return wrapper._unigraph_dispatcher if issubclass(type(wrapper), Graphed) else None

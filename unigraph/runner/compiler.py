@@ -94,8 +94,9 @@ class Compiler:
         """Whether there is hope yet, in making eager calls of methods that the function names."""
         spare = {name for each in guards.needs for name in each.spare_methods} & guards.usage.names
         is_allowed = not (self.carried.diverts_all or self._options.verify or self._options.buckets)
-        self.wants_methods |= bool(spare) and is_allowed and not self._hits() > 0
-        return self.wants_methods
+        is_new = bool(spare) and is_allowed and self._hits() <= 0 and not self.wants_methods
+        self.wants_methods |= is_new
+        return is_new
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -286,7 +287,7 @@ class Compiler:
         if line.failures and threading.get_ident() not in state.threads:
             return False  # libraries set themselves up for each thread, which may fail a capture
         guards = entry.guards if entry else survey(subject.roots, subject.place)
-        if not state.trace and not _may_skip_warm_up(subject, guards):
+        if not state.trace and not subject.may_skip_warm_up(guards):
             return False
         self.wanted += subject.missing_gradients(guards)
         least_calls = max((each.eager_calls for each in guards.needs), default=0)
@@ -392,12 +393,3 @@ def _with_advice(fallback: Fallback, guards: GuardSet | None) -> Fallback:
     advice = dict.fromkeys(each.advice for each in (guards.needs if guards else ()))
     remedy = ". ".join(part.rstrip(".") for part in (*advice, fallback.remedy) if part)
     return replace(fallback, remedy=remedy)
-
-
-def _may_skip_warm_up(subject: Subject, guards: GuardSet) -> bool:
-    """Not if a capture might do what cannot be undone, or miss what only an eager call shows."""
-    call, semantics = subject.call, subject.place.backend.semantics
-    needs_gradients = call.differentiable and semantics.gradients_enabled()
-    return not (
-        guards.needs_warm_up or guards.foreign or needs_gradients or subject.objection(guards)
-    )

@@ -1,4 +1,4 @@
-"""Decides what each call does: replay, warm up, capture, run inline, or fall back."""
+"""Decides what a call does: replay, warm up, capture, run inline, or fall back."""
 
 from __future__ import annotations
 
@@ -6,25 +6,24 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from unigraph import config
-from unigraph.backend.compilers import keep_compilers_out
-from unigraph.capture import Pool, session
+from unigraph.capture import Pool
 from unigraph.capture.eager_calls import call_eagerly
 from unigraph.capture.session import current_capture
 from unigraph.driver.api import DriverError
 from unigraph.interrupts import shield
 from unigraph.runner import native
 from unigraph.runner.autograd import gradients
+from unigraph.runner.autograd.backward import Child
 from unigraph.runner.autograd.lending import lending
 from unigraph.runner.cache.admission import Rest
 from unigraph.runner.cache.entry import AwaitingBackward, CacheEntry, CacheLine, Eager, Ready
 from unigraph.runner.cache.judge import Judge, is_doubtful
 from unigraph.runner.carrying import Carrying
-from unigraph.runner.compiler import PATIENCE, Compiler
+from unigraph.runner.compiler import Compiler
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.monitor import can_monitor
@@ -45,19 +44,17 @@ from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.privacy import sharing_check
 from unigraph.runner.request import Request
-from unigraph.runner.stats import Report, Stats
+from unigraph.runner.stats import Report
 from unigraph.runner.trace.nesting import inline, nesting
 
 
 class Dispatcher:
-    """The calls of one graphed function.
+    """Takes a call that the fast path has not served.
 
-    1. `call` tries the fast path: the native launchers of recent calls.
-    2. `miss` adds the gradients that the function is known to use, and tries again.
-    3. `dispatch` finds the call's device, and runs it eagerly if no graph could serve it.
-    4. `_run` finds the entry whose key and guards match, and does what its state says.
+    1. `dispatch` finds the call's device, and runs it eagerly if no graph could serve it.
+    2. `_run` finds the entry whose key, guards and path match, and does what its state says.
 
-    It leaves padding to a subclass, and the decisions of warm-up and capture to `Compiler`.
+    It leaves the decisions of warm-up and capture to `Compiler`, and the way in to `Runner`.
     """
 
     def __init__(
@@ -88,13 +85,17 @@ class Dispatcher:
             self._start_over(gradients.Carried((), self._places))
 
     def _start_over(self, carried: gradients.Carried) -> None:
-        make_child = partial(_backward_dispatcher, self.options, self.report, carried.places)
+        make_child = self._child_maker(carried.places)
         self.compiler = Compiler(
             self.options, self.report, carried, self.keying.varying, make_child
         )
         self.report.parallel_bytes = 0
         self.frozen, self._rest = False, Rest()
         self.fast_path.launchers.clear()
+
+    def _child_maker(self, places: list[Place]) -> Callable[[Pool, Usage, Any], Child]:
+        """For what runs the backward of a forward pass."""
+        raise NotImplementedError
 
     def _widen(self) -> bool:
         """Carry more with each call. Every key changes, so the graphs go."""
@@ -103,111 +104,6 @@ class Dispatcher:
             if carried is not None:
                 self._start_over(carried)
             return carried is not None
-
-    def freeze(self) -> None:
-        with self._fast_path_lock:
-            self.frozen, self._judge.is_wanted, self._judge.is_due = True, False, False
-            self.fast_path.launchers.clear()
-        for child in self._children():
-            if child.report.replays:
-                child.freeze()
-
-    def _children(self) -> list[Any]:
-        backwards = (ready.executable.backward for *_, ready in self.compiler.cache.graphs())
-        return [each.child for each in backwards if each]
-
-    def stats(self) -> Stats:
-        report, compiler = self.report, self.compiler
-        return Stats(
-            calls=report.replays + report.eager_calls,
-            replays=report.replays,
-            captures=report.captures,
-            eager_calls=report.eager_calls,
-            graphs=len(list(compiler.cache.graphs())),
-            bytes=compiler.pools.reserved_bytes(),
-            parallel_bytes=report.parallel_bytes,
-            native_replays=self.fast_path.native_replays,
-            reasons=dict(report.reasons),
-            backward_replays=sum(child.report.replays for child in self._children()),
-        )
-
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
-            result = self.fast_path.attempt(args, kwargs)
-        except (ReplayDiverged, OtherPath) as raised:
-            stop = raised
-        else:
-            return self.miss(args, kwargs) if result is self.fast_path else result
-        return self.after_stop(stop, args, kwargs)
-
-    def after_stop(
-        self, stop: ReplayDiverged | OtherPath, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """For a replay of the fast path's."""
-        if isinstance(stop, OtherPath):
-            return self.submit(self.flatten(args, kwargs), self.compiler, stop.with_traceback(None))
-        return self.resume(stop, self.flatten(args, kwargs))
-
-    def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        rest = self._rest
-        if rest.calls_left > 0 and not (nesting.depth or session.active):
-            rest.calls_left -= 1
-            self.report.count(rest.reason)
-            return self._call_plainly(args, kwargs)
-        if self._judge.is_due and not (nesting.depth or session.active):
-            return self._call_on_trial(args, kwargs)
-        if not (self.report.eager_calls or self.report.captures):
-            keep_compilers_out()  # the framework may have been imported since `graphed`
-        if self.compiler.is_too_narrow:
-            self._widen()
-        compiler = self.compiler
-        if not compiler.carried:
-            return self.submit(self.flatten(args, kwargs), compiler, None)
-        if not compiler.carried.places:
-            return self._call_carrying(compiler, args, kwargs)
-        # One call at a time reads the places and writes them back, or a count would be lost.
-        is_locked = self._places_lock.acquire(timeout=PATIENCE)
-        try:
-            return self._call_carrying(compiler, args, kwargs)
-        finally:
-            if is_locked:
-                self._places_lock.release()
-
-    def _call_carrying(
-        self, compiler: Compiler, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        kwargs = kwargs | compiler.carried.read()
-        try:
-            result = self.fast_path.attempt(args, kwargs)
-        except (ReplayDiverged, OtherPath) as raised:
-            stop = raised
-        else:
-            is_miss = result is self.fast_path
-            return self.submit(self.flatten(args, kwargs), compiler, None) if is_miss else result
-        return self.after_stop(stop, args, kwargs)
-
-    def _call_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.report.eager_calls += 1
-        with lending.kept_off:
-            return self.function(*args, **kwargs)
-
-    def _call_on_trial(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        ways = (partial(each, args, kwargs) for each in (self.call, self._call_plainly))
-        result = self._judge.try_call(*ways)
-        if verdict := self._judge.verdict:
-            with self._fast_path_lock:
-                self._start_over(gradients.Carried())
-                if not self.keying.varying.stop_tracing(verdict):
-                    self._rest.for_good(verdict)
-                self._judge = Judge(is_wanted=True)
-            self.report.tell(verdict)
-        return result
-
-    def submit(self, arguments: Arguments, compiler: Compiler, stop: OtherPath | None) -> Any:
-        request = Request(arguments)
-        if stop:
-            request.route.note(stop)
-        return self.dispatch(request, compiler)
 
     def dispatch(self, request: Request, compiler: Compiler) -> Any:
         place = fallback = None
@@ -457,19 +353,3 @@ def _sharing(executable: Executable, call: Call, guards: GuardSet) -> Fallback |
         reason = "state that it changes, or a host array, is also reached in another way"
         return Fallback(Code.STATE, reason, "Give it a copy")
     return None
-
-
-def _backward_dispatcher(
-    options: Options, parent: Report, places: list[Place], pool: Pool, forward: Usage, function: Any
-) -> Dispatcher:
-    """Its first call runs eagerly on the tape, and shows what a capture needs to know.
-
-    Hooks and custom backwards read objects that only the forward pass's code leads to.
-    """
-    plain: dict[str, Any] = {"static": (), "buckets": None, "max_bytes": None, "on_verify": None}
-    options = replace(options, pool=pool, warmup=1, outputs="owned", verify=0, **plain)
-    child = Dispatcher(
-        function, options, seed=replace(forward, reads_gradients=False), places=places
-    )
-    child.report.name, child.report.reasons = f"The backward of {parent.name}", parent.reasons
-    return child

@@ -13,7 +13,6 @@ from unigraph.backend.operand import Operand
 from unigraph.capture.eager_calls import Listener
 from unigraph.capture.program import Program
 from unigraph.runner.api import dispatcher_of
-from unigraph.runner.dispatch import Dispatcher
 from unigraph.runner.fallback import Fallback, Refusal
 from unigraph.runner.guards.guard import MOVING_REMEDY, Change, readable
 from unigraph.runner.guards.guard_set import GuardSet, Usage
@@ -24,6 +23,7 @@ from unigraph.runner.inputs.call import Call
 from unigraph.runner.inputs.placement import ONE_PLACE, Placement
 from unigraph.runner.options import Options
 from unigraph.runner.record.subject import Subject, roots_of, survey
+from unigraph.runner.runner import Runner
 from unigraph.runner.trace.nesting import inline, watched
 
 __all__ = [
@@ -70,7 +70,7 @@ class Probe:
             function, theirs = given.function, given.options
             options = replace(options, static=theirs.static, split_ops=theirs.split_ops)
         self.function: Callable[..., Any] = function
-        self._dispatcher = dispatcher = Dispatcher(function, options)
+        self._dispatcher = dispatcher = Runner(function, options)
         self._arguments = dispatcher.flatten(args, kwargs)
         self._undo: list[Callable[[], object]] = []
         self.name = dispatcher.report.name

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import warnings
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +21,9 @@ from unigraph_torch.fx.whole import Whole
 from unigraph_torch.splitting import overloads_of
 
 Wrapper = Callable[[GraphModule, int, int], Callable[..., Any]]
+
+_compiled: weakref.WeakValueDictionary[int, Partitioned] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
 
 
 class Split(NamedTuple):
@@ -154,4 +159,11 @@ def compile_backend(
             f"The unigraph backend generates no kernels, so it has no mode {mode!r}. Leave it out, "
             "or write ug.graphed(torch.compile(model, mode='max-autotune-no-cudagraphs'))."
         )
-    return partition(gm, **(options or {})).forward
+    module = partition(gm, **(options or {}))
+    _compiled[next(_numbers)] = module
+    return module.forward
+
+
+def compiled_modules() -> list[Partitioned]:
+    """What the `torch.compile` backend has made and Dynamo still holds, the oldest first."""
+    return list(_compiled.values())

@@ -69,13 +69,14 @@ class Whole:
         function.__name__ = "A partitioned module"  # type: ignore[attr-defined]
         self.graphed = ug.graphed(function, static="fixed", **options)
         self._hidden, self._fixed = hidden, fixed
+        self._always: set[str] = set()
         self._steady: dict[str, weakref.ref[Any]] | None = None
 
     def __call__(self, values: dict[str, Any]) -> dict[str, Any]:
         values = dict(values)
         aside = {name: values.pop(name) for name in self._hidden if name in values}
         steady = self._still_steady(values)
-        in_place = {n: value for n, value in values.items() if n in self._fixed or n in steady}
+        in_place = {n: value for n, value in values.items() if n in self._always or n in steady}
         copied = {n: value for n, value in values.items() if n not in in_place}
         outer, _aside.values = _aside.values, aside
         try:
@@ -84,9 +85,17 @@ class Whole:
             _aside.values = outer
 
     def _still_steady(self, values: dict[str, Any]) -> Collection[str]:
-        """Large inputs, such as caches, are used in place while every call brings the same."""
+        """State and large inputs are used in place while every call brings the same.
+
+        Large state always is, since modules that share this graph each bring their own.
+        """
         if self._steady is None:
-            self._steady = {n: weakref.ref(each) for n, each in values.items() if _is_large(each)}
+            tensors = {n: each for n, each in values.items() if isinstance(each, torch.Tensor)}
+            large = {n for n, each in tensors.items() if _is_large(each)}
+            self._always = {n for n in self._fixed if n in large or n not in tensors}
+            self._steady = {
+                n: weakref.ref(tensors[n]) for n in {*large, *self._fixed} & tensors.keys()
+            }
         self._steady = {n: last for n, last in self._steady.items() if last() is values[n]}
         return self._steady
 

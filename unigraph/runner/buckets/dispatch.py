@@ -12,7 +12,6 @@ from unigraph.runner.buckets.padding import Padding
 from unigraph.runner.buckets.progress import with_progress
 from unigraph.runner.cache.entry import CacheLine
 from unigraph.runner.compiler import Compiler
-from unigraph.runner.dispatch import Dispatcher
 from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.host.script import OtherPath
@@ -21,11 +20,12 @@ from unigraph.runner.record.subject import Subject
 from unigraph.runner.record.warmup import WarmUp
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.request import Request
+from unigraph.runner.runner import Runner
 
 _MOST_EXTRA_CALLS = 6  # for first-use set-up and failed tries, before a size falls back
 
 
-class BucketDispatcher(Dispatcher):
+class BucketRunner(Runner):
     def submit(self, arguments: Arguments, compiler: Compiler, stop: OtherPath | None) -> Any:
         assert self.options.buckets
         plain = Request(arguments)

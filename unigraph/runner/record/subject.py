@@ -85,3 +85,12 @@ class Subject(NamedTuple):
         """The arrays whose gradients the call uses, and does not yet carry."""
         reads = guards.usage.reads_gradients
         return self.carried.lacks(guards.gradient_owners) if reads else []
+
+    def may_skip_warm_up(self, guards: GuardSet) -> bool:
+        """Not if a capture might do what cannot be undone, or miss what only eager shows."""
+        needs_gradients = (
+            self.call.differentiable and self.place.backend.semantics.gradients_enabled()
+        )
+        return not (
+            guards.needs_warm_up or guards.foreign or needs_gradients or self.objection(guards)
+        )
