@@ -229,7 +229,8 @@ def set_contents(container: Any, items: Any, attributes: dict[str, Any]) -> None
         for key, item in items.items():
             base.__setitem__(container, key, item)
     if type(container) not in (list, dict):
-        for name in _attributes(container).keys() - attributes.keys():
+        old = [name for name in _attributes(container) if name != "__dict__"]
+        for name in () if old == list(attributes)[: len(old)] else old:  # to keep their order
             object.__delattr__(container, name)
         for name, attribute in attributes.items():
             _set_attribute(container, name, attribute)

@@ -88,7 +88,9 @@ class Feeder:
         """For the constructors that take only a real NumPy array, and ask no mode."""
         module, swaps = _Forwarding(torch.__name__), {}
         for name in ("from_numpy", "FloatTensor", "LongTensor"):
-            swaps[id(getattr(torch, name))] = vars(module)[name] = partial(self._construct, name)
+            swaps[id(getattr(torch, name))] = vars(module)[name] = _Constructor(
+                name, self._construct
+            )
         return {id(torch): module, **swaps}
 
     def _construct(self, name: str, *args: Any) -> Any:
@@ -226,6 +228,17 @@ class _ScaledOnTape(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         scaled = ctx.operator(gradient.to(ctx.factor.dtype), ctx.factor)
         return scaled.to(gradient.dtype), None, None, None, None
+
+
+class _Constructor:
+    def __init__(self, name: str, construct: Callable[..., Any]) -> None:
+        self._name, self._construct = name, construct
+
+    def __call__(self, *args: Any) -> Any:
+        return self._construct(self._name, *args)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, getattr(torch, self._name))
 
 
 class _Forwarding(ModuleType):

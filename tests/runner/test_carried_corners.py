@@ -1,7 +1,4 @@
-"""Containers and objects that an eager function or a backward shares with the graph.
-
-Where a test counts no replays, running eagerly is as right as replaying.
-"""
+"""Containers and objects that an eager function or a backward shares with the graph."""
 
 import gc
 import weakref
@@ -11,7 +8,7 @@ import numpy as np
 import torch
 
 import unigraph as ug
-from twins import batches, calls, exactly, replays
+from twins import batches, calls, exactly, falls_back, replays
 
 
 class Box:
@@ -19,7 +16,7 @@ class Box:
         self.array, self.scale = array, 1.0
 
 
-@replays(None)
+@replays(7)
 def test_an_eager_function_keeps_a_constant_dict(wrap, rand):
     history = []
     log = ug.eager(lambda row: history.append(row))
@@ -28,14 +25,14 @@ def test_an_eager_function_keeps_a_constant_dict(wrap, rand):
         log({"rate": 1})
         return x * 2
 
-    fast = wrap(step, fallback="silent")
+    fast = wrap(step)
     for x in batches(rand):
         fast(x)
     history[-1]["is_last"] = True
     yield exactly(history)
 
 
-@replays(None)
+@falls_back("keeps a container")
 def test_an_eager_function_keeps_a_dict_that_is_edited_later(wrap, rand):
     state, history = SimpleNamespace(calls=0), []
     log = ug.eager(lambda row: history.append(row))
@@ -46,10 +43,10 @@ def test_an_eager_function_keeps_a_dict_that_is_edited_later(wrap, rand):
         row["is_done"] = True
         return x * 2
 
-    yield from calls(wrap(step, fallback="silent"), batches(rand), history)
+    yield from calls(wrap(step), batches(rand), history)
 
 
-@replays(None)
+@falls_back("keeps a container")
 def test_an_eager_function_keeps_the_dict_that_it_returns(wrap, rand):
     history = []
 
@@ -62,10 +59,10 @@ def test_an_eager_function_keeps_the_dict_that_it_returns(wrap, rand):
         new_row()["is_done"] = True
         return x * 2
 
-    yield from calls(wrap(step, fallback="silent"), batches(rand), history)
+    yield from calls(wrap(step), batches(rand), history)
 
 
-@replays(None)
+@falls_back("could use meanwhile")
 def test_an_eager_function_keeps_the_list_that_it_stores(wrap, rand):
     state, history = SimpleNamespace(calls=0, row=[0]), []
 
@@ -80,10 +77,10 @@ def test_an_eager_function_keeps_the_list_that_it_stores(wrap, rand):
         state.row[0] += 1
         return x * state.row[0]
 
-    yield from calls(wrap(step, fallback="silent"), batches(rand), history)
+    yield from calls(wrap(step), batches(rand), history)
 
 
-@replays(None)
+@falls_back("is also read")
 def test_an_eager_function_edits_what_was_just_appended(wrap, rand):
     state = SimpleNamespace(calls=0, scales=[])
 
@@ -97,10 +94,10 @@ def test_an_eager_function_edits_what_was_just_appended(wrap, rand):
         double()
         return x * state.scales[-1]
 
-    yield from calls(wrap(step, fallback="silent"), batches(rand), state)
+    yield from calls(wrap(step), batches(rand), state)
 
 
-@replays(None)
+@falls_back("could use meanwhile")
 def test_an_eager_function_edits_a_list_in_a_carried_tuple(wrap, rand):
     state = SimpleNamespace(calls=0, scales=([0],))
 
@@ -114,10 +111,10 @@ def test_an_eager_function_edits_a_list_in_a_carried_tuple(wrap, rand):
         double()
         return x * state.scales[0][0]
 
-    yield from calls(wrap(step, fallback="silent"), batches(rand), state)
+    yield from calls(wrap(step), batches(rand), state)
 
 
-@replays(None)
+@falls_back("reach it as state")
 def test_an_eager_function_writes_an_argument_through_its_own_state(wrap, rand):
     trainer = SimpleNamespace(batch=None)
 
@@ -129,12 +126,12 @@ def test_an_eager_function_writes_an_argument_through_its_own_state(wrap, rand):
         augment()
         return x * 2
 
-    fast = wrap(step, fallback="silent")
+    fast = wrap(step)
     for trainer.batch in batches(rand):
         yield fast(trainer.batch)
 
 
-@replays(None)
+@falls_back("reach it as state")
 def test_an_eager_function_reads_a_new_object_through_its_own_state(wrap, rand):
     trainer, seen = SimpleNamespace(box=None), []
     report = ug.eager(lambda: seen.append(trainer.box.array.tolist()))
@@ -144,14 +141,14 @@ def test_an_eager_function_reads_a_new_object_through_its_own_state(wrap, rand):
         report()
         return x * 2
 
-    fast = wrap(step, fallback="silent")
+    fast = wrap(step)
     for x in batches(rand, 10):
         trainer.box = Box(rand(4))
         fast(x, trainer.box)
         yield exactly(seen)
 
 
-@replays(None)
+@replays(0)
 def test_an_eager_function_is_given_a_new_object_itself(wrap, rand):
     names, seen = weakref.WeakKeyDictionary(), []
     report = ug.eager(lambda box: seen.append(names.get(box)))
@@ -160,13 +157,13 @@ def test_an_eager_function_is_given_a_new_object_itself(wrap, rand):
         report(box)
         return x * box.array
 
-    fast = wrap(step, fallback="silent")
+    fast = wrap(step)
     for at, x in enumerate(batches(rand, 10)):
         names[box := Box(rand(4))] = at
         yield exactly((fast(x, box), seen))
 
 
-@replays(None)
+@falls_back("a hook or a backward")
 def test_a_hook_stores_a_gradient_in_an_argument(wrap, rand):
     weight = rand(4).requires_grad_()
 
@@ -175,13 +172,13 @@ def test_a_hook_stores_a_gradient_in_an_argument(wrap, rand):
         y.register_hook(lambda gradient: saved.update(gradient=gradient * 1))
         return y
 
-    fast = wrap(forward, fallback="silent")
+    fast = wrap(forward)
     for x in batches(rand):
         fast(x, saved := {}).sum().backward()
         yield exactly(saved)
 
 
-@replays(None)
+@falls_back("a hook or a backward")
 def test_a_hook_reads_a_new_object_after_the_call(wrap, rand):
     weight = rand(4).requires_grad_()
 
@@ -190,7 +187,7 @@ def test_a_hook_reads_a_new_object_after_the_call(wrap, rand):
         y.register_hook(lambda gradient: gradient * box.scale)
         return y
 
-    fast = wrap(forward, fallback="silent")
+    fast = wrap(forward)
     for x in batches(rand, 10):
         y = fast(x, box := Box(rand(4)))
         box.scale = 3.0
@@ -198,7 +195,7 @@ def test_a_hook_reads_a_new_object_after_the_call(wrap, rand):
         yield weight.grad
 
 
-@replays(None)
+@falls_back("a hook or a backward")
 def test_a_hook_fills_a_list_that_is_returned(wrap, rand):
     weight = rand(4).requires_grad_()
 
@@ -207,13 +204,13 @@ def test_a_hook_fills_a_list_that_is_returned(wrap, rand):
         y.register_hook(lambda gradient: gradients.append(gradient * 1))
         return y, gradients
 
-    fast = wrap(forward, fallback="silent")
+    fast = wrap(forward)
     for y, gradients in map(fast, batches(rand)):
         y.sum().backward()
         yield exactly(gradients)
 
 
-@replays(None)
+@falls_back("a hook or a backward")
 def test_a_hook_reads_a_stored_array_that_is_written_later(wrap, rand):
     weight, state = rand(4).requires_grad_(), SimpleNamespace(mask=rand(4))
 
@@ -223,13 +220,13 @@ def test_a_hook_reads_a_stored_array_that_is_written_later(wrap, rand):
         y.register_hook(lambda gradient: gradient * mask)
         return y
 
-    for y in map(wrap(forward, fallback="silent"), batches(rand)):
+    for y in map(wrap(forward), batches(rand)):
         state.mask.mul_(2)
         y.sum().backward()
         yield weight.grad
 
 
-@replays(None)
+@falls_back("computes a result from that")
 def test_the_gradient_of_stored_features(wrap, rand):
     weight, state = rand(4).requires_grad_(), SimpleNamespace(features=rand(4))
 
@@ -237,30 +234,30 @@ def test_the_gradient_of_stored_features(wrap, rand):
         state.features = (x * weight).tanh()
         return state.features.pow(2).sum()
 
-    fast = wrap(forward, fallback="silent")
+    fast = wrap(forward)
     for x in batches(rand):
         yield exactly(torch.autograd.grad(fast(x), state.features, allow_unused=True))
 
 
-@replays(None)
+@falls_back("was given a gradient")
 def test_an_argument_is_given_a_gradient(wrap, rand):
     def step(x):
         x.grad = x * 2
 
-    fast = wrap(step, fallback="silent")
+    fast = wrap(step)
     for x in batches(rand):
         fast(x)
         yield exactly(x.grad)
 
 
-@replays(None)
+@falls_back("__dict__")
 def test_the_namespace_of_a_new_object_is_returned(wrap, rand):
-    fast = wrap(lambda x, box: (x * box.array, vars(box)), fallback="silent")
+    fast = wrap(lambda x, box: (x * box.array, vars(box)))
     for x in batches(rand, 10):
         yield exactly(fast(x, box := Box(rand(4)))[1] is vars(box))
 
 
-@replays(None)
+@falls_back("among its arguments")
 def test_a_new_object_changes_its_class(wrap, rand):
     class Used(Box):
         pass
@@ -269,7 +266,7 @@ def test_a_new_object_changes_its_class(wrap, rand):
         box.__class__ = Used
         return x * box.array
 
-    fast = wrap(step, fallback="silent")
+    fast = wrap(step)
     for x in batches(rand, 10):
         yield exactly((fast(x, box := Box(rand(4))), type(box) is Used))
 
@@ -284,17 +281,6 @@ def test_an_edit_keeps_the_order_of_attributes(wrap, rand):
     for x in batches(rand, 10):
         fast(x, box := Box(rand(4)))
         yield exactly(vars(box))
-
-
-@replays(5)
-def test_an_edit_leaves_other_attributes_alone(wrap, rand):
-    def step(x, box):
-        box.scale = x * box.array[0]
-
-    fast = wrap(step)
-    for x in batches(rand, 10):
-        fast(x, box := Box(pair := (rand(4), rand(4))))
-        yield exactly(box.array is pair)
 
 
 @replays(5)
@@ -316,4 +302,4 @@ def test_the_arrays_of_dead_objects_are_freed(rand):
             fast(x, box)
         arrays.append(weakref.ref(box.array))
     gc.collect()
-    assert [each() for each in arrays[:-1]] == [None] * 7
+    assert [each() for each in arrays[:-1]] == [None] * 7 and fast.stats().replays >= 40

@@ -198,7 +198,9 @@ def calls_around(fast, x, block):
 
 def is_for_other_device(name, device):
     host = re.search("cpu|mkldnn|nnpack|qengine", name)
-    gpu = re.search("cuda|cudnn|blas|linalg|carveout|priority|efficient|fa3|overrideable", name)
+    gpu = re.search(
+        "cuda|cudnn|blas|linalg|carveout|priority|efficient|fa[34]|native_aot|overrideable", name
+    )
     return bool(host if device.type == "cuda" else gpu)
 
 

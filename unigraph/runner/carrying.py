@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
+from contextlib import suppress
+from functools import partial
+
 from unigraph.runner.autograd.gradients import Carried
 from unigraph.runner.compiler import Compiler
 from unigraph.runner.inputs.call import Call
@@ -13,9 +17,15 @@ class Carrying:
     def __init__(self) -> None:
         self._widenings = 0
         self._holders: set[int] | None = None
+        self._deaths: list[weakref.ref[object]] = []
+        self.is_stale = False
+        """Whether an object has died, whose attributes the places keep alive."""
 
     def wider(self, compiler: Compiler) -> Carried | None:
         """With all that the compiler has found to be missing. Every key changes with it."""
+        if self.is_stale:
+            self.is_stale, self._holders, self._deaths = False, set(), []
+            return Carried(compiler.carried.owners(), (), compiler.carried.diverts_all)
         if not compiler.is_too_narrow or self._widenings >= _MOST_WIDENINGS:
             return None
         self._widenings += 1
@@ -29,5 +39,13 @@ class Carrying:
         return is_same and self._widenings < _MOST_WIDENINGS
 
     def note_places(self, call: Call) -> None:
-        if call.objects:
+        if call.objects and self._holders is None:
             self._holders = set(map(id, call.by_identity))
+            for each in call.by_identity:
+                with suppress(TypeError):  # it has no weak references, and so is kept anyway
+                    self._deaths.append(weakref.ref(each, partial(_note_death, weakref.ref(self))))
+
+
+def _note_death(carrying: weakref.ref[Carrying], _: object) -> None:
+    if alive := carrying():
+        alive.is_stale = True

@@ -354,7 +354,8 @@ class Compiler:
             del recorder  # it holds the tracers
             if isinstance(outcome, Fallback):
                 return attempt
-            objection = objection_to_tracers(subject, pool, trace, seed, outcome)
+            objection = outcome.holdings and outcome.holdings.release()
+            objection = objection or objection_to_tracers(subject, pool, trace, seed, outcome)
             return attempt._replace(outcome=objection or self._finish(subject, outcome))
 
     def _finish(self, subject: Subject, captured: Captured) -> Captured | Fallback | None:

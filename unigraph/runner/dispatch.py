@@ -227,7 +227,7 @@ class Dispatcher:
         seed, turn = self._seed.joined(line.seed), request.route.turn
         done = warm_up(subject, request.eager_arguments(), seed, request.route.reads)
         request.guards = done.guards
-        if done.grows_arrays:
+        if done.needs_identity:
             self.keying.structures.close(subject.call)
         self._rest.after_warm_up(any(compiler.cache.graphs()) or done.is_promising)
         counts = request.review(done)

@@ -92,7 +92,7 @@ class Runner(Dispatcher):
             return self._call_on_trial(args, kwargs)
         if not (self.report.eager_calls or self.report.captures):
             keep_compilers_out()  # the framework may have been imported since `graphed`
-        if self.compiler.is_too_narrow:
+        if self.compiler.is_too_narrow or self._carrying.is_stale:
             self._widen()
         compiler = self.compiler
         if not compiler.carried:

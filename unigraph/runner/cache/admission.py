@@ -81,7 +81,7 @@ class Admission:
         cause = self._causes.most_common(1)[0][0] if self._causes else "the call"
         for number, why in untraced.items():
             if labels[number] in self.causes:
-                reason = f"{labels[number]} keeps changing, and {why.reason}"
+                reason = f"{labels[number]} keeps changing, and cannot be traced: {why.reason}"
                 is_sure = is_sure or call.arguments.owners[number] == REBOUND
                 return Fallback(Code.LIMIT, reason, why.remedy, why.where, may_pass=not is_sure)
         reason = f"{cause} keeps changing, so only calls that come again are captured"

@@ -23,6 +23,7 @@ _COPIERS = [vars(copy)[name].__code__ for name in ("copy", "deepcopy", "_reconst
 _OWN_LOOKUPS = ("__getattribute__", "__setattr__", "__delattr__")
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_CONSTANTS = ("LOAD_CONST", "LOAD_COMMON_CONSTANT")  # 3.14 tests `all` and `tuple` so
 _CALLS = ("PRECALL", "CALL", "CALL_KW")
 _NO_EFFECT = ("EXTENDED_ARG", "NOP", "PUSH_NULL", "KW_NAMES", "NOT_TAKEN")
 _DOTTED = re.compile(r"[\w.]+")
@@ -112,7 +113,7 @@ def _analyse(code: CodeType) -> Reads:
         elif operation == "IMPORT_NAME":
             imports.append(Import(name, steps[at - 2].argval))
             names.update(name.split("."))
-        elif operation == "IS_OP" and steps[at - 1].opname != "LOAD_CONST":
+        elif operation == "IS_OP" and steps[at - 1].opname not in _CONSTANTS:
             identity_operands.append(_variable_before(steps, at))
         elif operation == "MATCH_CLASS":
             opened += [None] * bool(step.arg)  # by position, through __match_args__

@@ -137,6 +137,8 @@ class ListTracer:
 
     def __init__(self, tracing: Tracing, real: list[Any], refuse: Callable[[], NoReturn]) -> None:
         self.appended: list[Any] = []
+        self.seen_by_others = 0
+        """How many of those an eager function has had the chance to change."""
         self._tracing, self._real, self._refuse = tracing, real, refuse
 
     @property  # type: ignore[misc]
@@ -154,11 +156,13 @@ class ListTracer:
         return self
 
     def __getitem__(self, index: Any) -> Any:
-        is_new = type(index) is int and -len(self.appended) <= index < 0
+        is_new = type(index) is int and self.seen_by_others - len(self.appended) <= index < 0
         return (self.appended if is_new and self._tracing.is_open else self._whole())[index]
 
     def __bool__(self) -> bool:
-        return bool((self._tracing.is_open and self.appended) or self._whole())
+        return bool(
+            (self._tracing.is_open and self.appended[self.seen_by_others :]) or self._whole()
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(list, name):

@@ -38,6 +38,7 @@ class Arguments:
         for name, value in zip(self.names, (*args, *kwargs.values()), strict=True):
             specs.append(flattener.add(value))
             self.owners += [name] * (len(self.leaves) - len(self.owners))
+        self.kinds = list(map(type, self.containers))
         self.spec = trees.Branch(tuple, None, tuple(kwargs), (), tuple(specs))
 
     def call(self, function: Callable[..., Any]) -> Any:

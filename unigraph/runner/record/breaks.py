@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from unigraph import trees
 from unigraph.backend import Backend
 from unigraph.backend.memory import Ranges
 from unigraph.capture.breaks import EagerCall, name_of
@@ -28,6 +30,11 @@ class BreakTracer:
         self.results: list[EagerResult] = []
         self.moves: list[Place] = []
         """What the eager methods that were called may change."""
+        self.touched: set[int] = set()
+        """The ids of all that eager functions could reach by themselves."""
+        self.given: set[int] = set()
+        """Those of the containers that they were given."""
+        self._kept: list[tuple[str, Any, object]] = []
         self._places = places
         self.moved: Change | None = None
         """What the function had changed by the time of an eager call."""
@@ -40,8 +47,16 @@ class BreakTracer:
         self._enclosed: list[tuple[str, Callable[[], Any], Any]] = []
         self._memory = 0, Ranges()
 
-    def fallback(self) -> Fallback | None:
-        """Once the call has ended."""
+    def fallback(self, arguments: Collection[int], written: Collection[int]) -> Fallback | None:
+        """Once the call has ended. It takes the ids of its containers, and of the copied arrays
+        that have been written.
+        """
+        for name, container, contents in self._kept:
+            if id(container) in arguments or _ids_in(container) != contents:
+                self._object(name, "keeps a container that the call goes on to use", "Keep a copy")
+        if not self.touched.isdisjoint(written):
+            reason = "an argument is written, and an eager function can reach it as state"
+            self._fallback = self._fallback or Fallback(Code.BREAK, reason, "Name it in static=")
         for name, get, value in self._enclosed:
             if not same(value, get()):
                 self._object(name, "encloses a variable that is rebound", "Pass it as an argument")
@@ -67,12 +82,19 @@ class BreakTracer:
         if self.early_gradients is None:
             self.early_gradients = len(walk.gradients)
         with self._backend.semantics.unwatched():
-            self.reach.of(call.function, call.leaves)
+            self.touched.update(self.reach.of(call.function, call.leaves).ids)
             places = self._places_in_reach(call)
         self.moves += moves or ()
         before = [each.get() for each in self._places]
         mark, counts = guards.mark(), self._count_holders(call)
+        holders = list(map(sys.getrefcount, call.containers))
         box = [call()]  # whether a variable adds to a reference count varies with the interpreter
+        pairs = zip(holders, list(map(sys.getrefcount, call.containers)), strict=True)
+        for at in (at for at, (before, after) in enumerate(pairs) if after > before):
+            if call.containers[at] is not box[0]:
+                self._kept.append((call.name, call.containers[at], _ids_in(call.containers[at])))
+        self._kept += ((call.name, each, _ids_in(each)) for each in self._held_results(box))
+        self.given.update(map(id, call.containers))
         for at, (cell, _) in enumerate(walk.mark):
             if cell.kind == "host_random":  # it may draw from those
                 walk.mark[at] = ValueGuard(cell, cell.get())
@@ -95,6 +117,13 @@ class BreakTracer:
             result = EagerResult(call.name, outcome, held, moved, places, moves is not None)
             self.results.append(result)
         return box[0]
+
+    def _held_results(self, box: list[Any]) -> list[Any]:
+        """The containers in a result that something else holds too."""
+        flattener, alone = trees.Flattener(self._guards.ids), [{}]  # type: ignore[var-annotated]
+        flattener.add((box[0], alone[0]))
+        *counts, least = map(sys.getrefcount, flattener.containers)
+        return [flattener.containers[at] for at, count in enumerate(counts) if count > least]
 
     def _places_in_reach(self, call: EagerCall) -> frozenset[int]:
         if not self._places:
@@ -192,3 +221,8 @@ class BreakTracer:
                 callable(value) and is_library(kind.__module__) and not hasattr(value, "__dict__")
             )
         return all(self._is_lasting(part, name) for part in parts)
+
+
+def _ids_in(container: Any) -> object:
+    flattener = trees.Flattener(objects=True)
+    return flattener.add(container), list(map(id, flattener.leaves))

@@ -18,6 +18,7 @@ from unigraph.capture.session import Capture
 from unigraph.driver.strays import Detector, Stray
 from unigraph.errors import CaptureError, UnigraphError
 from unigraph.location import raised_by_user
+from unigraph.runner.autograd.holders import Holdings
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard import Change, ValueGuard
 from unigraph.runner.guards.guard_set import GuardSet, Usage, first_change
@@ -46,6 +47,7 @@ class Captured(NamedTuple):
     trace: Trace
     tracing: Tracing
     outline: list[object]
+    holdings: Holdings | None
 
 
 class Recorder:
@@ -63,6 +65,7 @@ class Recorder:
         self.untraceable: Collection[int] = ()
         """The arguments to blame for a failure."""
         self._outline: list[object] = []
+        self._holdings: Holdings | None = None
         self._before_exception: Executable | None = None
         self._detector: Detector | None = None
 
@@ -188,6 +191,10 @@ class Recorder:
         if self._is_plain:
             raise refusal(Code.CAPTURE, "only its outline was wanted")
         outputs = Outputs(carried, capture, given, guards)
+        if trace.is_differentiable:
+            older = {*guards.ids, *map(id, given.arguments.parts)}
+            effects, containers = (given.left, given.edits), given.arguments.containers
+            self._holdings = Holdings(capture.backend, result, effects, older, containers)
         backward = given.backward(outputs, observer.spent)
         if bool(backward) != trace.is_differentiable:
             raise Refusal(failures.needs_warm_up("its results need other gradients"))
@@ -348,7 +355,7 @@ class Recorder:
         is_movable &= len(Ranges(kept).extents) == sum(stop > start for start, stop in kept)
         is_movable &= not (program.has_breaks or trace.is_differentiable)
         trace = replace(trace, operators=operators if is_movable else ())
-        return Captured(executable, self.guards, trace, host.tracing, self._outline)
+        return Captured(executable, self.guards, trace, host.tracing, self._outline, self._holdings)
 
 
 @contextmanager

@@ -48,7 +48,8 @@ class BreakRecorder:
         if not foreseen or foreseen[0].name != name:
             observer.fallback = observer.fallback or failures.needs_warm_up(f"it calls {name}")
             raise capture.fail(f"{name} was not called in the warm-up")
-        fed = self._fed({**dict(enumerate(args)), **kwargs})
+        is_operator = capture.backend.semantics.is_operator(function)
+        fed = self._fed({**dict(enumerate(args)), **kwargs}, _no_copy if is_operator else _copier)
         args, kwargs = (self._plain(each) for each in (args, kwargs))
         call = eager_call(capture, self._guards, self._carried, function, args, kwargs)
         with observer.unchecked(), capture.between_segments(name, runs=False):
@@ -66,7 +67,9 @@ class BreakRecorder:
         step.appended = [(step.places[at], n) for at, n in self._given.lent.stored.items()]
         return step.expect(capture, foreseen[0].outcome, call)
 
-    def _fed(self, arguments: dict[Any, Any]) -> dict[int | str, Callable[[Frame], Any]]:
+    def _fed(
+        self, arguments: dict[Any, Any], copier: Callable[[Any], Any]
+    ) -> dict[int | str, Callable[[Frame], Any]]:
         """A tracer that lies beside arrays, in one argument, is pinned."""
         fed, flattener = {}, trees.Flattener(self._guards.ids)
         flattener.add(list(arguments.values()))
@@ -76,7 +79,7 @@ class BreakRecorder:
                 cause = "an eager function is given a host array, or a list that grows"
                 self._host.refuse(cause, "Give it what it needs of that")
         for key, value in arguments.items():
-            if id(value) not in self._guards.ids and (get := getter(value)):
+            if id(value) not in self._guards.ids and (get := getter(value) or copier(value)):
                 if arrays_in(self._capture.backend, value):
                     self._host.pinned(value)
                 else:
@@ -104,11 +107,13 @@ class BreakRecorder:
         is_changed = value is not self._stored.get(at, lent.start[at])
         is_reached, is_moved = at in seen.reached, at in seen.moved
         has_arrays = added is None and arrays_in(self._capture.backend, value)
-        is_editable = added is None and type(value) in (list, dict)
+        is_editable = added is None and _flattened(value).containers
+        if type(value) is ListTracer and (is_reached or not seen.is_method):
+            value.seen_by_others = len(value.appended)
         if added is not None or has_arrays or is_editable:  # only the end of a replay sets these
             is_behind = (added or is_changed) and (is_reached or not seen.is_method)
             is_open = (has_arrays and (is_reached or is_moved)) or (
-                is_editable and is_reached > is_moved
+                is_editable and (is_reached or is_moved) > (is_moved and seen.is_method)
             )
             if is_behind or is_open or (is_moved and added is not None):
                 cause = f"each call changes {place.path}, which {step.name} could use meanwhile"
@@ -120,3 +125,23 @@ class BreakRecorder:
             slot, self._stored[at] = self._host.reload(examples_in(value))
             step.loads.append((place, slot, types_in(examples_in(value))))
             place.set(self._stored[at])
+
+
+def _flattened(value: Any) -> trees.Flattener:
+    flattener = trees.Flattener()
+    flattener.add(value)
+    return flattener
+
+
+def _copier(value: Any) -> Callable[[Frame], Any] | None:
+    """For a list or dict of plain values, which each call makes anew and the function may keep."""
+    if type(value) not in (list, dict):
+        return None
+    flattener = trees.Flattener()
+    build, leaves = trees.builder(flattener.add(value)), flattener.leaves
+    is_flat = len(flattener.containers) == 1 and all(is_plain_type(type(e)) for e in leaves)
+    return (lambda _: build(leaves)) if is_flat else None
+
+
+def _no_copy(value: Any) -> None:
+    return None

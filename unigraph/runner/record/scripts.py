@@ -25,7 +25,10 @@ def playback_of(
 ) -> Playback | None:
     """None if the replay needs no script."""
     script = host.tracing.script
-    has_steps = any(isinstance(e, HostStep) or getattr(e, "places", ()) for e in program.steps)
+    has_steps = any(
+        isinstance(e, HostStep) or (isinstance(e, CheckedBreak) and (e.places or e.fed))
+        for e in program.steps
+    )
     if not (host.tracing.has_tracers or has_steps):
         return None
     _require_unshared(program, host, outputs)

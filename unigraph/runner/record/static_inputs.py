@@ -26,7 +26,8 @@ from unigraph.runner.replay.outputs import Outputs
 def change_to_arguments(
     call: Call, arguments: Arguments, operands: dict[int, Operand], may_edit: bool
 ) -> Change | None:
-    if not may_edit and arguments.changed():
+    is_recast = list(map(type, arguments.containers)) != arguments.kinds
+    if is_recast or (not may_edit and arguments.changed()):
         return Change("a list, dict or dataclass among its arguments", "was changed")
     differentiable = set(call.differentiable)
     for number, (array, backend, layout) in operands.items():
@@ -34,6 +35,9 @@ def change_to_arguments(
             return Change(f"argument {arguments.paths()[number]}", "was moved or reshaped")
         if number in call.copied and not backend.semantics.can_copy(array):
             return Change(f"argument {arguments.paths()[number]}", "was given an attribute")
+        is_constant = number in call.copied and number not in differentiable
+        if is_constant and backend.semantics.is_parameter(array):
+            return Change(f"argument {arguments.paths()[number]}", "was given a gradient")
         if backend.semantics.requires_gradient(array) != (number in differentiable):
             return Change(f"argument {arguments.paths()[number]}", "changed its need for gradients")
     return None

@@ -34,8 +34,8 @@ class WarmUp(NamedTuple):
     """As they were before the call, by their owner's id."""
     is_conclusive: bool
     """If not, an eager function may have set gradients before those were known of."""
-    grows_arrays: bool
-    """Whether it gave arrays among its arguments other shapes, so that no key would come again."""
+    needs_identity: bool
+    """Whether its objects grow their arrays or meet an eager function, which no copy would suit."""
 
     @property
     def is_promising(self) -> bool:
@@ -64,6 +64,7 @@ class WarmupTracer:
         lengths = rebinding.lengths(subject.carried.places)
         modes, edit_watch = semantics.modes(), EditWatch(arguments)
         in_place = [(each.array, semantics.version(each.array)) for each in call.in_place.values()]
+        versions = [(each.array, semantics.version(each.array)) for each in call.copied.values()]
         copied, autograd = (each.array for each in call.copied.values()), semantics.autograd
         grad_fns = list(filter(autograd.has_history, copied)) if autograd else []
         try:
@@ -90,7 +91,9 @@ class WarmupTracer:
             observer.tracks_gradients,
             sets_gradients,
         )
-        fallback = subject.objection(guards) or fallback or breaks.fallback()
+        written = {id(array) for array, old in versions if semantics.version(array) != old}
+        containers = set(map(id, arguments.containers))
+        fallback = subject.objection(guards) or fallback or breaks.fallback(containers, written)
         fallback = fallback or self._history_fallback([*in_place, *walk.versions], bool(passed))
         fallback = fallback or self._argument_fallback(guards)
         operands = call.copied | call.in_place if arguments is call.arguments else {}
@@ -120,7 +123,9 @@ class WarmupTracer:
             pair for pair in edit_watch.replacements() if all(map(self._backend.owns, pair))
         )
         grows = any(old.shape != new.shape and 0 not in old.shape for old, new in replaced)
-        return WarmUp(result, trace, guards, fallback, gradients, is_conclusive, grows)
+        is_shown = not (breaks.touched | breaks.given).isdisjoint(map(id, arguments.records()))
+        needs_identity = grows or is_shown
+        return WarmUp(result, trace, guards, fallback, gradients, is_conclusive, needs_identity)
 
     def _rebound(self, guards: GuardSet, watch: Watch) -> tuple[Place, ...]:
         subject = self._subject

@@ -20,6 +20,7 @@ from unigraph.backend.operand import Operand
 from unigraph.capture.session import Capture
 from unigraph.runner.autograd import gradients
 from unigraph.runner.fallback import Code, Refusal, refusal
+from unigraph.runner.guards.guard import namespace_of
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.host.script import Frame
 from unigraph.runner.host.tracers import Tracer
@@ -82,6 +83,9 @@ class Outputs:
         self._arguments = {id(leaf): number for number, leaf in reversed(list(enumerate(leaves)))}
         flattener = trees.Flattener(closed={*guards.ids, *self._arguments}, objects=True)
         self.spec = flattener.add(result)
+        namespaces = {id(namespace_of(each)) for each in leaves if trees.is_rebuildable(type(each))}
+        if not namespaces.isdisjoint(map(id, flattener.containers)):
+            raise refusal(Code.RESULT, "it hands on an argument's __dict__", "Hand on the argument")
         self.build = trees.builder(self.spec)
         self.sources: list[Source] = []
         self.arrays: dict[int, Any] = {}
