@@ -7,6 +7,7 @@ runs, so each guard has the value from before the call.
 
 from __future__ import annotations
 
+import copyreg
 import enum
 import gc
 import sys
@@ -254,7 +255,8 @@ class Walk:
             self._add_keys(path, value)
 
     def _add_container(self, path: str, value: Any) -> None:
-        if value is sys.modules:  # any import changes it; code that names it is followed apart
+        # Imports add to these. A module that is named, or a reducer that runs, is followed apart.
+        if value is sys.modules or value is copyreg.dispatch_table:
             return
         if id(value) in self.rebound:
             self.usage.opened.add(id(value))

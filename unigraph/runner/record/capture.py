@@ -165,6 +165,7 @@ class Recorder:
             observer.outline.add_blocks(capture.memory_tracker.allocations)
         capture.memory_tracker.allocations.clear()
         watch, arrays = Watch(self._walk), len(guards.arrays)
+        host.unmonitored = watch.monitor.paused
         result = self._call(watch)
         if fallback := self._stray() or subject.objection(guards):
             raise Refusal(fallback)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -65,13 +65,14 @@ class HostCapture:
         """By stage, from 1."""
         self.unwritten: list[tuple[Any, int]] = []
         """Arrays, and the number of the first access that must not write to each."""
+        self.unmonitored: Callable[[], AbstractContextManager[object]] = nullcontext
         self.untraceable: Collection[int] = ()
         self.tracing = Tracing(capture.backend, self.feed, self.refuse)
         self.tracing.add_members(self._semantics.tracer_members(self))
         observer.host = self
 
     def close(self) -> None:
-        self._observer.host = None
+        self._observer.host, self.unmonitored = None, nullcontext
         self.tracing.close()
         self.unwritten.clear()
 
@@ -283,7 +284,11 @@ class HostCapture:
         observer = self._observer
         observer.capturing = False  # what a framework does as it begins is no part of the call
         try:
-            with observer.unchecked(), self._capture.between_segments(name, runs=False):
+            with (
+                self.unmonitored(),
+                observer.unchecked(),
+                self._capture.between_segments(name, runs=False),
+            ):
                 yield
         finally:
             observer.capturing = True
