@@ -132,6 +132,19 @@ class GraphedTests(BackendTests):
                 assert repr(fast(full(1), value)[1]) == repr(value)
         assert counts(fast) == (10, 10, 20)
 
+    def test_changing_numbers_are_fed_to_a_kernel(self) -> None:
+        state = SimpleNamespace(calls=0)
+
+        def step(x: Any, factor: float) -> Any:
+            state.calls += 1
+            return double(affine(double(x), x, factor * state.calls))
+
+        fast = ug.graphed(step)
+        values = [value_of(fast(full(1), at / 2)) for at in range(12)]
+        state.calls = 0
+        assert values == [value_of(step(full(1), at / 2)) for at in range(12)]
+        assert fast.stats().replays >= 6
+
     def test_changed_state_is_captured_again_and_named(self) -> None:
         model = SimpleNamespace(parts={"bias": full(1)}, factor=2.0)
         fast = ug.graphed(lambda x: affine(x, model.parts["bias"], model.factor))
