@@ -78,7 +78,24 @@ def test_raise_never_rests_or_waits_for_a_second_call(rand):
             reads(x)
 
 
-def test_a_new_object_that_each_call_changes_is_seldom_watched(rand, monkeypatch):
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_new_cache_that_each_call_grows_is_seldom_watched(rand, monkeypatch, is_masked):
+    class Cache:
+        def __init__(self):
+            self.keys = rand(1)
+
+    def step(x, cache, mask):
+        cache.keys = torch.cat([cache.keys, x])
+        return len(cache.keys)
+
+    warm_ups = count_calls(monkeypatch, "warm_up")
+    fast, x = ug.graphed(step, fallback="silent"), rand(1)
+    for cache in (Cache() for _ in range(40)):
+        assert all(fast(x, cache, rand(n) if is_masked else None) == n for n in range(2, 10))
+    assert len(warm_ups) < 10 and "cache.keys was replaced" in str(fast.stats().reasons)
+
+
+def test_a_new_object_that_each_call_counts_in_replays(rand):
     class Cache:
         length = 0
 
@@ -86,11 +103,20 @@ def test_a_new_object_that_each_call_changes_is_seldom_watched(rand, monkeypatch
         cache.length += 1
         return x * cache.length
 
-    warm_ups = count_calls(monkeypatch, "warm_up")
     fast, x = ug.graphed(step, fallback="silent"), rand(4)
-    for cache in [Cache() for _ in range(40)]:
+    for cache in [Cache() for _ in range(25)]:
         assert all(torch.equal(fast(x, cache), x * length) for length in range(1, 9))
-    assert len(warm_ups) < 16
+    assert fast.stats().eager_calls < 16
+
+
+def test_forward_passes_that_mostly_await_their_backward_stop_replaying(rand):
+    weight = rand(4).requires_grad_()
+    fast = ug.graphed(lambda x: (x * weight).tanh(), fallback="silent")
+    with torch.enable_grad():
+        for _ in range(4):
+            sum(fast(rand(4)) for _ in range(16)).sum().backward()
+    assert fast.stats().replays and not fast.stats().graphs
+    assert "still await" in str(fast.stats().reasons)
 
 
 @pytest.mark.paths("native", "python")

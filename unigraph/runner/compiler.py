@@ -32,6 +32,7 @@ from unigraph.runner.options import Options
 from unigraph.runner.passes.optimize import optimize
 from unigraph.runner.record.capture import Captured, Recorder
 from unigraph.runner.record.confirm import objection_to_tracers
+from unigraph.runner.record.failures import moving_state, with_advice
 from unigraph.runner.record.subject import Subject, survey
 from unigraph.runner.record.warmup import WarmUp
 from unigraph.runner.replay.breaks import ReplayDiverged
@@ -154,10 +155,10 @@ class Compiler:
         self.rebound += (each for each in numbers if self._changes[each.identity] >= _NEW_NUMBERS)
 
     def require_room_to_await(self, key: CallKey) -> None:
-        """Where most calls find every graph awaiting its backward, the few replays do not pay."""
+        """Replays do not pay once a third of the calls find every graph awaiting its backward."""
         if fallback := too_many_awaiting(key.awaiting + 1, self._options.max_graphs):
             self._turned_away += 1
-            if self._turned_away > max(2 * self._report.replays, _LEAST_TURNED_AWAY):
+            if self._turned_away > max(self._report.replays // 2, _LEAST_TURNED_AWAY):
                 with self.locked():
                     for awaiting in range(key.awaiting + 1):
                         if line := self.cache.lines.get(key._replace(awaiting=awaiting)):
@@ -178,13 +179,13 @@ class Compiler:
         )
         if fallback and guards and not fallback.may_pass and self._try_methods(guards):
             return replace(fallback, may_pass=True)
-        return fallback and _with_advice(fallback, guards)
+        return fallback and with_advice(fallback, guards)
 
     def give_up(
         self, line: CacheLine, fallback: Fallback, guards: GuardSet | None, turn: Turn | None = None
     ) -> CacheEntry:
         """On a key; or with a turn, on that path alone."""
-        state = Eager(_with_advice(fallback, guards))
+        state = Eager(with_advice(fallback, guards))
         entry = CacheEntry(GuardSet.empty(), state)
         if turn:
             line.paths.failed[turn], line.moving_calls, line.failures = state.fallback, 0, 0
@@ -263,9 +264,7 @@ class Compiler:
             elif is_habit and self._try_methods(guards):
                 return
             elif line.moving_calls >= _MOST_MOVING_CALLS:
-                change = trace.mutations[0]
-                reason = f"each call changes state: {change}"
-                self.give_up_after(line, Fallback(Code.STATE, reason, change.remedy), guards, turn)
+                self.give_up_after(line, moving_state(trace.mutations[0]), guards, turn)
         else:
             counts &= done.is_conclusive
             line.moving_calls, line.seed = 0, None if done.is_conclusive else guards.usage
@@ -388,9 +387,3 @@ class Compiler:
             f"its graph needs more memory than max_bytes, {limit}",
             f"Raise max_bytes to {reserved} or more, or capture the largest size first",
         )
-
-
-def _with_advice(fallback: Fallback, guards: GuardSet | None) -> Fallback:
-    advice = dict.fromkeys(each.advice for each in (guards.needs if guards else ()))
-    remedy = ". ".join(part.rstrip(".") for part in (*advice, fallback.remedy) if part)
-    return replace(fallback, remedy=remedy)

@@ -255,6 +255,8 @@ class Dispatcher:
             self._carrying.note_places(subject.call)
         if line.entries and isinstance(state := line.entries[0].settled, Eager):
             compiler.admission.note_failure(subject.call, state.fallback)
+        else:
+            compiler.admission.note_warm_up(subject.call, done.fault)
         return done.result
 
     def run_eagerly(self, request: Request, fallback: Fallback | None) -> Any:

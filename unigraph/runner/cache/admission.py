@@ -14,6 +14,7 @@ from unigraph.trees import is_record
 _NEW_NUMBERS = 3  # new keys in a row that differ only in numbers, before they are left alone
 _NEW_KEYS = 12
 _BARRED_CALLS = 8
+_FAULTY_CALLS = 3
 _MOST_SEEN = 1024
 _FALLBACKS_BEFORE_REST = 8
 _RESTS = (2, 6, 16, 36, 78, 162)  # one less than primes, so that no cycle of calls hides in them
@@ -34,6 +35,7 @@ class Admission:
         self._causes: Counter[str] = Counter()
         self._run = self._run_of_numbers = 0
         self._failures: Counter[Hashable] = Counter()
+        self._faults: Counter[Hashable] = Counter()
         self._barred: dict[Hashable, tuple[Fallback, int]] = {}
         self.causes: list[str] = []
         """How the latest new key differs from the one before."""
@@ -47,6 +49,13 @@ class Admission:
             self._failures[kinds] += 1
             if (failures := self._failures[kinds]) > 1:
                 self._barred[kinds] = fallback, _BARRED_CALLS * 4 ** (failures - 2)
+
+    def note_warm_up(self, call: Call, fault: Fallback | None) -> None:
+        """Faults in a row count as failures too, since with a growing cache no key comes twice."""
+        kinds = _kinds_of_objects(call)
+        self._faults[kinds] = self._faults[kinds] + 1 if fault else 0
+        if fault and self._faults[kinds] >= _FAULTY_CALLS:
+            self.note_failure(call, fault)
 
     def refuses(self, key: CallKey, call: Call, untraced: dict[int, Fallback]) -> Fallback | None:
         """For a key that has no line. One that `may_pass` is too early to warn of.

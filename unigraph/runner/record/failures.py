@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from dataclasses import replace
 
 from unigraph.backend import Semantics
 from unigraph.capture.failure import may_pass, parts_of
@@ -10,6 +11,7 @@ from unigraph.errors import CaptureError
 from unigraph.location import raising_line
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard import Change
+from unigraph.runner.guards.guard_set import GuardSet
 
 
 def needs_warm_up(cause: str) -> Fallback:
@@ -20,6 +22,16 @@ def needs_warm_up(cause: str) -> Fallback:
 def changed_state(change: Change) -> Fallback:
     reason = f"capturing it changes state: {change}"
     return Fallback(Code.STATE, reason, "Raise warmup=", may_pass=True)
+
+
+def moving_state(change: Change) -> Fallback:
+    return Fallback(Code.STATE, f"each call changes state: {change}", change.remedy)
+
+
+def with_advice(fallback: Fallback, guards: GuardSet | None) -> Fallback:
+    advice = dict.fromkeys(each.advice for each in (guards.needs if guards else ()))
+    remedy = ". ".join(part.rstrip(".") for part in (*advice, fallback.remedy) if part)
+    return replace(fallback, remedy=remedy)
 
 
 def failed(

@@ -17,6 +17,7 @@ from unigraph.runner.host.script import Reads
 from unigraph.runner.inputs.arguments import Arguments
 from unigraph.runner.inputs.edits import EditWatch
 from unigraph.runner.record.breaks import BreakTracer
+from unigraph.runner.record.failures import moving_state, with_advice
 from unigraph.runner.record.reads import ReadLog
 from unigraph.runner.record.static_inputs import change_to_arguments
 from unigraph.runner.record.subject import Subject
@@ -36,6 +37,13 @@ class WarmUp(NamedTuple):
     """If not, an eager function may have set gradients before those were known of."""
     needs_identity: bool
     """Whether its objects grow their arrays or meet an eager function, which no copy would suit."""
+
+    @property
+    def fault(self) -> Fallback | None:
+        """What would rule out a capture, if every call were like this one."""
+        if self.fallback or self.is_promising:
+            return self.fallback
+        return with_advice(moving_state(self.trace.mutations[0]), self.guards)
 
     @property
     def is_promising(self) -> bool:
