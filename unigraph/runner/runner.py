@@ -75,11 +75,16 @@ class Runner(Dispatcher):
         return self.after_stop(stop, args, kwargs)
 
     def after_stop(
-        self, stop: ReplayDiverged | OtherPath, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        stop: ReplayDiverged | OtherPath,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        compiler: Compiler | None = None,
     ) -> Any:
-        """For a replay of the fast path's."""
+        """For a replay of the fast path's. `compiler` is the one whose carried values it had."""
         if isinstance(stop, OtherPath):
-            return self.submit(self.flatten(args, kwargs), self.compiler, stop.with_traceback(None))
+            arguments = self.flatten(args, kwargs)
+            return self.submit(arguments, compiler or self.compiler, stop.with_traceback(None))
         return self.resume(stop, self.flatten(args, kwargs))
 
     def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -118,7 +123,7 @@ class Runner(Dispatcher):
         else:
             is_miss = result is self.fast_path
             return self.submit(self.flatten(args, kwargs), compiler, None) if is_miss else result
-        return self.after_stop(stop, args, kwargs)
+        return self.after_stop(stop, args, kwargs, compiler)
 
     def _call_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.report.eager_calls += 1
