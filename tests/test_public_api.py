@@ -68,7 +68,10 @@ def api_of(module_name):
 @pytest.mark.parametrize("module", MODULES)
 def test_names_and_signatures(module):
     pytest.importorskip(MODULES[module] or module)
-    assert list(api_of(module)) == (PINNED / f"{module}.txt").read_text().splitlines()
+    present, pinned = set(api_of(module)), (PINNED / f"{module}.txt").read_text().splitlines()
+    assert not present.difference(pinned)
+    for older in set(pinned) - present:  # a signature may only gain parameters at its end
+        assert any(each.startswith(f"{older.removesuffix(')')}, ") for each in present), older
 
 
 def test_a_graph_saved_in_version_1_opens_whole():
@@ -95,4 +98,6 @@ def test_a_first_config_file_opens_whole(name, tmp_path):
 if __name__ == "__main__":  # python tests/test_public_api.py MODULE, after adding to the API
     import sys
 
-    (PINNED / f"{sys.argv[1]}.txt").write_text("\n".join(api_of(sys.argv[1])) + "\n")
+    path = PINNED / f"{sys.argv[1]}.txt"
+    lines = dict.fromkeys([*path.read_text().splitlines(), *api_of(sys.argv[1])])
+    path.write_text("\n".join(lines) + "\n")
