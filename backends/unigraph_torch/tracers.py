@@ -27,10 +27,9 @@ def _functions(names: str) -> frozenset[Any]:
 
 
 # The value of a scalar has no bearing on which result these give, or on its layout.
-_SCALINGS = _functions("mul multiply div divide truediv true_divide")
 _CONSTANT_BACKWARD = _functions("add sub subtract rsub lt le gt ge eq ne fill masked_fill where")
 _CONSTANT_BACKWARD |= {torch.full_like}
-_FED = _SCALINGS | _CONSTANT_BACKWARD
+_FED = _CONSTANT_BACKWARD | _functions("mul multiply div divide truediv true_divide")
 _FED |= _functions("pow lerp addcmul addcdiv clamp clamp_min clamp_max clip")
 _FED |= {Tensor.__setitem__}
 _SIZED = {torch.full: 1, Tensor.new_full: 2}  # the place of the value, which follows the size

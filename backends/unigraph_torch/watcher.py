@@ -83,14 +83,12 @@ class Watcher(DispatchMode):
             observer.spent.add(private.node_number(node))
         observer.uses_extensions |= is_custom(func) and not has_python_kernel(func)
         host = observer.host
-        if host and not observer.capturing:
-            if is_composite(func, self._type) and not any(tensor.is_nested for tensor in given):
-                return self.in_parts(func, args, kwargs)
-            return self._traffic.warm_up(host, func, args, kwargs, given)
-        if not observer.capturing:
+        if not (host or observer.capturing):
             return func(*args, **kwargs)
         if is_composite(func, self._type) and not any(tensor.is_nested for tensor in given):
             return self.in_parts(func, args, kwargs)
+        if host and not observer.capturing:
+            return self._traffic.warm_up(host, func, args, kwargs, given)
         if host and func is aten.lift_fresh.default and self._type == "cpu":
             return self._traffic.rehearse_upload(host, func, args[0])
         if only_relabels(func):

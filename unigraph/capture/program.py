@@ -137,6 +137,10 @@ class Program:
         close = partial(_close, pool, (self.aside, self.steps), self.kept, self.retained)
         capture_lock.after_death(self, close)
 
+    def has_untraced_nodes(self) -> bool:
+        nodes = sum(len(segment.graph) for segment in self.segments)
+        return nodes != sum(len(work.nodes) for work in self.trace)
+
     def keep(self, extent: Extent, owner: object) -> None:
         """Keep a block from outside the capture alive."""
         # A second owner may be the real one, where the first only wraps a raw pointer.

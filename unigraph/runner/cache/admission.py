@@ -62,9 +62,10 @@ class Admission:
 
         `untraced` says why some numbers are in the key, though they change.
         """
-        barred, calls = self._barred.pop(_kinds_of_objects(call), (None, 0))
+        classes = _kinds_of_objects(call)
+        barred, calls = self._barred.pop(classes, (None, 0))
         if barred and calls:
-            self._barred[_kinds_of_objects(call)] = barred, calls - 1
+            self._barred[classes] = barred, calls - 1
             return barred
         if hash(key) in self._seen:
             del self._seen[hash(key)]

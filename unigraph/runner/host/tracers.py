@@ -187,8 +187,13 @@ class ListCopy(list[Any]):
         list.extend(self if self._tracing.is_open else self._real, items)
 
 
+def is_tracer(value: object) -> bool:
+    """`isinstance` would consult `__class__`, which may be anyone's code."""
+    return issubclass(type(value), Tracer)
+
+
 def _is_host(value: Any) -> bool:
-    return issubclass(type(value), Tracer) or is_number(value) or type(value) is bool
+    return is_tracer(value) or is_number(value) or type(value) is bool
 
 
 def _binary(name: str, is_reflected: bool = False) -> Callable[[Tracer, Any], Any]:
@@ -204,7 +209,7 @@ def _binary(name: str, is_reflected: bool = False) -> Callable[[Tracer, Any], An
             return function(*tracing.pinned(operands))
         if name == "add" and tracing.is_open and _is_in_sum(sys._getframe(1)):
             return _add_to_sum(tracing, *operands)
-        divides = name in ("truediv", "floordiv", "mod") and issubclass(type(operands[1]), Tracer)
+        divides = name in ("truediv", "floordiv", "mod") and is_tracer(operands[1])
         may_fail = divides or name in ("pow", "lshift", "rshift")
         return tracing.compute(function, *operands, may_fail=may_fail, is_coarse=name in _COARSE)
 
@@ -234,7 +239,7 @@ def _add_to_sum(tracing: Tracing, total: Any, item: Any) -> Any:
         (total,)
         if type(total) is int
         else vars(total).get("summands")
-        if _is_traced(total)
+        if is_tracer(total)
         else None
     )
     if not summands:  # plain floats came first, and the rest of their rounding is lost
@@ -243,10 +248,6 @@ def _add_to_sum(tracing: Tracing, total: Any, item: Any) -> Any:
     if issubclass(type(result), NumberTracer):
         result.summands = (*summands, item)
     return result
-
-
-def _is_traced(value: Any) -> bool:
-    return issubclass(type(value), Tracer)
 
 
 def _computed(function: Callable[[Any], Any], may_fail: bool) -> Callable[[Tracer], Any]:

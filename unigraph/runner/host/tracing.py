@@ -6,12 +6,13 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from operator import getitem
 from typing import Any, NamedTuple, NoReturn
 
 from unigraph.backend import Backend
 from unigraph.location import calling_line, with_inner_line
 from unigraph.runner.host.script import UNCHECKED, Frame, Instruction, Script, Site
-from unigraph.runner.host.tracers import HostArrayTracer, NumberTracer, Tracer
+from unigraph.runner.host.tracers import HostArrayTracer, NumberTracer, Tracer, is_tracer
 from unigraph.values import is_number
 
 Feed = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -82,10 +83,9 @@ class Tracing:
         self.script.arguments.append((slot, leaf))
         return self.stand_in(slot, value)
 
-    def begin_stage(self) -> int:
+    def begin_stage(self) -> None:
         """For a step between two segments."""
         self.script.stages.append([])
-        return len(self.script.stages) - 1
 
     def result_of_step(self, site: Site | None = None) -> int:
         """A slot that the latest step fills."""
@@ -101,16 +101,16 @@ class Tracing:
             if len(self._made) + len(value) > _MOST_ITEMS:
                 cause = f"it follows over {_MOST_ITEMS} changing numbers"
                 self._refuse(cause, "Return an array in place of a list", _NO_LEAVES)
-            items = (self._emit(_item, (slot, self._operand(at))) for at in range(len(value)))
+            items = (self._emit(getitem, (slot, self._operand(at))) for at in range(len(value)))
             return type(value)(map(self.stand_in, items, value))
         if type(value) is dict:
-            items = (self._emit(_item, (slot, self._operand(key))) for key in value)
+            items = (self._emit(getitem, (slot, self._operand(key))) for key in value)
             return dict(zip(value, map(self.stand_in, items, value.values()), strict=True))
         if is_number(value):
             return self._tracer(NumberTracer, slot, value)
         if self._backend.semantics.is_host_array(value):
             return self._tracer(HostArrayTracer, slot, value)
-        self.expect(slot, _identity, value)
+        self.expect(slot, identity, value)
         return value
 
     def _tracer(self, base: type[Tracer], slot: int, value: Any) -> Tracer:
@@ -129,7 +129,7 @@ class Tracing:
         return value.slot if self.owns(value) else self._slot(_Origin(), value)
 
     def owns(self, value: Any) -> bool:
-        return issubclass(type(value), Tracer) and value.tracing is self and self.is_open
+        return is_tracer(value) and value.tracing is self and self.is_open
 
     def is_operand(self, value: Any) -> bool:
         """Whether it is an array whose operators take a tracer."""
@@ -194,7 +194,7 @@ class Tracing:
             if leaves:
                 remedy = "Keep to arithmetic and comparisons with it, or pass it as a device array"
                 self._refuse("its plain value is asked for", remedy, leaves)
-            self.expect(tracer.slot, _identity, tracer.example)
+            self.expect(tracer.slot, identity, tracer.example)
         return tracer.example
 
     def refuse(self, cause: str, remedy: str) -> NoReturn:
@@ -226,7 +226,7 @@ def replaced(value: Any, convert: Callable[[Tracer], Any]) -> Any:
 
 
 def example_of(value: Any) -> Any:
-    return value.example if issubclass(type(value), Tracer) else value
+    return value.example if is_tracer(value) else value
 
 
 def examples_in(value: Any) -> Any:
@@ -254,12 +254,8 @@ def getter(value: Any) -> Callable[[Frame], Any] | None:
     return fill if getters else None
 
 
-def _identity(value: Any) -> Any:
+def identity(value: Any) -> Any:
     return value
-
-
-def _item(sequence: Any, index: Any) -> Any:
-    return sequence[index]
 
 
 def _always(*_: Any) -> bool:

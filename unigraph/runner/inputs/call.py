@@ -141,6 +141,10 @@ class Call:
     def with_arguments(self, arguments: Arguments) -> Call:
         return Call(arguments, self._static, self.pinned, self._identical, self.traced)
 
+    def host_arrays(self) -> list[int]:
+        """The traced leaves that are no numbers."""
+        return [each for each in self.traced if not is_number(self.arguments.leaves[each])]
+
     def among(self, ids: Collection[int]) -> list[int]:
         """The copied arrays that have one of these ids."""
         return [number for number, each in self.copied.items() if id(each.array) in ids]

@@ -38,7 +38,6 @@ from unigraph.runner.trace.nesting import watched
 from unigraph.runner.trace.observer import CallObserver
 from unigraph.runner.trace.outline import Outline
 from unigraph.runner.trace.trace import Trace
-from unigraph.values import is_number
 
 
 class Captured(NamedTuple):
@@ -218,8 +217,7 @@ class Recorder:
     def _call(self, watch: Watch) -> Any:
         subject, capture, detector = self._subject, self._capture, self._detector
         semantics, state = capture.backend.semantics, Ranges(capture.program.kept).extents
-        host, leaves = self._host, subject.call.arguments.leaves
-        has_arrays = not all(is_number(leaves[number]) for number in subject.call.traced)
+        host, has_arrays = self._host, bool(subject.call.host_arrays())
         follows_values = host.traces_reads or (has_arrays and self._trace.host.may_be_traced)
         swaps = semantics.stand_ins(host) if has_arrays and not self._is_plain else {}
         try:
@@ -319,9 +317,7 @@ class Recorder:
         checks.require_device_work(program, subject.call, self.guards)
         playback = playback_of(program, self._pool, host, self.guards, outputs)
         host.upload_constants()
-        nodes = sum(len(segment.graph) for segment in program.segments)
-        seen_nodes = sum(len(work.nodes) for work in program.trace)
-        is_opaque = seen_nodes != nodes or capture.uses_raw_pointers or observer.is_blind
+        is_opaque = program.has_untraced_nodes() or capture.uses_raw_pointers or observer.is_blind
         writes = Ranges(extent for access in program.accesses for extent in access.writes)
         uses = Ranges(extent for each in program.accesses for extent in (*each.reads, *each.writes))
         checks.require_safe_breaks(program, breaks, trace, self.guards, is_opaque)

@@ -14,7 +14,6 @@ from unigraph.runner.host.steps import HostStep
 from unigraph.runner.inputs.call import Call
 from unigraph.runner.replay.breaks import CheckedBreak
 from unigraph.runner.trace.trace import Operator, Trace
-from unigraph.values import is_number
 
 
 def are_alike(planned: Sequence[Operator], captured: Sequence[Operator]) -> bool:
@@ -43,7 +42,7 @@ def require_device_work(program: Program, call: Call, guards: GuardSet) -> None:
         isinstance(each, HostStep) or not getattr(each, "is_empty", True) for each in program.steps
     ):
         return
-    if arrays := [each for each in call.traced if not is_number(call.arguments.leaves[each])]:
+    if arrays := call.host_arrays():
         reason = f"{call.arguments.labels()[arrays[0]]} is a host array, and is not uploaded"
         raise refusal(Code.ARGUMENT, reason, "Move it to the device first, as with ug.asarray")
     if guards.eager_methods and program.has_breaks:

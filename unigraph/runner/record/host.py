@@ -20,8 +20,8 @@ from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.rebinding import Place
 from unigraph.runner.host.script import Site
 from unigraph.runner.host.steps import HostStep, arrays_of, outline
-from unigraph.runner.host.tracers import ListCopy, ListTracer, NumberTracer, Tracer
-from unigraph.runner.host.tracing import Tracing, examples_in, replaced
+from unigraph.runner.host.tracers import ListCopy, ListTracer, NumberTracer, Tracer, is_tracer
+from unigraph.runner.host.tracing import Tracing, examples_in, identity, replaced
 from unigraph.runner.record import failures
 from unigraph.runner.record.reads import MOST_READS, arrays_in, digest, site_of
 from unigraph.runner.trace.observer import CallObserver
@@ -100,16 +100,14 @@ class HostCapture:
         is_copy = self._semantics.is_host_array(result)
         if step and step.slot is not None:
             if step.buffers:
-                self.tracing.expect(step.slot, _unchanged, outline(step.buffers.values()))
+                self.tracing.expect(step.slot, identity, outline(step.buffers.values()))
             elif is_copy and result.nbytes > _MOST_PINNED_BYTES:
                 self.refuse("it works on an array's copy on the host", "Do that on the device")
             else:
-                self.tracing.expect(step.slot, self._contents() if is_copy else _unchanged, result)
+                contents = partial(_contents, self._semantics.host_view)
+                self.tracing.expect(step.slot, contents if is_copy else identity, result)
         with self._semantics.unwatched():
             return self._semantics.compact(result) if is_copy else result
-
-    def _contents(self) -> Callable[[Any], bytes]:
-        return partial(_contents, self._semantics.host_view)
 
     def read_traced(
         self, name: str, function: Callable[[Any], Any], array: Any, default: Any = None
@@ -184,7 +182,7 @@ class HostCapture:
         return tracer, tracer.appended.copy
 
     def is_traced(self, value: object) -> bool:
-        return issubclass(type(value), Tracer)
+        return is_tracer(value)
 
     def pinned(self, value: Any) -> Any:
         return self.tracing.pinned(value)
@@ -229,7 +227,7 @@ class HostCapture:
         self.progress[-1] = self.progress_so_far()
         dtypes = [backend.layout(e).dtype for e in (*arrays, *arrays_in(backend, result))]
         if not (self.has_eager_calls or all("float" in each for each in dtypes)):
-            self.tracing.expect(self.tracing.result_of_step(), _unchanged, None)  # it may raise
+            self.tracing.expect(self.tracing.result_of_step(), identity, None)  # it may raise
         return result
 
     def _check_range(self, tracer: Tracer) -> None:
@@ -328,12 +326,10 @@ class HostCapture:
     def progress_so_far(self) -> Progress:
         capture, observer = self._capture, self._observer
         program = capture.program
-        nodes = sum(len(segment.graph) for segment in program.segments)
-        is_seen = nodes == sum(len(work.nodes) for work in program.trace)
         return Progress(
             len(program.accesses),
             len(program.steps),
-            is_seen and not (observer.has_untrusted or observer.is_blind),
+            not (program.has_untraced_nodes() or observer.has_untrusted or observer.is_blind),
             capture.uses_raw_pointers,
             observer.uses_collectives,
         )
@@ -345,10 +341,6 @@ def _swap(value: Any, aliases: dict[int, Any]) -> Any:
     if type(value) is dict:
         return {key: _swap(each, aliases) for key, each in value.items()}
     return aliases.get(id(value), value)
-
-
-def _unchanged(value: Any) -> Any:
-    return value
 
 
 def _contents(view: Callable[[Any], Any], array: Any) -> bytes:

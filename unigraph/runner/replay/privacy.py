@@ -11,7 +11,6 @@ from unigraph.runner.guards.guard import namespace_of
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.inputs.call import Call
 from unigraph.runner.replay.executable import Executable
-from unigraph.values import is_number
 
 
 def sharing_check(
@@ -22,9 +21,8 @@ def sharing_check(
     It tells whether a growing list, the holder of a carried value, or a host array that the
     function could recognise or that the graph writes, is also state or another argument.
     """
-    leaves = call.arguments.leaves
     lists = [each for each in executable.carried.places if each.grows]
-    arrays = [number for number in call.traced if not is_number(leaves[number])]
+    arrays = call.host_arrays()
     holders = {id(each.holder) for each in executable.carried.places}
     has_containers = len(call.arguments.containers) > 2  # those of the carried values
     if not (lists or arrays or (holders and has_containers)):
@@ -32,7 +30,7 @@ def sharing_check(
     state = guards.ids
     known = arrays if guards.usage.compares_identity else []
     written = executable.written if executable.program.device.is_host else Ranges()
-    count = len(leaves)
+    count = len(call.arguments.leaves)
 
     def is_shared(parts: list[Any]) -> bool:
         held = {id(value) for each in lists if type(value := each.get()) is list}
