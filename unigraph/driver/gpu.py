@@ -50,7 +50,7 @@ class GpuDevice:
         self.own_kernels: set[str] = set()
         """The symbols of the kernels that unigraph compiled."""
         self._call = context.call
-        self._functions: dict[tuple[str, str], Function] = {}
+        self._functions: dict[tuple[str, str, tuple[str, ...]], Function] = {}
         self._ordering = GpuEvent(context)
         self._ordering_lock = threading.RLock()
 
@@ -169,11 +169,11 @@ class GpuDevice:
         self.load(kernel).launch(launch, stream)
 
     def load(self, kernel: KernelSource) -> Function:
-        key = (kernel.source, kernel.name)
+        key = (kernel.source, kernel.name, kernel.options)
         function = self._functions.get(key)
         if function is None:
             with self.relaxed():
-                function = Function(self.context, self.compute_capability, *key)
+                function = Function(self.context, self.compute_capability, kernel)
             self._functions[key] = function
             self.own_kernels.add(function.symbol)
         return function

@@ -18,12 +18,16 @@ from unigraph.driver.layout import Layout
 from unigraph.driver.protocol import KernelSource, Launch
 from unigraph.errors import UnsupportedError
 
+_HOPPER = (9, 0)
+
 
 @functools.cache
-def _load_kernel(source: str, name: str, capability: tuple[int, int]) -> Any:
+def _load_kernel(
+    source: str, name: str, capability: tuple[int, int], flags: tuple[str, ...]
+) -> Any:
     """A `CUkernel`, for any context. Its library is never unloaded, since graphs may use it."""
     nvrtc.check_fits(driver_info().version)
-    compiled = nvrtc.compile_kernel(source, name, capability)
+    compiled = nvrtc.compile_kernel(source, name, capability, flags)
     library = call("cuLibraryLoadData", compiled.cubin, [], [], 0, [], [], 0)
     return call("cuLibraryGetKernel", library, compiled.symbol)
 
@@ -54,17 +58,13 @@ class Parameters:
 class Function:
     """A kernel, loaded into one context."""
 
-    def __init__(
-        self,
-        context: Context,
-        capability: tuple[int, int],
-        source: str,
-        name: str,
-    ) -> None:
+    def __init__(self, context: Context, capability: tuple[int, int], kernel: KernelSource) -> None:
         self._context = context
-        self._name = name
+        self._name = kernel.name
+        self._starts_early = kernel.starts_early and capability >= _HOPPER
         with context.entered():
-            self._handle = call("cuKernelGetFunction", _load_kernel(source, name, capability))
+            loaded = _load_kernel(kernel.source, kernel.name, capability, kernel.options)
+            self._handle = call("cuKernelGetFunction", loaded)
             self._sizes = [size for _, size in parameter_spans(self._handle)]
             self.symbol: str = call("cuFuncGetName", self._handle).decode()
         self.handle = int(self._handle)
@@ -85,11 +85,15 @@ class Function:
         try:
             if launch.shared_bytes > self._shared_limit:
                 self._allow_shared(launch.shared_bytes)
-            self._context.call(
-                "cuLaunchKernel",
-                *(self._handle, *launch.grid, *launch.block, launch.shared_bytes),
-                *(stream, parameters.address, 0),
-            )
+            if self._starts_early:
+                config = _dependent_launch(launch, stream)
+                self._context.call("cuLaunchKernelEx", config, self._handle, parameters.address, 0)
+            else:
+                self._context.call(
+                    "cuLaunchKernel",
+                    *(self._handle, *launch.grid, *launch.block, launch.shared_bytes),
+                    *(stream, parameters.address, 0),
+                )
         except DriverError as error:
             error.add_note(
                 f"While launching {self._name!r} with grid {launch.grid}, block {launch.block} "
@@ -101,6 +105,18 @@ class Function:
         attribute = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self._context.call("cuFuncSetAttribute", self._handle, attribute, nbytes)
         self._shared_limit = nbytes
+
+
+def _dependent_launch(launch: Launch, stream: int) -> Any:
+    driver = bindings()
+    attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
+    config.sharedMemBytes, config.hStream = launch.shared_bytes, driver.CUstream(stream)
+    config.attrs, config.numAttrs = [attribute], 1
+    return config
 
 
 _MOST_AXES = 16

@@ -110,9 +110,11 @@ def _failure(name: str, log: str) -> CompileError:
 
 
 @functools.cache
-def compile_kernel(source: str, name: str, capability: tuple[int, int]) -> Compiled:
+def compile_kernel(
+    source: str, name: str, capability: tuple[int, int], flags: tuple[str, ...] = ()
+) -> Compiled:
     """`name` is as C++ writes it, with any namespace and template arguments."""
-    options = [f"--gpu-architecture={_architecture(capability)}", "--std=c++17"]
+    options = [f"--gpu-architecture={_architecture(capability)}", "--std=c++17", *flags]
     if "include" in source:  # the search is slow
         options += (f"--include-path={folder}" for folder in _header_folders())
     program = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])

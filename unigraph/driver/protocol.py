@@ -46,6 +46,10 @@ class KernelSource:
     source: str
     name: str
     reference: Callable[..., object] | None
+    options: tuple[str, ...] = ()
+    """NVRTC's."""
+    starts_early: bool = False
+    """Whether it waits by itself for the kernel before it: a programmatic dependent launch."""
 
 
 class Launch(NamedTuple):
