@@ -1,6 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 
 import unigraph as ug
+from unigraph.runner.passes import fusion, optimize
 from unigraph.testing import require_backend
 
 
@@ -15,6 +18,17 @@ def choose():
 
     yield choose
     ug.set_backend(None)
+
+
+@pytest.fixture
+def passes_must_work(monkeypatch):
+    """A pass that fails only logs that, and the graph before it would then pass any test."""
+
+    def fail(message, *values, **_):
+        pytest.fail(message % values)
+
+    for module in (optimize, fusion):
+        monkeypatch.setattr(module, "log", SimpleNamespace(warning=fail))
 
 
 @pytest.fixture(params=["cpu", "torch"])

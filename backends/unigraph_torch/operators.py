@@ -25,20 +25,21 @@ _MOVES_OR_SUMS |= {"index", "index_select", "gather", "embedding", "sum", "mean"
 _ITERATIVE_SOLVERS = {"aten::_linalg_eigh", "aten::_linalg_svd", "aten::linalg_pinv"}
 _INDEXING = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
 _RUNNING_STATISTICS = ("running_mean", "running_var")
+_NESTS = (list, tuple, dict)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
+    if not isinstance(value, _NESTS):
+        return [value] if isinstance(value, torch.Tensor) else []
     found: list[torch.Tensor] = []
-    for item in value.values() if isinstance(value, dict) else _items(value):
-        if isinstance(item, torch.Tensor):
+    for item in value.values() if isinstance(value, dict) else value:
+        if type(item) is int:  # the commonest, and asking whether it is a tensor is slow
+            continue
+        if isinstance(item, _NESTS):
+            found += tensors_in(item) if item else ()
+        elif isinstance(item, torch.Tensor):
             found.append(item)
-        elif isinstance(item, (list, tuple, dict)):
-            found += tensors_in(item)
     return found
-
-
-def _items(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else (value,)
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
@@ -60,6 +61,7 @@ def only_relabels(operator: Any) -> bool:
     return operator.is_view or torch.Tag.inplace_view in operator.tags or name in _RELABELLING
 
 
+@functools.cache
 def is_elementary(operator: Any) -> bool:
     """Whether it is sure to be PyTorch's own kernel, and not cuBLAS's, cuDNN's or attention."""
     name = schema_of(operator).name.removeprefix("aten::")
@@ -92,6 +94,7 @@ def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.T
     return tensors_in([given.get(name) for name in names])
 
 
+@functools.cache
 def may_read_on_host(operator: Any) -> bool:
     name = schema_of(operator).name
     tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -119,6 +122,8 @@ def is_masked_fill(operator: Any, args: Any) -> bool:
 
 def host_read_in(operator: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
     """Why a GPU would have to wait for the tensors' values to run this, if it would."""
+    if not may_read_on_host(operator):
+        return None
     name = schema_of(operator).name
     if torch.Tag.data_dependent_output in operator.tags or name == "aten::_linalg_check_errors":
         return f"{name} reads a tensor's value on the host, as item() and bool() do"
@@ -137,8 +142,13 @@ def is_collective(operator: Any) -> bool:
     return operator.namespace in ("c10d", "_c10d_functional", "symm_mem")
 
 
+@functools.cache
+def _is_seeded(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags
+
+
 def draws_random_numbers(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in operator.tags:
+    if not _is_seeded(operator):
         return False
     schema = schema_of(operator)
     has_dropout = any(argument.name == "dropout_p" for argument in schema.arguments)

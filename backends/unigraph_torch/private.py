@@ -149,9 +149,11 @@ dual_level: Callable[[], int] = partial(
 
 def unowned_storage(storage: Any) -> Any:
     """The same memory, not kept allocated. Only DLPack is public, and it loses the offset."""
-    return torch._C._construct_storage_from_data_pointer(
-        storage.data_ptr(), storage.device, storage.nbytes()
-    )
+    return storage_at(storage.data_ptr(), storage.nbytes(), storage.device)
+
+
+def storage_at(address: int, nbytes: int, device: torch.device) -> Any:
+    return torch._C._construct_storage_from_data_pointer(address, device, nbytes)
 
 
 def storage_holders(tensor: torch.Tensor) -> int:

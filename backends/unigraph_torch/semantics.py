@@ -13,7 +13,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from unigraph.backend import Backend, Cell, Extent, Host, Layout, Needs, Observer, Semantics
+from unigraph.backend import (
+    Backend,
+    Cell,
+    Extent,
+    Host,
+    Layout,
+    Needs,
+    Observer,
+    Semantics,
+    Storage,
+)
 from unigraph_torch import dropout, leaves, libraries, private
 from unigraph_torch.autograd import TorchAutograd
 from unigraph_torch.dispatch import is_operator
@@ -107,6 +117,11 @@ class TorchSemantics(Semantics):
     def operator_modes(self) -> Hashable:
         modes: Any = self.local_modes()
         return False, *modes[1:]
+
+    def has_moved(self, storage: Storage) -> bool:
+        (start, stop), owner = storage
+        assert isinstance(owner, torch.UntypedStorage)
+        return (owner.data_ptr(), owner.nbytes()) != (start, stop - start)
 
     def drawing_from(self, generators: Sequence[Any]) -> AbstractContextManager[object]:
         return with_generators(generators)

@@ -9,7 +9,7 @@ import torch
 from torch import Generator
 
 from unigraph.backend import Observer
-from unigraph_torch import private
+from unigraph_torch import fusion, private
 from unigraph_torch.autograd import is_tape_hook
 from unigraph_torch.dispatch import (
     DispatchMode,
@@ -113,7 +113,10 @@ class Watcher(DispatchMode):
         if host:
             host.note_scalars(lambda: self._scalars((args, *kwargs.items())))
         with observer.operator(func.name(), on_device, writes, is_builtin) as allocated:
-            result = func(*args, **kwargs)
+            if observer.fusion and is_builtin:
+                result = fusion.call(observer.fusion, func, args, kwargs, writes, self._type)
+            else:
+                result = func(*args, **kwargs)
             allocated += (each for each in tensors_in(result) if each.device.type == self._type)
         return result
 

@@ -30,7 +30,7 @@ def in_another_order(graph):
 
 
 def pytest_generate_tests(metafunc):
-    """Both launchers, and parallel branches that always win, for each test that reaches those."""
+    """Both launchers, and optimizing passes that always win, for each test that reaches those."""
     chosen = metafunc.definition.get_closest_marker("paths")
     paths = chosen.args if chosen else ("native", "python", "parallel")
     metafunc.parametrize("path", paths, indirect=True)
@@ -42,10 +42,11 @@ def path(request, monkeypatch):
     if request.param != "python" and not native.load()[0]:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("The native launcher was not built.")
     if request.param == "parallel":
+        request.getfixturevalue("passes_must_work")
         checked, time_ratio = api.checked, optimize.time_ratio
 
         def always_faster(*given):
-            assert time_ratio(*given) is not None, "parallel branches gave other bits"
+            assert time_ratio(*given) is not None, "a pass gave other bits"
             return 0.5
 
         monkeypatch.setattr(api, "checked", lambda given: checked({"optimize": True} | given))

@@ -26,3 +26,15 @@ class Operand(NamedTuple):
     def storage(self) -> Storage:
         array = self.array
         return array.storage if isinstance(array, Array) else self.backend.storage(array)
+
+
+class FixedOperand(Operand):
+    """For the length of one operator, which asks for the storage many times."""
+
+    storage: Storage = None  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, array: Any) -> Operand:
+        operand = cls(*(plain := Operand.of(array)))
+        operand.storage = plain.storage
+        return operand

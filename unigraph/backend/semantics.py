@@ -14,8 +14,9 @@ from unigraph.driver.layout import Extent, Layout
 
 if TYPE_CHECKING:
     from unigraph.backend.autograd import Autograd
-    from unigraph.backend.contract import Backend
+    from unigraph.backend.contract import Backend, Storage
     from unigraph.backend.host import Host
+    from unigraph.fusion.expression import Fusion
 
 
 class Cell(NamedTuple):
@@ -76,6 +77,8 @@ class Observer(Protocol):
 
     host: Host | None
     """If there is one, hand it the reads and uploads that would otherwise be refused."""
+    fusion: Fusion | None
+    """If there is one, tell it what trusted operators compute. It may do their work for them."""
 
     def refuse(self, cause: str, remedy: str) -> None:
         """The operator about to run cannot be captured. In a capture, this raises."""
@@ -190,6 +193,10 @@ class Semantics:
     def operator_modes(self) -> Hashable:
         """The local modes that matter to one operator on arrays that need no gradients."""
         return self.local_modes()
+
+    def has_moved(self, storage: Storage) -> bool:
+        """Whether the owner has let go of that memory, with no operator to show for it."""
+        return False
 
     # Arguments and results
 

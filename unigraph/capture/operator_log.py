@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from unigraph.backend import Host
-from unigraph.backend.operand import Operand
+from unigraph.backend.operand import FixedOperand, Operand
 
 if TYPE_CHECKING:
     from unigraph.capture.session import Capture
@@ -22,6 +22,7 @@ class OperatorLog:
         self.uses_extensions = False
         self.spent: set[Hashable] = set()
         self.host: Host | None = None
+        self.fusion: Any = None
         self._capture = capture
 
     def refuse(self, cause: str, remedy: str) -> None:
@@ -46,10 +47,7 @@ class OperatorLog:
         operands = []
         for array in arrays:
             try:
-                operand = Operand.of(array)
-                operand.storage  # noqa: B018 (a wrapper has none, and raises)
-            except (TypeError, RuntimeError):
+                operands.append(FixedOperand.of(array))
+            except (TypeError, RuntimeError):  # a wrapper has no storage
                 self.is_blind = True
-            else:
-                operands.append(operand)
         return operands

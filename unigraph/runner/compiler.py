@@ -29,7 +29,7 @@ from unigraph.runner.host.script import Turn
 from unigraph.runner.inputs.arguments import REBOUND
 from unigraph.runner.inputs.call import Call, CallKey
 from unigraph.runner.options import Options
-from unigraph.runner.passes.optimize import optimize
+from unigraph.runner.passes.optimize import Optimizer
 from unigraph.runner.record.capture import Captured, Recorder
 from unigraph.runner.record.confirm import objection_to_tracers
 from unigraph.runner.record.failures import moving_state, with_advice
@@ -365,8 +365,10 @@ class Compiler:
             def again(pool: Pool, trace: Trace) -> Captured | Fallback:
                 return Recorder(subject, pool, trace, usage).run()
 
-            spare = (options.max_bytes or math.inf) - self.pools.reserved_bytes()
-            executable = optimize(captured, subject.call, again, spare, self._report)
+            def spare_bytes() -> float:
+                return (options.max_bytes or math.inf) - self.pools.reserved_bytes()
+
+            executable = Optimizer(captured, subject.call, again, spare_bytes, self._report).best()
         if executable.backward:
             child = lambda function: self._make_child(executable.pool, usage, function)  # noqa: E731
             executable.backward.start(executable.program, subject.function, child)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -63,7 +64,13 @@ class Runner(Dispatcher):
             native_replays=self.fast_path.native_replays,
             reasons=dict(report.reasons),
             backward_replays=sum(child.report.replays for child in self._children()),
+            fused=dict(self._fused()),
         )
+
+    def _fused(self) -> Counter[str]:
+        graphs = self.compiler.cache.graphs()
+        own = Counter(title for *_, ready in graphs for title in ready.executable.fused)
+        return sum((child._fused() for child in self._children()), own)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:

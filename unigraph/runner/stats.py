@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from unigraph.errors import CaptureError
@@ -35,6 +35,8 @@ class Stats:
     """Why calls ran eagerly, warm-up apart, or were captured again; and how often."""
     backward_replays: int = 0
     """Backward passes that were replayed, by the graphs that it holds now."""
+    fused: Mapping[str, int] = field(default_factory=dict)
+    """The operators and lines of each fused kernel in those graphs, and how many are like it."""
 
 
 class Report:

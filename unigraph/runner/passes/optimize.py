@@ -1,94 +1,146 @@
-"""`optimize=True`: tries a graph with parallel branches, and keeps it if it is faster."""
+"""`optimize=True`: fuses operators, then tries parallel branches, and keeps what is faster."""
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable
+from functools import cached_property
 
 from unigraph.capture import Pool
 from unigraph.errors import UnsupportedError
 from unigraph.runner.fallback import Fallback
 from unigraph.runner.inputs.call import Call
 from unigraph.runner.passes.dry_run import DryRun, Reading
+from unigraph.runner.passes.fusion import fuse
 from unigraph.runner.passes.streams import spread_over_streams
 from unigraph.runner.record.capture import Captured
 from unigraph.runner.replay.executable import Executable
-from unigraph.runner.stats import Report
+from unigraph.runner.stats import Report, log
 from unigraph.runner.trace.trace import Trace
 
 _ROUNDS = 9
+_NO_SLOWER = 1.02  # within the timing's noise
 _WORTH_ITS_MEMORY = 0.97
 
 
-def optimize(
-    captured: Captured,
-    call: Call,
-    capture: Callable[[Pool, Trace], Captured | Fallback],
-    spare_bytes: float,
-    report: Report,
-) -> Executable:
-    """The faster of the two. The rewritten trace is tried in a pool that goes if it loses."""
-    plain, guards, trace, *_ = captured
-    program = plain.program
+class Optimizer:
+    """Each pass rewrites the trace, and has it captured again. A failure keeps the last graph."""
 
-    def rewritten(pool: Pool) -> Executable:
-        outcome = capture(pool, spread_over_streams(trace))
+    def __init__(
+        self,
+        plain: Captured,
+        call: Call,
+        capture: Callable[[Pool, Trace], Captured | Fallback],
+        spare_bytes: Callable[[], float],
+        report: Report,
+    ) -> None:
+        self._plain, self._call, self._capture = plain, call, capture
+        self._spare_bytes, self._report = spare_bytes, report
+        executable = plain.executable
+        self._pool, self._program = executable.pool, executable.program
+        is_unseen = not plain.trace.operators or executable.uses_raw_pointers
+        self._may_try = not (is_unseen or executable.entangled(call))
+
+    def best(self) -> Executable:
+        best = self._plain
+        if best.executable.uses_collectives:
+            raise UnsupportedError(
+                "optimize replays a graph on trial, and with collectives the other ranks would "
+                "have to take part. Turn it off."
+            )
+        for name, rewrite in (("fusion", self._fused), ("parallel branches", self._parallel)):
+            try:
+                best = rewrite(best)
+            except UnsupportedError as reason:
+                self._report.optimized(f"{name} not used: {reason}", 0)
+            except Exception:  # such as no memory for the trial
+                log.warning("%s: %s could not be tried.", self._report.name, name, exc_info=True)
+        return best.executable
+
+    def _fused(self, plain: Captured) -> Captured:
+        if not (trace := fuse(plain.trace, self._program.backend, self._program.device)):
+            raise UnsupportedError("it has no run of elementwise operators that can be seen into")
+        is_bounded = self._spare_bytes() < math.inf
+        fused = self._on_trial(trace) if is_bounded else self._captured(self._pool, trace)
+        outcome = f"{len(fused.executable.fused)} fused kernels"
+        if self._may_try:
+            ratio = time_ratio(plain.executable, fused.executable, self._dry_run, True)
+            outcome += f" take {_accepted(ratio, _NO_SLOWER):.2f} of the time"
+        fused = self._captured(self._pool, trace) if is_bounded else fused
+        self._report.optimized(outcome, 0)
+        return fused
+
+    def _parallel(self, serial: Captured) -> Captured:
+        if not (self._may_try and serial.trace.operators):
+            raise UnsupportedError("its work cannot be seen into, or tried without effect")
+        trace = spread_over_streams(serial.trace)
+        ratio = time_ratio(serial.executable, self._on_trial(trace).executable, self._dry_run)
+        outcome = f"parallel branches take {_accepted(ratio, _WORTH_ITS_MEMORY):.2f} of the time"
+        before = self._pool.reserved_bytes
+        parallel = self._captured(self._pool, trace)
+        extra = self._pool.reserved_bytes - before
+        self._report.optimized(f"{outcome}, and {extra} more bytes", extra)
+        return parallel
+
+    @cached_property
+    def _dry_run(self) -> DryRun:
+        return DryRun(self._plain.executable, self._call, self._plain.guards)
+
+    def _on_trial(self, trace: Trace) -> Captured:
+        """In a pool that goes with it, since a pool never shrinks."""
+        pool = Pool(backend=self._program.backend, device=self._program.device.index)
+        captured = self._captured(pool, trace)
+        if pool.reserved_bytes > self._spare_bytes():
+            raise UnsupportedError("it would exceed max_bytes")
+        return captured
+
+    def _captured(self, pool: Pool, trace: Trace) -> Captured:
+        outcome = self._capture(pool, trace)
         if isinstance(outcome, Fallback):
             raise UnsupportedError(outcome.reason)
-        return outcome.executable
-
-    if plain.uses_collectives:
-        raise UnsupportedError(
-            "optimize replays a graph on trial, and with collectives the other ranks would have "
-            "to take part. Turn it off."
-        )
-    if not trace.operators or plain.uses_raw_pointers or plain.entangled(call):
-        report.optimized("its work cannot be seen into, or tried without effect", 0)
-        return plain
-    try:
-        pool = Pool(backend=program.backend, device=program.device.index)
-        parallel = rewritten(pool)
-        if pool.reserved_bytes > spare_bytes:
-            report.optimized("parallel branches would exceed max_bytes", 0)
-            return plain
-        with program.fence.lock:
-            ratio = time_ratio(plain, parallel, DryRun(plain, call, guards))
-        del parallel, pool
-        if ratio is None or ratio > _WORTH_ITS_MEMORY:
-            why = "give other bits" if ratio is None else f"take {ratio:.2f} of the time"
-            report.optimized(f"parallel branches {why}, so the plain graph is kept", 0)
-            return plain
-        before = program.pool.reserved_bytes
-        parallel = rewritten(program.pool)
-    except Exception as failure:  # such as no memory for the trial: the plain graph is still good
-        report.optimized(f"parallel branches could not be tried: {failure}", 0)
-        return plain
-    extra = program.pool.reserved_bytes - before
-    report.optimized(
-        f"parallel branches take {ratio:.2f} of the time, and {extra} more bytes", extra
-    )
-    return parallel
+        if objection := outcome.holdings and outcome.holdings.release():
+            raise UnsupportedError(objection.reason)
+        return outcome
 
 
-def time_ratio(plain: Executable, parallel: Executable, dry_run: DryRun) -> float | None:
-    """The parallel graph's time over the plain one's; None if their results are not bit-equal."""
-    bits = []
-    for executable in (plain, parallel):
+def _accepted(ratio: float | None, most: float) -> float:
+    if ratio is None:
+        raise UnsupportedError("it gives other bits")
+    if ratio > most:
+        raise UnsupportedError(f"it takes {ratio:.2f} of the time")
+    return ratio
+
+
+def time_ratio(
+    old: Executable, new: Executable, dry_run: DryRun, allows_noise: bool = False
+) -> float | None:
+    """The new graph's time over the old one's; None if their results are not bit-equal.
+
+    `allows_noise` leaves out results that the old graph does not repeat, as sums by atomics.
+    """
+
+    def bits(executable: Executable) -> list[bytes]:
         with dry_run.replayed(executable) as result:
             readings = dry_run.read(result).values()
-        bits.append([each.values.tobytes() for each in readings if isinstance(each, Reading)])
-    if bits[0] != bits[1]:
-        return None
-    times: dict[Executable, list[float]] = {plain: [], parallel: []}
-    device = plain.program.device
-    stream = plain.program.backend.stream_handle(device.index)
-    for _ in range(_ROUNDS):
-        for executable, samples in times.items():
-            device.synchronize(stream)
-            start = time.perf_counter()
-            # Undone each time, or a position that it advances could run out of range.
-            with dry_run.replayed(executable):
+        return [each.values.tobytes() for each in readings if isinstance(each, Reading)]
+
+    with old.program.fence.lock:
+        expected, got = bits(old), bits(new)
+        if expected != got:
+            triples = zip(expected, got, bits(old) if allows_noise else expected, strict=True)
+            if any(first != other and first == again for first, other, again in triples):
+                return None
+        times: dict[Executable, list[float]] = {old: [], new: []}
+        device = old.program.device
+        stream = old.program.backend.stream_handle(device.index)
+        for _ in range(_ROUNDS):
+            for executable, samples in times.items():
                 device.synchronize(stream)
-                samples.append(time.perf_counter() - start)
-    return statistics.median(times[parallel]) / statistics.median(times[plain])
+                start = time.perf_counter()
+                # Undone each time, or a position that it advances could run out of range.
+                with dry_run.replayed(executable):
+                    device.synchronize(stream)
+                    samples.append(time.perf_counter() - start)
+    return statistics.median(times[new]) / statistics.median(times[old])

@@ -17,6 +17,7 @@ from unigraph.capture.pool import resources_of, saved_tensor_pool_of
 from unigraph.capture.session import Capture
 from unigraph.driver.strays import Detector, Stray
 from unigraph.errors import CaptureError, UnigraphError
+from unigraph.fusion.dataflow import Dataflow
 from unigraph.location import raised_by_user
 from unigraph.runner.autograd.holders import Holdings
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
@@ -34,6 +35,7 @@ from unigraph.runner.record.subject import Subject, survey
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.outputs import Outputs
 from unigraph.runner.trace.branches import STREAMS, Branches
+from unigraph.runner.trace.fusing import Fuser
 from unigraph.runner.trace.nesting import watched
 from unigraph.runner.trace.observer import CallObserver
 from unigraph.runner.trace.outline import Outline
@@ -67,6 +69,7 @@ class Recorder:
         self._holdings: Holdings | None = None
         self._before_exception: Executable | None = None
         self._detector: Detector | None = None
+        self._flow: Dataflow | None = None
 
     def run(self) -> Captured | Fallback:
         """After a fallback, the call has yet to be made.
@@ -119,7 +122,7 @@ class Recorder:
                 capture_lock
             )  # other captures take over the generators as well
             seeds = self._cleanup.enter_context(_scrambled(self._walk.mark))
-            if not trace.is_scheduled:  # or an earlier capture has been checked
+            if not trace.is_rewritten:  # or an earlier capture has been checked
                 detector = strays.detector_for(subject.place, self._suspects, is_seen)
                 self._detector = self._cleanup.enter_context(detector)
             try:
@@ -147,6 +150,9 @@ class Recorder:
         if trace.is_scheduled:
             branches = Branches(capture, resources_of(self._pool).branch_streams(STREAMS), trace)
         self._observer = observer = CallObserver(capture, branches, self._detector)
+        if subject.options.optimize and not self._is_plain:
+            observer.fusion = Fuser(capture, trace.fusion)
+            self._cleanup.callback(observer.fusion.close)
         self._host = host = HostCapture(capture, observer, trace, self._is_plain)
         self._cleanup.callback(self._close_host)
         if not self._has_trace:
@@ -174,6 +180,8 @@ class Recorder:
             raise Refusal(guards.if_used)
         if branches:
             branches.join()
+        if observer.fusion and (flow := observer.fusion.finish()):
+            self._flow = None if observer.is_blind or observer.has_own_streams else flow
         if (
             change := watch.moved()
             or first_change(self._walk.caches)
@@ -256,7 +264,7 @@ class Recorder:
             raise Refusal(fallback) from raised
         error = self._capture.blame(raised) or self._capture.diagnose(None)
         is_own = is_interrupt or (
-            not self._trace.is_scheduled and raised_by_user(raised) and not is_from_device(raised)
+            not self._trace.is_rewritten and raised_by_user(raised) and not is_from_device(raised)
         )
         needs_host = self._host.progress or self._subject.call.traced or self._is_plain
         is_plain = not (needs_host or self._subject.carried or self._has_gradients())
@@ -305,7 +313,8 @@ class Recorder:
         )
         operators = tuple(observer.operators)
         is_movable = len(operators) > 1 and not (observer.is_blind or observer.has_own_streams)
-        if trace.is_scheduled and not (is_movable and checks.are_alike(trace.operators, operators)):
+        is_alike = is_movable and checks.are_alike(trace.operators, operators)
+        if (trace.is_scheduled and not is_alike) or (trace.fusion and not self._flow):
             raise refusal(Code.CAPTURE, "its operators were not the same in two captures")
         self._keep_state()
         try:
@@ -347,11 +356,12 @@ class Recorder:
             edits_arguments=bool(self._given.edits),
             has_eager_calls=bool(breaks),
             playback=playback,
+            fused=tuple(observer.fusion.launched) if observer.fusion else (),
         )
         # Passes tell blocks apart by their extents, which fails if two blocks overlap.
         is_movable &= len(Ranges(kept).extents) == sum(stop > start for start, stop in kept)
         is_movable &= not (program.has_breaks or trace.is_differentiable)
-        trace = replace(trace, operators=operators if is_movable else ())
+        trace = replace(trace, operators=operators if is_movable else (), flow=self._flow)
         return Captured(executable, self.guards, trace, host.tracing, self._outline, self._holdings)
 
 

@@ -56,6 +56,8 @@ class Executable:
     has_eager_calls: bool = False
     playback: Playback | None = None
     backward: Backward | None = None
+    fused: tuple[str, ...] = ()
+    """The operators and lines of each fused kernel."""
     replays: int = 0
 
     def __post_init__(self) -> None:

@@ -14,6 +14,7 @@ from unigraph.location import calling_line, with_inner_line
 from unigraph.portable.work import capture_for
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.trace.branches import Branches, blocks_of
+from unigraph.runner.trace.fusing import Fuser
 from unigraph.runner.trace.outline import Outline
 from unigraph.runner.trace.trace import Operator
 
@@ -32,6 +33,7 @@ class CallObserver(OperatorLog):
         self.operators: list[Operator] = []
         self.has_own_streams = self.has_untrusted = False
         self.outline: Outline | None = None
+        self.fusion: Fuser | None = None
         self._branches, self._detector = branches, detector
         self._nodes = 0
 
@@ -61,32 +63,57 @@ class CallObserver(OperatorLog):
         capture.require_stream(stream)
         self.has_own_streams |= stream != capture.stream.handle
         given, written = self._operands(reads), self._operands(writes)
-        known = {each.storage.extent for each in given}
         allocated: list[Any] = []
         made: list[Operand] = []
-        follows_barrier = is_trusted and self.has_unseen_work()
-        branch: AbstractContextManager[int] = nullcontext(stream)
-        if self._branches and is_trusted:  # any other stays on the captured stream, as a barrier
-            branch = self._branches.operator(given, written, made)
-        # What a framework's own operator does on other streams is set-up, which has to run.
-        unchecked = self.unchecked() if is_trusted else nullcontext()
-        nodes = 0 if is_trusted else capture.node_count()
-        with unchecked, branch as stream, capture.memory_tracker.work(name, stream, given, written):
+        fuser = self.fusion if is_trusted else None
+        follows_barrier = bool(fuser and fuser.follows_barrier())
+        is_deferred = fuser and fuser.kernel
+        with nullcontext() if is_deferred else self._work(name, given, written, made, is_trusted):
             yield allocated
             made += self._operands(allocated)
-            for block in dict.fromkeys(each.storage.extent for each in made):
-                if block not in known and (
-                    is_trusted or capture.memory_tracker.allocated(block.start)
-                ):
+            known = {each.storage.extent for each in given}
+            blocks = [each.storage.extent for each in made if each.storage.extent not in known]
+            for block in dict.fromkeys(blocks):
+                if is_trusted or capture.memory_tracker.allocated(block.start):
                     capture.memory_tracker.note_allocation(block)
-        self.has_untrusted |= not is_trusted and capture.node_count() != nodes
         if self.outline:
             self.outline.add_work(name, given)
-            self.outline.add_blocks(e.storage.extent for e in made if e.storage.extent not in known)
+            self.outline.add_blocks(blocks)
+        if fuser:
+            fuser.add_step(name, given, written, made, follows_barrier, self._work)
+        elif self.fusion:
+            self.fusion.note_barrier()
+
+    @contextmanager
+    def _work(
+        self,
+        name: str,
+        given: list[Operand],
+        written: list[Operand],
+        made: Sequence[Operand] = (),
+        is_trusted: bool = True,
+    ) -> Iterator[None]:
+        """Surrounds what is launched. `made` is filled in by the end."""
+        capture = self._capture
+        assert capture
+        before = capture.node_count()
+        branch: AbstractContextManager[int]
+        if self._branches and is_trusted:  # any other stays on the captured stream, as a barrier
+            branch = self._branches.operator(given, written, made)
+        else:
+            branch = nullcontext(capture.backend.stream_handle(capture.device.index))
+        # What a framework's own operator does on other streams is set-up, which has to run.
+        unchecked = self.unchecked() if is_trusted else nullcontext()
+        with unchecked, branch as stream, capture.memory_tracker.work(name, stream, given, written):
+            yield
+        after = capture.node_count()
         if is_trusted:
-            blocks = blocks_of(given), blocks_of(written), blocks_of(made) - known
-            self.operators.append(Operator(name, *blocks, follows_barrier))
-            self._nodes = capture.node_count()
+            reads = blocks_of(given)
+            blocks = reads, blocks_of(written), blocks_of(made) - reads
+            self.operators.append(Operator(name, *blocks, before != self._nodes))
+            self._nodes = after
+        else:
+            self.has_untrusted |= after != before
 
     def unchecked(self) -> AbstractContextManager[object]:
         """Surrounds work that is no stray, on whichever stream."""
@@ -96,13 +123,8 @@ class CallObserver(OperatorLog):
         if self.outline:
             self.outline.add_work(name, self._operands(arrays))
 
-    def has_unseen_work(self) -> bool:
-        """Since the last trusted operator."""
-        assert self._capture
-        return self._capture.node_count() != self._nodes
-
     def _operands(self, arrays: Sequence[Any]) -> list[Operand]:
         operands = super()._operands(arrays)
-        for operand in operands:
-            capture_for(operand.backend, operand.layout.device)
+        for backend, device in {(each.backend, each.layout.device) for each in operands}:
+            capture_for(backend, device)
         return operands

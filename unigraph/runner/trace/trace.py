@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from unigraph.backend import Extent
 from unigraph.capture.outcome import Outcome
+from unigraph.fusion.dataflow import Dataflow
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.rebinding import Place
 from unigraph.runner.host.script import Site
+from unigraph.runner.trace.fusing import FusionPlan
 
 
 class Operator(NamedTuple):
@@ -55,6 +57,9 @@ class HostTrace(NamedTuple):
 class Trace:
     operators: tuple[Operator, ...] = ()
     """Only a capture lists them, and only if they may be rearranged."""
+    flow: Dataflow | None = None
+    """Likewise, and only if they are to be fused."""
+    fusion: FusionPlan | None = None
     breaks: tuple[EagerResult, ...] = ()
     host: HostTrace = HostTrace()  # noqa: RUF009
     mutations: tuple[Change, ...] = ()
@@ -73,3 +78,7 @@ class Trace:
     @property
     def is_scheduled(self) -> bool:
         return any(each.stream is not None for each in self.operators)
+
+    @property
+    def is_rewritten(self) -> bool:
+        return self.is_scheduled or self.fusion is not None

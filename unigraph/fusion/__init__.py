@@ -1,0 +1,1 @@
+"""Turns runs of elementwise operators into kernels that give the same bits."""

@@ -1,0 +1,68 @@
+"""A capture's operators, and the buffers that pass between them."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from unigraph.driver.layout import Layout
+from unigraph.fusion.expression import Formula, reads_in
+from unigraph.location import Location
+
+ALIGNMENT = 16
+"""A buffer's origin is a multiple of this, so an offset tells how an access is aligned."""
+
+
+class View(NamedTuple):
+    buffer: int
+    layout: Layout
+    """Its address is an offset from the buffer's origin."""
+
+    def overlaps(self, other: View) -> bool:
+        return self.buffer == other.buffer and self.layout.extent.overlaps(other.layout.extent)
+
+    def covers(self, other: View) -> bool:
+        if self == other or self.buffer != other.buffer:
+            return self == other
+        own, theirs = self.layout.extent, other.layout.extent
+        return own.start <= theirs.start and theirs.stop <= own.stop and self.layout.is_dense
+
+
+class Step(NamedTuple):
+    """One operator. With a formula, it has one view that it writes."""
+
+    name: str
+    given: tuple[View, ...]
+    writes: tuple[View, ...]
+    follows_barrier: bool
+    formula: Formula | None = None
+    where: Location | None = None
+
+    @property
+    def reads(self) -> Sequence[View]:
+        if not self.formula:
+            return self.given
+        return [self.given[each.slot] for each in reads_in(self.formula.expression)]
+
+    def is_like(self, other: Step) -> bool:
+        own, theirs = (each.formula and each.formula.expression for each in (self, other))
+        return self[:4] == other[:4] and own == theirs
+
+
+class Dataflow:
+    """A buffer is one allocation, from its birth to its death, whatever its address."""
+
+    def __init__(self, steps: Sequence[Step], deaths: dict[int, int], ends_unseen: bool) -> None:
+        """`deaths` are of the steps' own buffers, by the number of steps that had ended."""
+        self.steps, self._deaths = steps, deaths
+        self._barriers = [at for at, step in enumerate(steps) if step.follows_barrier]
+        self._barriers.append(len(steps) + (not ends_unseen))
+        self._last_read = {view.buffer: at for at, step in enumerate(steps) for view in step.reads}
+
+    def is_needed_after(self, buffer: int, step: int) -> bool:
+        """By a later step; or by work that cannot be seen into, which may read all that lives."""
+        barrier = self._barriers[bisect.bisect_right(self._barriers, step)]
+        is_read = self._last_read.get(buffer, -1) > step
+        return is_read or self._deaths.get(buffer, math.inf) >= barrier

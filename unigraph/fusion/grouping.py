@@ -1,0 +1,91 @@
+"""Chooses which operators share a kernel, and which of their results it has to store."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from unigraph.fusion.dataflow import ALIGNMENT, Dataflow, View
+from unigraph.fusion.lowering import Cut, Lowered, Member, lower
+
+_MOST_MEMBERS = 256
+
+
+class Group(NamedTuple):
+    """Its kernel is launched in place of its last step. Its buffers are numbered afresh."""
+
+    steps: tuple[int, ...]
+    members: tuple[Member, ...]
+    origins: tuple[tuple[int, int], ...]
+    """For each of its buffers: the capture's buffer, and an offset into that."""
+    lowered: Lowered
+
+
+def groups_of(flow: Dataflow) -> Iterator[Group]:
+    known: dict[tuple[Member, ...], Lowered | int] = {}  # layers repeat themselves
+    for run in _runs(flow):
+        waiting = [run]
+        while waiting:
+            if len(steps := waiting.pop()) < 2:
+                continue
+            members, origins = _members_of(flow, steps)
+            if (outcome := known.get(members)) is None:
+                try:
+                    outcome = known[members] = lower(members)
+                except Cut as cut:
+                    outcome = known[members] = min(max(cut.member, 1), len(members) - 1)
+            if isinstance(outcome, int):
+                waiting += steps[outcome:], steps[:outcome]
+            else:
+                yield Group(steps, members, origins, outcome)
+
+
+def stores_enough(group: Group, flow: Dataflow) -> bool:
+    """For another capture of the same steps, in which arrays may have lived longer."""
+    pairs = zip(group.members, _members_of(flow, group.steps)[0], strict=True)
+    return all(planned.is_stored or not needed.is_stored for planned, needed in pairs)
+
+
+def _runs(flow: Dataflow) -> Iterator[tuple[int, ...]]:
+    """Steps that have formulas. Any other step between them can go ahead of those before it."""
+    run: list[int] = []
+    read: set[int] = set()
+    written: set[int] = set()
+    for at, step in enumerate(flow.steps):
+        reads, writes = ({view.buffer for view in each} for each in (step.reads, step.writes))
+        must_wait = not step.formula and (written & (reads | writes) or read & writes)
+        if must_wait or step.follows_barrier or len(run) == _MOST_MEMBERS:
+            yield tuple(run)
+            run, read, written = [], set(), set()
+        if step.formula:
+            run.append(at)
+            read |= reads
+            written |= writes
+    yield tuple(run)
+
+
+def _members_of(
+    flow: Dataflow, numbers: Sequence[int]
+) -> tuple[tuple[Member, ...], tuple[tuple[int, int], ...]]:
+    steps = [flow.steps[at] for at in numbers]
+    starts: dict[int, int] = {}
+    for buffer, layout in (view for step in steps for view in (*step.given, *step.writes)):
+        start = layout.address // ALIGNMENT * ALIGNMENT
+        starts[buffer] = min(starts.get(buffer, start), start)
+    renumbered = {buffer: at for at, buffer in enumerate(starts)}
+
+    def local(view: View) -> View:
+        address = view.layout.address - starts[view.buffer]
+        return View(renumbered[view.buffer], view.layout._replace(address=address))
+
+    members: list[Member] = []
+    later: dict[int, list[View]] = {}
+    for step in reversed(steps):
+        assert step.formula
+        (target,) = step.writes
+        is_overwritten = any(each.covers(target) for each in later.get(target.buffer, ()))
+        is_stored = not is_overwritten and flow.is_needed_after(target.buffer, numbers[-1])
+        later.setdefault(target.buffer, []).append(target)
+        given = tuple(map(local, step.given))
+        members.append(Member(step.name, step.formula.expression, given, local(target), is_stored))
+    return tuple(reversed(members)), tuple(starts.items())

@@ -1,0 +1,188 @@
+"""Notes a capture's dataflow, and launches the kernels that a pass has planned from an earlier."""
+
+from __future__ import annotations
+
+import bisect
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, NamedTuple
+
+from unigraph.backend import Array, Extent, Layout, Storage
+from unigraph.backend.operand import Operand
+from unigraph.capture.session import Capture
+from unigraph.fusion.dataflow import ALIGNMENT, Dataflow, Step, View
+from unigraph.fusion.expression import Formula
+from unigraph.fusion.grouping import stores_enough
+from unigraph.fusion.kernel import FusedKernel, placed
+from unigraph.location import model_line
+
+Launcher = Callable[[str, list[Operand], list[Operand]], AbstractContextManager[Any]]
+
+
+class FusionPlan(NamedTuple):
+    flow: Dataflow
+    kernels: Mapping[int, FusedKernel]
+    """By each step that one stands in for."""
+
+
+class _Buffer(NamedTuple):
+    number: int
+    extent: Extent
+    owner: weakref.ref[Any]
+
+    @property
+    def origin(self) -> int:
+        return self.extent.start // ALIGNMENT * ALIGNMENT
+
+
+class Fuser:
+    """A capture's `Fusion`. With a plan, it checks that the capture is like the planned one."""
+
+    def __init__(self, capture: Capture, plan: FusionPlan | None) -> None:
+        self.is_sound = True
+        """If not, the dataflow is incomplete, or differs from the plan's."""
+        self.launched: list[str] = []
+        self._capture, self._plan = capture, plan
+        self._steps: list[Step] = []
+        self._formula: Formula | None = None
+        self._mark: object = None
+        self._live: dict[int, _Buffer] = {}  # by the id of the owner
+        self._buffers: list[_Buffer] = []
+        self._extents: list[Extent] = []  # of the live ones, in order
+        self._dead: list[tuple[int, int]] = []  # ids, and when: any thread may add to this
+        self._own: set[int] = set()
+        self._deaths: dict[int, int] = {}
+        self._held: dict[int, object] = {}
+
+    @property
+    def kernel(self) -> FusedKernel | None:
+        """The one that stands in for the next step."""
+        return self._plan.kernels.get(len(self._steps)) if self._plan else None
+
+    def deferred_result(self) -> Layout | None:
+        if self._plan and self.kernel:
+            return self._plan.flow.steps[len(self._steps)].writes[0].layout
+        return None
+
+    def note_formula(self, formula: Formula) -> None:
+        self._formula = formula
+
+    def note_barrier(self) -> None:
+        self._mark = None
+
+    def follows_barrier(self) -> bool:
+        return self._mark != self._progress()
+
+    def _progress(self) -> object:
+        return len(self._capture.program.steps), self._capture.node_count()
+
+    def add_step(
+        self,
+        name: str,
+        given: Sequence[Operand],
+        written: Sequence[Operand],
+        made: Sequence[Operand],
+        follows_barrier: bool,
+        launcher: Launcher,
+    ) -> None:
+        """After each trusted operator, whether it was launched or deferred."""
+        self._bury()
+        reads, older = self._views(given), len(self._buffers)
+        writes = tuple(dict.fromkeys(self._views([*written, *made])))
+        self._own.update(range(older, len(self._buffers)))
+        formula, self._formula = self._formula, None
+        if len(reads) != len(given) or len(writes) != 1:
+            formula = None
+        step = Step(name, reads, writes, follows_barrier, formula, formula and model_line())
+        if self._plan:
+            planned = self._plan.flow.steps[len(self._steps) :][:1]
+            self.is_sound &= bool(planned) and planned[0].is_like(step)
+        if self.is_sound and (kernel := self.kernel):
+            self._defer(kernel, step, launcher)
+        self._steps.append(step)
+        self._mark = self._progress()
+
+    def finish(self) -> Dataflow | None:
+        """As soon as the function has returned. None if it is not sound."""
+        self._bury()
+        flow = Dataflow(self._steps, dict(self._deaths), self.follows_barrier())
+        if self._plan and self.is_sound:
+            groups = (each.group for at, each in self._plan.kernels.items() if each.ends_at(at))
+            is_whole = len(self._steps) == len(self._plan.flow.steps)
+            self.is_sound = is_whole and all(stores_enough(each, flow) for each in groups)
+        self.close()
+        return flow if self.is_sound else None
+
+    def close(self) -> None:
+        self._held.clear()
+        self._live.clear()
+        self._buffers.clear()
+
+    # Buffers
+
+    def _views(self, operands: Sequence[Operand]) -> tuple[View, ...]:
+        views = []
+        for operand in operands:
+            if (layout := operand.layout).nbytes:
+                buffer = self._buffer(operand.storage)
+                offset = layout.address - buffer.origin
+                views.append(View(buffer.number, layout._replace(address=offset)))
+        return tuple(views)
+
+    def _buffer(self, storage: Storage) -> _Buffer:
+        extent, owner = storage
+        if known := self._live.get(id(owner)):
+            self.is_sound &= known.extent == extent
+            return known
+        at = bisect.bisect(self._extents, extent)
+        # A second owner of the same memory, as DLPack makes, would hide what passes through it.
+        self.is_sound &= not any(map(extent.overlaps, self._extents[max(at - 1, 0) : at + 1]))
+        self._extents.insert(at, extent)
+        on_death = partial(_note_death, self._dead, id(owner), self._steps)
+        buffer = _Buffer(len(self._buffers), extent, weakref.ref(owner, on_death))
+        self._buffers.append(buffer)
+        self._live[id(owner)] = buffer
+        return buffer
+
+    def _bury(self) -> None:
+        while self._dead:
+            key, when = self._dead.pop()
+            buffer = self._live.pop(key)
+            del self._extents[bisect.bisect_left(self._extents, buffer.extent)]
+            if buffer.number in self._own:
+                self._deaths[buffer.number] = when
+
+    # Kernels
+
+    def _defer(self, kernel: FusedKernel, step: Step, launcher: Launcher) -> None:
+        """What the kernel loads and stores must not be reused before it is launched."""
+        for view in (*step.reads, *step.writes):
+            if view.buffer in kernel.buffers:
+                self._held[view.buffer] = self._buffers[view.buffer].owner()
+        if kernel.ends_at(len(self._steps)):
+            if kernel.stored:
+                self._launch(kernel, launcher)
+            self._held.clear()
+
+    def _launch(self, kernel: FusedKernel, launcher: Launcher) -> None:
+        backend, origins = self._capture.backend, kernel.group.origins
+        addresses = {
+            at: self._buffers[buffer].origin + offset for at, (buffer, offset) in enumerate(origins)
+        }
+
+        def operand(view: View) -> Operand:
+            buffer = self._buffers[origins[view.buffer][0]]
+            storage = Storage(buffer.extent, self._held[buffer.number])
+            self.is_sound &= not backend.semantics.has_moved(storage)
+            return Operand.of(Array(backend, placed(view, addresses), storage))
+
+        reads, writes = list(map(operand, kernel.loaded)), list(map(operand, kernel.stored))
+        with launcher(kernel.title, [*reads, *writes], writes):
+            kernel.launch(addresses, backend.stream_handle(kernel.device.index))
+        self.launched.append(kernel.title)
+
+
+def _note_death(dead: list[tuple[int, int]], key: int, steps: list[Step], _: object) -> None:
+    dead.append((key, len(steps)))
