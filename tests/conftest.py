@@ -4,6 +4,14 @@ import unigraph as ug
 from unigraph.testing import require_backend
 
 
+@pytest.fixture(scope="session", autouse=True)
+def empty_kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("UNIGRAPH_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.delenv("UNIGRAPH_CACHE", raising=False)
+        yield
+
+
 @pytest.fixture
 def choose():
     """Choose a backend for the test, or skip it."""

@@ -1,4 +1,4 @@
-"""Runs Python in a process of its own, with no unigraph setting inherited."""
+"""Runs Python in a process of its own, which inherits no unigraph setting but the cache's."""
 
 import os
 import subprocess
@@ -10,7 +10,11 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def python(*arguments, cwd=None, **variables):
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith("UNIGRAPH")}
+    inherited = {
+        key: value
+        for key, value in os.environ.items()
+        if key == "UNIGRAPH_CACHE_DIR" or not key.startswith("UNIGRAPH")
+    }
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=inherited | variables,

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(not os.environ.get("TEST_INSTALLS"), reason="tox
 
 def run(*command, cwd, **variables):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("UNIGRAPH", "PYTHON"))}
+    inherited["UNIGRAPH_CACHE"] = "0"
     done = subprocess.run(
         list(map(str, command)), cwd=cwd, env=inherited | variables, capture_output=True, text=True
     )

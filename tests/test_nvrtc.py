@@ -25,14 +25,14 @@ def test_unigraphs_own_kernels_compile(capability):
     own = [(kernels._STRIDED_COPY.source, kernels._STRIDED_COPY.name)]
     own += ((entry_points._SOURCE, f"unigraph_transfer_{n}") for n in entry_points._CAPACITIES)
     for source, name in own:
-        compiled = nvrtc.compile_kernel(source, name, capability)
+        compiled = nvrtc.compile_afresh(source, name, capability)
         assert compiled.cubin.startswith(b"\x7fELF") and compiled.symbol == name.encode()
         assert b".text." + compiled.symbol in compiled.cubin
 
 
 def test_a_template_in_a_namespace_is_found():
     source = "// é\nnamespace n { template <class T> __global__ void put(T* x) { *x = 1; } }"
-    compiled = nvrtc.compile_kernel(source, "n::put<float>", HOPPER)
+    compiled = nvrtc.compile_afresh(source, "n::put<float>", HOPPER)
     assert compiled.symbol == b"_ZN1n3putIfEEvPT_" and compiled.symbol in compiled.cubin
 
 
@@ -47,7 +47,7 @@ def test_a_template_in_a_namespace_is_found():
 )
 def test_cudas_headers_are_found(header):
     source = f"#include <{header}>\n__global__ void idle() {{}}"
-    assert nvrtc.compile_kernel(source, "idle", HOPPER).symbol == b"_Z4idlev"
+    assert nvrtc.compile_afresh(source, "idle", HOPPER).symbol == b"_Z4idlev"
 
 
 @pytest.mark.parametrize(
@@ -60,13 +60,13 @@ def test_cudas_headers_are_found(header):
 )
 def test_an_error_shows_the_log(source, name, words):
     with pytest.raises(ug.UnigraphError, match=f"(?s)did not compile.*{words}"):
-        nvrtc.compile_kernel(source, name, HOPPER)
+        nvrtc.compile_afresh(source, name, HOPPER)
 
 
 @pytest.mark.parametrize(("capability", "words"), [((3, 0), "sm_30.*older"), ((99, 0), "newer")])
 def test_a_gpu_that_nvrtc_does_not_know_is_named(capability, words):
     with pytest.raises(ug.UnsupportedError, match=words):
-        nvrtc.compile_kernel("__global__ void f() {}", "f", capability)
+        nvrtc.compile_afresh("__global__ void f() {}", "f", capability)
 
 
 def test_nvrtc_may_be_ahead_of_the_driver_only_within_a_major_version():
@@ -81,7 +81,7 @@ def test_compiling_leaves_the_locale_alone():
     code = """
 import locale
 from unigraph.driver import nvrtc
-nvrtc.compile_kernel("__global__ void f() {}", "f", (9, 0))
+nvrtc.compile_afresh("__global__ void f() {}", "f", (9, 0))
 print(locale.getencoding())
 """
     assert output("-c", code, LC_ALL="C.UTF-8") == "UTF-8\n"
@@ -92,7 +92,7 @@ def test_cuda_core_is_not_needed_and_cupti_is_found():
 import sys; sys.modules["cuda.core"] = None
 from cuda.pathfinder import load_nvidia_dynamic_lib
 from unigraph.driver import nvrtc
-print(nvrtc.compile_kernel("__global__ void f() {}", "f", (9, 0)).symbol.decode())
+print(nvrtc.compile_afresh("__global__ void f() {}", "f", (9, 0)).symbol.decode())
 print(load_nvidia_dynamic_lib("cupti").found_via)
 """
     assert output("-c", code).split() == ["_Z1fv", "site-packages"]

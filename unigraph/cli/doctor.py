@@ -12,7 +12,7 @@ import unigraph
 from unigraph import config
 from unigraph.backend import registry, selection
 from unigraph.cli import launcher
-from unigraph.driver import gpu, nvrtc, strays
+from unigraph.driver import gpu, kernel_cache, nvrtc, strays
 from unigraph.driver.api import Version, bindings_version, driver_info, driver_version
 from unigraph.errors import BackendUnavailableError, ConfigError, UnigraphError
 
@@ -52,10 +52,18 @@ def _nvrtc(devices: list[dict[str, Any]]) -> dict[str, Any]:
         for device in devices:
             nvrtc.check_fits(driver_info().version)
             capability = gpu.compute_capability(device["index"])
-            nvrtc.compile_kernel("__global__ void trial() {}", "trial", capability)
+            nvrtc.compile_afresh("__global__ void trial() {}", "trial", capability)
     except UnigraphError as error:
         report["error"] = str(error)
     return report
+
+
+def _kernel_cache() -> dict[str, Any]:
+    try:
+        folder = kernel_cache.folder()
+    except ConfigError as error:
+        return {"folder": None, "error": str(error)}
+    return {"folder": folder and str(folder), "error": None}
 
 
 def _version(name: str) -> str | None:
@@ -111,6 +119,8 @@ def _text(report: dict[str, Any]) -> str:
     lines.append(_line("Driver", version and f"CUDA {version}", _problem(driver)))
     lines.append(_line("Bindings", driver["bindings_version"] or "none"))
     lines.append(_line("NVRTC", compiler["version"], compiler["error"]))
+    cache = report["kernel_cache"]
+    lines.append(_line("Cache", cache["error"] or cache["folder"] or "off"))
     missing = report["cupti"]["reason"]
     lines.append(_line("CUPTI", f"not in use: {missing}" if missing else "found"))
     for device in driver["devices"]:
@@ -137,14 +147,15 @@ def run(as_json: bool) -> int:
     chosen = _selection()  # first, since `auto` looks at what is imported
     driver = _driver()
     reason = launcher.why_not_native(chosen["backend"] or "cpu")
-    report = {
+    report: dict[str, Any] = {
         "unigraph": unigraph.__version__,
         "driver": driver,
         "nvrtc": _nvrtc(driver["devices"]),
+        "kernel_cache": _kernel_cache(),
         "cupti": {"reason": strays.why_no_tracer() if driver["devices"] else "there is no GPU"},
         "backends": {name: _backend(name) for name in registry.entries()},
         "launcher": {"path": "python" if reason else "native", "reason": reason},
         "selection": chosen,
     }
     print(json.dumps(report, indent=2) if as_json else _text(report))
-    return 1 if chosen["error"] else 0
+    return 1 if chosen["error"] or report["kernel_cache"]["error"] else 0

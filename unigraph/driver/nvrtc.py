@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
+import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from unigraph.driver import kernel_cache
 from unigraph.driver.api import Version, bindings_version, install_advice
 from unigraph.errors import BackendUnavailableError, UnigraphError, UnsupportedError
+
+_STANDARD = "--std=c++17"
+_INCLUDES = re.compile(r"include|^-I")
+_loading = threading.Lock()  # the bindings look for the library at their first call
 
 
 class CompileError(UnigraphError):
@@ -41,7 +49,9 @@ def _load() -> Any:
 
 
 def _nvrtc() -> Any:
-    if isinstance(loaded := _load(), str):
+    with _loading:
+        loaded = _load()
+    if isinstance(loaded, str):
         raise UnsupportedError(loaded)
     return loaded
 
@@ -56,6 +66,16 @@ def _call(function: str, *arguments: Any) -> Any:
 def version() -> Version:
     """NVRTC's; `UnsupportedError` with the cause if it does not load."""
     return Version(*_call("nvrtcVersion"))
+
+
+@functools.cache
+def _build() -> tuple[object, ...]:
+    """NVRTC's version has no patch number, so the size of its library stands for that."""
+    release = version()  # first, since it says why NVRTC is missing
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    library = load_nvidia_dynamic_lib("nvrtc").abs_path
+    return release, library and os.path.getsize(library)
 
 
 def check_fits(driver: Version) -> None:
@@ -113,8 +133,26 @@ def _failure(name: str, log: str) -> CompileError:
 def compile_kernel(
     source: str, name: str, capability: tuple[int, int], flags: tuple[str, ...] = ()
 ) -> Compiled:
-    """`name` is as C++ writes it, with any namespace and template arguments."""
-    options = [f"--gpu-architecture={_architecture(capability)}", "--std=c++17", *flags]
+    """`name` is as C++ writes it, with any namespace and template arguments.
+
+    Threads may compile side by side.
+    """
+    path = None
+    if not any(map(_INCLUDES.search, (source, *flags))):  # a header may change unseen
+        path = kernel_cache.path_for(source, name, capability, _STANDARD, flags, _build())
+    if path and (stored := kernel_cache.load(path)):
+        symbol, _, cubin = stored.partition(b"\0")
+        return Compiled(cubin, symbol)
+    compiled = compile_afresh(source, name, capability, flags)
+    if path:
+        kernel_cache.store(path, compiled.symbol + b"\0" + compiled.cubin)
+    return compiled
+
+
+def compile_afresh(
+    source: str, name: str, capability: tuple[int, int], flags: tuple[str, ...] = ()
+) -> Compiled:
+    options = [f"--gpu-architecture={_architecture(capability)}", _STANDARD, *flags]
     if "include" in source:  # the search is slow
         options += (f"--include-path={folder}" for folder in _header_folders())
     program = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
