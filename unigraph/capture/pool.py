@@ -94,6 +94,16 @@ def saved_tensor_pool_of(host: Pool) -> Pool:
     return saved
 
 
+def successor_of(pool: Pool) -> Pool:
+    """An empty pool with the same fence, so that replays in the two still never overlap."""
+    resources = pool._resources
+    successor = Pool.__new__(Pool)
+    successor._resources = PoolResources(resources.backend, resources.device)
+    successor._resources.fence = resources.fence
+    capture_lock.after_death(successor, successor._resources.close)
+    return successor
+
+
 def resources_of(pool: Pool) -> PoolResources:
     return pool._resources
 

@@ -193,6 +193,10 @@ def device_name(index: int) -> str:
     return str(call("cuDeviceGetName", 256, index).partition(b"\0")[0].decode())
 
 
+def total_memory(index: int) -> int:
+    return int(call("cuDeviceTotalMem", index))
+
+
 def compute_capability(index: int) -> tuple[int, int]:
     attribute = bindings().CUdevice_attribute
     major, minor = (

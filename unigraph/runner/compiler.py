@@ -20,6 +20,7 @@ from unigraph.runner.cache.admission import CHANGING_REMEDY, Admission
 from unigraph.runner.cache.cache import Cache
 from unigraph.runner.cache.entry import CacheEntry, CacheLine, Eager, Ready, Warming
 from unigraph.runner.cache.limits import RecaptureLimit, too_many_awaiting
+from unigraph.runner.cache.packing import Packing
 from unigraph.runner.cache.pools import Pools
 from unigraph.runner.cache.varying import Varying
 from unigraph.runner.fallback import Code, Fallback, Refusal
@@ -82,6 +83,7 @@ class Compiler:
         self.lock = threading.RLock()
         self.cache = Cache(options.max_graphs, report.fast_path.launchers)
         self.pools = Pools(self.cache, options.pool)
+        self.packing = Packing(self.cache, self.pools)
         self._options, self._report, self._make_child = options, report, make_child
         self._new_keys = RecaptureLimit(max(options.max_graphs, 16))
         self._stopped: Fallback | None = None
@@ -310,7 +312,9 @@ class Compiler:
             guards, line.failures = self.cache.adopt(key, line, guards), 0
             self._report.captures += 1
             ready = Ready(outcome.executable, state)
-            return self.cache.transition(line, entry or CacheEntry(guards, ready), ready, guards)
+            entry = self.cache.transition(line, entry or CacheEntry(guards, ready), ready, guards)
+            self.packing.note_capture(ready)
+            return entry
         self.wanted += subject.missing_gradients(guards)
         line.failures += 1
         line.seed = Usage(reads_gradients=guards.usage.reads_gradients)
@@ -339,14 +343,34 @@ class Compiler:
         self._report.retry(outcome.summary)
         return None
 
-    def _attempt(self, subject: Subject, trace: Trace | None, seed: Usage) -> _Attempt:
+    def move(self, key: CallKey, entry: CacheEntry, ready: Ready, subject: Subject) -> None:
+        """Capture a graph again, to save memory. If that fails, the old one goes on."""
+        line, pool = self.cache.lines.get(key), self.packing.destination(ready)
+        if not (line and pool and self.cache.is_current(key, entry, ready)):
+            return
+        report, state, parallel_bytes = self._report, ready.warming, self._report.parallel_bytes
+        outcome, guards, *_ = self._attempt(subject, state.trace, entry.guards.usage, pool)
+        report.parallel_bytes = parallel_bytes  # counted at its first capture
+        if not self.cache.is_current(key, entry, ready):
+            return
+        if not (isinstance(outcome, Captured) and guards.is_twin_of(entry.guards)):
+            self.packing.note_failure(ready)
+        elif self.packing.offer(ready, outcome.executable):
+            report.captures += 1
+            report.recapture("it moves to a smaller pool")
+            self.cache.transition(line, entry, Ready(outcome.executable, state))
+            self.packing.note_move(pool)
+
+    def _attempt(
+        self, subject: Subject, trace: Trace | None, seed: Usage, pool: Pool | None = None
+    ) -> _Attempt:
         is_taped = trace and trace.is_differentiable
         if trace and not self._varying.traces_reads:
             trace = replace(trace, host=trace.host._replace(may_be_traced=False))
         with lending.borrowed() if is_taped else nullcontext(True) as is_free, inline():
             if not is_free:
                 return _Attempt(None, GuardSet.empty())
-            pool = self.pools.on(subject.place)
+            pool = pool or self.pools.on(subject.place)
             recorder = Recorder(subject, pool, trace, seed)
             outcome = recorder.run()
             attempt = _Attempt(outcome, recorder.guards, recorder.has_tracers, recorder.untraceable)
@@ -371,6 +395,8 @@ class Compiler:
             child = lambda function: self._make_child(executable.pool, usage, function)  # noqa: E731
             executable.backward.start(executable.program, subject.function, child)
         if options.max_bytes and (excess := self._excess(executable, options.max_bytes)):
+            if self.pools.in_place_of(executable.pool) is not executable.pool:
+                return excess  # nothing is given up for a spare
             may_fit_alone = self.pools.evict(executable.pool)
             cause = ["the memory that its graphs need"]
             return None if may_fit_alone and not self._new_keys.add(cause, self._hits()) else excess
@@ -379,8 +405,12 @@ class Compiler:
         return captured._replace(executable=executable)
 
     def _excess(self, executable: Executable, limit: int) -> Fallback | None:
-        reserved = self.pools.reserved_bytes() + executable.reserved_bytes
-        if reserved <= limit:
+        def total() -> int:
+            return self.pools.reserved_bytes(executable.pool) + executable.reserved_bytes
+
+        if total() > limit and self.pools.in_place_of(executable.pool) is executable.pool:
+            self.packing.stop()  # spares go first
+        if (reserved := total()) <= limit:
             return None
         return Fallback(
             Code.LIMIT,

@@ -124,7 +124,7 @@ class Dispatcher:
 
     def _run(self, request: Request, compiler: Compiler, call: Call, place: Placement) -> Any:
         modes, device = place.backend.semantics.modes(), place.backend.device(place.device)
-        awaiting, entry = 0, None
+        awaiting, entry, has_moved = 0, None, False
         while True:
             key = call.key(modes, device, awaiting)
             entry = entry or self._find(request, compiler, key)
@@ -143,6 +143,10 @@ class Dispatcher:
                     awaiting, entry = awaiting + 1, None
                 case Ready(executable) if entangled := executable.entangled(call):
                     call, entry = call.with_pinned(entangled), None
+                case Ready(is_due=True) as ready if not (has_moved or self.frozen):
+                    assert entry
+                    self._move(request, compiler, key, entry, ready, call, place)
+                    has_moved, entry = True, None
                 case Ready() as ready:
                     assert entry
                     try:
@@ -211,6 +215,27 @@ class Dispatcher:
             request.guards = captured.guards
             return captured, True
         return entry, False
+
+    def _move(
+        self,
+        request: Request,
+        compiler: Compiler,
+        key: CallKey,
+        entry: CacheEntry,
+        ready: Ready,
+        call: Call,
+        place: Placement,
+    ) -> None:
+        """The call has a graph, so it waits for no other thread."""
+        executable = ready.executable
+        if request.objection(executable) or _sharing(executable, call, entry.guards):
+            return
+        with shield:
+            if can_monitor() and compiler.lock.acquire(blocking=False):
+                try:
+                    compiler.move(key, entry, ready, self._subject(compiler, call, place))
+                finally:
+                    compiler.lock.release()
 
     def _warm_up(
         self,
@@ -319,7 +344,7 @@ class Dispatcher:
         veto, cache = self._judge.holds_back if may_judge else None, self.compiler.cache
         if veto:
             veto()
-        if self._extension and not every:
+        if self._extension and not every and (self.frozen or not ready.is_due):
             with self._fast_path_lock:
                 install(self._extension, cache, key, entry, ready, call, self.frozen, veto)
         written = (each.leaf for each in executable.inputs if each.may_be_written)

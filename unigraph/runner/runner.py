@@ -42,6 +42,7 @@ class Runner(Dispatcher):
         with self._fast_path_lock:
             self.frozen, self._judge.is_wanted, self._judge.is_due = True, False, False
             self.fast_path.launchers.clear()
+        self.compiler.packing.stop()
         for child in self._children():
             if child.report.replays:
                 child.freeze()

@@ -38,6 +38,10 @@ class Ready:
     last_used: int = 0
     launchers: dict[object, Any] = field(default_factory=dict)
     """The native one, or None if it cannot have one, by the guards that it checks."""
+    is_due: bool = False
+    """Whether its next call should capture it again, in another pool."""
+    spare: Executable | None = None
+    """The same graph, in the pool that its neighbours are to move to."""
 
     def recency(self) -> int:
         return max([self.last_used, *(each.last_used for each in self.launchers.values() if each)])
