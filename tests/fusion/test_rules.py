@@ -57,7 +57,7 @@ CASES = [
     ("div", NUMBERS, each_of(torch.div, 2, 3, 0.1, 0.007, 1.7, 123.456, -2.6667, 9.81)),
     ("pow", FLOATS, each_of(torch.pow, 0, 1, 2, 3, 0.5, -0.5, -1)),
     ("pow", FLOATS, each_of(torch.pow, -2)),
-    ("pow", FLOATS, each_of(torch.pow, 4, 1.7, -0.3)),
+    ("pow", FLOATS[:3], each_of(torch.pow, 4, 1.7, -0.3)),
     *((name, ALL, binary(name, 1)) for name in COMPARISONS),
     *((name, NUMBERS, binary(name, 0.1, -0.0, 7e4, 1e-9)) for name in COMPARISONS),
     ("lt", FLOATS, lambda x, y, z: [x.clone().lt_(y), x < y.double(), x < y.half()]),

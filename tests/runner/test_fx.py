@@ -104,6 +104,7 @@ def test_cpu_nodes_are_split_off(gpu):
     assert fast.stats().replays == 4 and len(fast.pieces) == 2
 
 
+@pytest.mark.paths("native", "python")  # a piece returns an empty array, whose bits vary
 def test_an_engine_brings_its_own_wrapper(device, rand):
     model, seen = TwoBlocks(plain_attention).to(device), []
 

@@ -1,4 +1,4 @@
-"""`optimize=True`. The other runner tests also run with parallel branches forced."""
+"""`optimize=True`. The other runner tests also run with fusion and parallel branches forced."""
 
 import pytest
 import torch
@@ -15,7 +15,8 @@ def roots_of(fast):
 
 
 def fan(x):
-    return sum([x.sin(), x.cos(), x.exp()])
+    """Its branches cannot be fused into one."""
+    return sum([x.flip(0), x.cumsum(0), x.softmax(0)])
 
 
 @pytest.mark.parametrize(("ratio", "roots"), [(0.5, 3), (1.0, 1), (None, 1)])
@@ -50,6 +51,7 @@ def test_timing_leaves_state_alone_and_unseen_work_is_a_barrier(device, rand):
     as_eager(program, replays=5, optimize=True)
 
 
+@pytest.mark.paths("native", "python")
 def test_a_trial_that_fails_keeps_the_plain_graph(rand, monkeypatch):
     def no_memory(*_):
         raise MemoryError
@@ -65,9 +67,13 @@ def test_a_trial_that_fails_keeps_the_plain_graph(rand, monkeypatch):
 
 def test_a_trial_restores_only_what_the_graph_writes(rand, monkeypatch):
     mine, theirs = rand(2, 8).zero_()
-    read = optimize.DryRun.read
-    # As another thread might, in the middle of the trial.
-    monkeypatch.setattr(optimize.DryRun, "read", lambda *given: (theirs.add_(1), read(*given))[1])
+    read, reads = optimize.DryRun.read, []
+
+    def read_beside_a_writer(*given):
+        reads.append(theirs.add_(1))  # as another thread might, in the middle of the trial
+        return read(*given)
+
+    monkeypatch.setattr(optimize.DryRun, "read", read_beside_a_writer)
     fast = ug.graphed(lambda x: mine.add_(fan(x)) is None, optimize=True)
     fast(rand(8)), fast(rand(8))
-    assert (theirs.tolist(), fast.stats().replays) == ([2] * 8, 1)
+    assert (theirs.tolist(), fast.stats().replays) == ([len(reads)] * 8, 1) and reads

@@ -49,7 +49,7 @@ def source_of(lowered: Lowered, members: Sequence[Member]) -> Source:
         each.name.rpartition(":")[2].partition(".")[0].strip("_") for each in members
     )
     name = "_".join(["fused", *filter(str.isidentifier, words)][:6])
-    threads = max(map(_block_size, lowered.sections))
+    threads = max(map(_block_size, lowered.sections), default=0)
     body, blocks = [], 0
     for section in lowered.sections:
         first, blocks = blocks, blocks + _block_count(section, threads)

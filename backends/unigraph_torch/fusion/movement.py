@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from unigraph.fusion.expression import Expression, Read, Select
+from unigraph.fusion.expression import FLOATS, Expression, Read, Select
 from unigraph_torch.fusion.arguments import Arguments, Given, Rule, cast, require, scalar
 
 _MOST_PARTS = 32
@@ -87,7 +87,9 @@ def _padded(array: Given, starts: dict[int, int], fill: Expression) -> Expressio
 def _constant_pad(given: Arguments) -> Expression:
     array = given.array("self")
     starts = {array.tensor.ndim - 1 - at: each for at, each in enumerate(given["pad"][::2])}
-    return _padded(array, starts, scalar(given.number("value"), given.dtype))
+    value = given.number("value")  # Python's pad makes a float of it
+    is_whole = given.dtype not in FLOATS and float(value).is_integer()
+    return _padded(array, starts, scalar(int(value) if is_whole else value, given.dtype))
 
 
 def _slice_backward(given: Arguments) -> Expression:

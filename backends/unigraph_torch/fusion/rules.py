@@ -93,6 +93,7 @@ def _power(given: Arguments) -> Expression:
     base = given.wide("self", dtype)
     if code := _POWERS.get(given.number("exponent")):
         return computed(code, dtype, base)
+    require(dtype != "float64")  # without contraction, one result in 100,000 is a bit off
     return computed("pow({0}, {1})", dtype, base, given.narrow("exponent", dtype))
 
 
@@ -256,14 +257,14 @@ VERSIONED: dict[str, Rule] = {
         "approximate",
         {
             "none": _row(
-                f"{{1}} * fma({{0}}, exp(T(-0.5) * {{0}} * {{0}}) * T({_SQRT_2_OVER_PI / 2}), "
-                f"T(0.5) * (T(1) + erf({{0}} * T({_SQRT_HALF}))))",
+                f"{{1}} * fma(T(0.5), T(1) + erf({{0}} * T({_SQRT_HALF})), "
+                f"{{0}} * (exp(T(-0.5) * {{0}} * {{0}}) * T({_SQRT_2_OVER_PI / 2})))",
                 _BACKWARD,
             ),
             "tanh": _row(
-                f"{{1}} * fma(T(0.5) * {{0}} * fma(-{_GELU_INNER}, {_GELU_INNER}, T(1)), "
-                f"T({_SQRT_2_OVER_PI}) * fma(T(3) * T(0.044715), {{0}} * {{0}}, T(1)), "
-                f"T(0.5) * (T(1) + {_GELU_INNER}))",
+                f"{{1}} * fma(T(0.5), T(1) + {_GELU_INNER}, "
+                f"T(0.5) * {{0}} * fma(-{_GELU_INNER}, {_GELU_INNER}, T(1)) * "
+                f"(T({_SQRT_2_OVER_PI}) * fma(T(3) * T(0.044715), {{0}} * {{0}}, T(1))))",
                 _BACKWARD,
             ),
         },

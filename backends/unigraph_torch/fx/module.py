@@ -6,6 +6,7 @@ import copy
 import itertools
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -107,10 +108,11 @@ class Partitioned(torch.nn.Module):
         totals: dict[str, Any] = {
             name: sum(part[name] for part in parts)
             for name in ug.Stats.__annotations__
-            if name != "reasons"
+            if name not in ("reasons", "fused")
         }
         reasons = {reason: count for part in parts for reason, count in part["reasons"].items()}
-        return ug.Stats(reasons=reasons, **totals)
+        fused = sum((Counter(part["fused"]) for part in parts), Counter[str]())
+        return ug.Stats(reasons=reasons, fused=dict(fused), **totals)
 
     def _trains(self, values: dict[str, Any]) -> bool:
         if not (self.splits and torch.is_grad_enabled()):

@@ -57,7 +57,8 @@ class EagerReach:
         with_places = {id(each.namespace) for each in self._guards.namespaces}
         with_places -= {id(each.container) for each in self._guards.containers}
         for _, reach in self._known.values():
-            moved.empties += (each for each in reach.empties if each.change())
+            for filled in filter(None, reach.empties):
+                moved.add_empty(reach.empty_paths[id(filled)], filled)
             for table in (each for each in reach.containers if each.change()):
                 if id(table.container) in with_places and table.keys == list(table.container):
                     moved.namespaces.append(NamespaceGuard(table.path, table.container))
@@ -78,8 +79,9 @@ class EagerReach:
 def _common(guards: GuardSet, reach: GuardSet) -> GuardSet | None:
     part = GuardSet()
     containers = {id(each.container) for each in reach.containers}
-    containers.update(id(each.container) for each in reach.empties)
-    part.empties = [each for each in guards.empties if id(each.container) in containers]
+    containers.update(reach.empty_paths)
+    for empty in (each for each in guards.empties if id(each) in containers):
+        part.add_empty(guards.empty_paths[id(empty)], empty)
     part.containers = [each for each in guards.containers if id(each.container) in containers]
     theirs: dict[int, list[NamespaceGuard]] = {}
     for each in reach.namespaces:
@@ -98,7 +100,7 @@ def _common(guards: GuardSet, reach: GuardSet) -> GuardSet | None:
     part.host_arrays = list(guards.host_arrays) if reach.host_arrays else []
     part.others = list(guards.others) if reach.others else []
     part.compile()
-    return part if any(True for _ in part) else None
+    return part if part.empties or any(True for _ in part) else None
 
 
 def _place_of(guard: ValueGuard) -> object:

@@ -114,7 +114,7 @@ class ContainerGuard:
 
 
 class EmptyGuard(NamedTuple):
-    """An empty dict or set. Each module of a model has a dozen."""
+    """A dict or set that should be empty."""
 
     path: str
     container: Any

@@ -78,7 +78,9 @@ class GuardSet:
     def __init__(self, usage: Usage | None = None) -> None:
         self.usage = usage or Usage()
         self.roots: tuple[int, ...] = ()
-        self.empties: list[EmptyGuard] = []
+        self.empties: list[Any] = []
+        """Dicts and sets. A model has so many that a guard each would keep the collector busy."""
+        self.empty_paths: dict[int, str] = {}
         self.containers: list[ContainerGuard] = []
         self.namespaces: list[NamespaceGuard] = []
         self.instances: list[InstanceGuard] = []
@@ -133,7 +135,6 @@ class GuardSet:
             [key for each in self.namespaces for key in each.expected],
             [value for each in self.namespaces for value in each.expected.values()],
         )
-        self._empty = [each.container for each in self.empties]
         self._objects = [each.value for each in self.instances]
         self._kinds = [each.kind for each in self.instances]
         self._dicts = [each.namespace for each in self.instances]
@@ -142,7 +143,7 @@ class GuardSet:
     def check(self) -> bool:
         if self.native and self.native():
             return True
-        if any(self._empty):
+        if any(self.empties):
             return False
         sized, lengths, views, items, namespaces, keys, values = self._flat
         if not (
@@ -169,12 +170,16 @@ class GuardSet:
         self.compile()
 
     def __iter__(self) -> Iterator[Guard]:
+        """All but those of containers that are still empty."""
         structure: Iterable[Guard] = chain(
             self.containers, self.namespaces, self.instances, self.functions
         )
-        return chain(
-            self.empties, structure, self.values, self.arrays, self.host_arrays, self.others
-        )
+        filled = (EmptyGuard(self.empty_paths[id(each)], each) for each in self.empties if each)
+        return chain(filled, structure, self.values, self.arrays, self.host_arrays, self.others)
+
+    def add_empty(self, path: str, container: Any) -> None:
+        self.empties.append(container)
+        self.empty_paths[id(container)] = path
 
     def change(self) -> Change | None:
         return first_change(self)
@@ -188,7 +193,7 @@ class GuardSet:
                 yield change
 
     def first_path(self) -> str:
-        paths = [each.path for each in self.containers] + [each.path for each in self.empties]
+        paths = [each.path for each in self.containers] + list(self.empty_paths.values())
         paths += (each.path_to(key) for each in self.namespaces for key in each.expected)
         return next(iter([*paths, *(each.cell.name for each in self.values)]), "its state")
 

@@ -26,7 +26,6 @@ from unigraph.runner.guards.attributes import Attributes
 from unigraph.runner.guards.guard import (
     MISSING,
     ContainerGuard,
-    EmptyGuard,
     InstanceGuard,
     IteratorGuard,
     ValueGuard,
@@ -188,7 +187,7 @@ class Walk:
         elif id(value) not in self.guards.ids and value is not MISSING and _has_state(kind):
             self.guards.ids[id(value)] = None if id(value) in self.weak else value
             if kind in _PLAIN_CONTAINERS and not value and not _has_attributes(value):
-                self.guards.empties.append(EmptyGuard(path, value))
+                self.guards.add_empty(path, value)
             else:
                 self._queue.append((path, value))
 

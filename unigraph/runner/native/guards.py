@@ -20,10 +20,10 @@ _WORD = 8
 
 def build_guards(extension: Any, guards: GuardSet) -> Any:
     """The state must be as the guards have it."""
-    empty = [each.container for each in guards.empties if isinstance(each.container, dict)]
+    empty = [each for each in guards.empties if isinstance(each, dict)]
     dicts: list[Any] = []
     entries: list[Any] = []
-    sets = (each.container for each in guards.empties if type(each.container) is set)
+    sets = (each for each in guards.empties if type(each) is set)
     iterables: list[Any] = [part for each in sets for part in (each, ())]
     for each in guards.containers:
         container = each.container

@@ -1,0 +1,147 @@
+"""`optimize=True` beside a hand-written graph: python benchmarks/fusion.py [--peer] [WORK ...]"""
+
+import argparse
+import time
+
+import torch
+import transformers
+
+import models
+import unigraph as ug
+from peers import by_hand, ours
+from timing import compare, verdict
+
+
+def tokens(*shape):
+    return torch.randint(1000, shape, device="cuda")
+
+
+def llama(*shape):
+    return models.llama()[0], [tokens(*shape)]
+
+
+def llama_training():
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(num_hidden_layers=6, vocab_size=1000, **sizes)
+    model = transformers.LlamaForCausalLM(config).cuda().bfloat16()
+
+    @torch.enable_grad()
+    def gradient(ids):
+        loss = model(ids, use_cache=False).logits.float().pow(2).mean()
+        return torch.autograd.grad(loss, list(model.parameters()))[1]
+
+    return gradient, [tokens(4, 64)]
+
+
+def gpt2():
+    with torch.device("cuda"):
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).bfloat16().eval()
+    return lambda ids: model(ids, use_cache=False).logits, [tokens(1, 16)]
+
+
+def lstm():
+    w, u = (torch.randn(256, 1024, device="cuda") / 16 for _ in range(2))
+
+    def run(xs):
+        h = c = torch.zeros(8, 256, device="cuda")
+        for x in xs:
+            i, f, g, o = (x @ w + h @ u).chunk(4, 1)
+            c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+            h = o.sigmoid() * c.tanh()
+        return h
+
+    return run, [torch.randn(32, 8, 256, device="cuda")]
+
+
+def stencil():
+    start = torch.randn(2048, 2048, device="cuda")
+
+    def run():
+        u = start
+        for _ in range(8):
+            inner = u[1:-1, 1:-1]
+            u = inner + 0.1 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] - 4 * inner)
+        return u
+
+    return run, []
+
+
+def lorenz():
+    start = [torch.randn(4096, device="cuda") for _ in range(3)]
+
+    def slope(x, y, z):
+        return 10 * (y - x), x * (28 - z) - y, x * y - 2.6667 * z
+
+    def moved(state, slopes, step):
+        return [each + step * rate for each, rate in zip(state, slopes, strict=True)]
+
+    def run():
+        state = start
+        for _ in range(10):
+            a = slope(*state)
+            b = slope(*moved(state, a, 0.005))
+            c = slope(*moved(state, b, 0.005))
+            d = slope(*moved(state, c, 0.01))
+            total = [p + 2 * q + 2 * r + s for p, q, r, s in zip(a, b, c, d, strict=True)]
+            state = moved(state, total, 0.01 / 6)
+        return torch.stack(state)
+
+    return run, []
+
+
+WORKS = {
+    "llama": (lambda: llama(1, 1), 0.46),
+    "llama_batch": (lambda: llama(8, 256), 0.65),
+    "llama_training": (llama_training, 0.62),
+    "gpt2": (gpt2, 0.82),
+    "lstm": (lstm, 0.40),
+    "stencil": (stencil, None),  # within 1.1 of reduce-overhead
+    "lorenz": (lorenz, 0.02),
+}
+
+
+def until_fast(way, sample):
+    start = time.perf_counter()
+    for _ in range(3):
+        way(*sample)
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def measure(name, with_peer):
+    build, target = WORKS[name]
+    function, sample = build()
+    # The results stay where the graph leaves them, as they do by hand.
+    ways = {"hand": by_hand(function, sample, foreach=False)}
+    ways["ours"] = fast = ours(function, optimize=True, outputs="borrowed")
+    if with_peer:
+        ways["peer"] = torch.compile(function, mode="reduce-overhead")
+    ready = {each: until_fast(way, sample) for each, way in ways.items()}
+    expected = ways["hand"](*sample)
+    is_equal = {each: torch.equal(way(*sample), expected) for each, way in ways.items()}
+    calls = {each: lambda way=way: way(*sample) for each, way in ways.items()}
+    times = {k: t[0] for k, t in compare(calls, torch.cuda.synchronize, calls=20, rounds=9).items()}
+    ratio, stats = times["ours"] / times["hand"], fast.stats()
+    goal = f", target {target}: {verdict(ratio <= target)}" if target else ""
+    print(
+        f"{name}: by hand {times['hand']:.0f} us; optimize {times['ours']:.1f} us, {ratio:.3f}{goal}; "
+        f"same bits: {is_equal['ours']}; ready in {ready['ours']:.1f} s; "
+        f"{len(ug.describe(fast).nodes)} nodes, {sum(stats.fused.values())} fused; "
+        f"{stats.parallel_bytes >> 20} MiB more"
+    )
+    if with_peer:
+        print(
+            f"  reduce-overhead {times['peer']:.1f} us, {times['peer'] / times['hand']:.3f}; "
+            f"same bits: {is_equal['peer']}; ready in {ready['peer']:.1f} s"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("works", nargs="*", metavar="WORK", help=", ".join(WORKS))
+    parser.add_argument("--peer", action="store_true", help="add torch.compile's reduce-overhead")
+    arguments = parser.parse_args()
+    print(torch.cuda.get_device_name())
+    with torch.no_grad():
+        for work in arguments.works or WORKS:
+            measure(work, arguments.peer)
