@@ -124,8 +124,8 @@ def measure(name, with_peer):
     ratio, stats = times["ours"] / times["hand"], fast.stats()
     goal = f", target {target}: {verdict(ratio <= target)}" if target else ""
     print(
-        f"{name}: by hand {times['hand']:.0f} us; optimize {times['ours']:.1f} us, {ratio:.3f}{goal}; "
-        f"same bits: {is_equal['ours']}; ready in {ready['ours']:.1f} s; "
+        f"{name}: by hand {times['hand']:.0f} us; optimize {times['ours']:.1f} us, "
+        f"{ratio:.3f}{goal}; same bits: {is_equal['ours']}; ready in {ready['ours']:.1f} s; "
         f"{len(ug.describe(fast).nodes)} nodes, {sum(stats.fused.values())} fused; "
         f"{stats.parallel_bytes >> 20} MiB more"
     )

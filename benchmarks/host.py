@@ -22,12 +22,28 @@ def guarded_read():
 
     x = torch.randn(1024, device="cuda")
     fast = [ug.graphed(each, fallback="raise") for each in (plain, guarded)]
-    ways = {"plain": lambda: fast[0](x), "guarded": lambda: fast[1](x), "eager": lambda: guarded(x)}
+    guarded(x)
+    whole, head, tail = (torch.cuda.CUDAGraph() for _ in range(3))
+    with torch.cuda.graph(whole):
+        plain(x)
+    with torch.cuda.graph(head):
+        y = x.sin()
+        test = y.abs().max().le(1)
+    with torch.cuda.graph(tail):
+        y.cos()
+    ways = {
+        "plain": lambda: fast[0](x),
+        "guarded": lambda: fast[1](x),
+        "eager": lambda: guarded(x),
+        "whole": whole.replay,
+        "split": lambda: (head.replay(), test.item(), tail.replay()),
+    }
     times = compare(ways, torch.cuda.synchronize, calls=200, sync_each=True)
-    plain_us, guarded_us, eager_us = (times[name][0] for name in ways)
+    plain_us, guarded_us, eager_us, whole_us, split_us = (times[name][0] for name in ways)
     print(
         f"A guarded read, synced: {guarded_us:.1f} us, {plain_us:.1f} without it, and eager "
-        f"{eager_us:.1f} {verdict(guarded_us - plain_us <= 20)}"
+        f"{eager_us:.1f} {verdict(guarded_us - plain_us <= 20)}; "
+        f"by hand, with no copies, it adds {split_us - whole_us:.1f}"
     )
 
 

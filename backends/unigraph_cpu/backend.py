@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -17,6 +18,7 @@ from unigraph.backend import (
 from unigraph_cpu.device import HostDevice
 
 
+@functools.cache
 def _tensors() -> Any:
     # Only reached once the user has imported PyTorch.
     from unigraph_cpu import tensors

@@ -109,6 +109,9 @@ class TorchSemantics(Semantics):
     def with_output(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
         return WITH_OUTPUT.get(function)
 
+    def reads_item(self, function: Callable[..., Any]) -> bool:
+        return function is Tensor.item
+
     def is_host_array(self, value: object) -> bool:
         if type(value) is not Tensor:
             return super().is_host_array(value)

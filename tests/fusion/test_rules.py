@@ -77,7 +77,11 @@ CASES = [
     ("addcmul", FLOATS, lambda x, y, z: [x.addcmul(y, z), x.addcmul(y, z, value=0.3)]),
     ("addcdiv", FLOATS, lambda x, y, z: [x.addcdiv(y, z), x.addcdiv(y, z, value=0.3)]),
     ("lerp", FLOATS, lambda x, y, z: [x.lerp(y, each) for each in (0.1, 0.5, 0.9)]),
-    ("threshold_backward", FLOATS, lambda x, y, z: [aten.threshold_backward(y, x, e) for e in (0, 0.1)]),
+    (
+        "threshold_backward",
+        FLOATS,
+        lambda x, y, z: [aten.threshold_backward(y, x, e) for e in (0, 0.1)],
+    ),
     ("leaky_relu", FLOATS, each_of(F.leaky_relu, 0.01, 0.2)),
     ("leaky_relu_backward", FLOATS, lambda x, y, z: [aten.leaky_relu_backward(y, x, 0.2, False)]),
     ("hardtanh", FLOATS, lambda x, y, z: [F.relu6(x), F.hardtanh(x, -0.1, 0.7)]),
@@ -86,26 +90,65 @@ CASES = [
         (name, FLOATS, lambda x, y, z, name=name: [getattr(aten, name)(y, x)])
         for name in ("sigmoid_backward", "tanh_backward", "silu_backward", "gelu_backward")
     ),
-    *((name, FLOATS, lambda x, y, z, name=name: [getattr(F, name)(x)]) for name in ("silu", "gelu", "mish")),
+    *(
+        (name, FLOATS, lambda x, y, z, name=name: [getattr(F, name)(x)])
+        for name in ("silu", "gelu", "mish")
+    ),
     ("gelu", FLOATS, lambda x, y, z: [F.gelu(x, approximate="tanh")]),
     ("gelu_backward", FLOATS, lambda x, y, z: [aten.gelu_backward(y, x, approximate="tanh")]),
     ("softplus", FLOATS, lambda x, y, z: [F.softplus(x), F.softplus(x, 0.7, 3)]),
     ("softplus_backward", FLOATS, lambda x, y, z: [aten.softplus_backward(y, x, 0.7, 3)]),
-    ("native_dropout_backward", FLOATS, lambda x, y, z: [aten.native_dropout_backward(x, y < z, 1 / 0.9)]),
+    (
+        "native_dropout_backward",
+        FLOATS,
+        lambda x, y, z: [aten.native_dropout_backward(x, y < z, 1 / 0.9)],
+    ),
     ("_to_copy", ALL, lambda x, y, z: [x.to(each, copy=True) for each in ALL]),
     ("copy", ALL, lambda x, y, z: [z.to(each, copy=True).copy_(y) for each in MIXED]),
     ("clone", ALL, lambda x, y, z: [x.clone(), y.contiguous()]),
-    ("zero zeros zeros_like new_zeros", ALL, lambda x, y, z: [x.clone().zero_(), torch.zeros(3, device=x.device), torch.zeros_like(x), x.new_zeros(5)]),
-    ("ones ones_like new_ones", ALL, lambda x, y, z: [torch.ones(3, device=x.device), torch.ones_like(x), x.new_ones(5)]),
-    ("fill full_like new_full", FLOATS, lambda x, y, z: [x.clone().fill_(0.1), torch.full_like(x, -0.0), x.new_full((5,), 1.00390626)]),
-    ("full scalar_tensor", ALL, lambda x, y, z: [torch.full((3,), 7, dtype=x.dtype, device=x.device), torch.scalar_tensor(1, dtype=x.dtype, device=x.device)]),
+    (
+        "zero zeros zeros_like new_zeros",
+        ALL,
+        lambda x, y, z: [
+            x.clone().zero_(),
+            torch.zeros(3, device=x.device),
+            torch.zeros_like(x),
+            x.new_zeros(5),
+        ],
+    ),
+    (
+        "ones ones_like new_ones",
+        ALL,
+        lambda x, y, z: [torch.ones(3, device=x.device), torch.ones_like(x), x.new_ones(5)],
+    ),
+    (
+        "fill full_like new_full",
+        FLOATS,
+        lambda x, y, z: [
+            x.clone().fill_(0.1),
+            torch.full_like(x, -0.0),
+            x.new_full((5,), 1.00390626),
+        ],
+    ),
+    (
+        "full scalar_tensor",
+        ALL,
+        lambda x, y, z: [
+            torch.full((3,), 7, dtype=x.dtype, device=x.device),
+            torch.scalar_tensor(1, dtype=x.dtype, device=x.device),
+        ],
+    ),
     ("cat", ALL, lambda x, y, z: [torch.cat([x, x[1:], x[:1]]), torch.cat([x[..., 2:], x], -1)]),
     ("stack", ALL, lambda x, y, z: [torch.stack([x, z]), torch.stack([x, z], -1)]),
     ("roll", ALL, lambda x, y, z: [x.roll(1, 0), x.roll((-11, 2), (-1, 0))]),
     ("constant_pad_nd", ALL, lambda x, y, z: [F.pad(x, (1, 2), value=1), F.pad(x, (-1, 3))]),
-    ("slice_backward", FLOATS, lambda x, y, z: [aten.slice_backward(x[1:-1], x.shape, 0, 1, -1, 1)]),
+    (
+        "slice_backward",
+        FLOATS,
+        lambda x, y, z: [aten.slice_backward(x[1:-1], x.shape, 0, 1, -1, 1)],
+    ),
     ("select_backward", FLOATS, lambda x, y, z: [aten.select_backward(x[0], x.shape, 0, -2)]),
-]  # fmt: skip
+]
 SUMS = ("sum", "mean")
 
 

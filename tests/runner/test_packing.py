@@ -196,7 +196,7 @@ def test_a_borrowed_result_may_be_the_argument_of_the_move_that_ends_its_pool(ra
 
 def rounds(rand, count=3):
     for _ in range(count):
-        for size in (2, 4, 6, 8):
+        for size in (10, 12, 14, 16):  # PyTorch packs smaller ones into shared segments
             yield from (rand(size * MIB // 64, 16) for _ in range(4))
 
 

@@ -77,8 +77,10 @@ class Observer(Protocol):
 
     host: Host | None
     """If there is one, hand it the reads and uploads that would otherwise be refused."""
-    fusion: Fusion | None
-    """If there is one, tell it what trusted operators compute. It may do their work for them."""
+
+    @property
+    def fusion(self) -> Fusion | None:
+        """If there is one, tell it what trusted operators compute. It may do their work."""
 
     def refuse(self, cause: str, remedy: str) -> None:
         """The operator about to run cannot be captured. In a capture, this raises."""
@@ -189,6 +191,10 @@ class Semantics:
     def with_output(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
         """A form of a fed operator that takes an array for its result first, and saves a copy."""
         return None
+
+    def reads_item(self, function: Callable[..., Any]) -> bool:
+        """Whether it only gives the one element of its array, as a Python number."""
+        return False
 
     def operator_modes(self) -> Hashable:
         """The local modes that matter to one operator on arrays that need no gradients."""

@@ -17,6 +17,8 @@ class MemoryTracker:
     def __init__(self, program: Program, stream: int) -> None:
         self.allocations: list[Extent] = []
         """The blocks that the capture is known to have allocated, in order."""
+        self.latest_nodes = range(0)
+        """Those of the work that ended last, in its segment."""
         self._program, self._stream = program, stream
         self._node_count = partial(program.device.captured_nodes, stream)
         self._is_tracing = self._is_recording = False
@@ -67,26 +69,25 @@ class MemoryTracker:
             tuple([shared(each.layout.extent) for each in reads]),
             tuple([shared(each.layout.extent) for each in writes]),
         )
-        if self._is_tracing or not self._is_recording:  # inside an operator, or between segments
-            yield
-        else:
+        was_tracing = self._is_tracing
+        if is_traced := self._is_recording and not was_tracing:
             shield.deliver()
-            before, older = self._node_count() if operator else None, len(self.allocations)
-            self._is_tracing = True
-            try:
-                yield
-            finally:
-                self._is_tracing = False
-            self._trace(operator, access, before, self.allocations[older:])
+        before, older = self._node_count() if operator else None, len(self.allocations)
+        self._is_tracing = True
+        try:
+            yield
+        finally:
+            self._is_tracing = was_tracing
+        count = self._node_count()
+        self.latest_nodes = range(count - 1 if before is None else before, count)
+        if is_traced:  # not inside an operator, nor between segments
+            self._trace(operator, access, self.allocations[older:])
         if stream is not None:
             self._keep((*reads, *writes), stream)
             self._program.accesses.append(access)
 
-    def _trace(
-        self, operator: str | None, access: Access, before: int | None, made: list[Extent]
-    ) -> None:
-        count = self._node_count()
-        if nodes := range(count - 1 if before is None else before, count):
+    def _trace(self, operator: str | None, access: Access, made: list[Extent]) -> None:
+        if nodes := self.latest_nodes:
             since = self.allocations[self._traced_allocations :]
             self._traced_allocations = len(self.allocations)
             step, written = len(self._program.steps), (*access.writes, *made)

@@ -73,7 +73,7 @@ class GpuDevice:
         if stream is None:
             self._call("cuCtxSynchronize")
         else:
-            self._call("cuStreamSynchronize", stream)
+            self._about("cuStreamSynchronize", stream)
 
     def begin_capture(self, stream: int, mode: str) -> None:
         self._call("cuStreamBeginCapture", stream, contexts.capture_mode(mode))

@@ -165,7 +165,7 @@ def strided_copy(destination: Layout, source: Layout) -> tuple[KernelSource, Lau
     if len(axes) > _MOST_AXES:
         raise UnsupportedError(f"A strided copy has at most {_MOST_AXES} axes. Reshape the arrays.")
     table = np.zeros((3, _MOST_AXES), np.int64)
-    table[:, : len(axes)] = np.transpose(axes)
+    table[:, : len(axes)] = np.reshape(axes, (-1, 3)).T
     words = source.nbytes // width
     packed = np.void(table.tobytes() + struct.pack("q", len(axes)))
     arguments = (destination, source, np.int64(words), np.int32(width), packed)

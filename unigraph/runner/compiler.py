@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -389,10 +388,8 @@ class Compiler:
             def again(pool: Pool, trace: Trace) -> Captured | Fallback:
                 return Recorder(subject, pool, trace, usage).run()
 
-            def spare_bytes() -> float:
-                return (options.max_bytes or math.inf) - self.pools.reserved_bytes()
-
-            executable = Optimizer(captured, subject.call, again, spare_bytes, self._report).best()
+            limits = self.pools, options.max_bytes
+            executable = Optimizer(captured, subject.call, again, *limits, self._report).best()
         if executable.backward:
             child = lambda function: self._make_child(executable.pool, usage, function)  # noqa: E731
             executable.backward.start(executable.program, subject.function, child)

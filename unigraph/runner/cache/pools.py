@@ -31,6 +31,12 @@ class Pools:
     def replace(self, old: Pool, new: Pool) -> None:
         self._pools = self._pools | {_home(old): new}
 
+    def replace_if_unused(self, old: Pool, new: Pool) -> bool:
+        if self.is_given or self.in_place_of(old) is not old or any(self._cache.graphs()):
+            return False
+        self.replace(old, new)
+        return True
+
     def retired_for(self, pool: Pool) -> set[Pool]:
         return {each for each in self._used() if each is not pool and _home(each) == _home(pool)}
 

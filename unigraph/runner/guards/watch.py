@@ -45,6 +45,7 @@ class Watch:
         self._kept: list[CodeType] = []  # so that the ids in `settled` stay theirs
         self._nested = {id(each) for c in walk.usage.code.values() for each in reads_of(c).nested}
         self._hidden: set[int] = set()  # code whose functions only C holds
+        self._serving: set[tuple[int, ...]] = set()  # met several times for each operator
         self._rewinds: set[str] = set()
         self._entropy: str | None = None
 
@@ -75,6 +76,8 @@ class Watch:
         del self.monitor
 
     def started(self, frame: FrameType) -> None:
+        if _callers(frame) in self._serving:
+            return
         try:
             self._on_start(frame)
         except Exception as error:
@@ -105,7 +108,11 @@ class Watch:
                 self.monitor.never_report(code)
         elif origin.is_collection(frame):
             self.monitor.mute_until_exit(frame)
-        elif not _serves_machinery(frame, semantics.machinery):
+        elif (depth := _machinery_above(frame, semantics.machinery)) is not None:
+            if depth <= 2 and (caller := frame.f_back) and (outer := caller.f_back):
+                self._serving.add(_callers(frame))
+                self._kept += code, caller.f_code, outer.f_code
+        else:
             with semantics.unwatched():
                 self._on_first_start(frame, reads_of(code))
                 self.walk.drain()
@@ -231,19 +238,26 @@ class Watch:
                 walk.drain()
 
 
-def _serves_machinery(frame: FrameType, machinery: tuple[str, ...]) -> bool:
-    """Whether unigraph has called this library code, or a framework this part of Python's."""
+def _callers(frame: FrameType) -> tuple[int, ...]:
+    """The ids of its code, and of that of the two frames above it."""
+    caller = frame.f_back
+    outer = caller and caller.f_back
+    return (id(frame.f_code), id(caller.f_code), id(outer.f_code)) if caller and outer else ()
+
+
+def _machinery_above(frame: FrameType, machinery: tuple[str, ...]) -> int | None:
+    """How far up unigraph has called this library code, or a framework this part of Python's."""
     caller: FrameType | None = frame
-    is_pythons = True
+    depth, is_pythons = 0, True
     while caller and caller.f_code is not _ENTRY:
         module = caller.f_globals.get("__name__")
         if origin.is_own(module) or (is_pythons and origin.is_machinery(module, machinery)):
-            return True
+            return depth
         if not is_library(module):
-            return False
+            return None
         is_pythons &= is_standard(module)
-        caller = caller.f_back
-    return False
+        caller, depth = caller.f_back, depth + 1
+    return None
 
 
 def _is_method(code: CodeType) -> bool:

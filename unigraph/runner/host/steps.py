@@ -9,6 +9,8 @@ from typing import Any
 from unigraph.backend import Backend, Layout, Stream
 from unigraph.backend.memory import without_broadcast
 from unigraph.capture.outcome import Outcome
+from unigraph.driver.api import DriverError
+from unigraph.driver.mailbox import Mailbox
 from unigraph.errors import CaptureError, UnsupportedError
 from unigraph.location import Location
 from unigraph.runner.host.script import Frame, Site
@@ -38,6 +40,8 @@ class HostStep:
         """Takes what it read: a host value, or the layouts of its new arrays."""
         self.buffers: dict[int, Layout] = {}
         """Where the next segment reads those arrays, by their place in the result."""
+        self.mailbox: Mailbox | None = None
+        """For a read of one number: where the segment before has posted it."""
         self._copies: list[Layout] = []
         self._outline: Hashable = ()
         self._backend, self._function = backend, function
@@ -62,6 +66,12 @@ class HostStep:
         )
 
     def run(self, frame: Frame, stream: Stream) -> None:
+        if self.mailbox and self.slot is not None:
+            try:
+                frame[self.slot] = self.mailbox.read(stream.handle)
+                return
+            except DriverError:
+                pass  # a kernel has failed, and the framework should say so in its own way
         args = self._get_args(frame) if self._get_args else self._args
         kwargs = self._get_kwargs(frame) if self._get_kwargs else self._kwargs
         result = self._function(*args, **kwargs)

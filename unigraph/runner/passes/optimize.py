@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 import time
 from collections.abc import Callable
 from functools import cached_property
+from typing import Protocol
 
 from unigraph.capture import Pool
+from unigraph.capture.pool import successor_of
 from unigraph.errors import UnsupportedError
 from unigraph.runner.fallback import Fallback
 from unigraph.runner.inputs.call import Call
@@ -25,6 +26,12 @@ _NO_SLOWER = 1.02  # within the timing's noise
 _WORTH_ITS_MEMORY = 0.97
 
 
+class PoolKeeper(Protocol):
+    def reserved_bytes(self, *more: Pool) -> int: ...
+
+    def replace_if_unused(self, old: Pool, new: Pool) -> bool: ...
+
+
 class Optimizer:
     """Each pass rewrites the trace, and has it captured again. A failure keeps the last graph."""
 
@@ -33,11 +40,12 @@ class Optimizer:
         plain: Captured,
         call: Call,
         capture: Callable[[Pool, Trace], Captured | Fallback],
-        spare_bytes: Callable[[], float],
+        pools: PoolKeeper,
+        max_bytes: int | None,
         report: Report,
     ) -> None:
         self._plain, self._call, self._capture = plain, call, capture
-        self._spare_bytes, self._report = spare_bytes, report
+        self._pools, self._max_bytes, self._report = pools, max_bytes, report
         executable = plain.executable
         self._pool, self._program = executable.pool, executable.program
         is_unseen = not plain.trace.operators or executable.uses_raw_pointers
@@ -62,7 +70,7 @@ class Optimizer:
     def _fused(self, plain: Captured) -> Captured:
         if not (trace := fuse(plain.trace, self._program.backend, self._program.device)):
             raise UnsupportedError("it has no run of elementwise operators that can be seen into")
-        is_bounded = self._spare_bytes() < math.inf
+        is_bounded = bool(self._max_bytes)
         fused = self._on_trial(trace) if is_bounded else self._captured(self._pool, trace)
         outcome = f"{len(fused.executable.fused)} fused kernels"
         if self._may_try:
@@ -76,11 +84,16 @@ class Optimizer:
         if not (self._may_try and serial.trace.operators):
             raise UnsupportedError("its work cannot be seen into, or tried without effect")
         trace = spread_over_streams(serial.trace)
-        ratio = time_ratio(serial.executable, self._on_trial(trace).executable, self._dry_run)
+        if len({each.stream for each in trace.operators}) == 1:
+            raise UnsupportedError("each operator needs the one before")
+        parallel = self._on_trial(trace)
+        ratio = time_ratio(serial.executable, parallel.executable, self._dry_run)
         outcome = f"parallel branches take {_accepted(ratio, _WORTH_ITS_MEMORY):.2f} of the time"
         before = self._pool.reserved_bytes
-        parallel = self._captured(self._pool, trace)
-        extra = self._pool.reserved_bytes - before
+        if not self._pools.replace_if_unused(self._pool, parallel.executable.pool):
+            del parallel
+            parallel = self._captured(self._pool, trace)
+        extra = max(parallel.executable.pool.reserved_bytes - before, 0)
         self._report.optimized(f"{outcome}, and {extra} more bytes", extra)
         return parallel
 
@@ -90,9 +103,9 @@ class Optimizer:
 
     def _on_trial(self, trace: Trace) -> Captured:
         """In a pool that goes with it, since a pool never shrinks."""
-        pool = Pool(backend=self._program.backend, device=self._program.device.index)
+        pool = successor_of(self._pool)
         captured = self._captured(pool, trace)
-        if pool.reserved_bytes > self._spare_bytes():
+        if self._max_bytes and self._pools.reserved_bytes(pool) > self._max_bytes:
             raise UnsupportedError("it would exceed max_bytes")
         return captured
 

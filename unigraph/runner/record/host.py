@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from unigraph.backend import Extent, Layout
+from unigraph.backend import Extent, GpuDevice, Layout
 from unigraph.backend.arena import Allocation
 from unigraph.backend.operand import Operand
 from unigraph.capture.outcome import Outcome
 from unigraph.capture.program import Access
 from unigraph.capture.session import Capture
+from unigraph.driver.mailbox import FORMATS, Mailbox, has_mailboxes
 from unigraph.location import calling_line, model_line, with_inner_line
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.rebinding import Place
@@ -140,9 +141,10 @@ class HostCapture:
             if len(self.tracing.script.reads) >= MOST_READS:
                 cause = f"it reads the device over {MOST_READS} times in a call"
                 self.refuse(cause, "Graph the body of the loop that does so")
+            mailbox = self._post(arrays[0]) if self._semantics.reads_item(function) else None
             with self._between_segments(name):
                 step = self._add_step(name, function, args, kwargs, arrays, writes)
-            step.example = site, outcome
+            step.example, step.mailbox = (site, outcome), mailbox
         older = len(capture.memory_tracker.allocations)
         result, buffers = outcome.imitate(capture, arrays)
         if self._observer.outline:
@@ -151,6 +153,18 @@ class HostCapture:
             step.set_buffers(dict(sorted(buffers.items())))
             step.slot = None if writes else self.tracing.result_of_step(site)
         return result, step
+
+    def _post(self, array: Any) -> Mailbox | None:
+        capture, operand = self._capture, Operand.of(array)
+        device, stream = capture.device, self._backend.stream_handle(capture.device.index)
+        is_possible = operand.layout.dtype in FORMATS and stream == capture.stream.handle
+        with self.unmonitored(), self._observer.unchecked():
+            if not (is_possible and isinstance(device, GpuDevice) and has_mailboxes(device)):
+                return None
+            with capture.memory_tracker.work(None, stream, [operand], []):
+                mailbox = Mailbox(device, operand.layout, stream)
+        capture.program.retained.append(mailbox)
+        return mailbox
 
     def _outcome_at(self, site: Site, default: Any) -> Outcome:
         if outcome := next(self._outcomes.get(site, iter(())), None):

@@ -96,7 +96,6 @@ class CallObserver(OperatorLog):
         """Surrounds what is launched. `made` is filled in by the end."""
         capture = self._capture
         assert capture
-        before = capture.node_count()
         branch: AbstractContextManager[int]
         if self._branches and is_trusted:  # any other stays on the captured stream, as a barrier
             branch = self._branches.operator(given, written, made)
@@ -106,14 +105,14 @@ class CallObserver(OperatorLog):
         unchecked = self.unchecked() if is_trusted else nullcontext()
         with unchecked, branch as stream, capture.memory_tracker.work(name, stream, given, written):
             yield
-        after = capture.node_count()
+        nodes = capture.memory_tracker.latest_nodes
         if is_trusted:
             reads = blocks_of(given)
             blocks = reads, blocks_of(written), blocks_of(made) - reads
-            self.operators.append(Operator(name, *blocks, before != self._nodes))
-            self._nodes = after
+            self.operators.append(Operator(name, *blocks, nodes.start != self._nodes))
+            self._nodes = nodes.stop
         else:
-            self.has_untrusted |= after != before
+            self.has_untrusted |= nodes.start != nodes.stop
 
     def unchecked(self) -> AbstractContextManager[object]:
         """Surrounds work that is no stray, on whichever stream."""
