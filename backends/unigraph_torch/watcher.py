@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -112,7 +113,10 @@ class Watcher(DispatchMode):
         writes = [tensor for tensor in written if tensor.device.type == self._type]
         if host:
             host.note_scalars(lambda: self._scalars((args, *kwargs.items())))
-        with observer.operator(func.name(), on_device, writes, is_builtin) as allocated:
+        with (
+            observer.unmonitored() if is_builtin else nullcontext(),
+            observer.operator(func.name(), on_device, writes, is_builtin) as allocated,
+        ):
             if observer.fusion and is_builtin:
                 result = fusion.call(observer.fusion, func, args, kwargs, writes, self._type)
             else:

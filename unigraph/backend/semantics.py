@@ -78,6 +78,9 @@ class Observer(Protocol):
     host: Host | None
     """If there is one, hand it the reads and uploads that would otherwise be refused."""
 
+    unmonitored: Callable[[], AbstractContextManager[object]]
+    """Surround a trusted operator with it, to spare the core from watching the code inside."""
+
     @property
     def fusion(self) -> Fusion | None:
         """If there is one, tell it what trusted operators compute. It may do their work."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from unigraph.backend import Host
@@ -23,6 +23,7 @@ class OperatorLog:
         self.spent: set[Hashable] = set()
         self.host: Host | None = None
         self.fusion: Any = None
+        self.unmonitored: Callable[[], AbstractContextManager[object]] = nullcontext
         self._capture = capture
 
     def refuse(self, cause: str, remedy: str) -> None:

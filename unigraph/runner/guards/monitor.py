@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
@@ -46,19 +45,27 @@ class Monitor:
     def report_calls(self, code: CodeType) -> None:
         self._with_calls.add(id(code))
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        previous, self._muted_by = self._muted_by, _PAUSED
-        try:
-            yield
-        finally:
-            self._muted_by = previous
+    def paused(self) -> AbstractContextManager[object]:
+        return _Pause(self)
 
     def __enter__(self) -> None:
         raise NotImplementedError
 
     def __exit__(self, *_: object) -> None:
         raise NotImplementedError
+
+
+class _Pause:
+    """Not from contextlib, whose own frames would be reported."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    def __enter__(self) -> None:
+        self._previous, self._monitor._muted_by = self._monitor._muted_by, _PAUSED
+
+    def __exit__(self, *_: object) -> None:
+        self._monitor._muted_by = self._previous
 
 
 def monitor_for(listener: Listener) -> Monitor:

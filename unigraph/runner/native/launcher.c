@@ -29,6 +29,7 @@ typedef struct {
     const Driver *driver;
     Ranges closed_to_readers, closed_to_writers;
     unsigned long long executable;
+    unsigned long long last; /* for several segments: that with the scatter node, if any has one */
     CopyNode gather, scatter; /* if either has a node, the graph does its own copying */
     long long last_used;
 } Launcher;
@@ -106,6 +107,7 @@ static PyObject *list_outputs(const Launcher *self, const Leaves *leaves, Transf
 static PyObject *replay_patched(const Launcher *self, Leaves *leaves, void *stream) {
     const Driver *driver = self->driver;
     void *executable = (void *)(uintptr_t)self->executable;
+    void *last = self->last ? (void *)(uintptr_t)self->last : executable;
     Transfer out[MOST_IN_BATCH];
     size_t count;
     PyObject *arrays = list_outputs(self, leaves, out, &count);
@@ -113,10 +115,12 @@ static PyObject *replay_patched(const Launcher *self, Leaves *leaves, void *stre
     int status;
     Py_BEGIN_ALLOW_THREADS
     status = patch(driver, executable, self->gather, leaves->transfers, self->input_count);
-    if (!status) status = patch(driver, executable, self->scatter, out, count);
-    if (!status) status = driver->launch_graph(executable, stream);
+    if (!status) status = patch(driver, last, self->scatter, out, count);
+    if (!status && !self->last) status = driver->launch_graph(executable, stream);
     Py_END_ALLOW_THREADS
-    if (!succeeded(self, status)) Py_CLEAR(arrays);
+    if (!succeeded(self, status) ||
+        (self->last && !(leaves->claim = PyObject_CallOneArg(self->launch, leaves->frame))))
+        Py_CLEAR(arrays);
     return arrays;
 }
 
@@ -232,19 +236,19 @@ static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *kwar
     static char *names[] = {
         "pattern", "leaf_count", "modes", "guards", "inputs", "closed_to_readers",
         "closed_to_writers", "stream_getter", "fence", "acquire", "release", "driver", "executable",
-        "gather", "scatter", "start", "launch", "outputs", "results", "borrowed", "finish", "fail",
-        "keep", NULL};
+        "last", "gather", "scatter", "start", "launch", "outputs", "results", "borrowed", "finish",
+        "fail", "keep", NULL};
     Launcher *self = (Launcher *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     Py_ssize_t ignored;
     PyObject *keep, *values = NULL;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "$O!nO!Oy#y#y#OOOOy#KKKOOO!y#OOOO", names, &PyTuple_Type, &self->pattern,
+            args, kwargs, "$O!nO!Oy#y#y#OOOOy#KKKKOOO!y#OOOO", names, &PyTuple_Type, &self->pattern,
             &self->leaf_count, &PyTuple_Type, &self->modes, &self->guards, &self->inputs,
             &self->input_count, &self->closed_to_readers.extents, &self->closed_to_readers.count,
             &self->closed_to_writers.extents, &self->closed_to_writers.count, &self->stream_getter,
             &self->fence, &self->acquire, &self->release, &self->driver, &ignored, &self->executable,
-            &self->gather.node, &self->scatter.node, &self->start, &self->launch,
+            &self->last, &self->gather.node, &self->scatter.node, &self->start, &self->launch,
             &PyTuple_Type, &self->outputs, &self->results, &ignored, &self->borrowed,
             &self->finish, &self->fail, &keep) ||
         !(values = PyDict_Values(kwargs)) || !(self->description = PyList_AsTuple(values)))

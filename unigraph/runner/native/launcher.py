@@ -9,20 +9,19 @@ from functools import partial
 from typing import Any
 
 from unigraph.backend import Extent, GpuDevice
-from unigraph.backend.capture_lock import capture_lock
 from unigraph.backend.memory import ALIGNMENT, Ranges
 from unigraph.backend.selection import setting_in_force
 from unigraph.capture import session
 from unigraph.driver import entry_points
-from unigraph.driver.entry_points import CopyingGraph
-from unigraph.driver.graph import GpuGraph
 from unigraph.errors import UnigraphError
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.host.script import Frame
 from unigraph.runner.inputs.call import Call, form_of
 from unigraph.runner.native.arrays import NotNativeError, describe
+from unigraph.runner.native.copies import copying_graphs
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.outputs import Fresh, Outputs
+from unigraph.runner.replay.playback import Substitutes
 from unigraph.runner.replay.privacy import sharing_check
 from unigraph.runner.trace.nesting import nesting
 from unigraph.trees import Branch, TreeSpec, is_rebuildable, slot_names
@@ -30,8 +29,6 @@ from unigraph.values import is_number
 
 _SEQUENCE, _DICT, _VALUE, _OBJECT, _IN_PLACE, _COPIED, _REPEAT, _TRACED, _RECORD = range(9)
 _MOST_CONTAINERS = 256  # as in launcher.c
-_SHORT_GRAPH = 64  # nodes; a longer one hides the launch of its copies
-_LARGE_COPY = 2 << 20  # as LARGE in transfers.c
 Veto = Callable[[], object] | None
 """Asked at each call. Any answer but None is a miss."""
 
@@ -70,9 +67,9 @@ def _build(
         raise NotNativeError
     pattern = _pattern(extension, executable, call)
     handle = 0 if executable.backward else program.executable_handle
-    copying = _copying_graph(executable, [output[2][2] for output in outputs]) if handle else None
-    if copying:
-        capture_lock.after_death(executable, copying.close)
+    copying = copying_graphs(executable, handle, [output[2][2] for output in outputs])
+    first, last = (next(order(copying.values()), None) for order in (iter, reversed))
+    instead = {segment: each.executable.launch for segment, each in copying.items()}
     return extension.Launcher(
         pattern=pattern,
         leaf_count=len(call.arguments.leaves),
@@ -93,11 +90,12 @@ def _build(
         else fence.lock.acquire,
         release=fence.lock.release,
         driver=entry_points.table(device if isinstance(device, GpuDevice) else None),
-        executable=copying.executable.handle if copying else handle,
-        gather=copying.gather if copying else 0,
-        scatter=copying.scatter if copying else 0,
+        executable=first.executable.handle if first else handle,
+        last=last.executable.handle if last and last is not first else 0,
+        gather=first.gather if first else 0,
+        scatter=last.scatter if last else 0,
         start=_start(executable, call, guards),
-        launch=partial(_launch, executable),
+        launch=partial(_launch, executable, instead),
         outputs=tuple(output[:2] for output in outputs),
         results=_pack(output[2] for output in outputs),
         borrowed=tuple(results.arrays[at] for at in positions) if executable.borrows else None,
@@ -122,25 +120,6 @@ def _modes(executable: Executable, guards: GuardSet, veto: Veto) -> tuple[Any, .
         *filter(None, [veto]),
     )
     return *((probe, None) for probe in quiet), *((probe, probe()) for probe in probes)
-
-
-def _copying_graph(executable: Executable, output_sizes: list[int]) -> CopyingGraph | None:
-    program = executable.program
-    device, graph = program.device, program.segments[0].graph
-    ins = [each.buffer.nbytes for each in executable.inputs]
-    outs = output_sizes + [each.buffer.nbytes for each in executable.inputs if each.may_be_written]
-    if not (
-        isinstance(device, GpuDevice)
-        and isinstance(graph, GpuGraph)
-        and len(graph) <= _SHORT_GRAPH
-        and max(len(ins), len(outs)) <= entry_points.MOST_TRANSFERS
-        and 0 < max(ins + outs, default=0) < _LARGE_COPY
-    ):
-        return None
-    try:
-        return CopyingGraph(device, graph, len(ins), len(outs))
-    except UnigraphError:  # some kinds of node cannot be cloned
-        return None
 
 
 def _pack(rows: Iterable[Sequence[int]]) -> bytes:
@@ -250,9 +229,9 @@ def _start(executable: Executable, call: Call, guards: GuardSet) -> Any:
     return start_unless_shared
 
 
-def _launch(executable: Executable, frame: Frame) -> object:
+def _launch(executable: Executable, instead: Substitutes, frame: Frame) -> object:
     program = executable.program
-    return executable.launch(program.backend.current_stream(program.device.index), frame)
+    return executable.launch(program.backend.current_stream(program.device.index), frame, instead)
 
 
 def _finish(executable: Executable, results: Outputs, positions: list[int]) -> Any:

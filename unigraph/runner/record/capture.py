@@ -171,6 +171,8 @@ class Recorder:
         capture.memory_tracker.allocations.clear()
         watch, arrays = Watch(self._walk), len(guards.arrays)
         host.unmonitored = watch.monitor.paused
+        if self._has_trace:  # a warm-up has seen any code that runs inside an operator
+            observer.unmonitored = watch.monitor.paused
         result = self._call(watch)
         if fallback := self._stray() or subject.objection(guards):
             raise Refusal(fallback)
@@ -213,6 +215,7 @@ class Recorder:
     def _close_host(self) -> None:
         self.has_tracers, self.untraceable = self._host.tracing.has_tracers, self._host.untraceable
         self._host.close()
+        self._observer.unmonitored = nullcontext
 
     def _keep_state(self) -> None:
         storages = [each.storage for each in self.guards.arrays]

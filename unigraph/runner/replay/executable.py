@@ -19,7 +19,7 @@ from unigraph.runner.inputs import edits
 from unigraph.runner.inputs.call import Call
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.replay.outputs import Outputs
-from unigraph.runner.replay.playback import Playback
+from unigraph.runner.replay.playback import NO_SUBSTITUTES, Playback, Substitutes
 from unigraph.runner.trace.nesting import inline
 
 
@@ -118,11 +118,11 @@ class Executable:
             self.replays += 1
         return self.finish(call.arguments.parts, arrays, frame, is_dry_run)
 
-    def launch(self, stream: Stream, frame: Frame) -> object:
+    def launch(self, stream: Stream, frame: Frame, instead: Substitutes = NO_SUBSTITUTES) -> object:
         """Within the fence, once the inputs are in place. Hold what it gives until `finish`."""
         playback = self.playback
         if not self.has_eager_calls:
-            playback.run(frame, stream) if playback else self.program.run(stream)
+            playback.run(frame, stream, instead) if playback else self.program.run(stream)
         else:
             try:
                 with inline():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 from unigraph.backend import Stream
@@ -13,6 +15,9 @@ from unigraph.runner.host.steps import HostStep
 from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged
 
 _SCRIPTED = (HostStep, CheckedBreak)
+Substitutes = Mapping[Segment, Callable[[int], None]]
+"""What to launch in place of a segment's own executable graph."""
+NO_SUBSTITUTES: Substitutes = MappingProxyType({})
 
 
 class Playback:
@@ -25,7 +30,7 @@ class Playback:
         self.last_check = script.last_check
         between = [each for each in program.steps if not isinstance(each, Segment)]
         self._stages: dict[Step, int] = {step: stage for stage, step in enumerate(between, 1)}
-        self._is_plain = all(isinstance(each, HostStep) and each.modes is None for each in between)
+        self.is_plain = all(isinstance(each, HostStep) and each.modes is None for each in between)
 
     def start(self, leaves: list[Any]) -> Frame:
         if (frame := self.script.start(leaves)) is None:
@@ -34,15 +39,17 @@ class Playback:
             raise OtherPath(self.script, turn, ())
         return frame
 
-    def run(self, frame: Frame, stream: Stream) -> None:
+    def run(self, frame: Frame, stream: Stream, instead: Substitutes = NO_SUBSTITUTES) -> None:
+        """Only a plain one takes substitutes."""
         states = self._journal.save(stream) if self._journal else []
-        if not self._is_plain:
+        if not self.is_plain:
             self._program.run(stream, partial(self._launch, frame, states))
             return
         for step in self._program.launched:
-            step.launch(stream) if type(step) is Segment else self._launch(
-                frame, states, step, stream
-            )
+            if type(step) is Segment:
+                step.launch(stream, instead.get(step))
+            else:
+                self._launch(frame, states, step, stream)
 
     def _launch(self, frame: Frame, states: list[Any], step: Step, stream: Stream) -> None:
         if not isinstance(step, _SCRIPTED):
