@@ -1,27 +1,39 @@
-"""One race as a bar chart in SVG."""
+"""The README's bar chart, in SVG."""
 
 from html import escape
 
-_LABELS, _BARS, _ROW, _TOP = 240, 400, 24, 44
+_LABELS, _BARS, _ROW, _GAP, _TOP = 210, 400, 15, 12, 66
+_WAYS = {
+    "hand": ("A hand-written graph", "#9ca3af"),
+    "peer": ("torch.compile, reduce-overhead", "#f59e0b"),
+    "ours": ("graphed, optimize=True", "#2563eb"),
+}
 
 
-def draw(results, work):
-    times = results["work"][work]["microseconds"]["queued"]
-    rows = sorted((median, name) for name, (median, _) in times.items())
-    width, height = _LABELS + _BARS + 60, _TOP + _ROW * len(rows) + 12
-    title = f"Microseconds a queued call: {work} ({results['card']})"
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+def draw(card, works):
+    """`works` has each work's microseconds, by way. Its bars are scaled to the longest."""
+    parts, y = [], _TOP
+    for number, (label, colour) in enumerate(_WAYS.values()):
+        x = (12, 190, 430)[number]
+        parts.append(f'<rect x="{x}" y="37" width="12" height="12" fill="{colour}"/>')
+        parts.append(f'<text x="{x + 17}" y="48">{label}</text>')
+    for work, times in works.items():
+        parts.append(
+            f'<text x="{_LABELS - 8}" y="{y + 26}" text-anchor="end">{escape(work)}</text>'
+        )
+        for way, (_, colour) in _WAYS.items():
+            length = round(_BARS * times[way] / max(times.values()))
+            parts += [
+                f'<rect x="{_LABELS}" y="{y}" width="{length}" height="13" fill="{colour}"/>',
+                f'<text x="{_LABELS + length + 6}" y="{y + 11}">{times[way]:,.0f}</text>',
+            ]
+            y += _ROW
+        y += _GAP
+    width = _LABELS + _BARS + 60
+    head = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{y}" '
         'font-family="sans-serif" font-size="13">',
-        f'<rect width="{width}" height="{height}" fill="white"/>',
-        f'<text x="12" y="24" font-weight="bold">{escape(title)}</text>',
+        f'<rect width="{width}" height="{y}" fill="white"/>',
+        f'<text x="12" y="24" font-weight="bold">Microseconds a call ({escape(card)})</text>',
     ]
-    for number, (median, name) in enumerate(rows):
-        y, length = _TOP + _ROW * number, round(_BARS * median / rows[-1][0])
-        colour = "#2563eb" if name.startswith("graphed") else "#9ca3af"
-        parts += [
-            f'<text x="{_LABELS - 8}" y="{y + 13}" text-anchor="end">{escape(name)}</text>',
-            f'<rect x="{_LABELS}" y="{y}" width="{length}" height="17" fill="{colour}"/>',
-            f'<text x="{_LABELS + length + 6}" y="{y + 13}">{median:.1f}</text>',
-        ]
-    return "\n".join([*parts, "</svg>\n"])
+    return "\n".join([*head, *parts, "</svg>\n"])

@@ -1,11 +1,16 @@
-"""`optimize=True` beside a hand-written graph: python benchmarks/fusion.py [--peer] [WORK ...]"""
+"""`optimize=True` beside a hand-written graph: python benchmarks/fusion.py [--peer] [WORK ...]
+
+With the peer and all works, it draws the README's chart as build/speed.svg.
+"""
 
 import argparse
 import time
+from pathlib import Path
 
 import torch
 import transformers
 
+import chart
 import models
 import unigraph as ug
 from peers import by_hand, ours
@@ -90,13 +95,13 @@ def lorenz():
 
 
 WORKS = {
-    "llama": (lambda: llama(1, 1), 0.46),
-    "llama_batch": (lambda: llama(8, 256), 0.65),
-    "llama_training": (llama_training, 0.62),
-    "gpt2": (gpt2, 0.82),
-    "lstm": (lstm, 0.40),
-    "stencil": (stencil, None),  # within 1.1 of reduce-overhead
-    "lorenz": (lorenz, 0.02),
+    "llama": ("Llama 135M, one token", lambda: llama(1, 1), 0.46),
+    "llama_batch": ("Llama 135M, 8 x 256 tokens", lambda: llama(8, 256), 0.65),
+    "llama_training": ("Llama, forward and backward", llama_training, 0.62),
+    "gpt2": ("GPT-2, 16 tokens", gpt2, 0.82),
+    "lstm": ("LSTM cell, 32 steps", lstm, 0.40),
+    "stencil": ("Heat stencil, 8 steps", stencil, None),  # within 1.1 of reduce-overhead
+    "lorenz": ("Lorenz, 10 steps of RK4", lorenz, 0.02),
 }
 
 
@@ -109,7 +114,7 @@ def until_fast(way, sample):
 
 
 def measure(name, with_peer):
-    build, target = WORKS[name]
+    _, build, target = WORKS[name]
     function, sample = build()
     # The results stay where the graph leaves them, as they do by hand.
     ways = {"hand": by_hand(function, sample, foreach=False)}
@@ -134,6 +139,7 @@ def measure(name, with_peer):
             f"  reduce-overhead {times['peer']:.1f} us, {times['peer'] / times['hand']:.3f}; "
             f"same bits: {is_equal['peer']}; ready in {ready['peer']:.1f} s"
         )
+    return times
 
 
 if __name__ == "__main__":
@@ -143,5 +149,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     print(torch.cuda.get_device_name())
     with torch.no_grad():
-        for work in arguments.works or WORKS:
-            measure(work, arguments.peer)
+        works = {WORKS[each][0]: measure(each, arguments.peer) for each in arguments.works or WORKS}
+    if arguments.peer and not arguments.works:
+        Path("build").mkdir(exist_ok=True)
+        Path("build/speed.svg").write_text(chart.draw(torch.cuda.get_device_name(), works))

@@ -1,6 +1,6 @@
 """`graphed` beside its peers: python benchmarks/speed.py [--out FOLDER] [SUITE ...]
 
-Writes speed.json and speed.svg, and prints each target beside its measured ratio.
+Writes speed.json, and prints each target beside its measured ratio.
 """
 
 import argparse
@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 
-import chart
 import models
 from peers import by_hand, floor, from_tensordict, ours, race
 from portable import own_code_race
@@ -165,8 +164,6 @@ def main():
         for work, times, targets in SUITES[suite]():
             results["work"][work] = report(work, times, targets)
             (arguments.out / "speed.json").write_text(json.dumps(results, indent=1))
-        if suite == "small":
-            (arguments.out / "speed.svg").write_text(chart.draw(results, "two kernels, 4 inputs"))
 
 
 if __name__ == "__main__":

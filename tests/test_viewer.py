@@ -11,6 +11,7 @@ import pytest
 
 import unigraph as ug
 from test_formats import DIAMOND, NAMES, named
+from unigraph.runner.passes import optimize
 from viewer_graphs import branches, captured, kernels, layers, tangle
 
 
@@ -366,3 +367,14 @@ def test_names_stay_text(show, name):
 
 def test_an_empty_graph(show):
     assert "0 nodes" in show(ug.Description((), ())).inner_text("#headlines")
+
+
+def test_a_fused_node_is_found_by_any_of_its_operators(show, choose, monkeypatch):
+    choose("cpu")
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(optimize, "time_ratio", lambda *_: 1.0)
+    fast = ug.graphed(lambda x: (x.cumsum(0) + 1).tanh() * 2, optimize=True)
+    fast(torch.ones(4)), fast(torch.ones(4))
+    search(page := show(ug.describe(fast)), "aten::tanh")
+    (title,) = fast.stats().fused
+    assert details(press(page, "Enter"))["Operator"] == title and "test_viewer.py:" in title

@@ -1,6 +1,7 @@
 """Calls that cannot be replayed cost little, and do not keep later ones from it."""
 
 import math
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -140,3 +141,16 @@ def test_replays_that_need_the_host_are_timed_against_eager(rand, monkeypatch, p
     assert all(torch.equal(fast(x, t / 7), x * (t / 7)) for t in range(10))
     assert fast.stats().replays - before == 10 * pays
     assert ("2.0 times as long" in str(fast.stats().reasons)) != pays
+
+
+def test_eager_calls_skip_the_key_beside_a_rare_one_that_replays(rand, monkeypatch):
+    requests, submit = [], dispatch.Dispatcher.dispatch
+    monkeypatch.setattr(
+        dispatch.Dispatcher, "dispatch", lambda *a: requests.append(1) or submit(*a)
+    )
+
+    def program(wrap):
+        fast = wrap(lambda x: x * random.random() if len(x) > 1 else x * 2)
+        yield [fast(rand(4 if call % 10 else 1)) for call in range(600)]
+
+    assert as_eager(program, fallback="silent").replays == 59 and len(requests) < 120

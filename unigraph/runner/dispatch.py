@@ -47,6 +47,8 @@ from unigraph.runner.request import Request
 from unigraph.runner.stats import Report
 from unigraph.runner.trace.nesting import inline, nesting
 
+_EAGER_CALLS_A_REPLAY = 4
+
 
 class Dispatcher:
     """Takes a call that the fast path has not served.
@@ -287,11 +289,18 @@ class Dispatcher:
     def run_eagerly(self, request: Request, fallback: Fallback | None) -> Any:
         if fallback and not (fallback.code is Code.LIMIT and fallback.may_pass):
             self.report.fall_back(fallback)
-            if request.may_rest and not any(self.compiler.cache.graphs()):
+            if request.may_rest and self._loses_no_replays():
                 self._rest.after_fallback(fallback)
         self.report.eager_calls += 1
         with lending.kept_off, self._splitting():
             return request.eager_arguments().call(self.function)
+
+    def _loses_no_replays(self) -> bool:
+        """By resting. The fast path is still tried, and so can serve a few calls among many."""
+        graphs, report = len(list(self.compiler.cache.graphs())), self.report
+        is_served = graphs == len(self.fast_path.launchers) and not self.compiler.carried
+        is_rare = report.eager_calls > _EAGER_CALLS_A_REPLAY * max(report.replays, 16)
+        return not graphs or (is_served and is_rare)
 
     def _splitting(self) -> AbstractContextManager[object]:
         """Inside another capture or graphed function, this one's breaks become that one's."""

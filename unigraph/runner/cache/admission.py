@@ -109,7 +109,7 @@ def _kind_of(token: object) -> object:
 
 
 class Rest:
-    """While a function has no graph and every call falls back, most calls skip even the key."""
+    """While every call that misses the fast path falls back, most of those skip even the key."""
 
     def __init__(self) -> None:
         self.calls_left = 0
