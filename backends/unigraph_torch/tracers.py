@@ -32,6 +32,10 @@ _CONSTANT_BACKWARD |= {torch.full_like}
 _FED = _CONSTANT_BACKWARD | _functions("mul multiply div divide truediv true_divide")
 _FED |= _functions("pow lerp addcmul addcdiv clamp clamp_min clamp_max clip")
 _FED |= {Tensor.__setitem__}
+# These hand a number to one operator as it is.
+_FUSIBLE = _functions("add sub subtract rsub mul multiply div divide truediv true_divide")
+_FUSIBLE |= _functions("fill masked_fill full full_like new_full scalar_tensor")
+_FUSIBLE -= {each for each in _FUSIBLE if each.__name__.startswith("_foreach")}
 _SIZED = {torch.full: 1, Tensor.new_full: 2}  # the place of the value, which follows the size
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, torch.scalar_tensor, Tensor.new_tensor}
 _READS = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.to}
@@ -127,7 +131,8 @@ class Feeder:
         return func(*self._host.pinned(args), **self._host.pinned(kwargs))
 
     def _feed(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._host.feed(func.__name__.strip("_"), func, args, kwargs)
+        name = func.__name__.strip("_")
+        return self._host.feed(name, func, args, kwargs, may_fuse=func in _FUSIBLE)
 
     def _make(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
@@ -183,7 +188,9 @@ class Feeder:
             # A GPU divides by a number by multiplying with its reciprocal.
             backward = torch.mul if self._type != "cpu" else operator
             make = partial(_factor, dtype, args[0].device, operator is not backward)
-            factor = self._host.feed(name.strip("_"), make, (args[1],), {}, is_extra=True)
+            factor = self._host.feed(
+                name.strip("_"), make, (args[1],), {}, is_extra=True, may_fuse=True
+            )
             return apply(_ScaledOnTape, args[0], [args[1]], operator, [factor], backward)
         return self._pinned(func, args, kwargs)
 

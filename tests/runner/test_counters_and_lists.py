@@ -30,6 +30,7 @@ def test_alternating_paths_that_each_read(wrap, rand):
     yield from calls(wrap(step, fallback="silent"), batches(rand, 36), state)
 
 
+@pytest.mark.paths("native", "parallel")
 @replays(30)
 def test_every_tenth_call_takes_another_path(wrap, rand):
     class Model(nn.Module):

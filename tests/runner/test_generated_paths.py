@@ -72,7 +72,7 @@ def arguments(chance, rand):
         yield (rand(4).abs() + 1) * scale, chance.uniform(0.5, 1.5)
 
 
-@pytest.mark.paths("native")
+@pytest.mark.paths("native", "parallel")
 @pytest.mark.parametrize("seed", range(16))
 def test_a_generated_program(rand, monkeypatch, seed):
     monkeypatch.setenv("UNIGRAPH_NATIVE", str(seed // 4 % 2))

@@ -31,6 +31,7 @@ def same_as_eager(rand, function, numbers, *, replays=5, **options):
 # What is fed
 
 
+@pytest.mark.paths("native", "parallel")
 @pytest.mark.parametrize(
     "function",
     [
@@ -202,6 +203,7 @@ def test_a_number_as_the_key_of_a_cache(device):
 # Arithmetic and operators that raise
 
 
+@pytest.mark.paths("native", "parallel")
 @pytest.mark.parametrize(
     ("function", "numbers"),
     [
@@ -264,6 +266,7 @@ def test_an_error_that_holds_the_number_is_raised_in_a_capture(rand, limit):
 # Gradients
 
 
+@pytest.mark.paths("native", "parallel")
 @pytest.mark.parametrize(
     "loss",
     [
@@ -321,6 +324,7 @@ def test_a_tangent(rand):
     same_as_eager(rand, function, RATES + [2.0] * 20, replays=replays, fallback="silent")
 
 
+@pytest.mark.paths("native", "parallel")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("scale", [torch.mul, torch.div])
 def test_a_changing_scale_in_a_backward_that_comes_later(rand, scale, dtype):

@@ -44,10 +44,12 @@ class Host(Protocol):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         is_extra: bool = False,
+        may_fuse: bool = False,
     ) -> Any:
         """An operator that takes tracers, whose values have no bearing on its result's layout.
 
-        One that `is_extra` would not be called for plain values.
+        One that `is_extra` would not be called for plain values. One that `may_fuse` hands each
+        number unchanged to one dispatched operator, and does nothing else with it.
         """
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:

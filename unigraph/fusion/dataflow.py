@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from unigraph.driver.layout import Layout
@@ -54,9 +54,17 @@ class Step(NamedTuple):
 class Dataflow:
     """A buffer is one allocation, from its birth to its death, whatever its address."""
 
-    def __init__(self, steps: Sequence[Step], deaths: dict[int, int], ends_unseen: bool) -> None:
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        deaths: dict[int, int],
+        ends_unseen: bool,
+        feeds: Mapping[int, Sequence[int]] | None = None,
+    ) -> None:
         """`deaths` are of the steps' own buffers, by the number of steps that had ended."""
         self.steps, self._deaths = steps, deaths
+        self.feeds = feeds or {}
+        """For each call that takes changing numbers: the steps that only a kernel can do."""
         self._barriers = [at for at, step in enumerate(steps) if step.follows_barrier]
         self._barriers.append(len(steps) + (not ends_unseen))
         self._last_read = {view.buffer: at for at, step in enumerate(steps) for view in step.reads}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -80,6 +80,11 @@ Reference = Callable[[Layout, Sequence[Layout]], None]
 class Formula(NamedTuple):
     expression: Expression
     reference: Reference
+    numbers: tuple[tuple[float, float], ...] = ()
+    """Each marker that it was given, and the largest finite size at which it is sure not to raise.
+
+    For the expression and the reference, these are further arrays: one int64 or float64 each.
+    """
 
 
 class Fusion(Protocol):
@@ -87,6 +92,9 @@ class Fusion(Protocol):
 
     def deferred_result(self) -> Layout | None:
         """If a fused kernel is to do the operator's work: the layout of the result to allocate."""
+
+    def markers(self) -> Collection[float]:
+        """An argument that equals one of these stands for a number that changes at each call."""
 
     def note_formula(self, formula: Formula) -> None:
         """For an operator that has one result, and no other effect."""

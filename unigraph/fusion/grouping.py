@@ -23,10 +23,11 @@ class Group(NamedTuple):
 
 def groups_of(flow: Dataflow) -> Iterator[Group]:
     known: dict[tuple[Member, ...], Lowered | int] = {}  # layers repeat themselves
+    fed = {at for steps in flow.feeds.values() for at in steps}
     for run in _runs(flow):
         waiting = [run]
         while waiting:
-            if len(steps := waiting.pop()) < 2:
+            if len(steps := waiting.pop()) < 2 and fed.isdisjoint(steps):
                 continue
             members, origins = _members_of(flow, steps)
             if (outcome := known.get(members)) is None:
@@ -34,10 +35,10 @@ def groups_of(flow: Dataflow) -> Iterator[Group]:
                     outcome = known[members] = lower(members)
                 except Cut as cut:
                     outcome = known[members] = min(max(cut.member, 1), len(members) - 1)
-            if isinstance(outcome, int):
-                waiting += steps[outcome:], steps[:outcome]
-            else:
+            if not isinstance(outcome, int):
                 yield Group(steps, members, origins, outcome)
+            elif len(steps) > 1:
+                waiting += steps[outcome:], steps[:outcome]
 
 
 def stores_enough(group: Group, flow: Dataflow) -> bool:

@@ -91,6 +91,8 @@ def _run_operators(
         if view.buffer not in arrays:
             arrays[view.buffer] = backend.empty((sizes[view.buffer],), "uint8", device.index)
             own[view.buffer] = backend.layout(arrays[view.buffer]).address
+            if not view.layout.shape:  # an unused result's number is not loaded, and must not raise
+                device.zero(placed(view, own).extent, stream)
         return placed(view, own)
 
     def bytes_of(extent: Extent) -> Layout:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from unigraph.capture import Pool
 from unigraph.capture.inspecting import dump_folder, dump_into
+from unigraph.fusion.dataflow import Dataflow
 from unigraph.location import warn
 from unigraph.runner.autograd.backward import Child
 from unigraph.runner.autograd.gradients import Carried
@@ -389,10 +390,14 @@ class Compiler:
             def again(pool: Pool, trace: Trace) -> Captured | Fallback:
                 return Recorder(subject, pool, trace, usage).run()
 
+            def scout(trace: Trace) -> Dataflow | None:
+                return Recorder(subject, captured.executable.pool, trace, usage).dataflow()
+
             def spare_bytes() -> float:
                 return (options.max_bytes or math.inf) - self.pools.reserved_bytes()
 
-            executable = Optimizer(captured, subject.call, again, spare_bytes, self._report).best()
+            optimizer = Optimizer(captured, subject.call, again, scout, spare_bytes, self._report)
+            executable = optimizer.best()
         if executable.backward:
             child = lambda function: self._make_child(executable.pool, usage, function)  # noqa: E731
             executable.backward.start(executable.program, subject.function, child)

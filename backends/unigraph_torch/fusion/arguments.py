@@ -7,6 +7,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,17 @@ class NoFormula(Exception):
 class Given(NamedTuple):
     tensor: torch.Tensor
     read: Read
+
+
+@dataclass(frozen=True)
+class Changing:
+    """A number that the kernel loads, as an int64 or a float64. No rule may go by its marker."""
+
+    marker: float
+    value: Expression
+
+    def mapped(self, code: str, dtype: str | None = None) -> Changing:
+        return Changing(self.marker, Apply(code, dtype or self.value.dtype, (self.value,)))
 
 
 Rule = Callable[["Arguments"], Expression]
@@ -62,6 +74,9 @@ def cast(value: Expression, dtype: str) -> Expression:
 
 def scalar(value: Any, dtype: str) -> Expression:
     """A half is rounded from a float32, and so twice."""
+    if isinstance(value, Changing):
+        require(dtype in FLOATS)
+        return cast(cast(value.value, widened(dtype)), dtype)
     require(type(value) in (bool, int, float))
     if dtype in FLOATS:
         require(type(value) is float or abs(value) <= 1 << 53)
@@ -124,8 +139,12 @@ class Arguments:
         require(type(self[name]) in (bool, int, float))
         return self[name]
 
+    def any_number(self, name: str) -> Any:
+        return self[name] if isinstance(self[name], Changing) else self.number(name)
+
     def promoted(self, *names: str) -> str:
         values = [self[name] for name in names]
+        values = [each.marker if isinstance(each, Changing) else each for each in values]
         arrays = [each.tensor for each in values if isinstance(each, Given)]
         require(arrays)
         if len(values) == 2:

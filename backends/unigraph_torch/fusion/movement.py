@@ -22,7 +22,7 @@ def _constant(value: int) -> Rule:
 def _filled(name: str) -> Rule:
     def rule(given: Arguments) -> Expression:
         given.ignore("self", "size")
-        return scalar(given.number(name), given.dtype)
+        return scalar(given.any_number(name), given.dtype)
 
     return rule
 

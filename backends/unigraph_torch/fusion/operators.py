@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 
 from unigraph.backend import Layout
-from unigraph.fusion.expression import Formula, Fusion
+from unigraph.fusion.expression import Formula, Fusion, Read
 from unigraph_torch import private
 from unigraph_torch.dispatch import at_kernel
-from unigraph_torch.fusion.arguments import Arguments, NoFormula, Rule
+from unigraph_torch.fusion.arguments import Arguments, Changing, NoFormula, Rule, require
 from unigraph_torch.fusion.rules import FIXED, VERSIONED
 from unigraph_torch.operators import map_tensors, tensors_in
 from unigraph_torch.tensors import layout_of, torch_dtype
@@ -22,6 +23,10 @@ from unigraph_torch.tensors import layout_of, torch_dtype
 Tensor = torch.Tensor
 PROVEN = {("2.11", "13")}
 """The releases of PyTorch and CUDA on which the tests of the versioned rules have passed."""
+# Their kernels are the same for any value of a number, which is not true of addcmul or pow.
+_TAKE_CHANGING = {"add", "sub", "rsub", "mul", "div", "fill", "masked_fill", "scalar_tensor"}
+_TAKE_CHANGING |= {"full", "full_like", "new_full"}
+_OPERANDS = ("self", "other")  # any other number is checked against the result's range
 
 
 def is_proven() -> bool:
@@ -44,12 +49,19 @@ def call(
         result = func(*args, **kwargs)
     if (rule := _rule_for(func, device_type)) and isinstance(result, Tensor):
         with suppress(NoFormula):
-            fusion.note_formula(_formula(rule, func, args, kwargs, result, device_type))
+            formula = _formula(rule, func, args, kwargs, result, device_type, fusion.markers())
+            fusion.note_formula(formula)
     return result
 
 
 def _formula(
-    rule: Rule, func: Any, args: Any, kwargs: Any, result: Tensor, device_type: str
+    rule: Rule,
+    func: Any,
+    args: Any,
+    kwargs: Any,
+    result: Tensor,
+    device_type: str,
+    markers: Collection[float],
 ) -> Formula:
     given = tensors_in((args, kwargs))
     if not all(_is_plain(each, device_type) for each in (*given, result)):
@@ -57,10 +69,34 @@ def _formula(
     if layout_of(result).repeats_elements:
         raise NoFormula
     slots = itertools.count()
+    numbers: list[tuple[float, float]] = []
+    if markers:
+        args, kwargs, numbers = _with_changing(func, args, kwargs, result, markers, len(given))
     template = map_tensors(lambda _: _Slot(next(slots)), (args, kwargs))
     is_written = any(each is result for each in given)
     expression = Arguments(func, args, kwargs, result, is_written).translated(rule)
-    return Formula(expression, functools.partial(_run, func, template, is_written, result.device))
+    reference = functools.partial(_run, func, template, is_written, result.device)
+    return Formula(expression, reference, tuple(numbers))
+
+
+def _with_changing(
+    func: Any, args: Any, kwargs: Any, result: Tensor, markers: Collection[float], first_slot: int
+) -> tuple[Any, Any, list[tuple[float, float]]]:
+    """The arguments with each marker replaced, and the formula's numbers."""
+    numbers: list[tuple[float, float]] = []
+
+    def converted(name: str, value: Any) -> Any:
+        if type(value) not in (int, float) or value not in markers:
+            return value
+        require(func.overloadpacket.__name__.removesuffix("_") in _TAKE_CHANGING)
+        require(result.is_floating_point())
+        read = Read(first_slot + len(numbers), "int64" if type(value) is int else "float64")
+        numbers.append((value, math.inf if name in _OPERANDS else torch.finfo(result.dtype).max))
+        return Changing(value, read)
+
+    names = (each.name for each in private.schema_of(func).arguments)
+    args = tuple(map(converted, names, args))
+    return args, {name: converted(name, each) for name, each in kwargs.items()}, numbers
 
 
 def _is_plain(tensor: Tensor, device_type: str) -> bool:
@@ -95,6 +131,8 @@ def _run(
     def filled(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [filled(each) for each in value]
+        if isinstance(value, Changing) and isinstance(value.value, Read):
+            return at(given[value.value.slot]).item()
         return at(given[value.number]) if isinstance(value, _Slot) else value
 
     args, kwargs = template

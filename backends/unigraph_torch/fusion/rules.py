@@ -13,6 +13,7 @@ from unigraph_torch.fusion.arguments import (
     HALVES,
     INTEGERS,
     Arguments,
+    Changing,
     Given,
     Rule,
     cast,
@@ -52,15 +53,15 @@ def _sum(first: str, second: str, sign: int) -> Rule:
     """Integers wrap around, which in C only unsigned ones may."""
 
     def rule(given: Arguments) -> Expression:
-        dtype, alpha = given.common("self", "other"), given.number("alpha")
+        dtype, alpha = given.common("self", "other"), given.any_number("alpha")
         operands = [given.wide(name, dtype) for name in (first, second)]
         if dtype in INTEGERS:
             code = "uint64({0}) " + "+-"[sign < 0] + " uint64({1}) * uint64({2})"
             return computed(code, dtype, *operands, scalar(alpha, dtype))
         if alpha == 1:
             return computed("{0} + {1}" if sign > 0 else "{0} - {1}", dtype, *operands)
-        factor = scalar(sign * alpha, widened(dtype))
-        return computed("fma({2}, {1}, {0})", dtype, *operands, factor)
+        factor = alpha.mapped(f"{sign} * {{0}}") if isinstance(alpha, Changing) else sign * alpha
+        return computed("fma({2}, {1}, {0})", dtype, *operands, scalar(factor, widened(dtype)))
 
     return rule
 
@@ -70,8 +71,11 @@ def _quotient(given: Arguments) -> Expression:
     require(dtype in FLOATS and given.get("rounding_mode") is None)
     if isinstance(divisor, Given):
         return _row("{0} / {1}", "self other")(given)
-    require(given.number("other") and math.isfinite(divisor))
-    reciprocal = scalar(1 / divisor, widened(dtype))
+    if isinstance(divisor, Changing):
+        reciprocal = scalar(divisor.mapped("1.0 / float64({0})", "float64"), widened(dtype))
+    else:
+        require(given.number("other") and math.isfinite(divisor))
+        reciprocal = scalar(1 / divisor, widened(dtype))
     return computed("{0} * {1}", dtype, given.wide("self", dtype), reciprocal)
 
 
@@ -129,7 +133,7 @@ def _where(given: Arguments) -> Expression:
 
 def _masked_fill(given: Arguments) -> Expression:
     require(given.array("mask").read.dtype == "bool")
-    choices = scalar(given.number("value"), given.dtype), given.exact("self", given.dtype)
+    choices = scalar(given.any_number("value"), given.dtype), given.exact("self", given.dtype)
     return Apply("{0} ? {1} : {2}", given.dtype, (given["mask"].read, *choices))
 
 

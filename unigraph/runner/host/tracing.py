@@ -135,6 +135,9 @@ class Tracing:
         """Whether it is an array whose operators take a tracer."""
         return bool(self._members) and self._backend.owns(value)
 
+    def stage(self, tracer: Tracer) -> int:
+        return self._origins[tracer.slot].stage
+
     def is_early(self, tracer: Tracer) -> bool:
         """Whether its value is known before any launch."""
         return not self._origins[tracer.slot].stage

@@ -69,7 +69,8 @@ def _build(
     if guards.usage.compares_identity and not guards.identities <= guards.ids.keys():
         raise NotNativeError
     pattern = _pattern(extension, executable, call)
-    handle = 0 if executable.backward else program.executable_handle
+    has_numbers = executable.playback and executable.playback.numbers
+    handle = 0 if executable.backward or has_numbers else program.executable_handle
     copying = _copying_graph(executable, [output[2][2] for output in outputs]) if handle else None
     if copying:
         capture_lock.after_death(executable, copying.close)

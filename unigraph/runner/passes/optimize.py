@@ -10,9 +10,11 @@ from functools import cached_property
 
 from unigraph.capture import Pool
 from unigraph.errors import UnsupportedError
+from unigraph.fusion.dataflow import Dataflow
 from unigraph.runner.fallback import Fallback
 from unigraph.runner.inputs.call import Call
 from unigraph.runner.passes.dry_run import DryRun, Reading
+from unigraph.runner.passes.feeds import fuse_with_feeds
 from unigraph.runner.passes.fusion import fuse
 from unigraph.runner.passes.streams import spread_over_streams
 from unigraph.runner.record.capture import Captured
@@ -33,15 +35,19 @@ class Optimizer:
         plain: Captured,
         call: Call,
         capture: Callable[[Pool, Trace], Captured | Fallback],
+        scout: Callable[[Trace], Dataflow | None],
         spare_bytes: Callable[[], float],
         report: Report,
     ) -> None:
         self._plain, self._call, self._capture = plain, call, capture
-        self._spare_bytes, self._report = spare_bytes, report
+        self._scout, self._spare_bytes, self._report = scout, spare_bytes, report
         executable = plain.executable
         self._pool, self._program = executable.pool, executable.program
-        is_unseen = not plain.trace.operators or executable.uses_raw_pointers
-        self._may_try = not (is_unseen or executable.entangled(call))
+        self._may_try = self._is_triable(plain)
+
+    def _is_triable(self, captured: Captured) -> bool:
+        is_unseen = not captured.trace.operators or captured.executable.uses_raw_pointers
+        return not (is_unseen or self._plain.executable.entangled(self._call))
 
     def best(self) -> Executable:
         best = self._plain
@@ -60,16 +66,27 @@ class Optimizer:
         return best.executable
 
     def _fused(self, plain: Captured) -> Captured:
-        if not (trace := fuse(plain.trace, self._program.backend, self._program.device)):
+        backend, device = self._program.backend, self._program.device
+        if trace := fuse_with_feeds(plain.trace, self._scout, backend, device):
+            try:
+                return self._with_kernels(plain, trace)
+            except UnsupportedError as reason:
+                self._report.optimized(f"changing numbers not fused: {reason}", 0)
+        if not (trace := fuse(plain.trace, backend, device)):
             raise UnsupportedError("it has no run of elementwise operators that can be seen into")
+        return self._with_kernels(plain, trace)
+
+    def _with_kernels(self, plain: Captured, trace: Trace) -> Captured:
         is_bounded = self._spare_bytes() < math.inf
         fused = self._on_trial(trace) if is_bounded else self._captured(self._pool, trace)
         outcome = f"{len(fused.executable.fused)} fused kernels"
-        if self._may_try:
+        may_try = self._may_try or self._is_triable(fused)  # its only steps may have been feeds
+        if may_try:
             ratio = time_ratio(plain.executable, fused.executable, self._dry_run, True)
             outcome += f" take {_accepted(ratio, _NO_SLOWER):.2f} of the time"
         fused = self._captured(self._pool, trace) if is_bounded else fused
         self._report.optimized(outcome, 0)
+        self._may_try = may_try
         return fused
 
     def _parallel(self, serial: Captured) -> Captured:

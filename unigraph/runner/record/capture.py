@@ -101,6 +101,11 @@ class Recorder:
         self.run()
         return self._outline
 
+    def dataflow(self) -> Dataflow | None:
+        """For a scout, which is discarded too."""
+        self.run()
+        return self._flow
+
     def _restore(self) -> Change | None:
         walk = self._walk
         iterators = (each for each in walk.iterators.values() if each.position)
@@ -151,7 +156,7 @@ class Recorder:
             branches = Branches(capture, resources_of(self._pool).branch_streams(STREAMS), trace)
         self._observer = observer = CallObserver(capture, branches, self._detector)
         if subject.options.optimize and not self._is_plain:
-            observer.fusion = Fuser(capture, trace.fusion)
+            observer.fusion = Fuser(capture, trace.fusion, trace.fused_feeds)
             self._cleanup.callback(observer.fusion.close)
         self._host = host = HostCapture(capture, observer, trace, self._is_plain)
         self._cleanup.callback(self._close_host)
@@ -196,7 +201,7 @@ class Recorder:
         carried = (result, given.left, given.edits) if subject.carried or given.edits else result
         if observer.outline:
             self._outline = observer.outline.ending_in(carried, capture.backend, guards.ids)
-        if self._is_plain:
+        if self._is_plain or (trace.fused_feeds and not trace.fusion):
             raise refusal(Code.CAPTURE, "only its outline was wanted")
         outputs = Outputs(carried, capture, given, guards)
         if trace.is_differentiable:
@@ -314,7 +319,8 @@ class Recorder:
         operators = tuple(observer.operators)
         is_movable = len(operators) > 1 and not (observer.is_blind or observer.has_own_streams)
         is_alike = is_movable and checks.are_alike(trace.operators, operators)
-        if (trace.is_scheduled and not is_alike) or (trace.fusion and not self._flow):
+        is_fused = trace.fusion or trace.fused_feeds
+        if (trace.is_scheduled and not is_alike) or (is_fused and not self._flow):
             raise refusal(Code.CAPTURE, "its operators were not the same in two captures")
         self._keep_state()
         try:
@@ -326,6 +332,9 @@ class Recorder:
         checks.require_device_work(program, subject.call, self.guards)
         playback = playback_of(program, self._pool, host, self.guards, outputs)
         host.upload_constants()
+        if observer.fusion and playback:
+            playback.take_numbers(observer.fusion.feeds.table)
+            trace = replace(trace, feeds=observer.fusion.feeds.count)
         is_opaque = program.has_untraced_nodes() or capture.uses_raw_pointers or observer.is_blind
         writes = Ranges(extent for access in program.accesses for extent in access.writes)
         uses = Ranges(extent for each in program.accesses for extent in (*each.reads, *each.writes))

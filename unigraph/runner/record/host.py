@@ -24,6 +24,7 @@ from unigraph.runner.host.tracers import ListCopy, ListTracer, NumberTracer, Tra
 from unigraph.runner.host.tracing import Tracing, examples_in, identity, replaced
 from unigraph.runner.record import failures
 from unigraph.runner.record.reads import MOST_READS, arrays_in, digest, site_of
+from unigraph.runner.trace.feeds import Feeds, numbers_in
 from unigraph.runner.trace.observer import CallObserver
 from unigraph.runner.trace.trace import Trace
 
@@ -197,10 +198,13 @@ class HostCapture:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         is_extra: bool = False,
+        may_fuse: bool = False,
     ) -> Any:
         """The operator is captured with the values at hand, for its result, and then left out."""
         if not self.tracing.is_open:
             return function(*examples_in(args), **examples_in(kwargs))
+        if may_fuse and (feeds := self._feeds_for(args, kwargs)):
+            return feeds.call(self.tracing, function, args, kwargs)
         capture, backend, program = self._capture, self._backend, self._capture.program
         replaced((args, kwargs), self._check_range)
         plain_args, plain_kwargs = examples_in((args, kwargs))
@@ -229,6 +233,14 @@ class HostCapture:
         if not (self.has_eager_calls or all("float" in each for each in dtypes)):
             self.tracing.expect(self.tracing.result_of_step(), identity, None)  # it may raise
         return result
+
+    def _feeds_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Feeds | None:
+        """If a fused kernel is to take this call's numbers."""
+        fuser, tracing, numbers = self._observer.fusion, self.tracing, numbers_in(args, kwargs)
+        if not (fuser and numbers and all(map(tracing.owns, numbers))):
+            return None
+        may_check = not self.has_eager_calls or all(map(tracing.is_early, numbers))
+        return fuser.feeds if may_check and fuser.feeds.takes_next() else None
 
     def _check_range(self, tracer: Tracer) -> None:
         """An operator raises for a number that its type cannot hold, and should do so eagerly."""

@@ -8,6 +8,7 @@ from typing import Any
 from unigraph.backend import Stream
 from unigraph.capture.program import Program, Segment, Step
 from unigraph.runner.host.journal import Journal
+from unigraph.runner.host.number_table import NumberTable
 from unigraph.runner.host.script import Frame, OtherPath, Script, Turn, run
 from unigraph.runner.host.steps import HostStep
 from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged
@@ -23,9 +24,16 @@ class Playback:
         self.script, self._program, self._journal = script, program, journal
         self.traces_reads = traces_reads
         self.last_check = script.last_check
+        self.numbers: NumberTable | None = None
+        """If there is one, no launch may bypass `run`."""
         between = [each for each in program.steps if not isinstance(each, Segment)]
         self._stages: dict[Step, int] = {step: stage for stage, step in enumerate(between, 1)}
         self._is_plain = all(isinstance(each, HostStep) and each.modes is None for each in between)
+
+    def take_numbers(self, table: NumberTable) -> None:
+        if table:
+            table.seal()
+            self.numbers = table
 
     def start(self, leaves: list[Any]) -> Frame:
         if (frame := self.script.start(leaves)) is None:
@@ -35,6 +43,8 @@ class Playback:
         return frame
 
     def run(self, frame: Frame, stream: Stream) -> None:
+        if self.numbers is not None:
+            self.numbers.write(0, frame, stream.handle)
         states = self._journal.save(stream) if self._journal else []
         if not self._is_plain:
             self._program.run(stream, partial(self._launch, frame, states))
@@ -65,3 +75,5 @@ class Playback:
             if self._journal:
                 self._journal.undo(states, stream)
             raise OtherPath(self.script, turn, self.script.read_so_far(frame, stage))
+        if self.numbers is not None:
+            self.numbers.write(stage, frame, stream.handle)

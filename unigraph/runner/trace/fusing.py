@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ from unigraph.fusion.expression import Formula
 from unigraph.fusion.grouping import stores_enough
 from unigraph.fusion.kernel import FusedKernel, placed
 from unigraph.location import model_line
+from unigraph.runner.host.number_table import is_cell
+from unigraph.runner.trace.feeds import Feeds
 
 Launcher = Callable[[str, list[Operand], list[Operand]], AbstractContextManager[Any]]
 
@@ -40,11 +42,12 @@ class _Buffer(NamedTuple):
 class Fuser:
     """A capture's `Fusion`. With a plan, it checks that the capture is like the planned one."""
 
-    def __init__(self, capture: Capture, plan: FusionPlan | None) -> None:
+    def __init__(self, capture: Capture, plan: FusionPlan | None, fed: Collection[int]) -> None:
         self.is_sound = True
         """If not, the dataflow is incomplete, or differs from the plan's."""
         self.launched: list[str] = []
-        self._capture, self._plan = capture, plan
+        self.feeds = Feeds(capture, fed)
+        self._capture, self._plan, self._fed = capture, plan, fed
         self._steps: list[Step] = []
         self._formula: Formula | None = None
         self._mark: object = None
@@ -65,6 +68,9 @@ class Fuser:
         if self._plan and self.kernel:
             return self._plan.flow.steps[len(self._steps)].writes[0].layout
         return None
+
+    def markers(self) -> Collection[float]:
+        return self.feeds.markers
 
     def note_formula(self, formula: Formula) -> None:
         self._formula = formula
@@ -95,6 +101,7 @@ class Fuser:
         formula, self._formula = self._formula, None
         if len(reads) != len(given) or len(writes) != 1:
             formula = None
+        reads += self._views(self.feeds.cells_of(len(self._steps), formula))
         step = Step(name, reads, writes, follows_barrier, formula, formula and model_line())
         if self._plan:
             planned = self._plan.flow.steps[len(self._steps) :][:1]
@@ -107,13 +114,20 @@ class Fuser:
     def finish(self) -> Dataflow | None:
         """As soon as the function has returned. None if it is not sound."""
         self._bury()
-        flow = Dataflow(self._steps, dict(self._deaths), self.follows_barrier())
+        flow = Dataflow(self._steps, dict(self._deaths), self.follows_barrier(), self.feeds.steps)
         if self._plan and self.is_sound:
             groups = (each.group for at, each in self._plan.kernels.items() if each.ends_at(at))
             is_whole = len(self._steps) == len(self._plan.flow.steps)
             self.is_sound = is_whole and all(stores_enough(each, flow) for each in groups)
+            self.is_sound &= self._has_no_markers(self._plan)
         self.close()
         return flow if self.is_sound else None
+
+    def _has_no_markers(self, plan: FusionPlan) -> bool:
+        """Whether a kernel stood in for each operator that was given one."""
+        fed = self.feeds.steps
+        is_deferred = all(at in plan.kernels for steps in fed.values() for at in steps)
+        return is_deferred and fed.keys() == set(self._fed)
 
     def close(self) -> None:
         self._held.clear()
@@ -175,7 +189,7 @@ class Fuser:
         def operand(view: View) -> Operand:
             buffer = self._buffers[origins[view.buffer][0]]
             storage = Storage(buffer.extent, self._held[buffer.number])
-            self.is_sound &= not backend.semantics.has_moved(storage)
+            self.is_sound &= is_cell(storage) or not backend.semantics.has_moved(storage)
             return Operand.of(Array(backend, placed(view, addresses), storage))
 
         reads, writes = list(map(operand, kernel.loaded)), list(map(operand, kernel.stored))

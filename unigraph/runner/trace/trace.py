@@ -60,6 +60,10 @@ class Trace:
     flow: Dataflow | None = None
     """Likewise, and only if they are to be fused."""
     fusion: FusionPlan | None = None
+    feeds: int = 0
+    """How many of its calls take changing numbers, and might be fused."""
+    fused_feeds: frozenset[int] = frozenset()
+    """Those that are to be no steps. Without a plan of their kernels, a capture is only a scout."""
     breaks: tuple[EagerResult, ...] = ()
     host: HostTrace = HostTrace()  # noqa: RUF009
     mutations: tuple[Change, ...] = ()
@@ -81,4 +85,4 @@ class Trace:
 
     @property
     def is_rewritten(self) -> bool:
-        return self.is_scheduled or self.fusion is not None
+        return self.is_scheduled or self.fusion is not None or bool(self.fused_feeds)

@@ -1,0 +1,34 @@
+"""Plans fused kernels that also do the operators which take changing numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from unigraph.backend import Backend, Device
+from unigraph.fusion.dataflow import Dataflow
+from unigraph.runner.passes.fusion import fuse
+from unigraph.runner.trace.trace import Trace
+
+_MOST_SCOUTS = 3
+
+
+def fuse_with_feeds(
+    trace: Trace, scout: Callable[[Trace], Dataflow | None], backend: Backend, device: Device
+) -> Trace | None:
+    """`scout` makes a capture that it discards. A feed that gets no kernel stays a step."""
+    chosen = frozenset(range(trace.feeds if trace.flow else 0))
+    for _ in range(_MOST_SCOUTS):
+        inline = replace(trace, fused_feeds=chosen)
+        if not (chosen and (flow := scout(inline))):
+            break
+        if chosen != flow.feeds.keys():  # each that is left out is a barrier, and moves the groups
+            chosen = frozenset(flow.feeds)
+            continue
+        fused = fuse(replace(inline, flow=flow), backend, device)
+        kernels = fused.fusion.kernels if fused and fused.fusion else {}
+        covered = frozenset(at for at, steps in flow.feeds.items() if kernels.keys() >= set(steps))
+        if covered == chosen:
+            return fused
+        chosen = covered
+    return None
