@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from unigraph.capture import Pool
 from unigraph.capture.inspecting import dump_folder, dump_into
+from unigraph.fusion.dataflow import Dataflow
 from unigraph.location import warn
 from unigraph.runner.autograd.backward import Child
 from unigraph.runner.autograd.gradients import Carried
@@ -388,8 +389,11 @@ class Compiler:
             def again(pool: Pool, trace: Trace) -> Captured | Fallback:
                 return Recorder(subject, pool, trace, usage).run()
 
-            limits = self.pools, options.max_bytes
-            executable = Optimizer(captured, subject.call, again, *limits, self._report).best()
+            def scout(trace: Trace) -> Dataflow | None:
+                return Recorder(subject, captured.executable.pool, trace, usage).dataflow()
+
+            ways, limits = (again, scout), (self.pools, options.max_bytes)
+            executable = Optimizer(captured, subject.call, *ways, *limits, self._report).best()
         if executable.backward:
             child = lambda function: self._make_child(executable.pool, usage, function)  # noqa: E731
             executable.backward.start(executable.program, subject.function, child)

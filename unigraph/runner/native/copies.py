@@ -21,12 +21,14 @@ def copying_graphs(
     program, playback = executable.program, executable.playback
     ins = [each.buffer.nbytes for each in executable.inputs]
     outs = output_sizes + [each.buffer.nbytes for each in executable.inputs if each.may_be_written]
-    if handle:
-        ends = [(program.steps[0], len(ins), len(outs))]
-    elif playback and playback.is_plain and len(program.launched) > 1 and not executable.backward:
-        ends = [(program.launched[0], len(ins), 0), (program.launched[-1], 0, len(outs))]
-    else:
+    is_scripted = playback and playback.is_plain and program.launched and not executable.backward
+    if not (handle or is_scripted):
         return {}
+    first, last = program.launched[0], program.launched[-1]
+    ends = [
+        (each, len(ins) * (each is first), len(outs) * (each is last))
+        for each in dict.fromkeys((first, last))
+    ]
     is_small = 0 < max(ins + outs, default=0) < _LARGE_COPY
     device, graphs = program.device, {}
     if not (is_small and max(len(ins), len(outs)) <= MOST_TRANSFERS):

@@ -29,7 +29,7 @@ typedef struct {
     const Driver *driver;
     Ranges closed_to_readers, closed_to_writers;
     unsigned long long executable;
-    unsigned long long last; /* for several segments: that with the scatter node, if any has one */
+    unsigned long long last; /* if `launch` launches graphs that copy: the one that scatters */
     CopyNode gather, scatter; /* if either has a node, the graph does its own copying */
     long long last_used;
 } Launcher;

@@ -66,7 +66,8 @@ def _build(
     if guards.usage.compares_identity and not guards.identities <= guards.ids.keys():
         raise NotNativeError
     pattern = _pattern(extension, executable, call)
-    handle = 0 if executable.backward else program.executable_handle
+    has_numbers = executable.playback and executable.playback.numbers
+    handle = 0 if executable.backward or has_numbers else program.executable_handle
     copying = copying_graphs(executable, handle, [output[2][2] for output in outputs])
     first, last = (next(order(copying.values()), None) for order in (iter, reversed))
     instead = {segment: each.executable.launch for segment, each in copying.items()}
@@ -91,7 +92,7 @@ def _build(
         release=fence.lock.release,
         driver=entry_points.table(device if isinstance(device, GpuDevice) else None),
         executable=first.executable.handle if first else handle,
-        last=last.executable.handle if last and last is not first else 0,
+        last=last.executable.handle if last and not handle else 0,
         gather=first.gather if first else 0,
         scatter=last.scatter if last else 0,
         start=_start(executable, call, guards),
