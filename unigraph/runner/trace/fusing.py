@@ -20,7 +20,7 @@ from unigraph.location import model_line
 from unigraph.runner.host.number_table import is_cell
 from unigraph.runner.trace.feeds import Feeds
 
-Launcher = Callable[[str, list[Operand], list[Operand]], AbstractContextManager[Any]]
+Launcher = Callable[[str, list[Operand], list[Operand], list[Operand]], AbstractContextManager[Any]]
 
 
 class FusionPlan(NamedTuple):
@@ -58,6 +58,7 @@ class Fuser:
         self._own: set[int] = set()
         self._deaths: dict[int, int] = {}
         self._held: dict[int, object] = {}
+        self._unwritten: set[int] = set()  # allocated for the kernel that is to come
 
     @property
     def kernel(self) -> FusedKernel | None:
@@ -79,10 +80,12 @@ class Fuser:
         self._mark = None
 
     def follows_barrier(self) -> bool:
-        return self._mark != self._progress()
-
-    def _progress(self) -> object:
-        return len(self._capture.program.steps), self._capture.node_count()
+        """Whether anything has been captured since the last step, or since this was last asked."""
+        mark, self._mark = (
+            self._mark,
+            (len(self._capture.program.steps), self._capture.node_count()),
+        )
+        return mark != self._mark
 
     def add_step(
         self,
@@ -97,7 +100,8 @@ class Fuser:
         self._bury()
         reads, older = self._views(given), len(self._buffers)
         writes = tuple(dict.fromkeys(self._views([*written, *made])))
-        self._own.update(range(older, len(self._buffers)))
+        newer = len(self._buffers)
+        self._own.update(range(older, newer))
         formula, self._formula = self._formula, None
         if len(reads) != len(given) or len(writes) != 1:
             formula = None
@@ -106,10 +110,13 @@ class Fuser:
         if self._plan:
             planned = self._plan.flow.steps[len(self._steps) :][:1]
             self.is_sound &= bool(planned) and planned[0].is_like(step)
-        if self.is_sound and (kernel := self.kernel):
+        if (kernel := self.kernel) and self.is_sound:
+            self._unwritten.update(range(older, newer))
             self._defer(kernel, step, launcher)
         self._steps.append(step)
-        self._mark = self._progress()
+        if not kernel or (kernel.stored and kernel.ends_at(len(self._steps) - 1)):
+            nodes = self._capture.memory_tracker.latest_nodes.stop
+            self._mark = len(self._capture.program.steps), nodes
 
     def finish(self) -> Dataflow | None:
         """As soon as the function has returned. None if it is not sound."""
@@ -179,6 +186,7 @@ class Fuser:
             if kernel.stored:
                 self._launch(kernel, launcher)
             self._held.clear()
+            self._unwritten.clear()
 
     def _launch(self, kernel: FusedKernel, launcher: Launcher) -> None:
         backend, origins = self._capture.backend, kernel.group.origins
@@ -193,7 +201,9 @@ class Fuser:
             return Operand.of(Array(backend, placed(view, addresses), storage))
 
         reads, writes = list(map(operand, kernel.loaded)), list(map(operand, kernel.stored))
-        with launcher(kernel.title, [*reads, *writes], writes):
+        pairs = zip(kernel.stored, writes, strict=True)
+        made = [each for view, each in pairs if origins[view.buffer][0] in self._unwritten]
+        with launcher(kernel.title, reads, writes, made):
             kernel.launch(addresses, backend.stream_handle(kernel.device.index))
         self.launched.append(kernel.title)
 

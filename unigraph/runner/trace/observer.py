@@ -108,7 +108,8 @@ class CallObserver(OperatorLog):
         nodes = capture.memory_tracker.latest_nodes
         if is_trusted:
             reads = blocks_of(given)
-            blocks = reads, blocks_of(written), blocks_of(made) - reads
+            new = blocks_of(made) - reads
+            blocks = reads, blocks_of(written) - new, new
             self.operators.append(Operator(name, *blocks, nodes.start != self._nodes))
             self._nodes = nodes.stop
         else:
