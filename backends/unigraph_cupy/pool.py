@@ -50,7 +50,8 @@ def _route(recording: ArenaRecording) -> AbstractContextManager[object]:
             return usual(nbytes)
         recording.held += plans.being_made(sys._getframe(1))
         block = recording.allocate(nbytes, stream)
-        return pointer_to(block.address, nbytes, block, device)
+        owner = recording.lease(block) if recording.lease else block
+        return pointer_to(block.address, nbytes, owner, device)
 
     return cupy.cuda.using_allocator(allocate)  # type: ignore[no-any-return]
 

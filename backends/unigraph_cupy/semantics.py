@@ -13,13 +13,15 @@ from typing import Any
 import cupy
 
 from unigraph.backend import Cell, Layout, Observer, Semantics
-from unigraph_cupy import plans, private
+from unigraph_cupy import launches, plans, private
 
 
 class CupySemantics(Semantics):
     machinery = ("cupy.", "cupy_backends.")
     compilers = ("cupy.cuda.compiler.",)
     native_packages = ("cupy", "cupyx", "cupy_backends")
+    read_kernel = staticmethod(launches.read_kernel) if launches.is_tested() else None
+    compiler_options = launches.COMPILER_OPTIONS
 
     def watch(self, observer: Observer) -> AbstractContextManager[object]:
         if observer.capturing:

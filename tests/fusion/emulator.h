@@ -34,6 +34,7 @@ struct bfloat16 {
 static thread_local struct { unsigned x; } blockIdx, threadIdx;
 static std::unique_ptr<std::barrier<>> block, first_warp;
 
+template <int, class T> static T opaque(T value) { return value; }
 static void wait_for_inputs() {}
 static void __syncthreads() { block->arrive_and_wait(); }
 

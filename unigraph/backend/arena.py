@@ -123,6 +123,8 @@ class ArenaRecording:
         self.stream = stream
         self._pool = pool
         self._blocks: set[int] = set()
+        self.lease: Callable[[Block], object] | None = None
+        """If the core has set it: gives what the framework is to hold in place of a new block."""
         with ExitStack() as routing:
             routing.enter_context(pool.route(self))
             self.device.begin_capture(stream, mode)

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from unigraph.backend.autograd import Autograd
     from unigraph.backend.contract import Backend, Storage
     from unigraph.backend.host import Host
+    from unigraph.driver.protocol import KernelCall
     from unigraph.fusion.expression import Fusion
+    from unigraph.fusion.operation import Operation
 
 
 class Cell(NamedTuple):
@@ -103,6 +105,13 @@ class Semantics:
     """Packages whose C code launches on the backend's current stream."""
     array_properties: Mapping[str, Callable[[Any], object]] = MappingProxyType({})
     """What is guarded of an array only if the user's code names it, such as a count of writes."""
+    read_kernel: Callable[[KernelCall, int], Operation | None] | None = None
+    """Lets operators that cannot be watched be fused: tells what a node on a device computes.
+
+    The pool has to be an `ArenaPool`, whose route honours the recording's `lease`.
+    """
+    compiler_options: tuple[str, ...] = ()
+    """Those of NVRTC's that a fused kernel needs, to compute as the framework's own do."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend

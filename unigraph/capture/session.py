@@ -158,6 +158,11 @@ class Capture:
             self.before_next_segment = None
         segment.launch(self.stream)
 
+    @property
+    def recording(self) -> Recording | None:
+        """Of the open segment."""
+        return self._recording
+
     def watch(self, observer: Observer) -> None:
         """Show the backend's operators to an observer, until the capture closes."""
         self._scope.enter_context(self.backend.semantics.watch_operators(observer))

@@ -70,7 +70,7 @@ class Function:
         self.handle = int(self._handle)
         self._shared_limit = 0
 
-    def launch(self, launch: Launch, stream: int) -> None:
+    def packed(self, launch: Launch) -> list[bytes]:
         values = [
             struct.pack("Q", value.address) if isinstance(value, Layout) else value.tobytes()
             for value in launch.arguments
@@ -81,7 +81,10 @@ class Function:
                 f"Kernel {self._name!r} takes parameters of {self._sizes} bytes, and was given "
                 f"{sizes}. Pass one array or NumPy scalar of the exact type for each."
             )
-        parameters = Parameters(values)
+        return values
+
+    def launch(self, launch: Launch, stream: int) -> None:
+        parameters = Parameters(self.packed(launch))
         try:
             if launch.shared_bytes > self._shared_limit:
                 self._allow_shared(launch.shared_bytes)

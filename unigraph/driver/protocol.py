@@ -59,6 +59,18 @@ class Launch(NamedTuple):
     arguments: Sequence[KernelArgument]
 
 
+class KernelCall(NamedTuple):
+    """What a graph's kernel node launches."""
+
+    name: str
+    function: int
+    """The driver's handle."""
+    arguments: Sequence[bytes]
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int
+
+
 class Move(NamedTuple):
     """Uses of the address `old.start` become uses of `new`."""
 

@@ -22,6 +22,21 @@ struct bfloat16 {
     __device__ explicit operator float() const { return __uint_as_float(unsigned(bits) << 16); }
 };
 
+// The same value, of which the compiler knows nothing: not even that it equals another operand.
+template <int OPERAND, class T>
+__device__ inline T opaque(T value) { return value; }
+
+#define OPAQUE(T, constraint)                               \
+    template <int OPERAND>                                  \
+    __device__ inline T opaque(T value) {                   \
+        asm("// %1" : constraint(value) : "n"(OPERAND));    \
+        return value;                                       \
+    }
+OPAQUE(float, "+f")
+OPAQUE(double, "+d")
+OPAQUE(int, "+r")
+OPAQUE(long long, "+l")
+
 // No pointer is const or restricted, since a read-only load could be moved ahead of this.
 __device__ inline void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900

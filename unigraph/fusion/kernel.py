@@ -36,8 +36,9 @@ class FusedKernel:
         references = [each.formula.reference for each in steps if each.formula]
         self.operators = partial(_run_operators, group, references, backend, device)
         """Takes the kernel's arguments, and has its effect. The `cpu` backend launches this."""
+        options = (*_NO_CONTRACTION, *backend.semantics.compiler_options)
         self.code = KernelSource(
-            source.text, source.name, self.operators, _NO_CONTRACTION, source.starts_early
+            source.text, source.name, self.operators, options, source.starts_early
         )
 
     def ends_at(self, step: int) -> bool:
@@ -49,9 +50,12 @@ class FusedKernel:
         pointers = [np.uint64(addresses[each.buffer]) for each in lowered.pointers]
         return [*pointers, *(np.void(each.data) for each in lowered.scalars)]
 
-    def launch(self, addresses: Mapping[int, int], stream: int) -> None:
+    def launch_at(self, addresses: Mapping[int, int]) -> Launch:
         grid, block = (self._source.blocks, 1, 1), (self._source.threads, 1, 1)
-        self.device.launch(self.code, Launch(grid, block, 0, self.arguments(addresses)), stream)
+        return Launch(grid, block, 0, self.arguments(addresses))
+
+    def launch(self, addresses: Mapping[int, int], stream: int) -> None:
+        self.device.launch(self.code, self.launch_at(addresses), stream)
 
 
 def _title(steps: Sequence[Step]) -> str:

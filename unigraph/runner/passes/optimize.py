@@ -40,7 +40,8 @@ class Optimizer:
         self._spare_bytes, self._report = spare_bytes, report
         executable = plain.executable
         self._pool, self._program = executable.pool, executable.program
-        is_unseen = not plain.trace.operators or executable.uses_raw_pointers
+        is_known = plain.trace.operators or plain.trace.is_undoable
+        is_unseen = not is_known or executable.uses_raw_pointers
         self._may_try = not (is_unseen or executable.entangled(call))
 
     def best(self) -> Executable:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,6 +37,7 @@ from unigraph.runner.replay.outputs import Outputs
 from unigraph.runner.trace.branches import STREAMS, Branches
 from unigraph.runner.trace.fusing import Fuser
 from unigraph.runner.trace.nesting import watched
+from unigraph.runner.trace.node_fusing import NodeFuser
 from unigraph.runner.trace.observer import CallObserver
 from unigraph.runner.trace.outline import Outline
 from unigraph.runner.trace.trace import Trace
@@ -70,6 +71,7 @@ class Recorder:
         self._before_exception: Executable | None = None
         self._detector: Detector | None = None
         self._flow: Dataflow | None = None
+        self._node_fuser: NodeFuser | None = None
 
     def run(self) -> Captured | Fallback:
         """After a fallback, the call has yet to be made.
@@ -150,7 +152,8 @@ class Recorder:
         if trace.is_scheduled:
             branches = Branches(capture, resources_of(self._pool).branch_streams(STREAMS), trace)
         self._observer = observer = CallObserver(capture, branches, self._detector)
-        if subject.options.optimize and not self._is_plain:
+        may_fuse = subject.options.optimize and not self._is_plain
+        if may_fuse and not capture.backend.semantics.read_kernel:
             observer.fusion = Fuser(capture, trace.fusion)
             self._cleanup.callback(observer.fusion.close)
         self._host = host = HostCapture(capture, observer, trace, self._is_plain)
@@ -171,7 +174,10 @@ class Recorder:
         capture.memory_tracker.allocations.clear()
         watch, arrays = Watch(self._walk), len(guards.arrays)
         host.unmonitored = watch.monitor.paused
-        result = self._call(watch)
+        if may_fuse and not observer.fusion:
+            self._node_fuser = NodeFuser(capture, trace.fusion)
+        with closing(self._node_fuser) if self._node_fuser else nullcontext():
+            result = self._call(watch)
         if fallback := self._stray() or subject.objection(guards):
             raise Refusal(fallback)
         if error := capture.diagnose(None):
@@ -314,7 +320,9 @@ class Recorder:
         operators = tuple(observer.operators)
         is_movable = len(operators) > 1 and not (observer.is_blind or observer.has_own_streams)
         is_alike = is_movable and checks.are_alike(trace.operators, operators)
-        if (trace.is_scheduled and not is_alike) or (trace.fusion and not self._flow):
+        node_fuser = self._node_fuser if outputs else None
+        is_unfused = trace.fusion and not (self._flow or node_fuser)
+        if (trace.is_scheduled and not is_alike) or is_unfused:
             raise refusal(Code.CAPTURE, "its operators were not the same in two captures")
         self._keep_state()
         try:
@@ -358,6 +366,10 @@ class Recorder:
             playback=playback,
             fused=tuple(observer.fusion.launched) if observer.fusion else (),
         )
+        if node_fuser:  # only now, since its fused nodes would count as traced
+            saved = (*executable.written.extents, *executable.buffers.extents)
+            self._flow, executable.fused, is_known = node_fuser.finish(program, saved)
+            trace = replace(trace, is_undoable=is_known)
         # Passes tell blocks apart by their extents, which fails if two blocks overlap.
         is_movable &= len(Ranges(kept).extents) == sum(stop > start for start, stop in kept)
         is_movable &= not (program.has_breaks or trace.is_differentiable)

@@ -60,6 +60,8 @@ class Trace:
     flow: Dataflow | None = None
     """Likewise, and only if they are to be fused."""
     fusion: FusionPlan | None = None
+    is_undoable: bool = False
+    """Whether its nodes were read back, and showed that a dry run would leave no effect."""
     breaks: tuple[EagerResult, ...] = ()
     host: HostTrace = HostTrace()  # noqa: RUF009
     mutations: tuple[Change, ...] = ()
