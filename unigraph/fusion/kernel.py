@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,14 +17,23 @@ from unigraph.fusion.grouping import Group
 from unigraph.fusion.source import source_of
 from unigraph.location import Location
 
-if TYPE_CHECKING:
-    from unigraph.backend import Backend
-
 _NO_CONTRACTION = ("--fmad=false",)
 
 
+class Backend(Protocol):
+    """As much of one as it takes to run operators in memory of their own."""
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Any: ...
+
+    def layout(self, array: Any) -> Layout: ...
+
+    def stream_handle(self, device: int) -> int: ...
+
+
 class FusedKernel:
-    def __init__(self, group: Group, flow: Dataflow, backend: Backend, device: Device) -> None:
+    def __init__(
+        self, group: Group, flow: Dataflow, backend: Backend, device: Device, flags: tuple[str, ...]
+    ) -> None:
         steps = [flow.steps[at] for at in group.steps]
         self.title = _title(steps)
         self.group, self.backend, self.device = group, backend, device
@@ -36,8 +45,9 @@ class FusedKernel:
         references = [each.formula.reference for each in steps if each.formula]
         self.operators = partial(_run_operators, group, references, backend, device)
         """Takes the kernel's arguments, and has its effect. The `cpu` backend launches this."""
+        options = (*_NO_CONTRACTION, *flags)
         self.code = KernelSource(
-            source.text, source.name, self.operators, _NO_CONTRACTION, source.starts_early
+            source.text, source.name, self.operators, options, source.starts_early
         )
 
     def ends_at(self, step: int) -> bool:
@@ -49,9 +59,12 @@ class FusedKernel:
         pointers = [np.uint64(addresses[each.buffer]) for each in lowered.pointers]
         return [*pointers, *(np.void(each.data) for each in lowered.scalars)]
 
-    def launch(self, addresses: Mapping[int, int], stream: int) -> None:
+    def launch_at(self, addresses: Mapping[int, int]) -> Launch:
         grid, block = (self._source.blocks, 1, 1), (self._source.threads, 1, 1)
-        self.device.launch(self.code, Launch(grid, block, 0, self.arguments(addresses)), stream)
+        return Launch(grid, block, 0, self.arguments(addresses))
+
+    def launch(self, addresses: Mapping[int, int], stream: int) -> None:
+        self.device.launch(self.code, self.launch_at(addresses), stream)
 
 
 def _title(steps: Sequence[Step]) -> str:

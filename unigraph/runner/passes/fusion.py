@@ -24,15 +24,16 @@ def fuse(trace: Trace, backend: Backend, device: Device) -> Trace | None:
     """None if there is nothing to fuse. A kernel that fails leaves its operators as they are."""
     if not (flow := trace.flow):
         return None
-    kernels = [FusedKernel(group, flow, backend, device) for group in groups_of(flow)]
+    flags = backend.semantics.compiler_options
+    kernels = [FusedKernel(group, flow, backend, device, flags) for group in groups_of(flow)]
     distinct: dict[Hashable, FusedKernel] = {each.group.members: each for each in kernels}
     if isinstance(device, GpuDevice) and distinct:
         nvrtc.version()  # it raises if there is none
         with ThreadPoolExecutor(_COMPILING_THREADS) as threads:
             for code in {(e.code.source, e.code.name, e.code.options) for e in distinct.values()}:
-                source, name, flags = code
+                source, name, options = code
                 compiling = partial(nvrtc.compile_kernel, source, name, device.compute_capability)
-                threads.submit(compiling, flags)  # any error comes again as it is loaded
+                threads.submit(compiling, options)  # any error comes again as it is loaded
     good = {members for members, kernel in distinct.items() if _is_good(kernel)}
     by_step = {
         at: each for each in kernels if each.group.members in good for at in each.group.steps

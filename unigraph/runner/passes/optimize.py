@@ -55,7 +55,8 @@ class Optimizer:
         self._may_try = self._is_triable(plain)
 
     def _is_triable(self, captured: Captured) -> bool:
-        is_unseen = not captured.trace.operators or captured.executable.uses_raw_pointers
+        is_known = captured.trace.operators or captured.trace.is_undoable
+        is_unseen = not is_known or captured.executable.uses_raw_pointers
         return not (is_unseen or self._plain.executable.entangled(self._call))
 
     def best(self) -> Executable:

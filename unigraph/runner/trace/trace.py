@@ -64,6 +64,8 @@ class Trace:
     """How many of its calls take changing numbers, and might be fused."""
     fused_feeds: frozenset[int] = frozenset()
     """Those that are to be no steps. Without a plan of their kernels, a capture is only a scout."""
+    is_undoable: bool = False
+    """Whether its nodes were read back, and showed that a dry run would leave no effect."""
     breaks: tuple[EagerResult, ...] = ()
     host: HostTrace = HostTrace()  # noqa: RUF009
     mutations: tuple[Change, ...] = ()
