@@ -45,6 +45,11 @@ class Index(NamedTuple):
     def largest(self) -> int:
         return self.constant + sum(factor * (atom.size - 1) for atom, factor in self.terms)
 
+    @property
+    def digits(self) -> int:
+        """How many its text has, with those inside others."""
+        return sum(1 + atom.of.digits for atom, _ in self.terms if isinstance(atom, Digit))
+
     def uses(self, name: str) -> bool:
         return any(
             atom.of.uses(name) if isinstance(atom, Digit) else atom.name == name

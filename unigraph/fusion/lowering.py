@@ -27,6 +27,7 @@ from unigraph.fusion.instructions import (
 SMALL = 1 << 16  # elements; fewer leave the GPU idle, so only the latency counts
 _MOST_REPEATS, _MOST_REPEATS_IF_SMALL = 12, 96  # operators that an element computes again
 _MOST_PARAMETERS = 384
+_MOST_DIGITS = 64  # in an index, which may double with each rearrangement that is inlined
 _MOST_LANES, _MOST_THREADS, _USUAL_THREADS = 8, 1024, 256
 Indices = tuple[Index, ...]
 
@@ -249,6 +250,8 @@ class _Builder:
             within = layout._replace(address=layout.address - dense.address)
             indices = _in_memory_order(_offset(within, indices), dense)
         if (source, indices) not in self._values:
+            if any(each.digits > _MOST_DIGITS for each in indices):
+                raise Cut(at)
             raise _NotYet(source, indices)
         return self._values[source, indices]
 
