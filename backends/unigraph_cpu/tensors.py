@@ -92,7 +92,8 @@ class _Recorder(DispatchMode):
             func = aten.clone.default  # host data, which later operators must not write to
         if is_composite(func, "cpu"):
             return self.in_parts(func, args, kwargs)
-        if only_relabels(func):
+        # Autograd's zeros have no memory. Real ones would turn an infinite factor into NaN.
+        if only_relabels(func) or func is aten._efficientzerotensor.default:
             return func(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags and torch.initial_seed() != self._seed:
             self._device.refuse_in_capture(stream, "the random generator was given a new seed")

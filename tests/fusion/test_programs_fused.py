@@ -134,3 +134,12 @@ def test_buckets(rand):
         return calls(fast, (rand(rows, 6) for rows in (3, 4, 1, 7, 8, 5, 2)))
 
     assert is_fused(program, buckets=ug.Buckets([4, 8]))
+
+
+@pytest.mark.filterwarnings("ignore::unigraph.UnigraphWarning", "ignore::DeprecationWarning")
+def test_the_missing_tangent_of_a_constant_is_no_real_zero(rand):
+    def program(wrap):
+        fast = wrap(lambda x: torch.func.jvp(lambda y: y * 2 + 1, (x / 0,), (x,))[1] * 2 + 1)
+        return (fast(rand(4)) for _ in range(4))
+
+    as_eager(program, replays=None, optimize=True)

@@ -317,8 +317,8 @@ def test_a_tangent(rand):
         with forward_ad.dual_level():
             return tuple(forward_ad.unpack_dual(forward_ad.make_dual(x, x + 1) * t))
 
-    replays = 1 if rand(1).is_cpu else 0  # its zero tangents go through the meta device
-    same_as_eager(rand, function, RATES + [2.0] * 20, replays=replays, fallback="silent")
+    # Its zero tangents go through the meta device.
+    same_as_eager(rand, function, RATES + [2.0] * 20, replays=0, fallback="silent")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
