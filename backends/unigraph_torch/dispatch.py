@@ -31,6 +31,7 @@ _AUTOGRAD_LAYERS = (
     "AutogradNestedTensor",
     "ADInplaceOrView",
 )
+_EXPAND = torch.ops.aten.expand.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -158,6 +159,12 @@ def innermost_mode() -> Any:
     return _get_current_dispatch_mode()
 
 
+def _as_tensor(number: Any) -> torch.Tensor:
+    """A sum with one of autograd's zeros expands the other operand, which a mode gets unwrapped."""
+    widest = {float: torch.float64, complex: torch.complex128}.get(type(number))
+    return torch.full((), number, dtype=widest, device="cpu")
+
+
 class DispatchMode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -165,6 +172,8 @@ class DispatchMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_operator(func):
             return self.dispatch(func, args, kwargs or {})
+        if func is _EXPAND and not isinstance(args[0], torch.Tensor):
+            args = _as_tensor(args[0]), *args[1:]
         # PyTorch turns autocast, autograd and lazy conjugation off inside a mode, which changes
         # what a kernel computes. The public way back also restores the key that turns them off.
         core, included = torch._C, torch._C._dispatch_tls_local_include_set()

@@ -127,3 +127,13 @@ def test_a_disabled_autocast_block_around_a_composite_is_no_obstacle(device, ran
     with torch.autocast(device.type, enabled=False):
         assert all(torch.equal(fast(x), gram(x)) for _ in range(3))
     assert fast.stats().replays == 2
+
+
+def test_a_number_added_to_a_gradient_that_has_no_memory(rand):
+    def program(wrap):
+        weight = rand(4).requires_grad_()
+        fast = wrap(lambda x: torch.autograd.grad((weight.sgn() * x).sum(), weight)[0] * 2 + 0.1)
+        with torch.enable_grad():
+            yield [fast(rand(4)) for _ in range(3)]
+
+    as_eager(program, replays=0, fallback="silent")

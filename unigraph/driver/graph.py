@@ -39,6 +39,14 @@ class GpuExecutable:
                 raise error_for(status, "cuGraphLaunch")
         self._context.call("cuGraphLaunch", self._native, native)
 
+    def launch_in_context(self, stream: int) -> None:
+        """For a caller that has seen to it that the context is current."""
+        handle, native = self._stream
+        if handle != stream:
+            self.launch(stream)
+        elif status := self._launch(self._native, native)[0]:
+            raise error_for(status, "cuGraphLaunch")
+
     def close(self) -> None:
         self._context.call("cuGraphExecDestroy", self._native)
 

@@ -72,8 +72,8 @@ class Script:
 
     def start(self, leaves: Sequence[Any]) -> Frame | None:
         """None if the arguments lead down another path."""
-        frame = self._frame(leaves)
-        return None if run(self.stages[0], frame, True) else frame
+        frame = self._frame(leaves) if self.arguments else self.constants.copy()
+        return None if self.stages[0] and run(self.stages[0], frame, True) else frame
 
     def turn(self, leaves: Sequence[Any], reads: Reads) -> Turn | None:
         """Where a call would leave this path, as far as the values read so far tell."""

@@ -70,7 +70,7 @@ def _build(
     handle = 0 if executable.backward or has_numbers else program.executable_handle
     copying = copying_graphs(executable, handle, [output[2][2] for output in outputs])
     first, last = (next(order(copying.values()), None) for order in (iter, reversed))
-    instead = {segment: each.executable.launch for segment, each in copying.items()}
+    instead = {segment: each.executable.launch_in_context for segment, each in copying.items()}
     return extension.Launcher(
         pattern=pattern,
         leaf_count=len(call.arguments.leaves),
