@@ -15,6 +15,7 @@ from unigraph.driver import nvrtc
 from unigraph.errors import UnsupportedError
 from unigraph.fusion import kernel
 from unigraph.runner.passes import fusion
+from unigraph.testing.programs import affine, device_of, new_stream
 
 
 def cell(x, y):
@@ -76,6 +77,29 @@ def test_a_kernel_with_other_bits_leaves_its_own_operators_alone(rand, monkeypat
     fast = as_eager_when_fused(lambda x: [-((x.sin() * 2).flip(0) + 1)], rand(8))
     assert operators_of(fast) == ["aten::sin", "aten::mul.Tensor", "aten::flip", None]
     assert "is not fused: its kernel gives other bits" in caplog.text
+
+
+def test_a_kernel_ends_a_run_and_gets_its_values(rand):
+    def function(x):
+        y = x * 2 + 1
+        return [affine(torch.empty_like(x), y, 3).neg() - y]
+
+    assert len(as_eager_when_fused(function, rand(256)).stats().fused) == 2
+
+
+def test_a_kernel_on_a_stream_of_its_own_keeps_the_plain_graph(rand):
+    backend, out = ug.get_backend(), rand(256)
+    device, side = device_of(backend), new_stream(backend)
+
+    def function(x):
+        main, y = ug.current_stream().handle, x * 2
+        device.order(main, side.handle)  # a fused kernel would make y only after this
+        z = y + 1
+        affine(out, y, 3, stream=side)
+        device.order(side.handle, main)
+        return [z * out]
+
+    assert not as_eager_when_fused(function, rand(256)).stats().fused
 
 
 def test_without_nvrtc_the_plain_graph_is_kept(choose, monkeypatch, caplog):

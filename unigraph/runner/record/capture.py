@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from unigraph.backend.capture_lock import capture_lock
 from unigraph.backend.memory import Ranges
 from unigraph.capture import Pool
 from unigraph.capture.failure import involves_default_stream, is_from_device
-from unigraph.capture.pool import resources_of, saved_tensor_pool_of
+from unigraph.capture.pool import saved_tensor_pool_of
 from unigraph.capture.session import Capture
 from unigraph.driver.strays import Detector, Stray
 from unigraph.errors import CaptureError, UnigraphError
@@ -29,15 +28,13 @@ from unigraph.runner.host.tracing import Tracing
 from unigraph.runner.record import checks, failures, strays
 from unigraph.runner.record.eager_calls import BreakRecorder
 from unigraph.runner.record.host import HostCapture
+from unigraph.runner.record.rewriting import Rewriting
 from unigraph.runner.record.scripts import playback_of
 from unigraph.runner.record.static_inputs import StaticInputs
 from unigraph.runner.record.subject import Subject, survey
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.outputs import Outputs
-from unigraph.runner.trace.branches import STREAMS, Branches
-from unigraph.runner.trace.fusing import Fuser
 from unigraph.runner.trace.nesting import watched
-from unigraph.runner.trace.node_fusing import NodeFuser
 from unigraph.runner.trace.observer import CallObserver
 from unigraph.runner.trace.outline import Outline
 from unigraph.runner.trace.trace import Trace
@@ -70,8 +67,7 @@ class Recorder:
         self._holdings: Holdings | None = None
         self._before_exception: Executable | None = None
         self._detector: Detector | None = None
-        self._flow: Dataflow | None = None
-        self._node_fuser: NodeFuser | None = None
+        self._rewriting: Rewriting | None = None
 
     def run(self) -> Captured | Fallback:
         """After a fallback, the call has yet to be made.
@@ -106,7 +102,7 @@ class Recorder:
     def dataflow(self) -> Dataflow | None:
         """For a scout, which is discarded too."""
         self.run()
-        return self._flow
+        return self._rewriting.flow if self._rewriting else None
 
     def _restore(self) -> Change | None:
         walk = self._walk
@@ -153,14 +149,11 @@ class Recorder:
     def _record(self) -> Captured:
         subject, capture, trace, guards = self._subject, self._capture, self._trace, self.guards
         self._keep_state()
-        branches = None
-        if trace.is_scheduled:
-            branches = Branches(capture, resources_of(self._pool).branch_streams(STREAMS), trace)
-        self._observer = observer = CallObserver(capture, branches, self._detector)
-        may_fuse = subject.options.optimize and not self._is_plain
-        if may_fuse and not capture.backend.semantics.read_kernel:
-            observer.fusion = Fuser(capture, trace.fusion, trace.fused_feeds)
-            self._cleanup.callback(observer.fusion.close)
+        optimizes = subject.options.optimize and not self._is_plain
+        self._rewriting = rewriting = Rewriting(capture, self._pool, trace, optimizes)
+        self._cleanup.callback(rewriting.close)
+        self._observer = observer = CallObserver(capture, rewriting.branches, self._detector)
+        observer.fusion = rewriting.fuser
         self._host = host = HostCapture(capture, observer, trace, self._is_plain)
         self._cleanup.callback(self._close_host)
         if not self._has_trace:
@@ -181,9 +174,7 @@ class Recorder:
         host.unmonitored = watch.monitor.paused
         if self._has_trace:  # a warm-up has seen any code that runs inside an operator
             observer.unmonitored = watch.monitor.paused
-        if may_fuse and not observer.fusion:
-            self._node_fuser = NodeFuser(capture, trace.fusion)
-        with closing(self._node_fuser) if self._node_fuser else nullcontext():
+        with rewriting.around_call():
             result = self._call(watch)
         if fallback := self._stray() or subject.objection(guards):
             raise Refusal(fallback)
@@ -191,10 +182,7 @@ class Recorder:
             raise self._failed(error, error) from error
         if guards.if_used and observer.is_blind:
             raise Refusal(guards.if_used)
-        if branches:
-            branches.join()
-        if observer.fusion and (flow := observer.fusion.finish()):
-            self._flow = None if observer.is_blind or observer.has_own_streams else flow
+        rewriting.after_call(observer)
         if (
             change := watch.moved()
             or first_change(self._walk.caches)
@@ -325,13 +313,8 @@ class Recorder:
             self._subject,
             self._trace,
         )
-        operators = tuple(observer.operators)
-        is_movable = len(operators) > 1 and not (observer.is_blind or observer.has_own_streams)
-        is_alike = is_movable and checks.are_alike(trace.operators, operators)
-        node_fuser = self._node_fuser if outputs else None
-        is_unfused = (trace.fusion or trace.fused_feeds) and not (self._flow or node_fuser)
-        if (trace.is_scheduled and not is_alike) or is_unfused:
-            raise refusal(Code.CAPTURE, "its operators were not the same in two captures")
+        assert self._rewriting
+        self._rewriting.require_followed(observer)
         self._keep_state()
         try:
             program = capture.end()
@@ -342,9 +325,6 @@ class Recorder:
         checks.require_device_work(program, subject.call, self.guards)
         playback = playback_of(program, self._pool, host, self.guards, outputs)
         host.upload_constants()
-        if observer.fusion and playback:
-            playback.take_numbers(observer.fusion.feeds.table)
-            trace = replace(trace, feeds=observer.fusion.feeds.count)
         is_opaque = program.has_untraced_nodes() or capture.uses_raw_pointers or observer.is_blind
         writes = Ranges(extent for access in program.accesses for extent in access.writes)
         uses = Ranges(extent for each in program.accesses for extent in (*each.reads, *each.writes))
@@ -375,16 +355,8 @@ class Recorder:
             edits_arguments=bool(self._given.edits),
             has_eager_calls=bool(breaks),
             playback=playback,
-            fused=tuple(observer.fusion.launched) if observer.fusion else (),
         )
-        if node_fuser:  # only now, since its fused nodes would count as traced
-            saved = (*executable.written.extents, *executable.buffers.extents)
-            self._flow, executable.fused, is_known = node_fuser.finish(program, saved)
-            trace = replace(trace, is_undoable=is_known)
-        # Passes tell blocks apart by their extents, which fails if two blocks overlap.
-        is_movable &= len(Ranges(kept).extents) == sum(stop > start for start, stop in kept)
-        is_movable &= not (program.has_breaks or trace.is_differentiable)
-        trace = replace(trace, operators=operators if is_movable else (), flow=self._flow)
+        trace = self._rewriting.finish(observer, executable)
         return Captured(executable, self.guards, trace, host.tracing, self._outline, self._holdings)
 
 

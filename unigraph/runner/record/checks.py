@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from unigraph.backend.memory import Index
 from unigraph.capture.outcome import Value
 from unigraph.capture.program import Program
@@ -13,14 +11,7 @@ from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.host.steps import HostStep
 from unigraph.runner.inputs.call import Call
 from unigraph.runner.replay.breaks import CheckedBreak
-from unigraph.runner.trace.trace import Operator, Trace
-
-
-def are_alike(planned: Sequence[Operator], captured: Sequence[Operator]) -> bool:
-    def outline(operators: Sequence[Operator]) -> list[tuple[str, bool]]:
-        return [(each.name, each.follows_barrier) for each in operators]
-
-    return outline(planned) == outline(captured)
+from unigraph.runner.trace.trace import Trace
 
 
 def require_self_contained(program: Program) -> None:
