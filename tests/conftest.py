@@ -46,3 +46,16 @@ def torch_device(request, choose):
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)
     return torch.device("cpu" if request.param == "cpu" else "cuda")
+
+
+@pytest.fixture
+def device(torch_device):
+    """Inference, with new tensors made on the device under test."""
+    with pytest.importorskip("torch").no_grad():
+        yield torch_device
+
+
+@pytest.fixture
+def rand(device):
+    torch = pytest.importorskip("torch")
+    return lambda *shape: torch.randn(shape, device=device)

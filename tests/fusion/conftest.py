@@ -1,19 +1,14 @@
+import dataclasses
+import os
+import shutil
+
 import pytest
 
+from emulator import emulated
 from unigraph.runner.passes import fusion, optimize
+from unigraph_cpu.device import HostDevice
 
-torch = pytest.importorskip("torch")
-
-
-@pytest.fixture
-def device(torch_device):
-    with torch.no_grad():
-        yield torch_device
-
-
-@pytest.fixture
-def rand(device):
-    return lambda *shape: torch.randn(shape, device=device)
+pytest.importorskip("torch")
 
 
 @pytest.fixture(autouse=True)
@@ -26,3 +21,16 @@ def fusion_wins(monkeypatch, passes_must_work):
 @pytest.fixture
 def unchecked(monkeypatch):
     monkeypatch.setattr(fusion, "gives_same_bits", lambda _: True)
+
+
+@pytest.fixture
+def emulation(monkeypatch, unchecked):
+    if not shutil.which("g++"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("g++ is missing.")
+    launch = HostDevice.launch
+
+    def launch_emulated(device, kernel, arguments, stream):
+        kernel = dataclasses.replace(kernel, reference=emulated(kernel, arguments))
+        launch(device, kernel, arguments, stream)
+
+    monkeypatch.setattr(HostDevice, "launch", launch_emulated)

@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-import os
-import shutil
 import threading
 from types import SimpleNamespace
 
@@ -12,11 +10,9 @@ import pytest
 import torch
 
 import unigraph as ug
-from emulator import emulated
 from fused import assert_same_bits
 from unigraph.runner.passes import feeds, fusion, optimize
 from unigraph.runner.trace.fusing import FusionPlan
-from unigraph_cpu.device import HostDevice
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 ORDINARY = 0.3, 0.7, 0.11, 1.9, 2.3, 0.17
@@ -102,21 +98,12 @@ def test_numpy_numbers(rand, kind):
 
 @pytest.mark.parametrize("numbers", [(*ORDINARY, *MODERATE), WHOLE], ids=["floats", "ints"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_the_generated_code_loads_the_number(rand, monkeypatch, unchecked, dtype, numbers):
-    if not shutil.which("g++"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("g++ is missing.")
-    launch = HostDevice.launch
-
-    def launch_emulated(device, kernel, arguments, stream):
-        kernel = dataclasses.replace(kernel, reference=emulated(kernel, arguments))
-        launch(device, kernel, arguments, stream)
-
+def test_the_generated_code_loads_the_number(rand, emulation, dtype, numbers):
     def function(x, y, n):  # what a CPU rounds as a GPU does
         signs = (y > 0).to(dtype) * 2 - 1
-        exact = [x * n, n - x, x + n, n / x, x.sub(signs, alpha=n), x.add(signs, alpha=n)]
+        exact = [x * n, n - x, x + n, n / x, x.add(signs, alpha=n)]
         return [*exact, *fills(x, y, n)]
 
-    monkeypatch.setattr(HostDevice, "launch", launch_emulated)
     assert_fused(function, arrays(rand, dtype), numbers)
 
 

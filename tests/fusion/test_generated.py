@@ -1,34 +1,17 @@
 """Generated expressions over views, with writes in place. On the host, g++ runs the kernels."""
 
-import dataclasses
 import os
 import random
-import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from emulator import emulated
 from fused import as_eager_when_fused
 from unigraph.fusion import lowering
-from unigraph_cpu.device import HostDevice
 
 SEEDS = int(os.environ.get("FUSION_SEEDS", "24"))
 DTYPES = torch.float32, torch.float32, torch.bfloat16, torch.int32, torch.float64
-
-
-@pytest.fixture(autouse=True)
-def emulation(monkeypatch, unchecked):
-    if not shutil.which("g++"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("g++ is missing.")
-    launch = HostDevice.launch
-
-    def launch_emulated(device, kernel, arguments, stream):
-        kernel = dataclasses.replace(kernel, reference=emulated(kernel, arguments))
-        launch(device, kernel, arguments, stream)
-
-    monkeypatch.setattr(HostDevice, "launch", launch_emulated)
 
 
 def view_of(x, choose):
@@ -89,7 +72,7 @@ def program(seed, *given):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_a_generated_program(device, monkeypatch, seed):
+def test_a_generated_program(device, monkeypatch, emulation, seed):
     choose = random.Random(seed)
     if seed % 2:  # so that small arrays take the vector and strided forms too
         monkeypatch.setattr(lowering, "SMALL", 8)

@@ -57,18 +57,6 @@ def path(request, monkeypatch):
 
 
 @pytest.fixture
-def device(torch_device):
-    """Inference, with new tensors made on the device under test."""
-    with torch.no_grad():
-        yield torch_device
-
-
-@pytest.fixture
-def rand(device):
-    return lambda *shape: torch.randn(shape, device=device)
-
-
-@pytest.fixture
 def gpu(choose):
     choose("torch")
     with torch.no_grad():

@@ -182,13 +182,16 @@ def _extreme(function: str) -> Rule:
 
 _TERNARY, _BACKWARD, _FROM_OUTPUT = "self tensor1 tensor2", "self grad_output", "output grad_output"
 _FUNCTIONS = "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh erf"
+_SUMS = {
+    "add": _sum("self", "other", 1),
+    "sub": _sum("self", "other", -1),
+    "rsub": _sum("other", "self", -1),
+}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 FIXED: dict[str, Rule] = {
-    "add": _sum("self", "other", 1),
-    "sub": _sum("self", "other", -1),
-    "rsub": _sum("other", "self", -1),
+    **{name: _by("alpha", {1: rule}) for name, rule in _SUMS.items()},
     "mul": _row("{0} * {1}", "self other", integers="uint64({0}) * uint64({1})"),
     "neg": _row("-{0}", integers="-uint64({0})"),
     "abs": _row("abs({0})", integers="{0} < 0 ? -uint64({0}) : uint64({0})"),
@@ -216,6 +219,7 @@ FIXED: dict[str, Rule] = {
 """Arithmetic leaves a kernel no choice about these."""
 
 VERSIONED: dict[str, Rule] = {
+    **_SUMS,  # with an alpha of 0, the sign of a difference's zero depends on the release
     "div": _quotient,
     "pow": _power,
     "rsqrt": _row("rsqrt({0})"),
