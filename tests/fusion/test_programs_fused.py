@@ -143,3 +143,28 @@ def test_the_missing_tangent_of_a_constant_is_no_real_zero(rand):
         return (fast(rand(4)) for _ in range(4))
 
     as_eager(program, replays=None, optimize=True)
+
+
+def test_fusion_leaves_independent_branches_apart(rand, monkeypatch):
+    monkeypatch.setattr(optimize.Optimizer, "_parallel", PARALLEL)
+    monkeypatch.setattr(optimize, "time_ratio", lambda *_: 0.5)
+
+    def branch(x):
+        for _ in range(2):
+            x = x.flip(0).relu_()
+        return x
+
+    fast = as_eager_when_fused(lambda x: [torch.cat([branch(x) for _ in range(4)]) * 2], rand(8))
+    graph = ug.describe(fast)
+    assert fast.stats().fused and len(graph.critical_path) <= 5 < len(graph.nodes)
+
+
+def test_two_kernels_whose_steps_alternate(rand):
+    def function(x):
+        left = x.flip(0) * 2
+        right = x.flip(1) * 3
+        x.flip(0)
+        left = left + 1
+        return [x.flip(1), right - 1, left]
+
+    assert sum(as_eager_when_fused(function, rand(4, 8)).stats().fused.values()) == 2

@@ -68,6 +68,9 @@ class Dataflow:
         self._barriers = [at for at, step in enumerate(steps) if step.follows_barrier]
         self._barriers.append(len(steps) + (not ends_unseen))
         self._last_read = {view.buffer: at for at, step in enumerate(steps) for view in step.reads}
+        self.first_write = {
+            view.buffer: at for at in reversed(range(len(steps))) for view in steps[at].writes
+        }
 
     def is_needed_after(self, buffer: int, step: int) -> bool:
         """By a later step; or by work that cannot be seen into, which may read all that lives."""

@@ -25,7 +25,7 @@ def groups_of(flow: Dataflow) -> Iterator[Group]:
     known: dict[tuple[Member, ...], Lowered | int] = {}  # layers repeat themselves
     fed = {at for steps in flow.feeds.values() for at in steps}
     for run in _runs(flow):
-        waiting = [run]
+        waiting = _independent_parts(flow, run)
         while waiting:
             if len(steps := waiting.pop()) < 2 and fed.isdisjoint(steps):
                 continue
@@ -65,6 +65,20 @@ def _runs(flow: Dataflow) -> Iterator[tuple[int, ...]]:
     yield tuple(run)
 
 
+def _independent_parts(flow: Dataflow, run: Sequence[int]) -> list[tuple[int, ...]]:
+    """One kernel for steps that are neither neighbours nor linked would join parallel branches."""
+    written = {view.buffer for at in run for view in flow.steps[at].writes}
+    parts: list[tuple[set[int], list[int]]] = []  # the written buffers that each uses; its steps
+    for at in run:
+        step = flow.steps[at]
+        buffers, steps = written & {view.buffer for view in (*step.reads, *step.writes)}, [at]
+        for part in [each for each in parts if each[0] & buffers or at - 1 in each[1]]:
+            parts.remove(part)
+            buffers, steps = buffers | part[0], steps + part[1]
+        parts.append((buffers, steps))
+    return [tuple(sorted(steps)) for _, steps in parts]
+
+
 def _members_of(
     flow: Dataflow, numbers: Sequence[int]
 ) -> tuple[tuple[Member, ...], tuple[tuple[int, int], ...]]:
@@ -85,7 +99,10 @@ def _members_of(
         assert step.formula
         (target,) = step.writes
         is_overwritten = any(each.covers(target) for each in later.get(target.buffer, ()))
-        is_stored = not is_overwritten and flow.is_needed_after(target.buffer, numbers[-1])
+        # Branches hold all that a launch has used, so a capture with them could not show it dead.
+        is_older = flow.first_write[target.buffer] not in numbers
+        is_needed = is_older or flow.is_needed_after(target.buffer, numbers[-1])
+        is_stored = is_needed and not is_overwritten
         later.setdefault(target.buffer, []).append(target)
         given = tuple(map(local, step.given))
         members.append(Member(step.name, step.formula.expression, given, local(target), is_stored))

@@ -57,8 +57,8 @@ class Fuser:
         self._dead: list[tuple[int, int]] = []  # ids, and when: any thread may add to this
         self._own: set[int] = set()
         self._deaths: dict[int, int] = {}
-        self._held: dict[int, object] = {}
-        self._unwritten: set[int] = set()  # allocated for the kernel that is to come
+        self._held: dict[FusedKernel, dict[int, object]] = {}  # their steps may alternate
+        self._unwritten: set[int] = set()  # allocated for kernels that are to come
 
     @property
     def kernel(self) -> FusedKernel | None:
@@ -179,14 +179,15 @@ class Fuser:
 
     def _defer(self, kernel: FusedKernel, step: Step, launcher: Launcher) -> None:
         """What the kernel loads and stores must not be reused before it is launched."""
+        held = self._held.setdefault(kernel, {})
         for view in (*step.reads, *step.writes):
             if view.buffer in kernel.buffers:
-                self._held[view.buffer] = self._buffers[view.buffer].owner()
+                held[view.buffer] = self._buffers[view.buffer].owner()
         if kernel.ends_at(len(self._steps)):
             if kernel.stored:
                 self._launch(kernel, launcher)
-            self._held.clear()
-            self._unwritten.clear()
+            del self._held[kernel]
+            self._unwritten -= kernel.buffers
 
     def _launch(self, kernel: FusedKernel, launcher: Launcher) -> None:
         backend, origins = self._capture.backend, kernel.group.origins
@@ -196,7 +197,7 @@ class Fuser:
 
         def operand(view: View) -> Operand:
             buffer = self._buffers[origins[view.buffer][0]]
-            storage = Storage(buffer.extent, self._held[buffer.number])
+            storage = Storage(buffer.extent, self._held[kernel][buffer.number])
             self.is_sound &= is_cell(storage) or not backend.semantics.has_moved(storage)
             return Operand.of(Array(backend, placed(view, addresses), storage))
 
