@@ -15,6 +15,10 @@ ALIGNMENT = 16
 """A buffer's origin is a multiple of this, so an offset tells how an access is aligned."""
 
 
+def origin_of(address: int) -> int:
+    return address // ALIGNMENT * ALIGNMENT
+
+
 class View(NamedTuple):
     buffer: int
     layout: Layout

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from unigraph.fusion.dataflow import ALIGNMENT, Dataflow, View
+from unigraph.fusion.dataflow import Dataflow, View, origin_of
 from unigraph.fusion.lowering import Cut, Lowered, Member, lower
 
 _MOST_MEMBERS = 256
@@ -85,7 +85,7 @@ def _members_of(
     steps = [flow.steps[at] for at in numbers]
     starts: dict[int, int] = {}
     for buffer, layout in (view for step in steps for view in (*step.given, *step.writes)):
-        start = layout.address // ALIGNMENT * ALIGNMENT
+        start = origin_of(layout.address)
         starts[buffer] = min(starts.get(buffer, start), start)
     renumbered = {buffer: at for at, buffer in enumerate(starts)}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -53,8 +53,12 @@ class FusedKernel:
     def ends_at(self, step: int) -> bool:
         return step == self.group.steps[-1]
 
+    def addresses(self, origin: Callable[[int], int]) -> dict[int, int]:
+        """Of the group's buffers, given the origin of each of the capture's."""
+        origins = enumerate(self.group.origins)
+        return {at: origin(buffer) + offset for at, (buffer, offset) in origins}
+
     def arguments(self, addresses: Mapping[int, int]) -> list[Any]:
-        """`addresses` are those of the group's buffers."""
         lowered = self.group.lowered
         pointers = [np.uint64(addresses[each.buffer]) for each in lowered.pointers]
         return [*pointers, *(np.void(each.data) for each in lowered.scalars)]

@@ -411,9 +411,11 @@ class Compiler:
         def total() -> int:
             return self.pools.reserved_bytes(executable.pool) + executable.reserved_bytes
 
-        if total() > limit and self.pools.in_place_of(executable.pool) is executable.pool:
+        reserved = total()
+        if reserved > limit and self.pools.in_place_of(executable.pool) is executable.pool:
             self.packing.stop()  # spares go first
-        if (reserved := total()) <= limit:
+            reserved = total()
+        if reserved <= limit:
             return None
         return Fallback(
             Code.LIMIT,

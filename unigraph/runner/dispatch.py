@@ -297,10 +297,11 @@ class Dispatcher:
 
     def _loses_no_replays(self) -> bool:
         """By resting. The fast path is still tried, and so can serve a few calls among many."""
-        graphs, report = len(list(self.compiler.cache.graphs())), self.report
-        is_served = graphs == len(self.fast_path.launchers) and not self.compiler.carried
+        graphs, report = self.compiler.cache.graphs(), self.report
         is_rare = report.eager_calls > _EAGER_CALLS_A_REPLAY * max(report.replays, 16)
-        return not graphs or (is_served and is_rare)
+        if is_rare and not self.compiler.carried:
+            return len(list(graphs)) in (0, len(self.fast_path.launchers))
+        return not any(graphs)
 
     def _splitting(self) -> AbstractContextManager[object]:
         """Inside another capture or graphed function, this one's breaks become that one's."""

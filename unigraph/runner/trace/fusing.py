@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from unigraph.backend import Array, Extent, Layout, Storage
 from unigraph.backend.operand import Operand
 from unigraph.capture.session import Capture
-from unigraph.fusion.dataflow import ALIGNMENT, Dataflow, Step, View
+from unigraph.fusion.dataflow import Dataflow, Step, View, origin_of
 from unigraph.fusion.expression import Formula
 from unigraph.fusion.grouping import stores_enough
 from unigraph.fusion.kernel import FusedKernel, placed
@@ -36,7 +36,7 @@ class _Buffer(NamedTuple):
 
     @property
     def origin(self) -> int:
-        return self.extent.start // ALIGNMENT * ALIGNMENT
+        return origin_of(self.extent.start)
 
 
 class Fuser:
@@ -108,8 +108,8 @@ class Fuser:
         reads += self._views(self.feeds.cells_of(len(self._steps), formula))
         step = Step(name, reads, writes, follows_barrier, formula, formula and model_line())
         if self._plan:
-            planned = self._plan.flow.steps[len(self._steps) :][:1]
-            self.is_sound &= bool(planned) and planned[0].is_like(step)
+            planned, at = self._plan.flow.steps, len(self._steps)
+            self.is_sound &= at < len(planned) and planned[at].is_like(step)
         if (kernel := self.kernel) and self.is_sound:
             self._unwritten.update(range(older, newer))
             self._defer(kernel, step, launcher)
@@ -191,9 +191,7 @@ class Fuser:
 
     def _launch(self, kernel: FusedKernel, launcher: Launcher) -> None:
         backend, origins = self._capture.backend, kernel.group.origins
-        addresses = {
-            at: self._buffers[buffer].origin + offset for at, (buffer, offset) in enumerate(origins)
-        }
+        addresses = kernel.addresses(lambda buffer: self._buffers[buffer].origin)
 
         def operand(view: View) -> Operand:
             buffer = self._buffers[origins[view.buffer][0]]

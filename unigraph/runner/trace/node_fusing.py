@@ -23,7 +23,7 @@ from unigraph.errors import UnsupportedError
 from unigraph.fusion.dataflow import Dataflow, Step
 from unigraph.fusion.expression import Read, Scalar
 from unigraph.fusion.grouping import stores_enough
-from unigraph.fusion.kernel import FusedKernel, placed
+from unigraph.fusion.kernel import placed
 from unigraph.fusion.operation import Operation
 from unigraph.location import model_line
 from unigraph.runner.stats import log
@@ -137,7 +137,7 @@ class NodeFuser:
         runs, works = {}, []
         for kernel in self._kernels:
             run = range(kernel.group.steps[0], kernel.group.steps[-1] + 1)
-            addresses = _addresses(kernel, readback)
+            addresses = kernel.addresses(readback.origin)
             runs[run] = kernel.code, kernel.launch_at(addresses)
             reads, writes = (
                 tuple(placed(view, addresses).extent for view in views)
@@ -154,11 +154,6 @@ class NodeFuser:
             for each in works
             for at in each.nodes
         )
-
-
-def _addresses(kernel: FusedKernel, readback: Readback) -> dict[int, int]:
-    origins = enumerate(kernel.group.origins)
-    return {at: readback.origin(buffer) + offset for at, (buffer, offset) in origins}
 
 
 def _known(link: chains.Link, backend: Backend, device: GpuDevice) -> Known | None:

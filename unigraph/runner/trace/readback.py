@@ -10,7 +10,7 @@ from typing import NamedTuple
 from unigraph.backend.memory import Index, Ranges
 from unigraph.driver.layout import ITEM_SIZES, Extent, Layout, row_major_strides
 from unigraph.errors import UnsupportedError
-from unigraph.fusion.dataflow import ALIGNMENT, Dataflow, Step, View
+from unigraph.fusion.dataflow import Dataflow, Step, View, origin_of
 from unigraph.fusion.expression import Formula, Read, Reference, Scalar
 from unigraph.fusion.operation import Operation
 from unigraph.location import Location
@@ -35,7 +35,7 @@ class Readback(NamedTuple):
     """By buffer: first the capture's blocks, then the other memory, in order of use."""
 
     def origin(self, buffer: int) -> int:
-        return _origin(self.extents[buffer])
+        return origin_of(self.extents[buffer].start)
 
 
 Known = tuple[Operation, Reference]
@@ -71,10 +71,6 @@ def read_back(nodes: Sequence[Known | None], lives: Sequence[Life]) -> Readback:
     return Readback(Dataflow(_unflattened(steps), deaths, ends_unseen), buffers.extents)
 
 
-def _origin(extent: Extent) -> int:
-    return extent.start // ALIGNMENT * ALIGNMENT
-
-
 class _Buffers:
     """Outside the capture's blocks, views that overlap are taken for one buffer."""
 
@@ -96,7 +92,7 @@ class _Buffers:
             (whole,) = self._outside.overlapping(extent)
             if (buffer := self._numbers.setdefault(whole, len(self.extents))) == len(self.extents):
                 self.extents.append(whole)
-        offset = layout.address - _origin(self.extents[buffer])
+        offset = layout.address - origin_of(self.extents[buffer].start)
         return View(buffer, layout._replace(address=offset))
 
     def _block(self, extent: Extent, node: int) -> int:
