@@ -365,20 +365,27 @@ _MOST_GENERATOR_WORDS = 16
 def rnn_reseed_getter(generator: Any) -> Callable[[], bool | None]:
     """Whether the next RNN with dropout will seed its state anew; None if that cannot be told.
 
-    A default generator keeps this in a flag whose only getter resets it. The flag follows the
-    pointer to the state, which is the word that changes as a spare generator is given another.
+    A default generator keeps this in a flag whose only getter resets it.
     """
-    spare: Any = torch.Generator(generator.device)
+    if (offset := _rnn_flag_offset(generator.device)) is None:
+        return lambda: None
+    is_seeded = ctypes.c_uint8.from_address(generator._cdata + offset)
+    return lambda: not is_seeded.value
+
+
+@cache
+def _rnn_flag_offset(device: torch.device) -> int | None:
+    """The flag follows the pointer to the state: the word that changes as a state is shared."""
+    generator: Any = torch.Generator(device)
+    spare: Any = torch.Generator(device)
     words = ctypes.c_size_t * _MOST_GENERATOR_WORDS
     theirs, ours = (words.from_address(each._cdata) for each in (generator, spare))
     before = ours[:]
     spare.graphsafe_set_state(generator)
     moved = [at for at, word in enumerate(before) if word != ours[at] == theirs[at]]
     offset = (moved[0] + 1) * ctypes.sizeof(ctypes.c_size_t) if moved else 0
-    if not offset or ctypes.c_uint8.from_address(spare._cdata + offset).value:
-        return lambda: None
-    is_seeded = ctypes.c_uint8.from_address(generator._cdata + offset)
-    return lambda: not is_seeded.value
+    is_clear = offset and not ctypes.c_uint8.from_address(spare._cdata + offset).value
+    return offset if is_clear else None
 
 
 _COMPILED_KERNELS = {

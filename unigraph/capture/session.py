@@ -89,7 +89,8 @@ class Capture:
             scope.callback(self.device.order, self.stream.handle, caller.handle)
             scope.enter_context(self.backend.use_stream(self.stream, index))
             self.guests = guests_of(self.backend, self.device)
-            scope.enter_context(all_on(list(self.guests.values()), self.device, self.stream))
+            if self.guests:
+                scope.enter_context(all_on(list(self.guests.values()), self.device, self.stream))
             self._guest_memory = list(map(resources.memory_of, self.guests.values()))
             scope.enter_context(self.backend.capturing())
             self.memory_tracker = MemoryTracker(self.program, self.stream.handle)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -17,12 +16,13 @@ class Visits:
     def __init__(self, pools: Sequence[GuestPool], stream: Stream) -> None:
         self._visits: list[Visit] = []
         self._open: list[Visit] = []
-        with ExitStack() as on_failure:
-            on_failure.callback(self.discard)
+        try:
             for pool in pools:
                 self._visits.append(pool.join(stream))
                 self._open.append(self._visits[-1])
-            on_failure.pop_all()
+        except BaseException:
+            self.discard()
+            raise
 
     def allocated(self, storage: int) -> bool:
         return any(each.allocated(storage) for each in self._visits)
