@@ -56,7 +56,7 @@ def cycles(count):
 
 
 def stray_checks(count):
-    """The check for work outside a capture, with no capture: CUPTI comes and goes each time."""
+    """The check for work outside a capture, with no capture. Detaching CUPTI loses memory."""
     device = device_of(ug.get_backend())
     for _ in range(0 if device.is_host else count):
         with strays.detector(device) as detector:

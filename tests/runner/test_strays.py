@@ -179,6 +179,28 @@ print(sum(fast.stats().replays for fast in functions), "elementwise" in str(prof
     assert output("-c", code, *map(str, Path(__file__).parents[:2])) == "75 True\n"
 
 
+def test_many_checks_lose_little_memory_and_replays_then_detach_cupti(gpu):
+    code = """
+import ctypes, torch, unigraph as ug
+from unigraph.driver import cupti
+absolute, x = ctypes.CDLL(None).abs, torch.ones(8, device="cuda")
+for _ in range(40):
+    fast = ug.graphed(lambda x: x + absolute(-1), fallback="raise")
+    assert all(fast(x).tolist() == [2] * 8 for _ in range(3))
+tracer = cupti.lingering
+detaches = tracer._detaches
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    results = [fast(x) for _ in range(50)]
+graph.replay()
+assert cupti.lingering and results[-1].tolist() == [2] * 8
+torch.cuda._sleep(50_000_000)
+results = [fast(x) for _ in range(50)]
+assert all(each.tolist() == [2] * 8 for each in results)
+print(detaches < 8, tracer._detaches - detaches, cupti.lingering, fast.stats().replays)
+"""
+    assert output("-c", code) == "True 1 None 52\n"
+
+
 def test_numba(gpu, monkeypatch):
     monkeypatch.setattr(np, "row_stack", np.vstack, raising=False)  # which Numba still asks for
     cuda = pytest.importorskip("numba.cuda")

@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
+from unigraph.driver.cupti import LAST_CALL, MOST_CALLS, Cupti
 from unigraph.driver.gpu import GpuDevice
 from unigraph.driver.layout import Extent
 from unigraph.driver.protocol import CaptureStatus
@@ -21,9 +22,6 @@ from unigraph.errors import UnigraphError
 
 _IGNORED, _KERNEL, _KERNEL_EX, _COPY, _FILL, _UPLOAD, _DOWNLOAD, _DETACH = range(8)
 _WORDS = {_COPY: "a copy or a fill", _FILL: "a fill", _UPLOAD: "an upload", _DOWNLOAD: "a download"}
-_DRIVER_CALLS = 1  # CUPTI's domain
-_MOST_CALLBACKS = 2048
-_IN_USE = 39
 
 
 class Stray(NamedTuple):
@@ -45,14 +43,14 @@ class Detector(Protocol):
 def detector(device: GpuDevice) -> Iterator[Detector | str]:
     """Surrounds one capture, which has the capture lock. Gives a reason if there can be none."""
     tracer = _Tracer.load()
-    reason = tracer if isinstance(tracer, str) else tracer.attach()
+    reason = tracer if isinstance(tracer, str) else tracer.begin()
     if isinstance(tracer, str) or reason:
         yield Sentinel(device) if threading.active_count() == 1 else str(reason)
         return
     try:
         yield tracer
     finally:
-        tracer.detach()
+        tracer.end()
 
 
 def why_no_tracer() -> str | None:
@@ -101,7 +99,7 @@ def _rules() -> dict[str, tuple[int, int, int]]:
         "cuGraphLaunch": (_KERNEL, 8, 0),
         "cuLaunchHostFunc": (_KERNEL, 0, 0),
         "cuMemcpy2DUnaligned": (_COPY, -1, 0),
-        "cuCtxGetApiVersion": (_DETACH, -1, 0),
+        LAST_CALL: (_DETACH, -1, 0),
     }
     transfers = {  # the kind, the offset of the size, and that of the asynchronous form's stream
         **dict.fromkeys(("cuMemcpy", "cuMemcpyDtoD"), (_COPY, 16, 24)),
@@ -132,10 +130,7 @@ def load_callback() -> Any:
 
 
 class _Tracer:
-    """CUPTI shows each driver call before it is made, with its thread, and lets it be changed.
-
-    It slows every launch in the process until it is finalized, so it is attached for one capture.
-    """
+    """CUPTI shows each driver call before it is made, with its thread, and lets it be changed."""
 
     @staticmethod
     @functools.cache
@@ -149,41 +144,35 @@ class _Tracer:
         except (ImportError, OSError, RuntimeError, ValueError):
             return "CUPTI was not found. Install unigraph-cuda[cu13], or [cu12]"
 
-    def __init__(self, cupti: Any, callback: Any) -> None:
-        self._cupti, self._callback = cupti, callback
-        self._driver = ctypes.CDLL("libcuda.so.1")
-        self._table = (ctypes.c_int32 * 3 * _MOST_CALLBACKS)()
+    def __init__(self, library: Any, callback: Any) -> None:
+        driver = ctypes.CDLL("libcuda.so.1")
+        self._table = (ctypes.c_int32 * 3 * MOST_CALLS)()
         self._ids: list[int] = []
         self._watch = Watch(
             ctypes.addressof(self._table),
-            ctypes.cast(self._driver.cuStreamIsCapturing, ctypes.c_void_p),
-            ctypes.cast(cupti.cuptiFinalize, ctypes.c_void_p),
+            ctypes.cast(driver.cuStreamIsCapturing, ctypes.c_void_p),
+            ctypes.cast(library.cuptiFinalize, ctypes.c_void_p),
         )
+        self._cupti = Cupti(library, driver, callback, self._watch)
 
     def _find_ids(self) -> None:
-        rules, name = _rules(), ctypes.c_char_p()
-        for number in range(1, _MOST_CALLBACKS):
-            failed = self._cupti.cuptiGetCallbackName(_DRIVER_CALLS, number, ctypes.byref(name))
-            # Suffixes such as _v2 and _ptsz name versions with the same parameters.
-            if not failed and (rule := rules.get((name.value or b"").decode().partition("_")[0])):
-                self._table[number][:] = list(rule)
-                self._ids.append(number)
+        rules = _rules()
+        for number, name in self._cupti.calls():
+            if name in rules:
+                self._table[number][:] = list(rules[name])
+                self._ids += [number] * (name != LAST_CALL)
 
-    def attach(self) -> str | None:
-        cupti, watch, subscriber = self._cupti, self._watch, ctypes.c_void_p()
-        status = cupti.cuptiSubscribe(ctypes.byref(subscriber), self._callback, ctypes.byref(watch))
-        if status:
-            return "a profiler has taken CUPTI" if status == _IN_USE else f"CUPTI failed ({status})"
+    def begin(self) -> str | None:
+        if reason := self._cupti.subscribe():
+            return reason
         if not self._ids:
             self._find_ids()
-        watch.thread, watch.kind, watch.downloads = threading.get_ident(), _IGNORED, 0
-        for number in self._ids:
-            cupti.cuptiEnableCallback(1, subscriber, _DRIVER_CALLS, number)
+        self._watch.kind, self._watch.downloads = _IGNORED, 0
+        self._cupti.enable(self._ids)
         return None
 
-    def detach(self) -> None:
-        self._driver.cuCtxGetApiVersion(None, ctypes.byref(ctypes.c_uint()))
-        self._watch.thread = 0
+    def end(self) -> None:
+        self._cupti.unsubscribe()
 
     @contextmanager
     def armed(self, stream: int, state: Sequence[Extent]) -> Iterator[None]:

@@ -11,6 +11,7 @@ from types import FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
 from unigraph.backend.compilers import keep_compilers_out
+from unigraph.driver import cupti
 from unigraph.runner.buckets.dispatch import BucketRunner
 from unigraph.runner.host.script import OtherPath
 from unigraph.runner.options import Given, Options
@@ -50,6 +51,8 @@ class Graphed(Generic[P, R]):
         )
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if cupti.lingering:
+            return cast(R, self._unigraph_dispatcher.call_beside_cupti(args, kwargs))
         fast_path = self._unigraph_fast_path
         try:  # Runner.call, without the cost of a call
             result: R = fast_path.attempt(args, kwargs)

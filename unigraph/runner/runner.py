@@ -21,6 +21,7 @@ from unigraph.runner.guards.rebinding import Place
 from unigraph.runner.host.script import OtherPath
 from unigraph.runner.inputs.arguments import Arguments
 from unigraph.runner.options import Options
+from unigraph.runner.record import strays
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.request import Request
 from unigraph.runner.stats import Report, Stats
@@ -81,6 +82,14 @@ class Runner(Dispatcher):
         else:
             return self.miss(args, kwargs) if result is self.fast_path else result
         return self.after_stop(stop, args, kwargs)
+
+    def call_beside_cupti(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Only a replay shows that the caller is in no capture, where detaching would be unsafe."""
+        replays = self.fast_path.replays
+        result = self.call(args, kwargs)
+        if self.fast_path.replays > replays:
+            strays.count_replay()
+        return result
 
     def after_stop(
         self,

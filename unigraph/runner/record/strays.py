@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from unigraph.backend import GpuDevice
-from unigraph.driver import strays
+from unigraph.backend.capture_lock import capture_lock
+from unigraph.driver import cupti, strays
 from unigraph.driver.strays import Detector, Stray
+from unigraph.interrupts import shield
 from unigraph.runner.fallback import Code, Fallback, refusal
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.inputs.placement import Placement
@@ -48,6 +50,17 @@ def detector_for(
                 "Capture before other threads or a profiler start, and see `unigraph doctor`",
             )
         yield None if isinstance(detector, str) else detector
+
+
+def count_replay() -> None:
+    """Towards detaching CUPTI. One that runs beside another thread's capture does not count."""
+    with shield:
+        if capture_lock.lock.acquire(blocking=False):
+            try:
+                if cupti.lingering:
+                    cupti.lingering.count_replay()
+            finally:
+                capture_lock.lock.release()
 
 
 def stray_fallback(stray: Stray, suspected: list[str]) -> Fallback:
