@@ -124,9 +124,8 @@ def with_inner_line(where: Location | None) -> Location | None:
 
 def _is_model(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__")
-    if frame.f_code.co_filename.startswith(_GENERATED):
-        return False
-    return not is_library(module) or ".models." in str(module)
+    is_wanted = ".models." in str(module) if _is_framework(module) else not is_standard(module)
+    return is_wanted and not frame.f_code.co_filename.startswith(_GENERATED)
 
 
 def model_line() -> Location | None:
