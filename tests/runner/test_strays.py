@@ -14,7 +14,7 @@ import torch
 import unigraph as ug
 from processes import output
 from twins import as_eager
-from unigraph.driver import strays
+from unigraph.driver import cupti, strays
 from unigraph.testing import require_backend
 
 pytestmark = pytest.mark.paths("native")
@@ -177,6 +177,13 @@ with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) a
 print(sum(fast.stats().replays for fast in functions), "elementwise" in str(profile.key_averages()))
 """
     assert output("-c", code, *map(str, Path(__file__).parents[:2])) == "75 True\n"
+
+
+def test_a_check_that_finds_cupti_still_attached(extension, gpu):
+    if any(is_cupti_taken() for _ in range(5)):
+        pytest.skip("A profiler has taken CUPTI in this process.")
+    assert cupti.lingering
+    assert_noticed(accumulates(lambda y: extension("launch", y)), "default stream")
 
 
 def test_many_checks_lose_little_memory_and_replays_then_detach_cupti(gpu):
