@@ -30,6 +30,7 @@ class CaptureLock:
         self._inherited: list[object] = []  # held, since a framework's destructor would run
 
     def acquire(self, patience: float = float("inf")) -> bool:
+        """Call it inside `shield`, as `with` does, or a Ctrl-C could leave the lock held."""
         deadline = time.monotonic() + patience
         while True:
             holder = self._holder
@@ -57,10 +58,24 @@ class CaptureLock:
         return self._holder is threading.current_thread()
 
     def __enter__(self) -> None:
-        self.acquire()
+        shield.__enter__()
+        try:
+            self.acquire()
+        except BaseException:
+            shield.__exit__()
+            raise
 
     def __exit__(self, *_: object) -> None:
-        self.release()
+        try:
+            self.release()
+        finally:
+            shield.__exit__()
+
+    def run_briefly(self, work: Callable[..., object], *arguments: object) -> None:
+        """For a launch, which `with` would slow: the bare lock needs no `shield`."""
+        with self if self._holder else self.lock:  # a holder may have died
+            work(*arguments)
+        self._run_releases()
 
     def after_death(self, owner: object, release: Callable[[], object]) -> None:
         """Call `release` once `owner` is gone and no capture is open.

@@ -42,8 +42,8 @@ class Segment:
     def launch(self, stream: Stream, instead: Callable[[int], None] | None = None) -> None:
         """`instead` launches another executable of the same work."""
         if self.replayer and not (instead and self.replayer.launches_itself):
-            with capture_lock:  # a capture takes over the framework's random generators
-                self.replayer.replay(stream, instead or self._launch)
+            # A capture takes over the framework's random generators.
+            capture_lock.run_briefly(self.replayer.replay, stream, instead or self._launch)
         elif not self.is_empty:
             (instead or self._launch)(stream.handle)
 

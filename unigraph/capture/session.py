@@ -22,7 +22,6 @@ from unigraph.capture.program import Program, replay_inside_capture
 from unigraph.capture.segment import FlowSegment, Segment
 from unigraph.capture.visits import Visits
 from unigraph.errors import CaptureError, GraphStateError, UnigraphError
-from unigraph.interrupts import shield
 from unigraph.location import calling_line
 
 _PATIENCE = 10.0  # seconds: a replay that holds the pool may itself be waiting for this capture
@@ -76,7 +75,6 @@ class Capture:
         self._recording: Recording | None = None
         index = self.device.index
         with ExitStack() as scope:
-            scope.enter_context(shield)
             scope.enter_context(capture_lock)
             caller = self.backend.current_stream(index)
             self.stream = stream if stream and stream.handle > 0 else resources.capture_stream()

@@ -10,6 +10,7 @@ from unigraph.backend import Backend, CaptureStatus, Stream, get_backend
 from unigraph.backend.capture_lock import capture_lock
 from unigraph.capture.session import current_capture
 from unigraph.errors import UnsupportedError
+from unigraph.interrupts import shield
 
 _PATIENCE = 10.0  # seconds: the capturing thread may itself be waiting for this one
 
@@ -29,15 +30,16 @@ def own_stream(backend: Backend) -> AbstractContextManager[object]:
 
 @contextmanager
 def _between_captures(backend: Backend) -> Iterator[None]:
-    if not capture_lock.acquire(_PATIENCE):
-        raise UnsupportedError(
-            f"All threads share the {backend.name} backend's stream, and another has been "
-            f"capturing it for {_PATIENCE:.0f} s. Do this work before or after the capture."
-        )
-    try:
-        yield
-    finally:
-        capture_lock.release()
+    with shield:
+        if not capture_lock.acquire(_PATIENCE):
+            raise UnsupportedError(
+                f"All threads share the {backend.name} backend's stream, and another has been "
+                f"capturing it for {_PATIENCE:.0f} s. Do this work before or after the capture."
+            )
+        try:
+            yield
+        finally:
+            capture_lock.release()
 
 
 def current_stream(device: Any = None, *, backend: str | Backend | None = None) -> Stream:

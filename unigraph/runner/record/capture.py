@@ -122,9 +122,7 @@ class Recorder:
         is_seen = self._has_trace and backend.capabilities.watches_operators
         with ExitStack() as self._cleanup:
             self._cleanup.enter_context(backend.semantics.drawing_from(self.guards.generators))
-            self._cleanup.enter_context(
-                capture_lock
-            )  # other captures take over the generators as well
+            self._cleanup.enter_context(capture_lock)  # other captures take over generators too
             seeds = self._cleanup.enter_context(_scrambled(self._walk.mark))
             if not trace.is_rewritten:  # or an earlier capture has been checked
                 detector = strays.detector_for(subject.place, self._suspects, is_seen)
