@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -29,6 +30,8 @@ class _Waiting(threading.local):
 
 
 _waiting = _Waiting()
+# At exit, finalizers like this one take CuPy's caches apart. A look at a cache then crashes.
+_until_exit = weakref.finalize(cupy, lambda: None)
 
 
 @contextmanager
@@ -74,6 +77,9 @@ def being_made(caller: FrameType) -> list[object]:
 @contextmanager
 def _tracked(cache: Any, room: int, lent: Plans, used: Plans) -> Iterator[None]:
     """Fills `used`, the oldest first. For the block, the cache has more room, and has `lent`."""
+    if not _until_exit.alive:
+        yield
+        return
     size, memsize = cache.get_size(), cache.get_memsize()
     wide_size = _UNLIMITED if _UNLIMITED in (size, room) else size + room
     cache.set_size(wide_size)
@@ -108,5 +114,6 @@ def _tracked(cache: Any, room: int, lent: Plans, used: Plans) -> Iterator[None]:
     try:
         yield
     finally:
-        if owner.is_alive() or owner is threading.current_thread():  # its cache dies with it
+        has_owner = owner.is_alive() or owner is threading.current_thread()
+        if has_owner and _until_exit.alive:  # a thread's cache dies with it
             settle()

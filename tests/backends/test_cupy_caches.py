@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import unigraph as ug
+from processes import output
 
 SCALE = """
 extern "C" __global__ void {name}(float* x) {{ x[threadIdx.x] *= 3; }}
@@ -126,3 +127,23 @@ def test_a_graph_keeps_its_kernels(cupy):
         work(expected), work(expected)
         assert x.tolist() == expected.tolist()
     assert fast.stats().replays == 3
+
+
+@pytest.mark.parametrize("start", ["begin()", "threading.Thread(target=stay, daemon=True).start()"])
+def test_exit_with_a_capture_open_leaves_the_dismantled_plan_cache_alone(cupy, start):
+    program = f"""
+import threading, time
+import unigraph as ug
+graph, begun = ug.CUDAGraph(backend="cupy"), threading.Event()
+import cupy
+def begin():
+    graph.capture_begin()
+    cupy.fft.config.get_plan_cache().clear()
+    begun.set()
+def stay():
+    begin()
+    time.sleep(99)
+{start}
+print(begun.wait(60))
+"""
+    assert output("-c", program) == "True\n"

@@ -82,6 +82,7 @@ class CUDAGraph:
         capture.program.retained += self._retained
         self._retained.clear()
         self._if_dropped = weakref.finalize(self, _abort_if_own, capture)
+        self._if_dropped.atexit = False  # the session aborts it, clear of libraries' finalizers
         return capture
 
     def capture_end(self) -> None:
