@@ -1,6 +1,7 @@
 """Ctrl-C at each moment of taking or leaving the capture lock, where threads share a stream."""
 
 import dataclasses
+import gc
 import itertools
 import signal
 import sys
@@ -20,7 +21,9 @@ def shared_stream(choose, monkeypatch):
     shared = dataclasses.replace(backend.capabilities, thread_streams=False)
     monkeypatch.setattr(backend, "capabilities", shared)
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()  # or an earlier test's graph could be released at the chosen moment
     yield
+    gc.enable()
     signal.signal(signal.SIGINT, usual)
 
 
