@@ -5,11 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+TESTS = Path(__file__).parent
+EXAMPLES = TESTS.parent / "examples"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
-def python(*arguments, cwd=None, **variables):
+def python(*arguments, cwd=TESTS, **variables):
+    """In the root, `-c` and `-m` would import the checkout, which may lack the compiled parts."""
     inherited = {
         key: value
         for key, value in os.environ.items()

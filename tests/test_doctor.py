@@ -29,7 +29,7 @@ sys.meta_path.insert(0, Broken())
 
 def doctor(preparation, *flags, **variables):
     code = f"import sys\n{preparation}\nfrom unigraph.cli import main\nmain(['doctor', *{flags}])"
-    printed = output("-P", "-c", code, **variables)  # -P: the install, not the checkout
+    printed = output("-c", code, **variables)
     return json.loads(printed) if flags else printed
 
 

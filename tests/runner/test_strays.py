@@ -176,8 +176,7 @@ with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) a
     assert all(fast(x).tolist() == [2] * 8 for fast in functions)
 print(sum(fast.stats().replays for fast in functions), "elementwise" in str(profile.key_averages()))
 """
-    # Without -P, a checkout would hide the installed package and its compiled callback.
-    assert output("-P", "-c", code, *Path(__file__).parents[:2]) == "75 True\n"
+    assert output("-c", code, *map(str, Path(__file__).parents[:2])) == "75 True\n"
 
 
 def test_a_check_that_finds_cupti_still_attached(extension, gpu):
@@ -206,7 +205,7 @@ results = [fast(x) for _ in range(50)]
 assert all(each.tolist() == [2] * 8 for each in results)
 print(detaches < 8, tracer._detaches - detaches, cupti.lingering, fast.stats().replays)
 """
-    assert output("-P", "-c", code) == "True 1 None 52\n"
+    assert output("-c", code) == "True 1 None 52\n"
 
 
 def test_numba(gpu, monkeypatch):
