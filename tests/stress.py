@@ -19,6 +19,7 @@ from pathlib import Path
 import pytest
 
 import unigraph as ug
+from processes import TESTS
 from unigraph.driver import strays
 from unigraph.testing.programs import (
     MIB,
@@ -248,7 +249,7 @@ def run_together(names):
 
 def passes(title, *arguments, limit=600):
     try:
-        done = subprocess.run([sys.executable, *arguments], timeout=limit)
+        done = subprocess.run([sys.executable, *arguments], cwd=TESTS, timeout=limit)
         outcome = f"FAILED with status {done.returncode}" if done.returncode else "ok"
     except subprocess.TimeoutExpired:
         outcome = "HUNG"

@@ -114,6 +114,7 @@ def _tracked(cache: Any, room: int, lent: Plans, used: Plans) -> Iterator[None]:
     try:
         yield
     finally:
+        # A thread's cache dies with it.
         has_owner = owner.is_alive() or owner is threading.current_thread()
-        if has_owner and _until_exit.alive:  # a thread's cache dies with it
+        if has_owner and _until_exit.alive:
             settle()
