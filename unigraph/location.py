@@ -122,18 +122,21 @@ def with_inner_line(where: Location | None) -> Location | None:
     return where
 
 
-def _is_model(frame: FrameType) -> bool:
-    module = frame.f_globals.get("__name__")
-    is_wanted = ".models." in str(module) if _is_framework(module) else not is_standard(module)
-    return is_wanted and not frame.f_code.co_filename.startswith(_GENERATED)
+@functools.lru_cache(maxsize=4096)
+def _is_model(module: object) -> bool:
+    return ".models." in str(module) if _is_framework(module) else not is_standard(module)
 
 
 def model_line() -> Location | None:
     """As `calling_line`, but a model library's line counts: it tells one node from another."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and not _is_model(frame):
+    while frame:
+        if _is_model(frame.f_globals.get("__name__")):
+            file = frame.f_code.co_filename
+            if not file.startswith(_GENERATED):
+                return Location(file, frame.f_lineno)
         frame = frame.f_back
-    return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
+    return None
 
 
 def raising_line(error: BaseException) -> Location | None:

@@ -55,6 +55,10 @@ class TorchSemantics(Semantics):
         *("torch.utils._python_dispatch.", "torch.utils._config_module.", "torch.utils._stats."),
     )
     compilers = ("torch._dynamo.convert_frame.", "torch._inductor.compile_fx.", "triton.compiler.")
+    dispatchers = (
+        *("torch._ops.", "torch._library.simple_registry.", "torch._opaque_base."),
+        *("torch._compile.", "torch._dynamo.eval_frame.", "torch.overrides."),
+    )
     native_packages = ("torch", "triton", "optree")
     array_properties = MappingProxyType({private.VERSION: private.version_of})
 

@@ -113,6 +113,8 @@ class Semantics:
     """Prefixes of the framework's modules, such as "cupy.", whose own state changes no result."""
     compilers: tuple[str, ...] = ()
     """Those whose callees guard nothing either."""
+    dispatchers: tuple[str, ...] = ()
+    """Those that only lead to `watch`. To save time, no backend is shown their code again."""
     native_packages: tuple[str, ...] = ()
     """Packages whose C code launches on the backend's current stream."""
     array_properties: Mapping[str, Callable[[Any], object]] = MappingProxyType({})

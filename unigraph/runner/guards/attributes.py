@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Collection, Iterable, Set
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -12,6 +12,8 @@ from typing import Any
 from unigraph.runner.guards import origin
 from unigraph.runner.guards.guard import NamespaceGuard, ThreadLocalGuard
 from unigraph.runner.guards.guard_set import Usage
+
+_STATELESS = (bool, str, float, type(None))
 
 
 class Attributes:
@@ -57,29 +59,29 @@ class Attributes:
     def count_names(self, names: Set[str]) -> None:
         for name in sorted(names & self._owners.keys()):
             for key in self._owners.pop(name):
-                self._count(key, name)
+                self._count(key, [name])
 
     def recount(self, key: int) -> None:
         guard, unnamed = self._unnamed.get(key, (None, {}))
         names = [name for name, item in unnamed.items() if guard.counts(name, item)]  # type: ignore[union-attr,misc]
         if key in self._actions and (self._usage.opens_all or key in self._usage.opened):
             names += self._actions[key]
-        for name in names:
-            self._count(key, name)
+        self._count(key, names)
 
     def recount_all(self) -> None:
         for key in {**self._unnamed, **self._actions}.keys() - {0}:
             self.recount(key)
 
-    def _count(self, key: int, name: Any) -> None:
+    def _count(self, key: int, names: Iterable[Any]) -> None:
         guard, unnamed = self._unnamed.get(key, (None, {}))
-        if guard and name in unnamed:
-            guard.expected[name] = item = unnamed.pop(name)
-            if type(item) not in (bool, str, float, type(None)):
-                self._follow(guard.path_to(name), item)
-        if key in self._actions:
-            for action in self._actions[key].pop(name, ()):
-                action()
+        for name in names:
+            if guard and name in unnamed:
+                guard.expected[name] = item = unnamed.pop(name)
+                if type(item) not in _STATELESS:
+                    self._follow(guard.path_to(name), item)
+            if key in self._actions:
+                for action in self._actions[key].pop(name, ()):
+                    action()
 
     def close(self) -> None:
         """Let go of the values that never came to count, and of the walk."""

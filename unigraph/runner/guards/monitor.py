@@ -12,7 +12,6 @@ from typing import Any, Protocol
 OnExit = Callable[[Any], None] | None
 
 _PAUSED: Any = object()
-_unwanted: dict[int, CodeType] = {}
 _SPARE_TOOLS = (3, 4)  # the others belong to debuggers, coverage, profilers and optimizers
 
 
@@ -25,6 +24,9 @@ class Listener(Protocol):
 
     def calling(self, frame: FrameType, offset: int, function: Any) -> None:
         """Before a call in code that was given to `report_calls`."""
+
+    def is_unwanted(self, frame: FrameType) -> bool:
+        """Whether no listener will ever want the frame's code, so that its events can stay off."""
 
 
 class Monitor:
@@ -47,10 +49,6 @@ class Monitor:
         on_exit, self._on_exit, self._muted_by = self._on_exit, None, None
         if on_exit:
             on_exit(result)
-
-    def never_report(self, code: CodeType) -> None:
-        """A hint, for code that no listener will ever want."""
-        _unwanted[id(code)] = code
 
     def report_calls(self, code: CodeType) -> None:
         self._with_calls.add(id(code))
@@ -99,6 +97,9 @@ class _Canary:
 
     def calling(self, frame: FrameType, offset: int, function: Any) -> None:
         pass
+
+    def is_unwanted(self, frame: FrameType) -> bool:
+        return False
 
 
 def can_monitor() -> bool:
@@ -169,6 +170,7 @@ class _EventMonitor(Monitor):
     """With `sys.monitoring`, beside any debugger or profiler."""
 
     def __enter__(self) -> None:
+        self._met: set[int] = set()
         self._outer, _thread.monitor = _thread.monitor, self
         _tool.open()
 
@@ -193,10 +195,14 @@ _thread = _Thread()
 
 
 def _on_start(code: CodeType, _: int) -> object:
-    if id(code) in _unwanted:
-        return _tool.api.DISABLE
-    monitor = _thread.monitor
-    if monitor and monitor._muted_by is None and id(code) not in monitor._listener.settled:
+    if not (monitor := _thread.monitor):
+        return None
+    key = object.__hash__(code)  # `id` would run any audit hook, and filelock has one
+    if key not in monitor._met:
+        if monitor._listener.is_unwanted(sys._getframe(1)):
+            return _tool.api.DISABLE
+        monitor._met.add(key)
+    if monitor._muted_by is None and id(code) not in monitor._listener.settled:
         monitor._listener.started(sys._getframe(1))
     return None
 

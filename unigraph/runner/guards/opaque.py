@@ -22,6 +22,7 @@ import numpy as np
 
 from unigraph.backend import Cell
 from unigraph.backend.registry import find_owner
+from unigraph.class_cache import per_class
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards import cells, origin
 from unigraph.runner.guards.bytecode import LOOKUPS
@@ -246,6 +247,7 @@ def _cell_of(path: str, value: Any) -> Cell | None:
     return None
 
 
+@per_class
 def _is_native_iterator(kind: type) -> bool:
     """One written in Python keeps its place in attributes. Files are not seen."""
     methods = (vars(base).get("__next__") for base in kind.__mro__)

@@ -27,6 +27,13 @@ def is_own(module: object) -> bool:
     return f"{module}.".startswith(_OWN) and not str(module).startswith("unigraph.testing")
 
 
+def is_plumbing(frame: types.FrameType, dispatchers: tuple[str, ...]) -> bool:
+    """Whether it is code that runs for each operator, and that tells no watch anything."""
+    module = f"{frame.f_globals.get('__name__')}."
+    makes_tuple = module.startswith("namedtuple_") and frame.f_code.co_filename == "<string>"
+    return makes_tuple or is_own(module) or module.startswith(dispatchers)
+
+
 def is_muted(module: object, compilers: tuple[str, ...]) -> bool:
     return f"{module}.".startswith((*_MUTED, *compilers))
 

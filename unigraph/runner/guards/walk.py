@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from unigraph.backend import Backend, Cell, Needs, Semantics
 from unigraph.backend.guests import guests_of
 from unigraph.capture.eager_calls import is_eager
+from unigraph.class_cache import per_class
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards import cells, origin
 from unigraph.runner.guards.attributes import Attributes
@@ -206,15 +207,18 @@ class Walk:
 
     def follow(self, path: str, value: Any) -> None:
         kind: type = type(value)
-        if kind is int and value >> 32:  # it may be an array's id
-            self.guards.identities.add(value)
-        elif id(value) in self._unfollowed:
-            self._unfollowed.remove(id(value))
+        guards = self.guards
+        if kind is int:
+            if value >> 32:  # it may be an array's id
+                guards.identities.add(value)
+        elif (key := id(value)) in self._unfollowed:
+            self._unfollowed.remove(key)
             self._queue.append((path, value))
-        elif id(value) not in self.guards.ids and value is not MISSING and _has_state(kind):
-            self.guards.ids[id(value)] = None if id(value) in self.weak else value
+        elif key not in guards.ids and value is not MISSING and _has_state(kind):
+            guards.ids[key] = None if key in self.weak else value
             if kind in _PLAIN_CONTAINERS and not value and not _has_attributes(value):
-                self.guards.add_empty(path, value)
+                guards.empties.append(value)
+                guards.empty_paths[key] = path
             else:
                 self._queue.append((path, value))
 
@@ -357,7 +361,7 @@ class Walk:
 
     def _add_class(self, kind: type) -> None:
         for base in (*kind.__mro__, *type(kind).__mro__):
-            if id(base) not in self._classes and not base.__flags__ & _IMMUTABLE_TYPE:
+            if not base.__flags__ & _IMMUTABLE_TYPE and id(base) not in self._classes:
                 self._classes.add(id(base))
                 self.guards.ids.setdefault(id(base), base)
                 if not origin.is_machinery(origin.module_of(base), self._machinery):
@@ -384,6 +388,7 @@ class Walk:
         self.guards.namespaces.append(self._attributes.add(value, prefix, namespace, exempt))
 
 
+@per_class
 def _has_state(kind: type) -> bool:
     return not is_plain_type(kind) or issubclass(kind, enum.Enum)
 

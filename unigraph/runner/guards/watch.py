@@ -97,6 +97,9 @@ class Watch:
         except Exception as error:
             self._give_up(frame, error)
 
+    def is_unwanted(self, frame: FrameType) -> bool:
+        return origin.is_plumbing(frame, self.walk.semantics.dispatchers)
+
     def _give_up(self, frame: FrameType, error: Exception) -> None:
         """An error here would come out of the user's own code."""
         reason = f"what {frame.f_code.co_qualname} reads cannot be guarded: {error!r}"
@@ -114,8 +117,6 @@ class Watch:
             self._open(frame.f_locals.get("instance", MISSING))
         elif origin.is_machinery(module, semantics.machinery):
             self._settle(code)
-            if origin.is_own(module):
-                self.monitor.never_report(code)
         elif origin.is_collection(frame):
             self.monitor.mute_until_exit(frame)
         elif (depth := _machinery_above(frame, semantics.machinery)) is not None:

@@ -28,6 +28,7 @@ class WithGuests(Semantics):
         inert = tuple(prefix for each in guests.values() for prefix in each.machinery)
         self.machinery = inert + tuple(prefix for each in every for prefix in each.machinery)
         self.compilers = inert + tuple(prefix for each in every for prefix in each.compilers)
+        self.dispatchers = self._leader.dispatchers
         self.native_packages = self._leader.native_packages
         self.array_properties = self._leader.array_properties
         self.packages = {package_of(name): name for name in guests} | {

@@ -124,7 +124,8 @@ class CallObserver(OperatorLog):
             self.outline.add_work(name, self._operands(arrays))
 
     def _operands(self, arrays: Sequence[Any]) -> list[Operand]:
-        operands = super()._operands(arrays)
-        for backend, device in {(each.backend, each.layout.device) for each in operands}:
-            capture_for(backend, device)
+        operands, capture = super()._operands(arrays), self._capture
+        for _, backend, layout in operands:
+            if not (capture and backend is capture.backend and layout.device == capture.device.index):
+                capture_for(backend, layout.device)
         return operands
