@@ -1,4 +1,4 @@
-"""The host memory that holds a tensor's address, layout and need for gradients.
+"""The host memory that holds a tensor's address, layout, flags and hooks.
 
 Asking PyTorch for these costs a model tens of microseconds at each call, and comparing this memory
 with a copy costs a tenth of that. How its C++ objects are laid out is private, so that is found by
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -41,13 +42,48 @@ class _Offsets(NamedTuple):
     fields: Extent  # in the TensorImpl, from its storage to its dtype
     data: int  # in the StorageImpl
     autograd: tuple[int, int]  # in the AutogradMeta: grad_fn, and requires_grad
+    keys: int  # in the TensorImpl; among them are lazy negation and conjugation
+    hooks: dict[str, int]  # in the Python object
+
+    @property
+    def meta(self) -> int:
+        """In the TensorImpl: the pointer to an AutogradMeta, which most tensors lack."""
+        return self.fields.start + _WORD
 
 
 def footprint_of(tensor: torch.Tensor) -> list[Extent]:
     """Each range is reached through a pointer in an earlier one."""
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not private.is_view(tensor)
-    offsets = _offsets() if is_plain and tensor.ndim <= _INLINE_AXES else None
-    return _footprint(tensor, offsets) if offsets else []
+    offsets = _offsets_in(tensor)
+    if not offsets or private.is_view(tensor) or tensor.ndim > _INLINE_AXES:
+        return []
+    return _footprint(tensor, offsets)
+
+
+def of_missing_gradient(tensor: torch.Tensor) -> list[Extent]:
+    if not (offsets := _offsets_without_meta(tensor)):
+        return []
+    pointer = id(tensor) + offsets.impl
+    return [_type_word(tensor), _word(pointer), _word(_read(pointer) + offsets.meta)]
+
+
+def of_hooks(tensor: torch.Tensor, name: str) -> list[Extent]:
+    offsets = _offsets_in(tensor)
+    return [_type_word(tensor), _word(id(tensor) + offsets.hooks[name])] if offsets else []
+
+
+def flag_offsets(tensor: torch.Tensor) -> tuple[int, ...]:
+    offsets = _offsets_without_meta(tensor)
+    return (offsets.impl, offsets.meta, offsets.keys) if offsets else ()
+
+
+def _offsets_in(tensor: torch.Tensor) -> _Offsets | None:
+    return _offsets() if type(tensor) in (torch.Tensor, torch.nn.Parameter) else None
+
+
+def _offsets_without_meta(tensor: torch.Tensor) -> _Offsets | None:
+    """Such a tensor neither has a gradient nor needs one."""
+    offsets = _offsets_in(tensor)
+    return None if not offsets or _read(_read(id(tensor) + offsets.impl) + offsets.meta) else offsets
 
 
 def _footprint(tensor: torch.Tensor, offsets: _Offsets) -> list[Extent]:
@@ -55,8 +91,12 @@ def _footprint(tensor: torch.Tensor, offsets: _Offsets) -> list[Extent]:
     start, stop = (impl + each for each in offsets.fields)
     storage, autograd = _read(start), _read(start + _WORD)
     words = [storage + offsets.data, *(autograd + each for each in offsets.autograd if autograd)]
-    kind, pointer = id(tensor) + object.__basicsize__ - _WORD, id(tensor) + offsets.impl
-    return [_word(kind), _word(pointer), Extent(start, stop), *map(_word, words)]
+    pointer = _word(id(tensor) + offsets.impl)
+    return [_type_word(tensor), pointer, Extent(start, stop), *map(_word, words)]
+
+
+def _type_word(tensor: torch.Tensor) -> Extent:
+    return _word(id(tensor) + object.__basicsize__ - _WORD)
 
 
 def _word(address: int) -> Extent:
@@ -114,11 +154,16 @@ def _measure() -> _Offsets:
     unset = [each for each in range(autograd, autograd + flag, _WORD) if not _read(each)]
     x.mul_(torch.ones((), device="cpu", requires_grad=True))
     grad_fn = _find(autograd, lambda address: address in unset and bool(_read(address)))
+    negated = private.negated(bare)
+    for name in private.HOOK_ATTRIBUTES:
+        setattr(bare.requires_grad_(), name, OrderedDict())
     return _Offsets(
         holding(id(x), impl),
         Extent(first, last + _WORD),
         holding(storage, x.untyped_storage().data_ptr()),
         (grad_fn, flag),
+        holding(private.impl_address(negated), private.dispatch_keys(negated)),
+        {name: holding(id(bare), id(getattr(bare, name))) for name in private.HOOK_ATTRIBUTES},
     )
 
 

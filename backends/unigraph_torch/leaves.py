@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from unigraph.backend import Cell
-from unigraph_torch import private
+from unigraph_torch import footprint, private
 
 Tensor = torch.Tensor
 
@@ -29,12 +29,15 @@ def gradient_cells(tensor: Tensor) -> list[Cell]:
     if not keeps_gradient(tensor):
         return [Cell(".retains_grad", partial(getattr, tensor, "retains_grad"), kind="backward")]
     if not tensor.requires_grad and tensor.grad is None:  # once it is given one, that is carried
-        return [Cell(".grad", get, put, "backward")]
-    hooks = (partial(getattr, tensor, name) for name in private.HOOK_ATTRIBUTES)
-    return [
-        Cell(".grad", get, put, "gradient"),
-        *(Cell("'s hooks", each, kind="backward") for each in hooks),
-    ]
+        untouched = partial(footprint.of_missing_gradient, tensor)
+        return [Cell(".grad", get, put, "backward", footprint=untouched)]
+    hooks = (_hook_cell(tensor, name) for name in private.HOOK_ATTRIBUTES)
+    return [Cell(".grad", get, put, "gradient"), *hooks]
+
+
+def _hook_cell(tensor: Tensor, name: str) -> Cell:
+    get, memory = partial(getattr, tensor, name), partial(footprint.of_hooks, tensor, name)
+    return Cell("'s hooks", get, kind="backward", footprint=memory)
 
 
 def has_hooks(tensor: Tensor) -> bool:

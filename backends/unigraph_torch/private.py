@@ -66,11 +66,21 @@ def schema_of(operator: Any) -> Any:
 
 
 def alias_of(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
-    """The same elements in `storage`, with no autograd history. The negation bit has no setter."""
+    """The same elements in `storage`, with no autograd history."""
     alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
     alias = alias.conj() if tensor.is_conj() else alias
-    return torch._neg_view(alias) if tensor.is_neg() else alias
+    return negated(alias) if tensor.is_neg() else alias
+
+
+def negated(tensor: torch.Tensor) -> torch.Tensor:
+    """The negation bit has no public setter."""
+    return torch._neg_view(tensor)
+
+
+def dispatch_keys(tensor: torch.Tensor) -> int:
+    """The word that holds that bit, which nothing public shows."""
+    return torch._C._dispatch_keys(tensor).raw_repr()
 
 
 _add_reference = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))

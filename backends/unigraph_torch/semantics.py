@@ -28,7 +28,7 @@ from unigraph_torch import dropout, higher_order, leaves, libraries, private
 from unigraph_torch.autograd import TorchAutograd
 from unigraph_torch.dispatch import is_operator
 from unigraph_torch.errors import classify
-from unigraph_torch.footprint import footprint_of
+from unigraph_torch.footprint import flag_offsets, footprint_of
 from unigraph_torch.generators import with_generators, without_draws
 from unigraph_torch.host_traffic import HostTraffic
 from unigraph_torch.splitting import EagerCaller, SplitOperators, overloads_of, splitting
@@ -320,6 +320,9 @@ class TorchSemantics(Semantics):
             lazy += [Tensor.is_leaf] * array.requires_grad
             lazy += [Tensor.grad if leaves.keeps_gradient(array) else Tensor.retains_grad]
         return [Tensor.requires_grad, *(lazy if is_argument else ())]
+
+    def flag_offsets(self, array: Any) -> Sequence[int]:
+        return flag_offsets(array) if isinstance(array, Tensor) else ()
 
     def footprint(self, array: Any) -> Sequence[Extent]:
         return footprint_of(array) if isinstance(array, Tensor) else ()

@@ -37,6 +37,8 @@ class Cell(NamedTuple):
     """Gives a random state an unguessable value, against which any reseeding shows."""
     peek: Callable[[], Any] | None = None
     """A quicker `get`, which may raise once the state has changed."""
+    footprint: Callable[[], Sequence[Extent]] = tuple
+    """Quicker still: as `Semantics.footprint`, for the value."""
 
 
 class Needs(NamedTuple):
@@ -332,6 +334,13 @@ class Semantics:
 
     def array_probes(self, array: Any, is_argument: bool) -> Sequence[Any]:
         """Callables or descriptors for what matters about an array besides its layout."""
+        return ()
+
+    def flag_offsets(self, array: Any) -> Sequence[int]:
+        """Of a pointer in the object, and then of some words behind that pointer.
+
+        An array of its type that has the same words gives the same answers to the probes.
+        """
         return ()
 
     def footprint(self, array: Any) -> Sequence[Extent]:

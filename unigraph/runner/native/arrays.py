@@ -5,6 +5,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import operator
+import struct
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from unigraph.backend import Array, Backend
@@ -31,8 +34,18 @@ def _reader(kind: Any) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _shared(probes: Any) -> Any:
-    return probes  # one object for equal ones, which then stays in the processor's cache
+def _shared(checks: Any) -> Any:
+    return checks  # one object for equal ones, which then stays in the processor's cache
+
+
+def _flags_of(array: Any, offsets: Sequence[int]) -> bytes:
+    """The pointer's offset; then each word's offset and value."""
+    if not offsets:
+        return b""
+    pointer, *others = offsets
+    inner = ctypes.c_uint64.from_address(id(array) + pointer).value
+    words = ((at, ctypes.c_uint64.from_address(inner + at).value) for at in others)
+    return struct.pack(f"{2 * len(others) + 1}Q", pointer, *chain.from_iterable(words))
 
 
 def describe(extension: Any, backend: Backend, array: Any, is_argument: bool) -> tuple[Any, ...]:
@@ -42,12 +55,12 @@ def describe(extension: Any, backend: Backend, array: Any, is_argument: bool) ->
         (probe, probe(array) if callable(probe) else probe.__get__(array))
         for probe in semantics.array_probes(array, is_argument)
     )
-    probes = _shared(probes)
+    checks = _shared((probes, _flags_of(array, semantics.flag_offsets(array))))
     if getter := _OWN_LAYOUT if kind is Array else semantics.layout_getter():
-        return kind, getter, getter(array), probes
+        return kind, getter, getter(array), *checks
     if reader := _reader(kind):
         try:
-            return kind, None, extension.describe_tensor(reader, array), probes
+            return kind, None, extension.describe_tensor(reader, array), *checks
         except (RuntimeError, BufferError, TypeError, ValueError):  # a dtype that DLPack lacks
             pass
     raise NotNativeError

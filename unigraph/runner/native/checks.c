@@ -34,13 +34,16 @@ static PyObject *ask(PyObject *probe, PyObject *subject) {
     return PyObject_CallOneArg(probe, subject);
 }
 
+bool probe_holds(PyObject *probe, PyObject *subject) {
+    PyObject *answer = ask(AT(probe, 0), subject);
+    bool holds = is_true(answer ? same(answer, AT(probe, 1)) : -1);
+    Py_XDECREF(answer);
+    return holds;
+}
+
 bool probes_hold(PyObject *probes, PyObject *subject) {
-    for (Py_ssize_t at = 0; at < SIZE(probes); at++) {
-        PyObject *answer = ask(AT(AT(probes, at), 0), subject);
-        bool holds = is_true(answer ? same(answer, AT(AT(probes, at), 1)) : -1);
-        Py_XDECREF(answer);
-        if (!holds) return false;
-    }
+    for (Py_ssize_t at = 0; at < SIZE(probes); at++)
+        if (!probe_holds(AT(probes, at), subject)) return false;
     return true;
 }
 
@@ -111,14 +114,24 @@ static bool fields_fit(PyObject *getter, PyObject *expected, PyObject *array, ui
     return fits;
 }
 
-/* A description is (type, getter or None, what was read, probes). */
+/* Whether the probes need not be asked. See `_flags_of` in arrays.py. */
+static bool has_flags(PyObject *flags, PyObject *array) {
+    const uint64_t *words = (const uint64_t *)PyBytes_AS_STRING(flags);
+    size_t count = PyBytes_GET_SIZE(flags) / sizeof *words;
+    const char *inner = count ? *(const char **)((const char *)array + words[0]) : NULL;
+    for (size_t at = 1; inner && at < count; at += 2)
+        if (*(const uint64_t *)(inner + words[at]) != words[at + 1]) return false;
+    return inner;
+}
+
+/* A description is (type, getter or None, what was read, probes, flags). */
 bool array_fits(PyObject *description, PyObject *array, uint64_t *address) {
     PyObject *getter = AT(description, 1), *expected = AT(description, 2);
     if ((PyObject *)Py_TYPE(array) != AT(description, 0)) return false;
     bool fits = getter == Py_None
                     ? tensor_fits((Header *)PyBytes_AS_STRING(expected), array, address)
                     : fields_fit(getter, expected, array, address);
-    return fits && probes_hold(AT(description, 3), array);
+    return fits && (has_flags(AT(description, 4), array) || probes_hold(AT(description, 3), array));
 }
 
 bool array_is_in_place(PyObject *description, PyObject *array) {

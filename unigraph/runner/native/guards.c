@@ -105,7 +105,7 @@ static bool cell_holds(PyObject *cell, PyObject *expected) {
     return holds;
 }
 
-/* Whether an array has a footprint, and that is as it was. See `_copy_of` in guards.py. */
+/* Whether there is a footprint, and that is as it was. See `_copy_of` in guards.py. */
 static bool is_unchanged(const uint64_t *copy) {
     const uint64_t *end = copy + 1 + copy[0];
     for (const uint64_t *range = copy + 1; range < end; range += 2 + range[1]) {
@@ -145,7 +145,10 @@ bool guards_hold(PyObject *object) {
     const uint64_t *copy = (const uint64_t *)PyBytes_AS_STRING(AT(self->parts, FOOTPRINTS));
     for (Py_ssize_t at = 0; at < SIZE(part); at += 2, copy += 1 + copy[0])
         if (!is_unchanged(copy) && !array_is_in_place(AT(part, at + 1), AT(part, at))) return false;
-    return probes_hold(AT(self->parts, PROBES), NULL);
+    part = AT(self->parts, PROBES);
+    for (Py_ssize_t at = 0; at < SIZE(part); at++, copy += 1 + copy[0])
+        if (!is_unchanged(copy) && !probe_holds(AT(part, at), NULL)) return false;
+    return true;
 }
 
 static PyObject *guards_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {

@@ -45,14 +45,14 @@ def build_guards(extension: Any, guards: GuardSet) -> Any:
         else:
             empty.append(space.namespace)
     cells: list[Any] = []
-    probes: list[Any] = []
+    probes: list[tuple[Any, Any, Sequence[Extent]]] = []
     for cell, value in guards.values:
         if (closure := closure_cell_of(cell)) is not None and value is not MISSING:
             cells += (closure, value)
         else:
-            probes.append((cell.peek or cell.get, value))
-    probes += ((each.change, None) for each in guards.host_arrays)
-    probes += ((each.change, None) for each in guards.others)
+            probes.append((cell.peek or cell.get, value, cell.footprint()))
+    probes += ((each.change, None, ()) for each in guards.host_arrays)
+    probes += ((each.change, None, ()) for each in guards.others)
     instances = [part for each in guards.instances for part in each[1:]]
     arrays: list[Any] = []
     footprints: list[bytes] = []
@@ -61,9 +61,11 @@ def build_guards(extension: Any, guards: GuardSet) -> Any:
             arrays += (array.array, describe(extension, array.backend, array.array, False))
             footprints.append(_copy_of(array.backend.semantics.footprint(array.array)))
         except NotNativeError:
-            probes.append((array.change, None))
+            probes.append((array.change, None, ()))
+    footprints += (_copy_of(footprint) for *_, footprint in probes)
+    asked = (each[:2] for each in probes)
     functions = chain(*guards.functions)
-    parts = (empty, dicts, entries, iterables, instances, functions, cells, arrays, probes)
+    parts = (empty, dicts, entries, iterables, instances, functions, cells, arrays, asked)
     return extension.Guards(*map(tuple, parts), b"".join(footprints), MISSING)
 
 

@@ -196,7 +196,7 @@ def _outputs(extension: Any, results: Outputs, positions: list[int]) -> Iterator
         backend = imitation.backend
         allocate = backend.semantics.allocator(imitation.like, layout) or imitation.allocate_one
         description = describe(extension, backend, allocate(), is_argument=False)
-        yield allocate, (*description[:3], ()), (0, layout.address, layout.nbytes)
+        yield allocate, (*description[:3], (), b""), (0, layout.address, layout.nbytes)
 
 
 def _acquire_if_free(executable: Executable, blocking: bool) -> bool:

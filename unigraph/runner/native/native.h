@@ -22,7 +22,8 @@ static inline bool same(PyObject *one, PyObject *other) {
     return one == other || same_slowly(one, other);
 }
 
-/* Whether each (callable, expected) gives what is expected. `subject` is its argument, or NULL. */
+/* Whether a (callable, expected) gives what is expected. `subject` is its argument, or NULL. */
+bool probe_holds(PyObject *probe, PyObject *subject);
 bool probes_hold(PyObject *probes, PyObject *subject);
 
 /* Whether an array fits its description in all but the address, which is left in `address`. */
