@@ -26,7 +26,6 @@ def call():
     probes = backend.semantics.mode_probes(False, ())
     show("reading PyTorch's modes", lambda: [probe() for probe in probes])
     show("checking 16 tensors' layouts", guards)
-    show("checking their negation bits", lambda: list(map(torch.Tensor.is_neg, tensors)))
     show("allocating one output", lambda: tensors[0].new_empty_strided((1024,), (1,)))
 
 

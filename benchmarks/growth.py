@@ -1,7 +1,8 @@
-"""What warm-up and capture cost, and how that grows with layers, results and shapes."""
+"""What warm-up and capture cost, and how that grows: python benchmarks/growth.py [PART ...]"""
 
 import gc
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -57,34 +58,43 @@ def resident_mib():
     return pages * os.sysconf("SC_PAGESIZE") / 2**20
 
 
-@torch.no_grad()
-def shapes(count):
+def model_and_shapes(count):
     model = stack(300)
     inputs = [torch.randn(rows + 1, 16, device="cuda") for rows in range(count)]
     for x in inputs:  # so that the libraries' own kernels and caches are not counted
         model(x)
+    return model, inputs
+
+
+@torch.no_grad()
+def shapes(count):
+    model, inputs = model_and_shapes(count)
     before, fast = resident_mib(), ug.graphed(model, max_graphs=count)
     seconds = seconds_to_replay(fast, [lambda fast, x=x: fast(x) for x in inputs])
     if count == 200:
-        ours = resident_mib()
-        graphs = [by_hand(model, x) for x in inputs]
-        ours, theirs = ours - before, resident_mib() - ours
-        print(
-            f"200 shapes of 300 modules: {ours:.0f} MiB on the host {verdict(ours <= 100)}; "
-            f"{len(graphs)} of PyTorch's own graphs take {theirs:.0f} MiB"
-        )
+        held = resident_mib() - before
+        print(f"200 shapes of 300 modules: {held:.0f} MiB on the host {verdict(held <= 100)}")
     return seconds
 
 
-def by_hand(model, x, stream=torch.cuda.Stream()):  # noqa: B008
-    graph = torch.cuda.CUDAGraph(keep_graph=True)  # as unigraph does, for describe()
-    with torch.cuda.stream(stream):
-        model(x)
-        graph.capture_begin()
-        model(x)
-        graph.capture_end()
-    graph.replay()
-    return graph
+@torch.no_grad()
+def shapes_by_hand():
+    """The driver's share. Run it alone, or it reuses the memory that other parts have freed."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        model, inputs = model_and_shapes(200)
+        before, pool = resident_mib(), torch.cuda.graph_pool_handle()
+        graphs = [torch.cuda.CUDAGraph(keep_graph=True) for _ in inputs]
+        for graph, x in zip(graphs, inputs, strict=True):
+            graph.capture_begin(pool)
+            model(x)
+            graph.capture_end()
+    captured = resident_mib()
+    for graph in graphs:
+        graph.instantiate()
+    print(
+        f"PyTorch's own graphs of those shapes: {captured - before:.0f} MiB, and "
+        f"{resident_mib() - captured:.0f} more to instantiate them"
+    )
 
 
 @torch.no_grad()
@@ -103,13 +113,24 @@ def lora():
         print(f"LoRA on a Llama of {layers} layers: {seconds:.2f} s {verdict(seconds < 1)}")
 
 
+def growth(work, count):
+    small, large = min(work(count), work(count)), work(10 * count)
+    print(
+        f"{work.__name__}: {count} in {small:.2f} s, {10 * count} in {large:.2f} s, "
+        f"{large / small:.1f} times {verdict(large <= 12 * small)}"
+    )
+
+
+PARTS = {
+    "lora": lora,
+    "layers": lambda: growth(trained_layers, 120),
+    "results": lambda: growth(results, 200),
+    "shapes": lambda: growth(shapes, 20),
+    "shapes_by_hand": shapes_by_hand,
+}
+
 if __name__ == "__main__":
     print(torch.cuda.get_device_name())
     trained_layers(2)  # imports
-    lora()
-    for work, count in ((trained_layers, 120), (results, 200), (shapes, 20)):
-        small, large = min(work(count), work(count)), work(10 * count)
-        print(
-            f"{work.__name__}: {count} in {small:.2f} s, {10 * count} in {large:.2f} s, "
-            f"{large / small:.1f} times {verdict(large <= 12 * small)}"
-        )
+    for name in sys.argv[1:] or PARTS:
+        PARTS[name]()

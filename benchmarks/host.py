@@ -1,12 +1,15 @@
 """What it costs to need the host: a guarded read, a call that stays eager, and `generate`."""
 
+import itertools
 import random
+import statistics
 import time
 
 import torch
 import transformers
 
 import unigraph as ug
+from programs import PROGRAMS
 from timing import compare, verdict
 
 
@@ -60,6 +63,31 @@ def staying_eager():
     print(f"A call that stays eager: {ours:.1f} us, and eager's own {eager:.1f} {met}")
 
 
+def eager_programs():
+    """Turn by turn, since programs.py times eager first and the host's speed drifts."""
+    for name in ("generate_dynamic", "ode_adaptive"):
+        wraps = {"eager": lambda f: f, "graphed": lambda f: ug.graphed(f, fallback="silent")}
+        times = {way: [] for way in wraps}
+        for _ in range(3):
+            runs = {way: seconds_of_turns(PROGRAMS[name], wrap) for way, wrap in wraps.items()}
+            turns = list(zip(*runs.values(), strict=True))
+            for way, column in zip(wraps, zip(*turns[len(turns) // 2 :], strict=True), strict=True):
+                times[way] += column
+        eager, ours = (statistics.median(each) * 1e3 for each in times.values())
+        print(f"{name}: {ours:.1f} ms a turn, and eager {eager:.1f}; {ours / eager:.3f}")
+
+
+def seconds_of_turns(program, wrap):
+    turns = program(wrap)
+    for seed in itertools.count():
+        torch.manual_seed(seed)
+        start = time.perf_counter()
+        if next(turns, None) is None:
+            return
+        torch.cuda.synchronize()
+        yield time.perf_counter() - start
+
+
 def generate():
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9}
     config = transformers.LlamaConfig(
@@ -90,6 +118,7 @@ def generate():
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name())
+    eager_programs()
     with torch.no_grad():
         guarded_read()
         staying_eager()

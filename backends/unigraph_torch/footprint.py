@@ -83,7 +83,9 @@ def _offsets_in(tensor: torch.Tensor) -> _Offsets | None:
 def _offsets_without_meta(tensor: torch.Tensor) -> _Offsets | None:
     """Such a tensor neither has a gradient nor needs one."""
     offsets = _offsets_in(tensor)
-    return None if not offsets or _read(_read(id(tensor) + offsets.impl) + offsets.meta) else offsets
+    return (
+        None if not offsets or _read(_read(id(tensor) + offsets.impl) + offsets.meta) else offsets
+    )
 
 
 def _footprint(tensor: torch.Tensor, offsets: _Offsets) -> list[Extent]:

@@ -21,6 +21,8 @@ _BATCH_NORMS = {
 _BATCH_NORMS |= {"aten::batch_norm_gather_stats", "aten::batch_norm_gather_stats_with_counts"}
 _MOVES_OR_SUMS = {"cat", "stack", "copy_", "_to_copy", "clone", "fill_", "zero_", "flip", "roll"}
 _MOVES_OR_SUMS |= {"index", "index_select", "gather", "embedding", "sum", "mean", "amax", "amin"}
+_PRODUCTS = {"mm", "bmm", "mv", "dot", "vdot", "addmm", "baddbmm", "addbmm", "addmv"}
+_PRODUCTS |= {"addmm_activation", "int_mm", "scaled_mm"}
 # No tag says so, and after cuSOLVER has met a capture, its next eager call fails too.
 _ITERATIVE_SOLVERS = {"aten::_linalg_eigh", "aten::_linalg_svd", "aten::linalg_pinv"}
 _INDEXING = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
@@ -67,6 +69,11 @@ def is_elementary(operator: Any) -> bool:
     """Whether it is sure to be PyTorch's own kernel, and not cuBLAS's, cuDNN's or attention."""
     name = schema_of(operator).name.removeprefix("aten::")
     return torch.Tag.pointwise in operator.tags or name in _MOVES_OR_SUMS
+
+
+def uses_cublas(name: str) -> bool:
+    """For the common ones, by a name such as "aten::mm.out"."""
+    return name.removeprefix("aten::").partition(".")[0].strip("_") in _PRODUCTS
 
 
 def _named(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -31,6 +31,7 @@ from unigraph_torch.errors import classify
 from unigraph_torch.footprint import flag_offsets, footprint_of
 from unigraph_torch.generators import with_generators, without_draws
 from unigraph_torch.host_traffic import HostTraffic
+from unigraph_torch.operators import uses_cublas
 from unigraph_torch.splitting import EagerCaller, SplitOperators, overloads_of, splitting
 from unigraph_torch.streams import OwnStream
 from unigraph_torch.switches import Switches
@@ -183,6 +184,9 @@ class TorchSemantics(Semantics):
 
     def drop_caches(self) -> None:
         torch.clear_autocast_cache()  # a cast's history holds the leaf, which may alias an argument
+
+    def takes_workspace(self, operator: str) -> bool:
+        return uses_cublas(operator)
 
     def is_operator(self, name: Any) -> bool:
         return bool(overloads_of(name))

@@ -378,7 +378,10 @@ def test_bfloat16_and_foreign_arrays(gpu):
 
 def test_a_tensors_footprint_is_found():
     """Without it guards are still right, and several times slower."""
-    from unigraph_torch.footprint import footprint_of
+    from unigraph_torch import footprint
 
-    weight = torch.nn.Parameter(torch.ones(2, 3))
-    assert footprint_of(weight) and not footprint_of(weight[0])
+    weight, plain = torch.nn.Parameter(torch.ones(2, 3)), torch.ones(2)
+    assert footprint.footprint_of(weight) and not footprint.footprint_of(weight[0])
+    assert footprint.of_hooks(weight, "_backward_hooks")
+    for find in (footprint.of_missing_gradient, footprint.flag_offsets):
+        assert find(plain) and not find(weight)

@@ -32,18 +32,20 @@ struct bfloat16 {
 };
 
 static thread_local struct { unsigned x; } blockIdx, threadIdx;
-static std::unique_ptr<std::barrier<>> block, first_warp;
+static struct { unsigned x; } blockDim;
+static std::unique_ptr<std::barrier<>> block, warps[4];
 
 template <int, class T> static T opaque(T value) { return value; }
+static float rsqrt(float value) { return 1 / std::sqrt(value); }
 static void wait_for_inputs() {}
 static void __syncthreads() { block->arrive_and_wait(); }
 
 static float __shfl_down_sync(unsigned, float value, int distance) {
-    static float values[32];
+    static float values[128];
     values[threadIdx.x] = value;
-    first_warp->arrive_and_wait();
-    if (threadIdx.x + distance < 32) value = values[threadIdx.x + distance];
-    first_warp->arrive_and_wait();
+    warps[threadIdx.x / 32]->arrive_and_wait();
+    if (threadIdx.x % 32 + distance < 32) value = values[threadIdx.x + distance];
+    warps[threadIdx.x / 32]->arrive_and_wait();
     return value;
 }
 
@@ -51,7 +53,8 @@ static float __shfl_down_sync(unsigned, float value, int distance) {
 template <class Kernel>
 static void launch(unsigned blocks, unsigned threads, bool are_in_step, Kernel kernel) {
     block = std::make_unique<std::barrier<>>(threads);
-    first_warp = std::make_unique<std::barrier<>>(32);
+    for (auto& warp : warps) warp = std::make_unique<std::barrier<>>(32);
+    blockDim.x = threads;
     for (unsigned b = blocks; b--;) {
         std::vector<std::jthread> running;
         for (unsigned t = threads; t--;) {

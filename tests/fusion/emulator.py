@@ -29,7 +29,7 @@ def _compiled(source, name):
     passed = ", ".join(f"*({kind}*)arguments[{at}]" for at, kind in enumerate(types))
     text = source.replace(header("intrinsics.cuh"), "") + (
         'extern "C" void run(unsigned blocks, unsigned threads, void** arguments) {'
-        f"launch(blocks, threads, {int('= row_sum' in source)}, [=] {{ {name}({passed}); }}); }}"
+        f"launch(blocks, threads, {int('= row_' in source)}, [=] {{ {name}({passed}); }}); }}"
     )
     library = Path(_folder().name, f"{abs(hash(source))}.so")
     command = ["g++", *_FLAGS, "-fno-gnu-unique", "-include", library.with_name("emulator.h")]

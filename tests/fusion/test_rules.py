@@ -149,7 +149,7 @@ CASES = [
     ),
     ("select_backward", FLOATS, lambda x, y, z: [aten.select_backward(x[0], x.shape, 0, -2)]),
 ]
-SUMS = ("sum", "mean")
+REDUCTIONS = ("sum", "mean", "native_layer_norm")
 
 
 @functools.cache
@@ -185,7 +185,7 @@ def in_layouts(function, rows):
 
 def test_every_rule_has_a_case():
     names = {name for names, *_ in CASES for name in names.split()}
-    assert names | set(SUMS) == FIXED.keys() | VERSIONED.keys()
+    assert names | set(REDUCTIONS) == FIXED.keys() | VERSIONED.keys()
 
 
 def require_rule(device, name):
@@ -218,6 +218,80 @@ def test_sums_over_rows(device, unchecked, rand, columns):
             lambda x: [x.sum(-1), x - x.mean(-1, True)], x, label=f"{rows} rows"
         )
         assert operators_of(fast) == [None]
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
+@pytest.mark.parametrize("columns", [4, 36, 128, 260, 768, 1028, 4096, 8192])
+def test_layer_norm(device, unchecked, rand, columns, dtype):
+    require_rule(device, "native_layer_norm")
+
+    def function(x, weight, bias):
+        parts = itertools.product((weight, None), (bias, None))
+        return [F.layer_norm(x, (columns,), *each, eps=1e-3) * 2 for each in parts]
+
+    for rows in (1, 7, 600) if device.type == "cuda" else (7,):
+        x = (rand(rows, columns) * rand(rows, columns).exp() + rand(rows, 1) * 3).to(dtype)
+        x[2:3], x[3:4, 1], x[4:5, 0], x[5:6] = -0.0, math.inf, math.nan, x[5:6] * 1e-39
+        weight, bias = rand(2, columns).to(dtype)
+        fast = as_eager_when_fused(function, x, weight, bias, label=f"{rows} rows")
+        assert operators_of(fast) == [None]
+
+
+@pytest.mark.parametrize(
+    ("view", "is_fused"),
+    [
+        (lambda x: x[:512].view(64, 8).T, True),
+        (lambda x: x[1:1025].view(8, 128)[:, ::2], True),
+        (lambda x: x[1:513].view(8, 64), False),
+        (lambda x: x[:504].view(8, 63), False),
+        (lambda x: x[:512].view(8, 64).double(), False),
+    ],
+    ids=["transposed", "strided", "misaligned", "odd", "float64"],
+)
+def test_layer_norm_follows_pytorchs_choice_of_kernel(device, unchecked, rand, view, is_fused):
+    require_rule(device, "native_layer_norm")
+    fast = as_eager_when_fused(
+        lambda x: [F.layer_norm(x, x.shape[-1:]).sin() * 2], view(rand(1100))
+    )
+    assert ("aten::native_layer_norm" not in operators_of(fast)) == is_fused
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y, mean, scale: [y * 2, mean],
+        lambda y, mean, scale: [y * scale],
+        lambda y, mean, scale: [y * 2, scale.T @ y],
+    ],
+    ids=["returned", "read in the run", "read later"],
+)
+def test_layer_norm_stays_when_its_statistics_are_needed(device, unchecked, rand, use):
+    fast = as_eager_when_fused(
+        lambda x: use(*aten.native_layer_norm(x.sin() + 1, (64,), None, None, 1e-5)), rand(8, 64)
+    )
+    assert {None, "aten::native_layer_norm"} <= set(operators_of(fast))
+
+
+def test_layer_norm_that_is_read_in_another_order(device, unchecked, rand):
+    def function(x):
+        y = F.layer_norm(x + 1, (64,))
+        return [y.T + y, y[1:] * 2, F.layer_norm(y, (64,)).mean(-1), y.roll(1, 0)]
+
+    assert None in operators_of(as_eager_when_fused(function, rand(64, 64)))
+
+
+@pytest.mark.parametrize("shape", [(3, 36), (2, 768), (90, 768)])
+def test_layer_norms_kernel_on_the_host(choose, emulation, shape):
+    """Only a GPU has the same order, so this shows that no element is missed."""
+    choose("cpu")
+    x, (weight, bias) = torch.randn(shape, device="cpu"), torch.randn(2, shape[1], device="cpu")
+
+    def function(x):
+        return F.layer_norm(x + 1, shape[1:], weight, bias)
+
+    fast = ug.graphed(function, optimize=True, fallback="raise")
+    torch.testing.assert_close([fast(x) for _ in range(3)][-1], function(x))
+    assert operators_of(fast) == [None]
 
 
 def test_indices_beyond_32_bits(choose, unchecked):

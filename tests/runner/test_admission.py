@@ -127,7 +127,7 @@ def test_a_new_object_that_each_call_counts_in_replays(rand):
     assert fast.stats().eager_calls < 16
 
 
-def test_forward_passes_that_mostly_await_their_backward_stop_replaying(rand):
+def test_forward_passes_that_mostly_await_their_backward_stop_replaying(rand, monkeypatch):
     weight = rand(4).requires_grad_()
     fast = ug.graphed(lambda x: (x * weight).tanh(), fallback="silent")
     with torch.enable_grad():
@@ -135,6 +135,13 @@ def test_forward_passes_that_mostly_await_their_backward_stop_replaying(rand):
             sum(fast(rand(4)) for _ in range(16)).sum().backward()
     assert fast.stats().replays and not fast.stats().graphs
     assert "still await" in str(fast.stats().reasons)
+    dispatches, original = [], dispatch.Dispatcher.dispatch
+    monkeypatch.setattr(
+        dispatch.Dispatcher, "dispatch", lambda *given: dispatches.append(1) or original(*given)
+    )
+    with torch.enable_grad():
+        sum(fast(rand(4)) for _ in range(700)).sum().backward()
+    assert 0 < len(dispatches) < 10
 
 
 @pytest.mark.paths("native", "python")

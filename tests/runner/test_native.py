@@ -212,3 +212,50 @@ def test_clear_wins_a_race_with_a_frozen_call(rand):
     finally:
         sys.setswitchinterval(interval)
     assert fast.stats().replays >= 20
+
+
+@pytest.mark.parametrize("flag", ["requires_grad", "grad", "conjugate"])
+def test_an_argument_that_differs_only_in_a_flag_misses(rand, path, flag):
+    def function(x):
+        return (x * 2 if x.grad is None else x + x.grad).detach() + x.requires_grad
+
+    def flagged(x):
+        if flag == "conjugate":
+            return x.conj()
+        setattr(x, flag, True if flag == "requires_grad" else x * 3)
+        return x
+
+    def program(wrap):
+        fast = wrap(function)
+        for change in (None, None, None, None, flagged, None):
+            x = torch.complex(rand(4), rand(4))
+            yield fast(change(x) if change else x)
+
+    check_native(as_eager(program, replays=3, fallback="silent"), path, 2)
+
+
+@pytest.mark.parametrize("change", ["hook", "accumulation hook", "gradient"])
+def test_a_tensor_in_the_state_gets_a_hook_or_a_gradient(rand, path, change):
+    def program(wrap):
+        weight, offset = rand(4).requires_grad_(), rand(4)
+
+        def step(x):
+            weight.grad = None
+            (x * weight).sum().backward()
+            return weight.grad + (offset if offset.grad is None else offset.grad)
+
+        def double(weight):
+            weight.grad.mul_(2)
+
+        fast = wrap(step)
+        with torch.enable_grad():
+            yield [fast(rand(4)) for _ in range(6)]
+            if change == "hook":
+                weight.register_hook(lambda gradient: gradient * 3)
+            elif change == "accumulation hook":
+                weight.register_post_accumulate_grad_hook(double)
+            else:
+                offset.grad = rand(4)
+            yield [fast(rand(4)) for _ in range(6)]
+
+    check_native(as_eager(program, replays=6, fallback="silent"), path, 4)

@@ -5,7 +5,10 @@ import torch
 
 import unigraph as ug
 from twins import as_eager
+from unigraph.backend import Extent
 from unigraph.runner.passes import optimize
+from unigraph.runner.passes.streams import spread_over_streams
+from unigraph.runner.trace.trace import Operator, Trace
 from unigraph.testing.programs import MIB, affine
 
 
@@ -77,3 +80,37 @@ def test_a_trial_restores_only_what_the_graph_writes(rand, monkeypatch):
     fast = ug.graphed(lambda x: mine.add_(fan(x)) is None, optimize=True)
     fast(rand(8)), fast(rand(8))
     assert (theirs.tolist(), fast.stats().replays) == ([len(reads)] * 8, 1) and reads
+
+
+def product(number, *needs):
+    reads, made = (frozenset(Extent(at, at + 1) for at in each) for each in (needs, [number]))
+    return Operator("product", reads, frozenset(), made, False)
+
+
+def streams_of(operators, takes_workspace):
+    scheduled = spread_over_streams(Trace(tuple(operators)), lambda _: takes_workspace)
+    return len({each.stream for each in scheduled.operators})
+
+
+@pytest.mark.parametrize(("takes_workspace", "streams"), [(True, 2), (False, 3)])
+def test_layers_reuse_their_streams(takes_workspace, streams):
+    layers = []
+    for at in range(0, 80, 8):
+        layers += (product(at + each, at) for each in (1, 2, 3))
+        layers.append(product(at + 4, at + 1, at + 2, at + 3))
+        layers += (product(at + each, at + each - 1) for each in range(5, 9))
+    assert streams_of(layers, takes_workspace) == streams
+
+
+def test_products_get_more_streams_where_that_pays():
+    assert streams_of(map(product, range(32)), takes_workspace=True) == 8
+
+
+def test_matrix_products_are_known_to_take_a_workspace(rand):
+    fast, x = ug.graphed(lambda x: torch.addmm(x, x @ x, x).sin()), rand(4, 4)
+    fast(x), fast(x)
+    names = {each.operator for each in ug.describe(fast).nodes if each.operator}
+    assert set(filter(ug.get_backend().semantics.takes_workspace, names)) == {
+        "aten::mm",
+        "aten::addmm",
+    }

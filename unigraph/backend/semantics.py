@@ -303,6 +303,10 @@ class Semantics:
     def drop_caches(self) -> None:
         """Let go of arrays that the framework holds only to save work."""
 
+    def takes_workspace(self, operator: str) -> bool:
+        """Whether an operator, by its name, makes each stream that it runs on hold much memory."""
+        return False
+
     def is_operator(self, name: Any) -> bool:
         """Whether one of `split_ops` stands for anything."""
         return False

@@ -35,7 +35,7 @@ class View(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One operator. With a formula, it has one view that it writes."""
+    """One operator. A formula gives the first view that it writes."""
 
     name: str
     given: tuple[View, ...]
@@ -81,3 +81,8 @@ class Dataflow:
         barrier = self._barriers[bisect.bisect_right(self._barriers, step)]
         is_read = self._last_read.get(buffer, -1) > step
         return is_read or self._deaths.get(buffer, math.inf) >= barrier
+
+    def is_fusible(self, at: int) -> bool:
+        step = self.steps[at]
+        is_any_needed = any(self.is_needed_after(view.buffer, at) for view in step.writes[1:])
+        return bool(step.formula) and not is_any_needed

@@ -72,7 +72,18 @@ class RowSum:
     dtype: str = "float32"
 
 
-Expression = Read | Scalar | Apply | Select | RowSum
+@dataclass(frozen=True, slots=True)
+class RowMoments:
+    """The `.mean` and `.variance` of the element's row, in an array of the result's shape.
+
+    They are computed in float32, as `row_moments` in rows.cuh says.
+    """
+
+    slot: int
+    dtype: str = "Moments"
+
+
+Expression = Read | Scalar | Apply | Select | RowSum | RowMoments
 Reference = Callable[[Layout, Sequence[Layout]], None]
 """Runs the operator itself, given the memory of its result and of each of its arrays."""
 
@@ -85,24 +96,26 @@ class Formula(NamedTuple):
 
     For the expression and the reference, these are further arrays: one int64 or float64 each.
     """
+    side_results: int = 0
+    """How many more results follow the first. It is fused only if nothing needs those."""
 
 
 class Fusion(Protocol):
     """The core's side. Use it inside `Observer.operator`."""
 
-    def deferred_result(self) -> Layout | None:
-        """If a fused kernel is to do the operator's work: the layout of the result to allocate."""
+    def deferred_results(self) -> Sequence[Layout]:
+        """If a fused kernel is to do the operator's work: the layouts of results to allocate."""
 
     def markers(self) -> Collection[float]:
         """An argument that equals one of these stands for a number that changes at each call."""
 
     def note_formula(self, formula: Formula) -> None:
-        """For an operator that has one result, and no other effect."""
+        """For an operator that has no effect but its results."""
 
 
-def reads_in(expression: Expression) -> Iterator[Read | RowSum]:
+def reads_in(expression: Expression) -> Iterator[Read | RowSum | RowMoments]:
     match expression:
-        case Read() | RowSum():
+        case Read() | RowSum() | RowMoments():
             yield expression
         case Apply(operands=operands):
             for each in operands:

@@ -44,21 +44,23 @@ def groups_of(flow: Dataflow) -> Iterator[Group]:
 def stores_enough(group: Group, flow: Dataflow) -> bool:
     """For another capture of the same steps, in which arrays may have lived longer."""
     pairs = zip(group.members, _members_of(flow, group.steps)[0], strict=True)
-    return all(planned.is_stored or not needed.is_stored for planned, needed in pairs)
+    is_kept = all(planned.is_stored or not needed.is_stored for planned, needed in pairs)
+    return is_kept and all(map(flow.is_fusible, group.steps))
 
 
 def _runs(flow: Dataflow) -> Iterator[tuple[int, ...]]:
-    """Steps that have formulas. Any other step between them can go ahead of those before it."""
+    """Steps that are fusible. Any other step between them can go ahead of those before it."""
     run: list[int] = []
     read: set[int] = set()
     written: set[int] = set()
     for at, step in enumerate(flow.steps):
         reads, writes = ({view.buffer for view in each} for each in (step.reads, step.writes))
-        must_wait = not step.formula and (written & (reads | writes) or read & writes)
+        is_fusible = flow.is_fusible(at)
+        must_wait = not is_fusible and (written & (reads | writes) or read & writes)
         if must_wait or step.follows_barrier or len(run) == _MOST_MEMBERS:
             yield tuple(run)
             run, read, written = [], set(), set()
-        if step.formula:
+        if is_fusible:
             run.append(at)
             read |= reads
             written |= writes
@@ -84,7 +86,7 @@ def _members_of(
 ) -> tuple[tuple[Member, ...], tuple[tuple[int, int], ...]]:
     steps = [flow.steps[at] for at in numbers]
     starts: dict[int, int] = {}
-    for buffer, layout in (view for step in steps for view in (*step.given, *step.writes)):
+    for buffer, layout in (view for step in steps for view in (*step.given, step.writes[0])):
         start = origin_of(layout.address)
         starts[buffer] = min(starts.get(buffer, start), start)
     renumbered = {buffer: at for at, buffer in enumerate(starts)}
@@ -97,7 +99,7 @@ def _members_of(
     later: dict[int, list[View]] = {}
     for step in reversed(steps):
         assert step.formula
-        (target,) = step.writes
+        target = step.writes[0]
         is_overwritten = any(each.covers(target) for each in later.get(target.buffer, ()))
         # Branches hold all that a launch has used, so a capture with them could not show it dead.
         is_older = flow.first_write[target.buffer] not in numbers

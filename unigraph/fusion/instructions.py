@@ -47,7 +47,15 @@ class Sum:
     dtype: str = "float32"
 
 
-Instruction = Load | Scalar | Compute | InRange | Sum
+@dataclass(frozen=True, slots=True)
+class Moments:
+    """Likewise."""
+
+    operand: int
+    dtype: str = "Moments"
+
+
+Instruction = Load | Scalar | Compute | InRange | Sum | Moments
 
 
 class Store(NamedTuple):

@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 from unigraph.driver.layout import Layout
 from unigraph.fusion.dataflow import ALIGNMENT, View
-from unigraph.fusion.expression import Apply, Expression, Read, RowSum, Scalar, Select, reads_in
+from unigraph.fusion.expression import (
+    Apply,
+    Expression,
+    Read,
+    RowMoments,
+    RowSum,
+    Scalar,
+    Select,
+    reads_in,
+)
 from unigraph.fusion.indices import Index, digit, weighted_sum
 from unigraph.fusion.instructions import (
     LANE,
@@ -17,6 +26,7 @@ from unigraph.fusion.instructions import (
     InRange,
     Instruction,
     Load,
+    Moments,
     Pointer,
     Section,
     Space,
@@ -100,7 +110,7 @@ def _by_space(members: Sequence[Member], sources: list[dict[int, int]]) -> dict[
     """The stored members. One that needs a row's sum goes with that row."""
     summed: list[set[Space]] = []
     for at, member in enumerate(members):
-        sums = (each for each in reads_in(member.expression) if isinstance(each, RowSum))
+        sums = (each for each in reads_in(member.expression) if not isinstance(each, Read))
         layouts = (member.given[each.slot].layout for each in sums)
         spaces = {Space(_size(each), each.shape[-1]) for each in layouts}
         spaces = spaces.union(*(summed[each] for each in sources[at].values()))
@@ -239,6 +249,13 @@ class _Builder:
                     raise Cut(at + 1)
                 summands = _in_memory_order(section.element, member.given[slot].layout)
                 return self._add(Sum(self._read(at, slot, summands), order))
+            case RowMoments(slot):
+                layout = self._members[at].given[slot].layout
+                position = _offset(Layout.row_major(0, layout.shape, "uint8", 0), indices)
+                if position != self._section.element:
+                    raise Cut(at + 1)
+                value = self._read(at, slot, indices)
+                return self._add(Moments(self._add(Compute("{0}", (value,), "float32"))))
 
     def _read(self, at: int, slot: int, indices: Indices) -> int:
         buffer, layout = view = self._members[at].given[slot]

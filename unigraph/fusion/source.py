@@ -20,6 +20,7 @@ from unigraph.fusion.instructions import (
     InRange,
     Instruction,
     Load,
+    Moments,
     Section,
     Store,
     Sum,
@@ -59,9 +60,10 @@ def source_of(lowered: Lowered, members: Sequence[Member]) -> Source:
     parameters = [f"{_type(each.dtype)}* p{at}" for at, each in enumerate(lowered.pointers)]
     parameters += (f"{_type(each.dtype)} s{at}" for at, each in enumerate(lowered.scalars))
     code = "wait_for_inputs();\n" * is_early + " else ".join(body)
+    has_rows = any(each.space.columns for each in lowered.sections)
     text = (
         f"using index_t = unsigned{'' if _is_narrow(members) else ' long long'};\n\n"
-        f"{header('intrinsics.cuh')}\n{header('lanes.cuh')}\n"
+        f"{header('intrinsics.cuh')}\n{header('lanes.cuh')}\n{header('rows.cuh') * has_rows}\n"
         f'extern "C" __global__ void __launch_bounds__({threads}) {name}(\n'
         f"        {', '.join(parameters)}) {{\n{textwrap.indent(code, '    ')}\n}}\n"
     )
@@ -102,7 +104,7 @@ class _Writer:
         yield from (f"Lanes<{_type(each.dtype)}, LANES> v{at};" for at, each in instructions)
         yield from (self._load(at, each) for at, each in instructions if isinstance(each, Load))
         rest = (pair for pair in instructions if not isinstance(pair[1], Load))
-        for is_sum, run in groupby(rest, lambda pair: isinstance(pair[1], Sum)):
+        for is_sum, run in groupby(rest, lambda pair: isinstance(pair[1], Sum | Moments)):
             lines = [self._statement(*pair) for pair in run]
             yield from lines if is_sum else ("EACH_LANE {", *(f"    {e}" for e in lines), "}")
         yield from map(self._store, self._section.stores)
@@ -137,6 +139,8 @@ class _Writer:
             case Sum(operand, order):
                 shape = ", ".join(map(str, (self._section.space.columns, *order)))
                 return f"v{at} = row_sum<{shape}>(v{operand}, summands);"
+            case Moments(operand):
+                return f"v{at} = row_moments<{self._section.space.columns}>(v{operand}, summands);"
             case Scalar():
                 value = f"s{self._lowered.scalars.index(instruction)}"
             case InRange(index, within):

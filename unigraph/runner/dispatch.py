@@ -139,7 +139,7 @@ class Dispatcher:
             match entry.state if entry else None:
                 case Eager(fallback):
                     self.keying.structures.close_unless_used(call)
-                    return self.run_eagerly(request, fallback)
+                    return self.run_eagerly(request, fallback, is_final=True)
                 case AwaitingBackward():
                     compiler.require_room_to_await(key)
                     awaiting, entry = awaiting + 1, None
@@ -287,11 +287,13 @@ class Dispatcher:
             compiler.admission.note_warm_up(subject.call, done.fault)
         return done.result
 
-    def run_eagerly(self, request: Request, fallback: Fallback | None) -> Any:
+    def run_eagerly(
+        self, request: Request, fallback: Fallback | None, is_final: bool = False
+    ) -> Any:
         if fallback and not (fallback.code is Code.LIMIT and fallback.may_pass):
             self.report.fall_back(fallback)
             if request.may_rest and self._loses_no_replays():
-                self._rest.after_fallback(fallback)
+                self._rest.after_fallback(fallback, is_final)
         self.report.eager_calls += 1
         with lending.kept_off, self._splitting():
             return request.eager_arguments().call(self.function)

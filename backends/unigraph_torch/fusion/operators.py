@@ -43,15 +43,22 @@ def _rule_for(operator: Any, device_type: str) -> Rule | None:
 def call(
     fusion: Fusion, func: Any, args: Any, kwargs: Any, writes: Sequence[Tensor], device_type: str
 ) -> Any:
-    if layout := fusion.deferred_result():
-        result = writes[0] if writes else _allocated(layout, device_type)
+    if layouts := fusion.deferred_results():
+        made = writes[:1] or [_allocated(each, device_type) for each in layouts]
+        result = tuple(made) if made[1:] else made[0]
     else:
         result = func(*args, **kwargs)
-    if (rule := _rule_for(func, device_type)) and isinstance(result, Tensor):
+    first, *others = _results_in(result)
+    if (rule := _rule_for(func, device_type)) and isinstance(first, Tensor):
         with suppress(NoFormula):
-            formula = _formula(rule, func, args, kwargs, result, device_type, fusion.markers())
-            fusion.note_formula(formula)
+            require(not (others and writes))
+            formula = _formula(rule, func, args, kwargs, first, device_type, fusion.markers())
+            fusion.note_formula(formula._replace(side_results=len(others)) if others else formula)
     return result
+
+
+def _results_in(result: Any) -> tuple[Any, ...]:
+    return result if type(result) is tuple and result else (result,)
 
 
 def _formula(
@@ -139,7 +146,7 @@ def _run(
     with torch.inference_mode(), at_kernel(func):
         result = func(*filled(args), **{name: filled(each) for name, each in kwargs.items()})
         if not is_written:
-            at(target).copy_(result)
+            at(target).copy_(_results_in(result)[0])
 
 
 def _allocated(layout: Layout, device_type: str) -> Tensor:

@@ -1,15 +1,21 @@
-"""The rules of `sum` and `mean` over the last axis, which add in the order of PyTorch's kernel."""
+"""The rules that reduce over the last axis, which add in the order of PyTorch's kernels."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from unigraph.fusion.expression import LONGEST_ROW, Expression, RowSum, SumOrder
-from unigraph_torch.fusion.arguments import Arguments, Rule, computed, require, scalar
+from unigraph.fusion.expression import LONGEST_ROW, Apply, Expression, RowMoments, RowSum, SumOrder
+from unigraph_torch.fusion.arguments import HALVES, Arguments, Rule, computed, require, scalar
 
 _BLOCK, _WARP, _VECTOR = 512, 32, 4
 _SHORTEST_IN_VECTORS = 128
 _SHORT_ROW, _MOST_SHORT_ROWS = 64, 4096  # a block for each would be slower than PyTorch
+_AFFINE = {
+    (): "{0} * {1}",
+    ("weight",): "{2} * ({0} * {1})",
+    ("bias",): "fma({0}, {1}, {2})",
+    ("weight", "bias"): "fma({2}, {0} * {1}, {3})",
+}
 
 
 def _order(rows: int, columns: int) -> SumOrder:
@@ -43,4 +49,21 @@ def _mean(given: Arguments) -> Expression:
     return computed("{0} * {1}", "float32", total, scalar(float(factor), "float32"))
 
 
-RULES: dict[str, Rule] = {"sum": _sum, "mean": _mean}
+def _layer_norm(given: Arguments) -> Expression:
+    """PyTorch has another kernel, with another order, for rows that it cannot load in vectors."""
+    (tensor, read), dtype = given.array("input"), given.dtype
+    affine = [name for name in ("weight", "bias") if given[name] is not None]
+    require(dtype in {"float32", *HALVES} and len(given["normalized_shape"]) == 1)
+    require(tensor.shape[-1] % _VECTOR == 0 and tensor.shape[-1] <= LONGEST_ROW)
+    require(given.result.is_contiguous())
+    for each, _ in map(given.array, ("input", *affine)):
+        is_aligned = each.data_ptr() % (_VECTOR * each.element_size()) == 0
+        require(each.dtype == tensor.dtype and (is_aligned or not each.is_contiguous()))
+    moments, epsilon = RowMoments(read.slot), scalar(given.number("eps"), "float32")
+    scale = Apply("rsqrt({0}.variance + {1})", "float32", (moments, epsilon))
+    centred = Apply("{0} - {1}.mean", "float32", (given.narrow("input", dtype), moments))
+    code = _AFFINE[tuple(affine)]
+    return computed(code, dtype, scale, centred, *(given.narrow(each, dtype) for each in affine))
+
+
+RULES: dict[str, Rule] = {"sum": _sum, "mean": _mean, "native_layer_norm": _layer_norm}

@@ -129,10 +129,11 @@ class Rest:
         self.reason = ""
         self._fallbacks = 0
 
-    def after_fallback(self, fallback: Fallback) -> None:
+    def after_fallback(self, fallback: Fallback, is_final: bool = False) -> None:
+        """`is_final` if the call's key has been given up on."""
         self.reason = fallback.summary
         # Keys that change may settle, and that should be noticed soon.
-        self._begin(1 if fallback.code is Code.LIMIT else len(_RESTS) - 1)
+        self._begin(1 if fallback.code is Code.LIMIT and not is_final else len(_RESTS) - 1)
 
     def for_good(self, fallback: Fallback) -> None:
         self.reason, self.calls_left = fallback.summary, sys.maxsize

@@ -104,7 +104,7 @@ class Optimizer:
     def _parallel(self, serial: Captured) -> Captured:
         if not (self._may_try and serial.trace.operators):
             raise UnsupportedError("its work cannot be seen into, or tried without effect")
-        trace = spread_over_streams(serial.trace)
+        trace = spread_over_streams(serial.trace, self._program.backend.semantics.takes_workspace)
         if len({each.stream for each in trace.operators}) == 1:
             raise UnsupportedError("each operator needs the one before")
         parallel = self._on_trial(trace)

@@ -2,32 +2,63 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from unigraph.runner.trace.branches import STREAMS, Dependencies
 from unigraph.runner.trace.trace import Operator, Trace
 
+_WORKSPACE_COUNTS = (2, 4, STREAMS)
+_TOLERATED_DEPTH = 1.25  # of the shallowest schedule's, to save workspaces
 
-def spread_over_streams(trace: Trace) -> Trace:
-    scheduler, operators = StreamScheduler(), []
-    for number, operator in enumerate(trace.operators):
+
+def spread_over_streams(trace: Trace, takes_workspace: Callable[[str], bool]) -> Trace:
+    """Each stream that runs certain operators costs a workspace, so few are given those."""
+    schedules = [_schedule(trace, takes_workspace, count) for count in _WORKSPACE_COUNTS]
+    limit = _TOLERATED_DEPTH * min(depth for _, depth in schedules)
+    return next(scheduled for scheduled, depth in schedules if depth <= limit)
+
+
+def _schedule(
+    trace: Trace, takes_workspace: Callable[[str], bool], workspaces: int
+) -> tuple[Trace, int]:
+    """Also gives the number of operators on its longest path."""
+    schedulers, operators = [StreamScheduler()], []
+    for operator in trace.operators:
         if operator.follows_barrier:
-            scheduler = StreamScheduler()
-        operators.append(operator._replace(stream=scheduler.place(number, operator)))
-    return replace(trace, operators=tuple(operators))
+            schedulers.append(StreamScheduler())
+        streams = workspaces if takes_workspace(operator.name) else STREAMS
+        operators.append(operator._replace(stream=schedulers[-1].place(operator, streams)))
+    return replace(trace, operators=tuple(operators)), sum(each.depth for each in schedulers)
 
 
 class StreamScheduler:
     """For the operators between two barriers."""
 
     def __init__(self) -> None:
+        self.depth = 0
         self._dependencies = Dependencies()
         self._last = [-1] * STREAMS
+        # For each operator: its depth, and then each stream's latest that is done when it is.
+        self._clocks = {-1: [0, *self._last]}
 
-    def place(self, number: int, operator: Operator) -> int:
-        """Go on from an operator that is still the last of its stream; else take the idlest."""
-        tips = self._dependencies.of(operator.reads, operator.writes).intersection(self._last)
-        stream = self._last.index(max(tips) if tips else min(self._last))
-        self._last[stream] = number
+    def place(self, operator: Operator, streams: int) -> int:
+        """On one of the first `streams`.
+
+        It goes on from an operator that is still the last of its stream. Otherwise it takes the
+        first stream whose work it waits for anyway, and failing that the idlest.
+        """
+        last, number = self._last[:streams], len(self._clocks) - 1
+        needs = self._dependencies.of(operator.reads, operator.writes)
+        _, *awaited = self._after(needs)
+        tips = needs.intersection(last)
+        free = (at for at, each in enumerate(last) if each <= awaited[at])
+        stream = last.index(max(tips)) if tips else next(free, last.index(min(last)))
+        depth, *done = self._after(needs | {last[stream]})
+        done[stream] = self._last[stream] = number
+        self._clocks[number], self.depth = [depth + 1, *done], max(self.depth, depth + 1)
         self._dependencies.add(number, operator.reads, operator.writes | operator.allocations)
         return stream
+
+    def _after(self, operators: set[int]) -> list[int]:
+        return list(map(max, zip(*map(self._clocks.__getitem__, {-1, *operators}), strict=True)))

@@ -65,10 +65,10 @@ class Fuser:
         """The one that stands in for the next step."""
         return self._plan.kernels.get(len(self._steps)) if self._plan else None
 
-    def deferred_result(self) -> Layout | None:
+    def deferred_results(self) -> Sequence[Layout]:
         if self._plan and self.kernel:
-            return self._plan.flow.steps[len(self._steps)].writes[0].layout
-        return None
+            return [each.layout for each in self._plan.flow.steps[len(self._steps)].writes]
+        return ()
 
     def markers(self) -> Collection[float]:
         return self.feeds.markers
@@ -103,7 +103,7 @@ class Fuser:
         newer = len(self._buffers)
         self._own.update(range(older, newer))
         formula, self._formula = self._formula, None
-        if len(reads) != len(given) or len(writes) != 1:
+        if formula and (len(reads), len(writes)) != (len(given), 1 + formula.side_results):
             formula = None
         reads += self._views(self.feeds.cells_of(len(self._steps), formula))
         step = Step(name, reads, writes, follows_barrier, formula, formula and model_line())

@@ -126,6 +126,8 @@ class CallObserver(OperatorLog):
     def _operands(self, arrays: Sequence[Any]) -> list[Operand]:
         operands, capture = super()._operands(arrays), self._capture
         for _, backend, layout in operands:
-            if not (capture and backend is capture.backend and layout.device == capture.device.index):
+            if not (
+                capture and backend is capture.backend and layout.device == capture.device.index
+            ):
                 capture_for(backend, layout.device)
         return operands
