@@ -175,9 +175,10 @@ class DispatchMode(TorchDispatchMode):
         if func is _EXPAND and not isinstance(args[0], torch.Tensor):
             args = _as_tensor(args[0]), *args[1:]
         # PyTorch turns autocast, autograd and lazy conjugation off inside a mode, which changes
-        # what a kernel computes. The public way back also restores the key that turns them off.
+        # what a kernel computes. The way back also restores the key that turns them off. Its
+        # public wrapper, `enable_reentrant_dispatch`, takes a tenth of a warm-up to watch.
         core, included = torch._C, torch._C._dispatch_tls_local_include_set()
-        with torch.overrides.enable_reentrant_dispatch():
+        with core._RestorePythonTLSSnapshot():
             excluded = core._dispatch_tls_local_exclude_set() | _layers_passed(func)
             if is_custom(func):
                 excluded |= _layers_passed_by_callers(func)

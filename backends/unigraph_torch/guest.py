@@ -81,5 +81,5 @@ class _Visit:
         if all(name.startswith(_CUPYS) for name in names):
             self._libraries.discard()
             return Recorded(graph)
-        held, hazard, caveat = self._libraries.end(graph, self._pool.id)
+        held, hazard, caveat = self._libraries.end(graph, self._pool.id, self._pool.segments)
         return Recorded(graph, held.clear, None, caveat, hazard)

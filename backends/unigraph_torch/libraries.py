@@ -67,9 +67,12 @@ class LibraryUse:
     def discard(self) -> None:
         self._close(None)
 
-    def end(self, graph: GpuGraph, pool: memory.PoolId) -> Uses:
+    def end(self, graph: GpuGraph, pool: memory.PoolId, segments: list[memory.Segment]) -> Uses:
         of_plans = self._close(graph)
-        hazards = [of_plans, workspaces.hazard_of(graph, self._stream, pool, self._device)]
+        hazards = [
+            of_plans,
+            workspaces.hazard_of(graph, self._stream, pool, segments, self._device),
+        ]
         state, self._dropout_state = self._dropout_state, None
         held: list[object] = [state]
         if self._follows_seeds and state is not None:

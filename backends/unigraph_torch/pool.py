@@ -45,6 +45,8 @@ class TorchPool:
         self.id: Any = _pool_id.get() or graph_pool_handle()
         # PyTorch retires a pool's id with its last graph, so the first stand-in stays.
         self.anchor: CUDAGraph | None = None
+        self.segments: list[memory.Segment] = []
+        """As its last capture left them. A snapshot costs as much as a small capture's begin."""
         self._stream: OwnStream | None = None
 
     def begin(self, stream: Stream, mode: str) -> _Recording:
@@ -92,14 +94,13 @@ class TorchPool:
         return memory.reserved_bytes(memory.segments(self.id)) if self.anchor else 0
 
     def close(self) -> None:
-        segments = memory.segments(self.id) if self.anchor else []
         if self._stream is not None:
             self._stream.pools.discard(self.id)
-            workspaces.note_leftovers(self._stream, segments)
+            workspaces.note_leftovers(self._stream, self.id, self.segments)
         if self.anchor:
             self.anchor.reset()
             self.anchor = None
-            memory.reclaim(memory.reserved_bytes(segments))
+            memory.reclaim(memory.reserved_bytes(self.segments))
 
 
 class _Recording:
@@ -131,7 +132,8 @@ class _Recording:
         pool.forget_workspaces(stream)
         replayer = _Replayer(stand_in, pool.device)
         is_random = _draws_random_numbers(stand_in)
-        held, hazard, caveat = self._libraries.end(graph, pool.id)
+        pool.segments = memory.segments(pool.id)
+        held, hazard, caveat = self._libraries.end(graph, pool.id, pool.segments)
 
         def release() -> None:
             replayer.close()

@@ -42,23 +42,34 @@ class _Candidate(NamedTuple):
     block: Extent
 
 
-def note_leftovers(stream: OwnStream, segments: list[memory.Segment]) -> None:
-    """For a pool that dies with these segments."""
+def note_leftovers(stream: OwnStream, pool: memory.PoolId, segments: list[memory.Segment]) -> None:
+    """For a pool that dies. It had these segments after its last capture."""
     if stream.is_suspect and not stream.pools:
         stream.is_suspect = False
         segments = [each for each in memory.segments(None) if each["stream"] == stream.cuda_stream]
-    if any(memory.live_blocks(segments)):
-        stream.has_workspace |= bool(_candidates(segments, OwnStream.all))
+    elif _has_candidate(segments):
+        segments = memory.segments(pool)  # it may have been a result, and be gone
+    else:
+        return
+    stream.has_workspace |= _has_candidate(segments)
+
+
+def _has_candidate(segments: list[memory.Segment]) -> bool:
+    return any(memory.live_blocks(segments)) and bool(_candidates(segments, OwnStream.all))
 
 
 def hazard_of(
-    graph: GpuGraph, stream: Stream, pool: memory.PoolId, device: GpuDevice
+    graph: GpuGraph,
+    stream: Stream,
+    pool: memory.PoolId,
+    segments: list[memory.Segment],
+    device: GpuDevice,
 ) -> Callable[[], str | None] | None:
     """The check that each replay needs, if the graph uses a workspace from outside its pool."""
     sizes = {get: get() for get in _size_getters()}
     _sizes_seen.update(sizes.values())
     # The pool's memory also tells which of the user's streams were branches of the capture.
-    streams = {stream.handle, *(each["stream"] for each in memory.segments(pool))}
+    streams = {stream.handle, *(each["stream"] for each in segments)}
     own = stream.owner if isinstance(stream.owner, OwnStream) else None
     if own is not None and len(streams) == 1 and not (own.has_workspace or own.is_suspect):
         return None

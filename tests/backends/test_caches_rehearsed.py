@@ -230,7 +230,7 @@ def test_a_workspace_of_any_size_on_any_stream_is_watched(monkeypatch, event):
 
     def hazard_of(word):
         graph = SimpleNamespace(argument_words=lambda _: {word})
-        return workspaces.hazard_of(graph, Stream(77), (0, 1), device)
+        return workspaces.hazard_of(graph, Stream(77), (0, 1), [], device)
 
     hazard = hazard_of(at + 256)
     sizes[0] = MIB
@@ -242,3 +242,15 @@ def test_a_workspace_of_any_size_on_any_stream_is_watched(monkeypatch, event):
     assert "cuBLAS workspace" in hazard()
     sizes[0] = MIB
     assert "cuBLAS workspace" in hazard()
+
+
+@pytest.mark.parametrize("is_still_live", [False, True])
+def test_a_dead_pool_leaves_a_workspace_only_if_its_block_lives_on(monkeypatch, is_still_live):
+    stream = SimpleNamespace(is_suspect=False, has_workspace=False)
+    block = {"state": "active_allocated", "size": 32 * MIB, "requested_size": 32 * MIB}
+    segment = {"address": 1 << 40, "stream": 77, "segment_pool_id": (0, 1), "blocks": [block]}
+    monkeypatch.setitem(workspaces.OwnStream.all, 77, stream)
+    monkeypatch.setattr(workspaces, "_size_getters", list)
+    monkeypatch.setattr(memory, "segments", lambda _: [segment] * is_still_live)
+    workspaces.note_leftovers(stream, (0, 1), [segment])
+    assert stream.has_workspace == is_still_live

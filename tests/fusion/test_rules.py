@@ -226,7 +226,7 @@ def test_layer_norm(device, unchecked, rand, columns, dtype):
     require_rule(device, "native_layer_norm")
 
     def function(x, weight, bias):
-        parts = itertools.product((weight, None), (bias, None))
+        parts = (weight, bias), (weight, None), (None, None)
         return [F.layer_norm(x, (columns,), *each, eps=1e-3) * 2 for each in parts]
 
     for rows in (1, 7, 600) if device.type == "cuda" else (7,):
@@ -270,6 +270,11 @@ def test_layer_norm_stays_when_its_statistics_are_needed(device, unchecked, rand
         lambda x: use(*aten.native_layer_norm(x.sin() + 1, (64,), None, None, 1e-5)), rand(8, 64)
     )
     assert {None, "aten::native_layer_norm"} <= set(operators_of(fast))
+
+
+def test_layer_norm_with_a_bias_alone_stays(device, unchecked, rand):
+    fast = as_eager_when_fused(lambda x: [F.layer_norm(x + 1, (64,), None, x[0])], rand(8, 64))
+    assert "aten::native_layer_norm" in operators_of(fast)
 
 
 def test_layer_norm_that_is_read_in_another_order(device, unchecked, rand):

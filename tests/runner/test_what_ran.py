@@ -50,6 +50,14 @@ def test_users_file_is_called_wave(wrap, rand, folder):
 
 
 @replays(6)
+def test_users_file_is_named_like_a_namedtuples_globals(wrap, rand, folder):
+    source = "dt = 1.0\ndef step(x): return x * dt"
+    with Project(folder, {"namedtuple_tools.py": source}) as load:
+        tools = load("namedtuple_tools")
+        yield from around(rand, wrap(tools.step), lambda: setattr(tools, "dt", 2.0))
+
+
+@replays(6)
 def test_module_attribute_added_later(wrap, rand):
     config = types.ModuleType("config")
     fast = wrap(lambda x: x / getattr(config, "temperature", 1.0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from unigraph.fusion.dataflow import Dataflow, View, origin_of
 from unigraph.fusion.lowering import Cut, Lowered, Member, lower
 
 _MOST_MEMBERS = 256
+_LARGEST_ALONE = 1 << 19  # elements
 
 
 class Group(NamedTuple):
@@ -27,9 +29,9 @@ def groups_of(flow: Dataflow) -> Iterator[Group]:
     for run in _runs(flow):
         waiting = _independent_parts(flow, run)
         while waiting:
-            if len(steps := waiting.pop()) < 2 and fed.isdisjoint(steps):
+            members, origins = _members_of(flow, steps := waiting.pop())
+            if len(steps) == 1 and fed.isdisjoint(steps) and not _gains_alone(*members):
                 continue
-            members, origins = _members_of(flow, steps)
             if (outcome := known.get(members)) is None:
                 try:
                     outcome = known[members] = lower(members)
@@ -39,6 +41,11 @@ def groups_of(flow: Dataflow) -> Iterator[Group]:
                 yield Group(steps, members, origins, outcome)
             elif len(steps) > 1:
                 waiting += steps[outcome:], steps[:outcome]
+
+
+def _gains_alone(member: Member) -> bool:
+    """If it can be dropped, or is small enough to start before the kernel ahead of it ends."""
+    return not member.is_stored or math.prod(member.target.layout.shape) <= _LARGEST_ALONE
 
 
 def stores_enough(group: Group, flow: Dataflow) -> bool:

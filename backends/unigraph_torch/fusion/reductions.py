@@ -13,7 +13,6 @@ _SHORT_ROW, _MOST_SHORT_ROWS = 64, 4096  # a block for each would be slower than
 _AFFINE = {
     (): "{0} * {1}",
     ("weight",): "{2} * ({0} * {1})",
-    ("bias",): "fma({0}, {1}, {2})",
     ("weight", "bias"): "fma({2}, {0} * {1}, {3})",
 }
 
@@ -52,7 +51,8 @@ def _mean(given: Arguments) -> Expression:
 def _layer_norm(given: Arguments) -> Expression:
     """PyTorch has another kernel, with another order, for rows that it cannot load in vectors."""
     (tensor, read), dtype = given.array("input"), given.dtype
-    affine = [name for name in ("weight", "bias") if given[name] is not None]
+    affine = tuple(name for name in ("weight", "bias") if given[name] is not None)
+    require(affine in _AFFINE)  # with a bias alone, it contracts only some elements' sums
     require(dtype in {"float32", *HALVES} and len(given["normalized_shape"]) == 1)
     require(tensor.shape[-1] % _VECTOR == 0 and tensor.shape[-1] <= LONGEST_ROW)
     require(given.result.is_contiguous())
@@ -62,8 +62,8 @@ def _layer_norm(given: Arguments) -> Expression:
     moments, epsilon = RowMoments(read.slot), scalar(given.number("eps"), "float32")
     scale = Apply("rsqrt({0}.variance + {1})", "float32", (moments, epsilon))
     centred = Apply("{0} - {1}.mean", "float32", (given.narrow("input", dtype), moments))
-    code = _AFFINE[tuple(affine)]
-    return computed(code, dtype, scale, centred, *(given.narrow(each, dtype) for each in affine))
+    parameters = (given.narrow(each, dtype) for each in affine)
+    return computed(_AFFINE[affine], dtype, scale, centred, *parameters)
 
 
 RULES: dict[str, Rule] = {"sum": _sum, "mean": _mean, "native_layer_norm": _layer_norm}
