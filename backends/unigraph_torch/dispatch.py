@@ -178,7 +178,7 @@ class DispatchMode(TorchDispatchMode):
         # what a kernel computes. The way back also restores the key that turns them off. Its
         # public wrapper, `enable_reentrant_dispatch`, takes a tenth of a warm-up to watch.
         core, included = torch._C, torch._C._dispatch_tls_local_include_set()
-        with core._RestorePythonTLSSnapshot():
+        with core._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
             excluded = core._dispatch_tls_local_exclude_set() | _layers_passed(func)
             if is_custom(func):
                 excluded |= _layers_passed_by_callers(func)

@@ -149,3 +149,14 @@ def test_nvrtc_takes_every_rule(choose, unchecked, monkeypatch, dtype):
     monkeypatch.setattr(kernel.FusedKernel, "launch", noted)
     as_eager_when_fused(every_case, *values(dtype, 4096)[:, :256])
     assert codes and all(nvrtc.compile_kernel(*each).cubin for each in codes)
+
+
+@pytest.mark.parametrize(("size", "is_fused"), [(64, True), (1 << 20, False)])
+def test_a_lone_operator_is_replaced_if_small_and_dropped_if_unused(rand, size, is_fused):
+    def function(x):
+        y = x.flip(0)
+        y * 3
+        return [y.flip(0).neg().flip(0)]
+
+    flip, operators = "aten::flip", operators_of(as_eager_when_fused(function, rand(size)))
+    assert operators == [flip, flip, None if is_fused else "aten::neg", flip]

@@ -30,7 +30,7 @@ def groups_of(flow: Dataflow) -> Iterator[Group]:
         waiting = _independent_parts(flow, run)
         while waiting:
             members, origins = _members_of(flow, steps := waiting.pop())
-            if len(steps) == 1 and fed.isdisjoint(steps) and not _gains_alone(*members):
+            if len(steps) == 1 and fed.isdisjoint(steps) and not _gains_alone(members[0], steps[0]):
                 continue
             if (outcome := known.get(members)) is None:
                 try:
@@ -43,9 +43,10 @@ def groups_of(flow: Dataflow) -> Iterator[Group]:
                 waiting += steps[outcome:], steps[:outcome]
 
 
-def _gains_alone(member: Member) -> bool:
+def _gains_alone(member: Member, step: int) -> bool:
     """If it can be dropped, or is small enough to start before the kernel ahead of it ends."""
-    return not member.is_stored or math.prod(member.target.layout.shape) <= _LARGEST_ALONE
+    is_small = math.prod(member.target.layout.shape) <= _LARGEST_ALONE
+    return not member.is_stored or (is_small and step > 0)
 
 
 def stores_enough(group: Group, flow: Dataflow) -> bool:
