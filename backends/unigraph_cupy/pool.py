@@ -27,7 +27,7 @@ from unigraph.backend import (
 from unigraph_cupy import plans, private
 
 _FROZEN_SEED = (
-    "cupy.random drew numbers during the capture, and every replay will repeat them. Draw from "
+    "cupy.random drew numbers during the capture, and every replay would repeat them. Draw from "
     "cupy.random.default_rng(), whose state is on the device, or draw outside the capture."
 )
 _modules = ModuleOwners(attrgetter("ptr"))
@@ -84,7 +84,9 @@ class _Recording(ArenaRecording):
         recorded = super().leave(graph)
         assert isinstance(recorded.graph, GpuGraph)
         self.held += _modules.of(recorded.graph, [cupy.cuda.Module], _may_be_cupys)
-        caveat = None if self._seed == _host_seed(self.device.index) else _FROZEN_SEED
+        # A draw allocates its result. Without that, it was another thread that moved the seed.
+        has_drawn = self.is_used and self._seed != _host_seed(self.device.index)
+        caveat = _FROZEN_SEED if has_drawn else None
         return dataclasses.replace(recorded, release=self.held.clear, caveat=caveat)
 
 

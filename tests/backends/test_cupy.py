@@ -56,16 +56,37 @@ def test_a_stream_block_inside_a_capture_returns_to_it(cupy):
     assert x.tolist() == [3] * 4
 
 
-def test_random_numbers_are_fresh_or_warned_of(cupy):
+def test_a_generators_numbers_are_fresh_at_each_replay(cupy):
     generator = cupy.random.default_rng(0)
     generator.random(4)
     with ug.graph(ug.CUDAGraph()) as graph:
         y = generator.random(4)
     assert len({graph.replay() or float(y[0]) for _ in range(3)}) == 3
-    cupy.random.standard_exponential(4), cupy.random.beta(1, 2, 4)
-    a = cupy.ones(4)
-    with pytest.warns(ug.UnigraphWarning, match="repeat"):
-        captured(lambda: cupy.random.beta(a, a))
+
+
+DRAWS = {
+    "rand": lambda random, ones: random.rand(4),
+    "randn": lambda random, ones: random.randn(4),
+    "randint": lambda random, ones: random.randint(0, 9, 4),
+    "beta": lambda random, ones: random.beta(ones, ones),
+    "gamma": lambda random, ones: random.gamma(ones, ones),
+    "poisson": lambda random, ones: random.poisson(ones),
+    "permutation": lambda random, ones: random.permutation(9),
+}
+
+
+@pytest.mark.parametrize("is_global", [True, False])
+@pytest.mark.parametrize("name", DRAWS)
+def test_draws_that_would_repeat_fail_the_capture(cupy, name, is_global):
+    random, ones = cupy.random if is_global else cupy.random.RandomState(0), cupy.ones(4)
+    DRAWS[name](random, ones)
+    graph = ug.CUDAGraph()
+    with pytest.raises(ug.CaptureError), ug.graph(graph):
+        DRAWS[name](random, ones)
+    with ug.graph(graph):
+        ones += 1
+    graph.replay()
+    assert ones.tolist() == [2] * 4
 
 
 def test_arrays_cross_to_the_cuda_backend_and_back(cupy):

@@ -62,7 +62,7 @@ class Recorded:
     release: Callable[[], None] = lambda: None
     replayer: Replayer | None = None
     caveat: str | None = None
-    """How replays will differ from eager runs, and the remedy, if the backend knows they will."""
+    """How replays would differ from eager runs, and the remedy. It makes the capture fail."""
     hazard: Callable[[], str | None] | None = None
     """Asked before each replay: what has made the graph unsafe to launch, if anything has."""
 

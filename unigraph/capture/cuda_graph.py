@@ -20,7 +20,7 @@ from unigraph.capture.relocation import replace_pointers
 from unigraph.capture.segment import Segment
 from unigraph.capture.session import Capture
 from unigraph.capture.streams import ambient
-from unigraph.errors import GraphStateError, UnsupportedError
+from unigraph.errors import CaptureError, GraphStateError, UnsupportedError
 from unigraph.inspection import Description
 from unigraph.inspection.formats import dump_dot
 from unigraph.location import warn
@@ -90,6 +90,8 @@ class CUDAGraph:
         capture = self._take_capture("capture_end")
         try:
             self._program = program = capture.end()
+            if caveat := program.caveat:
+                raise CaptureError(caveat)
         except BaseException:
             self.reset()
             raise
@@ -98,8 +100,6 @@ class CUDAGraph:
                 "The CUDA Graph is empty, so replay does nothing. Check that the work ran on this "
                 f"thread's current stream, on {self._device!r}, with {self._backend.name} arrays."
             )
-        for caveat in {step.caveat for step in program.segments if step.caveat}:
-            warn(caveat)
         if self._dump_folder:
             inspecting.dump_into(self._dump_folder, program)
 

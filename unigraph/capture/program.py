@@ -109,6 +109,11 @@ class Program:
     def segments(self) -> list[Segment]:
         return [step for step in self.steps if isinstance(step, Segment)]
 
+    @property
+    def caveat(self) -> str | None:
+        """How replays would differ from eager runs, and the remedy, if a backend knows that."""
+        return next((each.caveat for each in self.segments if each.caveat), None)
+
     def seal(self) -> None:
         """Note that no more steps will come."""
         first, *others = self.steps

@@ -15,9 +15,9 @@ from unigraph.runner.trace.trace import Trace
 
 
 def require_self_contained(program: Program) -> None:
+    if caveat := program.caveat:
+        raise refusal(Code.CAPTURE, caveat)
     for segment in program.segments:
-        if segment.caveat:
-            raise refusal(Code.CAPTURE, segment.caveat)
         for node in segment.graph.topology().nodes:
             if node.kind == "host" or (node.kind == "memcpy" and "host" in node.name):
                 raise refusal(
