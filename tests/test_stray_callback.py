@@ -19,12 +19,13 @@ def is_capturing(stream, status):
     return 0
 
 
-def after(name, *words, thread=None, times=1):
+def after(name, *words, thread=None, times=1, only_default=False):
     """The call's parameters as the driver gets them, and whether it was noted."""
-    rule, ranges = (ctypes.c_int32 * 3)(*strays._rules()[name]), struct.pack("2Q", STATE, STATE + 8)
+    rule, ranges = (ctypes.c_int32 * 3)(*strays.rule_for(name)), struct.pack("2Q", STATE, STATE + 8)
     watch = strays.Watch(ctypes.addressof(rule), ctypes.cast(is_capturing, ctypes.c_void_p))
     watch.state, watch.state_count = ctypes.cast(ranges, ctypes.c_void_p), 1
     watch.stream, watch.thread, watch.is_armed = CAPTURED, thread or threading.get_ident(), True
+    watch.only_default = only_default
     for _ in range(times):
         parameters = (ctypes.c_uint64 * len(words))(*words)
         call = (ctypes.c_uint64 * 3)(0, 0, ctypes.addressof(parameters))
@@ -64,3 +65,24 @@ def test_what_may_be_a_librarys_set_up_runs():
 def test_a_loop_of_downloads_is_broken():
     assert after("cuMemcpyDtoH", 7, 8, 4) == ([7, 8, 4], True)
     assert after("cuMemcpyDtoH", 7, 8, 4, times=20) == ([0, 8, 4], True)
+
+
+def test_by_hand_only_the_default_stream_is_watched():
+    assert after("cuLaunchHostFunc", OTHER, 9, only_default=True) == ([OTHER, 9], False)
+    assert after("cuLaunchHostFunc", 0, 9, only_default=True) == ([CAPTURED, 9], True)
+
+
+@pytest.mark.parametrize(
+    ("name", "words_before"),
+    [
+        ("cuMemcpyBatchAsync", 8),
+        ("cuMemcpyBatchAsync_ptsz", 8),
+        ("cuMemcpyBatchAsync_v2", 7),
+        ("cuMemcpyBatchAsync_v2_ptsz", 7),
+        ("cuStreamWriteValue32_v2_ptsz", 0),
+        ("cuMemcpyHtoAAsync_v2", 4),
+    ],
+)
+def test_each_version_of_a_call_has_its_stream_found(name, words_before):
+    before = [9] * words_before
+    assert after(name, *before, OTHER, 9) == ([*before, CAPTURED, 9], True)

@@ -20,11 +20,13 @@ from unigraph.backend import (
     require_gpu,
 )
 from unigraph.errors import BackendUnavailableError
-from unigraph_cupy import private
+from unigraph_cupy import pressure, private
 from unigraph_cupy.pool import CupyPool, pointer_to
 from unigraph_cupy.semantics import CupySemantics
 
 __all__ = ["CupyBackend"]
+
+_HEADROOM = 2  # the free memory that a capture should find, as a multiple of the cache
 
 
 class CupyBackend(GpuBackend):
@@ -53,7 +55,15 @@ class CupyBackend(GpuBackend):
             yield
 
     def create_pool(self, device: Device) -> CupyPool:
+        pressure.observe_allocator()
         return CupyPool(device)
+
+    def release_cache(self, device: int, only_if_short: bool) -> None:
+        with cupy.cuda.Device(device) as current:
+            pool = cupy.get_default_memory_pool()
+            cached = pool.free_bytes()
+            if cached and not (only_if_short and current.mem_info[0] > _HEADROOM * cached):
+                pool.free_all_blocks()
 
     def owns(self, value: object) -> bool:
         return isinstance(value, cupy.ndarray)

@@ -13,6 +13,7 @@ import torch
 from unigraph.backend import Link
 from unigraph.errors import UnsupportedError
 from unigraph_torch import private
+from unigraph_torch.seeds import for_backward
 
 Tensor = torch.Tensor
 
@@ -105,7 +106,7 @@ class Tape:
 
     def recording(self) -> AbstractContextManager[object]:
         # Hooks also turn off the check of versions, which would compare with the capture's.
-        return torch.autograd.graph.saved_tensors_hooks(self._saved.pack, _unpack)
+        return torch.autograd.graph.saved_tensors_hooks(self._saved.pack, for_backward)
 
     def close(self, outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[int]:
         numbers, used = {id(leaf): number for number, leaf in enumerate(leaves)}, []
@@ -213,10 +214,6 @@ class _Saved:
         self.addresses.add(_address(tensor))
         self.addresses.discard(0)
         return tensor.detach()
-
-
-def _unpack(tensor: Tensor) -> Tensor:
-    return tensor
 
 
 def _address(tensor: Tensor) -> int:

@@ -21,8 +21,7 @@ from unigraph.backend import (
     require_gpu,
 )
 from unigraph.errors import BackendUnavailableError
-from unigraph_torch import private
-from unigraph_torch.memory import live_blocks, segments
+from unigraph_torch import memory, pressure, private
 from unigraph_torch.pool import TorchPool
 from unigraph_torch.semantics import TorchSemantics
 from unigraph_torch.streams import OwnStream, on_stream
@@ -71,7 +70,12 @@ class TorchBackend(GpuBackend):
         return Stream(handle, OwnStream.all[handle], lasting=True)
 
     def create_pool(self, device: Device) -> TorchPool:
+        pressure.observe_allocator()
         return TorchPool(self.device(device.index))
+
+    def release_cache(self, device: int, only_if_short: bool) -> None:
+        if not only_if_short or memory.is_short(device):
+            torch.cuda.empty_cache()
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
@@ -105,6 +109,6 @@ class TorchBackend(GpuBackend):
         return torch.from_dlpack(view.__dlpack__(stream=-1))  # type: ignore[attr-defined]
 
     def allocation_at(self, address: int, device: int) -> Extent | None:
-        live = live_blocks(segments(None))
+        live = memory.live_blocks(memory.segments(None))
         blocks = (block for block in live if block.start <= address < block.stop)
         return next(blocks, None) or super().allocation_at(address, device)

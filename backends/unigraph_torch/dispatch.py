@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import cache, partial, reduce
 from itertools import groupby, islice
 from operator import or_
@@ -14,7 +15,12 @@ from typing import Any
 import torch
 
 # The documented way to see operators, though its module has an underscore.
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode_temporarily,
+)
 
 from unigraph.errors import UnsupportedError
 
@@ -157,6 +163,29 @@ def are_modes_skipped() -> bool:
 
 def innermost_mode() -> Any:
     return _get_current_dispatch_mode()
+
+
+def own_modes() -> list[TorchDispatchMode]:
+    """Return the active modes, outermost first, if all are unigraph's. Otherwise return none."""
+    modes = _get_current_dispatch_mode_stack()
+    is_own = all(isinstance(each, DispatchMode) for each in modes) and not are_modes_skipped()
+    return modes if is_own else []
+
+
+def below_innermost_mode() -> AbstractContextManager[object]:
+    """Suspend the innermost mode, as PyTorch does while that mode handles an operator."""
+    return _pop_mode_temporarily()
+
+
+def skip_modes(are_skipped: bool) -> None:
+    """Suspend or resume all modes, where no `with` block can surround the work."""
+    for key in (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot):
+        torch._C._dispatch_tls_set_dispatch_key_excluded(key, are_skipped)
+
+
+def is_autocast_pending(keys: Any) -> bool:
+    """Return whether an operator that is dispatched with these keys has yet to pass autocast."""
+    return any(keys.has(getattr(torch._C.DispatchKey, each)) for each in _AUTOCAST_LAYERS.values())
 
 
 def _as_tensor(number: Any) -> torch.Tensor:

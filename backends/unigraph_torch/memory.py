@@ -17,6 +17,7 @@ Identities = dict[int, int | None]
 """The driver's id of the allocation at each address."""
 
 _LARGE_POOL = 64 << 20
+_HEADROOM = 2  # the free memory that a capture should find, as a multiple of the cache
 _MOST_STRANDED = 2 << 30
 _MOST_DEAD_POOLS = 128  # each holds some 47 KB of the host's until the pinned cache is emptied
 _stranded = _dead_pools = 0
@@ -48,6 +49,20 @@ def is_any_freed(device: GpuDevice, identities: Identities) -> bool:
         if device.allocation_id(address) != identity:
             return True
     return False
+
+
+def is_short(device: int) -> bool:
+    """Return whether a capture might need the memory that the allocator has cached.
+
+    A warm-up leaves about as much in the cache as its capture takes, in a pool that is apart.
+    """
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    reserved, used = (stats[f"{kind}_bytes"]["all"]["current"] for kind in ("reserved", "active"))
+    if reserved - used < _LARGE_POOL:
+        return False
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device) - reserved
+    return bool(_HEADROOM * (reserved - used) > min(free, allowed))
 
 
 def reclaim(nbytes: int) -> None:

@@ -78,6 +78,11 @@ def negated(tensor: torch.Tensor) -> torch.Tensor:
     return torch._neg_view(tensor)
 
 
+def dispatches_in_python(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's class has a `__torch_dispatch__`. No public call says."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
 def dispatch_keys(tensor: torch.Tensor) -> int:
     """The word that holds that bit, which nothing public shows."""
     return torch._C._dispatch_keys(tensor).raw_repr()
@@ -345,6 +350,10 @@ def allocating_to(device: int, pool: Any) -> Iterator[None]:
         core._cuda_releasePool(device, pool)
 
 
+# The operators that hold the backward formulas of the public decompositions are private.
+EIGH, SVD, DET = (getattr(torch.ops.aten, f"_linalg_{e}").default for e in ("eigh", "svd", "det"))
+
+
 def is_fft(operator: Any) -> bool:
     """The operators that look up a plan are private."""
     return bool(operator.name().startswith("aten::_fft_"))
@@ -413,3 +422,30 @@ def kernels_that_unload() -> list[type]:
 def module_of(kernel: Any) -> object:
     """The handle of such a kernel's module, once it is loaded."""
     return getattr(kernel, "module", None)
+
+
+_CAPTURE_QUERY = "_cuda_isCurrentStreamCapturing"
+
+
+@contextmanager
+def in_place_of_capture_query(answer: Callable[[Callable[[], bool]], bool]) -> Iterator[None]:
+    """Have `answer` stand in for the C function behind `is_current_stream_capturing`.
+
+    It is given that function. Replacing the public one would miss callers that imported it. In a
+    release whose public function no longer calls it by this name, nothing is replaced.
+    """
+    graphs = torch.cuda.graphs
+    if _CAPTURE_QUERY not in graphs.is_current_stream_capturing.__code__.co_names:
+        yield
+        return
+    usual = getattr(graphs, _CAPTURE_QUERY)
+    setattr(graphs, _CAPTURE_QUERY, partial(answer, usual))
+    try:
+        yield
+    finally:
+        setattr(graphs, _CAPTURE_QUERY, usual)
+
+
+def on_out_of_memory(observer: Callable[[int, int, int, int], None]) -> None:
+    """Have the allocator call `observer` before it raises. The first argument is the device."""
+    torch._C._cuda_attach_out_of_memory_observer(observer)

@@ -24,7 +24,15 @@ from unigraph.backend import (
     Semantics,
     Storage,
 )
-from unigraph_torch import dropout, higher_order, leaves, libraries, private
+from unigraph_torch import (
+    capture_query,
+    dropout,
+    formulas,
+    higher_order,
+    leaves,
+    libraries,
+    private,
+)
 from unigraph_torch.autograd import TorchAutograd
 from unigraph_torch.dispatch import is_operator
 from unigraph_torch.errors import classify
@@ -77,11 +85,17 @@ class TorchSemantics(Semantics):
             torch.set_autocast_cache_enabled(cached and torch.is_grad_enabled())
             torch.clear_autocast_cache()
             self._expect_workspaces()
+        formulas.install()
         try:
             # A backward stays on this thread, as its eager calls and its library handles must.
             watcher = Watcher(observer, self._type, libraries.notice)
             uploads = private.uploads_dispatched()
-            with torch.autograd.set_multithreading_enabled(False), uploads, watcher:
+            answers = (
+                capture_query.answering(observer, self._type == "cpu")
+                if observer.capturing
+                else nullcontext()
+            )
+            with torch.autograd.set_multithreading_enabled(False), uploads, answers, watcher:
                 yield
         finally:
             torch.set_autocast_cache_enabled(cached)
@@ -95,6 +109,7 @@ class TorchSemantics(Semantics):
             stream.is_suspect = True
 
     def watch_operators(self, observer: Observer) -> AbstractContextManager[object]:
+        formulas.install()
         return Watcher(observer, self._type)
 
     def watch_host_traffic(

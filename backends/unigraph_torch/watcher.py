@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Generator
 
 from unigraph.backend import Observer
-from unigraph_torch import fusion, higher_order, private
+from unigraph_torch import fusion, higher_order, private, seeds
 from unigraph_torch.autograd import is_tape_hook
 from unigraph_torch.dispatch import (
     DispatchMode,
@@ -31,6 +32,7 @@ from unigraph_torch.operators import (
     tensors_in,
     written_by,
 )
+from unigraph_torch.pressure import with_second_try
 from unigraph_torch.traffic import OTHER, Traffic
 
 aten = torch.ops.aten
@@ -57,13 +59,16 @@ class Watcher(DispatchMode):
         self._before_capturing = before_capturing
         self.splitter: Any = None
         """A mode whose operators it hands on, as if that were on top of it."""
-        self._observer = observer
+        self.observer = observer
         self._type = device_type
         self._traffic = Traffic(observer, device_type)
         self._outer_node = private.running_node()  # the call may itself be part of a backward
 
+    def is_on_device(self, tensor: torch.Tensor) -> bool:
+        return tensor.device.type == self._type
+
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        observer = self._observer
+        observer = self.observer
         if not is_operator(func):
             return self._higher_order(func, args, kwargs)
         if (splitter := self.splitter) and splitter.takes(func):
@@ -95,7 +100,8 @@ class Watcher(DispatchMode):
         if is_composite(func, self._type) and not any(tensor.is_nested for tensor in given):
             return self.in_parts(func, args, kwargs)
         if host and not observer.capturing:
-            return self._traffic.warm_up(host, func, args, kwargs, given)
+            run = partial(self._traffic.warm_up, host, func, args, kwargs, given)
+            return run() if self._type == "cpu" else with_second_try(run, func, args, kwargs)
         if host and func is aten.lift_fresh.default and self._type == "cpu":
             return self._traffic.rehearse_upload(host, func, args[0])
         if only_relabels(func):
@@ -127,11 +133,12 @@ class Watcher(DispatchMode):
                 result = fusion.call(observer.fusion, func, args, kwargs, writes, self._type)
             else:
                 result = func(*args, **kwargs)
+            seeds.note_captured(func, result)
             allocated += (each for each in tensors_in(result) if each.device.type == self._type)
         return result
 
     def _higher_order(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        host = self._observer.host
+        host = self.observer.host
         if not (host and (spelled_out := higher_order.in_python(func, args, kwargs))):
             return func(*args, **kwargs)
         host.traces_reads = False  # Dynamo would trace the function mode that this takes
@@ -139,7 +146,7 @@ class Watcher(DispatchMode):
             return spelled_out(*args)
 
     def _check_in_body(self, func: Any, args: Any, kwargs: Any, node: Any) -> None:
-        refuse = self._observer.refuse_in_body
+        refuse = self.observer.refuse_in_body
         if node is not self._outer_node:
             refuse("a backward pass runs", "Move it out of the body")
         if draws_random_numbers(func, args, kwargs):
@@ -160,9 +167,9 @@ class Watcher(DispatchMode):
     def _check(
         self, func: Any, args: Any, kwargs: Any, given: list[Any], on_device: list[Any]
     ) -> None:
-        refuse = self._observer.refuse
+        refuse = self.observer.refuse
         if is_collective(func):
-            self._observer.uses_collectives = True
+            self.observer.uses_collectives = True
             group = group_of(func, args, kwargs)
             backend = "nccl" if group is None else private.group_backend(group)
             if self._type == "cuda" and not (on_device and "nccl" in (backend or "")):

@@ -1,8 +1,10 @@
+import ctypes
+
 import numpy as np
 import pytest
 
 import unigraph as ug
-from unigraph.testing.programs import MIB, affine, captured, check_capture_works
+from unigraph.testing.programs import MIB, affine, check_capture_works
 
 
 @pytest.fixture
@@ -87,6 +89,42 @@ def test_draws_that_would_repeat_fail_the_capture(cupy, name, is_global):
         ones += 1
     graph.replay()
     assert ones.tolist() == [2] * 4
+
+
+def test_a_kernel_on_the_null_stream_fails_the_capture(cupy):
+    x = cupy.ones(4)
+    x += 1
+    with pytest.raises(ug.CaptureError, match="default stream"), ug.graph(ug.CUDAGraph()):
+        x += 1
+        with cupy.cuda.Stream.null:
+            x += 1
+    assert x.tolist() == [2] * 4
+
+
+def test_a_product_is_captured_once_cublas_is_called_directly(cupy, monkeypatch):
+    """Only CuPy's wrapper refuses a capture. cuBLAS itself, on the same handle, does not."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+    from cupy_backends.cuda.libs import cublas
+
+    a, b = (cupy.random.default_rng(seed).random((128, 128), "float32") for seed in range(2))
+    expected = a @ b
+    library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+    word, whole = ctypes.c_void_p, ctypes.c_int
+    matrix = [word, whole, whole]
+    library.cublasSetStream_v2.argtypes = [word, word]
+    sizes, factors = [whole] * 5, [word, *matrix, *matrix, word, *matrix]
+    library.cublasGemmEx.argtypes = [word, *sizes, *factors, whole, whole]
+
+    def gemm(handle, *rest):
+        assert not library.cublasSetStream_v2(handle, cupy.cuda.get_current_stream().ptr)
+        assert not library.cublasGemmEx(handle, *rest)
+
+    monkeypatch.setattr(cublas, "gemmEx", gemm)
+    with ug.graph(ug.CUDAGraph()) as graph:
+        product = a @ b
+    product.fill(0)
+    graph.replay()
+    assert (product == expected).all()
 
 
 def test_arrays_cross_to_the_cuda_backend_and_back(cupy):

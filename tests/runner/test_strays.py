@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from cuda.bindings import driver
 
 import unigraph as ug
 from processes import output
@@ -148,6 +149,98 @@ def test_on_the_current_stream_it_replays(extension, company, name):
 
 def test_in_an_eager_function_it_replays(extension, company):
     as_eager(accumulates(ug.eager(lambda y: extension("launch", y))), replays=5)
+
+
+def write_seven(call, target, source, stream):
+    if call == "cuStreamWriteValue32":
+        return driver.cuStreamWriteValue32(stream, target, 7, 0)[0]
+    if call == "cuMemcpyAsync":
+        return driver.cuMemcpyAsync(target, source, 4, stream)[0]
+    how = driver.CUmemcpyAttributes()
+    how.srcAccessOrder = driver.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+    ends = [driver.CUdeviceptr(target)], [driver.CUdeviceptr(source)]
+    return driver.cuMemcpyBatchAsync(*ends, [4], 1, [how], [0], 1, stream)[0]
+
+
+@pytest.mark.parametrize("call", ["cuMemcpyAsync", "cuMemcpyBatchAsync", "cuStreamWriteValue32"])
+def test_each_way_to_write_on_another_stream(gpu, call):
+    if is_cupti_taken():
+        pytest.skip("A profiler has taken CUPTI in this process.")
+    side, source = torch.cuda.Stream(), torch.full((1,), 7, dtype=torch.int32, device=gpu)
+    target = torch.zeros_like(source)
+    addresses = target.data_ptr(), source.data_ptr(), side.cuda_stream
+
+    def function(x):
+        assert write_seven(call, *addresses) == driver.CUresult.CUDA_SUCCESS
+        return x + 1
+
+    fast = ug.graphed(function)
+    with pytest.warns(ug.UnigraphWarning, match="a stream of its own"):
+        for _ in range(5):
+            target.zero_()
+            torch.cuda.synchronize()
+            fast(source)
+            torch.cuda.synchronize()
+            assert target.item() == 7
+
+
+def test_a_driver_that_ignores_the_callback_is_found_out(extension, gpu, monkeypatch):
+    if is_cupti_taken():
+        pytest.skip("A profiler has taken CUPTI in this process.")
+    tracer = strays._Tracer.load()
+    monkeypatch.setattr(tracer, "_can_divert", None)
+    monkeypatch.setattr(tracer, "armed", lambda *_: contextlib.nullcontext())
+    with busy_thread(), pytest.warns(ug.UnigraphWarning, match="does not let CUPTI"):
+        as_eager(accumulates(lambda y: extension("launch", y)), replays=0)
+
+
+BY_HAND = {
+    "an extension": lambda extension, y: extension("launch", y),
+    "an extension's fill": lambda extension, y: extension("clear", y),
+    "an operator": lambda extension, y: on_default_stream(y.add_, 1),
+}
+
+
+def on_default_stream(function, *arguments):
+    with torch.cuda.stream(torch.cuda.default_stream()):
+        function(*arguments)
+
+
+@pytest.mark.parametrize("name", BY_HAND)
+def test_by_hand_the_default_stream_fails_the_capture(extension, company, name):
+    y, graph = torch.ones(64, device="cuda"), ug.CUDAGraph()
+    with pytest.raises(ug.CaptureError, match=r"default stream.*current_stream"), ug.graph(graph):
+        y *= 2
+        BY_HAND[name](extension, y)
+    y.fill_(1)
+    with ug.graph(graph):
+        extension("launch", y, ug.current_stream().handle)
+    graph.replay()
+    assert y.tolist() == [2] * 64
+
+
+def test_by_hand_an_eager_function_may_use_the_default_stream(extension, company):
+    def launch(y):
+        torch.cuda.current_stream().synchronize()
+        extension("launch", y)
+        torch.cuda.default_stream().synchronize()
+
+    y = torch.ones(64, device="cuda")
+    with ug.graph(graph := ug.CUDAGraph()):
+        ug.eager(launch)(y.mul_(2))
+        y *= 2
+    graph.replay()
+    assert y.tolist() == [26] * 64
+
+
+def test_by_hand_a_thread_that_starts_meanwhile_keeps_the_default_stream(gpu):
+    x, y = torch.ones(8, device=gpu), torch.ones(8, device=gpu)
+    with ug.graph(graph := ug.CUDAGraph()):
+        x += 1
+        (thread := threading.Thread(target=y.mul_, args=[3])).start()
+        thread.join()
+    graph.replay()
+    assert (x.tolist(), y.tolist(), threading.getprofile()) == ([2] * 8, [3] * 8, None)
 
 
 def test_without_cupti(extension, gpu, monkeypatch):

@@ -18,6 +18,7 @@ from unigraph.backend.fence import Fence
 from unigraph.backend.guests import BackendGuest, Guest
 from unigraph.backend.host import Host
 from unigraph.backend.modules import ModuleOwners
+from unigraph.backend.pressure import give_way
 from unigraph.backend.registry import available_backends, backend_of
 from unigraph.backend.selection import get_backend, named_backend, set_backend, use_backend
 from unigraph.backend.semantics import Cell, Needs, Observer, Semantics
@@ -85,6 +86,7 @@ __all__ = [
     "current_device",
     "dtype_name",
     "get_backend",
+    "give_way",
     "is_library_file",
     "named_backend",
     "require_gpu",

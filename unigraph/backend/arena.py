@@ -12,7 +12,9 @@ from functools import partial
 
 from unigraph.backend.capture_lock import capture_lock
 from unigraph.backend.contract import Recorded
+from unigraph.backend.pressure import give_way
 from unigraph.backend.stream import Stream
+from unigraph.driver.api import OutOfMemoryError
 from unigraph.driver.protocol import Device, Graph
 
 GRANULE = 512
@@ -28,7 +30,12 @@ class Allocation:
     """Memory from the device, given back when this object dies."""
 
     def __init__(self, device: Device, nbytes: int) -> None:
-        self.address = device.allocate(nbytes)
+        try:
+            self.address = device.allocate(nbytes)
+        except OutOfMemoryError:
+            if not give_way(device.index):
+                raise
+            self.address = device.allocate(nbytes)
         self.nbytes = nbytes
         capture_lock.after_death(self, partial(device.free, self.address))
 

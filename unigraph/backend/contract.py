@@ -154,6 +154,12 @@ class Backend(ABC):
     @abstractmethod
     def create_pool(self, device: Device) -> MemoryPool: ...
 
+    def release_cache(self, device: int, only_if_short: bool) -> None:  # noqa: B027
+        """Give the allocator's unused memory back to the driver, so that a pool can have it.
+
+        Each capture begins by calling this with `only_if_short`, so be quick if there is room.
+        """
+
     def capturing(self) -> AbstractContextManager[object]:
         """Surrounds a whole capture, which eager breaks may cut into several recordings."""
         return nullcontext()

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from unigraph import config
 from unigraph.backend import Backend, GpuGraph, Stream
 from unigraph.capture import inspecting, session
+from unigraph.capture.default_stream import count_replay
 from unigraph.capture.operator_log import OperatorLog
 from unigraph.capture.pool import Pool, require_match
 from unigraph.capture.program import Program
@@ -20,6 +21,7 @@ from unigraph.capture.relocation import replace_pointers
 from unigraph.capture.segment import Segment
 from unigraph.capture.session import Capture
 from unigraph.capture.streams import ambient
+from unigraph.driver import cupti
 from unigraph.errors import CaptureError, GraphStateError, UnsupportedError
 from unigraph.inspection import Description
 from unigraph.inspection.formats import dump_dot
@@ -69,7 +71,7 @@ class CUDAGraph:
         mode = self._mode if mode is None else config.capture_mode(mode)
         pool = self.pool() if pool is None else self._checked(pool)
         self._require_blank()
-        capture = Capture(pool, mode, stream)
+        capture = Capture(pool, mode, stream, watches_default_stream=True)
         try:
             self._require_blank()  # another thread may have captured while this one waited
         except GraphStateError:
@@ -109,6 +111,8 @@ class CUDAGraph:
         if session.active:
             session.before_replay(self._backend)
         program.launch(None if stream is None else Stream.of(stream))
+        if cupti.lingering:
+            count_replay()
 
     def reset(self) -> None:
         """Discard what was captured, or is being captured, and let go of its memory."""

@@ -24,6 +24,26 @@ HOST_READ_REMEDY = (
     "A capture records work without running it, so move host reads and syncs out of it, and "
     "run first-use set-up once before it"
 )
+STRAY_REMEDY = (
+    "Launch it on the current stream, which ug.current_stream() gives, or move it into a ug.eager "
+    "function"
+)
+# The cause and the remedy of the driver's errors, by its words for each and by their names.
+_EXPLAINED = {
+    r"uncaptured work in another stream|CAPTURE_?ISOLATION": (
+        "it waits for an event or a stream from outside the capture",
+        "Wait for that before the call, or in a ug.eager function",
+    ),
+    r"legacy stream|CAPTURE_?IMPLICIT": (
+        "work was sent to the default stream, and would be left out of the graph",
+        STRAY_REMEDY,
+    ),
+    r"last recorded in a capturing stream|CAPTURED_?EVENT": (
+        "it queries, times or waits on the host for an event that it has recorded",
+        "Do that outside it, and record the event there too",
+    ),
+}
+_POINTER_TO_DOCS = "Search for"  # PyTorch adds such a line to each CUDA error
 
 
 def breaks_capture(error: BaseException, invalidated: bool) -> bool:
@@ -35,6 +55,10 @@ def breaks_capture(error: BaseException, invalidated: bool) -> bool:
 
 def may_pass(error: CaptureError) -> bool:
     return bool(_PASSING.search(str(error)))
+
+
+def is_out_of_memory(text: str) -> bool:
+    return bool(re.search(r"out.?of.?memory|ALLOC_FAILED", text, re.IGNORECASE))
 
 
 def involves_default_stream(error: BaseException) -> bool:
@@ -61,11 +85,15 @@ def parts_of(error: CaptureError) -> tuple[str, str, Location | None]:
 
 def caused_by(first: BaseException) -> CaptureError:
     """The error for the end of a capture that `first` broke."""
-    if isinstance(first, CaptureError):
+    known = (words for text, words in _EXPLAINED.items() if re.search(text, str(first), re.I))
+    if explained := next(known, None):
+        error = describe(explained[0], raising_line(first), explained[1])
+    elif isinstance(first, CaptureError):
         error = CaptureError(*first.args)
         vars(error).update(vars(first))
     else:
-        lines = [line.strip() for line in str(first).splitlines() if line.strip()]
+        lines = [line.strip() for line in str(first).splitlines()]
+        lines = [line for line in lines if line and not line.startswith(_POINTER_TO_DOCS)]
         telling = next(filter(_REFUSAL.search, lines), lines[0] if lines else repr(first))
         error = describe(telling.rstrip("."), raising_line(first))
     error.__cause__ = first

@@ -32,6 +32,9 @@ class OperatorLog:
     def is_in_body(self) -> bool:
         return bool(self._capture and self._capture.flow.construct)
 
+    def reveals_capture(self) -> bool:
+        return True
+
     def refuse(self, cause: str, remedy: str) -> None:
         pass
 

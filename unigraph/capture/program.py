@@ -79,6 +79,8 @@ class Program:
         self.trace: list[Work] = []
         self.kept: dict[Extent, object] = {}
         self.retained: list[object] = []
+        self.events: list[int] = []
+        """The handles of the user's events that a replay of a graphed call has to record."""
         self.guests: list[Guest] = []
         """Those that are known to have work in it."""
         resources = resources_of(pool)

@@ -11,10 +11,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import compress
 
-from unigraph.backend import Backend, CaptureStatus, Observer, Recording, Stream
+from unigraph.backend import Backend, CaptureStatus, GpuDevice, Observer, Recording, Stream
 from unigraph.backend.capture_lock import capture_lock
 from unigraph.backend.guests import all_on, guests_of
 from unigraph.capture import failure
+from unigraph.capture.default_stream import DefaultStreamWatch
 from unigraph.capture.flow_recorder import FlowRecorder
 from unigraph.capture.memory_tracker import MemoryTracker
 from unigraph.capture.pool import Pool, resources_of
@@ -56,7 +57,13 @@ def before_replay(backend: Backend) -> None:
 
 
 class Capture:
-    def __init__(self, pool: Pool, mode: str, stream: Stream | None = None) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        mode: str,
+        stream: Stream | None = None,
+        watches_default_stream: bool = False,
+    ) -> None:
         """Begin, on `stream` or on the pool's own, once no other thread is capturing."""
         if current_capture():
             raise GraphStateError(
@@ -73,6 +80,8 @@ class Capture:
         self._is_running = False
         self._mode, self._memory = mode, resources.memory
         self._recording: Recording | None = None
+        self._watches_default_stream = watches_default_stream
+        self._default_stream: DefaultStreamWatch | None = None
         index = self.device.index
         with ExitStack() as scope:
             scope.enter_context(capture_lock)
@@ -82,6 +91,7 @@ class Capture:
                 raise GraphStateError(
                     "The stream is being captured by code outside unigraph. End that capture first."
                 )
+            self.backend.release_cache(index, only_if_short=True)
             # Frameworks queue a little real work as they begin; keep it in the caller's order.
             self.device.order(caller.handle, self.stream.handle)
             scope.callback(self.device.order, self.stream.handle, caller.handle)
@@ -106,9 +116,18 @@ class Capture:
             raise
         self.memory_tracker.begin_segment(self._recording, self._visits)
         active = self
+        if self._watches_default_stream and isinstance(self.device, GpuDevice):
+            self._default_stream = DefaultStreamWatch(self.device, self.stream.handle)
+
+    def _check_default_stream(self) -> None:
+        watch, self._default_stream = self._default_stream, None
+        if watch and (error := watch.close()):
+            self.first_error = self.first_error or error
+            self.backend.semantics.forget_errors()
 
     def _end_segment(self, raised: BaseException | None = None) -> Segment:
         global active
+        self._check_default_stream()
         if error := self.diagnose(raised):
             raise error
         assert self._recording
@@ -284,6 +303,7 @@ class Capture:
         it, and the framework is handed an empty one.
         """
         global active
+        self._check_default_stream()
         recording, self._recording, active = self._recording, None, None
         if recording:
             stream = self.stream.handle

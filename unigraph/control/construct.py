@@ -54,6 +54,8 @@ class Construct:
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Inside a body. What the framework caches there may never be computed."""
         with self.capture.backend.semantics.in_body(), ExitStack() as stack:
+            # No warm-up may have run it, so a library may be about to create its handle.
+            stack.enter_context(self.capture.device.relaxed())
             for library in self.capture.libraries:
                 stack.enter_context(self._keeping_modes(library.semantics))
             result = function(*arguments)

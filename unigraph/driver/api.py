@@ -28,6 +28,10 @@ class DriverError(UnigraphError):
     """A driver call failed."""
 
 
+class OutOfMemoryError(DriverError):
+    """The driver could not allocate device memory."""
+
+
 @dataclass(frozen=True)
 class DriverInfo:
     version: Version
@@ -147,7 +151,8 @@ def error_for(status: Any, call: str) -> UnigraphError:
         remedy = _REMEDIES.get(name, "Move host reads, syncs and first-use set-up out of it")
         return CaptureError(f"The capture failed at {calling_line()}: {cause}. {remedy}.")
     remedy = "Earlier work may have caused it: run again with CUDA_LAUNCH_BLOCKING=1"
-    return DriverError(f"{cause}. {_REMEDIES.get(name, remedy)}.")
+    kind = OutOfMemoryError if name == "CUDA_ERROR_OUT_OF_MEMORY" else DriverError
+    return kind(f"{cause}. {_REMEDIES.get(name, remedy)}.")
 
 
 def call(function: str, *arguments: Any) -> Any:

@@ -42,11 +42,11 @@ class Cupti:
         return None
 
     def calls(self) -> Iterator[tuple[int, str]]:
-        """Each driver call's id and name. Versions such as _v2 and _ptsz have the same name."""
+        """Each driver call's id and name, which may end in a version such as _v2 or _ptsz."""
         name = ctypes.c_char_p()
         for number in range(1, MOST_CALLS):
             if not self._library.cuptiGetCallbackName(_DRIVER_CALLS, number, ctypes.byref(name)):
-                yield number, (name.value or b"").decode().partition("_")[0]
+                yield number, (name.value or b"").decode()
 
     def enable(self, calls: Iterable[int]) -> None:
         for number in calls:

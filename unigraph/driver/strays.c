@@ -1,6 +1,9 @@
 /* CUPTI's callback for strays.py: notes work that a capturing thread sends to another stream, and
  * keeps it from running. It is in C because it is called on every thread, under other libraries'
- * locks, where waiting for the GIL could deadlock. It is loaded with ctypes, and uses no Python. */
+ * locks, where waiting for the GIL could deadlock. It is loaded with ctypes, and uses no Python.
+ *
+ * It stops a call by changing its parameters. CUPTI declares those constant, so strays.py first
+ * tests that the driver heeds such a change, and does without the callback if it does not. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <execinfo.h>
@@ -29,6 +32,7 @@ typedef struct {
     void *stream;
     uint64_t thread;
     int32_t is_armed, kind, is_default_stream, downloads;
+    int32_t only_default; /* whether to leave alone the work on other streams */
 } Watch;
 
 typedef struct {
@@ -73,6 +77,7 @@ static void inspect(Watch *watch, Rule rule, char *parameters) {
     }
     bool is_default = !stream || (uintptr_t)*stream <= LAST_DEFAULT_STREAM;
     int is_captured = 0;
+    if (!is_default && watch->only_default) return;
     if (!is_default && (watch->is_capturing(*stream, &is_captured) || is_captured)) return;
     if (is_set_up()) return;
 

@@ -9,7 +9,9 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from unigraph.backend import pressure
 from unigraph.capture import Pool
+from unigraph.capture.failure import is_out_of_memory
 from unigraph.capture.inspecting import dump_folder, dump_into
 from unigraph.fusion.dataflow import Dataflow
 from unigraph.location import warn
@@ -22,6 +24,7 @@ from unigraph.runner.cache.entry import CacheEntry, CacheLine, Eager, Ready, War
 from unigraph.runner.cache.limits import RecaptureLimit, too_many_awaiting
 from unigraph.runner.cache.packing import Packing
 from unigraph.runner.cache.pools import Pools
+from unigraph.runner.cache.relief import Relief
 from unigraph.runner.cache.varying import Varying
 from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet, Usage
@@ -58,6 +61,8 @@ class _Attempt(NamedTuple):
     has_tracers: bool = False
     blamed: Collection[int] = ()
     """The arguments that cannot be traced."""
+    was_asked: bool = False
+    """Whether any code asked if a capture is running."""
 
 
 class Compiler:
@@ -84,6 +89,7 @@ class Compiler:
         self.cache = Cache(options.max_graphs, report.fast_path.launchers)
         self.pools = Pools(self.cache, options.pool)
         self.packing = Packing(self.cache, self.pools)
+        self.relief = Relief(self.cache, self.pools, self.lock, report)
         self._options, self._report, self._make_child = options, report, make_child
         self._new_keys = RecaptureLimit(max(options.max_graphs, 16))
         self._stopped: Fallback | None = None
@@ -107,7 +113,8 @@ class Compiler:
         if not self.lock.acquire(timeout=PATIENCE):
             raise Refusal(Fallback(Code.LIMIT, "another thread is capturing it", may_pass=True))
         try:
-            yield
+            with self.relief.own_call():
+                yield
         finally:
             self.lock.release()
 
@@ -304,7 +311,7 @@ class Compiler:
             self._count_fresh_start()
         seed = entry.guards.usage if entry else Usage()
         for trace in (state.trace, *state.earlier * bool(subject.call.traced)):
-            outcome, guards, has_tracers, blamed = self._attempt(subject, trace, seed)
+            outcome, guards, has_tracers, blamed, was_asked = self._with_room(subject, trace, seed)
             if not (isinstance(outcome, Fallback) and outcome.code is Code.UNFORESEEN):
                 break
         if outcome is None:
@@ -312,7 +319,7 @@ class Compiler:
         if isinstance(outcome, Captured):
             guards, line.failures = self.cache.adopt(key, line, guards), 0
             self._report.captures += 1
-            ready = Ready(outcome.executable, state)
+            ready = Ready(outcome.executable, state, may_differ=outcome.trace.reveals_capture)
             entry = self.cache.transition(line, entry or CacheEntry(guards, ready), ready, guards)
             self.packing.note_capture(ready)
             return entry
@@ -339,10 +346,26 @@ class Compiler:
             label = subject.call.arguments.labels()[min(blamed)]
             outcome = replace(outcome, reason=f"{label} changes, and {outcome.reason}")
         is_cold = threading.get_ident() not in state.threads and outcome.code is not Code.LIMIT
-        if line.failures >= _MOST_FAILURES or not (outcome.may_pass or is_cold):
-            return self.give_up(line, outcome, guards, state.turn)
-        self._report.retry(outcome.summary)
-        return None
+        if line.failures < _MOST_FAILURES and (outcome.may_pass or is_cold):
+            self._report.retry(outcome.summary)
+            return None
+        is_hidden = was_asked and state.trace and not state.trace.reveals_capture
+        if is_hidden and entry and state.trace and outcome.code is Code.CAPTURE:
+            self._report.retry(f"its eager path cannot be captured: {outcome.summary}")
+            state = replace(state, trace=replace(state.trace, reveals_capture=True), earlier=())
+            return self.capture(key, line, self.cache.transition(line, entry, state), subject)
+        return self.give_up(line, outcome, guards, state.turn)
+
+    def _with_room(self, subject: Subject, trace: Trace | None, seed: Usage) -> _Attempt:
+        """Attempt a capture. No memory can be freed during one, so a second follows if need be."""
+        attempt = self._attempt(subject, trace, seed)
+        if not (isinstance(attempt.outcome, Fallback) and is_out_of_memory(attempt.outcome.reason)):
+            return attempt
+        backend, device = subject.place
+        pressure.give_way(device)
+        self.pools.drop_idle()
+        backend.release_cache(device, only_if_short=False)
+        return self._attempt(subject, trace, seed)
 
     def move(self, key: CallKey, entry: CacheEntry, ready: Ready, subject: Subject) -> None:
         """Capture a graph again, to save memory. If that fails, the old one goes on."""
@@ -366,13 +389,15 @@ class Compiler:
         is_taped = trace and trace.is_differentiable
         if trace and not self._varying.traces_reads:
             trace = replace(trace, host=trace.host._replace(may_be_traced=False))
-        with lending.borrowed() if is_taped else nullcontext(True) as is_free, inline():
+        lease = lending.borrowed() if is_taped else nullcontext(True)
+        with lease as is_free, inline(), pressure.withheld():
             if not is_free:
                 return _Attempt(None, GuardSet.empty())
             pool = pool or self.pools.on(subject.place)
             recorder = Recorder(subject, pool, trace, seed)
             outcome = recorder.run()
-            attempt = _Attempt(outcome, recorder.guards, recorder.has_tracers, recorder.untraceable)
+            tracers = recorder.has_tracers, recorder.untraceable
+            attempt = _Attempt(outcome, recorder.guards, *tracers, recorder.was_asked)
             del recorder  # it holds the tracers
             if isinstance(outcome, Fallback):
                 return attempt

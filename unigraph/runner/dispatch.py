@@ -6,6 +6,7 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -37,6 +38,7 @@ from unigraph.runner.keys import Keying
 from unigraph.runner.native.install import install
 from unigraph.runner.options import Options, Parameters
 from unigraph.runner.passes.verify import mismatch_error, mismatch_fallback, verify
+from unigraph.runner.record.failures import other_path_fallback
 from unigraph.runner.record.resume import resume
 from unigraph.runner.record.subject import Subject, roots_of, survey
 from unigraph.runner.record.warmup import warm_up
@@ -163,6 +165,8 @@ class Dispatcher:
                 case _ if self.frozen:
                     reason = "it is frozen, and has no graph for this call"
                     raise refusal(Code.LIMIT, reason, "Make such a call before freeze()")
+                case _ if compiler.relief.is_waiting():
+                    return self.run_eagerly(request, None)
                 case _:
                     subject = self._subject(compiler, call, place)
                     with shield, compiler.locked():
@@ -335,6 +339,8 @@ class Dispatcher:
         has_paths = executable.playback and executable.playback.last_check >= 0
         line.trusted = entry if self._trusts(entry) and not has_paths else None
         ready.last_used = report.replays
+        if ready.may_differ:
+            return self._compare_bits(request, compiler, entry, ready, call)
         if every and (report.replays + 1) % every == 0:
             return self._verify(compiler, line, entry, executable, call)
         stop = None
@@ -368,6 +374,26 @@ class Dispatcher:
         """Whether its guards are skipped. A guest's modes are among them, and not in the key."""
         return self.frozen and not entry.guards.usage.guests
 
+    def _compare_bits(
+        self, request: Request, compiler: Compiler, entry: CacheEntry, ready: Ready, call: Call
+    ) -> Any:
+        """Make the first call of a graph whose code knew of the capture, and so may differ."""
+        assert request.line
+        exact = replace(self.options, rtol=0, atol=0)
+        if not can_verify(ready.executable):
+            fallback = other_path_fallback("cannot be compared with eager")
+            compiler.give_up(request.line, fallback, entry.guards)
+            raise Refusal(fallback)
+        with inline(), lending.kept_off:
+            verdict = verify(ready.executable, call, entry.guards, self.function, exact)
+        if verdict.mismatch:
+            self.report.eager_calls += 1
+            compiler.give_up_after(request.line, other_path_fallback("gives other bits"), None)
+        else:
+            self.fast_path.replays += 1
+            ready.may_differ = False
+        return verdict.eager
+
     def _verify(
         self,
         compiler: Compiler,
@@ -390,6 +416,12 @@ class Dispatcher:
         """Finish a call whose replay has stopped at an eager call."""
         self.report.eager_calls += 1
         return resume(stop, self.function, arguments, self.compiler.note_stop(stop), self.options)
+
+
+def can_verify(executable: Executable) -> bool:
+    return not (
+        executable.uses_raw_pointers or executable.uses_collectives or executable.has_eager_calls
+    )
 
 
 def _sharing(executable: Executable, call: Call, guards: GuardSet) -> Fallback | None:

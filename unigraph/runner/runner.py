@@ -10,6 +10,7 @@ from typing import Any
 
 from unigraph.backend.compilers import keep_compilers_out
 from unigraph.capture import Pool, session
+from unigraph.capture.default_stream import count_replay
 from unigraph.runner.autograd import gradients
 from unigraph.runner.autograd.backward import Child
 from unigraph.runner.autograd.lending import lending
@@ -21,7 +22,6 @@ from unigraph.runner.guards.rebinding import Place
 from unigraph.runner.host.script import OtherPath
 from unigraph.runner.inputs.arguments import Arguments
 from unigraph.runner.options import Options
-from unigraph.runner.record import strays
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.request import Request
 from unigraph.runner.stats import Report, Stats
@@ -45,6 +45,7 @@ class Runner(Dispatcher):
             self.frozen, self._judge.is_wanted, self._judge.is_due = True, False, False
             self.fast_path.launchers.clear()
         self.compiler.packing.stop()
+        self.compiler.relief.is_allowed = False
         for child in self._children():
             if child.report.replays:
                 child.freeze()
@@ -88,7 +89,7 @@ class Runner(Dispatcher):
         replays = self.fast_path.replays
         result = self.call(args, kwargs)
         if self.fast_path.replays > replays:
-            strays.count_replay()
+            count_replay()
         return result
 
     def after_stop(

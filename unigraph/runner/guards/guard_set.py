@@ -100,6 +100,8 @@ class GuardSet:
         self.gradient_owners: list[Any] = []
         self.generators: list[Any] = []
         """Of random numbers on the device, other than the framework's default one."""
+        self.events: list[tuple[str, Any]] = []
+        """The CUDA events that the call can reach, each with its path."""
         self.eager_functions: dict[int, Any] = {}
         self.eager_methods: list[tuple[Any, Needs]] = []
         """Objects that have some."""

@@ -23,6 +23,7 @@ import numpy as np
 from unigraph.backend import Cell
 from unigraph.backend.registry import find_owner
 from unigraph.class_cache import per_class
+from unigraph.driver import events
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards import cells, origin
 from unigraph.runner.guards.bytecode import LOOKUPS
@@ -100,6 +101,10 @@ class OpaqueState:
             self._follow_weakly(path, referent_of(value))
         elif issubclass(kind, weakref.ref):
             self._follow_weakly(f"{path}()", weakref.ref.__call__(value))
+        elif events.is_event(value):
+            self._guards.events.append((path, value))
+            # A wait for one that was never recorded does nothing, and so is in no graph.
+            walk.add_cell(Cell(f"{path}'s handle", partial(events.handle_of, value)))
         elif kind is _CACHE:
             self._add_cache(path, value)
         elif cell := _cell_of(path, value):

@@ -62,6 +62,8 @@ class Recorder:
         self.guards = self._walk.guards
         """They grow with any code that the capture is the first to run."""
         self.has_tracers = False
+        self.was_asked = False
+        """Whether any code asked if a capture is running."""
         self.untraceable: Collection[int] = ()
         """The arguments to blame for a failure."""
         self._outline: list[object] = []
@@ -152,7 +154,7 @@ class Recorder:
         self._rewriting = rewriting = Rewriting(capture, self._pool, trace, optimizes)
         self._cleanup.callback(rewriting.close)
         self._observer = observer = CallObserver(capture, rewriting.branches, self._detector)
-        observer.fusion = rewriting.fuser
+        observer.fusion, observer.hides_capture = rewriting.fuser, not trace.reveals_capture
         self._host = host = HostCapture(capture, observer, trace, self._is_plain)
         self._cleanup.callback(self._close_host)
         if not self._has_trace:
@@ -213,6 +215,7 @@ class Recorder:
 
     def _close_host(self) -> None:
         self.has_tracers, self.untraceable = self._host.tracing.has_tracers, self._host.untraceable
+        self.was_asked = self._observer.was_asked
         self._host.close()
         self._observer.unmonitored = nullcontext
 
@@ -327,6 +330,7 @@ class Recorder:
             program = capture.end()
         except CaptureError as error:
             raise self._failed(error, error) from error
+        program.events += checks.recorded_events(program, self.guards)
         checks.require_self_contained(program)
         breaks, host = self._breaks.steps, self._host
         checks.require_device_work(program, subject.call, self.guards)

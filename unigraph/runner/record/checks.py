@@ -5,8 +5,10 @@ from __future__ import annotations
 from unigraph.backend.memory import Index
 from unigraph.capture.outcome import Value
 from unigraph.capture.program import Program
+from unigraph.driver import events
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.guards.eager_reach import EagerReach
+from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.host.steps import HostStep
 from unigraph.runner.inputs.call import Call
@@ -25,6 +27,25 @@ def require_self_contained(program: Program) -> None:
                     "it copies to or from the host, or calls back into it",
                     "Move the transfer out of the function",
                 )
+
+
+def recorded_events(program: Program, guards: GuardSet) -> list[int]:
+    """Return the handles of the events that the call records, and that outlive it.
+
+    Each replay records them as it ends. That is late enough for any wait, but spoils a timing.
+    """
+    found = []
+    for path, event in () if program.device.is_host else guards.events:
+        if (handle := events.handle_of(event)) == events.UNKNOWN:
+            reason = f"it may record the event {readable(path)}, which a replay could not"
+            raise refusal(Code.STATE, reason, "Record it outside, or make it inside the function")
+        if handle and events.was_captured(handle):
+            events.record(handle, program.backend.stream_handle(program.device.index))
+            found.append((path, handle))
+    for path in (path for path, handle in found if events.is_timed(handle)):
+        reason = f"it records the timing event {readable(path)}, which a graph would not"
+        raise refusal(Code.STATE, reason, "Record it outside the function")
+    return [handle for _, handle in found]
 
 
 def require_device_work(program: Program, call: Call, guards: GuardSet) -> None:

@@ -6,19 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from unigraph.backend import GpuDevice
-from unigraph.backend.capture_lock import capture_lock
-from unigraph.driver import cupti, strays
+from unigraph.capture.failure import STRAY_REMEDY
+from unigraph.driver import strays
 from unigraph.driver.strays import Detector, Stray
-from unigraph.interrupts import shield
 from unigraph.runner.fallback import Code, Fallback, refusal
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.inputs.placement import Placement
 from unigraph.runner.trace.trace import Trace
 
-_REMEDY = (
-    "Launch it on the current stream, which ug.current_stream() gives, or move it into a ug.eager "
-    "function"
-)
 _BINDINGS = ("_", "ctypes", "cuda")  # they tell less than the package that uses them
 _OWN_THREADS = {"jaxlib": "JAX"}  # they launch from threads that no check can tie to a call
 
@@ -52,22 +47,11 @@ def detector_for(
         yield None if isinstance(detector, str) else detector
 
 
-def count_replay() -> None:
-    """Towards detaching CUPTI. One that runs beside another thread's capture does not count."""
-    with shield:
-        if capture_lock.lock.acquire(blocking=False):
-            try:
-                if cupti.lingering:
-                    cupti.lingering.count_replay()
-            finally:
-                capture_lock.lock.release()
-
-
 def stray_fallback(stray: Stray, suspected: list[str]) -> Fallback:
     source = f", probably by {suspected[0]}" if suspected else ""
     return Fallback(
         Code.STRAY_WORK,
         f"{stray.what} is sent to {stray.stream}{source}, and would be left out of the graph",
-        _REMEDY,
+        STRAY_REMEDY,
         may_pass=stray.may_be_set_up,
     )

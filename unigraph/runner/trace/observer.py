@@ -32,6 +32,9 @@ class CallObserver(OperatorLog):
         self.fallback: Fallback | None = None
         self.operators: list[Operator] = []
         self.has_own_streams = self.has_untrusted = False
+        self.hides_capture = True
+        """Whether a library that asks if a capture is running gets eager's answer."""
+        self.was_asked = False
         self.outline: Outline | None = None
         self.fusion: Fuser | None = None
         self._branches, self._detector = branches, detector
@@ -46,6 +49,10 @@ class CallObserver(OperatorLog):
         self._tracks_gradients = value
         if value:
             self.on_gradients()
+
+    def reveals_capture(self) -> bool:
+        self.was_asked = True
+        return not self.hides_capture
 
     def refuse(self, cause: str, remedy: str) -> None:
         if self._capture:

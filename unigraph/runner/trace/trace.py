@@ -80,6 +80,8 @@ class Trace:
     tracks_gradients: bool = False
     uses_extensions: bool = False
     """Whether it ran operators whose kernels may be anyone's."""
+    reveals_capture: bool = False
+    """Whether libraries that ask are told of the capture, since their eager path failed in one."""
 
     @property
     def is_scheduled(self) -> bool:
