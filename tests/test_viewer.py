@@ -17,10 +17,13 @@ from viewer_graphs import (
     branches,
     captured,
     kernels,
+    late_branches,
     layers,
     nested_tangle,
     program,
+    skips,
     tangle,
+    with_nodes,
 )
 
 
@@ -79,6 +82,24 @@ def details(page):
 def boxes(page, text=""):
     found = settled(page).locator(".node", has_text=text).locator("rect")
     return found.evaluate_all("all => all.map(each => each.getBoundingClientRect().toJSON())")
+
+
+def in_view(page):
+    view = page.locator("#graph").evaluate("each => each.getBoundingClientRect().toJSON()")
+    return [
+        box
+        for box in boxes(page)
+        if view["left"] <= box["left"] and box["right"] <= view["right"]
+        if view["top"] <= box["top"] and box["bottom"] <= view["bottom"]
+    ]
+
+
+def captions(page, kind):
+    return settled(page).locator(f".caption.{kind} text").all_text_contents()
+
+
+def rows(page):
+    return [row.split("\t") for row in page.locator("tbody tr").all_inner_texts()]
 
 
 def check(page, name):
@@ -294,8 +315,8 @@ def test_like_branches_are_never_folded_together(show, count, names):
     ids=["apart", "side shoots", "pipeline", "leaves midway", "joins midway", "skips"],
 )
 def test_a_fold_hides_no_overlap(show, names, edges, counts):
-    captions = show(kernels(names, edges)).locator(".caption text").all_text_contents()
-    assert [int(re.search(r"\d+", caption)[0]) for caption in captions] == counts
+    found = captions(show(kernels(names, edges)), "repeat")
+    assert [int(re.search(r"\d+", caption)[0]) for caption in found] == counts
 
 
 @pytest.mark.parametrize("graph", ["llama-parallel", DIAMOND, *map(tangle, range(5))], ids=range(7))
@@ -318,7 +339,7 @@ def test_edges_go_round_blocks_and_boxes_keep_to_their_bodies(show, graph):
 
 def test_each_body_has_a_labelled_frame(show):
     page = show(NESTED)
-    assert press(page, "f").locator(".caption.body text").all_text_contents() == [
+    assert captions(press(page, "f"), "body") == [
         *("while", "if", "else", "case 0", "case 1: empty", "case 2"),
         *("if: empty", "else", "while: empty"),
     ]
@@ -367,8 +388,7 @@ def test_layers_fold_with_their_blocks_only_if_those_agree(show):
         return ["norm", ("if", [expert] * 6, ["skip"]), "add"]
 
     page = show(program(*layer("dense") * 8, *layer("sparse")))
-    captions = page.locator(".caption.repeat text").all_text_contents()
-    assert [int(re.search(r"\d+", caption)[0]) for caption in captions] == [8, 6, 6]
+    assert [int(re.search(r"\d+", each)[0]) for each in captions(page, "repeat")] == [8, 6, 6]
     search(page, "skip"), press(page, "Enter", "Enter", "Escape")
     assert details(page)["Inside"] == "else of node 11" and len(boxes(page, "skip")) == 2
     assert len(boxes(press(page, "u"), "skip")) > 2 and is_within(page, "#selection", "#graph")
@@ -376,8 +396,7 @@ def test_layers_fold_with_their_blocks_only_if_those_agree(show):
 
 
 def test_it_opens_on_boxes_however_many_edges_pass_them(show):
-    skips = [(at, 999 - at) for at in range(400)]
-    page = show(kernels([f"step{at}" for at in range(1000)], [*pairwise(range(1000)), *skips]))
+    page = show(skips(1000))
     assert boxes(page, "step0") and is_within(page, ".node", "#graph")
 
 
@@ -454,4 +473,248 @@ def test_a_fused_node_is_found_by_any_of_its_operators(show, choose, monkeypatch
     fast(torch.ones(4)), fast(torch.ones(4))
     search(page := show(ug.describe(fast)), "aten::tanh")
     (title,) = fast.stats().fused
-    assert details(press(page, "Enter"))["Operator"] == title and "test_viewer.py:" in title
+    listed = press(page, "Enter").locator("#details li")
+    where, *operators = listed.all_text_contents()
+    assert f"{', '.join(operators)} ({where})" == title and where.startswith("test_viewer.py:")
+    assert len({each.bounding_box()["y"] for each in listed.all()}) == 4
+    assert page.locator(".node .title").last.text_content() == "add, tanh, mul"
+
+
+def test_fused_operators_are_listed_under_their_lines(show):
+    fused = ["a, b (my (1); x.py:3); c; a (y.py:14)", "not fused (at all)"]
+    page = press(show(with_nodes(kernels("fg"), operator=fused)), "n")
+    lists = [each.split("\n") for each in page.locator("#details ul").all_inner_texts()]
+    assert lists == [["my (1); x.py:3", "a", "b"], ["c"], ["y.py:14", "a"]]
+    assert details(press(page, "n"))["Operator"] == fused[1]
+
+
+@pytest.mark.parametrize("width", [1500, 600])
+def test_the_keys_work_after_a_click_on_anything(show, width):
+    page, position = show("branches", width), "() => [canvas.x, canvas.y]"
+    page.set_default_timeout(5000)
+    controls = ["#next", "#previous", "#fold", "label:has(#fold)", "#heat", "#critical", "#zoom-in"]
+    controls += ["#zoom-out", "#fit", "#title", "#hint", "#details dd", "#details button"]
+    in_summary = ["th button", "#headlines", "td button", "tbody tr:nth-child(2) td:nth-child(2)"]
+    search(page, "silu"), press(page, "Enter")
+    for control in controls + in_summary + ["#show-node", "#show-kernels"] * (width == 600):
+        if control in in_summary and width == 600:
+            page.click("#show-kernels")
+        page.locator(control).first.click()
+        x, y = page.evaluate(position)
+        moved = press(page, "ArrowRight", "ArrowDown").evaluate(position)
+        assert moved == pytest.approx([x - 80, y - 80]), control
+        before = page.inner_text("#matches")
+        after = press(page, "Enter").inner_text("#matches")
+        assert " of " in after and after != before, control
+
+
+def test_a_control_reached_with_tab_keeps_only_the_keys_that_it_needs(show):
+    page = show(layers(3))
+    search(page, "step7"), press(page, "Tab", "Tab", "Tab")
+    assert press(page, "Enter").inner_text("#matches") == "1 of 3" and page.is_checked("#fold")
+    assert not press(page, "Space").is_checked("#fold")
+    before = page.evaluate("canvas.y")
+    assert press(page, "ArrowUp").evaluate("canvas.y") == pytest.approx(before + 80)
+    page.get_by_role("button", name="step0").click()
+    assert [press(page, key).inner_text("#matches") for key in ("Tab", "Enter", "Enter")] == [
+        *("1 of 3", "1 of 3", "2 of 3")
+    ]
+    assert details(page)["Name"] == "step1" and not press(page, "Space").inner_text("#matches")
+    before = boxes(page)
+    assert boxes(press(page, "ArrowDown")) == before
+    page.wait_for_function("() => byId('kernels-pane').scrollTop > 0")
+
+
+def test_the_controls_agree_with_the_picture_after_back_and_forward(show, tmp_path):
+    page = show(layers(3))
+    (tmp_path / "other.html").write_text("<p>Elsewhere</p>")
+    url, other = page.url, (tmp_path / "other.html").as_uri()
+
+    def back():
+        page.goto(other), page.go_back()
+
+    def forward():
+        page.go_back(), page.go_forward()
+
+    page.goto(other), page.goto(url)
+    for leave_and_return in (back, forward, page.reload):
+        for box in ("#fold", "#heat", "#critical"):
+            page.click(box)
+        search(page, "head")
+        leave_and_return()
+        assert settled(page).is_checked("#fold") == ("\u25b8" in captions(page, "repeat")[0])
+        assert page.is_checked("#heat") == ("µs" in page.inner_text("#legend"))
+        assert page.is_checked("#critical") == bool(page.locator(".node.critical").count())
+        assert bool(page.input_value("#search")) == bool(page.locator(".dimmed").count())
+
+
+def test_the_fold_box_ignores_repeats_that_a_fold_hides(show):
+    page = show(program(*["norm", ("if", ["expert"] * 6, ["skip"])] * 4))
+    page.get_by_text("\u00d74, 2 nodes").click()
+    settled(page).get_by_text("\u00d76, 1 node").nth(1).click()
+    settled(page).get_by_text("\u00d74, 2 nodes").click()
+    assert all("\u25b8" in each for each in captions(page, "repeat")) and page.is_checked("#fold")
+
+
+@pytest.mark.parametrize("width", [1500, 800, 360])
+def test_a_name_is_first_and_whole_and_its_ending_shows_in_its_box(show, width):
+    names = [f"nvjet_sm90_tst_{'128x64_' * 14}v_bz_{ending}" for ending in ("TNN", "TNT")]
+    page = show(kernels(names), width, 700)
+    assert [row[0].strip() for row in rows(page)] == names
+    cell = page.locator("td button").first
+    assert cell.evaluate("each => each.scrollHeight <= each.clientHeight")
+    assert [each[-4:] for each in page.locator(".node .title").all_text_contents()] == [
+        *("_TNN", "_TNT")
+    ]
+    assert page.locator(".node title").all_text_contents() == names
+    page.locator(".node").first.click()
+    assert next(iter(details(page).items())) == ("Name", names[0])
+    assert is_within(page, "#details dd", "#node-pane")
+
+
+def test_the_details_grow_and_say_when_they_are_cut(show):
+    names = [f"void tiled<{'at::native::Functor<float>, ' * count}4>(int)" for count in (45, 200)]
+    page = press(show(kernels(names)), "n")
+    assert (details(page)["Name"], details(page)["Full name"]) == ("tiled", names[0])
+    assert is_within(page, "#details", "#node-pane") and not page.is_visible("#more")
+    assert press(page, "n").is_visible("#more") and is_within(page, "#more", "#node-pane")
+    page.hover("#details dd"), page.mouse.wheel(0, 9000)
+    page.wait_for_selector("#more", state="hidden")
+    row = press(page, "Escape").locator("td button").first
+    before = row.bounding_box()
+    row.click()
+    assert settled(page).is_visible("#more") and row.bounding_box() == before
+
+
+def test_every_neighbour_can_be_reached(show):
+    page = press(show(branches(20, ["a"])), "n")
+    page.get_by_text("and 8 more").click()
+    page.locator("#details").get_by_role("button", name="20", exact=True).click()
+    assert details(page)["Node"] == "20"
+
+
+def test_a_row_of_several_full_names_says_so_and_opens(show):
+    types = ["float", "c10::Half", "float"]
+    names = [*(f"void at::fill<{each}>()" for each in types), "f<a, b>()", "f<b, a>()", "g"]
+    page = show(kernels(names))
+    assert [" ".join(row[0].split()) for row in rows(page)] == [
+        *("fill \u25b8 2 variants", "f \u25b8 2 variants", "g")
+    ]
+    for _ in range(2):
+        page.get_by_text("\u25b8 2 variants").first.click()
+    variants = [each.split() for each in page.locator(".variant").all_inner_texts()]
+    assert [" ".join(each[:-2]) for each in variants] == [
+        *("with float 2", "with Half 1", "f<a, b>() 1", "f<b, a>() 1")
+    ]
+    assert not page.inner_text("#matches")
+    page.get_by_text("with Half").click()
+    assert (page.inner_text("#matches"), details(page)["Full name"]) == ("1 of 1", names[1])
+
+
+def test_the_summary_in_text_neither_merges_nor_cuts_in_silence():
+    text = repr(kernels(["fill<float>()", "fill<int>()", "x" * 90 + "_TNN", "x" * 90 + "_TNT"]))
+    assert "fill [2 variants]" in text and re.search(r"x\.\.\.x+_TNN\n.*x_TNT$", text)
+
+
+def test_a_node_without_a_time_is_not_shown_as_free(show):
+    assert [each.strip() for each in rows(show(DIAMOND))[-2]] == ["inner", "1", "\u2013", "\u2013"]
+
+
+def test_a_fold_says_what_differs_among_its_nodes(show):
+    lines, times = [3, 9, 4, 9, 4, 9, 5, 9], [1, 1, 2, 1, 7, 1, 1, 1]
+    graph = with_nodes(kernels("ab" * 4), file=["m.py"] * 8, line=lines, time_us=times)
+    page = show(with_nodes(graph, segment=[0, 0, 1, 1, 2, 2, 3, 3]))
+    assert captions(page, "repeat") == ["\u25b8 \u00d74, 2 nodes, lines differ"]
+    assert page.locator(".remark").all_text_contents() == ["3 lines"]
+    page.locator(".node").first.click()
+    assert details(page)["Other lines"] == "m.py:4 \u00d72m.py:5 \u00d71"
+    assert details(page)["Range"] == "1.0 µs to 7.0 µs"
+    assert details(page)["Segment"] == "0; 0 to 3 in the box"
+    page.get_by_text("m.py:5").click()
+    assert (details(page)["Node"], details(page)["Line"]) == ("6, in repeat 4 of 4", "m.py:5")
+    assert "Other lines" not in details(press(page, "n"))
+    assert "lines" not in press(page, "u").text_content("#graph")
+
+
+def test_a_fold_tells_of_lines_in_its_bodies_and_keeps_other_launches_apart(show):
+    graph = program(*[("if", ["a"])] * 4, *"bbbb")
+    lines, shared = [1, 2, 1, 2, 1, 3, 1, 2, 7, 7, 7, 7], [0] * 11 + [64]
+    page = show(with_nodes(graph, file=["m.py"] * 12, line=lines, shared_bytes=shared))
+    assert captions(page, "repeat") == ["\u25b8 \u00d74, 1 node, lines differ"]
+    assert page.locator(".remark").all_text_contents() == ["2 lines"]
+
+
+def test_a_fold_says_how_many_of_its_nodes_are_critical(show):
+    edges = [(at + a, at + b) for at in (0, 4, 8) for a, b in [(0, 1), (0, 2), (1, 3), (2, 3)]]
+    graph = kernels("fabj" * 3, [*edges, (3, 4), (7, 8)])
+    page = show(with_nodes(graph, time_us=[1, 5, 1, 1, 1, 5, 1, 1, 1, 1, 5, 1]))
+    assert details(press(page, "n", "n"))["Critical"] == "yes; 2 of 3 in the box are"
+
+
+LOOPS = {
+    "in place": (lambda x, y: (x.add_(1), y), ["while"]),
+    "new arrays": (
+        lambda x, y: (x + 1, y),
+        [
+            *("if (round 1, before the loop)", "while (rounds 2, 3, ...)"),
+            *("case 0 (after round 0)", "case 1 (after round 1, 2, ...)"),
+        ],
+    ),
+    "swapped": (
+        lambda x, y: (y.add_(1), x),
+        [
+            *("while (rounds 1, 3, ...)", "if (rounds 2, 4, ...)"),
+            *("case 0 (after round 0, 2, ...)", "case 1 (after round 1, 3, ...)"),
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", LOOPS)
+def test_each_copy_of_a_loops_body_says_when_it_runs_and_why(show, choose, tmp_path, kind):
+    choose("cpu")
+    torch, (body, labels) = pytest.importorskip("torch"), LOOPS[kind]
+
+    @ug.graphed
+    def count(start):
+        x = ug.cond(start.sum() > 9, lambda: start - 9, lambda: start + 0)
+        return ug.while_loop(lambda s: s[0].sum() < 5, lambda s: body(*s), (x, start.clone()))
+
+    count(torch.zeros(1)), count(torch.zeros(1))
+    saved = ug.describe(ug.describe(count).dump(tmp_path / "graph.json"))
+    page = show(saved, height=1400)
+    assert captions(page, "body") == ["if", "else", *labels]
+    assert all(label in repr(saved) for label in labels)
+    is_copied = len(labels) > 1
+    assert ("appears more than once" in page.inner_text("#headlines")) == is_copied
+    if is_copied:
+        page.locator(".node", has_text="loop body, copy 2 of 2").click()
+        assert "Each round runs just one of the copies" in details(page)["Why"]
+
+
+OPENINGS = {
+    "captured": "llama-parallel",
+    "late branches": late_branches(9),
+    "long edges": skips(300),
+    "a switch": program(("switch", *[[]] * 3, *[list("abcdefgh")] * 3)),
+    "nested": nested_tangle(2),
+}
+
+
+@pytest.mark.parametrize("name", OPENINGS)
+def test_a_graph_opens_on_its_boxes_at_any_size(show, name):
+    page = show(OPENINGS[name], 600, 800)
+    assert len(in_view(page)) >= 7
+    for width, height, fewest in [(320, 480, 2), (900, 300, 3), (1500, 900, 15), (600, 800, 7)]:
+        page.set_viewport_size({"width": width, "height": height})
+        assert len(in_view(page)) >= fewest, (width, height)
+        assert len(in_view(page.reload() and page)) >= fewest, (width, height)
+
+
+def test_a_smaller_window_keeps_the_users_view_unless_it_is_blank(show):
+    page = show(layers(1))
+    before = boxes(press(page, "ArrowUp"))[0]
+    page.set_viewport_size({"width": 1450, "height": 900})
+    assert boxes(page)[0] == before
+    press(page, *["ArrowLeft"] * 8).set_viewport_size({"width": 500, "height": 900})
+    assert in_view(page)

@@ -27,6 +27,13 @@ def kernels(names, edges=None):
     return ug.Description(nodes, tuple(edges), profile=Profile(5, 100, 0))
 
 
+def with_nodes(description, **values):
+    """Each keyword is a field, with its value for every node."""
+    changes = (dict(zip(values, each, strict=True)) for each in zip(*values.values(), strict=True))
+    nodes = (replace(node, **new) for node, new in zip(description.nodes, changes, strict=True))
+    return replace(description, nodes=tuple(nodes))
+
+
 def layers(count):
     return kernels(["embed", *[f"step{at}" for at in range(46)] * count, "head"])
 
@@ -36,6 +43,18 @@ def branches(count, names):
     for first in range(1, join, len(names)):
         edges += pairwise([0, *range(first, first + len(names)), join])
     return kernels(["fork", *names * count, "join"], edges)
+
+
+def late_branches(count):
+    """Its first node is a short branch, which is drawn far to the side of the long ones."""
+    edges = [pair for at in range(count) for pair in pairwise(range(1 + 9 * at, 10 + 9 * at))]
+    return kernels([f"step{at}" for at in range(1 + 9 * count)], edges)
+
+
+def skips(count):
+    """A chain with so many long edges that they fill the corner of its layout."""
+    edges = [*pairwise(range(count)), *((at, count - 1 - at) for at in range(count * 2 // 5))]
+    return kernels([f"step{at}" for at in range(count)], edges)
 
 
 def tangle(seed):

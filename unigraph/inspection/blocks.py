@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from unigraph.inspection.description import (
@@ -13,6 +13,7 @@ from unigraph.inspection.description import (
     longest_chain,
     waited_for,
 )
+from unigraph.inspection.rounds import LoopPart, loop_parts
 
 _CONDITIONALS = ("if", "switch", "while")
 _LABELS = {("if", 0): "if", ("if", 1): "else", ("while", 0): "while"}
@@ -28,6 +29,7 @@ class Nesting(NamedTuple):
     top: list[int]
     blocks: dict[int, list[Body]]
     """By the index of the node that holds them."""
+    loop_parts: dict[int, LoopPart]
 
 
 def nesting_of(description: Description) -> Nesting:
@@ -41,17 +43,25 @@ def nesting_of(description: Description) -> Nesting:
             held[node.parent].setdefault(node.body or 0, []).append(at)
         if node.kind == "conditional" and node.name in _CONDITIONALS:
             held.setdefault(at, {})
-    return Nesting(top, {at: list(_bodies(nodes[at], held[at] or {0: []})) for at in held})
+    parts = loop_parts(nodes, top, held)
+    blocks = {
+        at: list(_bodies(nodes[at], held[at] or {0: []}, parts[at].labels if at in parts else ()))
+        for at in held
+    }
+    return Nesting(top, blocks, parts)
 
 
-def _bodies(holder: NodeInfo, members: dict[int, list[int]]) -> Iterator[Body]:
+def _bodies(
+    holder: NodeInfo, members: dict[int, list[int]], rounds: Sequence[str]
+) -> Iterator[Body]:
     """An empty body has no node to tell of it, so it shows only as a gap in the numbers."""
     expected = 0
     for number in sorted(members):
         if number > expected:
             others = f" to {number - 1}" * (number - 1 > expected)
             yield Body(_label(holder, expected) + others, [])
-        yield Body(_label(holder, number), members[number])
+        when = f" ({rounds[number]})" if number < len(rounds) else ""
+        yield Body(_label(holder, number) + when, members[number])
         expected = number + 1
 
 

@@ -27,10 +27,12 @@ _SCRIPTS = (
     "canvas.js",
     "gestures.js",
     "colours.js",
+    "facts.js",
     "details.js",
     "table.js",
     "search.js",
     "viewer.js",
+    "keys.js",
     "main.js",
 )
 
@@ -54,6 +56,7 @@ def to_html(description: Description) -> str:
         "edges": description.edges,
         "top": nesting.top,
         "blocks": nesting.blocks,
+        "loopParts": {at: part[:2] for at, part in nesting.loop_parts.items()},
         "critical": critical_chains(description, nesting),
         "isTimed": description.profile is not None,
     }

@@ -10,8 +10,9 @@ from itertools import groupby
 from unigraph.inspection.blocks import Body, nesting_of
 from unigraph.inspection.description import Description, NodeInfo
 from unigraph.inspection.names import printable, short_name
+from unigraph.inspection.rounds import WHY_COPIED
 
-_ROWS, _WIDTH = 10, 76
+_ROWS, _WIDTH, _ENDING = 10, 76, 16
 _OUTLINE_ROWS = 40
 
 
@@ -22,8 +23,9 @@ def headlines(description: Description) -> list[str]:
     path = f"Critical path: {len(description.critical_path):,} nodes"
     if any(node.parent is not None for node in nodes):
         path += " (a block counts as one)"
+    notes = [WHY_COPIED] if nesting_of(description).loop_parts else []
     if profile is None:
-        return [*lines, path]
+        return [*lines, path, *notes]
     lines += [
         f"GPU time: {description.total_us:,.1f} us, from {profile.replays} replays of the graph",
         f"{path}, {description.critical_path_us:,.1f} us",
@@ -31,24 +33,27 @@ def headlines(description: Description) -> list[str]:
     ]
     if profile.opaque_nodes:
         lines[-1] += f", or more: what {profile.opaque_nodes:,} nodes use is not known"
-    return lines
+    return [*lines, *notes]
 
 
 def summarise(description: Description) -> str:
     groups: defaultdict[str, list[float]] = defaultdict(list)
+    full_names: defaultdict[str, set[str]] = defaultdict(set)
     for node in description.nodes:
         groups[_name(node)].append(node.time_us or 0)
+        full_names[_name(node)].add(node.name)
     rows = sorted(groups.items(), key=lambda row: (-sum(row[1]), -len(row[1])))
     is_timed = description.profile is not None
     lines = [description.title, *headlines(description)]
     lines += ["", f"{'Count':>7}{'us'.rjust(11) * is_timed}  Node"] * bool(rows)
     for name, times in rows[:_ROWS]:
-        lines.append(
-            f"{len(times):7,}{f'{sum(times):11,.1f}' * is_timed}  {name[:_WIDTH].rstrip()}"
-        )
+        count = len(full_names[name])
+        variants = f" [{count:,} variants]" if count > 1 else ""
+        shown = _shortened(name, _WIDTH - len(variants)) + variants
+        lines.append(f"{len(times):7,}{f'{sum(times):11,.1f}' * is_timed}  {shown}".rstrip())
     if len(rows) > _ROWS:
         lines.append(f"{'':9}and {len(rows) - _ROWS:,} more")
-    top, blocks = nesting_of(description)
+    top, blocks, _ = nesting_of(description)
     if blocks:
         outline = list(_outline(description.nodes, blocks, top))
         lines += ["", *outline[:_OUTLINE_ROWS]]
@@ -59,6 +64,11 @@ def summarise(description: Description) -> str:
 
 def _name(node: NodeInfo) -> str:
     return short_name(node.name) if node.kind == "kernel" else f"{node.kind} {node.name}".rstrip()
+
+
+def _shortened(name: str, width: int) -> str:
+    """Cut a long name in the middle, since library kernels differ in their last letters."""
+    return name if len(name) <= width else f"{name[: width - _ENDING - 3]}...{name[-_ENDING:]}"
 
 
 def _outline(

@@ -16,10 +16,26 @@ function entryOf(map, key, make) {
   return map.get(key);
 }
 
+function groupBy(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) entryOf(groups, keyOf(item), () => []).push(item);
+  return groups;
+}
+
 function htmlElement(tag, parent, text = "") {
   const element = parent.appendChild(document.createElement(tag));
   element.textContent = text;
   return element;
+}
+
+// Appends a path that wraps at its slashes, or a name that wraps at its separators, and so not inside a word.
+function appendWrapping(parent, text) {
+  const separator = String(text).includes("/") ? /(?<=\/)/ : /(?<=[<(]|::|[^_]_)/;
+  String(text).split(separator).forEach((part, at) => {
+    if (at) htmlElement("wbr", parent);
+    parent.append(part);
+  });
+  return parent;
 }
 
 function svgElement(tag, attributes, parent, text = "") {

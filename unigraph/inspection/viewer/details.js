@@ -1,29 +1,61 @@
-// The selected node's details.
+// The pane of the selected node's details. It grows with them, and says so when there are more than it can show.
 
-const MOST_NEIGHBOURS = 12;
+const MOST_LINKS = 12;
 
-function factsOf(node, box) {
-  const { repeat, members } = box, isTimed = node.time_us !== undefined, isFolded = members.length > 1;
-  const turn = repeat ? `, in repeat ${whole(turnOf(node, repeat) + 1)} of ${whole(repeat.count)}` : "";
-  return {
-    Node: `${node.index}${turn}`,
-    Kind: node.kind,
-    Time: isTimed && `${microseconds(node.time_us)}${isFolded ? " for this node" : ""}`,
-    Sum: isTimed && isFolded && `${microseconds(box.time)} for all ${whole(members.length)} in the box`,
-    Operator: node.operator,
-    Line: node.file && `${node.file}:${node.line ?? "?"}`,
-    Grid: node.grid?.join(" × "),
-    Block: node.block?.join(" × "),
-    Shared: node.shared_bytes && counted(node.shared_bytes, "byte"),
-    Bytes: node.nbytes?.toLocaleString("en"),
-    Segment: node.segment,
-    Inside: node.parent !== undefined && `${node.scope.label} of node ${node.parent}`,
-  };
+function addFact(name, text = "") {
+  htmlElement("dt", byId("details"), name);
+  return appendWrapping(htmlElement("dd", byId("details")), text);
 }
 
-function neighboursOf({ earlier, later, parent, bodies = [], scope: { nodes } }) {
-  const firsts = bodies.flatMap((body) => body.order.slice(0, 1)).map((index) => nodes[index]);
-  return { "Waits for": earlier, "Leads to": later, "Held by": parent === undefined ? [] : [nodes[parent]], Bodies: firsts };
+function addFacts(facts) {
+  for (const [name, value] of Object.entries(facts)) if (value) addFact(name, value);
+}
+
+function addOperators({ operator }) {
+  const fused = fusedOperators(operator);
+  if (!fused) return addFacts({ Operator: operator });
+  const value = addFact("Operators");
+  for (const { names, where } of fused) {
+    const list = htmlElement("ul", value);
+    if (where) htmlElement("li", list, where).className = "source";
+    for (const name of names) appendWrapping(htmlElement("li", list), name);
+  }
+}
+
+// Each link selects its `node`. Of a long list the first few show, and a button for the rest.
+function addLinks(name, links, tag, onChoose) {
+  if (!links.length) return;
+  const value = addFact(name);
+  const addLink = ({ node, text }) => {
+    const link = appendWrapping(htmlElement("button", htmlElement(tag, value)), text);
+    Object.assign(link, { title: node.label }).addEventListener("click", () => onChoose(node.index));
+    return link;
+  };
+  links.slice(0, MOST_LINKS).forEach(addLink);
+  if (links.length <= MOST_LINKS) return;
+  const rest = htmlElement("button", value, `and ${whole(links.length - MOST_LINKS)} more`);
+  rest.addEventListener("click", () => {
+    rest.remove();
+    links.slice(MOST_LINKS).map(addLink)[0].focus();
+  });
+}
+
+function addDetails(node, box, onChoose) {
+  addFacts({ Name: node.shortName, ...placeOf(node, box), Role: node.role });
+  if (node.reason) addFact("Why", node.reason).className = "prose";
+  addFacts(timesOf(node, box));
+  addOperators(node);
+  addFacts({ Line: node.where });
+  const others = [...box.lines].filter(([where]) => where !== node.where);
+  const lines = others.map(([where, nodes]) => ({ node: nodes[0], text: `${where || "unknown"} ×${nodes.length}` }));
+  addLinks("Other lines", lines, "div", onChoose);
+  addFacts(launchOf(node, box));
+  for (const [name, neighbours] of Object.entries(neighboursOf(node)))
+    addLinks(name, neighbours.map((each) => ({ node: each, text: each.index })), "span", onChoose);
+  if (node.fullName === node.shortName) return;
+  // A template's full name can fill the pane, so it comes last and takes the whole width.
+  const value = addFact("Full name", node.fullName);
+  value.className = value.previousSibling.className = "wide";
 }
 
 // Without a node, the list is empty and the page shows the keys in its place.
@@ -32,24 +64,23 @@ function showDetails(node, box, onChoose) {
   list.replaceChildren();
   byId("node-pane").scrollTop = 0;
   if (hadFocus) byId("node-pane").focus();
-  if (!node) return;
-  function add(name, text) {
-    htmlElement("dt", list, name);
-    const value = htmlElement("dd", list);
-    // A path wraps at its slashes, and not inside its line number.
-    for (const part of String(text).split(/(?<=\/)/)) value.append(part, document.createElement("wbr"));
-    return value;
-  }
-  for (const [name, value] of Object.entries(factsOf(node, box))) if (value) add(name, value);
-  for (const [name, neighbours] of Object.entries(neighboursOf(node))) {
-    if (!neighbours.length) continue;
-    const links = add(name, "");
-    for (const { index, label } of neighbours.slice(0, MOST_NEIGHBOURS)) {
-      const link = Object.assign(htmlElement("button", links, index), { title: label });
-      link.addEventListener("click", () => onChoose(index));
-    }
-    if (neighbours.length > MOST_NEIGHBOURS) links.append(`and ${whole(neighbours.length - MOST_NEIGHBOURS)} more`);
-  }
-  // Last, since a template's name can fill the pane.
-  if (node.fullName) add("Name", node.fullName);
+  if (node) addDetails(node, box, onChoose);
+}
+
+// Keeps the pane from growing or shrinking, so that a row of the table stays under the pointer that clicked it.
+function holdDetailsHeight() {
+  byId("node-pane").style.height = `${byId("node-pane").getBoundingClientRect().height}px`;
+}
+
+function releaseDetailsHeight() {
+  byId("node-pane").style.height = "";
+}
+
+// Many browsers hide a scroll bar until it moves, and a name that is cut at the pane's edge would look whole.
+function watchDetailsOverflow() {
+  const pane = byId("node-pane");
+  const update = () => pane.classList.toggle("has-more", pane.scrollHeight - pane.scrollTop - pane.clientHeight > 8);
+  const observer = new ResizeObserver(update);
+  for (const each of [pane, byId("details")]) observer.observe(each);
+  pane.addEventListener("scroll", update);
 }

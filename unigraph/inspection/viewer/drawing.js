@@ -1,6 +1,6 @@
 // Draws an area of a layout as SVG.
 
-const LEAST_WITH_TEXT = 0.35, CORNER = 5, PADDING = 8, LONGEST_SHOWN = 80;
+const LEAST_WITH_TEXT = 0.35, CORNER = 5, PADDING = 8, LONGEST_SHOWN = 80, ENDING = 8;
 const FONT = { title: "12px system-ui, sans-serif", note: "10.5px system-ui, sans-serif" };
 const DIMMED_COLOUR = "#f3f4f6";
 const SELECTION_RING = { least: 16, padding: 1.5 }; // In pixels of the screen.
@@ -12,12 +12,13 @@ function widthOf(text, font) {
   return ruler.measureText(text).width;
 }
 
+// Cuts a text that is too wide in the middle, since library kernels differ in their last letters.
 function shorten(text, font, room) {
-  const letters = [...text.slice(0, LONGEST_SHOWN)];
-  return entryOf(shortened, `${font}|${room}|${letters.join("")}`, () => {
+  return entryOf(shortened, `${font}|${room}|${text}`, () => {
     if (text.length <= LONGEST_SHOWN && widthOf(text, font) <= room) return text;
-    while (letters.length && widthOf(`${letters.join("")}…`, font) > room) letters.pop();
-    return `${letters.join("")}…`;
+    const letters = [...text], ending = letters.splice(-ENDING).join(""), start = letters.slice(0, LONGEST_SHOWN);
+    while (start.length && widthOf(`${start.join("")}…${ending}`, font) > room) start.pop();
+    return `${start.join("")}…${ending}`;
   });
 }
 
@@ -40,7 +41,8 @@ function roundedPath({ points }) {
 function captionOf({ repeat, isContinued, label, isEmpty }) {
   if (!repeat) return { text: isEmpty ? `${label}: empty` : label, tip: "Select" };
   const size = isContinued ? "continued" : counted(repeat.length, "node");
-  return { text: `${repeat.isFolded ? "▸" : "▾"} ×${repeat.count}, ${size}`, tip: repeat.isFolded ? "Unfold" : "Fold" };
+  if (!repeat.isFolded) return { text: `▾ ×${repeat.count}, ${size}`, tip: "Fold" };
+  return { text: `▸ ×${repeat.count}, ${size}${repeat.mixesLines ? ", lines differ" : ""}`, tip: "Unfold" };
 }
 
 class Drawing {
@@ -88,15 +90,20 @@ class Drawing {
   }
 
   drawBox(box) {
-    const { colour, title, note, figure, isCritical, isDimmed } = this.looks.ofBox(box);
+    const { colour, title, note, figure, remark, isCritical, isDimmed } = this.looks.ofBox(box);
     const group = svgElement("g", { class: "node", transform: `translate(${box.x} ${box.y})` }, this.root);
     group.classList.toggle("critical", isCritical);
     group.classList.toggle("dimmed", isDimmed);
     svgElement("rect", { ...BOX, rx: CORNER, fill: isDimmed ? DIMMED_COLOUR : colour }, group);
-    const room = BOX.width - 2 * PADDING, figureWidth = figure ? Math.ceil(widthOf(figure, FONT.note)) + PADDING : 0;
-    svgElement("text", { x: PADDING, y: 14 }, group, shorten(title, FONT.title, room - figureWidth));
-    svgElement("text", { x: PADDING, y: 28, class: "note" }, group, shorten(note, FONT.note, room));
-    svgElement("text", { x: BOX.width - PADDING, y: 14, class: "note figure" }, group, figure);
+    // Each of the two rows has a text on the left, in the room that the one on the right leaves.
+    const drawRow = (y, look, text, aside, asideLook) => {
+      const room = BOX.width - 2 * PADDING - (aside ? Math.ceil(widthOf(aside, FONT.note)) + PADDING : 0);
+      svgElement("text", { x: PADDING, y, class: look }, group, shorten(text, FONT[look], room));
+      if (aside) svgElement("text", { x: BOX.width - PADDING, y, class: `note ${asideLook}` }, group, aside);
+    };
+    drawRow(14, "title", title, figure, "figure");
+    drawRow(28, "note", note, remark, "remark");
+    svgElement("title", {}, group, `${title}\n${note}`.trim());
   }
 
   // Too small for text, and too many for an element each.

@@ -6,7 +6,8 @@ function readGraph(text) {
   nodes.forEach((node, index) => {
     const [fullName, shortName] = graph.names[node.name];
     const label = node.kind === "kernel" ? shortName || "kernel" : `${node.kind} ${shortName}`.trim();
-    Object.assign(node, { index, fullName, label, earlier: [], later: [] });
+    const where = node.file ? `${node.file}:${node.line ?? "?"}` : "", [role, reason] = graph.loopParts[index] ?? [];
+    Object.assign(node, { index, fullName, shortName, label, where, role, reason, earlier: [], later: [] });
   });
   graph.top = openScope(graph, "", graph.top);
   // A description made by hand may hold a cycle, whose nodes are in no scope.
@@ -16,6 +17,7 @@ function readGraph(text) {
     nodes[earlier].later.push(nodes[later]);
     nodes[later].earlier.push(nodes[earlier]);
   }
+  for (const index of graph.critical.flat()) nodes[index].isCritical = true;
   numberWork(graph);
   return graph;
 }
@@ -31,13 +33,14 @@ function openScope(graph, label, order) {
 }
 
 // Nodes that do the same get the same `work`. Two blocks do only if their bodies agree place by place.
+// Likewise, nodes that come from the same lines get the same `source`.
 function numberWork({ nodes, order }) {
-  const known = new Map();
+  const known = new Map(), numberOf = (...traits) => entryOf(known, JSON.stringify(traits), () => known.size);
   const placesOf = (others) => others.map((other) => other.place).sort();
   const shapeOf = (body) => [body.label, body.order.map((index) => [nodes[index].work, placesOf(nodes[index].earlier)])];
   for (const index of [...order].reverse()) {
-    const { kind, name, grid, block, nbytes, operator, bodies } = nodes[index];
-    const key = JSON.stringify([kind, name, grid, block, nbytes, operator, bodies?.map(shapeOf)]);
-    nodes[index].work = entryOf(known, key, () => known.size);
+    const { kind, name, grid, block, shared_bytes, nbytes, operator, where, bodies } = nodes[index];
+    nodes[index].work = numberOf(kind, name, grid, block, shared_bytes, nbytes, operator, bodies?.map(shapeOf));
+    nodes[index].source = numberOf(where, bodies?.map((body) => body.order.map((inner) => nodes[inner].source)));
   }
 }

@@ -7,6 +7,7 @@ const viewer = new Viewer(graph), { canvas } = viewer;
 const on = (id, type, listener) => byId(id).addEventListener(type, listener);
 
 const table = new KernelTable(byId("kernels"), graph, (members) => {
+  holdDetailsHeight();
   byId("search").value = "";
   viewer.pickOut(members);
   viewer.goTo(members?.[0]);
@@ -14,6 +15,7 @@ const table = new KernelTable(byId("kernels"), graph, (members) => {
 
 // A narrow window has room for one pane.
 function showPane(name) {
+  releaseDetailsHeight();
   document.body.dataset.pane = name;
   for (const each of ["node", "kernels"]) byId(`show-${each}`).ariaPressed = each === name;
 }
@@ -45,10 +47,6 @@ function clear() {
   viewer.change({ selected: null });
 }
 
-const SEARCH_KEYS = {
-  Enter: (event) => stepMatch(event.shiftKey ? -1 : 1),
-  Escape: () => byId("graph").focus(),
-};
 const PAGE_KEYS = {
   "+": () => canvas.zoom(ZOOM_STEP),
   "=": () => canvas.zoom(ZOOM_STEP),
@@ -58,36 +56,20 @@ const PAGE_KEYS = {
   n: () => stepBox(1),
   p: () => stepBox(-1),
   u: foldSelected,
+  Enter: (event) => stepMatch(event.shiftKey ? -1 : 1),
   Escape: clear,
-};
-// Elsewhere these keys scroll a pane, or press a button.
-const GRAPH_KEYS = {
-  ...PAGE_KEYS,
-  Enter: SEARCH_KEYS.Enter,
   ArrowLeft: () => canvas.pan(PAN_STEP, 0),
   ArrowRight: () => canvas.pan(-PAN_STEP, 0),
   ArrowUp: () => canvas.pan(0, PAN_STEP),
   ArrowDown: () => canvas.pan(0, -PAN_STEP),
 };
-
-function keysFor(target) {
-  if (target === byId("search")) return SEARCH_KEYS;
-  return target === byId("graph") || target === document.body ? GRAPH_KEYS : PAGE_KEYS;
-}
-
-addEventListener("keydown", (event) => {
-  if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
-  const action = keysFor(event.target)[event.key.length === 1 ? event.key.toLowerCase() : event.key];
-  if (!action) return;
-  event.preventDefault();
-  action(event);
-});
-
+listenForKeys(PAGE_KEYS, { Enter: PAGE_KEYS.Enter, Escape: () => byId("graph").focus() });
 listenForGestures(canvas, (shape) => {
   if (!shape.members) return viewer.toggleFold(shape.repeat);
   viewer.selectBox(shape);
   showPane("node");
 });
+addEventListener("resize", () => viewer.resized());
 on("search", "input", search);
 on("previous", "click", () => stepMatch(-1));
 on("next", "click", () => stepMatch(1));
@@ -105,5 +87,6 @@ for (const line of graph.headlines) htmlElement("li", byId("headlines"), line);
 byId("heat").disabled = !graph.isTimed;
 if (!graph.isTimed) byId("heat").parentNode.title = "Dump a profile() to have times.";
 showPane("kernels");
+watchDetailsOverflow();
 viewer.foldAll(true);
 canvas.draw();

@@ -93,6 +93,12 @@ function cutAtBranches(steps, { start, length, count }) {
   return pieces;
 }
 
+// Whether the repetitions come from different lines of the program, although they do the same.
+function mixesLines({ nodes, order }, { start, length, count }) {
+  const sources = order.slice(start, start + length * count).map((index) => nodes[index].source);
+  return sources.some((source, offset) => source !== sources[offset % length]);
+}
+
 function findRepeats(scope) {
   const steps = stepsOf(scope), repeats = [];
   for (let start = 0; start < steps.length; ) {
@@ -102,7 +108,8 @@ function findRepeats(scope) {
       continue;
     }
     for (const piece of cutAtBranches(steps, run))
-      if (hiddenBy(piece) >= LEAST_HIDDEN) repeats.push({ ...piece, scope, isFolded: true });
+      if (hiddenBy(piece) >= LEAST_HIDDEN)
+        repeats.push({ ...piece, scope, isFolded: true, mixesLines: mixesLines(scope, piece) });
     start += run.length * run.count;
   }
   return repeats;

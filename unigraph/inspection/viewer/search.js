@@ -7,8 +7,8 @@ function findNodes(graph, typed) {
   const has = (text) => text?.toLowerCase().includes(query);
   const isNamed = graph.names.map(([fullName]) => has(fullName));
   return graph.order.filter((index) => {
-    const { name, label, operator, file, line } = graph.nodes[index];
-    return isNamed[name] || [label, operator, file && `${file}:${line}`].some(has);
+    const { name, label, operator, where, role } = graph.nodes[index];
+    return isNamed[name] || [label, operator, where, role].some(has);
   });
 }
 

@@ -1,7 +1,12 @@
 // What is folded, selected and picked out. Every change ends in `refresh`, so no part of the page goes stale.
 
+function titleOf({ role, operator, label }) {
+  const fused = fusedOperators(operator)?.flatMap(({ names }) => names.map((name) => name.replace(/^\w+::|\.\w+$/g, "")));
+  return role ?? (fused ? [...new Set(fused)].join(", ") : operator) ?? label;
+}
+
 function noteOf(node) {
-  if (node.bodies && node.file) return `${node.file.split("/").at(-1)}:${node.line ?? "?"}`;
+  if (node.bodies && node.where) return node.where.split("/").at(-1);
   if (node.operator && node.operator !== node.label) return node.label;
   if (node.grid) return `grid ${node.grid.join("×")}`;
   return node.nbytes ? counted(node.nbytes, "byte") : "";
@@ -28,9 +33,10 @@ class Viewer {
     const node = this.graph.nodes[box.members[0]], { matches } = this;
     return {
       colour: this.isByTime ? heatColour(box.time / (this.longest || 1)) : kindColour(node.kind),
-      title: node.operator ?? node.label,
+      title: titleOf(node),
       note: noteOf(node),
       figure: node.time_us === undefined ? "" : `${box.members.length > 1 ? "Σ " : ""}${microseconds(box.time)}`,
+      remark: box.lines.size > 1 ? counted(box.lines.size, "line") : "",
       isCritical: this.showsCriticalPath && Boolean(box.criticalNext),
       isDimmed: matches !== null && !box.members.some((index) => matches.has(index)),
     };
@@ -45,7 +51,11 @@ class Viewer {
     const { graph, canvas } = this;
     canvas.layout = layOut(graph, canvas.svg.clientWidth / canvas.svg.clientHeight || 1);
     const { boxes, boxOf } = canvas.layout;
-    for (const box of boxes) box.time = box.members.reduce((sum, index) => sum + (graph.nodes[index].time_us ?? 0), 0);
+    for (const box of boxes) {
+      box.nodes = box.members.map((index) => graph.nodes[index]);
+      box.time = box.nodes.reduce((sum, node) => sum + (node.time_us ?? 0), 0);
+      box.lines = groupBy(box.nodes, (node) => node.where);
+    }
     this.longest = most(boxes, (box) => box.time);
     for (const chain of graph.critical)
       chain.forEach((index, at) => (boxOf[index].criticalNext ??= new Set()).add(boxOf[chain[at + 1]]));
@@ -53,7 +63,9 @@ class Viewer {
   }
 
   refresh() {
-    const { graph, repeats, matches, selected, kinds, longest, isByTime } = this;
+    const { graph, matches, selected, kinds, longest, isByTime } = this;
+    // Only the repeats in the picture count. A folded one hides those inside its later repetitions.
+    const repeats = [...new Set(this.canvas.layout.frames.flatMap((frame) => frame.repeat ?? []))];
     const folded = repeats.filter((repeat) => repeat.isFolded).length;
     byId("fold").disabled = !repeats.length;
     byId("fold").checked = folded > 0 && folded === repeats.length;
@@ -99,11 +111,19 @@ class Viewer {
 
   foldAll(isFolded) {
     for (const repeat of this.repeats) repeat.isFolded = isFolded;
+    this.open();
+  }
+
+  open() {
     this.arrange();
-    this.canvas.fit(LEAST_READABLE);
-    // Long edges can fill the layout's corner.
-    const box = this.selectedBox() ?? this.canvas.layout.boxes[0];
-    if (box) this.canvas.reveal(box);
+    this.canvas.open();
+    if (this.selectedBox()) this.canvas.reveal(this.selectedBox());
+  }
+
+  // A window may get its size after the page has loaded. A view that the user chose is kept, unless it is now blank.
+  resized() {
+    if (this.canvas.isMoved) this.canvas.leaveBlankSpace();
+    else this.open();
   }
 
   // The node `anchor` keeps its place on the screen, unless everything now fits.
