@@ -18,20 +18,13 @@ def test_results_are_cut_back_and_writes_returned(rand):
     assert as_eager(program, replays=3, buckets=ug.Buckets([8, 4], args="x")).captures >= 1
 
 
-def test_each_argument_has_its_fill(device):
-    def function(ids, mask):
-        return ids.sum(), mask.sum(), ids + mask
+def test_each_argument_has_its_fill_at_every_call(rand):
+    def program(wrap):
+        fast = wrap(lambda x, y: (x.amin(-1), y.sum(-1), x + y))
+        for length in (4, 4, 1, 4, 3, 2, 1):
+            yield fast(rand(2, length) + 9, rand(2, length).round() + 9)
 
-    fast = ug.graphed(function, buckets=ug.Buckets([4], dim=-1, fill={"ids": 7}))
-    for length in (1, 2, 3):
-        ids, mask = (torch.ones(2, length, dtype=torch.long, device=device) for _ in range(2))
-        total, count, each = fast(ids, mask)
-        assert (total, count, each.shape) == (
-            2 * (length + 7 * (4 - length)),
-            2 * length,
-            ids.shape,
-        )
-    assert fast.stats().replays == 2
+    as_eager(program, replays=6, buckets=ug.Buckets([4], dim=-1, fill={"x": 99}))
 
 
 @pytest.mark.paths("native")
@@ -66,7 +59,8 @@ def test_capturing_ahead_goes_largest_first(rand, capsys, monkeypatch, terminal)
         x = rand(rows, 2)
         assert torch.equal(fast(x), x + 1)
     printed = capsys.readouterr()
-    assert printed.out.split() == ["8", "8", "4", "4", "1", "1"]
+    checked = ["2", "3", "5"]  # each bucket's first length, and its first odd one
+    assert printed.out.split() == ["8", "8", "4", "4", "1", "1", *checked]
     assert ("3/3" in printed.err) == terminal
     assert (fast.stats().graphs, fast.stats().replays) == (3, 11)
 
@@ -121,10 +115,8 @@ def test_objects_are_cut_and_state_is_not(rand):
             self.y = y
 
     state = rand(4)
-    fast = ug.graphed(lambda x: (Result(x + 1), state), buckets=ug.Buckets([4]))
+    fast = ug.graphed(lambda x: (Result(x[None] + 1), state), buckets=ug.Buckets([4]))
     for _ in range(3):
         result, same = fast(x := rand(3))
-        assert torch.equal(result.y, x + 1) and same is state
+        assert torch.equal(result.y, x[None] + 1) and same is state
     assert fast.stats().replays == 2
-    with pytest.warns(ug.UnigraphWarning, match="another axis"):
-        ug.graphed(lambda x: Result(x[None] + 1), buckets=ug.Buckets([4]))(x)

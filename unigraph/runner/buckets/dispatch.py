@@ -4,24 +4,36 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
-from unigraph.backend.memory import Ranges
+from unigraph.location import warn
+from unigraph.runner.autograd.lending import lending
+from unigraph.runner.buckets.check import Unpaddable, compare, eager_breaks
+from unigraph.runner.buckets.evidence import Evidence, Sample, versions_of
 from unigraph.runner.buckets.padding import Padding
-from unigraph.runner.cache.entry import CacheLine
+from unigraph.runner.cache.entry import CacheEntry, CacheLine, Ready
 from unigraph.runner.compiler import Compiler
 from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.host.script import OtherPath
 from unigraph.runner.inputs.arguments import Arguments
+from unigraph.runner.inputs.call import Call, CallKey
+from unigraph.runner.passes.verify import mismatch_error
 from unigraph.runner.record.subject import Subject
 from unigraph.runner.record.warmup import WarmUp
 from unigraph.runner.replay.executable import Executable
+from unigraph.runner.replay.privacy import sharing_check
 from unigraph.runner.request import Request
 from unigraph.runner.runner import Runner
+from unigraph.runner.stats import log
+from unigraph.runner.trace.nesting import inline
+from unigraph.runner.trace.trace import Trace
 
+_MASK_REMEDY = (
+    "Mask the padding out, and pass what depends on the real length as an array; or, if this is "
+    "only rounding, set rtol and atol"
+)
 _MOST_EXTRA_CALLS = 6  # for first-use set-up and failed tries, before a size falls back
 
 
@@ -34,37 +46,138 @@ def _with_progress(title: str, sizes: Iterable[int]) -> Iterable[int]:
 
 
 class BucketRunner(Runner):
+    """Serves a call from its bucket's graph, if checks show that the padding changes nothing.
+
+    Only replays are padded. Every eager call, a warm-up too, gets the caller's own arguments.
+    """
+
+    def clear(self) -> None:
+        super().clear()
+        self._evidence = weakref.WeakKeyDictionary[Executable, Evidence]()
+        self._lines_with_breaks = weakref.WeakSet[CacheLine]()
+        self._mismatch: Fallback | None = None
+        """Set by the first check that fails. It discredits the other graphs' checks too."""
+        self._told: set[str] = set()
+
     def submit(self, arguments: Arguments, compiler: Compiler, stop: OtherPath | None) -> Any:
         assert self.options.buckets
+        if self._mismatch:
+            return super().submit(arguments, compiler, stop)
         plain = Request(arguments)
         plain.may_rest = False
-        if stop:  # the fast path takes only calls that need no padding
+        if stop:  # from the fast path, whose graph is for the real size
             plain.route.note(stop)
+            return self.dispatch(plain, compiler)
+        fallback = None
         try:
             padding = Padding(self.options.buckets, arguments, self.options.static)
         except Refusal as refused:
             fallback = refused.fallback
-        else:
-            if padding.arguments is arguments:
-                return self.dispatch(plain, compiler)
-            return self._submit_padded(_PaddedRequest(padding), compiler)
-        return self.run_eagerly(plain, fallback)
+        if fallback:
+            return self.run_eagerly(plain, fallback)
+        if padding.arguments is not arguments:
+            request = _PaddedRequest(padding, self.options.buckets.masked, self._lines_with_breaks)
+            try:
+                return self.dispatch(request, compiler)
+            except Unpaddable as refused:
+                fallback = refused.fallback
+            self._tell_unpadded(fallback)
+        return self.dispatch(plain, compiler)
 
-    def _submit_padded(self, request: _PaddedRequest, compiler: Compiler) -> Any:
+    def _tell_unpadded(self, fallback: Fallback) -> None:
+        if fallback.reason not in self._told:
+            self._told.add(fallback.reason)
+            self.report.count(f"not padded: {fallback.summary}")
+            message = (
+                f"{self.report.name} is not padded, and needs a graph for each size: {fallback}"
+            )
+            log.warning("%s", message)
+            if self.options.fallback != "silent":
+                warn(message)
+
+    def run_eagerly(
+        self, request: Request, fallback: Fallback | None, is_final: bool = False
+    ) -> Any:
+        has_failed = is_final and request.line and request.line.failures
+        if fallback and has_failed and isinstance(request, _PaddedRequest):
+            # The warm-ups had the real size, so the bucket's size may be what failed the capture.
+            remedy = "If it sets something up for each size, call capture_buckets first"
+            remedy = ". ".join(filter(None, (fallback.remedy.rstrip("."), remedy)))
+            raise Unpaddable(f"at its bucket's size, {fallback.summary}", remedy)
+        return super().run_eagerly(request, fallback, is_final)
+
+    def _replay(
+        self,
+        request: Request,
+        compiler: Compiler,
+        key: CallKey,
+        entry: CacheEntry,
+        ready: Ready,
+        call: Call,
+    ) -> Any:
+        if not isinstance(request, _PaddedRequest):
+            return super()._replay(request, compiler, key, entry, ready, call)
+        executable, guards, padding = ready.executable, entry.guards, request.padding
+        if fallback := request.gradient_fallback(ready.warming.trace):
+            return self.run_eagerly(request, fallback)
+        is_shared = sharing_check(executable, call, guards)
+        if request.objection(executable) or (is_shared and is_shared(call.arguments.parts)):
+            return super()._replay(request, compiler, key, entry, ready, call)  # it falls back
+        evidence = self._evidence.setdefault(executable, Evidence())
+        if evidence.obstacle:
+            raise Unpaddable(evidence.obstacle.reason, evidence.obstacle.remedy)
+        shapes, every = evidence.shapes_for(padding), self.options.verify
+        if shapes is None and evidence.defers_check():
+            self.report.count("its padding has not been checked for such a call")
+            return self.run_eagerly(request, None)
+        is_verified = bool(every) and (self.report.replays + 1) % every == 0
+        if shapes is None or is_verified or (not self.frozen and evidence.is_stale(guards)):
+            ready.last_used = self.report.replays
+            is_verified &= shapes is not None
+            return self._check(executable, call, guards, padding, evidence, is_verified)
+        result = super()._replay(request, compiler, key, entry, ready, call)
+        evidence.replays += 1
+        padding.write_back(request.written)
+        return padding.cut(result, shapes, guards.ids)
+
+    def _check(
+        self,
+        executable: Executable,
+        call: Call,
+        guards: GuardSet,
+        padding: Padding,
+        evidence: Evidence,
+        is_verified: bool,
+    ) -> Any:
+        """Make the call unpadded, and note whether a padded replay would have done the same.
+
+        `is_verified` if only `verify` asks for this, so that a mismatch is its to report.
+        """
+        sample, versions = Sample(padding), versions_of(guards)
         try:
-            result = self.dispatch(request, compiler)
-        except BaseException:
-            self._finish(request, None)
+            with inline(), lending.kept_off:
+                found = compare(executable, call, guards, padding, self.function, self.options)
+        except Unpaddable as refused:
+            evidence.obstacle = refused.fallback
             raise
-        return self._finish(request, result)
-
-    def _finish(self, request: _PaddedRequest, result: Any) -> Any:
-        if not request.is_padded:
-            return result
-        request.padding.write_back(request.written)
-        is_known = request.guards and request.guards.ids
-        state = request.guards.ids if request.guards and is_known else request.notes().ids
-        return request.padding.finish(result, state)
+        eager, graph, mismatch = found.verdict
+        evidence.obstacle = found.obstacle
+        if not mismatch:
+            evidence.add(padding.length, sample, found, versions)
+            self.fast_path.replays += 1
+            return eager
+        self.report.eager_calls += 1
+        mismatch = f"padded from {padding.length} to {padding.size}, {mismatch}"
+        reason = f"it does not ignore padding: {mismatch}"
+        if any(each.replays for each in self._evidence.values()):
+            reason += ". Earlier checks passed, so earlier results may be wrong"
+        self._mismatch = Fallback(Code.PADDING, reason, _MASK_REMEDY)
+        if is_verified and not self.options.on_verify:
+            raise mismatch_error(self.report.name, mismatch)
+        self._tell_unpadded(self._mismatch)
+        if is_verified:
+            self._on_mismatch(eager, graph)
+        return eager
 
     def capture_all(self, example: Arguments) -> None:
         buckets, report = self.options.buckets, self.report
@@ -78,78 +191,43 @@ class BucketRunner(Runner):
                     break
 
 
-@dataclass
-class _Notes:
-    """What is known of one key's padding, also once its calls run eagerly."""
-
-    ids: Container[int] = ()
-    memory: Ranges = field(default_factory=Ranges)
-    """The function's state."""
-    identities: Container[int] = ()
-    is_known: bool = False
-    adds_to_gradients: bool | None = None
-
-    def learn(self, guards: GuardSet) -> None:
-        self.ids, self.memory, self.identities = guards.ids, guards.memory, guards.identities
-        self.is_known = True
-
-
-_notes: weakref.WeakKeyDictionary[CacheLine, _Notes] = weakref.WeakKeyDictionary()
-
-
 class _PaddedRequest(Request):
-    def __init__(self, padding: Padding) -> None:
-        super().__init__(padding.arguments)
-        self.padding = padding
-        self.is_padded, self.may_rest = True, False
-        self._is_trial = False
+    """A call that is keyed, captured and replayed with its padding, and otherwise made without."""
 
-    def notes(self) -> _Notes:
-        return _notes.setdefault(self.line, _Notes()) if self.line else _Notes()
+    def __init__(
+        self, padding: Padding, is_masked: bool, lines_with_breaks: weakref.WeakSet[CacheLine]
+    ) -> None:
+        super().__init__(padding.arguments)
+        self.padding, self.may_rest = padding, False
+        self._is_masked, self._lines_with_breaks = is_masked, lines_with_breaks
 
     def may_capture(self, subject: Subject, state: Callable[[], GuardSet]) -> bool:
-        """Not until a call without padding has shown that it trains nothing."""
-        notes, guards = self.notes(), self.guards or state()
-        notes.learn(guards)
-        semantics, buckets = subject.place.backend.semantics, subject.options.buckets
-        is_masked = buckets and buckets.masked and semantics.autograd
-        if semantics.gradients_enabled() and not is_masked and notes.adds_to_gradients is None:
-            arrays = [each.array for each in subject.call.operands()]
-            arrays += (
-                each.array for each in guards.arrays if each.backend is subject.place.backend
-            )
-            self._is_trial = any(map(semantics.requires_gradient, arrays))
-        return not self._is_trial
+        if self.line in self._lines_with_breaks:  # their results had the real size
+            raise eager_breaks()
+        return True
 
     def eager_arguments(self) -> Arguments:
-        # A padded copy of the function's own state would miss its writes, and then undo them.
-        notes = self.notes()
-        is_state = self.padding.shares_memory_with(notes.memory) or self._is_told_apart()
-        is_safe = notes.is_known and not (notes.adds_to_gradients or is_state)
-        self.is_padded = is_safe and not self._is_trial
-        return self.arguments if self.is_padded else self.padding.original
-
-    def _is_told_apart(self) -> bool:
-        identities = self.notes().identities
-        return any(id(each) in identities for each in self.padding.originals())
+        return self.padding.original
 
     def review(self, warm_up: WarmUp) -> Fallback | bool:
-        notes = self.notes()
-        notes.learn(warm_up.guards)
-        if self._is_trial:
-            notes.adds_to_gradients = warm_up.trace.tracks_gradients or bool(warm_up.fallback)
-        if notes.adds_to_gradients:
-            remedy = "If it adds nothing to them, say so with Buckets(masked=True)"
-            return Fallback(Code.PADDING, "padding might add to its gradients", remedy)
-        return not self._is_trial
+        if warm_up.trace.breaks and self.line:
+            self._lines_with_breaks.add(self.line)
+        return self.gradient_fallback(warm_up.trace) or True
+
+    def gradient_fallback(self, trace: Trace | None) -> Fallback | None:
+        """Return why a call that computes gradients is not padded, unless the user allows it."""
+        if self._is_masked or not (trace and trace.tracks_gradients):
+            return None
+        remedy = "If it adds nothing to them, say so with Buckets(masked=True)"
+        return Fallback(Code.PADDING, "padding might add to its gradients", remedy)
 
     def objection(self, executable: Executable) -> Fallback | None:
-        if self._is_told_apart():
+        identities = self.guards.identities if self.guards else ()
+        if any(id(each.array) in identities for each in self.padding.originals()):
             reason = "it tells an argument to pad from others by identity"
             return Fallback(Code.PADDING, reason, "Leave that out of Buckets(args=...)")
         memory = executable.outside if executable.writes_inputs else executable.written
         if not self.padding.shares_memory_with(memory):
             return None
-        self.notes().memory = executable.outside
         reason = "an argument to pad is also state that is written"
         return Fallback(Code.PADDING, reason, "Pass a copy of it")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import functools
 from collections.abc import Collection, Container, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,12 @@ from unigraph.backend import Array, Backend
 from unigraph.backend.memory import Ranges, overlapping
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
-from unigraph.location import warn
 from unigraph.runner.bucket_sizes import Buckets
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.inputs.arguments import CARRIED, Arguments
+
+Shapes = Mapping[int, tuple[int, ...]]
+"""The shape of each array in a result, by its position among the leaves."""
 
 
 class Padding:
@@ -42,16 +43,16 @@ class Padding:
                 f"The arguments to pad have different sizes on axis {buckets.dim}: "
                 f"{sorted(lengths)}. Name those that share one size in Buckets(args=...)."
             )
-        self._length = min(lengths, default=0)
-        at = bisect.bisect_left(buckets.sizes, self._length)
+        self.length = min(lengths, default=0)
+        at = bisect.bisect_left(buckets.sizes, self.length)
         if size is None and at == len(buckets.sizes):
             raise refusal(
                 Code.PADDING,
                 f"a size is beyond the largest bucket, {buckets.sizes[-1]}",
                 "Add a larger bucket",
             )
-        self._size = size or buckets.sizes[at]
-        if not chosen or (self._size == self._length and size is None):
+        self.size = size or buckets.sizes[at]
+        if not chosen or (self.size == self.length and size is None):
             return
         unique = {id(operand.array): number for number, operand in chosen.items()}
         extents = {number: chosen[number].layout.extent for number in unique.values()}
@@ -98,19 +99,16 @@ class Padding:
         shape[self._buckets.dim] = size
         return tuple(shape)
 
-    def _head(self, operand: Operand, size: int) -> Any:
-        backend = operand.backend
-        return backend.semantics.view(
-            operand.array, operand.layout._replace(shape=self._shape(operand, size))
-        )
+    def _fill(self, name: str) -> float:
+        fill = self._buckets.fill
+        return fill.get(name, 0) if isinstance(fill, Mapping) else fill
 
     def _resized(self, operand: Operand, name: str) -> Any:
-        if self._length > self._size:
-            operand = Operand.of(self._head(operand, self._size))
-        fill = self._buckets.fill
-        value = fill.get(name, 0) if isinstance(fill, Mapping) else fill
+        if self.length > self.size:
+            operand = Operand.of(_head(operand, self._shape(operand, self.size)))
+        value = self._fill(name)
         array, backend, layout = operand
-        shape = self._shape(operand, self._size)
+        shape = self._shape(operand, self.size)
         larger = backend.semantics.padded(array, shape, value)
         if larger is None:
             larger = portable.zeros(shape, like=array)
@@ -133,56 +131,41 @@ class Padding:
             elif written is None or aliases.intersection(written):
                 portable.copy(operand.array, _as(Operand.of(larger), shape=shape))
 
-    def originals(self) -> list[Any]:
-        return [operand.array for operand, _ in self._pairs.values()]
+    def originals(self) -> list[Operand]:
+        """Return the caller's arrays that were padded."""
+        return [operand for operand, _ in self._pairs.values()]
+
+    def fills(self) -> list[float]:
+        """Return the value that each of `originals` was padded with."""
+        return [self._fill(self.original.owners[number]) for number in self._pairs]
 
     def shares_memory_with(self, memory: Ranges) -> bool:
-        return any(memory.overlaps(operand.layout.extent) for operand, _ in self._pairs.values())
+        return any(memory.overlaps(operand.layout.extent) for operand in self.originals())
 
-    def finish(self, result: Any, state: Container[int]) -> Any:
-        """The result cut back to size. Changes to the arguments' containers reach the caller."""
-        if not self._pairs:
-            return result
-        padded = self.arguments
-        originals = {id(larger): operand.array for operand, larger in self._pairs.values()}
-        pairs = list(zip(self.original.containers, padded.containers, strict=True))
-        originals |= {id(copy): original for original, copy in pairs}
-        cut = partial(self._cut, originals, _Either({*map(id, padded.leaves), *originals}, state))
-        if padded.changed():
-            for original, copy in pairs:
-                trees.overwrite(original, copy, cut)
-        return cut(result)
+    def counterparts(self) -> dict[int, Any]:
+        """Map the id of each padded array, and each copied container, to the caller's own."""
+        containers = zip(self.arguments.containers, self.original.containers, strict=True)
+        arrays = {id(larger): operand.array for operand, larger in self._pairs.values()}
+        return arrays | {id(copy): original for copy, original in containers}
 
-    def _cut(self, originals: dict[int, Any], older: Container[int], value: Any) -> Any:
-        """Cut back each new array whose axis has the bucket's size."""
-        flattener = trees.Flattener(closed=older, objects=True)
-        spec = flattener.add(value)
-        new: dict[int, Operand] = {}
-        for leaf in flattener.leaves:
-            if id(leaf) in older or id(leaf) in originals or not find_owner(leaf):
-                continue
-            if operand := _operand(leaf):
-                new[id(leaf)] = operand
-            elif leaf.shape[self._buckets.dim :][:1] == (self._size,):  # as a lazy conjugate
-                before = (slice(None),) * (self._buckets.dim % len(leaf.shape))
-                originals[id(leaf)] = leaf[(*before, slice(self._length))]
-        groups = overlapping({key: each.layout.extent for key, each in new.items()})
+    def cut(self, result: Any, shapes: Shapes, state: Container[int]) -> Any:
+        """Return a replay's result with its arrays cut to `shapes`, and the caller's arguments."""
+        real = self.counterparts()
+        flattener = trees.Flattener(closed=_Either(real, state), objects=True)
+        spec, leaves = flattener.add(result), flattener.leaves
+        new = {at: Operand.of(leaves[at]) for at in shapes if id(leaves[at]) not in real}
+        groups = overlapping({id(each.array): each.layout.extent for each in new.values()})
         aliased = {key for _, group in groups if len(group) > 1 for key in group}
-        for key, operand in new.items():
-            shape = operand.layout.shape
-            if self._has_axis(operand) and shape[self._buckets.dim] == self._size:
-                head = self._head(operand, self._length)
+        for at, operand in new.items():
+            key = id(operand.array)
+            if key not in real and operand.layout.shape != shapes[at]:
+                head = _head(operand, shapes[at])
                 # Eager's result would have no gaps. Aliases must stay aliases, though.
                 is_own = key not in aliased and not self._is_view_of_argument(operand)
-                originals[key] = _compact(head) if is_own and operand.layout.is_dense else head
-            elif self._size in shape and not all(map(trees.is_data, trees.kinds_in(spec))):
-                warn(
-                    "The result holds an object, such as a cache, with arrays that may be padded "
-                    "on another axis, and those are not cut back. Do not return it."
-                )
-        if not any(id(leaf) in originals for leaf in flattener.leaves):
-            return value
-        return trees.rebuild(spec, [originals.get(id(leaf), leaf) for leaf in flattener.leaves])
+                real[key] = _compact(head) if is_own and operand.layout.is_dense else head
+        if not any(id(leaf) in real for leaf in leaves):
+            return result
+        return trees.rebuild(spec, [real.get(id(leaf), leaf) for leaf in leaves])
 
     def _is_view_of_argument(self, operand: Operand) -> bool:
         arrays = filter(None, map(_operand, filter(find_owner, self.arguments.leaves)))
@@ -194,6 +177,10 @@ def _operand(array: Any) -> Operand | None:
         return Operand.of(array)
     except (TypeError, RuntimeError):  # it has no plain layout
         return None
+
+
+def _head(operand: Operand, shape: tuple[int, ...]) -> Any:
+    return operand.backend.semantics.view(operand.array, operand.layout._replace(shape=shape))
 
 
 def _compact(array: Any) -> Any:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from unigraph import portable, trees
-from unigraph.backend import Array, Layout, Storage
-from unigraph.backend.memory import without_broadcast
+from unigraph.backend import Array, Backend, Layout, Storage
+from unigraph.backend.memory import Ranges, without_broadcast
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
 from unigraph.driver.layout import numpy_dtype
@@ -28,7 +29,10 @@ class Reading(NamedTuple):
 class DryRun:
     """Saves all that an executable may write for this call, and the random states."""
 
-    def __init__(self, executable: Executable, call: Call, guards: GuardSet) -> None:
+    def __init__(
+        self, executable: Executable, call: Call, guards: GuardSet, exposed: Iterable[Operand] = ()
+    ) -> None:
+        """`exposed` arrays may lie in the pool, so they are put back right after each replay."""
         backend, device = executable.program.backend, executable.program.device.index
         self._call, self._guards, self._mark = call, guards, guards.mark()
         self._semantics = backend.semantics
@@ -38,13 +42,14 @@ class DryRun:
             for each in executable.inputs
             if each.may_be_written
         )
-        regions = [Array(backend, each, Storage(each.extent, None)) for each in layouts]
-        self._saved = [(region, portable.empty(like=region)) for region in regions]
-        for region, copy in self._saved:
-            portable.copy(copy, region)
+        written = Ranges(each.extent for each in layouts)
+        self._saved = _copies(backend, layouts)
+        read_only = (each.layout for each in exposed if not written.overlaps(each.layout.extent))
+        self._exposed = _copies(backend, map(without_broadcast, read_only))
         paths, operands = call.arguments.paths(), call.copied | call.in_place
-        self._effects = {f"argument {paths[n]}": each.array for n, each in operands.items()}
-        self._effects |= {
+        self.effects = {f"argument {paths[n]}": each.array for n, each in operands.items()}
+        """The arguments and state that `read` takes besides the result, by name."""
+        self.effects |= {
             readable(each.path): each.array
             for each in guards.arrays
             if executable.written.overlaps(each.storage.extent)
@@ -54,36 +59,65 @@ class DryRun:
     def replayed(self, executable: Executable) -> Iterator[Any]:
         """Gives a replay's result, and undoes its effects after the block."""
         try:
-            yield executable.replay(self._call, is_dry_run=True)
+            try:
+                result = executable.replay(self._call, is_dry_run=True)
+            finally:
+                _put_back(self._exposed)
+            yield result
         finally:
             self._undo()
 
     def _undo(self) -> None:
-        for region, copy in self._saved:
-            portable.copy(region, copy)
+        _put_back(self._saved)
         for each in self._mark:
             if each.change():
                 each.restore()
 
-    def read(self, result: Any) -> dict[str, Any]:
-        """A call's result and its effects, on the host, by name."""
-        return dict(self._readings(result))
+    def has_drawn(self) -> bool:
+        """Return whether a random generator on the device has moved since it was saved."""
+        return any(each.change() for each in self._mark if each.cell.kind == "device_random")
 
-    def _readings(self, result: Any) -> Iterator[tuple[str, Any]]:
-        closed = {*self._guards.ids, *map(id, self._call.arguments.containers)}
-        flattener = trees.Flattener(closed, objects=True)
+    def read(
+        self, result: Any, instead: Mapping[int, Any] = MappingProxyType({})
+    ) -> dict[str, Any]:
+        """Return a call's result and its effects, on the host, by name.
+
+        `instead` is for a call that was given other arrays and containers: it maps the id of each
+        of this call's to the one that took its place.
+        """
+        return dict(self._readings(result, instead))
+
+    def _readings(self, result: Any, instead: Mapping[int, Any]) -> Iterator[tuple[str, Any]]:
+        containers = (instead.get(id(each), each) for each in self._call.arguments.containers)
+        flattener = trees.Flattener({*self._guards.ids, *map(id, containers)}, objects=True)
         paths = trees.leaf_paths(flattener.add(result), "result")
-        for name, value in (*zip(paths, flattener.leaves, strict=True), *self._effects.items()):
+        effects = ((name, instead.get(id(each), each)) for name, each in self.effects.items())
+        for name, value in (*zip(paths, flattener.leaves, strict=True), *effects):
             # State that is only handed back is the same object in any run.
-            is_state = id(value) in self._guards.ids and name not in self._effects
+            is_state = id(value) in self._guards.ids and name not in self.effects
             if self._semantics.is_host_array(value) and not is_state:
                 value = np.asarray(value)
                 yield name, Reading(value.dtype.name, value)
                 continue
-            yield name, _reading(Operand.of(value)) if find_owner(value) and not is_state else value
+            yield name, reading(Operand.of(value)) if find_owner(value) and not is_state else value
 
 
-def _reading(operand: Operand) -> Reading:
+def _copies(backend: Backend, layouts: Iterable[Layout]) -> list[tuple[Any, Any]]:
+    """Return an array over each region of memory, with a copy of what it holds now."""
+    regions = [Array(backend, each, Storage(each.extent, None)) for each in layouts]
+    pairs = [(region, portable.empty(like=region)) for region in regions]
+    for region, copy in pairs:
+        portable.copy(copy, region)
+    return pairs
+
+
+def _put_back(pairs: list[tuple[Any, Any]]) -> None:
+    for region, copy in pairs:
+        portable.copy(region, copy)
+
+
+def reading(operand: Operand) -> Reading:
+    """Copy an array to the host, in a type that NumPy can compute with."""
     dtype = operand.layout.dtype
     layout = operand.layout._replace(dtype=numpy_dtype(dtype).name)
     values = portable.to_numpy(Array(operand.backend, layout, operand.storage))

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from unigraph.backend.operand import Operand
 from unigraph.errors import UnsupportedError, VerificationError
 from unigraph.runner.autograd import gradients
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards import rebinding
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.inputs.arguments import GRADIENTS, REBOUND
+from unigraph.runner.inputs.arguments import GRADIENTS, REBOUND, Arguments
 from unigraph.runner.inputs.call import Call
 from unigraph.runner.inputs.edits import EditWatch
 from unigraph.runner.options import Options
@@ -24,7 +25,7 @@ _REMEDY = (
     "Look for state that unigraph cannot see; or, if the function is not deterministic, loosen "
     "rtol and atol"
 )
-_TOLERANCES = {  # (rtol, atol); other types must be equal
+TOLERANCES = {  # (rtol, atol); other types must be equal
     "float16": (1e-3, 1e-5),
     "bfloat16": (1.6e-2, 1e-5),
     "float32": (1.3e-6, 1e-5),
@@ -66,35 +67,49 @@ def verify(
             f"verify makes a call twice, and {what} must run exactly once. Turn it off."
         )
     with executable.program.fence.lock:
-        dry_run = DryRun(executable, call, guards)
+        dry_run = DryRun(executable, call, guards, maybe_borrowed(call.copied.values(), options))
         with dry_run.replayed(executable) as graph:
             theirs = dry_run.read(graph)
-        carried = executable.carried
-        lengths, watch = rebinding.lengths(carried.places), EditWatch(call.arguments)
-        eager = call.arguments.call(function)
-        left = {
-            GRADIENTS: gradients.read(carried.owners()),
-            REBOUND: rebinding.left_since(carried.places, lengths),
-        }
-        ours = dry_run.read((eager, left, watch.edits()) if executable.has_effects else eager)
+        eager, outcome = call_like(executable, function, call.arguments)
+        ours = dry_run.read(outcome)
     graph = graph[0] if executable.has_effects else graph
     if list(ours) != list(theirs):
         return Verdict(eager, graph, "the results have different structures")
-    mismatches = ((name, _difference(ours[name], theirs[name], options)) for name in ours)
+    mismatches = ((name, difference(ours[name], theirs[name], options)) for name in ours)
     return Verdict(eager, graph, next((f"{name} {how}" for name, how in mismatches if how), None))
 
 
-def _difference(eager: Any, graph: Any, options: Options) -> str | None:
+def maybe_borrowed(arguments: Iterable[Operand], options: Options) -> Iterable[Operand]:
+    """Return the arguments if they could be borrowed results, which the next replay overwrites."""
+    return arguments if options.outputs == "borrowed" or options.pool else ()
+
+
+def call_like(
+    executable: Executable, function: Callable[..., Any], arguments: Arguments
+) -> tuple[Any, Any]:
+    """Make an eager call. Return its result, and its outcome in the form that a dry run gives."""
+    carried = executable.carried
+    lengths, watch = rebinding.lengths(carried.places), EditWatch(arguments)
+    result = arguments.call(function)
+    left = {
+        GRADIENTS: gradients.read(carried.owners()),
+        REBOUND: rebinding.left_since(carried.places, lengths),
+    }
+    return result, (result, left, watch.edits()) if executable.has_effects else result
+
+
+def difference(eager: Any, graph: Any, options: Options, allowance: Any = 0.0) -> str | None:
+    """Say how two readings differ, if they do. `allowance` adds to `atol`, for each element."""
     if not (isinstance(eager, Reading) and isinstance(graph, Reading)):
         return None if same(eager, graph) else f"is {graph!r} in the replay and {eager!r} in eager"
     want, got = eager.values, graph.values
     if (eager.dtype, want.shape) != (graph.dtype, got.shape):
         return f"is {graph.dtype} {got.shape} in the replay and {eager.dtype} {want.shape} in eager"
-    if eager.dtype in _TOLERANCES:
-        rtol, atol = _TOLERANCES[eager.dtype]
+    if eager.dtype in TOLERANCES:
+        rtol, atol = TOLERANCES[eager.dtype]
         rtol = rtol if options.rtol is None else options.rtol
         atol = atol if options.atol is None else options.atol
-        wrong = ~np.isclose(got, want, rtol, atol, equal_nan=True)
+        wrong = ~np.isclose(got, want, rtol, atol + allowance, equal_nan=True)
     else:
         wrong = got != want
     if not wrong.any():
