@@ -95,6 +95,7 @@ SHAPES = {
     "rounded down to even": lambda x: x[:, : x.shape[1] // 2 * 2] * 2,
     "capped": lambda x: x[:, :4] * 2,
     "triangle": lambda x: x[0, :1].repeat(x.shape[1] ** 2),
+    "on the host": lambda x: ((x * 2).cpu(), x.sum(1).cpu().numpy(), (x * 3).t().cpu().numpy()),
     "number that stays": lambda x: (x * 2, x.shape[0], x.sum().item()),
 }
 
@@ -304,6 +305,10 @@ def test_checks_of_a_choice_come_to_an_end(rand, capsys):
 def test_ever_shorter_calls_are_checked_ever_more_seldom(rand):
     stats = as_eager(over(rand, torch.neg, range(99, 0, -1)), buckets=buckets(100))
     assert 16 < stats.replays < 24
+
+
+def test_verify_does_not_use_up_the_checks(rand):
+    is_padded(over(rand, torch.neg, (7,) * 24 + (5, 3, 1)), replays=26, verify=1)
 
 
 def test_a_borrowed_result_is_passed_back(rand):

@@ -10,6 +10,7 @@ import numpy as np
 
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
+from unigraph.location import Location
 from unigraph.runner.buckets.padding import Padding, Shapes
 from unigraph.runner.buckets.rounding import allowance, coarsest_type
 from unigraph.runner.fallback import Code, Fallback, Refusal
@@ -34,9 +35,9 @@ _MOST_COMPARED = 2 << 30  # bytes of arguments and state, which the host holds t
 class Unpaddable(Exception):
     """Says, before a call has had any effect, that it has to be made at its real size."""
 
-    def __init__(self, reason: str, remedy: str) -> None:
+    def __init__(self, reason: str, remedy: str, where: Location | None = None) -> None:
         super().__init__(reason)
-        self.fallback = Fallback(Code.PADDING, reason, remedy)
+        self.fallback = Fallback(Code.PADDING, reason, remedy, where)
 
 
 class Comparison(NamedTuple):
@@ -161,7 +162,8 @@ def _mismatch(
         extra: Any = 0.0
         if isinstance(want, Reading) and isinstance(got, Reading):
             if want.values.ndim == got.values.ndim:
-                got = got._replace(values=got.values[(*map(slice, want.values.shape), ...)])
+                head: Any = (*map(slice, want.values.shape), ...)
+                got = got._replace(values=got.values[head])
             if (want.dtype, want.values.shape) == (got.dtype, got.values.shape):
                 if np.array_equal(want.values, got.values):
                     continue
@@ -207,7 +209,7 @@ def _shapes(result: Any, closed: set[int], guards: GuardSet) -> Shapes:
     flattener = Flattener(closed, objects=True)
     flattener.add(result)
     return {
-        at: owner.layout(leaf).shape
+        at: tuple(leaf.shape) if isinstance(leaf, np.ndarray) else Operand.of(leaf).layout.shape
         for at, leaf in enumerate(flattener.leaves)
-        if id(leaf) not in guards.ids and (owner := find_owner(leaf))
+        if id(leaf) not in guards.ids and (isinstance(leaf, np.ndarray) or find_owner(leaf))
     }

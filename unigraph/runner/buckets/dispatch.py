@@ -11,7 +11,7 @@ from unigraph.location import warn
 from unigraph.runner.autograd.lending import lending
 from unigraph.runner.buckets.check import Unpaddable, compare, eager_breaks
 from unigraph.runner.buckets.evidence import Evidence, Sample, versions_of
-from unigraph.runner.buckets.padding import Padding
+from unigraph.runner.buckets.padding import Padding, Shapes
 from unigraph.runner.cache.entry import CacheEntry, CacheLine, Ready
 from unigraph.runner.compiler import Compiler
 from unigraph.runner.fallback import Code, Fallback, Refusal
@@ -102,8 +102,8 @@ class BucketRunner(Runner):
         if fallback and has_failed and isinstance(request, _PaddedRequest):
             # The warm-ups had the real size, so the bucket's size may be what failed the capture.
             remedy = "If it sets something up for each size, call capture_buckets first"
-            remedy = ". ".join(filter(None, (fallback.remedy.rstrip("."), remedy)))
-            raise Unpaddable(f"at its bucket's size, {fallback.summary}", remedy)
+            remedy += f". {fallback.remedy}" if fallback.remedy else ""
+            raise Unpaddable(f"at its bucket's size, {fallback.reason}", remedy, fallback.where)
         return super().run_eagerly(request, fallback, is_final)
 
     def _replay(
@@ -133,8 +133,7 @@ class BucketRunner(Runner):
         is_verified = bool(every) and (self.report.replays + 1) % every == 0
         if shapes is None or is_verified or (not self.frozen and evidence.is_stale(guards)):
             ready.last_used = self.report.replays
-            is_verified &= shapes is not None
-            return self._check(executable, call, guards, padding, evidence, is_verified)
+            return self._check(executable, call, guards, padding, shapes, is_verified)
         result = super()._replay(request, compiler, key, entry, ready, call)
         evidence.replays += 1
         padding.write_back(request.written)
@@ -146,14 +145,17 @@ class BucketRunner(Runner):
         call: Call,
         guards: GuardSet,
         padding: Padding,
-        evidence: Evidence,
+        expected: Shapes | None,
         is_verified: bool,
     ) -> Any:
         """Make the call unpadded, and note whether a padded replay would have done the same.
 
-        `is_verified` if only `verify` asks for this, so that a mismatch is its to report.
+        `expected` are the result's shapes, if earlier checks vouch for this call. If they do, and
+        it is `verify`'s turn, a mismatch is reported in that option's way.
         """
-        sample, versions = Sample(padding), versions_of(guards)
+        evidence, versions = self._evidence.setdefault(executable, Evidence()), versions_of(guards)
+        sample = Sample(padding) if expected is None else None
+        is_verified &= expected is not None
         try:
             with inline(), lending.kept_off:
                 found = compare(executable, call, guards, padding, self.function, self.options)
@@ -163,7 +165,9 @@ class BucketRunner(Runner):
         eager, graph, mismatch = found.verdict
         evidence.obstacle = found.obstacle
         if not mismatch:
-            evidence.add(padding.length, sample, found, versions)
+            evidence.note_fresh(versions)
+            if found.real != expected:
+                evidence.add(padding.length, sample or Sample(padding), found)
             self.fast_path.replays += 1
             return eager
         self.report.eager_calls += 1

@@ -42,7 +42,7 @@ class Evidence:
         self._real: dict[int, Shapes] = {}  # by length
         self._samples: dict[tuple[int, bytes], Shapes] = {}  # by `Sample.key`
         self._weight = self._checks = self._wait = self._state_checks = 0
-        self._versions: list[int] = []
+        self._versions: list[int] | None = None
         self._next_spot_check = _FIRST_SPOT_CHECK
 
     def shapes_for(self, padding: Padding) -> Shapes | None:
@@ -88,13 +88,17 @@ class Evidence:
         self._wait -= 1
         return self._wait >= 0
 
-    def add(self, length: int, sample: Sample, passed: Comparison, versions: list[int]) -> None:
-        """Count a check that passed. `versions` are those of the state that it started from."""
-        self._state_checks += bool(self._checks) and versions != self._versions
-        self._checks, self._versions = self._checks + 1, versions
-        self._wait = 2 ** (self._checks - _PROMPT_CHECKS) if self._checks >= _PROMPT_CHECKS else 0
+    def note_fresh(self, versions: list[int]) -> None:
+        """Note that a check has passed, from a state that had these `versions`."""
+        self._state_checks += self._versions not in (None, versions)
+        self._versions = versions
         if self.replays >= self._next_spot_check:
             self._next_spot_check *= 4
+
+    def add(self, length: int, sample: Sample, passed: Comparison) -> None:
+        """Vouch for more calls, since one that nothing vouched for has passed its check."""
+        self._checks += 1
+        self._wait = 2 ** (self._checks - _PROMPT_CHECKS) if self._checks >= _PROMPT_CHECKS else 0
         is_new = sample.key not in self._samples
         self._padded, self._samples[sample.key] = passed.padded, passed.real
         if not sample.is_blank:

@@ -153,6 +153,10 @@ class Padding:
         real = self.counterparts()
         flattener = trees.Flattener(closed=_Either(real, state), objects=True)
         spec, leaves = flattener.add(result), flattener.leaves
+        for at, shape in shapes.items():
+            if isinstance(leaf := leaves[at], np.ndarray):
+                head: Any = tuple(map(slice, shape))
+                real.setdefault(id(leaf), leaf if leaf.shape == shape else leaf[head].copy("K"))
         new = {at: Operand.of(leaves[at]) for at in shapes if id(leaves[at]) not in real}
         groups = overlapping({id(each.array): each.layout.extent for each in new.values()})
         aliased = {key for _, group in groups if len(group) > 1 for key in group}
