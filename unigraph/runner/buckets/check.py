@@ -95,8 +95,9 @@ def compare(
     if padding.original.changed() or (was_guarded and not guards.check()):
         reason = "only its unpadded call changes Python's state"
         obstacle = Fallback(Code.PADDING, reason, "Make that change outside the function")
-    types = (each.backend.layout(each.array).dtype for each in guards.arrays)
-    precision = coarsest_type([*types, *(each.layout.dtype for each in call.operands())])
+    types = [each.backend.layout(each.array).dtype for each in guards.arrays]
+    types += (each.dtype for each in ours.values() if isinstance(each, Reading))
+    precision = coarsest_type(types)
     mismatch = _mismatch(before, ours, theirs, own, precision, options)
     if executable.backward and not mismatch:
         mismatch = _poison(ours, theirs)

@@ -48,7 +48,7 @@ def _with_progress(title: str, sizes: Iterable[int]) -> Iterable[int]:
 class BucketRunner(Runner):
     """Serves a call from its bucket's graph, if checks show that the padding changes nothing.
 
-    Only replays are padded. Every eager call, a warm-up too, gets the caller's own arguments.
+    Only graphs are padded. Warm-ups and fallbacks get the caller's own arguments.
     """
 
     def clear(self) -> None:
