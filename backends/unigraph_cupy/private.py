@@ -22,6 +22,11 @@ def set_host_seed(state: Any, seed: Any) -> None:
     state._rk_seed = seed
 
 
+def generator_state(generator: Any) -> Any:
+    """Return the array that a Generator's kernels advance. Only its address is public."""
+    return getattr(generator.bit_generator, "_state", None)
+
+
 def blank_plan() -> Any:
     """Something that the plan cache can hold and print. The constructor would call cuFFT."""
     kind = sys.modules["cupy.cuda.cufft"].Plan1d

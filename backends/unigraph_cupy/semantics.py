@@ -61,6 +61,8 @@ class CupySemantics(Semantics):
         return [_seed("cupy.random's state", partial(private.default_random_state, device))]
 
     def cells_of(self, value: object) -> list[Cell]:
+        if isinstance(value, cupy.random.Generator):  # in reach, its draws can be undone
+            return [Cell("'s state", partial(private.generator_state, value))]
         return [_seed("", lambda: value)] if isinstance(value, cupy.random.RandomState) else []
 
     def layout_getter(self) -> Callable[[Any], tuple[Any, ...]]:

@@ -163,6 +163,13 @@ class TorchSemantics(Semantics):
         with suppress(RuntimeError):  # the check after a launch reports the error, and clears it
             torch.ones(1, device=self._type)
 
+    def uses_tf32(self, operators: Collection[str]) -> bool:
+        cuda: Any = torch.backends.cuda
+        cudnn: Any = torch.backends.cudnn
+        settings = {"mm": cuda.matmul, "convolution": cudnn.conv, "rnn": cudnn.rnn}
+        used = (each for word, each in settings.items() if any(word in name for name in operators))
+        return self._type == "cuda" and any(each.fp32_precision == "tf32" for each in used)
+
     def is_compiled(self, function: Any) -> bool:
         return private.is_compiled(function) or higher_order.compiles_its_arguments(function)
 

@@ -172,6 +172,31 @@ def test_a_capture_that_only_padding_fails(rand):
     is_not_padded(over(rand, function, (3, 6) * 6), "at its bucket's size", replays=6)
 
 
+def test_an_error_that_only_padding_raises(rand):
+    def program(wrap):
+        total = whole(rand, 1)
+
+        def function(x):
+            total.add_(x.shape[1])
+            if x.shape[1] > 7:
+                raise ValueError("too long")
+            return x * 2
+
+        fast = wrap(function)
+        yield from ((fast(rand(2, length)), total) for length in LENGTHS * 2)
+
+    is_not_padded(program, "at its bucket's size", replays=12)
+
+
+def test_a_search_for_an_algorithm_fails_the_padded_capture(gpu):
+    def program(wrap):
+        fast = wrap(nn.Conv1d(16, 16, 3, padding=1).to(gpu))
+        yield from (fast(torch.randn(2, 16, 33, device=gpu)) for _ in range(8))
+
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        is_not_padded(program, "capture_buckets", replays=3, buckets=buckets(64, dim=2))
+
+
 @pytest.mark.parametrize("change", ["signature", "attribute", "weights"])
 def test_what_changes_later_is_checked_again(device, rand, change):
     class Pooling(nn.Module):
@@ -403,6 +428,22 @@ def test_portable_arrays_are_checked(choose, name, ignores):
     assert (fast.stats().graphs, fast.stats().replays) == ((1, 11) if ignores else (4, 7))
 
 
+@pytest.mark.filterwarnings("ignore:.*is not padded")
+@pytest.mark.parametrize(
+    "options", [{"buckets": buckets(dim=0)}, {"verify": 1}], ids=["pad", "verify"]
+)
+def test_cupy_draws_once(choose, options):
+    choose("cupy")
+    cupy = pytest.importorskip("cupy")
+
+    def program(wrap):
+        generator = cupy.random.default_rng(0)
+        fast = wrap(lambda x: x + generator.random(x.shape))
+        yield from (fast(cupy.ones(length)).get() for length in LENGTHS)
+
+    as_eager(program, replays=6, **options)
+
+
 # Gradients
 
 
@@ -472,6 +513,18 @@ def test_rtol_and_atol_replace_the_default_tolerance(rand, options):
         for length in LENGTHS:
             fast(rand(2, length))
     assert fast.stats().graphs == (4 if is_exact else 1)
+
+
+def test_the_tolerance_follows_autocast_inside_the_function(device, rand):
+    def function(x):
+        with torch.autocast(device.type, torch.bfloat16):
+            y = (x[..., None] @ x.new_ones(1, 1)).float()
+        return y * (1 + 1e-3 * x.shape[1])  # far less than bfloat16's rounding
+
+    fast = ug.graphed(function, buckets=buckets())
+    for length in LENGTHS:
+        torch.testing.assert_close(fast(x := rand(2, length)), function(x), rtol=4e-3, atol=0)
+    assert (fast.stats().graphs, fast.stats().replays) == (1, 11)
 
 
 @functools.cache

@@ -178,6 +178,10 @@ class Semantics:
     def forget_errors(self) -> None:
         """Clear an error that another library's failed launch has left for the framework."""
 
+    def uses_tf32(self, operators: Collection[str]) -> bool:
+        """Return whether any of these operators, by name, would now round float32 to TF32."""
+        return False
+
     def is_compiled(self, function: Any) -> bool:
         """Whether calling it runs other code than its source, which then cannot be seen to run."""
         return False

@@ -83,6 +83,7 @@ class MemoryTracker:
         self.latest_nodes = range(count - 1 if before is None else before, count)
         if is_traced:  # not inside an operator, nor between segments
             self._trace(operator, access, self.allocations[older:])
+            self._program.dtypes.update(each.layout.dtype for each in reads)
         if stream is not None:
             self._keep((*reads, *writes), stream)
             self._program.accesses.append(access)

@@ -77,6 +77,8 @@ class Program:
         """Segments that are no steps, and have to live as long."""
         self.accesses: list[Access] = []
         self.trace: list[Work] = []
+        self.dtypes: set[str] = set()
+        """Those of all arrays that the traced work reads."""
         self.kept: dict[Extent, object] = {}
         self.retained: list[object] = []
         self.events: list[int] = []

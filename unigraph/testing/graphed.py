@@ -192,20 +192,18 @@ class GraphedTests(BackendTests):
                 fast(x)
             assert (value_of(total), value_of(x), len(log)) == (call, call, call)
 
-    def test_padding_is_refilled(self) -> None:
-        def sees_padding(x: Any) -> Any:
-            ug.copy(seen, x)
-            return increment(double(x)), increment(x)
+    def test_padded_calls_are_cut_and_written_back(self) -> None:
+        def step(x: Any) -> Any:
+            y, count = double(x), int(np.prod(x.shape))
+            return affine(y, y, 1, 1, n=count), affine(x, x, 1, 1, n=count)
 
-        seen = ug.zeros((8, SIZE // 8))
-        fast = ug.graphed(sees_padding, buckets=ug.Buckets([8], fill=7))
-        for rows, value in ((8, np.nan), (8, np.nan), (5, 1), (3, 2)):
+        fast = ug.graphed(step, buckets=ug.Buckets([8], fill=7))
+        for rows, value in ((8, np.nan), (8, np.nan), (3, 1), (5, 2)):
             x = ug.asarray(np.full((rows, SIZE // 8), value, "float32"))
             y, same = fast(x)
             assert same is x
             np.testing.assert_array_equal(ug.to_numpy(x), np.full(x.shape, value + 1))
             np.testing.assert_array_equal(ug.to_numpy(y), np.full(x.shape, 2 * value + 1))
-            assert (ug.to_numpy(seen)[rows:] == 7).all()
         assert counts(fast) == (1, 1, 3)
 
     def test_verify_applies_each_effect_once(self) -> None:

@@ -95,8 +95,12 @@ def compare(
     if padding.original.changed() or (was_guarded and not guards.check()):
         reason = "only its unpadded call changes Python's state"
         obstacle = Fallback(Code.PADDING, reason, "Make that change outside the function")
-    types = [each.backend.layout(each.array).dtype for each in guards.arrays]
-    types += (each.dtype for each in ours.values() if isinstance(each, Reading))
+    program = executable.program
+    types = [*program.dtypes, *(each.dtype for each in ours.values() if isinstance(each, Reading))]
+    if program.has_untraced_nodes():  # such kernels may read any of the state
+        types += (each.backend.layout(each.array).dtype for each in guards.arrays)
+    if program.backend.semantics.uses_tf32({each.operator or "" for each in program.trace}):
+        types.append("tf32")
     precision = coarsest_type(types)
     mismatch = _mismatch(before, ours, theirs, own, precision, options)
     if executable.backward and not mismatch:

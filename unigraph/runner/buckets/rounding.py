@@ -20,6 +20,7 @@ _SHARES = {  # of an element's size plus the typical size
     "complex128": 1e-10,
     "float32": 1e-4,
     "complex64": 1e-4,
+    "tf32": 1e-2,
     "float16": 2e-2,
     "bfloat16": 1e-1,
 }

@@ -82,6 +82,8 @@ class Recorder:
         except Refusal as refused:
             failures.release_frames(refused)
             fallback = refused.fallback
+            # A library may have swallowed an error, as cuDNN's search for an algorithm does.
+            self._subject.place.backend.semantics.forget_errors()
         except BaseException:
             if self._before_exception:
                 self._before_exception.replay(self._subject.call)
@@ -277,6 +279,7 @@ class Recorder:
         )
         needs_host = self._host.progress or self._subject.call.traced or self._is_plain
         is_plain = not (needs_host or self._subject.carried or self._has_gradients())
+        is_plain &= not self._subject.options.buckets  # only padding may have led to the error
         if not error and is_own and is_plain and not self._keeps_pool_arrays():
             with suppress(Refusal):
                 executable = self._end(None).executable
