@@ -491,7 +491,6 @@ def test_fused_operators_are_listed_under_their_lines(show):
 @pytest.mark.parametrize("width", [1500, 600])
 def test_the_keys_work_after_a_click_on_anything(show, width):
     page, position = show("branches", width), "() => [canvas.x, canvas.y]"
-    page.set_default_timeout(5000)
     controls = ["#next", "#previous", "#fold", "label:has(#fold)", "#heat", "#critical", "#zoom-in"]
     controls += ["#zoom-out", "#fit", "#title", "#hint", "#details dd", "#details button"]
     in_summary = ["th button", "#headlines", "td button", "tbody tr:nth-child(2) td:nth-child(2)"]

@@ -22,7 +22,7 @@ function joined(layouts) {
 function layOutBody(copies, holder, aspect) {
   const inner = layOutScope(copies, aspect), shapes = shapesOf(inner), isEmpty = !shapes.length;
   shift(shapes, BLOCK_PADDING, GAP.caption - least(shapes, (shape) => shape.y));
-  const { label } = copies[0], captionWidth = Math.ceil(widthOf(captionOf({ label, isEmpty }).text, FONT.title));
+  const { label } = copies[0], captionWidth = Math.ceil(widthOf(captionOf({ label, isEmpty }).text, FONT.body));
   const width = Math.max(isEmpty ? BOX.width / 2 : inner.width, captionWidth) + 2 * BLOCK_PADDING;
   const height = most(shapes, (shape) => shape.y + shape.height, GAP.caption) + BLOCK_PADDING;
   const frame = { kind: "body", label, holder, isEmpty, x: 0, y: 0, width, height };

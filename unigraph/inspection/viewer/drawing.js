@@ -1,7 +1,7 @@
 // Draws an area of a layout as SVG.
 
 const LEAST_WITH_TEXT = 0.35, CORNER = 5, PADDING = 8, LONGEST_SHOWN = 80, ENDING = 8;
-const FONT = { title: "12px system-ui, sans-serif", note: "10.5px system-ui, sans-serif" };
+const FONT = { title: "12px system-ui, sans-serif", note: "10.5px system-ui, sans-serif", body: "600 12px system-ui, sans-serif" };
 const DIMMED_COLOUR = "#f3f4f6";
 const SELECTION_RING = { least: 16, padding: 1.5 }; // In pixels of the screen.
 
