@@ -1,10 +1,17 @@
 """`optimize=True` beside a hand-written graph: python benchmarks/fusion.py [--peer] [WORK ...]
 
 With the peer and all works, it draws the README's chart as build/speed.svg.
+With --proofs, it measures what proving Llama's rules costs, and a release that it has never seen.
 """
 
 import argparse
+import logging
+import logging.handlers
+import multiprocessing
+import os
+import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -145,12 +152,51 @@ def measure(name, with_peer):
     return times
 
 
+@torch.no_grad()
+def proofs_in_process(with_unknown_version):
+    """Returns the rules proven, the seconds that took, and the unknown version's ratio of time."""
+    log, records = logging.getLogger("unigraph"), logging.handlers.BufferingHandler(1000)
+    log.setLevel(logging.INFO)
+    log.addHandler(records)
+    function, sample = llama(1, 1)
+    ways = {"real": ours(function, optimize=True, outputs="borrowed")}
+    until_fast(ways["real"], sample)
+    proofs = [each.args for each in records.buffer if each.msg.startswith("Proving")]
+    rules, seconds = (sum(each[at] for each in proofs) for at in (0, 1))
+    if not with_unknown_version:
+        return rules, seconds, None
+    torch.__version__ = type(torch.__version__)("9.99.0")
+    ways["unknown"] = ours(function, optimize=True, outputs="borrowed")
+    until_fast(ways["unknown"], sample)
+    assert all(torch.equal(way(*sample), function(*sample)) for way in ways.values())
+    assert not [each.getMessage() for each in records.buffer if each.levelno > logging.INFO]
+    calls = {each: lambda way=way: way(*sample) for each, way in ways.items()}
+    times = compare(calls, torch.cuda.synchronize, calls=20, rounds=21)
+    return rules, seconds, times["unknown"][0] / times["real"][0]
+
+
+def measure_proofs():
+    """Runs two processes, one after the other, on a cache that starts empty."""
+    context = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as os.environ["UNIGRAPH_CACHE_DIR"],
+        ProcessPoolExecutor(1, context, max_tasks_per_child=1) as processes,
+    ):
+        (rules, seconds, _), (again, _, ratio) = processes.map(proofs_in_process, (False, True))
+    print(f"first process: {rules} rules in {seconds:.2f} s, target 2 s: {verdict(seconds < 2)}")
+    print(f"second process: {again} rules, target 0: {verdict(not again)}")
+    print(f"unknown version: {ratio:.3f} of the time, target 1.02: {verdict(ratio <= 1.02)}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=", ".join(WORKS))
     parser.add_argument("--peer", action="store_true", help="add torch.compile's reduce-overhead")
+    parser.add_argument("--proofs", action="store_true", help="measure the proofs of rules instead")
     arguments = parser.parse_args()
     print(torch.cuda.get_device_name())
+    if arguments.proofs:
+        raise SystemExit(measure_proofs())
     with torch.no_grad():
         works = {WORKS[each][0]: measure(each, arguments.peer) for each in arguments.works or WORKS}
     if arguments.peer and not arguments.works:

@@ -1,6 +1,6 @@
 """Reads a ufunc's call back from its kernel's launch, since CuPy has no hook for operators.
 
-All of this is CuPy's own affair, so it is done only for the release that it was tested on:
+All of this is CuPy's own affair, so `self_test` and the proofs of rules check it on each build:
 
 - A kernel is named after its ufunc and the dtypes of its parameters, without a scalar's width.
 - An array is passed as its address, size, shape and strides, after broadcasting. A scalar is
@@ -15,17 +15,20 @@ import math
 import struct
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import cupy
+import numpy as np
 
 from unigraph.backend import KernelCall, Layout
-from unigraph.fusion.expression import Expression, Read, Scalar
+from unigraph.fusion.expression import Claim, Expression, Library, Read, Scalar
 from unigraph.fusion.operation import Operation
+from unigraph_cupy import private
+from unigraph_cupy.pool import pointer_to
 from unigraph_cupy.ufuncs import DTYPES, RULES, Loop, expression_of
 
 COMPILER_OPTIONS = ("--ftz=true",)
-_TESTED = {("14", "2")}
 _WORD = 8
 _ANY_OF_SIZE = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 
@@ -34,8 +37,9 @@ class _Unexpected(Exception):
     pass
 
 
-def is_tested() -> bool:
-    return tuple(cupy.__version__.split(".")[:2]) in _TESTED
+def library() -> Library:
+    compiled = sorted(Path(cupy.__file__).parent.glob("*/*.so"))
+    return Library("cupy", cupy.__version__, (cupy.__file__, *map(str, compiled)))
 
 
 def read_kernel(kernel: KernelCall, device: int) -> Operation | None:
@@ -72,7 +76,27 @@ def _ufunc_call(kernel: KernelCall, device: int) -> Operation | None:
     _require(not target.repeats_elements)
     expression = expression_of(name, loop, operands, target.dtype)
     moved = partial(_moved, kernel.arguments)
-    return Operation(name, expression, target, tuple(given), moved) if expression else None
+    claim = Claim(library, partial(_call_again, name, loop, operands))
+    return Operation(name, expression, target, tuple(given), moved, claim) if expression else None
+
+
+def _call_again(
+    name: str, loop: Loop, operands: Sequence[Expression], target: Layout, given: Sequence[Layout]
+) -> None:
+    """Calls the ufunc on arrays of any size. Operands of the loop's own types choose that loop."""
+
+    def array(layout: Layout) -> Any:
+        pointer = pointer_to(layout.address, layout.nbytes, None, layout.device)
+        return cupy.ndarray(layout.shape, layout.dtype, pointer)
+
+    def converted(operand: Expression, dtype: str) -> Any:
+        if isinstance(operand, Scalar):
+            return np.frombuffer(operand.data, dtype)[0]
+        assert isinstance(operand, Read)
+        return array(given[operand.slot]).astype(dtype, copy=False)
+
+    with cupy.cuda.Device(target.device):
+        private.ufunc(name)(*map(converted, operands, loop.inputs), array(target), casting="unsafe")
 
 
 def _fill(kernel: KernelCall, device: int) -> Operation:
@@ -86,22 +110,10 @@ def _fill(kernel: KernelCall, device: int) -> Operation:
     return Operation("fill", Scalar(value, dtype), target, (), moved, is_typed=False)
 
 
-def _ufunc(name: str) -> Any:
-    """The public names of these three are functions that wrap them."""
-    wrapped = {
-        "copy": cupy._core.elementwise_copy,
-        "clip": cupy._core._routines_math.clip,
-        "where": cupy._sorting.search._where_ufunc,
-    }
-    return wrapped.get(name) or getattr(cupy, name)
-
-
 def _loop_of(name: str, function: int) -> Loop | None:
     """None for a kernel that only has the ufunc's name."""
-    for (_, loop, _, has_mask), kernel in list(_ufunc(name)._kernel_memo.items()):
-        if kernel.ptr == function and not has_mask:
-            return Loop(tuple(each.name for each in loop.in_types), loop.out_types[0].name)
-    return None
+    dtypes = private.loop_dtypes(private.ufunc(name), function)
+    return Loop(dtypes[:-1], dtypes[-1]) if dtypes else None
 
 
 def _words(data: bytes) -> tuple[int, ...]:

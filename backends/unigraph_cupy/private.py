@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from operator import attrgetter
 from typing import Any
 
 import cupy
@@ -25,6 +26,29 @@ def set_host_seed(state: Any, seed: Any) -> None:
 def generator_state(generator: Any) -> Any:
     """Return the array that a Generator's kernels advance. Only its address is public."""
     return getattr(generator.bit_generator, "_state", None)
+
+
+_WRAPPED_UFUNCS = {
+    "copy": "_core.elementwise_copy",
+    "clip": "_core._routines_math.clip",
+    "where": "_sorting.search._where_ufunc",
+}
+
+
+def ufunc(name: str) -> Any:
+    """Returns the ufunc behind a kernel's name. Three public names are functions that wrap one."""
+    return attrgetter(_WRAPPED_UFUNCS.get(name, name))(cupy)
+
+
+def loop_dtypes(owner: Any, function: int) -> tuple[str, ...]:
+    """Returns the types of the inputs and the output that one of a ufunc's kernels computes in.
+
+    Only the ufunc's memo of kernels tells. It is empty for any other kernel, or one with a mask.
+    """
+    for (_, loop, _, has_mask), kernel in list(owner._kernel_memo.items()):
+        if kernel.ptr == function and not has_mask:
+            return tuple(each.name for each in (*loop.in_types, loop.out_types[0]))
+    return ()
 
 
 def blank_plan() -> Any:

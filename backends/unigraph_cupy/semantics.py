@@ -16,8 +16,10 @@ from typing import Any
 import cupy
 import numpy as np
 
-from unigraph.backend import Backend, Cell, Layout, Observer, Semantics
-from unigraph_cupy import launches, plans, private
+from unigraph.backend import Backend, Cell, GpuDevice, KernelCall, Layout, Observer, Semantics
+from unigraph.fusion import reading
+from unigraph.fusion.operation import Operation
+from unigraph_cupy import launches, plans, private, self_test
 
 _LARGEST_UPLOAD = 16 << 20
 _REFUSED_LIBRARY = re.compile(r"calling (cu[A-Z]+) API during stream capture")
@@ -27,12 +29,21 @@ class CupySemantics(Semantics):
     machinery = ("cupy.", "cupy_backends.")
     compilers = ("cupy.cuda.compiler.",)
     native_packages = ("cupy", "cupyx", "cupy_backends")
-    read_kernel = staticmethod(launches.read_kernel) if launches.is_tested() else None
     compiler_options = launches.COMPILER_OPTIONS
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
         self.uploaders = [each.__code__ for each in (cupy.array, cupy.asarray, cupy.asanyarray)]
+        self.read_kernel = self._read_kernel
+        self._tested: set[int] = set()
+
+    def _read_kernel(self, kernel: KernelCall, device: int) -> Operation | None:
+        if device not in self._tested:
+            gpu, examples = self.backend.device(device), self_test.examples(self.backend, device)
+            assert isinstance(gpu, GpuDevice)
+            reading.require_sound(launches.read_kernel, launches.library(), gpu, examples)
+            self._tested.add(device)
+        return launches.read_kernel(kernel, device)
 
     def uploads_constant(self, frame: FrameType) -> bool:
         return _host_bytes(frame.f_locals[frame.f_code.co_varnames[0]]) <= _LARGEST_UPLOAD

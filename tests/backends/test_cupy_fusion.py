@@ -12,7 +12,6 @@ from unigraph.runner.passes import fusion, optimize
 
 cupy = pytest.importorskip("cupy")
 
-from unigraph_cupy import launches  # noqa: E402
 from unigraph_cupy.ufuncs import RULES  # noqa: E402
 
 REAL_TIME_RATIO = optimize.time_ratio
@@ -26,8 +25,6 @@ CALLS = {"copy": lambda x: x.copy(), "where": lambda c, x, y: cupy.where(c > y, 
 def fusion_wins(choose, monkeypatch, passes_must_work, caplog):
     """Whatever the times, and with no check of the whole graph to hide a fault behind."""
     choose("cupy")
-    if not launches.is_tested():
-        pytest.skip("this release of CuPy is not fused")
     monkeypatch.setattr(optimize, "time_ratio", lambda *_: 1.0)
     caplog.set_level(logging.INFO, "unigraph")
 

@@ -40,7 +40,7 @@ def launches(monkeypatch):
         (0, MagicMock(in_types=types[:-1], out_types=types[-1:]), (), False): MagicMock(ptr=handle)
         for handle, types in LOOPS.items()
     }
-    cupy = MagicMock(__version__="14.2.0")
+    cupy = MagicMock()
     cupy.add._kernel_memo = cupy.subtract._kernel_memo = cupy.multiply._kernel_memo = memo
     names = [each for each in sys.modules if each.startswith("unigraph_cupy")]
     with monkeypatch.context() as patch:
@@ -105,12 +105,6 @@ def test_the_loop_is_not_taken_from_the_name(launches):
 )
 def test_anything_unexpected_is_left_alone(launches, name, arguments, function):
     assert launches.read_kernel(call(name, arguments, (3, 1, 2), function), 0) is None
-
-
-def test_another_release_is_left_alone(launches):
-    assert launches.is_tested()
-    launches.cupy.__version__ = "14.20.0"
-    assert not launches.is_tested()
 
 
 def test_every_rule_compiles(launches):

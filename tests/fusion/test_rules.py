@@ -10,8 +10,7 @@ import torch.nn.functional as F
 
 import unigraph as ug
 from fused import as_eager_when_fused, operators_of
-from unigraph_torch.fusion.operators import is_proven
-from unigraph_torch.fusion.rules import FIXED, VERSIONED
+from unigraph_torch.fusion.rules import RULES
 
 aten = torch.ops.aten
 FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
@@ -185,17 +184,11 @@ def in_layouts(function, rows):
 
 def test_every_rule_has_a_case():
     names = {name for names, *_ in CASES for name in names.split()}
-    assert names | set(REDUCTIONS) == FIXED.keys() | VERSIONED.keys()
-
-
-def require_rule(device, name):
-    if device.type == "cuda" and name in VERSIONED and not is_proven():
-        pytest.skip("Add this release to PROVEN to try its versioned rules.")
+    assert names | set(REDUCTIONS) == RULES.keys()
 
 
 @pytest.mark.parametrize(("name", "dtypes", "function"), CASES, ids=[each[0] for each in CASES])
 def test_a_rule(device, unchecked, name, dtypes, function):
-    require_rule(device, name)
     count, failures = 1 << (18 if device.type == "cuda" else 12), []
     for dtype in dtypes if device.type == "cuda" else dtypes[:2]:
         rows = values(dtype, count).to(device)
@@ -210,7 +203,6 @@ def test_a_rule(device, unchecked, name, dtypes, function):
 
 @pytest.mark.parametrize("columns", [2, 7, 31, 64, 100, 127, 128, 132, 576, 1000, 2048, 4096, 8192])
 def test_sums_over_rows(device, unchecked, rand, columns):
-    require_rule(device, "sum")
     for rows in (1, 2, 3, 5, 8, 17, 600) if device.type == "cuda" else (1, 5):
         x = rand(rows, columns) * rand(rows, columns).exp()
         x[2:3], x[3:4, 1], x[4:5, 0] = -0.0, math.inf, math.nan
@@ -223,7 +215,6 @@ def test_sums_over_rows(device, unchecked, rand, columns):
 @pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
 @pytest.mark.parametrize("columns", [4, 36, 128, 260, 768, 1028, 4096, 8192])
 def test_layer_norm(device, unchecked, rand, columns, dtype):
-    require_rule(device, "native_layer_norm")
 
     def function(x, weight, bias):
         parts = (weight, bias), (weight, None), (None, None)
@@ -249,7 +240,6 @@ def test_layer_norm(device, unchecked, rand, columns, dtype):
     ids=["transposed", "strided", "misaligned", "odd", "float64"],
 )
 def test_layer_norm_follows_pytorchs_choice_of_kernel(device, unchecked, rand, view, is_fused):
-    require_rule(device, "native_layer_norm")
     fast = as_eager_when_fused(
         lambda x: [F.layer_norm(x, x.shape[-1:]).sin() * 2], view(rand(1100))
     )

@@ -11,7 +11,7 @@ from typing import Any
 import unigraph
 from unigraph import config
 from unigraph.backend import registry, selection
-from unigraph.cli import launcher
+from unigraph.cli import launcher, rules
 from unigraph.driver import gpu, kernel_cache, nvrtc, strays
 from unigraph.driver.api import Version, bindings_version, driver_info, driver_version
 from unigraph.errors import BackendUnavailableError, ConfigError, UnigraphError
@@ -133,6 +133,7 @@ def _text(report: dict[str, Any]) -> str:
         lines.append(f"{name:8} {backend['version'] or '-':14} {state}")
         lines += (f"{'':23} Warning: {caveat}" for caveat in backend["caveats"])
     lines.append("")
+    lines += rules.lines(report["fusion"], has_compiler=not compiler["error"])
     path, reason = report["launcher"].values()
     lines.append(f"Launcher {path}" + (f", since {reason}" if reason else ""))
     if chosen["error"]:
@@ -157,5 +158,7 @@ def run(as_json: bool) -> int:
         "launcher": {"path": "python" if reason else "native", "reason": reason},
         "selection": chosen,
     }
+    versions = {name: each["version"] for name, each in report["backends"].items()}
+    report["fusion"] = rules.report(versions, [each["name"] for each in driver["devices"]])
     print(json.dumps(report, indent=2) if as_json else _text(report))
     return 1 if chosen["error"] or report["kernel_cache"]["error"] else 0

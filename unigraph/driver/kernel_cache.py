@@ -1,4 +1,4 @@
-"""Compiled kernels on disk, for later processes. Whatever goes wrong here is only a miss."""
+"""Keeps compiled kernels and proofs' verdicts on disk. Whatever goes wrong here is only a miss."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +16,7 @@ _MOST_BYTES = 256 << 20
 _MOST_FILES = 4096  # each new kernel lists the folder
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # With those that a killed process left half written.
-_OWN_NAME = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+\.partial)?")
+_OWN_NAME = re.compile(r"[0-9a-f]{64}\.(kernel|verdict)(\.\w+\.partial)?")
 
 
 def folder() -> Path | None:
@@ -30,9 +31,9 @@ def folder() -> Path | None:
     return None
 
 
-def path_for(*key: object) -> Path | None:
+def path_for(*key: object, kind: str = "kernel") -> Path | None:
     where = folder()
-    return where and where / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.kernel"
+    return where and where / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.{kind}"
 
 
 def load(path: Path) -> bytes | None:
@@ -48,6 +49,13 @@ def load(path: Path) -> bytes | None:
     with suppress(OSError):
         os.utime(path)
     return data
+
+
+def load_all(kind: str) -> Iterator[bytes]:
+    """Yields the contents of each sound file of one kind."""
+    where = folder()
+    with suppress(OSError):
+        yield from filter(None, map(load, where.glob(f"*.{kind}") if where else ()))
 
 
 def store(path: Path, data: bytes) -> None:

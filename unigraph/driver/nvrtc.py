@@ -69,8 +69,8 @@ def version() -> Version:
 
 
 @functools.cache
-def _build() -> tuple[object, ...]:
-    """NVRTC's version has no patch number, so the size of its library stands for that."""
+def build() -> tuple[object, ...]:
+    """Identifies the compiler. Its version has no patch number, so its size stands for that."""
     release = version()  # first, since it says why NVRTC is missing
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
@@ -139,7 +139,7 @@ def compile_kernel(
     """
     path = None
     if not any(map(_INCLUDES.search, (source, *flags))):  # a header may change unseen
-        path = kernel_cache.path_for(source, name, capability, _STANDARD, flags, _build())
+        path = kernel_cache.path_for(source, name, capability, _STANDARD, flags, build())
     if path and (stored := kernel_cache.load(path)):
         symbol, _, cubin = stored.partition(b"\0")
         return Compiled(cubin, symbol)

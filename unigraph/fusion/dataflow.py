@@ -66,7 +66,7 @@ class Dataflow:
         feeds: Mapping[int, Sequence[int]] | None = None,
     ) -> None:
         """`deaths` are of the steps' own buffers, by the number of steps that had ended."""
-        self.steps, self._deaths = steps, deaths
+        self.steps, self._deaths, self._ends_unseen = steps, deaths, ends_unseen
         self.feeds = feeds or {}
         """For each call that takes changing numbers: the steps that only a kernel can do."""
         self._barriers = [at for at, step in enumerate(steps) if step.follows_barrier]
@@ -75,6 +75,10 @@ class Dataflow:
         self.first_write = {
             view.buffer: at for at in reversed(range(len(steps))) for view in steps[at].writes
         }
+
+    def with_steps(self, steps: Sequence[Step]) -> Dataflow:
+        """Returns the same dataflow, with other formulas for its steps."""
+        return Dataflow(steps, self._deaths, self._ends_unseen, self.feeds)
 
     def is_needed_after(self, buffer: int, step: int) -> bool:
         """By a later step; or by work that cannot be seen into, which may read all that lives."""

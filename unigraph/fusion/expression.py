@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from unigraph.driver.layout import Layout
@@ -83,14 +84,46 @@ class RowMoments:
     dtype: str = "Moments"
 
 
-Expression = Read | Scalar | Apply | Select | RowSum | RowMoments
+@dataclass(frozen=True, slots=True)
+class OneOf:
+    """Formulas of which a build of the framework follows one. A proof finds out which.
+
+    They all read the same arrays.
+    """
+
+    formulas: tuple[Expression, ...]
+
+    @property
+    def dtype(self) -> str:
+        return self.formulas[0].dtype
+
+
+Expression = Read | Scalar | Apply | Select | RowSum | RowMoments | OneOf
 Reference = Callable[[Layout, Sequence[Layout]], None]
 """Runs the operator itself, given the memory of its result and of each of its arrays."""
+
+
+class Library(NamedTuple):
+    """A build of a framework. The `files` that hold its kernels tell two of one version apart."""
+
+    name: str
+    version: str
+    files: tuple[str, ...]
+
+
+class Claim(NamedTuple):
+    """Says that a formula follows a framework's kernel, which has to be proven on each build."""
+
+    library: Callable[[], Library]
+    at_any_size: Reference | None
+    """Runs the operator on arrays of any one size, if each element is computed on its own."""
 
 
 class Formula(NamedTuple):
     expression: Expression
     reference: Reference
+    claim: Claim | None = None
+    """None if the operator only moves bytes, as the driver's copies do."""
     numbers: tuple[tuple[float, float], ...] = ()
     """Each marker that it was given, and the largest finite size at which it is sure not to raise.
 
@@ -123,3 +156,32 @@ def reads_in(expression: Expression) -> Iterator[Read | RowSum | RowMoments]:
         case Select(inside=inside, outside=outside):
             yield from reads_in(inside)
             yield from reads_in(outside)
+        case OneOf(formulas):
+            yield from reads_in(formulas[0])
+
+
+def scalars_in(expression: Expression) -> Iterator[Scalar]:
+    """Yields the scalars of one formula."""
+    match expression:
+        case Scalar():
+            yield expression
+        case Apply(operands=operands):
+            for each in operands:
+                yield from scalars_in(each)
+        case Select(inside=inside, outside=outside):
+            yield from scalars_in(inside)
+            yield from scalars_in(outside)
+
+
+def formulas_in(expression: Expression) -> list[Expression]:
+    """Returns each formula that the expression may stand for, with no `OneOf` left in it."""
+    match expression:
+        case OneOf(formulas):
+            return [each for formula in formulas for each in formulas_in(formula)]
+        case Apply(code, dtype, operands):
+            choices = itertools.product(*map(formulas_in, operands))
+            return [Apply(code, dtype, each) for each in choices]
+        case Select(inside=inside, outside=outside):
+            pairs = itertools.product(formulas_in(inside), formulas_in(outside))
+            return [replace(expression, inside=one, outside=other) for one, other in pairs]
+    return [expression]

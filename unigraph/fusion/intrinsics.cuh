@@ -17,7 +17,12 @@ struct bfloat16 {
     unsigned short bits;
     bfloat16() = default;
     __device__ explicit bfloat16(float value) {
+#if __CUDA_ARCH__ >= 800
         asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else  // older cards lack that instruction, so this rounds to the nearest, and ties to even
+        const unsigned word = __float_as_uint(value);
+        bits = value != value ? 0x7FFF : (word + 0x7FFF + (word >> 16 & 1)) >> 16;
+#endif
     }
     __device__ explicit operator float() const { return __uint_as_float(unsigned(bits) << 16); }
 };

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
+from unigraph.driver import nvrtc
+from unigraph.driver.gpu import GpuDevice
 from unigraph.driver.layout import Extent, Layout
 from unigraph.driver.protocol import Device, KernelSource, Launch
 from unigraph.fusion.dataflow import Dataflow, Step, View
 from unigraph.fusion.expression import Reference
 from unigraph.fusion.grouping import Group
-from unigraph.fusion.source import source_of
+from unigraph.fusion.lowering import Lowered
+from unigraph.fusion.source import Source, source_of
 from unigraph.location import Location
 
 _NO_CONTRACTION = ("--fmad=false",)
+_COMPILING_THREADS = 8
 
 
 class Backend(Protocol):
@@ -45,10 +50,7 @@ class FusedKernel:
         references = [each.formula.reference for each in steps if each.formula]
         self.operators = partial(_run_operators, group, references, backend, device)
         """Takes the kernel's arguments, and has its effect. The `cpu` backend launches this."""
-        options = (*_NO_CONTRACTION, *flags)
-        self.code = KernelSource(
-            source.text, source.name, self.operators, options, source.starts_early
-        )
+        self.code = code_of(source, self.operators, flags)
 
     def ends_at(self, step: int) -> bool:
         return step == self.group.steps[-1]
@@ -59,9 +61,7 @@ class FusedKernel:
         return {at: origin(buffer) + offset for at, (buffer, offset) in origins}
 
     def arguments(self, addresses: Mapping[int, int]) -> list[Any]:
-        lowered = self.group.lowered
-        pointers = [np.uint64(addresses[each.buffer]) for each in lowered.pointers]
-        return [*pointers, *(np.void(each.data) for each in lowered.scalars)]
+        return arguments_of(self.group.lowered, addresses)
 
     def launch_at(self, addresses: Mapping[int, int]) -> Launch:
         grid, block = (self._source.blocks, 1, 1), (self._source.threads, 1, 1)
@@ -69,6 +69,27 @@ class FusedKernel:
 
     def launch(self, addresses: Mapping[int, int], stream: int) -> None:
         self.device.launch(self.code, self.launch_at(addresses), stream)
+
+
+def code_of(
+    source: Source, reference: Callable[..., object] | None, flags: tuple[str, ...]
+) -> KernelSource:
+    options = (*_NO_CONTRACTION, *flags)
+    return KernelSource(source.text, source.name, reference, options, source.starts_early)
+
+
+def arguments_of(lowered: Lowered, addresses: Mapping[int, int]) -> list[Any]:
+    pointers = [np.uint64(addresses[each.buffer]) for each in lowered.pointers]
+    return [*pointers, *(np.void(each.data) for each in lowered.scalars)]
+
+
+def compile_side_by_side(codes: Iterable[KernelSource], device: Device) -> None:
+    """Compiles kernels ahead of their launches. Any error comes again as its kernel is loaded."""
+    if not isinstance(device, GpuDevice):
+        return
+    with ThreadPoolExecutor(_COMPILING_THREADS) as threads:
+        for source, name, options in {(each.source, each.name, each.options) for each in codes}:
+            threads.submit(nvrtc.compile_kernel, source, name, device.compute_capability, options)
 
 
 def _title(steps: Sequence[Step]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from unigraph.driver.layout import Layout
-from unigraph.fusion.expression import Expression
+from unigraph.fusion.expression import Claim, Expression
 
 
 class Operation(NamedTuple):
@@ -18,5 +18,6 @@ class Operation(NamedTuple):
     given: tuple[Layout, ...]
     arguments_for: Callable[[Layout, Sequence[Layout]], list[bytes]] | None = None
     """The kernel's, with the target and the given arrays at the addresses of these."""
+    claim: Claim | None = None
     is_typed: bool = True
     """If not, it is a `Read` or a `Scalar` that only moves bytes, under any dtype of that size."""

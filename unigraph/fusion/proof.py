@@ -1,4 +1,8 @@
-"""Compares a fused kernel with its operators, on values that no call's own might have tested."""
+"""Compares a fused kernel with its operators, at the sizes and strides of the user's arrays.
+
+The prover has tried each rule on its own. This checks how the rules were put together, and that the
+framework has no other kernel for these layouts.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from unigraph.driver.layout import ITEM_SIZES, numpy_dtype
+from unigraph.driver.layout import ITEM_SIZES
 from unigraph.fusion.kernel import FusedKernel, buffer_sizes
+from unigraph.fusion.samples import INFINITY, ORDINARY_COUNT, bits_of
 
-_PERIOD = 65_537  # a prime, so that no row or stride falls in step with it
 _AWKWARD = (0.0, -0.0, 1.0, -1.0, 1e-40, 6e-8, np.inf, -np.inf, np.nan)
 _FIRST_AWKWARD = 4_099  # a NaN among a few values could hide all the others
-_INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0xFF << 23, "float64": 0x7FF << 52}
 
 
 def gives_same_bits(kernel: FusedKernel) -> bool:
@@ -38,24 +41,22 @@ def gives_same_bits(kernel: FusedKernel) -> bool:
 
 def are_same_bits(one: np.ndarray[Any, Any], other: np.ndarray[Any, Any], dtype: str) -> bool:
     """For the bytes of two arrays. Any NaN equals any other."""
-    if (is_equal := np.array_equal(one, other)) or dtype not in _INFINITY:
+    if (is_equal := np.array_equal(one, other)) or dtype not in INFINITY:
         return is_equal
     size = ITEM_SIZES[dtype]
     one, other = (each[: each.size // size * size].view(f"u{size}") for each in (one, other))
     differing, magnitude = one != other, one.dtype.type((1 << 8 * size - 1) - 1)
-    return all(np.all(each[differing] & magnitude > _INFINITY[dtype]) for each in (one, other))
+    return all(np.all(each[differing] & magnitude > INFINITY[dtype]) for each in (one, other))
 
 
 @functools.lru_cache(maxsize=32)
 def _samples(dtype: str, seed: int) -> np.ndarray[Any, Any]:
     generator = np.random.default_rng(seed)
     values: np.ndarray[Any, Any]
-    if dtype not in _INFINITY:
-        values = generator.integers(0, 2 if dtype == "bool" else 100, _PERIOD).astype(dtype)
+    if dtype not in INFINITY:
+        values = generator.integers(0, 2 if dtype == "bool" else 100, ORDINARY_COUNT).astype(dtype)
         return values.view(np.uint8)
-    values = generator.normal(0, 2, _PERIOD)
+    values = generator.normal(0, 2, ORDINARY_COUNT)
     values[0] = abs(values[0])  # a single value is often under a root
     values[_FIRST_AWKWARD + seed :][: len(_AWKWARD)] = _AWKWARD
-    if dtype == "bfloat16":
-        values = values.astype(np.float32).view(np.uint32) >> 16
-    return values.astype(numpy_dtype(dtype)).view(np.uint8)
+    return bits_of(values, dtype).view(np.uint8)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class NoFormula(Exception):
-    """No rule has been proven for these arguments."""
+    """The operator's rule does not cover these arguments."""
 
 
 class Given(NamedTuple):
@@ -99,6 +99,10 @@ def _typed(code: str, dtype: str) -> str:
 @functools.cache
 def _defaults(operator: Any) -> dict[str, Any]:
     return {each.name: each.default_value for each in schema_of(operator).arguments}
+
+
+def argument_names(operator: Any) -> Iterable[str]:
+    return _defaults(operator).keys()
 
 
 class Arguments:

@@ -109,7 +109,7 @@ def _select_backward(given: Arguments) -> Expression:
     return Select(axis, range(at, at + 1), _without_axis(array, axis), zero, given.dtype)
 
 
-RULES: dict[str, Rule] = {
+ELEMENTWISE: dict[str, Rule] = {
     **dict.fromkeys(("zero", "zeros", "zeros_like", "new_zeros"), _constant(0)),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), _constant(1)),
     **dict.fromkeys(("full", "full_like", "new_full"), _filled("fill_value")),
@@ -118,6 +118,8 @@ RULES: dict[str, Rule] = {
     "copy": _copy("src"),
     "clone": _copy("self"),
     "_to_copy": _copy("self"),
+}
+REARRANGING: dict[str, Rule] = {
     "cat": _cat,
     "stack": _stack,
     "roll": _roll,

@@ -7,37 +7,43 @@ import itertools
 import math
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from unigraph.backend import Layout
-from unigraph.fusion.expression import Formula, Fusion, Read
+from unigraph.fusion.expression import Claim, Formula, Fusion, Library, Read
 from unigraph_torch import private
 from unigraph_torch.dispatch import at_kernel
-from unigraph_torch.fusion.arguments import Arguments, Changing, NoFormula, Rule, require
-from unigraph_torch.fusion.rules import FIXED, VERSIONED
+from unigraph_torch.fusion.arguments import (
+    Arguments,
+    Changing,
+    NoFormula,
+    Rule,
+    argument_names,
+    require,
+)
+from unigraph_torch.fusion.rules import KEEP_THEIR_SHAPES, RULES
 from unigraph_torch.operators import map_tensors, tensors_in
 from unigraph_torch.tensors import layout_of, torch_dtype
 
 Tensor = torch.Tensor
-PROVEN = {("2.11", "13")}
-"""The releases of PyTorch and CUDA on which the tests of the versioned rules have passed."""
 # Their kernels are the same for any value of a number, which is not true of addcmul or pow.
 _TAKE_CHANGING = {"add", "sub", "rsub", "mul", "div", "fill", "masked_fill", "scalar_tensor"}
 _TAKE_CHANGING |= {"full", "full_like", "new_full"}
 _OPERANDS = ("self", "other")  # any other number is checked against the result's range
 
 
-def is_proven() -> bool:
-    release = ".".join(torch.__version__.split(".")[:2])
-    return (release, str(torch.version.cuda).partition(".")[0]) in PROVEN
+def _library() -> Library:
+    kernels = Path(torch.__file__).with_name("lib").glob("libtorch_cuda.*")
+    return Library("torch", str(torch.__version__), (torch.__file__, *map(str, kernels)))
 
 
 @functools.cache
-def _rule_for(operator: Any, device_type: str) -> Rule | None:
-    name = operator.overloadpacket.__name__.removesuffix("_")
-    return (FIXED | VERSIONED if device_type == "cpu" or is_proven() else FIXED).get(name)
+def _name_of(operator: Any) -> str:
+    """Returns the name of the operator's rule, which its in-place form shares."""
+    return str(operator.overloadpacket.__name__.removesuffix("_"))
 
 
 def call(
@@ -49,7 +55,7 @@ def call(
     else:
         result = func(*args, **kwargs)
     first, *others = _results_in(result)
-    if (rule := _rule_for(func, device_type)) and isinstance(first, Tensor):
+    if (rule := RULES.get(_name_of(func))) and isinstance(first, Tensor):
         with suppress(NoFormula):
             require(not (others and writes))
             formula = _formula(rule, func, args, kwargs, first, device_type, fusion.markers())
@@ -82,8 +88,9 @@ def _formula(
     template = map_tensors(lambda _: _Slot(next(slots)), (args, kwargs))
     is_written = any(each is result for each in given)
     expression = Arguments(func, args, kwargs, result, is_written).translated(rule)
-    reference = functools.partial(_run, func, template, is_written, result.device)
-    return Formula(expression, reference, tuple(numbers))
+    reference = functools.partial(_run, func, template, result.device)
+    claim = Claim(_library, None if _name_of(func) in KEEP_THEIR_SHAPES else reference)
+    return Formula(expression, reference, claim, tuple(numbers))
 
 
 def _with_changing(
@@ -95,14 +102,13 @@ def _with_changing(
     def converted(name: str, value: Any) -> Any:
         if type(value) not in (int, float) or value not in markers:
             return value
-        require(func.overloadpacket.__name__.removesuffix("_") in _TAKE_CHANGING)
+        require(_name_of(func) in _TAKE_CHANGING)
         require(result.is_floating_point())
         read = Read(first_slot + len(numbers), "int64" if type(value) is int else "float64")
         numbers.append((value, math.inf if name in _OPERANDS else torch.finfo(result.dtype).max))
         return Changing(value, read)
 
-    names = (each.name for each in private.schema_of(func).arguments)
-    args = tuple(map(converted, names, args))
+    args = tuple(map(converted, argument_names(func), args))
     return args, {name: converted(name, each) for name, each in kwargs.items()}, numbers
 
 
@@ -126,11 +132,12 @@ class _Slot:
 def _run(
     func: Any,
     template: Any,
-    is_written: bool,
     device: torch.device,
     target: Layout,
     given: Sequence[Layout],
 ) -> None:
+    """Calls the operator on this memory. One that is told its result's size gets the target's."""
+
     def at(layout: Layout) -> Tensor:
         start, stop = layout.extent
         return _over(private.storage_at(start, stop - start, device), layout)
@@ -143,10 +150,12 @@ def _run(
         return at(given[value.number]) if isinstance(value, _Slot) else value
 
     args, kwargs = template
+    pairs = zip(argument_names(func), args, strict=False)
+    args = [target.shape if name == "size" else each for name, each in pairs]
     with torch.inference_mode(), at_kernel(func):
-        result = func(*filled(args), **{name: filled(each) for name, each in kwargs.items()})
-        if not is_written:
-            at(target).copy_(_results_in(result)[0])
+        results = func(*filled(args), **{name: filled(each) for name, each in kwargs.items()})
+        if (result := _results_in(results)[0]).data_ptr() != target.address:
+            at(target).copy_(result)
 
 
 def _allocated(layout: Layout, device_type: str) -> Tensor:

@@ -1,6 +1,7 @@
 """What each operator's CUDA kernel computes, down to the order of its roundings.
 
-A row also serves the operator's in-place and `out=` forms. Each has a test against eager on a GPU.
+A row also serves the operator's in-place and `out=` forms. The core proves it on the user's machine
+before it is used. Where releases differ, a row has a formula for each, and the proof picks one.
 """
 
 from __future__ import annotations
@@ -182,16 +183,13 @@ def _extreme(function: str) -> Rule:
 
 _TERNARY, _BACKWARD, _FROM_OUTPUT = "self tensor1 tensor2", "self grad_output", "output grad_output"
 _FUNCTIONS = "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh erf"
-_SUMS = {
-    "add": _sum("self", "other", 1),
-    "sub": _sum("self", "other", -1),
-    "rsub": _sum("other", "self", -1),
-}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
-FIXED: dict[str, Rule] = {
-    **{name: _by("alpha", {1: rule}) for name, rule in _SUMS.items()},
+RULES: dict[str, Rule] = {
+    "add": _sum("self", "other", 1),
+    "sub": _sum("self", "other", -1),
+    "rsub": _sum("other", "self", -1),
     "mul": _row("{0} * {1}", "self other", integers="uint64({0}) * uint64({1})"),
     "neg": _row("-{0}", integers="-uint64({0})"),
     "abs": _row("abs({0})", integers="{0} < 0 ? -uint64({0}) : uint64({0})"),
@@ -214,12 +212,6 @@ FIXED: dict[str, Rule] = {
     ),
     "where": _where,
     "masked_fill": _masked_fill,
-    **movement.RULES,
-}
-"""Arithmetic leaves a kernel no choice about these."""
-
-VERSIONED: dict[str, Rule] = {
-    **_SUMS,  # with an alpha of 0, the sign of a difference's zero depends on the release
     "div": _quotient,
     "pow": _power,
     "rsqrt": _row("rsqrt({0})"),
@@ -287,6 +279,9 @@ VERSIONED: dict[str, Rule] = {
     ),
     "mish": _row("{0} * tanh(log1p(exp({0})))"),
     "native_dropout_backward": _dropout_backward,
+    **movement.ELEMENTWISE,
+    **movement.REARRANGING,
     **reductions.RULES,
 }
-"""These follow PyTorch's source and CUDA's library, which a release may change."""
+KEEP_THEIR_SHAPES = frozenset((*movement.REARRANGING, *reductions.RULES))
+"""The rules whose operators cannot be repeated on arrays of another size."""

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 
-from unigraph.backend import Backend, Device, GpuDevice
-from unigraph.driver import nvrtc
+from unigraph.backend import Backend, Device
 from unigraph.errors import UnigraphError
+from unigraph.fusion.dataflow import Dataflow
 from unigraph.fusion.grouping import groups_of
-from unigraph.fusion.kernel import FusedKernel
+from unigraph.fusion.kernel import FusedKernel, compile_side_by_side
 from unigraph.fusion.proof import gives_same_bits
+from unigraph.fusion.prover import assume_rules, prove_rules
 from unigraph.runner.stats import log
 from unigraph.runner.trace.fusing import FusionPlan
 from unigraph.runner.trace.trace import Trace
-
-_COMPILING_THREADS = 8
 
 
 def fuse(trace: Trace, backend: Backend, device: Device) -> Trace | None:
@@ -25,20 +22,22 @@ def fuse(trace: Trace, backend: Backend, device: Device) -> Trace | None:
     if not (flow := trace.flow):
         return None
     flags = backend.semantics.compiler_options
-    kernels = [FusedKernel(group, flow, backend, device, flags) for group in groups_of(flow)]
+    proven = assume_rules(flow) if device.is_host else _proven(flow, backend, device)
+    kernels = [FusedKernel(group, proven, backend, device, flags) for group in groups_of(proven)]
     distinct: dict[Hashable, FusedKernel] = {each.group.members: each for each in kernels}
-    if isinstance(device, GpuDevice) and distinct:
-        nvrtc.version()  # it raises if there is none
-        with ThreadPoolExecutor(_COMPILING_THREADS) as threads:
-            for code in {(e.code.source, e.code.name, e.code.options) for e in distinct.values()}:
-                source, name, options = code
-                compiling = partial(nvrtc.compile_kernel, source, name, device.compute_capability)
-                threads.submit(compiling, options)  # any error comes again as it is loaded
+    compile_side_by_side((each.code for each in distinct.values()), device)
     good = {members for members, kernel in distinct.items() if _is_good(kernel)}
     by_step = {
         at: each for each in kernels if each.group.members in good for at in each.group.steps
     }
     return replace(trace, fusion=FusionPlan(flow, by_step)) if by_step else None
+
+
+def _proven(flow: Dataflow, backend: Backend, device: Device) -> Dataflow:
+    proven = prove_rules(flow, backend, device, backend.semantics.compiler_options)
+    for rule, evidence in dict.fromkeys((each.rule, each.evidence) for each in proven.off):
+        log.warning("The fusion rule for %s is off: %s.", rule, evidence)
+    return proven.flow
 
 
 def _is_good(kernel: FusedKernel) -> bool:

@@ -62,7 +62,7 @@ def read_back(nodes: Sequence[Known | None], lives: Sequence[Life]) -> Readback:
             (operation, reference), (target, *given) = node, own
             is_new = target.buffer < len(lives) and lives[target.buffer].birth == at
             where = lives[target.buffer].where if is_new else None
-            formula = Formula(operation.expression, reference)
+            formula = Formula(operation.expression, reference, operation.claim)
             known = Step(operation.name, tuple(given), (target,), follows_barrier, formula, where)
             step = known if operation.is_typed else _typed(known, dtypes) or step
         steps.append(step)
