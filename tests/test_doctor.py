@@ -57,6 +57,12 @@ driver.cuInit, driver.cuDeviceGetCount = lambda _: (0,), lambda: (0, 0)
     assert [each for each in words if each not in printed] == []
 
 
+@needs_bindings
+def test_without_a_gpu_every_rule_is_eligible():
+    assert "Fusion   every rule is eligible" in on_the_host("")
+    assert on_the_host("", "--json")["fusion"] == {"proven": 0, "off": []}
+
+
 def test_missing_bindings_are_told_from_broken_ones():
     report = on_the_host("sys.modules['cuda'] = None", "--json")
     assert report["driver"]["reason"] == "NVIDIA's Python bindings are not installed"

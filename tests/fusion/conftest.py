@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from emulator import emulated
+from unigraph.fusion import prover
 from unigraph.runner.passes import fusion, optimize
 from unigraph_cpu.device import HostDevice
 
@@ -21,6 +22,12 @@ def fusion_wins(monkeypatch, passes_must_work):
 @pytest.fixture
 def unchecked(monkeypatch):
     monkeypatch.setattr(fusion, "gives_same_bits", lambda _: True)
+
+
+@pytest.fixture
+def last_formulas(monkeypatch):
+    """Has the `cpu` backend take each rule's last formula, which newer releases follow."""
+    monkeypatch.setattr(fusion, "assume_rules", lambda flow: prover._choosing(flow, lambda _: -1))
 
 
 @pytest.fixture

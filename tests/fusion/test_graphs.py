@@ -132,19 +132,26 @@ def test_a_second_process_compiles_nothing(choose, tmp_path):
     assert runs == [f"[0.0, 0.0, 0.0] 1 {compiles}\n" for compiles in (True, False)]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int32])
-def test_nvrtc_takes_every_rule(choose, unchecked, monkeypatch, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "capability", "is_newer"),
+    [(torch.bfloat16, (7, 5), True), (torch.float64, (9, 0), False), (torch.int32, (9, 0), False)],
+)
+def test_nvrtc_takes_every_rule(
+    request, choose, unchecked, monkeypatch, dtype, capability, is_newer
+):
     choose("cpu")
+    if is_newer:
+        request.getfixturevalue("last_formulas")
     pytest.importorskip("cuda.bindings")
     codes, launch = set(), kernel.FusedKernel.launch
 
     def noted(fused, *arguments):
-        codes.add((fused.code.source, fused.code.name, (9, 0), fused.code.options))
+        codes.add((fused.code.source, fused.code.name, capability, fused.code.options))
         launch(fused, *arguments)
 
     def every_case(x, y, z):
         results = [each for _, kinds, case in CASES if dtype in kinds for each in case(x, y, z)]
-        return [*results, x.float() - x.float().mean(-1, True)]
+        return [*results, x.float() - x.float().mean(-1, True), torch.layer_norm(x.float(), (256,))]
 
     monkeypatch.setattr(kernel.FusedKernel, "launch", noted)
     as_eager_when_fused(every_case, *values(dtype, 4096)[:, :256])

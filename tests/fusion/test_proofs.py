@@ -12,6 +12,7 @@ import unigraph as ug
 from fused import as_eager_when_fused, operators_of
 from processes import output
 from unigraph.cli import rules as doctor
+from unigraph.driver import nvrtc
 from unigraph.driver.layout import Extent, Layout
 from unigraph.driver.protocol import CaptureStatus, KernelSource
 from unigraph.errors import UnsupportedError
@@ -153,6 +154,16 @@ def test_the_formula_that_matches_is_taken(proofs, plant, device):
     assert operators_of(fast) == [None] and not proofs.warnings
 
 
+def test_clamps_keep_the_zero_that_this_build_keeps(proofs, device):
+    """On the host, and on a GPU since PyTorch 2.14, that takes their second formula."""
+
+    def function(x):
+        return [x.relu(), x.clamp(0, 1), torch.nn.functional.relu6(x)]
+
+    fast = as_eager_when_fused(function, torch.tensor([-0.0, 0.0, -1, 7] * 16, device=device))
+    assert operators_of(fast) == [None] and not proofs.warnings
+
+
 def test_rules_in_place_and_of_fixed_shapes_are_proven(proofs, rand):
     def function(x):
         y = torch.cat([x, torch.zeros(2, 4, device=x.device)]).mul_(3)
@@ -235,6 +246,13 @@ def test_doctor_lists_what_is_off_on_this_build(proofs, plant, rand):
     assert "torch: aten::neg(float32) -> float32" in line and "not -0.0" in line
     assert not doctor.report({"torch": "9.99"}, cards)["off"]
     assert not doctor.report({"torch": version}, ["another card"])["off"]
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
+def test_the_tools_compile(capability):
+    pytest.importorskip("cuda.bindings")
+    tools = map(trial.tool, trial.TOOLS)
+    assert all(nvrtc.compile_afresh(each.source, each.name, capability).cubin for each in tools)
 
 
 PROCESS = """

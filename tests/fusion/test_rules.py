@@ -275,10 +275,15 @@ def test_layer_norm_that_is_read_in_another_order(device, unchecked, rand):
     assert None in operators_of(as_eager_when_fused(function, rand(64, 64)))
 
 
-@pytest.mark.parametrize("shape", [(3, 36), (2, 768), (90, 768)])
-def test_layer_norms_kernel_on_the_host(choose, emulation, shape):
+@pytest.mark.parametrize(
+    ("shape", "is_newer"),
+    [((3, 36), False), ((2, 768), False), ((90, 768), False), ((3, 260), True)],
+)
+def test_layer_norms_kernel_on_the_host(request, choose, emulation, shape, is_newer):
     """Only a GPU has the same order, so this shows that no element is missed."""
     choose("cpu")
+    if is_newer:
+        request.getfixturevalue("last_formulas")
     x, (weight, bias) = torch.randn(shape, device="cpu"), torch.randn(2, shape[1], device="cpu")
 
     def function(x):

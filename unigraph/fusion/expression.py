@@ -81,6 +81,8 @@ class RowMoments:
     """
 
     slot: int
+    interpolates: bool = False
+    """Whether two means merge by a step from one towards the other, and not as a weighted sum."""
     dtype: str = "Moments"
 
 

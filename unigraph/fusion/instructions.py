@@ -52,6 +52,7 @@ class Moments:
     """Likewise."""
 
     operand: int
+    interpolates: bool
     dtype: str = "Moments"
 
 

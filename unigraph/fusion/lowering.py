@@ -249,13 +249,14 @@ class _Builder:
                     raise Cut(at + 1)
                 summands = _in_memory_order(section.element, member.given[slot].layout)
                 return self._add(Sum(self._read(at, slot, summands), order))
-            case RowMoments(slot):
+            case RowMoments(slot, interpolates):
                 layout = self._members[at].given[slot].layout
                 position = _offset(Layout.row_major(0, layout.shape, "uint8", 0), indices)
                 if position != self._section.element:
                     raise Cut(at + 1)
-                value = self._read(at, slot, indices)
-                return self._add(Moments(self._add(Compute("{0}", (value,), "float32"))))
+                value = self._add(Compute("{0}", (self._read(at, slot, indices),), "float32"))
+                return self._add(Moments(value, interpolates))
+        raise AssertionError("A rule's formula is chosen before it is lowered.")
 
     def _read(self, at: int, slot: int, indices: Indices) -> int:
         buffer, layout = view = self._members[at].given[slot]

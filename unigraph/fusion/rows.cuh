@@ -57,6 +57,7 @@ struct Moments {
 };
 
 // Welford's running state: `squares` sums the squared distances from the mean.
+template <bool INTERPOLATES>
 struct Tally {
     float count, mean, squares;
 
@@ -71,7 +72,8 @@ struct Tally {
         const float total = count + other.count, step = mean - other.mean;
         if (total == 0) return;
         const float own_share = count * (1 / total), other_share = other.count * (1 / total);
-        mean = fma(other_share, other.mean, own_share * mean);
+        if (!INTERPOLATES) mean = fma(other_share, other.mean, own_share * mean);
+        else if (other.count != 0) mean = fma(step, own_share, other.mean);
         squares = fma(step * step * other.count, own_share, other.squares + squares);
         count = total;
     }
@@ -79,8 +81,9 @@ struct Tally {
 
 // Four warps' threads take turns at the row, four elements at a time. Their tallies are folded in
 // half, first within each warp and then across them. A smaller block plays them in turn.
-template <int COLUMNS, int LANES>
+template <int COLUMNS, bool INTERPOLATES, int LANES>
 __device__ inline Lanes<Moments, LANES> row_moments(Lanes<float, LANES> own, Lanes<float, 4>* row) {
+    using Tally = ::Tally<INTERPOLATES>;
     __shared__ Tally warps[4];
     share<COLUMNS>(own, row);
     for (uint32 thread = threadIdx.x; thread < 128; thread += blockDim.x) {

@@ -139,8 +139,9 @@ class _Writer:
             case Sum(operand, order):
                 shape = ", ".join(map(str, (self._section.space.columns, *order)))
                 return f"v{at} = row_sum<{shape}>(v{operand}, summands);"
-            case Moments(operand):
-                return f"v{at} = row_moments<{self._section.space.columns}>(v{operand}, summands);"
+            case Moments(operand, interpolates):
+                form = f"{self._section.space.columns}, {str(interpolates).lower()}"
+                return f"v{at} = row_moments<{form}>(v{operand}, summands);"
             case Scalar():
                 value = f"s{self._lowered.scalars.index(instruction)}"
             case InRange(index, within):

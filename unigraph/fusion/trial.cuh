@@ -31,6 +31,6 @@ __device__ void compare(uint64* found, Bits* a, Bits* b, uint64 count, Bits top,
 extern "C" __global__ void unigraph_compare(
         uint64* found, void* a, void* b, uint64 count, int size, uint64 top, uint64 first) {
 #define COMPARE(Bits) \
-    if (size == sizeof(Bits)) compare(found, (Bits*)a, (Bits*)b, count, Bits(top), first);
+    if (size == sizeof(Bits)) compare(found, (Bits*)a, (Bits*)b, count, (Bits)top, first);
     COMPARE(unsigned char) COMPARE(unsigned short) COMPARE(unsigned) COMPARE(uint64)
 }

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from unigraph.fusion.expression import LONGEST_ROW, Apply, Expression, RowMoments, RowSum, SumOrder
+from unigraph.fusion.expression import (
+    LONGEST_ROW,
+    Apply,
+    Expression,
+    OneOf,
+    RowMoments,
+    RowSum,
+    SumOrder,
+)
 from unigraph_torch.fusion.arguments import HALVES, Arguments, Rule, computed, require, scalar
 
 _BLOCK, _WARP, _VECTOR = 512, 32, 4
@@ -59,11 +67,16 @@ def _layer_norm(given: Arguments) -> Expression:
     for each, _ in map(given.array, ("input", *affine)):
         is_aligned = each.data_ptr() % (_VECTOR * each.element_size()) == 0
         require(each.dtype == tensor.dtype and (is_aligned or not each.is_contiguous()))
-    moments, epsilon = RowMoments(read.slot), scalar(given.number("eps"), "float32")
-    scale = Apply("rsqrt({0}.variance + {1})", "float32", (moments, epsilon))
-    centred = Apply("{0} - {1}.mean", "float32", (given.narrow("input", dtype), moments))
-    parameters = (given.narrow(each, dtype) for each in affine)
-    return computed(_AFFINE[affine], dtype, scale, centred, *parameters)
+    epsilon = scalar(given.number("eps"), "float32")
+
+    def formula(moments: RowMoments) -> Expression:
+        scale = Apply("rsqrt({0}.variance + {1})", "float32", (moments, epsilon))
+        centred = Apply("{0} - {1}.mean", "float32", (given.narrow("input", dtype), moments))
+        parameters = (given.narrow(each, dtype) for each in affine)
+        return computed(_AFFINE[affine], dtype, scale, centred, *parameters)
+
+    # PyTorch 2.16 changed how the means of a row's parts are merged.
+    return OneOf(tuple(formula(RowMoments(read.slot, each)) for each in (False, True)))
 
 
 RULES: dict[str, Rule] = {"sum": _sum, "mean": _mean, "native_layer_norm": _layer_norm}

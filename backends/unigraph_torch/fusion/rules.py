@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from unigraph.fusion.expression import FLOATS, Apply, Expression
+from unigraph.fusion.expression import FLOATS, Apply, Expression, OneOf
 from unigraph_torch.fusion import movement, reductions
 from unigraph_torch.fusion.arguments import (
     HALVES,
@@ -111,19 +111,31 @@ def _test(code: str, arrays: str = "self other") -> Rule:
 
 
 def _clamp(*limits: tuple[str, str]) -> Rule:
-    """Each limit's name, and the function that applies it."""
+    """Takes each limit's name, and the function that applies it.
+
+    Since PyTorch 2.14 a value that equals a limit is kept, so -0.0 passes a lower limit of 0.0.
+    """
 
     def rule(given: Arguments) -> Expression:
-        dtype, value = given.array("self").read.dtype, "{0}"
+        dtype, by_function, by_comparison = given.array("self").read.dtype, "{0}", "{0}"
         require(dtype == given.dtype != "bool")
         present = [(name, function) for name, function in limits if given[name] is not None]
         for at, (name, function) in enumerate(present, 1):
             require(not math.isnan(given.number(name)))
-            value = f"{function}({value}, {{{at}}})"
-        operands = (given.wide(name, dtype) for name in ("self", *dict(present)))
-        return computed("{0} != {0} ? {0} : " + value, dtype, *operands)
+            limit, beyond = f"{{{at}}}", "<" if function == "max" else ">"
+            by_function = f"{function}({by_function}, {limit})"
+            by_comparison = f"({by_comparison} {beyond} {limit} ? {limit} : {by_comparison})"
+        operands = [given.wide(name, dtype) for name in ("self", *dict(present))]
+        codes = "{0} != {0} ? {0} : " + by_function, by_comparison
+        return OneOf(tuple(computed(each, dtype, *operands) for each in codes))
 
     return rule
+
+
+def _relu(given: Arguments) -> Expression:
+    """Has the two formulas of a clamp."""
+    codes = "{0} != {0} ? {0} : max({0}, T(0))", "{0} < 0 ? T(0) : {0}"
+    return OneOf(tuple(_row(each)(given) for each in codes))
 
 
 def _where(given: Arguments) -> Expression:
@@ -229,7 +241,7 @@ RULES: dict[str, Rule] = {
     ),
     "addcdiv": _row("fma({3}, {1} / {2}, {0})", _TERNARY, "value"),
     "lerp": _lerp,
-    "relu": _row("{0} != {0} ? {0} : max({0}, T(0))"),
+    "relu": _relu,
     "threshold_backward": _threshold_backward,
     "leaky_relu": _row("{0} > 0 ? {0} : {0} * {1}", "self", "negative_slope"),
     "leaky_relu_backward": _leaky_relu_backward,
