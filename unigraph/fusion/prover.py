@@ -109,9 +109,9 @@ class _Prover:
             self._settings[library] = Setting.of(library(), self._device.name)
         operands, expression = Operands.of(step), step.formula.expression
         summed = (each.slot for each in reads_in(expression) if not isinstance(each, Read))
-        shapes = [operands.given[at].shape for at in summed]  # they decide the order of a sum
+        row_lengths = [operands.given[at].shape[-1] for at in summed]
         dtypes = [each.dtype for each in (*operands.given, operands.target)]
-        call = repr((step.name, dtypes, operands.singles, shapes, self._flags))
+        call = repr((step.name, dtypes, operands.singles, row_lengths, self._flags))
         formulas = [(_outline(each), *scalars_in(each)) for each in formulas_in(expression)]
         self._questions[key] = _Question(self._settings[library], call, f"{call} {formulas}")
         return self._questions[key]

@@ -64,12 +64,13 @@ def awkward(dtype: str, scalars: Iterable[Scalar] = ()) -> Bits:
 
 
 @functools.lru_cache(maxsize=16)
-def ordinary(dtype: str, seed: int) -> Bits:
+def ordinary(dtype: str, seed: int, centre: float = 0.5) -> Bits:
     """Returns random values of modest size, whose sums stay finite."""
     generator = np.random.default_rng(seed)
     if dtype == "bool":
         return bits_of(generator.integers(0, 2, ORDINARY_COUNT), dtype)
-    values = generator.normal(0.5, 2, ORDINARY_COUNT) * generator.lognormal(0, 1, ORDINARY_COUNT)
+    values = generator.normal(0, 2, ORDINARY_COUNT) * generator.lognormal(0, 1, ORDINARY_COUNT)
+    values += centre
     return bits_of(values if dtype in FLOATS else np.rint(values * 8).astype(np.int64), dtype)
 
 

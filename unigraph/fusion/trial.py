@@ -18,7 +18,7 @@ from unigraph.driver.layout import Extent, Layout
 from unigraph.driver.protocol import Device, KernelSource, Launch
 from unigraph.fusion import samples
 from unigraph.fusion.dataflow import ALIGNMENT, Step, View
-from unigraph.fusion.expression import Expression, reads_in, scalars_in
+from unigraph.fusion.expression import Expression, RowMoments, reads_in, scalars_in
 from unigraph.fusion.kernel import Backend, arguments_of, code_of
 from unigraph.fusion.lowering import Member, lower
 from unigraph.fusion.samples import Bits
@@ -27,8 +27,10 @@ from unigraph.fusion.source import Source, header, source_of
 CHUNK = 1 << 23
 """The elements of one round of an exhaustive trial. With fewer, launches would take the time."""
 _GRANULE = 1 << 12  # elements; a multiple of what any block of a formula's kernel takes
+_ELEMENTS_IN_ROWS = 1 << 21
+_FAR_FROM_ZERO = 200.0  # among such values, an error in a mean is large beside their spread
 _RANDOM_SINGLES = 64
-_MOST_ORDINARY_ROUNDS = 64
+_MOST_ORDINARY_ROUNDS, _ROUNDS_APART = 32, 1013  # the latter in elements of the samples
 _NONE_FOUND = (1 << 64) - 1
 _THREADS, _MOST_BLOCKS = 256, 1 << 13
 
@@ -57,8 +59,15 @@ class Operands(NamedTuple):
     def of(cls, step: Step) -> Operands:
         assert step.formula and step.formula.claim
         given, target = [each.layout for each in step.given], step.writes[0].layout
-        read = tuple(sorted({each.slot for each in reads_in(step.formula.expression)}))
+        reads = list(reads_in(step.formula.expression))
+        read = tuple(sorted({each.slot for each in reads}))
         if not step.formula.claim.at_any_size:
+            # Rounding to a half hides nearly every difference in a row's moments, so that takes
+            # many rows. Their number changes no moment, though it may change the order of a sum.
+            for slot in {each.slot for each in reads if isinstance(each, RowMoments)}:
+                shape = _ELEMENTS_IN_ROWS // target.shape[-1], target.shape[-1]
+                given[slot] = Layout.row_major(0, shape, given[slot].dtype, target.device)
+                target = target._replace(shape=shape)
             moved = tuple(each._replace(address=each.address % ALIGNMENT) for each in given)
             dense = Layout.row_major(0, target.shape, target.dtype, target.device)
             return cls(moved, dense, read, (), is_flat=False)
@@ -180,12 +189,14 @@ class Trial:
         plain = {at: samples.ordinary(given[at].dtype, at % 4) for at in awkward}
         usual = {at: self._upload(each) for at, each in plain.items()}
         rounds = []
-        for start in range(0, samples.ORDINARY_COUNT // 2, count)[:_MOST_ORDINARY_ROUNDS]:
-            skipped = {at: start * given[at].itemsize for at in usual}
+        for start in range(min(-(-_ELEMENTS_IN_ROWS // count), _MOST_ORDINARY_ROUNDS)):
+            skipped = {at: start * _ROUNDS_APART * given[at].itemsize for at in usual}
             rounds.append({at: Extent(a + skipped[at], b) for at, (a, b) in usual.items()})
+        shifted = samples.ordinary(given[first].dtype, 0, _FAR_FROM_ZERO)
+        rounds.append(usual | {first: self._upload(shifted)})
         rounds += (usual | {first: each} for each in self._one_by_one(awkward[first]))
         sparse = plain[first].copy()
-        sparse[1::1009] = np.resize(awkward[first], len(sparse[1::1009]))
+        sparse[1::_ROUNDS_APART] = np.resize(awkward[first], len(sparse[1::_ROUNDS_APART]))
         rounds.append(usual | {first: self._upload(sparse)})
         rounds.append({at: self._upload(np.roll(each, at)) for at, each in awkward.items()})
         return count, rounds

@@ -11,16 +11,14 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
+from importlib import resources
 from typing import NamedTuple
 
-import unigraph
 from unigraph.driver import kernel_cache, nvrtc
 from unigraph.driver.api import driver_version
 from unigraph.fusion.expression import Library
-from unigraph.fusion.source import header
 
 _KIND = "verdict"
-_HEADERS = ("intrinsics.cuh", "lanes.cuh", "rows.cuh", "trial.cuh")
 
 
 class Setting(NamedTuple):
@@ -51,8 +49,9 @@ _known: dict[tuple[Setting, str], Verdict] = {}
 
 @functools.cache
 def toolchain() -> str:
-    """Returns a digest of the compilers, and of the code that is compiled with each formula."""
-    return _digest(nvrtc.build(), driver_version(), unigraph.__version__, *map(header, _HEADERS))
+    """Returns a digest of the compilers, and of this package, which writes and tries formulas."""
+    files = (each for each in resources.files(__package__).iterdir() if each.is_file())
+    return _digest(nvrtc.build(), driver_version(), sorted(each.read_bytes() for each in files))
 
 
 def _digest(*parts: object) -> str:
