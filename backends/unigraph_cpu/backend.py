@@ -1,4 +1,7 @@
-"""The cpu backend. Its arrays are unigraph's own, and PyTorch's CPU tensors."""
+"""The cpu backend. Its arrays are unigraph's own, and PyTorch's CPU tensors.
+
+Paddle's CPU tensors have an owner of their own, in paddle_backend.py.
+"""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import paddle
@@ -20,12 +20,20 @@ from unigraph.backend import (
     require_gpu,
 )
 from unigraph.errors import BackendUnavailableError, UnsupportedError
-from unigraph_paddle import private
+from unigraph_paddle import private, stand_ins
+from unigraph_paddle.first_stream import FirstStream
 from unigraph_paddle.pool import PaddlePool
 from unigraph_paddle.semantics import PaddleSemantics
-from unigraph_paddle.tensors import layout_of, storage_of
+from unigraph_paddle.tensors import layout_of, require_dtype, storage_of
 
 _HOPPER = (9, 0)
+
+
+class _GpuSemantics(PaddleSemantics):
+    backend: PaddleBackend
+
+    def intercepting(self) -> AbstractContextManager[object]:
+        return self.backend._first_stream(self.backend.current_device()).keeping_operators()
 
 
 class PaddleBackend(GpuBackend):
@@ -44,7 +52,8 @@ class PaddleBackend(GpuBackend):
             )
         require_gpu()
         self._begin = private.begin_function()
-        self.semantics = PaddleSemantics(self)
+        self._first_streams: dict[int, FirstStream] = {}
+        self.semantics = _GpuSemantics(self)
 
     def caveats(self) -> list[str]:
         device, found = self.device(self.current_device()), []
@@ -69,6 +78,7 @@ class PaddleBackend(GpuBackend):
         return int(os.environ.get("FLAGS_selected_gpus", "").split(",")[0] or 0)
 
     def current_stream(self, device: int) -> Stream:
+        self._first_stream(device)  # noted before the caller can switch to another
         stream = private.current_stream(device)
         return Stream(stream.cuda_stream, stream, lasting=stream.cuda_stream not in _borrowed)
 
@@ -77,7 +87,7 @@ class PaddleBackend(GpuBackend):
 
     @contextmanager
     def use_stream(self, stream: Stream, device: int) -> Iterator[None]:
-        previous = private.current_stream(device)
+        previous, first = private.current_stream(device), self._first_stream(device)
         with private.on_device(device):
             if previous.cuda_stream == stream.handle:
                 yield
@@ -85,9 +95,18 @@ class PaddleBackend(GpuBackend):
             native = self._native(stream, device)
             private.set_stream(native)
             try:
-                yield
+                with first.keeping_operators():
+                    yield
             finally:
                 private.set_stream(previous)
+
+    def _first_stream(self, device: int) -> FirstStream:
+        if device not in self._first_streams:
+            self._first_streams[device] = FirstStream(self.device(device))
+        return self._first_streams[device]
+
+    def capturing(self) -> AbstractContextManager[object]:
+        return self._first_stream(self.current_device()).keeping_operators(for_capture=True)
 
     def _native(self, stream: Stream, device: int) -> Any:
         native = getattr(stream.owner, "stream_base", stream.owner)
@@ -107,7 +126,7 @@ class PaddleBackend(GpuBackend):
         return Stream(stream.cuda_stream, stream, lasting=True)
 
     def create_pool(self, device: Device) -> PaddlePool:
-        return PaddlePool(self.device(device.index), self._begin)
+        return PaddlePool(self.device(device.index), self._begin, self._first_stream(device.index))
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, paddle.Tensor) and bool(value.place.is_gpu_place())
@@ -119,9 +138,8 @@ class PaddleBackend(GpuBackend):
         return storage_of(array)
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: int, like: Any = None) -> Any:
-        if dtype in ("uint16", "uint32", "uint64"):  # to Paddle, uint16 means bfloat16
-            raise UnsupportedError(f"Paddle has no {dtype}. Use the signed type.")
-        with private.on_device(device):
+        require_dtype(dtype)
+        with private.on_device(device), stand_ins.bypassed():
             return paddle.empty(list(shape), dtype)
 
     def adopt(self, view: Array) -> Any:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import gc
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import paddle
 
-from unigraph.backend import GpuDevice, GpuGraph, Recorded, Stream
+from unigraph.backend import GpuDevice, Recorded, Stream
 from unigraph.errors import GraphStateError, UnsupportedError
 from unigraph_paddle import private
+from unigraph_paddle.first_stream import FirstStream
 
 _MODES = {"global": 0, "thread_local": 1, "relaxed": 2}
 _POOL_FLAGS = {
@@ -20,13 +22,14 @@ _POOL_FLAGS = {
     "FLAGS_use_system_allocator": False,
     "FLAGS_use_cuda_malloc_async_allocator": False,
 }
-# A generator other than the default one leaves no trace but its kernels.
-_RANDOM_KERNEL = re.compile(r"Random|Dropout|GeneratorMask|Distribution|[Pp]hilox")
+# A generator other than the default one leaves no trace but Paddle's kernels that draw from it.
+_RANDOM_KERNEL = re.compile(r"(3phi|phi::).*(Random|Dropout|GeneratorMask|Distribution|[Pp]hilox)")
+_PLAIN_DROPOUT_KERNEL = re.compile(r"VectorizedRandomGenerator|DropoutGradFunctor")
 _FROZEN_RANDOM = (
-    "The capture drew random numbers. Paddle gives fresh ones at each replay only to plain "
-    "dropout. dropout with an axis, dropout1d, dropout2d, dropout3d, alpha_dropout, "
+    "The capture draws random numbers that every replay would repeat. Paddle gives fresh ones "
+    "only to plain dropout. dropout with an axis, dropout1d, dropout2d, dropout3d, alpha_dropout, "
     "feature_alpha_dropout, rand, normal and the like repeat theirs. Draw those outside the "
-    "capture."
+    "capture, into a tensor that it reads."
 )
 
 
@@ -52,10 +55,10 @@ def _small_tensors_in_own_chunks() -> Iterator[None]:
 
 
 class PaddlePool:
-    def __init__(self, device: GpuDevice, begin: private.Begin) -> None:
+    def __init__(self, device: GpuDevice, begin: private.Begin, first: FirstStream) -> None:
         self.device = device
         self.reserved = 0
-        self._begin = begin
+        self._begin, self._first = begin, first
         self._id = private.new_pool_id()
         self._anchor: Any = None
 
@@ -63,11 +66,13 @@ class PaddlePool:
         _require_pool_flags()
         if private.is_capturing():
             raise GraphStateError("Paddle allows one capture at a time. End its own one first.")
+        self._first.create_handles()
         recording = _Recording(self, stream)
         with nullcontext() if self._anchor else _small_tensors_in_own_chunks():
             self._begin(self.device.index, _MODES[mode], self._id)
         # A Paddle stream or graph that is collected during a capture ends the process.
         gc.disable()
+        recording.watch_draws()
         return recording
 
     def adopt(self, native: Any) -> Callable[[], None]:
@@ -89,12 +94,17 @@ class _Recording:
         self._stream = stream
         self._was_collecting = gc.isenabled()
         self._reserved = paddle.device.cuda.memory_reserved(pool.device.index)
-        self._generator = private.generator_state(pool.device.index)
+        self._draws = Draws(partial(private.generator_position, pool.device.index))
+        self._watching = ExitStack()
+
+    def watch_draws(self) -> None:
+        self._watching.enter_context(private.around_dropout(self._draws.dropout))
 
     def allocated(self, storage: int) -> bool:
         return False  # Paddle does not say which pool a tensor is in
 
     def end(self) -> Recorded:
+        self._watching.close()
         device = self._pool.device
         graph = device.graph_so_far(self._stream.handle).clone()  # Paddle hides its own
         try:
@@ -102,24 +112,39 @@ class _Recording:
         except BaseException:
             graph.close()
             raise
+        # A stream that was set during the capture has brought the graph pool's allocator along.
+        private.set_stream(private.current_stream(device.index))
         if self._was_collecting:
             gc.enable()
         grown = paddle.device.cuda.memory_reserved(device.index) - self._reserved
         self._pool.reserved += max(grown, 0)
-        if not self._may_be_random(graph):
-            return Recorded(graph, self._pool.adopt(native))
-        replayer = _Replayer(native, device, self._stream)
-        return Recorded(graph, self._pool.adopt(native), replayer, _FROZEN_RANDOM)
+        release = self._pool.adopt(native)
+        kernels = list(filter(_RANDOM_KERNEL.search, graph.kernel_names()))
+        if self._draws.would_repeat() or not all(map(_PLAIN_DROPOUT_KERNEL.search, kernels)):
+            return Recorded(graph, release, caveat=_FROZEN_RANDOM)
+        if kernels or self._draws.has_dropout:
+            return Recorded(graph, release, _Replayer(native, device, self._stream))
+        return Recorded(graph, release)
 
-    def _may_be_random(self, graph: GpuGraph) -> bool:
-        device = self._pool.device
-        kernels = graph.kernel_names()
-        if any(map(_RANDOM_KERNEL.search, kernels)):
-            return True
-        # States can be compared only as text, which is slow.
-        return bool(kernels - device.own_kernels) and (
-            str(self._generator) != str(private.generator_state(device.index))
-        )
+
+class Draws:
+    """Tells plain dropout's draws from the default generator from those of other operators."""
+
+    def __init__(self, position: Callable[[], object]) -> None:
+        self.has_dropout = False
+        self._position = position
+        self._expected, self._has_others = position(), False
+
+    def dropout(self, run: Callable[[], Any]) -> Any:
+        self._has_others, before = self.would_repeat(), self._position()
+        try:
+            return run()
+        finally:
+            self._expected = self._position()
+            self.has_dropout |= self._expected != before
+
+    def would_repeat(self) -> bool:
+        return self._has_others or self._position() != self._expected
 
 
 class _Replayer:

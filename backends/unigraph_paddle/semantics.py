@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
 import paddle
 
-from unigraph.backend import Cell, Layout, Semantics
-from unigraph_paddle import private
-from unigraph_paddle.tensors import layout_of
+from unigraph.backend import Cell, Layout, Observer, Semantics
+from unigraph_paddle import private, stand_ins
+from unigraph_paddle.tensors import layout_of, view_of
 
 
 class _GeneratorState:
-    """Paddle's states have no equality, but they print whole."""
+    """A generator's state, which equals another that would give the same draws."""
 
     def __init__(self, generator: Any) -> None:
         self.state = generator.get_state()
-        self._text = str(self.state)
+        self._text = private.state_text(self.state)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _GeneratorState) and self._text == other._text
@@ -30,6 +30,21 @@ class _GeneratorState:
 class PaddleSemantics(Semantics):
     machinery = ("paddle.base.", "paddle.device.", "paddle.framework.")
     native_packages = ("paddle",)
+
+    @contextmanager
+    def watch(self, observer: Observer) -> Iterator[None]:
+        with stand_ins.guarded_call(), self.intercepting():
+            yield
+
+    def intercepting(self) -> AbstractContextManager[object]:
+        """Surrounds a watched call, for a subclass that has to stand in for its operators."""
+        return nullcontext()
+
+    def unwatched(self) -> AbstractContextManager[object]:
+        return stand_ins.lifted()
+
+    def generators(self, device: int) -> list[Any]:
+        return [private.host_generator(), private.gpu_generator(device)]
 
     def modes(self) -> Hashable:
         return self.local_modes(), self.fixed_modes()
@@ -41,7 +56,7 @@ class PaddleSemantics(Semantics):
         return paddle.set_grad_enabled(modes)  # type: ignore[no-any-return]
 
     def fixed_modes(self) -> Hashable:
-        return paddle.get_default_dtype(), private.amp_state()
+        return paddle.get_default_dtype(), private.amp_state(), private.kernel_switches()
 
     def holders(self, array: Any) -> int:
         return sys.getrefcount(array)  # Paddle does not count views
@@ -58,7 +73,7 @@ class PaddleSemantics(Semantics):
                 partial(_set_state, generator),
                 "host_random",
             )
-            for generator in private.generators(device)
+            for generator in self.generators(device)
         ]
 
     def cells_of(self, value: Any) -> list[Cell]:
@@ -73,9 +88,7 @@ class PaddleSemantics(Semantics):
         return bool(array.persistable and hasattr(array, "trainable"))
 
     def view(self, base: Any, layout: Layout) -> Any:
-        start = base.data_ptr() - private.storage_offset(base)
-        strides = [stride // layout.itemsize for stride in layout.strides]
-        return paddle.as_strided(base, list(layout.shape), strides, layout.address - start)
+        return view_of(base, layout)
 
     def gradients_enabled(self) -> bool:
         return bool(paddle.is_grad_enabled())

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
+import paddle
+
 from unigraph.backend import Extent, Layout, Storage, dtype_name
-from unigraph_paddle import private
+from unigraph.errors import UnsupportedError
+from unigraph_paddle import private, stand_ins
 
 
 def layout_of(tensor: Any) -> Layout:
+    """Return the tensor's layout. One that has no memory yet counts as empty."""
+    if not tensor.is_dense():
+        raise TypeError("It is sparse or distributed. Use a dense tensor")
     shape, place = tuple(tensor.shape), tensor.place
+    if 0 not in shape and not private.has_memory(tensor):
+        shape = (0,)
     device = place.gpu_device_id() if place.is_gpu_place() else 0
     address = 0 if 0 in shape else tensor.data_ptr()
     layout = Layout.row_major(address, shape, dtype_name(tensor.dtype), device)
@@ -19,8 +27,29 @@ def layout_of(tensor: Any) -> Layout:
 
 
 def storage_of(tensor: Any) -> Storage:
-    if 0 in tensor.shape:
+    layout = layout_of(tensor)
+    if not layout.address:
         return Storage(Extent(0, 0), None)
-    start = tensor.data_ptr() - private.storage_offset(tensor)
-    # Paddle 2.6.2 does not say where the block ends.
-    return Storage(Extent(start, layout_of(tensor).extent.stop), private.hold_memory(tensor))
+    start = layout.address - private.storage_offset(tensor)
+    with stand_ins.bypassed():
+        # Paddle 2.6.2 does not say where the block ends.
+        return Storage(Extent(start, layout.extent.stop), private.hold_memory(tensor))
+
+
+def view_of(base: Any, layout: Layout) -> Any:
+    """Return a tensor with that layout over `base`'s block. Either may be of any dtype."""
+    with stand_ins.bypassed():
+        if not layout.nbytes:
+            return paddle.empty(list(layout.shape), layout.dtype)
+        start = base.data_ptr() - private.storage_offset(base)
+        if dtype_name(base.dtype) != layout.dtype:
+            base = private.retyped(private.first_element(base), layout.dtype)
+        elif not base.is_contiguous():
+            base = private.first_element(base)
+        strides = [stride // layout.itemsize for stride in layout.strides]
+        return paddle.as_strided(base, list(layout.shape), strides, layout.address - start)
+
+
+def require_dtype(dtype: str) -> None:
+    if dtype in ("uint16", "uint32", "uint64"):  # to Paddle, uint16 means bfloat16
+        raise UnsupportedError(f"Paddle has no {dtype}. Use the signed type.")

@@ -1,6 +1,7 @@
 """Paddle on a GPU. The tests use no Paddle operator, since some wheels have none that work."""
 
 import gc
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from unigraph.testing.programs import (
     affine,
     captured,
     check_capture_works,
+    device_of,
     full,
     increment,
     new_stream,
@@ -57,11 +59,30 @@ def test_paddles_own_capture_is_unharmed(paddle):
     assert value_of(x) == 1
 
 
-def test_paddle_replays_a_graph_that_may_be_random(paddle):
+def kernel_named(name):
+    """One that counts, under the name that one of Paddle's own has."""
+    source = f"namespace phi {{ __global__ void {name}(float* x) {{ x[threadIdx.x] += 1; }} }}"
+    return ug.Kernel(source, f"phi::{name}")
+
+
+def test_draws_that_would_repeat_fail_the_capture(paddle):
+    x, other_generators = full(0), kernel_named("DistributionKernel")
+    for work in (lambda: other_generators(1, 256, x), lambda: paddle.rand([256])):
+        with pytest.raises(ug.CaptureError, match=r"random.*only to plain dropout.*dropout2d"):
+            captured(work)
+    assert value_of(x) == 0
+
+
+def test_a_users_kernel_may_be_named_like_a_random_one(paddle):
     x = full(0)
-    dropout = ug.Kernel("__global__ void Dropout(float* x) { x[threadIdx.x] += 1; }", "Dropout")
-    with pytest.warns(ug.UnigraphWarning, match="random.*only to plain dropout.*dropout2d"):
-        graph = captured(lambda: dropout(1, 256, x))
+    kernel = ug.Kernel("__global__ void Dropout(float* x) { x[threadIdx.x] += 1; }", "Dropout")
+    captured(lambda: kernel(1, 256, x)).replay()
+    assert value_of(x) == 1
+
+
+def test_paddle_replays_a_graph_with_plain_dropout(paddle):
+    x, dropout = full(0), kernel_named("VectorizedRandomGenerator")
+    graph = captured(lambda: dropout(1, 256, x))
     with ug.use_stream(new_stream(ug.get_backend())):
         graph.replay()
         assert value_of(x) == 1
@@ -111,3 +132,56 @@ def test_gradients_stay_eager_and_say_so(paddle):
         results = [fast(full(0)) for _ in range(3)]
     assert [(value_of(y), y.stop_gradient) for y in results] == [(1, False)] * 3
     assert fast.stats().replays == 0
+
+
+def test_a_result_may_be_strided(paddle):
+    fast = ug.graphed(lambda x: affine(paddle.empty([256]), x, 4).reshape([16, 16])[:, 0])
+    for start in range(4):
+        host = np.arange(start, start + 256, dtype="float32")
+        np.testing.assert_array_equal(ug.to_numpy(fast(paddle.to_tensor(host))), 4 * host[::16])
+    assert fast.stats().replays == 3
+
+
+def test_a_result_may_reinterpret_its_argument(paddle):
+    fast = ug.graphed(lambda x: increment(x).view("int32"))
+    for value in range(4):
+        expected = np.full(256, value + 1, "float32").view("int32")
+        np.testing.assert_array_equal(ug.to_numpy(fast(full(value))), expected, strict=True)
+    assert fast.stats().replays == 3
+
+
+@pytest.mark.parametrize("how", ["stream=", "use_stream", "stream_guard", "branch", "graphed"])
+def test_a_product_is_captured_in_order_on_any_stream(paddle, how):
+    """Paddle leaves cuBLAS on its first stream. The product needs none of Paddle's own kernels."""
+    backend, x = ug.get_backend(), ug.asarray(np.ones((16, 16), "float32"))
+    device, first, side = device_of(backend), ug.current_stream(), new_stream(backend)
+
+    def square(x):
+        return increment(paddle.matmul(x, increment(ug.zeros(like=x))))
+
+    assert value_of(square(x)) == 17
+    if how == "graphed":
+        fast = ug.graphed(square)
+        with ug.use_stream(side):
+            for value in range(4):
+                assert value_of(fast(full(value).reshape([16, 16]))) == 16 * value + 1
+        assert fast.stats().replays == 3
+        return
+    around = {
+        "use_stream": lambda: ug.use_stream(side),
+        "stream_guard": lambda: paddle.device.stream_guard(paddle.device.Stream()),
+    }.get(how, nullcontext)
+    with around(), ug.graph(ug.CUDAGraph(), stream=side if how == "stream=" else None) as graph:
+        if how == "branch":
+            device.order(first.handle, side.handle)
+            with ug.use_stream(side):
+                y = square(x)
+            device.order(side.handle, first.handle)
+        else:
+            y = square(x)
+    description = ug.describe(graph)
+    assert len(description.nodes) >= 4 and len(description.edges) >= len(description.nodes) - 1
+    for value in (2, 3):
+        ug.copy(x, np.full((16, 16), value, "float32"))
+        graph.replay()
+        assert value_of(y) == 16 * value + 1

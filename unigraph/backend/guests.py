@@ -93,6 +93,10 @@ _BUILT_IN = {
     "cupy": "unigraph_cupy.guest:CupyGuest",
     "numba.cuda": "unigraph_cuda.numba_guest:NumbaGuest",
 }
+_BUILT_IN_ON_HOST = {
+    "torch": "unigraph_cpu.guests:TorchGuest",
+    "paddle": "unigraph_cpu.guests:PaddleGuest",
+}
 
 
 @functools.cache
@@ -114,7 +118,7 @@ def _load(module: str, target: str) -> Guest | None:
 
 def guests_of(leader: Backend, device: Device) -> dict[str, Guest]:
     """Those that would join now, by the name of their module."""
-    targets = _plugged() if device.is_host else _plugged() | _BUILT_IN
+    targets = _plugged() | (_BUILT_IN_ON_HOST if device.is_host else _BUILT_IN)
     found = (
         (module, _load(module, target))
         for module, target in targets.items()

@@ -22,6 +22,7 @@ class Entry(NamedTuple):
     framework: str | None = None  # the module that its arrays come from
     install: str = "Install what it needs"
     compiler_fence: str | None = None  # "module:function"; see `keep_compilers_out`
+    rehearsal: str | None = None  # "module:function": gives the owner of its host arrays, or None
 
 
 BUILT_IN = {
@@ -35,6 +36,7 @@ BUILT_IN = {
         "unigraph_paddle:PaddleBackend",
         "paddle",
         "Install paddlepaddle-gpu as https://www.paddlepaddle.org.cn/en/install shows",
+        rehearsal="unigraph_cpu.paddle_backend:rehearsal",
     ),
     "cupy": Entry(
         "unigraph_cupy:CupyBackend",
@@ -110,7 +112,9 @@ def available_backends() -> list[str]:
 def _built_in_candidates(kind: type) -> tuple[Backend, ...]:
     modules = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     names = [name for name, entry in BUILT_IN.items() if entry.framework in modules]
-    return tuple(filter(None, map(try_load, [*names, "cpu"] if names else [])))
+    found = list(map(try_load, [*names, "cpu"] if names else []))
+    found += (pkgutil.resolve_name(each)() for name in names if (each := BUILT_IN[name].rehearsal))
+    return tuple(filter(None, found))
 
 
 def find_owner(value: object) -> Backend | None:

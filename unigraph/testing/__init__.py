@@ -19,6 +19,7 @@ from unigraph.testing.graphed import GraphedTests  # noqa: E402
 from unigraph.testing.lifecycle import LifecycleTests  # noqa: E402
 from unigraph.testing.machine import StateMachineTests  # noqa: E402
 from unigraph.testing.memory import MemoryTests  # noqa: E402
+from unigraph.testing.paddle_layers import PaddleLayerTests  # noqa: E402
 from unigraph.testing.pointers import PointerTests  # noqa: E402
 from unigraph.testing.portable import PortableTests  # noqa: E402
 from unigraph.testing.streams import StreamTests  # noqa: E402
@@ -38,5 +39,6 @@ class ConformanceSuite(
     GraphedTests,
     BreakTests,
     ControlFlowTests,
+    PaddleLayerTests,
 ):
     """Subclass it under a name that starts with `Test`, and set `backends`."""

@@ -25,7 +25,8 @@ def unsupported() -> Fallback:
     return Fallback(
         Code.GRADIENTS,
         "it needs gradients, which only PyTorch can replay",
-        "For inference, call it under no_grad(); or freeze the parameters, and clear() it",
+        "For inference, call it under no_grad(), since eval() alone leaves gradients on; or freeze "
+        "the parameters, and clear() it",
     )
 
 

@@ -90,7 +90,8 @@ def require_chosen(place: Placement, given: str | Backend | None) -> None:
     if given is None and not place.is_host:
         return
     named = named_backend(given)
-    if named is place.backend or (named is None and not place.is_host):
+    # By name, since the cpu backend has a second object for Paddle's tensors.
+    if named.name == place.backend.name if named else not place.is_host:
         return
     if not place.is_host:
         raise refusal(
