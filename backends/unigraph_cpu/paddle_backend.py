@@ -35,7 +35,7 @@ from unigraph_cpu.device import HostDevice
 from unigraph_cpu.paddle_recorder import Recorder
 from unigraph_paddle import private, stand_ins
 from unigraph_paddle.semantics import PaddleSemantics
-from unigraph_paddle.tensors import layout_of, require_dtype, storage_of
+from unigraph_paddle.tensors import layout_of, place_of, require_dtype, storage_of
 
 
 @functools.cache
@@ -162,7 +162,7 @@ class PaddleRehearsal(BareBackend):
             self._recorder = outer
 
     def owns(self, value: Any) -> bool:
-        return isinstance(value, paddle.Tensor) and bool(value.place.is_cpu_place())
+        return isinstance(value, paddle.Tensor) and bool(place_of(value).is_cpu_place())
 
     def layout(self, array: Any) -> Layout:
         return layout_of(array)

@@ -17,7 +17,7 @@ from unigraph.backend import Array, Layout, Node
 from unigraph.errors import UnsupportedError
 from unigraph_cpu.paddle_trials import Result, Trial, block_of, map_tensors, tensors_in, try_out
 from unigraph_paddle import private, stand_ins
-from unigraph_paddle.tensors import layout_of, storage_of, view_of
+from unigraph_paddle.tensors import layout_of, place_of, storage_of, view_of
 
 if TYPE_CHECKING:
     from unigraph_cpu.paddle_backend import PaddleRehearsal
@@ -47,7 +47,7 @@ class Recorder:
             if not self._is_shape(args[0]):
                 self._refuse("a tensor was read on the host")
             return operator(*args, **kwargs)
-        if name in private.UPLOADS or _has_numpy_array((args, kwargs)):
+        if name in private.UPLOADS or _among((args, kwargs), np.ndarray):
             self._refuse("host data was uploaded")
         if name in private.OPAQUE:
             self._refuse(f"{name} runs code that cannot be rehearsed")
@@ -57,7 +57,7 @@ class Recorder:
         numbers = {id(each): _Operand(at) for at, each in enumerate(operands)}
         run = partial(_run, operator, map_tensors(lambda each: numbers[id(each)], (args, kwargs)))
         trial = try_out(name, run, operands, self._constants)
-        if trial is None:
+        if trial is None or not all(map(self._is_shape, tensors_in(_among(args, slice)))):
             self._refuse(f"{name} needs the values of a tensor on the host")
         self._require_plain(name, tensors_in(trial.value))
         if self._only_relabels(name, trial, operands):
@@ -81,7 +81,7 @@ class Recorder:
         raise AssertionError("The stream is being captured, so the device has raised.")
 
     def _require_plain(self, name: str, tensors: list[Any]) -> None:
-        if not all(each.is_dense() and not each.place.is_gpu_place() for each in tensors):
+        if not all(each.is_dense() and not place_of(each).is_gpu_place() for each in tensors):
             self._refuse(f"{name} works on a sparse, distributed or GPU tensor")
 
     def _is_shape(self, tensor: Any) -> bool:
@@ -116,7 +116,7 @@ class Recorder:
                 self._constants.pop(block_of(each), None)
         if name not in _ALLOCATORS:
             fixed = list(map(self._fixed, operands))
-            work = partial(_replay, name, run, fixed, targets, private.amp_state())
+            work = partial(_replay, name, run, fixed, targets)
             self._device.submit(self._backend.stream_handle(0), Node("kernel", name), work)
         remaining = iter(made)
         return map_tensors(lambda _: next(remaining), trial.value)
@@ -148,10 +148,10 @@ class _Operand(int):
     """Stands for a tensor among an operator's arguments."""
 
 
-def _has_numpy_array(value: Any) -> bool:
-    if isinstance(value, list | tuple | dict):
-        return any(map(_has_numpy_array, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, np.ndarray)
+def _among(arguments: Any, kind: type) -> list[Any]:
+    found: list[Any] = []
+    map_tensors(found.append, arguments, kind)
+    return found
 
 
 def _run(operator: Any, arguments: Any, operands: list[Any]) -> Any:
@@ -174,16 +174,7 @@ def _store(name: str, targets: list[Layout | None], value: Any) -> None:
 
 
 def _replay(
-    name: str,
-    run: Callable[[list[Any]], Any],
-    operands: list[Any],
-    targets: list[Layout | None],
-    amp: private.AmpState,
+    name: str, run: Callable[[list[Any]], Any], operands: list[Any], targets: list[Layout | None]
 ) -> None:
-    usual = private.amp_state()
-    private.set_amp_state(amp)
-    try:
-        with stand_ins.bypassed(), paddle.no_grad():
-            _store(name, targets, run(operands))
-    finally:
-        private.set_amp_state(usual)
+    with stand_ins.bypassed(), paddle.no_grad():
+        _store(name, targets, run(operands))

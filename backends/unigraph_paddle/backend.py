@@ -24,7 +24,7 @@ from unigraph_paddle import private, stand_ins
 from unigraph_paddle.first_stream import FirstStream
 from unigraph_paddle.pool import PaddlePool
 from unigraph_paddle.semantics import PaddleSemantics
-from unigraph_paddle.tensors import layout_of, require_dtype, storage_of
+from unigraph_paddle.tensors import layout_of, place_of, require_dtype, storage_of
 
 _HOPPER = (9, 0)
 
@@ -129,7 +129,7 @@ class PaddleBackend(GpuBackend):
         return PaddlePool(self.device(device.index), self._begin, self._first_stream(device.index))
 
     def owns(self, value: Any) -> bool:
-        return isinstance(value, paddle.Tensor) and bool(value.place.is_gpu_place())
+        return isinstance(value, paddle.Tensor) and bool(place_of(value).is_gpu_place())
 
     def layout(self, array: Any) -> Layout:
         return layout_of(array)

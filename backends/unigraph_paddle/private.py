@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import BuiltinFunctionType, MethodDescriptorType
-from typing import Any, NamedTuple
+from typing import Any
 
 import paddle
 from paddle.base import core, framework
@@ -160,6 +160,10 @@ def retyped(first: Any, dtype: str) -> Any:
     return first
 
 
+def undefined_place() -> Any:
+    return core.Place()
+
+
 def has_memory(tensor: Any) -> bool:
     """Return False for a placeholder, such as an LSTM's dropout state, whose address is None."""
     return bool(tensor._is_initialized())
@@ -173,26 +177,11 @@ def gpu_generator(device: int) -> Any:
     return core.default_cuda_generator(device)
 
 
-class AmpState(NamedTuple):
-    """Automatic mixed precision, which can be set in public, but not read."""
-
-    level: Any
-    dtype: str
-    promotes: bool
-    allowed: frozenset[str]
-    blocked: frozenset[str]
-
-
-def amp_state() -> AmpState:
+def amp_state() -> Hashable:
+    """Return the settings of automatic mixed precision, which can be set in public, but not read."""
     tracer = framework._dygraph_tracer()
-    allowed, blocked = map(frozenset, tracer._get_amp_op_list())
-    return AmpState(tracer._amp_level, tracer._amp_dtype, tracer._use_promote, allowed, blocked)
-
-
-def set_amp_state(state: AmpState) -> None:
-    tracer = framework._dygraph_tracer()
-    tracer._amp_level, tracer._amp_dtype, tracer._use_promote = state[:3]
-    tracer._set_amp_op_list(set(state.allowed), set(state.blocked))
+    lists = map(frozenset, tracer._get_amp_op_list())
+    return str(tracer._amp_level), tracer._amp_dtype, tracer._use_promote, *lists
 
 
 # These choose among kernels that round differently, or between views and copies.
@@ -239,8 +228,6 @@ OPAQUE = (
     *("clear_gradient", "_zero_grads", "_copy_gradient_from", "_inplace_assign"),
 )
 """These do work that is not one operator on their arguments."""
-LAYER_CALL = paddle.nn.Layer, "__call__"
-"""A layer may hold an operator as an attribute, and its call is the moment to replace that."""
 
 
 def operator_functions() -> dict[str, list[Any]]:

@@ -12,7 +12,6 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -113,7 +112,11 @@ def bypassed() -> Iterator[None]:
         thread.is_bypassing = was_bypassing
 
 
-def _stand_in_for(name: str, operator: Operator) -> Operator:
+def _stand_in_for(name: str, function: Operator) -> Operator:
+    def operator(*args: Any, **kwargs: Any) -> Any:
+        # To some of Paddle's C functions, an empty dict is not the same as no keywords.
+        return function(*args, **kwargs) if kwargs else function(*args)
+
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         thread = _local.thread
         handler = None if thread.is_bypassing else thread.handler
@@ -139,7 +142,7 @@ _method_stand_in = functools.cache(_stand_in_for)
 
 class _Place(NamedTuple):
     owner: Any
-    """A class, or the dict of a module or a layer."""
+    """A class, or the dict of a module."""
     name: str
     original: Any
     stand_in: Any
@@ -187,13 +190,6 @@ class _Places:
                 each.swap(*(each.stand_in, each.original)[:: 1 if was_shown else -1])
             return True
 
-    def add(self, places: list[_Place]) -> None:
-        with self._lock:
-            if self._shown > 0:
-                self._places += places
-                for each in places:
-                    each.swap(each.original, each.stand_in)
-
 
 def _places_in(namespace: dict[str, Any], names: Any) -> list[_Place]:
     functions = _functions()
@@ -203,8 +199,6 @@ def _places_in(namespace: dict[str, Any], names: Any) -> list[_Place]:
 
 _holders: dict[int, tuple[int, list[str]]] = {}
 """By the id of a module's dict: its length, and the names in it that held operators."""
-_layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-"""Those that were seen to hold an operator."""
 
 
 def _in_modules(are_internal: bool) -> list[_Place]:
@@ -225,34 +219,12 @@ def _in_modules(are_internal: bool) -> list[_Place]:
     return places
 
 
-class _LayerCall:
-    """Stands in for `Layer.__call__`, to replace the operators that a layer holds as attributes.
-
-    It is a descriptor, and no wrapper, since guards skip library code that unigraph has called.
-    """
-
-    def __init__(self, call: Any) -> None:
-        self._call = call
-
-    def __get__(self, layer: Any, kind: type | None = None) -> Any:
-        if layer is not None and (places := _places_in(vars(layer), list(vars(layer)))):
-            _layers[id(layer)] = layer
-            _guarded.add(places)
-        return self._call.__get__(layer, kind)
-
-
-_layer_call = functools.cache(_LayerCall)
-
-
 def _guarded_places() -> list[_Place]:
     places = _in_modules(are_internal=False)
-    for layer in list(_layers.values()):
-        places += _places_in(vars(layer), list(vars(layer)))
     for name in private.operator_methods():
         method = vars(paddle.Tensor)[name]
         places.append(_Place(paddle.Tensor, name, method, _method_stand_in(name, method)))
-    kind, name = private.LAYER_CALL
-    return [*places, _Place(kind, name, vars(kind)[name], _layer_call(vars(kind)[name]))]
+    return places
 
 
 _internal = _Places(functools.partial(_in_modules, are_internal=True))
@@ -327,8 +299,8 @@ def work() -> bool:
 
     try:
         with paddle.no_grad(), private.on_host(), intercepted(note):
-            tensor = paddle.empty([1], "int32")
-            tensor[:1].numpy()
+            paddle.Tensor()
+            paddle.empty([1], "int32")[:1].numpy()
     except Exception:  # a release that differs may raise anything
         return False
-    return {"empty", "_getitem_dygraph", "numpy"} <= set(seen)
+    return {"__init__", "empty", "_getitem_dygraph", "numpy"} <= set(seen)

@@ -10,12 +10,22 @@ from unigraph.backend import Extent, Layout, Storage, dtype_name
 from unigraph.errors import UnsupportedError
 from unigraph_paddle import private, stand_ins
 
+_NOWHERE = private.undefined_place()
+
+
+def place_of(tensor: Any) -> Any:
+    """Return the tensor's place. One that was never given memory may have none."""
+    try:
+        return tensor.place
+    except RuntimeError:
+        return _NOWHERE
+
 
 def layout_of(tensor: Any) -> Layout:
     """Return the tensor's layout. One that has no memory yet counts as empty."""
     if not tensor.is_dense():
         raise TypeError("It is sparse or distributed. Use a dense tensor")
-    shape, place = tuple(tensor.shape), tensor.place
+    shape, place = tuple(tensor.shape), place_of(tensor)
     if 0 not in shape and not private.has_memory(tensor):
         shape = (0,)
     device = place.gpu_device_id() if place.is_gpu_place() else 0

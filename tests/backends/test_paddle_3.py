@@ -19,6 +19,7 @@ if (
 import paddle
 
 from unigraph_paddle import PaddleBackend, pool, private
+from unigraph_paddle.first_stream import FirstStream
 from unigraph_paddle.tensors import layout_of, storage_of
 
 
@@ -85,7 +86,7 @@ def test_the_begin_call_follows_the_version(monkeypatch, extra, given):
     assert calls == [("gpu:1", 2, 7, *given)]
 
 
-def test_the_warning_names_each_dropout_that_repeats(monkeypatch):
+def test_the_error_names_each_dropout_that_repeats(monkeypatch):
     """A replay reseeds only the kernel of the dropout operator."""
     functional, x, fresh = paddle.nn.functional, paddle.ones([2, 2, 2, 2]), []
     calls = {name: (x,) for name in functional.__all__ if "dropout" in name}
@@ -98,3 +99,34 @@ def test_the_warning_names_each_dropout_that_repeats(monkeypatch):
     assert fresh == ["dropout"] and len(calls) >= 6
     repeating = pool._FROZEN_RANDOM.partition("plain dropout.")[2]
     assert [name for name in calls.keys() - fresh if f" {name}," not in repeating] == []
+
+
+@pytest.mark.parametrize(
+    ("calls", "repeats"),
+    [("", False), ("dd", False), ("r", True), ("rd", True), ("dr", True), ("drd", True)],
+)
+def test_only_plain_dropouts_draws_are_fresh(calls, repeats):
+    x, operator = paddle.ones([8]), paddle._C_ops.dropout
+    draws = pool.Draws(lambda: private.state_text(private.host_generator().get_state()))
+    with private.around_dropout(draws.dropout):
+        for each in calls:
+            paddle.nn.functional.dropout(x) if each == "d" else paddle.rand([8])
+    assert (draws.would_repeat(), draws.has_dropout) == (repeats, "d" in calls)
+    assert paddle._C_ops.dropout is operator
+
+
+def test_operators_run_on_the_first_stream_in_order_with_the_current_one(monkeypatch):
+    streams, log = [SimpleNamespace(cuda_stream=1)], []
+    monkeypatch.setattr(private, "current_stream", lambda device: streams[-1])
+    monkeypatch.setattr(private, "set_stream", streams.append)
+    first = FirstStream(SimpleNamespace(index=0, order=lambda *pair: log.append(pair)))
+    x = paddle.ones([2, 2])
+    with first.keeping_operators():
+        paddle.matmul(x, x)
+    assert (log, len(streams)) == ([], 1)
+    streams.append(SimpleNamespace(cuda_stream=2))
+    with first.keeping_operators():
+        results = [paddle.matmul(x, x), x @ x]
+    assert log == [(2, 1), (1, 2)] * 2
+    assert [each.cuda_stream for each in streams[2:]] == [1, 2] * 2
+    assert [each.tolist() for each in results] == [[[2, 2], [2, 2]]] * 2

@@ -167,6 +167,7 @@ class PaddleLayerTests(BackendTests):
         for lists in ({}, {"custom_black_list": linear}, {"custom_white_list": {"gelu"}}, {}):
             with paddle.amp.auto_cast(**lists):
                 _check_calls(fast, layer, make)
+        assert fast.stats().graphs == 3  # on the host, Paddle takes the lists and casts nothing
 
     def test_a_paddle_layer_in_eval_asks_for_no_grad(self, paddle: Any) -> None:
         layer, make = _layer(paddle, "mlp")
