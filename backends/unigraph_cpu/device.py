@@ -150,6 +150,10 @@ class HostDevice:
         else:
             work()
 
+    def hold(self, stream: int, owner: object) -> None:
+        """Keep an object alive for as long as the graph that the stream is capturing."""
+        self.captures[stream].graph.held.append(owner)
+
     def copy(self, destination: Layout, source: Layout, stream: int) -> None:
         if source.nbytes:
             node = Node("memcpy", "device to device", nbytes=source.nbytes)

@@ -23,6 +23,7 @@ class HostGraph:
         self._work: list[Work] = []
         self._nodes: list[Node] = []
         self.edges: list[tuple[int, int]] = []
+        self.held: list[object] = []
 
     def add(self, node: Node, work: Work, after: frozenset[int]) -> int:
         index = len(self._nodes)
@@ -57,6 +58,7 @@ class HostGraph:
 
     def close(self) -> None:
         self._work.clear()
+        self.held.clear()
 
 
 class HostExecutable:

@@ -29,6 +29,16 @@ class TorchAutograd:
         vars(leaf).update(vars(array))
         return leaf.requires_grad_()
 
+    def with_history(self, leaf: Tensor) -> Any:
+        with torch.inference_mode(False), torch.enable_grad():
+            return torch.ops.aten.alias(leaf)
+
+    def retains_gradient(self, array: Tensor) -> bool:
+        return array.retains_grad
+
+    def retain_gradient(self, array: Tensor) -> None:
+        array.retain_grad()
+
     def detached(self, array: Tensor) -> Tensor:
         return array.detach()
 

@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.cuda import graphs
@@ -16,10 +16,10 @@ from torch.utils.hooks import RemovableHandle
 import unigraph as ug
 from unigraph.backend import Backend, named_backend
 from unigraph_torch import dynamo
-from unigraph_torch.generators import with_generators
-from unigraph_torch.hooks import Hook, Hooks
+from unigraph_torch.generators import USUAL_ROOM, with_generators
+from unigraph_torch.hooks import Hook, Hooks, Retained
 from unigraph_torch.memory import PoolId
-from unigraph_torch.pool import with_pool_id
+from unigraph_torch.pool import noting_other_pools, with_pool_id
 from unigraph_torch.private import tree_leaves, tree_map_only
 
 __all__ = [
@@ -31,7 +31,6 @@ __all__ = [
 ]
 
 _LEAST_CALLS = 3  # a warm-up, the forward's capture, and the backward's
-_RNG_STATES = 8  # PyTorch 2.16's default, which unigraph's captures have
 _pools: weakref.WeakValueDictionary[tuple[PoolId, int], ug.Pool] = weakref.WeakValueDictionary()
 _shared_ids: set[PoolId] = set()
 _rehearsal_ids = itertools.count(1)
@@ -75,30 +74,22 @@ def _refuse(**options: bool) -> None:
 
 
 def _check_rng_states(count: int) -> None:
-    if count > _RNG_STATES:
-        raise ug.UnsupportedError(
-            f"num_rng_states is {count}, and these graphs have room for {_RNG_STATES}. Draw from "
-            "fewer generators, or use PyTorch's own graphs."
-        )
-
-
-def _refuse_lifetime_call(name: str) -> NoReturn:
-    raise ug.UnsupportedError(
-        f"{name} works only with PyTorch's own graphs. Use g.unigraph.retain(value), which keeps "
-        "the value until the graph is reset or dropped."
-    )
+    if count < 0:
+        raise ValueError(f"num_rng_states is {count}. Give the number of generators, or 0.")
 
 
 class CUDAGraph:
     """`unigraph` is the graph underneath, for `describe` and `profile`."""
 
-    def __init__(self, keep_graph: bool = False, num_rng_states: int = _RNG_STATES) -> None:
+    def __init__(self, keep_graph: bool = False, num_rng_states: int = USUAL_ROOM) -> None:
         _check_rng_states(num_rng_states)
-        self._hooks = Hooks()
+        self._num_rng_states = num_rng_states
+        self._hooks, self._retained = Hooks(), Retained()
         self._keeps_graph = keep_graph
         self._is_instantiated = self._is_debugging = self._is_ending = False
         self._generators: list[torch.Generator] = []
         self._handle: PoolId | None = None
+        self._other_pools: list[PoolId] = []
         self._capture: ExitStack | None = None
         self._device = _backend().current_device()
         self.unigraph = ug.CUDAGraph(backend=_backend())
@@ -124,11 +115,15 @@ class CUDAGraph:
 
     def register_destroy_callback(
         self, cb: Callable[[], None], *, synchronize_before_release: bool = False
-    ) -> NoReturn:
-        _refuse_lifetime_call("register_destroy_callback")
+    ) -> RemovableHandle:
+        """Call `cb` once the graph is reset or dropped. Its replays are always waited for."""
+        return self._retained.add_callback(cb)
 
-    def retain_object(self, obj: object, *, synchronize_before_release: bool = False) -> NoReturn:
-        _refuse_lifetime_call("retain_object")
+    def retain_object(
+        self, obj: object, *, synchronize_before_release: bool = False
+    ) -> RemovableHandle:
+        """Keep `obj` until the graph is reset or dropped. Its replays are always waited for."""
+        return self._retained.add_object(obj)
 
     def capture_begin(
         self,
@@ -155,8 +150,15 @@ class CUDAGraph:
             self.unigraph.enable_debug_mode()
         handle = graph_pool_handle() if given is None else given
         pool = _pool_for(handle, device, is_shared=given is not None)
-        with with_generators(self._generators), ug.graph(self.unigraph, pool, stream, mode):
+        other_pools: list[PoolId] = []
+        with (
+            with_generators(self._generators, self._num_rng_states),
+            noting_other_pools(other_pools),
+            ug.graph(self.unigraph, pool, stream, mode),
+        ):
             self._handle, self._is_instantiated = handle, not self._keeps_graph
+            self._other_pools = other_pools
+            self.unigraph.retain(self._retained)  # which lets go only once its replays are done
             self._hooks.run("capture_start", self)
             yield
         if self._handle is None:  # it was reset meanwhile
@@ -210,12 +212,16 @@ class CUDAGraph:
         self._handle, self._is_instantiated = None, False
         if self._capture:
             self.capture_end()
+        self._retained = Retained()
 
     def pool(self) -> PoolId:
         if self._handle is None:
             raise ug.GraphStateError("This graph has no pool yet. Capture first.")
         _shared_ids.add(self._handle)
         return self._handle
+
+    def pools(self) -> list[PoolId]:
+        return list(dict.fromkeys([self.pool(), *self._other_pools]))
 
     def enable_debug_mode(self) -> None:
         self._is_debugging = True
@@ -265,7 +271,7 @@ def make_graphed_callables(
     pool: PoolId | None = None,
     capture_error_mode: str = "global",
     enable_annotations: bool = False,
-    num_rng_states: int = _RNG_STATES,
+    num_rng_states: int = USUAL_ROOM,  # `graphed` makes room for all that it finds
 ) -> Any:
     """A module gets a graphed `forward`, and is returned; a function is returned graphed."""
     _refuse(enable_annotations=enable_annotations)

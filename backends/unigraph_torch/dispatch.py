@@ -59,10 +59,17 @@ def is_custom(operator: Any) -> bool:
     return is_operator(operator) and operator.namespace not in _PYTORCHS_NAMESPACES
 
 
-def has_python_kernel(operator: Any) -> bool:
-    """For a custom operator on a GPU. Only this private set lists what Python has registered."""
+def is_custom_call(function: object) -> bool:
+    """The same for what a function mode is given, which may be all of an operator's overloads."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        function = getattr(function, function.overloads()[0])
+    return is_operator(function) and is_custom(function)
+
+
+def has_python_kernel(operator: Any, device_type: str = "cuda") -> bool:
+    """For a custom operator. Only this private set lists what Python has registered."""
     name = operator.name().replace("::", "/")
-    for key in ("CUDA", "CompositeExplicitAutograd", _COMPOSITE.name):
+    for key in (device_type.upper(), "CompositeExplicitAutograd", _COMPOSITE.name):
         if _has_kernel(operator, key):
             given = (key, "") if key == _COMPOSITE.name else (key,)
             return any(f"{name}/{each}" in torch.library._impls for each in given)
@@ -229,6 +236,11 @@ class DispatchMode(TorchDispatchMode):
         """
         with self:
             return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+    def in_cpu_kernel(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator's CPU kernel so that this mode sees the operators that it calls."""
+        with self:
+            return operator.redispatch(_key_set("CPU"), *args, **kwargs)
 
 
 class LightDispatchMode(DispatchMode):

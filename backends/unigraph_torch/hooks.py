@@ -1,7 +1,8 @@
-"""The graph hooks of PyTorch 2.14, for the drop-in module's graphs."""
+"""The graph hooks and destroy callbacks of PyTorch 2.14, for the drop-in module's graphs."""
 
 from __future__ import annotations
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,9 +27,7 @@ class Hooks:
     def add(self, event: str, hook: Hook) -> RemovableHandle:
         if not callable(hook):
             raise TypeError(f"The hook is {hook!r}. Give a function that takes the graph.")
-        handle = RemovableHandle(self._own[event])
-        self._own[event][handle.id] = hook
-        return handle
+        return _add(self._own[event], hook)
 
     def run(self, event: str, graph: object) -> None:
         if shared := self._global[event]:
@@ -38,3 +37,33 @@ class Hooks:
         if own := self._own[event]:
             for hook in tuple(own.values()):
                 hook(graph)
+
+
+class Retained:
+    """The objects and destroy callbacks of one capture, which are released when this dies."""
+
+    def __init__(self) -> None:
+        self._callbacks: OrderedDict[int, Callable[[], None]] = OrderedDict()
+        self._objects: OrderedDict[int, object] = OrderedDict()
+        weakref.finalize(self, _release, self._callbacks, self._objects)
+
+    def add_callback(self, callback: Callable[[], None]) -> RemovableHandle:
+        if not callable(callback):
+            raise TypeError(f"The callback is {callback!r}. Give a function with no parameters.")
+        return _add(self._callbacks, callback)
+
+    def add_object(self, value: object) -> RemovableHandle:
+        return _add(self._objects, value)
+
+
+def _add(table: OrderedDict[int, Any], value: object) -> RemovableHandle:
+    handle = RemovableHandle(table)
+    table[handle.id] = value
+    return handle
+
+
+def _release(callbacks: dict[int, Callable[[], None]], objects: dict[int, object]) -> None:
+    for callback in tuple(callbacks.values()):
+        with suppress(Exception):  # as PyTorch: one that fails does not stop the others
+            callback()
+    objects.clear()

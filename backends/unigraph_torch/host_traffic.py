@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import ctypes
+import sys
+from collections.abc import Callable, Collection
+from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any
 
 import torch
@@ -25,6 +28,27 @@ def undispatched_read(name: str, args: Any) -> list[torch.Tensor]:
         return tensors_in(args[:1]) if are_modes_skipped() else []
     lists = [each for each in args if isinstance(each, list | tuple)]
     return tensors_in(args[:1] if name in _READS else lists if name in _FROM_DATA else ())
+
+
+def raw_access(names: Collection[str], packages: Collection[str]) -> str | None:
+    """Say how code with these names and native packages may reach a CPU tensor's memory unseen."""
+    if "to_dlpack" in names:
+        return "to_dlpack hands a tensor's memory to host code"
+    if "data_ptr" in names and (packages or "__array_interface__" in names):
+        return f"data_ptr may hand a tensor's memory to {min(packages, default='NumPy')}"
+    for package in filter(_takes_tensors, sorted(packages)):
+        return f"it calls {package}, whose C++ code may use a tensor's memory on the host"
+    return None
+
+
+def _takes_tensors(package: str) -> bool:
+    """Whether a package has an extension module that links to PyTorch's Python library."""
+    if package not in sys.modules:
+        return True  # torch.utils.cpp_extension does not list the modules that it loads
+    own = (each for name, each in sys.modules.copy().items() if name.partition(".")[0] == package)
+    files = (str(getattr(each, "__dict__", {}).get("__file__")) for each in own)
+    extensions = (each for each in files if each.endswith(tuple(EXTENSION_SUFFIXES)))
+    return any(hasattr(ctypes.CDLL(each), "THPVariableClass") for each in extensions)
 
 
 class HostTraffic(TorchFunctionMode):

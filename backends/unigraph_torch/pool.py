@@ -20,13 +20,25 @@ from torch.cuda.graphs import CUDAGraph, graph_pool_handle
 from unigraph.backend import Fence, GpuDevice, Recorded, Stream
 from unigraph_torch import memory, workspaces
 from unigraph_torch.dispatch import LightDispatchMode
-from unigraph_torch.generators import registered_generators, spare_generator
+from unigraph_torch.generators import new_graph, spare_generator
 from unigraph_torch.libraries import LibraryUse
 from unigraph_torch.private import UnhookedGraph
 from unigraph_torch.streams import OwnStream, briefly_on
 
 # What the drop-in module asks for, and the portable API has no words for.
 _pool_id: ContextVar[memory.PoolId | None] = ContextVar("pool_id", default=None)
+_other_pools: ContextVar[list[memory.PoolId] | None] = ContextVar("other_pools", default=None)
+
+
+@contextmanager
+def noting_other_pools(found: list[memory.PoolId]) -> Iterator[None]:
+    """Add to the list the pools that the block's captures use through `torch.cuda.use_mem_pool`."""
+    previous = _other_pools.get()
+    _other_pools.set(found)
+    try:
+        yield
+    finally:
+        _other_pools.set(previous)
 
 
 @contextmanager
@@ -58,15 +70,10 @@ class TorchPool:
         self.forget_workspaces(stream)
         return _Recording(self, stream, mode)
 
-    def begin_stand_in(self, mode: str) -> CUDAGraph:
-        graph = UnhookedGraph(keep_graph=True)
+    def begin_stand_in(self, mode: str, may_draw: bool = True) -> CUDAGraph:
         # Generator state made in inference mode could not be updated outside it.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-            # Releases without the method register a generator as it is used.
-            for generator in (
-                registered_generators.get() if hasattr(graph, "register_generator_state") else ()
-            ):
-                graph.register_generator_state(generator)
+            graph: CUDAGraph = new_graph(UnhookedGraph, may_draw)
             graph.capture_begin(pool=self.id, capture_error_mode=mode)
         return graph
 
@@ -85,7 +92,7 @@ class TorchPool:
         if isinstance(stream.owner, OwnStream) and len(stream.owner.pools) == 1:
             return
         for _ in range(1 if self.anchor else 2):
-            graph = self.begin_stand_in("relaxed")
+            graph = self.begin_stand_in("relaxed", may_draw=False)
             self.end_stand_in(graph, stream)
             if graph is not self.anchor:
                 graph.reset()
@@ -129,6 +136,8 @@ class _Recording:
         graph = pool.device.end_capture(stream.handle)
         pool.device.begin_capture(stream.handle, "relaxed")
         pool.end_stand_in(stand_in, stream)
+        if (found := _other_pools.get()) is not None:  # only from 2.14 on does a graph list them
+            found += (each for each in getattr(stand_in, "pools", tuple)() if each != pool.id)
         pool.forget_workspaces(stream)
         replayer = _Replayer(stand_in, pool.device)
         is_random = _draws_random_numbers(stand_in)

@@ -121,6 +121,11 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+def function_modes() -> list[Any]:
+    """The active function modes, outermost first. They can be entered in public, but not listed."""
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return,no-untyped-call]
+
+
 @contextmanager
 def uploads_dispatched() -> Iterator[None]:
     """`torch.tensor(..., device=...)` otherwise hides its copy from dispatch modes."""

@@ -38,7 +38,7 @@ from unigraph_torch.dispatch import is_operator
 from unigraph_torch.errors import classify
 from unigraph_torch.footprint import flag_offsets, footprint_of
 from unigraph_torch.generators import with_generators, without_draws
-from unigraph_torch.host_traffic import HostTraffic
+from unigraph_torch.host_traffic import HostTraffic, raw_access
 from unigraph_torch.operators import uses_cublas
 from unigraph_torch.splitting import EagerCaller, SplitOperators, overloads_of, splitting
 from unigraph_torch.streams import OwnStream
@@ -116,6 +116,9 @@ class TorchSemantics(Semantics):
         self, refuse: Callable[[str, str], None]
     ) -> AbstractContextManager[object]:
         return HostTraffic(refuse, self._type)
+
+    def raw_access(self, names: Collection[str], packages: Collection[str]) -> str | None:
+        return raw_access(names, packages)
 
     def watch_host_values(self, host: Host) -> AbstractContextManager[object]:
         return HostValues(host, self._type)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import weakref
 
 import pytest
 
@@ -10,6 +11,7 @@ import unigraph as ug
 
 torch = pytest.importorskip("torch")
 compat = pytest.importorskip("unigraph_torch.compat")
+UnhookedGraph = pytest.importorskip("unigraph_torch.private").UnhookedGraph
 
 
 @pytest.fixture
@@ -47,18 +49,77 @@ def test_newer_options_work_or_are_refused(torch_device):
         x += 1
     graph.replay()
     assert x.tolist() == [1, 1]
-    refused = {
-        "enable_annotations": lambda: compat.graph(
-            graph, enable_annotations=True, annotation_config=config
-        ),
-        "num_rng_states is 9": lambda: compat.CUDAGraph(num_rng_states=9),
-        "num_rng_states is 10": lambda: compat.make_graphed_callables(abs, (x,), num_rng_states=10),
-        "retain_object": lambda: graph.retain_object(x),
-        "register_destroy_callback": lambda: graph.register_destroy_callback(print),
-    }
-    for words, call in refused.items():
-        with pytest.raises(ug.UnsupportedError, match=words):
-            call()
+    with pytest.raises(ug.UnsupportedError, match="enable_annotations"):
+        compat.graph(graph, enable_annotations=True, annotation_config=config)
+    with pytest.raises(ValueError, match="num_rng_states is -1"):
+        compat.CUDAGraph(num_rng_states=-1)
+
+
+def test_a_graph_may_draw_from_many_generators(torch_device):
+    ours, theirs = ([torch.Generator(torch_device).manual_seed(n) for n in range(12)] for _ in "ab")
+    draw = lambda each: torch.rand(2, device=torch_device, generator=each)  # noqa: E731
+    graph = compat.CUDAGraph(num_rng_states=12)
+    for generator in ours:
+        graph.register_generator_state(generator)
+    with compat.graph(graph):
+        drawn = torch.stack(list(map(draw, ours)))
+    for _ in range(2):
+        graph.replay()
+        assert torch.equal(drawn, torch.stack(list(map(draw, theirs))))
+
+
+@pytest.mark.parametrize("end", ["reset", "drop"])
+def test_what_a_graph_retains_is_released_once_with_it(torch_device, end):
+    x, graph, seen = torch.zeros(2, device=torch_device), compat.CUDAGraph(), []
+    kept, removed = torch.ones(1), torch.ones(1)
+    alive = [weakref.ref(kept), weakref.ref(removed)]
+    graph.register_destroy_callback(lambda: 1 / 0)
+    graph.register_destroy_callback(lambda: seen.append("before"))
+    with pytest.raises(ug.CaptureError), compat.graph(graph):
+        x.sum().item()
+    with compat.graph(graph):
+        graph.retain_object(kept, synchronize_before_release=True)
+        x += 1
+    graph.register_destroy_callback(lambda: seen.append(alive[0]() is not None))
+    graph.register_destroy_callback(lambda: seen.append("removed")).remove()
+    graph.retain_object(removed).remove()
+    del kept, removed
+    graph.replay()
+    assert not seen and [each() is not None for each in alive] == [True, False]
+    if end == "reset":
+        graph.reset()
+        assert seen == ["before", True]
+    del graph
+    gc.collect()
+    assert seen == ["before", True] and alive[0]() is None
+
+
+def test_a_destroy_callback_waits_for_replays_in_flight(gpu):
+    graph, stream, seen = compat.CUDAGraph(), torch.cuda.Stream(), []
+    with compat.graph(graph):
+        torch.cuda._sleep(100_000_000)
+    graph.register_destroy_callback(lambda: seen.append(stream.query()))
+    with torch.cuda.stream(stream):
+        graph.replay()
+    graph.reset()
+    assert seen == [True]
+
+
+def test_pools_lists_the_graphs_own_first(torch_device):
+    x, graph = torch.zeros(2, device=torch_device), compat.CUDAGraph()
+    with pytest.raises(ug.GraphStateError):
+        graph.pools()
+    with compat.graph(graph, handle := compat.graph_pool_handle()):
+        x += 1
+    assert graph.pools() == [handle]
+
+
+def test_pools_lists_those_that_pytorchs_graph_has_retained(gpu, monkeypatch):
+    x, graph, other = torch.zeros(2, device=gpu), compat.CUDAGraph(), (0, 1 << 40)
+    monkeypatch.setattr(UnhookedGraph, "pools", lambda self: [self.pool(), other], raising=False)
+    with compat.graph(graph):
+        x += 1
+    assert graph.pools() == [graph.pool(), other]
 
 
 def test_capture_share_reset_and_dump(torch_device, tmp_path):

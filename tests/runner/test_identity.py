@@ -182,3 +182,49 @@ def test_retained_gradient_of_an_argument(wrap, rand):
         (h := model(rand(4))).retain_grad()
         h.square().sum().backward()
         yield fast(h)
+
+
+def retaining(wrap, rand, function, is_leaf=lambda at: False):
+    """The gradients of an argument that the function is to retain, and of what it came from."""
+    model, fast = mlp(rand), wrap(function)
+    for at in range(6):
+        h = rand(4).requires_grad_() if is_leaf(at) else model(rand(4))
+        (fast(h) * h).sum().backward()
+        yield h.retains_grad, h.grad if h.is_leaf or h.retains_grad else None, model[0].weight.grad
+
+
+@replays(5)
+def test_retain_grad_on_an_argument(wrap, rand):
+    head = mlp(rand)
+    yield from retaining(wrap, rand, lambda h: (h.retain_grad(), head(h))[1])
+
+
+@replays(5)
+def test_retain_grad_on_an_argument_that_is_a_leaf_at_first(wrap, rand):
+    function = lambda h: (torch.Tensor.retain_grad(h), h.sin())[1]  # noqa: E731
+    yield from retaining(wrap, rand, function, is_leaf=lambda at: at < 3)
+
+
+@replays(5)
+def test_retain_grad_on_an_argument_that_no_result_needs(wrap, rand):
+    yield from retaining(wrap, rand, lambda h: (h.retain_grad(), h.detach().sin())[1])
+
+
+@replays(5)
+def test_retain_grad_on_something_else(wrap, rand):
+    yield from retaining(wrap, rand, lambda h: ((y := h.sin()).retain_grad(), y * 2)[1])
+
+
+@falls_back("asks whether an array is a leaf")
+def test_retain_grad_unless_it_is_a_leaf(wrap, rand):
+    function = lambda h: (h.is_leaf or h.retain_grad(), h.sin())[1]  # noqa: E731
+    yield from retaining(wrap, rand, function, is_leaf=lambda at: at < 3)
+
+
+@falls_back("its backward reaches an argument")
+def test_retain_grad_on_an_argument_that_is_differentiated_by(wrap, rand):
+    def slope(h):
+        h.retain_grad()
+        return torch.autograd.grad(h.sin().sum(), h)[0]
+
+    yield from retaining(wrap, rand, slope)

@@ -47,6 +47,15 @@ class Autograd(Protocol):
     def leaf(self, array: Any) -> Any:
         """An array over the same memory that needs gradients, and has no history or hooks."""
 
+    def with_history(self, leaf: Any) -> Any:
+        """An array over the same memory that is no leaf, and passes its gradient on to `leaf`."""
+
+    def retains_gradient(self, array: Any) -> bool:
+        """Whether an array that is no leaf has been told to keep its gradient."""
+
+    def retain_gradient(self, array: Any) -> None:
+        """Tell it so. For a leaf this does nothing."""
+
     def detached(self, array: Any) -> Any: ...
 
     def family(self, array: Any) -> int:

@@ -155,6 +155,13 @@ class Semantics:
         """For `explain`: also tell of the reads that no operator shows."""
         return nullcontext()
 
+    def raw_access(self, names: Collection[str], packages: Collection[str]) -> str | None:
+        """Say how a call on a host device may reach an array's memory unseen, if it may.
+
+        `names` are those in its code, and `packages` the native libraries that it uses.
+        """
+        return None
+
     def uploads_constant(self, frame: FrameType) -> bool:
         """Whether this call of one of `uploaders` only makes a small array from host data."""
         return False

@@ -18,6 +18,7 @@ from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.substitution import substituted
 from unigraph.runner.inputs.call import Call
 
+_RETAIN = "retain_grad"
 _WHOLE_STEP = "Graph the whole training step, from zero_grad to the optimizer's step"
 
 
@@ -49,6 +50,7 @@ class TapeLeaves:
         self.originals: dict[int, Any] = {}
         """By the stand-in's id, wherever the function gets to see that."""
         self._hides_history = False
+        self._with_history: dict[int, Any] = {}  # by the argument's number
         if not autograd:
             return
         lasting: list[tuple[Any, Any]] = []
@@ -56,6 +58,9 @@ class TapeLeaves:
             if number in call.copied:
                 leaves[number] = autograd.leaf(leaves[number])
                 self._sources.append((leaves[number], number))
+                if _RETAIN in guards.usage.names:  # on a leaf, that call would leave no mark
+                    leaves[number] = autograd.with_history(leaves[number])
+                    self._with_history[number] = leaves[number]
             else:
                 lasting.append((leaves[number], number))
         lasting += ((each.array, each.array) for each in guards.arrays)
@@ -91,6 +96,26 @@ class TapeLeaves:
             self._passed_hooks = stack.enter_context(semantics.watch_backward(stand_ins))
             yield lambda array: swaps.get(id(array), array)
 
+    def retained(self) -> list[int]:
+        """The arguments whose stand-ins have been told to keep their gradients."""
+        autograd, stand_ins = self._backend.semantics.autograd, self._with_history.items()
+        return [n for n, each in stand_ins if autograd and autograd.retains_gradient(each)]
+
+    def _require_retention_followed(self) -> None:
+        """Refuse a call whose replays could miss a `retain_grad()` on an argument."""
+        call, names = self._call, self._guards.usage.names
+        if _RETAIN not in names or not self._backend.semantics.autograd:
+            return
+        if any(number in call.pinned for number in call.differentiable):
+            reason = "it may retain the gradient of an argument that shares memory with its state"
+            raise refusal(Code.GRADIENTS, reason, "Do that outside the function")
+        if any(n in call.copied and n not in self._with_history for n in call.differentiable):
+            reason = "it retains a gradient in the capture, and not in the warm-up"
+            raise Refusal(Fallback(Code.UNFORESEEN, reason, "Make its calls alike", may_pass=True))
+        if self._with_history and not names.isdisjoint(("is_leaf", "grad_fn")):
+            reason = "it retains a gradient, and asks whether an array is a leaf"
+            raise refusal(Code.GRADIENTS, reason, "Call retain_grad() in either case")
+
     def backward(
         self,
         made: list[Any],
@@ -99,16 +124,19 @@ class TapeLeaves:
         spent: set[Hashable],
     ) -> Backward | None:
         """What differentiates the arrays that the call has `made`, if any of them needs it."""
-        if any(leaf.grad is not None for leaf, _ in self._sources):
+        self._require_retention_followed()
+        leaves = [leaf for leaf, _ in self._sources]
+        retaining = map(self._with_history.__getitem__, self.retained())
+        if any(each.grad is not None for each in (*leaves, *retaining)):
             raise refusal(
                 Code.GRADIENTS,
                 "its backward reaches an argument that needs gradients",
                 "Compute that argument inside the function, or detach it",
             )
-        if any(self._backend.semantics.has_hooks(leaf) for leaf, _ in self._sources):
+        if any(map(self._backend.semantics.has_hooks, (*leaves, *self._with_history.values()))):
             raise refusal(
                 Code.GRADIENTS,
-                "it puts a hook on an argument or a parameter, or retains its gradient",
+                "it puts a hook on an argument or a parameter",
                 "Do that outside the function",
             )
         if self._passed_hooks:
@@ -133,7 +161,7 @@ class TapeLeaves:
                 "Take the view outside the function",
             )
         try:
-            used = self._tape.close(outputs, [leaf for leaf, _ in self._sources])
+            used = self._tape.close(outputs, leaves)
         except UnsupportedError as error:
             raise refusal(Code.GRADIENTS, str(error), _WHOLE_STEP) from None
         in_place = [(each.array, number) for number, each in self._call.in_place.items()]

@@ -50,6 +50,8 @@ def _build(
     shares_memory = any(len(group) > 1 for _, group in call.groups)
     if not (results and backend.capabilities.thread_streams) or shares_memory:
         raise NotNativeError
+    if executable.retained:  # the replay has changed the flags that would describe its arguments
+        raise NotNativeError
     if not all(each.buffer.is_dense for each in executable.inputs):
         raise NotNativeError
     positions = [at for at, source in enumerate(results.sources) if isinstance(source, Fresh)]

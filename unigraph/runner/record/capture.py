@@ -35,6 +35,7 @@ from unigraph.runner.record.static_inputs import StaticInputs
 from unigraph.runner.record.subject import Subject, survey
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.outputs import Outputs
+from unigraph.runner.replay.rollback import add_rollback
 from unigraph.runner.trace.nesting import watched
 from unigraph.runner.trace.observer import CallObserver
 from unigraph.runner.trace.outline import Outline
@@ -343,8 +344,8 @@ class Recorder:
         writes = Ranges(extent for access in program.accesses for extent in access.writes)
         uses = Ranges(extent for each in program.accesses for extent in (*each.reads, *each.writes))
         checks.require_safe_breaks(program, breaks, trace, self.guards, is_opaque)
-        program.accesses.clear()  # only a graph made by hand has its pointers replaced
-        kept, reaches_all = list(program.kept), is_opaque or bool(breaks)
+        may_write_any = is_opaque or observer.has_untrusted  # a kernel may enclose state
+        kept, reaches_all = list(program.kept), may_write_any or bool(breaks)
         outside = Ranges(each for each in kept if reaches_all or uses.overlaps(each))
         versioned, versioned_state = self._given.versioned()
         # A replay that is undone could have overwritten a borrowed result among its arguments.
@@ -369,7 +370,10 @@ class Recorder:
             edits_arguments=bool(self._given.edits),
             has_eager_calls=bool(breaks),
             playback=playback,
+            retained=self._given.retained(),
         )
+        add_rollback(executable, None if may_write_any else program.accesses, self.guards)
+        program.accesses.clear()  # only a graph made by hand has its pointers replaced
         trace = self._rewriting.finish(observer, executable)
         return Captured(executable, self.guards, trace, host.tracing, self._outline, self._holdings)
 

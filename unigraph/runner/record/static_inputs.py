@@ -133,6 +133,10 @@ class StaticInputs:
             [each for each in state if _may_be_saved(each)],
         )
 
+    def retained(self) -> list[int]:
+        """The arguments that the call has told to keep their gradients."""
+        return self._leaves.retained()
+
     def inputs(self, seen: tuple[Ranges, Ranges] | None) -> list[Input]:
         """`seen` is all the memory that the graph uses and all that it writes, if that is known."""
         grad_buffers = self.grad_buffers

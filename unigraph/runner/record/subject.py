@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from unigraph import trees
+from unigraph.location import is_library_file
 from unigraph.runner.autograd.gradients import Carried
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard import readable
@@ -81,7 +82,16 @@ class Subject(NamedTuple):
         for needs in guards.needs:
             if needs.never and self.place.backend.semantics.gradients_enabled():
                 return Fallback(Code.GRADIENTS, needs.never, "Turn that off")
-        return None
+        return self._raw_access(guards) if self.place.is_host else None
+
+    def _raw_access(self, guards: GuardSet) -> Fallback | None:
+        """On a host device, C code can use a recorded array's memory, which has no values yet."""
+        ran = guards.usage.code.values()
+        names = {
+            name for code in ran if not is_library_file(code.co_filename) for name in code.co_names
+        }
+        cause = self.place.backend.semantics.raw_access(names, guards.foreign)
+        return Fallback(Code.HOST, cause, "Move that into a ug.eager function") if cause else None
 
     def missing_gradients(self, guards: GuardSet) -> list[Any]:
         """The arrays whose gradients the call uses, and does not yet carry."""

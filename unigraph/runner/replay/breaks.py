@@ -11,7 +11,7 @@ import operator
 import time
 from collections.abc import Callable, Sequence
 from functools import partial, update_wrapper
-from typing import Any
+from typing import Any, Protocol
 
 from unigraph import trees
 from unigraph.backend import Semantics, Stream
@@ -75,6 +75,14 @@ def is_kept(
     return is_held()
 
 
+class BreakListener(Protocol):
+    def calling(self, step: CheckedBreak) -> None:
+        """Called before a replay makes the step's eager call."""
+
+    def returned(self, step: CheckedBreak, result: Any) -> None:
+        """Called once the result is where the next segment reads it."""
+
+
 class CheckedBreak(Break):
     """Each replay checks what the warm-up did, since the function may take another path."""
 
@@ -98,6 +106,7 @@ class CheckedBreak(Break):
         """How many items that makes in each, with those before earlier eager calls."""
         self.loads: list[tuple[Place, int, object]] = []
         """Those that it may change, with the slots that take their values, and their types."""
+        self.listener: BreakListener | None = None
         self._given = None
         if call.containers:
             self._given = EagerCall(
@@ -157,6 +166,8 @@ class CheckedBreak(Break):
     ) -> None:
         if self._counts is None:
             self._counts = self._count_holders()
+        if self.listener:
+            self.listener.calling(self)
         try:
             result = self.function(*args, **kwargs)
         except _GradientsSet as changed:
@@ -176,7 +187,9 @@ class CheckedBreak(Break):
                 self.carry(result, self.arrays, stream)
             except Diverged as diverged:
                 raise ReplayDiverged(self, diverged.how, result) from None
-            del result
+        if self.listener:
+            self.listener.returned(self, result)
+        del result
         if self._count_holders() != self._counts and self._is_kept(self._counts):
             cause = "it kept an array of the graph's, which will be overwritten; keep a copy"
             raise ReplayDiverged(self, cause, can_resume=False)

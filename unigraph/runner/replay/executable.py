@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,8 +14,8 @@ from unigraph.capture import Pool
 from unigraph.capture.program import Program
 from unigraph.runner.autograd import gradients
 from unigraph.runner.autograd.backward import Backward
-from unigraph.runner.fallback import Code, refusal
-from unigraph.runner.host.script import Frame
+from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
+from unigraph.runner.host.script import Frame, OtherPath, Script, Turn
 from unigraph.runner.inputs import edits
 from unigraph.runner.inputs.call import Call
 from unigraph.runner.replay.breaks import ReplayDiverged
@@ -29,6 +30,18 @@ class Input(NamedTuple):
     leaf: int
     buffer: Layout
     may_be_written: bool
+
+
+class ReplayFailed(OtherPath):
+    """An operator raised in a replay, whose work has been undone.
+
+    The fast path takes this for any other stop, and hands the call on. `Executable.replay` then
+    meets it again, and has the call made eagerly.
+    """
+
+    def __init__(self, fallback: Fallback) -> None:
+        super().__init__(Script(), Turn(0, None, fallback.reason), ())
+        self.fallback = fallback
 
 
 @dataclass(eq=False)
@@ -56,6 +69,10 @@ class Executable:
     has_eager_calls: bool = False
     playback: Playback | None = None
     backward: Backward | None = None
+    retained: Sequence[int] = ()
+    """The arguments that the call tells to keep their gradients."""
+    rollback: Callable[[Executable, Frame, Stream], AbstractContextManager[object]] | None = None
+    """Surrounds a launch whose operators may raise."""
     fused: tuple[str, ...] = ()
     """The operators and lines of each fused kernel."""
     replays: int = 0
@@ -103,7 +120,10 @@ class Executable:
             copy = partial(program.device.copy, stream=stream.handle)
             with program.among_guests(stream), fence.passed_by(stream):
                 self._copy_in(pairs, copy)
-                _held_until_finished = self.launch(stream, frame)
+                try:
+                    _held_until_finished = self.launch(stream, frame)
+                except ReplayFailed as failed:
+                    raise Refusal(failed.fallback) from None
                 arrays = {}
                 if outputs:
                     arrays = (
@@ -120,15 +140,15 @@ class Executable:
 
     def launch(self, stream: Stream, frame: Frame, instead: Substitutes = NO_SUBSTITUTES) -> object:
         """Within the fence, once the inputs are in place. Hold what it gives until `finish`."""
-        playback = self.playback
-        if not self.has_eager_calls:
+        playback, rollback = self.playback, self.rollback
+        if not (self.has_eager_calls or rollback):
             playback.run(frame, stream, instead) if playback else self.program.run(stream)
         else:
             try:
-                with inline():
-                    playback.run(frame, stream) if playback else self.program.run(stream)
+                with inline(), rollback(self, frame, stream) if rollback else nullcontext():
+                    playback.run(frame, stream, instead) if playback else self.program.run(stream)
             except ReplayDiverged as raised:
-                raised.rest = Rest(self, raised, stream)
+                raised.rest = raised.rest or Rest(self, raised, stream)
                 raise
         return self.backward.claim() if self.backward else None
 
@@ -146,6 +166,9 @@ class Executable:
         """A dry run's result has no history, and its effects are not applied."""
         if not is_dry_run:
             self.mark_written(leaves)
+            if self.retained and (autograd := self.program.backend.semantics.autograd):
+                for number in self.retained:
+                    autograd.retain_gradient(leaves[number])
         if not self.outputs:
             return None
         made = self.outputs.leaves(leaves, arrays, frame)

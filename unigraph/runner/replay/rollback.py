@@ -1,0 +1,137 @@
+"""Gives a replay whose operator raises the effects that an eager call would have had.
+
+Only a host device needs this: there a bad index is an exception, where on a GPU it ends the
+context. The replay is taken back to its start, and the call is made eagerly. If an eager function
+has run meanwhile, it is taken back to that point, and finishes eagerly from there. Either way the
+error comes from the user's own line, after all that precedes it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from unigraph import trees
+from unigraph.backend import Cell, Extent, Stream
+from unigraph.backend.memory import Ranges
+from unigraph.capture.outcome import New
+from unigraph.capture.program import Access
+from unigraph.errors import UnigraphError, UnsupportedError
+from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.host.script import Frame, OtherPath
+from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged
+from unigraph.runner.replay.executable import Executable, ReplayFailed, Rest
+
+
+def add_rollback(
+    executable: Executable, accesses: Sequence[Access] | None, guards: GuardSet
+) -> None:
+    """Give a rollback to an executable that can have one. `accesses` is None if incomplete."""
+    program, outputs = executable.program, executable.outputs
+    is_lasting = executable.uses_collectives or executable.uses_raw_pointers
+    if is_lasting or not (program.device.is_host and outputs):
+        return
+    breaks = [each for each in program.steps if isinstance(each, CheckedBreak)]
+    state, starts = executable.written, [0, *(each.accesses for each in breaks)]
+    written = [list(state.extents) for _ in starts]
+    if accesses is not None:
+        for at, (start, stop) in enumerate(zip(starts, [*starts[1:], None], strict=True)):
+            writes = (extent for each in accesses[start:stop] for extent in each.writes)
+            written[at] = Ranges(filter(state.overlaps, writes)).extents
+    if executable.borrows:  # an earlier result may be among the arguments
+        written[0] += (each.extent for each in outputs.copies.values())
+    generators = [each.cell for each in guards.volatile if each.cell.kind == "device_random"]
+    executable.rollback = _Rollback(dict(zip([None, *breaks], written, strict=True)), generators)
+
+
+class _Rollback:
+    def __init__(
+        self, written: dict[CheckedBreak | None, list[Extent]], generators: list[Cell]
+    ) -> None:
+        """`written` is what the work after each eager call writes; under None, that before all."""
+        self._written, self._generators = written, generators
+
+    @contextmanager
+    def __call__(self, executable: Executable, frame: Frame, stream: Stream) -> Iterator[None]:
+        checkpoint = _Checkpoint(executable, stream, self._written, self._generators)
+        breaks = list(filter(None, self._written))
+        for each in breaks:
+            each.listener = checkpoint
+        try:
+            yield
+        except (OtherPath, ReplayDiverged, MemoryError):  # the last is no fault of the values
+            raise
+        except Exception as error:
+            is_misuse = isinstance(error, UnigraphError) and not isinstance(error, UnsupportedError)
+            if is_misuse or not checkpoint.restore():
+                raise
+            raise checkpoint.stop_for(error, frame) from None
+        finally:
+            for each in breaks:
+                each.listener = None
+
+
+class _Checkpoint:
+    """The latest point of one replay from which its call could go on eagerly."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        stream: Stream,
+        written: dict[CheckedBreak | None, list[Extent]],
+        generators: list[Cell],
+    ) -> None:
+        self._executable, self._stream = executable, stream
+        self._written, self._generators = written, generators
+        self._stop: ReplayDiverged | None = None
+        self._save(None)
+
+    def _save(self, step: CheckedBreak | None) -> None:
+        extents = self._written[step]
+        self._memory = [(start, ctypes.string_at(start, stop - start)) for start, stop in extents]
+        self._states = [each.get() for each in self._generators]
+        self._is_valid = True
+
+    def calling(self, step: CheckedBreak) -> None:
+        self._is_valid, self._before = False, [each.get() for each in step.places]
+
+    def returned(self, step: CheckedBreak, result: Any) -> None:
+        if self._executable.allocations is None:  # such a call cannot be resumed
+            return
+        self._stop = stop = ReplayDiverged(step, "a later operator raised")
+        pairs = zip(step.places, self._before, strict=True)
+        stop.moved = [(each, old, each.get()) for each, old in pairs if each.get() is not old]
+        stop.rest = Rest(self._executable, stop, self._stream)
+        assert step.outcome
+        # An argument in the result is not held, or the eager function would seem to have kept it.
+        leaves = zip(step.outcome.sources, step.outcome.flatten(result)[1], strict=True)
+        self._new_arrays = [leaf if isinstance(source, New) else None for source, leaf in leaves]
+        self._save(step)
+
+    def restore(self) -> bool:
+        """Put state and generators back as they were at this point, if that is possible."""
+        if self._is_valid:
+            for address, contents in self._memory:
+                ctypes.memmove(address, contents, len(contents))
+            for cell, state in zip(self._generators, self._states, strict=True):
+                if cell.set and cell.get() != state:
+                    cell.set(state)
+        return self._is_valid
+
+    def stop_for(self, error: Exception, frame: Frame) -> Exception:
+        """The exception that has the call go on eagerly from this point."""
+        if not (stop := self._stop):
+            if isinstance(error, UnsupportedError):  # the eager call will not raise this
+                return ReplayFailed(Fallback(Code.HOST, str(error)))
+            return ReplayFailed(Fallback(Code.LIMIT, "an operator raised", may_pass=True))
+        outcome = stop.step.outcome
+        assert outcome
+        leaves = [
+            array if isinstance(source, New) else outcome.resolve(source, stop.step.arrays)
+            for source, array in zip(outcome.sources, self._new_arrays, strict=True)
+        ]
+        stop.result, stop.frame = trees.rebuild(outcome.spec, leaves), frame
+        return stop
