@@ -42,10 +42,6 @@ def pointer_to(address: int, nbytes: int, owner: object, device: int) -> Any:
     return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, nbytes, owner, device), 0)
 
 
-def _host_seed(device: int) -> Any:
-    return private.host_seed(private.default_random_state(device))
-
-
 def _route(recording: ArenaRecording) -> AbstractContextManager[object]:
     assert isinstance(recording, _Recording)
     usual, device = cupy.cuda.get_allocator(), recording.device.index
@@ -55,6 +51,7 @@ def _route(recording: ArenaRecording) -> AbstractContextManager[object]:
         if cupy.cuda.runtime.getDevice() != device or not recording.includes(stream):
             return usual(nbytes)
         recording.held += plans.being_made(sys._getframe(1))
+        recording.has_drawn |= private.is_drawing(sys._getframe(1))
         block = recording.allocate(nbytes, stream)
         owner = recording.lease(block) if recording.lease else block
         return pointer_to(block.address, nbytes, owner, device)
@@ -64,7 +61,8 @@ def _route(recording: ArenaRecording) -> AbstractContextManager[object]:
 
 class _Recording(ArenaRecording):
     def __init__(self, pool: ArenaPool, stream: int, mode: str | None) -> None:
-        self._seed = _host_seed(pool.device.index)
+        self.has_drawn = False
+        """Whether a `RandomState` has allocated a result. Its kernels take a seed by value."""
         self.held: list[object] = []
         """What CuPy would otherwise free under the graph."""
         with ExitStack() as tracking:
@@ -84,9 +82,7 @@ class _Recording(ArenaRecording):
         recorded = super().leave(graph)
         assert isinstance(recorded.graph, GpuGraph)
         self.held += _modules.of(recorded.graph, [cupy.cuda.Module], _may_be_cupys)
-        # A draw allocates its result. Without that, it was another thread that moved the seed.
-        has_drawn = self.is_used and self._seed != _host_seed(self.device.index)
-        caveat = _FROZEN_SEED if has_drawn else None
+        caveat = _FROZEN_SEED if self.has_drawn else None
         return dataclasses.replace(recorded, release=self.held.clear, caveat=caveat)
 
 

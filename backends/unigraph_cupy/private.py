@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from operator import attrgetter
+from types import FrameType
 from typing import Any
 
 import cupy
@@ -21,6 +22,15 @@ def host_seed(state: Any) -> Any:
 
 def set_host_seed(state: Any, seed: Any) -> None:
     state._rk_seed = seed
+
+
+def is_drawing(frame: FrameType | None) -> bool:
+    """Return whether a frame of CuPy's runs for a RandomState, whose draws have no hook."""
+    while frame and str(frame.f_globals.get("__name__")).startswith("cupy."):
+        if frame.f_globals is vars(cupy.random._generator):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def generator_state(generator: Any) -> Any:

@@ -153,7 +153,9 @@ def retyped(first: Any, dtype: str) -> Any:
     `view(dtype)` scales a nonzero offset wrongly, and in 2.6.2 it crashes for a wider type.
     """
     if not _IS_VERSION_2:
-        return paddle.as_strided(first.view("uint8"), [paddle.empty([0], dtype).itemsize], [1]).view(dtype)
+        return paddle.as_strided(
+            first.view("uint8"), [paddle.empty([0], dtype).itemsize], [1]
+        ).view(dtype)
     place = first.place
     place = paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.CPUPlace()
     first.get_tensor()._mutable_data(place, framework.convert_np_dtype_to_dtype_(dtype))
@@ -178,7 +180,7 @@ def gpu_generator(device: int) -> Any:
 
 
 def amp_state() -> Hashable:
-    """Return the settings of automatic mixed precision, which can be set in public, but not read."""
+    """Return the settings of automatic mixed precision, which have no public getter."""
     tracer = framework._dygraph_tracer()
     lists = map(frozenset, tracer._get_amp_op_list())
     return str(tracer._amp_level), tracer._amp_dtype, tracer._use_promote, *lists

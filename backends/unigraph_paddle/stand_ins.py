@@ -49,7 +49,7 @@ _local = _Local()
 
 
 class _Audit:
-    """Notices kernels that ran outside every stand-in, through a reference that was not replaced."""
+    """Notices kernels that ran outside every stand-in, through a reference to the original."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # Paddle's own counting is not safe among threads

@@ -162,7 +162,7 @@ def _backward(differs: Condition, operator: Any, proceed: Any, /, *args: Any, **
     return result
 
 
-def _detached(tensor: Tensor) -> Tensor:
+def _detached(tensor: Tensor) -> Any:
     return _unwatched(tensor.detach)
 
 

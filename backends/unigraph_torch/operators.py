@@ -26,6 +26,7 @@ _PRODUCTS |= {"addmm_activation", "int_mm", "scaled_mm"}
 # No tag says so, and after cuSOLVER has met a capture, its next eager call fails too.
 _ITERATIVE_SOLVERS = {"aten::_linalg_eigh", "aten::_linalg_svd", "aten::linalg_pinv"}
 _INDEXING = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
+_FILLS = {"aten::masked_fill", "aten::masked_fill_", "aten::index_fill", "aten::index_fill_"}
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 _NESTS = (list, tuple, dict)
 
@@ -106,7 +107,7 @@ def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.T
 def may_read_on_host(operator: Any) -> bool:
     name = schema_of(operator).name
     tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    is_named = name in (*_ITERATIVE_SOLVERS, *_INDEXING, "aten::_linalg_check_errors")
+    is_named = name in (*_ITERATIVE_SOLVERS, *_INDEXING, *_FILLS, "aten::_linalg_check_errors")
     return is_named or name == "aten::repeat_interleave" or not tags.isdisjoint(operator.tags)
 
 
@@ -137,6 +138,10 @@ def host_read_in(operator: Any, args: Any, kwargs: dict[str, Any]) -> str | None
         return f"{name} reads a tensor's value on the host, as item() and bool() do"
     if name in _ITERATIVE_SOLVERS:
         return f"{name} reads on the host whether it has converged"
+    if name in _FILLS:
+        value = _named(operator, args, kwargs)["value"]
+        is_read = isinstance(value, torch.Tensor) and not value.is_cpu
+        return f"{name} reads its value on the host, as torch.where does not" if is_read else None
     if name in _INDEXING:
         depends = any(map(_is_mask, tensors_in(args[1]))) and not is_masked_fill(operator, args)
     elif name == "aten::repeat_interleave":

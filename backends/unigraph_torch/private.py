@@ -123,7 +123,7 @@ def without_modes() -> Iterator[None]:
 
 def function_modes() -> list[Any]:
     """The active function modes, outermost first. They can be entered in public, but not listed."""
-    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return,no-untyped-call]
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
 
 
 @contextmanager
@@ -453,4 +453,4 @@ def in_place_of_capture_query(answer: Callable[[Callable[[], bool]], bool]) -> I
 
 def on_out_of_memory(observer: Callable[[int, int, int, int], None]) -> None:
     """Have the allocator call `observer` before it raises. The first argument is the device."""
-    torch._C._cuda_attach_out_of_memory_observer(observer)
+    torch._C._cuda_attach_out_of_memory_observer(observer)  # type: ignore[attr-defined]

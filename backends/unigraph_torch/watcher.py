@@ -96,12 +96,12 @@ class Watcher(DispatchMode):
         observer.uses_extensions |= is_custom(func) and not has_python_kernel(func)
         host = observer.host
         if not (host or observer.capturing):
-            return func(*args, **kwargs)
+            return self._with_second_try(partial(func, *args, **kwargs), func, args, kwargs)
         if is_composite(func, self._type) and not any(tensor.is_nested for tensor in given):
             return self.in_parts(func, args, kwargs)
         if host and not observer.capturing:
             run = partial(self._traffic.warm_up, host, func, args, kwargs, given)
-            return run() if self._type == "cpu" else with_second_try(run, func, args, kwargs)
+            return self._with_second_try(run, func, args, kwargs)
         if host and func is aten.lift_fresh.default and self._type == "cpu":
             return self._traffic.rehearse_upload(host, func, args[0])
         if only_relabels(func):
@@ -136,6 +136,9 @@ class Watcher(DispatchMode):
             seeds.note_captured(func, result)
             allocated += (each for each in tensors_in(result) if each.device.type == self._type)
         return result
+
+    def _with_second_try(self, run: Callable[[], Any], func: Any, args: Any, kwargs: Any) -> Any:
+        return run() if self._type == "cpu" else with_second_try(run, func, args, kwargs)
 
     def _higher_order(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         host = self.observer.host

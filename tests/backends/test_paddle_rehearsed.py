@@ -170,7 +170,11 @@ def test_the_stand_ins_are_put_back_on_any_exit(paddle, error):
         raise error
 
     before, x = replaceable(paddle), paddle.ones([2])
-    for call in (ug.graphed(fails), ug.graphed(fails, warmup=0), lambda x: captured(lambda: fails(x))):
+    for call in (
+        ug.graphed(fails),
+        ug.graphed(fails, warmup=0),
+        lambda x: captured(lambda: fails(x)),
+    ):
         with pytest.raises(error):
             call(x)
         assert replaceable(paddle) == before

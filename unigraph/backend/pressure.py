@@ -21,6 +21,9 @@ class Holder(Protocol):
     def give_way(self, device: int) -> int:
         """Drop the idle graphs on a device, and return how many bytes their pools held."""
 
+    def can_give_way(self, device: int) -> bool:
+        """Return whether it has such graphs."""
+
 
 class _Withheld(threading.local):
     depth = 0
@@ -41,8 +44,16 @@ def give_way(device: int) -> int:
     """
     if _withheld.depth or capture_lock.is_mine():
         return 0
-    holders = (reference() for reference in _holders.valuerefs())
-    return sum(each.give_way(device) for each in holders if each)
+    return sum(each.give_way(device) for each in _all_holders())
+
+
+def can_give_way(device: int) -> bool:
+    """Return whether `give_way` would find a graph to drop."""
+    return any(each.can_give_way(device) for each in _all_holders())
+
+
+def _all_holders() -> Iterator[Holder]:
+    return filter(None, (reference() for reference in _holders.valuerefs()))
 
 
 @contextmanager

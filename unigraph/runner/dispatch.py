@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from unigraph import config
+from unigraph.backend import pressure
 from unigraph.capture import Pool
 from unigraph.capture.eager_calls import call_eagerly
 from unigraph.capture.session import current_capture
@@ -48,6 +49,7 @@ from unigraph.runner.replay.privacy import sharing_check
 from unigraph.runner.request import Request
 from unigraph.runner.stats import Report
 from unigraph.runner.trace.nesting import inline, nesting
+from unigraph.runner.trace.observer import CallObserver
 
 _EAGER_CALLS_A_REPLAY = 4
 
@@ -166,13 +168,19 @@ class Dispatcher:
                     reason = "it is frozen, and has no graph for this call"
                     raise refusal(Code.LIMIT, reason, "Make such a call before freeze()")
                 case _ if compiler.relief.is_waiting():
-                    return self.run_eagerly(request, None)
+                    return self._run_short_of_memory(request, place)
                 case _:
                     subject = self._subject(compiler, call, place)
                     with shield, compiler.locked():
                         entry, is_decided = self._try_capture(request, compiler, key, subject)
                         if not is_decided:
                             return self._warm_up(request, compiler, key, entry, subject)
+
+    def _run_short_of_memory(self, request: Request, place: Placement) -> Any:
+        """Run eagerly. If others have graphs to drop, a watcher retries an operator that fails."""
+        is_watched = pressure.can_give_way(place.device)
+        with place.backend.semantics.watch(CallObserver()) if is_watched else nullcontext():
+            return self.run_eagerly(request, None)
 
     def _run_off_path(self, request: Request, fallback: Fallback) -> Any:
         self.report.leave_path(fallback)
@@ -380,7 +388,7 @@ class Dispatcher:
         """Make the first call of a graph whose code knew of the capture, and so may differ."""
         assert request.line
         exact = replace(self.options, rtol=0, atol=0)
-        if not can_verify(ready.executable):
+        if not ready.executable.can_be_undone:
             fallback = other_path_fallback("cannot be compared with eager")
             compiler.give_up(request.line, fallback, entry.guards)
             raise Refusal(fallback)
@@ -416,12 +424,6 @@ class Dispatcher:
         """Finish a call whose replay has stopped at an eager call."""
         self.report.eager_calls += 1
         return resume(stop, self.function, arguments, self.compiler.note_stop(stop), self.options)
-
-
-def can_verify(executable: Executable) -> bool:
-    return not (
-        executable.uses_raw_pointers or executable.uses_collectives or executable.has_eager_calls
-    )
 
 
 def _sharing(executable: Executable, call: Call, guards: GuardSet) -> Fallback | None:

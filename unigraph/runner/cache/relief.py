@@ -47,6 +47,9 @@ class Relief:
         finally:
             self._lock.release()
 
+    def can_give_way(self, device: int) -> bool:
+        return self.is_allowed and any(_may_go(each[2], device) for each in self._cache.graphs())
+
     def _drop_graphs(self, device: int) -> int:
         before = self._pools.reserved_bytes()
         if not self._evict(device):

@@ -240,6 +240,7 @@ def _finish(executable: Executable, results: Outputs, positions: list[int]) -> A
         or executable.versioned_state
         or executable.has_effects
         or executable.backward
+        or executable.program.events
     )
     if len(positions) == len(results.sources) and not has_effects:
         if spec is None:

@@ -12,6 +12,7 @@ from unigraph.backend import Extent, Layout, Stream, backend_of
 from unigraph.backend.memory import Ranges
 from unigraph.capture import Pool
 from unigraph.capture.program import Program
+from unigraph.driver import events
 from unigraph.runner.autograd import gradients
 from unigraph.runner.autograd.backward import Backward
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
@@ -90,6 +91,11 @@ class Executable:
         return self.backward is not None and self.backward.is_awaited
 
     @property
+    def can_be_undone(self) -> bool:
+        """Whether a dry run could take back all that a replay does."""
+        return not (self.uses_raw_pointers or self.uses_collectives or self.has_eager_calls)
+
+    @property
     def reserved_bytes(self) -> int:
         """Beyond its pool's."""
         return 0 if self.program.pool is self.pool else self.program.pool.reserved_bytes
@@ -166,6 +172,8 @@ class Executable:
         """A dry run's result has no history, and its effects are not applied."""
         if not is_dry_run:
             self.mark_written(leaves)
+            for event in (program := self.program).events:
+                events.record(event, program.backend.stream_handle(program.device.index))
             if self.retained and (autograd := self.program.backend.semantics.autograd):
                 for number in self.retained:
                     autograd.retain_gradient(leaves[number])
