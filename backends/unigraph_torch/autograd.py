@@ -14,6 +14,7 @@ from unigraph.backend import Link
 from unigraph.errors import UnsupportedError
 from unigraph_torch import private
 from unigraph_torch.seeds import for_backward
+from unigraph_torch.shares import Uses
 
 Tensor = torch.Tensor
 
@@ -110,6 +111,7 @@ class Tape:
     def __init__(self, outputs: Sequence[Tensor] = (), leaves: Sequence[Tensor] = ()) -> None:
         self._outputs, self._leaves = outputs, leaves
         self._saved = _Saved()
+        self._uses = Uses({})
         self._parts: list[_Part] = []
         self._inner: list[int] = []  # the outputs that others are computed from
         self._reread: list[int] = []  # those that the backward reads
@@ -139,8 +141,12 @@ class Tape:
         self._outputs, self._leaves = list(outputs), [leaves[number] for number in used]
         if any(output.retains_grad for output in outputs):
             raise UnsupportedError("it calls retain_grad() on a result")
+        self._uses = Uses.of(_nodes_behind(outputs), self._leaves)
         places = {id(leaf): at for at, leaf in enumerate(self._leaves)}
-        self._parts = [self._part(group, places) for group in _meeting(outputs)]
+        # Autograd runs later nodes first, so the parts are attached as they were computed.
+        order = [private.node_number(y.grad_fn) if y.grad_fn else 0 for y in outputs]
+        groups = sorted(_meeting(outputs), key=lambda group: max(order[at] for at in group))
+        self._parts = [self._part(group, places) for group in groups]
         return used
 
     def _part(self, group: list[int], places: dict[int, int]) -> _Part:
@@ -149,7 +155,7 @@ class Tape:
         leaves = sorted(places[id(node.variable)] for node in nodes if hasattr(node, "variable"))
         tape = Tape(outputs, [self._leaves[at] for at in leaves])
         edges = {edge for node in nodes for edge in node.next_functions}
-        tape._saved = self._saved
+        tape._saved, tape._uses = self._saved, self._uses.within(nodes, leaves)
         tape._inner = [at for at, y in enumerate(outputs) if (y.grad_fn, y.output_nr) in edges]
         tape._reread = [at for at, y in enumerate(outputs) if self.saves(y) and all(y.stride())]
         return _Part(tape, group, leaves)
@@ -159,17 +165,24 @@ class Tape:
 
     def differentiate(
         self, gradients: Sequence[Tensor | None], create_graph: bool = False
-    ) -> tuple[Tensor | None, ...]:
+    ) -> tuple[Any, ...]:
         pairs = zip(self._outputs, gradients, strict=True)
         given = [(output, gradient) for output, gradient in pairs if gradient is not None]
         if not given:
             return (None,) * len(self._leaves)
         outputs, seeds = zip(*given, strict=True)
-        found: Any = torch.autograd.grad(
-            outputs, self._leaves, seeds, True, create_graph, allow_unused=True
+        with (Uses({}) if create_graph else self._uses).diverted() as shares:
+            sums = torch.autograd.grad(
+                outputs, self._leaves, seeds, True, create_graph, allow_unused=True
+            )
+        return tuple(
+            tuple(map(self._lasting, shares[at])) if shares.get(at) else self._lasting(each)
+            for at, each in enumerate(sums)
         )
-        # A backward may hand on a saved tensor, which the next replay would overwrite.
-        return tuple(each.clone() if self.saves(each) else each for each in found)
+
+    def _lasting(self, gradient: Tensor) -> Tensor:
+        """A backward may hand on a saved tensor, which the next replay would overwrite."""
+        return gradient.clone() if self.saves(gradient) else gradient
 
     def attach(self, outputs: Sequence[Tensor], link: Link) -> Sequence[Tensor]:
         if len(self._parts) == 1:
@@ -188,7 +201,8 @@ class Tape:
 
     def _attach(self, outputs: Sequence[Tensor], link: Link) -> Sequence[Tensor]:
         with torch.enable_grad():
-            attached = private.apply(_Replayed, (self, link, outputs), *link.inputs)
+            further = map(link.inputs.__getitem__, self._uses.further)
+            attached = private.apply(_Replayed, (self, link, outputs), *link.inputs, *further)
         attached[0].grad_fn.inner = {at: weakref.ref(attached[at]) for at in self._inner}
         return tuple(attached)
 
@@ -280,8 +294,8 @@ class _Replayed(torch.autograd.Function):
                 if private.version_of(output) == version:
                     tape._outputs[at].data.copy_(output)
             if torch.is_grad_enabled():
-                return None, *tape.differentiate_with_history(gradients, link)
-            return None, *link.backward(gradients)
+                return None, *tape._uses.spread(tape.differentiate_with_history(gradients, link))
+            return None, *tape._uses.spread(link.backward(gradients))
         finally:
             if not private.backward_keeps_graph():
                 link.lease.clear()

@@ -33,7 +33,10 @@ class Tape(Protocol):
     def saves(self, array: Any) -> bool: ...
 
     def differentiate(self, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Run the backward, and keep the tape. None stands for no gradient, on both sides."""
+        """Run the backward, and keep the tape. None stands for no gradient, on both sides.
+
+        Only the tape itself reads the results, so each may be any nest of arrays.
+        """
 
     def attach(self, outputs: Sequence[Any], link: Link) -> Sequence[Any]:
         """A replay's outputs, with a history."""

@@ -1,0 +1,88 @@
+"""A tensor that is used several times, inside and outside a graphed module, gets eager's bits."""
+
+import pytest
+import torch
+from torch import nn
+
+from twins import as_eager
+from unigraph_torch import shares
+
+pytestmark = pytest.mark.paths("native", "python")
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(32, 32) for _ in range(3))
+
+    def forward(self, x):
+        return (self.q(x) @ self.k(x).T).softmax(-1) @ self.v(x)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.Linear(32, 32)
+
+    def forward(self, x):
+        for _ in range(4):
+            x = self.cell(x).tanh()
+        return x
+
+
+def training(rand, make, loss):
+    def program(wrap):
+        model = make().to(rand(1).device)
+        fast = wrap(model)
+        with torch.enable_grad():
+            for step in range(6):
+                model.zero_grad()
+                loss(fast, model, (x := rand(16, 32).requires_grad_()) * 2, step).backward()
+                yield x.grad, [each.grad for each in model.parameters()]
+
+    return program
+
+
+LOSSES = {
+    "alone": lambda fast, model, x, step: fast(x).sin().sum(),
+    "a residual": lambda fast, model, x, step: (x + fast(x)).sin().sum(),
+    "an earlier use": lambda fast, model, x, step: (x.cos() * fast(x)).sum(),
+    "two calls": lambda fast, model, x, step: (fast(x) * fast(x.flip(0))).sum(),
+    "a penalty": lambda fast, model, x, step: (
+        fast(x).sum() + sum(each.square().sum() for each in model.parameters())
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("make", [Attention, Recurrent])
+def test_uses_inside_and_outside(rand, make, name):
+    assert as_eager(training(rand, make, LOSSES[name]), replays=4).backward_replays >= 3
+
+
+def test_an_outside_use_that_comes_and_goes(rand):
+    def loss(fast, model, x, step):
+        return (fast(x) + x if step % 2 else fast(x)).sin().sum()
+
+    assert as_eager(training(rand, Attention, loss), replays=5).backward_replays >= 3
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_results_that_share_only_their_argument(rand, order):
+    def program(wrap):
+        fast = wrap(lambda x: torch.gradient(x, edge_order=2)[::order])
+        with torch.enable_grad():
+            for _ in range(5):
+                rows, columns = fast(x := rand(9, 9).requires_grad_())
+                yield torch.autograd.grad((rows.sin() * columns).sum(), x)
+
+    assert as_eager(program, replays=4).backward_replays >= 3
+
+
+@pytest.mark.parametrize(("limit", "value"), [("_MOST_BYTES", 3 * 64), ("_MOST_SHARES", 5)])
+def test_shares_beyond_a_limit_are_summed(rand, monkeypatch, limit, value):
+    monkeypatch.setattr(shares, limit, value)
+    with torch.enable_grad():
+        small, large = rand(16).requires_grad_(), rand(17).requires_grad_()
+        node = torch.cat([small, large] * 3).grad_fn
+    assert shares.Uses.of([node], [small, large]).further == [0, 0]
