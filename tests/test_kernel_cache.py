@@ -94,7 +94,7 @@ def test_each_part_of_the_key_counts(compiles, other):
 
 def test_another_nvrtc_compiles_again(compiles, monkeypatch):
     kernel()
-    monkeypatch.setattr(nvrtc, "_build", nvrtc._build.__wrapped__)
+    monkeypatch.setattr(nvrtc, "build", nvrtc.build.__wrapped__)
     monkeypatch.setattr(nvrtc, "version", lambda: nvrtc.Version(99, 0))
     kernel()
     assert len(compiles) == 2

@@ -6,7 +6,6 @@ Here it can, and would read values that mean nothing, or write where no replay w
 
 from __future__ import annotations
 
-import dis
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -23,7 +22,7 @@ _ON_THE_HOST = {"apply_", "map_", "map2_", "share_memory_", "__reduce_ex__"}
 _PACKING = {"_pack_padded_sequence", "_pad_packed_sequence"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _EXPORTS = {"untyped_storage", "storage", "__dlpack__"}
-_ABOUT_A_STORAGE = {"data_ptr", "nbytes", "size", "device", "_cdata"}
+_UNDISPATCHED = {"byteswap", "resize_"}  # the methods of a storage that call no operator
 _SERIALIZERS = ("torch._tensor.", "torch.serialization.", "torch.multiprocessing.")
 _BACKWARDS = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _FORWARDERS = {"__torch_function__", "handle_torch_function", *_EXPORTS}
@@ -44,7 +43,7 @@ class HostReads(TorchFunctionMode):
         name, caller = getattr(func, "__name__", ""), _caller()
         if _reads_values(name, (*args, *kwargs.values())):
             self._refuse(f"{name} reads a tensor on the host")
-        if name in _EXPORTS and _may_use_memory(caller):
+        if name in _EXPORTS and _may_use_memory(name, caller):
             self._refuse(f"{name} hands a tensor's memory to host code")
         outer, self.running = self.running, name
         try:
@@ -81,14 +80,12 @@ def _reads_values(name: str, args: tuple[Any, ...]) -> bool:
     return bool(undispatched_read(name, args))
 
 
-def _may_use_memory(frame: FrameType) -> bool:
-    """Whether the frame, which has asked for a storage or a capsule, may read or write it."""
+def _may_use_memory(name: str, frame: FrameType) -> bool:
+    """Whether the frame, which has asked for a storage or a capsule, may read or write it unseen.
+
+    Outside PyTorch's serializers, a storage's bytes are mostly reached through operators.
+    """
     module = f"{frame.f_globals.get('__name__')}."
     if module.startswith(mode_scope.FRAMEWORK_MODULES):
         return module.startswith(_SERIALIZERS)
-    later = (
-        each
-        for each in dis.get_instructions(frame.f_code)
-        if each.offset > frame.f_lasti and each.opname != "CALL"
-    )
-    return str(next(later).argval) not in _ABOUT_A_STORAGE
+    return name == "__dlpack__" or not _UNDISPATCHED.isdisjoint(frame.f_code.co_names)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -70,8 +69,6 @@ class PaddlePool:
         recording = _Recording(self, stream)
         with nullcontext() if self._anchor else _small_tensors_in_own_chunks():
             self._begin(self.device.index, _MODES[mode], self._id)
-        # A Paddle stream or graph that is collected during a capture ends the process.
-        gc.disable()
         recording.watch_draws()
         return recording
 
@@ -92,7 +89,6 @@ class _Recording:
     def __init__(self, pool: PaddlePool, stream: Stream) -> None:
         self._pool = pool
         self._stream = stream
-        self._was_collecting = gc.isenabled()
         self._reserved = paddle.device.cuda.memory_reserved(pool.device.index)
         self._draws = Draws(partial(private.generator_position, pool.device.index))
         self._watching = ExitStack()
@@ -106,7 +102,11 @@ class _Recording:
     def end(self) -> Recorded:
         self._watching.close()
         device = self._pool.device
-        graph = device.graph_so_far(self._stream.handle).clone()  # Paddle hides its own
+        # Paddle hides its graph. One in which cuBLAS allocates a workspace cannot be cloned, nor
+        # instantiated twice, so that is only borrowed, and Paddle launches it.
+        own = device.graph_so_far(self._stream.handle)
+        allocates = own.has_memory_nodes()
+        graph = own if allocates else own.clone()
         try:
             native = private.end_capture()
         except BaseException:
@@ -114,15 +114,13 @@ class _Recording:
             raise
         # A stream that was set during the capture has brought the graph pool's allocator along.
         private.set_stream(private.current_stream(device.index))
-        if self._was_collecting:
-            gc.enable()
         grown = paddle.device.cuda.memory_reserved(device.index) - self._reserved
         self._pool.reserved += max(grown, 0)
         release = self._pool.adopt(native)
         kernels = list(filter(_RANDOM_KERNEL.search, graph.kernel_names()))
         if self._draws.would_repeat() or not all(map(_PLAIN_DROPOUT_KERNEL.search, kernels)):
             return Recorded(graph, release, caveat=_FROZEN_RANDOM)
-        if kernels or self._draws.has_dropout:
+        if allocates or kernels or self._draws.has_dropout:
             return Recorded(graph, release, _Replayer(native, device, self._stream))
         return Recorded(graph, release)
 
@@ -148,7 +146,7 @@ class Draws:
 
 
 class _Replayer:
-    """Paddle reseeds dropout in its own executable graph, and launches on the captured stream."""
+    """Launches Paddle's own executable graph, where it reseeds dropout, on the captured stream."""
 
     launches_itself = True
 

@@ -289,7 +289,10 @@ class HostValues(TorchFunctionMode):
         if func is Tensor.item:
             return host.read_traced(ITEM, func, tensor)
         if self._type != "cpu":
-            copy = host.read_traced(COPY, Tensor.cpu, tensor)
+            with without_modes():
+                is_padded = host.saw_other_size(COPY, tensor)
+                blank = torch.zeros_like(tensor, device="cpu") if is_padded else None
+            copy = host.read_traced(COPY, Tensor.cpu, tensor, blank)
             return copy.tolist() if func is Tensor.tolist else copy
         # A rehearsal reads without an operator, which no warm-up sees.
         with without_modes():

@@ -165,3 +165,15 @@ def test_graphed_runs_eagerly_what_cupy_cannot_replay(cupy, reason, function):
     with pytest.warns(ug.UnigraphWarning, match=reason):
         assert results(fast) == results(function)
     assert fast.stats().eager_calls == 5
+
+
+def test_a_random_state_in_a_garbage_cycle_outlasts_a_capture(cupy):
+    x, cycle = cupy.zeros(4), [cupy.random.RandomState(0)]
+    cycle.append(cycle)
+    x += cycle[0].rand(4) * 0
+    with ug.graph(ug.CUDAGraph()) as graph:
+        del cycle
+        x += 1
+        assert len([[] for _ in range(1_000_000)])  # enough to set off a full collection
+    graph.replay()
+    assert x.tolist() == [1] * 4 and 0 <= cupy.random.rand(4).min() < 1

@@ -1,5 +1,6 @@
 """What `graphed` asks about Paddle's tensors and modes, on every release that it supports."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -76,13 +77,14 @@ def test_a_sparse_tensor_has_no_layout(operators):
 )
 def test_amps_settings_are_among_the_modes(setting, monkeypatch):
     tracer = paddle.base.framework._dygraph_tracer()
-    with paddle.amp.auto_cast():
+    auto_cast = partial(paddle.amp.auto_cast, level="O2" if "use_promote" in setting else "O1")
+    with auto_cast():
         usual = semantics.modes()
-    with paddle.amp.auto_cast(**setting), monkeypatch.context() as patch:
+    with auto_cast(**setting), monkeypatch.context() as patch:
         if "use_promote" in setting and not paddle.is_compiled_with_cuda():
             patch.setattr(tracer, "_use_promote", not tracer._use_promote)  # only a GPU sets it
         assert semantics.modes() != usual
-    with paddle.amp.auto_cast():
+    with auto_cast():
         assert semantics.modes() == usual
 
 

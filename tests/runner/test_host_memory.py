@@ -42,6 +42,12 @@ def cleared(y):
     return host
 
 
+def swapped(y):
+    host = y.cpu()
+    host.untyped_storage().byteswap(torch.float32)
+    return host.view(torch.int32)
+
+
 def written_by_numpy(y):
     host = y.cpu()
     np.from_dlpack(host)[0] = 5
@@ -58,7 +64,7 @@ def packed(y):
 USES = {
     "save": (saved, load, "untyped_storage hands"),
     "pickle": (pickle.dumps, pickle.loads, "untyped_storage hands"),
-    "storage": (lambda y: y.cpu().untyped_storage().tolist(), None, "untyped_storage hands"),
+    "byteswap": (swapped, None, "untyped_storage hands"),
     "from_dlpack": (lambda y: float(np.from_dlpack(y.cpu()).sum()), None, "__dlpack__ hands"),
     "write_by_dlpack": (written_by_numpy, None, "__dlpack__ hands"),
     "to_dlpack": (lambda y: torch.from_dlpack(to_dlpack(y.cpu())).tolist(), None, "to_dlpack"),
@@ -90,6 +96,14 @@ def stays_right(device, rand, use, read, reason):
 @pytest.mark.parametrize("name", USES)
 def test_a_use_of_a_results_memory(device, rand, name):
     stays_right(device, rand, *USES[name])
+
+
+def test_a_storages_bytes_are_read_through_operators(rand):
+    def program(wrap):
+        fast, same = wrap(lambda x: x.sin().untyped_storage().tolist()), rand(2)
+        yield from (fast(x) for x in (*[same] * 4, *batches(rand, 3)))
+
+    as_eager(program, replays=3, fallback="silent")
 
 
 def test_safetensors_of_a_result(device, rand):

@@ -34,6 +34,9 @@ class Host(Protocol):
     ) -> Any:
         """The same with a tracer for the value. `default` will do if no warm-up has seen one."""
 
+    def saw_other_size(self, name: str, array: Any) -> bool:
+        """Return whether the warm-up made this read only at other sizes, as a bucket's does."""
+
     def upload(self, source: np.ndarray[Any, Any], destination: Any) -> None:
         """Fill a new dense array with bytes that are the same at each call. A warm-up has none."""
 

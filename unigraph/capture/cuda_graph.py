@@ -195,8 +195,8 @@ class CUDAGraph:
         executable = self._raw_segment("raw_cuda_graph_exec").executable
         if executable is None:
             raise UnsupportedError(
-                f"{self._backend.name} replays this graph itself, since it draws random numbers, "
-                "and hides the executable graph. Use replay()."
+                f"{self._backend.name} replays this graph itself, since it draws random numbers or "
+                "allocates memory, and hides the executable graph. Use replay()."
             )
         return executable.handle
 

@@ -54,8 +54,9 @@ class Segment:
     def move(self, moves: Sequence[Move]) -> None:
         if not self.is_editable:
             raise UnsupportedError(
-                "The framework replays this graph itself, since it draws random numbers, so its "
-                "pointers cannot be replaced. Copy the new data into the old array."
+                "The framework replays this graph itself, since it draws random numbers or "
+                "allocates memory, so its pointers cannot be replaced. Copy the new data into the "
+                "old array."
             )
         graph = self.graph.moved(moves)
         try:
@@ -90,8 +91,9 @@ class FlowSegment(Segment):
     def instantiate(self) -> None:
         if not self.is_editable:
             raise UnsupportedError(
-                "The framework would replay this graph itself, since it draws random numbers, and "
-                "it cannot replay loops and branches. Draw the numbers before the capture."
+                "The framework would replay this graph itself, since it draws random numbers or "
+                "allocates memory, and it cannot replay loops and branches. Move that work out of "
+                "the capture."
             )
         self._swap(None)  # the driver allows one executable of such a graph at a time
         device, flat = self._device, self.graph

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import os
 import sys
 import threading
@@ -85,6 +86,12 @@ class Capture:
         index = self.device.index
         with ExitStack() as scope:
             scope.enter_context(capture_lock)
+            # Garbage may hold a stream, a generator or a plan. Destroying one would fail the
+            # capture, and on Paddle end the process.
+            self.pauses_collector = gc.isenabled()
+            if self.pauses_collector:
+                scope.callback(gc.enable)
+                gc.disable()
             caller = self.backend.current_stream(index)
             self.stream = stream if stream and stream.handle > 0 else resources.capture_stream()
             if any(self.device.capture_status(each.handle) for each in (caller, self.stream)):
@@ -339,6 +346,8 @@ def _forget_in_child() -> None:
     if active and not active.device.is_host:
         active.is_open = False
     if active and not (active.is_open and active.thread is threading.current_thread()):
+        if active.pauses_collector:
+            gc.enable()
         active = None
 
 

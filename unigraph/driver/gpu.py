@@ -100,8 +100,9 @@ class GpuDevice:
         return call("cuGraphGetNodes", graph)[-1] if int(status) == CaptureStatus.ACTIVE else 0
 
     def graph_so_far(self, stream: int) -> GpuGraph:
-        """The graph that a healthy capture is recording into. Do not close it."""
-        return GpuGraph(self.context, int(self._about("cuStreamGetCaptureInfo", stream)[2]))
+        """The graph that a healthy capture is recording into."""
+        handle = int(self._about("cuStreamGetCaptureInfo", stream)[2])
+        return GpuGraph(self.context, handle, is_borrowed=True)
 
     def _about(self, function: str, stream: int) -> Any:
         return (self.context.ask if stream > LAST_DEFAULT_STREAM else self._call)(function, stream)

@@ -53,8 +53,9 @@ class GpuExecutable:
 
 
 class GpuGraph:
-    def __init__(self, context: Context, handle: int) -> None:
-        self._context = context
+    def __init__(self, context: Context, handle: int, is_borrowed: bool = False) -> None:
+        """A borrowed graph is its owner's to destroy."""
+        self._context, self._is_borrowed = context, is_borrowed
         self.handle = handle
 
     def __len__(self) -> int:
@@ -67,6 +68,12 @@ class GpuGraph:
     def verbose_dot(self, flags: int) -> str:
         with self._context.entered():
             return driver_dot.text(self.handle, flags)
+
+    def has_memory_nodes(self) -> bool:
+        """Return whether it allocates or frees memory, in which case it cannot be cloned."""
+        with self._context.entered():
+            kinds = set(map(nodes.kind_of, nodes.handles(self.handle)))
+        return not kinds.isdisjoint(("mem_alloc", "mem_free"))
 
     def kernel_names(self) -> set[str]:
         return {name for _, name in self._kernels}
@@ -113,4 +120,5 @@ class GpuGraph:
         return copy
 
     def close(self) -> None:
-        self._context.call("cuGraphDestroy", self.handle)
+        if not self._is_borrowed:
+            self._context.call("cuGraphDestroy", self.handle)

@@ -87,6 +87,7 @@ def compile_side_by_side(codes: Iterable[KernelSource], device: Device) -> None:
     """Compiles kernels ahead of their launches. Any error comes again as its kernel is loaded."""
     if not isinstance(device, GpuDevice):
         return
+    nvrtc.version()  # raises if there is no NVRTC, which no kernel should be blamed for
     with ThreadPoolExecutor(_COMPILING_THREADS) as threads:
         for source, name, options in {(each.source, each.name, each.options) for each in codes}:
             threads.submit(nvrtc.compile_kernel, source, name, device.compute_capability, options)

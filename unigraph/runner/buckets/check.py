@@ -77,9 +77,11 @@ def compare(
             before = dry_run.read(None, own)
             with dry_run.replayed(executable) as graph:
                 theirs, has_drawn = dry_run.read(graph), dry_run.has_drawn()
-        except (OtherPath, Refusal, Unpaddable):
+        except (OtherPath, Unpaddable):
             raise
         except Exception as error:  # such as no memory for the copies; the real call may work
+            if isinstance(error, Refusal) and error.fallback.code is Code.GRADIENTS:
+                raise  # the graph is only in use
             reason = f"a padded replay could not be checked: {type(error).__name__}: {error}"
             raise Unpaddable(reason, "Choose another fill, or smaller buckets") from error
         if has_drawn:

@@ -121,6 +121,10 @@ class HostCapture:
             return self.tracing.stand_in(step.slot, result)
         return result
 
+    def saw_other_size(self, name: str, array: Any) -> bool:
+        site = site_of(self._backend, name, [array])
+        return site not in self._outcomes and any(each[:2] == site[:2] for each in self._outcomes)
+
     def _read(
         self,
         name: str,
