@@ -178,12 +178,15 @@ def proofs_in_process(with_unknown_version):
 def measure_proofs():
     """Runs two processes, one after the other, on a cache that starts empty."""
     context = multiprocessing.get_context("spawn")
-    with (
-        tempfile.TemporaryDirectory() as os.environ["UNIGRAPH_CACHE_DIR"],
-        ProcessPoolExecutor(1, context, max_tasks_per_child=1) as processes,
-    ):
-        (rules, seconds, _), (again, _, ratio) = processes.map(proofs_in_process, (False, True))
-    print(f"first process: {rules} rules in {seconds:.2f} s, target 2 s: {verdict(seconds < 2)}")
+
+    def in_new_process(with_unknown_version):
+        with ProcessPoolExecutor(1, context) as process:
+            return process.submit(proofs_in_process, with_unknown_version).result()
+
+    with tempfile.TemporaryDirectory() as os.environ["UNIGRAPH_CACHE_DIR"]:
+        rules, seconds, _ = in_new_process(False)
+        print(f"first process: {rules} rules in {seconds:.2f} s, target 2: {verdict(seconds < 2)}")
+        again, _, ratio = in_new_process(True)
     print(f"second process: {again} rules, target 0: {verdict(not again)}")
     print(f"unknown version: {ratio:.3f} of the time, target 1.02: {verdict(ratio <= 1.02)}")
 

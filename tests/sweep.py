@@ -135,6 +135,7 @@ def main():
     parser.add_argument("names", nargs="*", help="operators, as PyTorch's samples name them")
     parser.add_argument("--backend", default="torch", choices=["torch", "cpu"])
     parser.add_argument("--dtypes", nargs="+", default=["float32"])
+    parser.add_argument("--autocast", action="store_true", help="to bfloat16")
     parser.add_argument("--forms", nargs="+", default=list(FORMS), choices=FORMS)
     parser.add_argument("--samples", type=int, default=3, help="for each operator, evenly spread")
     parser.add_argument("--shard", type=int, nargs=2, default=(0, 1), metavar=("INDEX", "COUNT"))
@@ -147,12 +148,13 @@ def main():
     chosen = [e for e in database.op_db if e.name in options.names or not options.names]
     index, count = options.shard
     for info in [each for each in chosen if each.supports_autograd][index::count]:
+        operator = torch.autocast(device, torch.bfloat16)(info.op) if options.autocast else info.op
         dtypes = (getattr(torch, each) for each in options.dtypes)
         for dtype in filter(info.supported_backward_dtypes(device).__contains__, dtypes):
             samples = list(info.sample_inputs(device, dtype, requires_grad=True))
             for at in range(len(samples))[:: -max(len(samples) // options.samples, 1)]:
                 for form in options.forms:
-                    found = outcome(FORMS[form], info.op, samples[at])
+                    found = outcome(FORMS[form], operator, samples[at])
                     if found not in ("replayed", "eager", "unsupported", "noisy"):
                         print(info.full_name, dtype, f"sample {at}", form, found, flush=True)
                         found = "wrong"

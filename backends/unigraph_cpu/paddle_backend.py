@@ -43,7 +43,9 @@ def rehearsal() -> PaddleRehearsal | None:
     """Return the one instance; None if this Paddle cannot be rehearsed, as before 3.0."""
     cpu = get_backend("cpu")
     assert isinstance(cpu, CpuBackend)
-    can_record = hasattr(paddle, "from_dlpack") and stand_ins.work() and _sees_unseen_operators()
+    can_record = (
+        hasattr(paddle, "from_dlpack") and stand_ins.pass_self_test() and _sees_unseen_operators()
+    )
     return PaddleRehearsal(cpu) if can_record else None
 
 

@@ -112,7 +112,7 @@ class _Recording:
         except BaseException:
             graph.close()
             raise
-        # A stream that was set during the capture has brought the graph pool's allocator along.
+        # Setting a stream during a capture binds the graph's allocator. This restores the usual one.
         private.set_stream(private.current_stream(device.index))
         grown = paddle.device.cuda.memory_reserved(device.index) - self._reserved
         self._pool.reserved += max(grown, 0)

@@ -276,5 +276,6 @@ def counting_kernels() -> Iterator[None]:
         flags()[flag] = usual
 
 
-# By operator. C++ counts them, so this includes those that went past every stand-in.
-kernel_counts: Callable[[], dict[str, str]] = core.get_low_precision_op_list
+def kernel_counts() -> dict[str, str]:
+    """Return the counts by operator. C++ keeps them, so they include calls past every stand-in."""
+    return dict(core.get_low_precision_op_list())

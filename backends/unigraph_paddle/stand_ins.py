@@ -35,7 +35,7 @@ class _Thread:
     is_guarded: bool = False
     """Whether `graphed` is watching a call on this thread, and guarding what that reads."""
     liftable: int = 0
-    """How many of this thread's blocks guards must not see."""
+    """The open `intercepted` blocks whose stand-ins are taken out while guards are read."""
     after_call: ExitStack | None = None
     """In a capture: holds what lasts from the end of the guarded call to the capture's end."""
 
@@ -97,7 +97,6 @@ class _Audit:
 
 _audit = _Audit()
 listening_for_unseen = _audit.listening
-report_unseen = _audit.report
 
 
 @contextmanager
@@ -289,7 +288,7 @@ def _lifted(thread: _Thread) -> Iterator[None]:
 
 
 @functools.cache
-def work() -> bool:
+def pass_self_test() -> bool:
     """Return whether a function, a method and a read are all intercepted on this release."""
     seen: list[str] = []
 

@@ -36,7 +36,7 @@ def raw_access(names: Collection[str], packages: Collection[str]) -> str | None:
         return "to_dlpack hands a tensor's memory to host code"
     if "data_ptr" in names and (packages or "__array_interface__" in names):
         return f"data_ptr may hand a tensor's memory to {min(packages, default='NumPy')}"
-    for package in filter(_takes_tensors, sorted(packages)):
+    if package := next(filter(_takes_tensors, sorted(packages)), None):
         return f"it calls {package}, whose C++ code may use a tensor's memory on the host"
     return None
 

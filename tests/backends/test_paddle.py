@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import unigraph as ug
+from processes import python
 from unigraph.testing.programs import (
     affine,
     captured,
@@ -185,3 +186,15 @@ def test_a_product_is_captured_in_order_on_any_stream(paddle, how):
         ug.copy(x, np.full((16, 16), value, "float32"))
         graph.replay()
         assert value_of(y) == 16 * value + 1
+
+
+def test_a_first_use_on_another_stream_than_cublass_is_refused(paddle):
+    code = """
+import numpy as np, paddle, unigraph as ug
+x = paddle.to_tensor(np.ones((8, 8), "float32"))
+x @ x
+ug.set_backend("paddle")
+with paddle.device.stream_guard(paddle.device.Stream()), ug.graph(ug.CUDAGraph()):
+    x @ x
+"""
+    assert "before you first switch Paddle's stream" in python("-c", code).stderr

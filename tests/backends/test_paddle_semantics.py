@@ -98,4 +98,4 @@ def test_flags_that_choose_kernels_are_among_the_modes():
 
 
 def test_the_stand_ins_pass_their_self_test():
-    assert stand_ins.work()
+    assert stand_ins.pass_self_test()

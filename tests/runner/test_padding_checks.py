@@ -560,3 +560,19 @@ def test_transformers_are_padded_only_where_that_is_sound(device, use, dtype):
             torch.testing.assert_close(got, want, rtol=0, atol=limit)
     assert fast.stats().replays >= (4 if is_sound else 1)
     assert fast.stats().graphs == (1 if is_sound else 2)
+
+
+@pytest.mark.parametrize("rows", [110, 122])
+@pytest.mark.parametrize("has_autocast", [False, True])
+def test_a_mean_over_the_padding_is_not_taken_for_bfloat16s_rounding(rand, rows, has_autocast):
+    def program(wrap):
+        weight = rand(16, 16)
+
+        def pooled(x):
+            with torch.autocast(x.device.type, torch.bfloat16):
+                return (x @ weight).float().mean(0) if has_autocast else x.bfloat16().mean(0)
+
+        fast = wrap(pooled)
+        yield from (fast(rand(rows, 16) + 1) for _ in range(8))
+
+    is_not_padded(program, "does not ignore padding", replays=4, buckets=buckets(128, dim=0))

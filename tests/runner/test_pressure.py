@@ -116,6 +116,13 @@ def test_each_time_that_it_gives_way_again_it_waits_twice_as_long(rand):
     assert sum(n for reason, n in fast.stats().reasons.items() if "gave way" in reason) == 4 + 48
 
 
+def test_graphs_that_have_lasted_come_back_at_once(rand):
+    fast, x = ug.graphed(torch.sin), rand(8)
+    for _ in range(4):
+        assert all(torch.equal(fast(x), x.sin()) for _ in range(300)) and give_way(0)
+    assert (fast.stats().eager_calls, fast.stats().captures) == (1, 4)
+
+
 def test_graphs_that_could_not_come_back_or_are_in_use_stay(rand):
     frozen, shared = ug.graphed(torch.sin), ug.graphed(torch.sin, pool=ug.Pool())
     awaited, x = ug.graphed(torch.sin), rand(8)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.util
+import logging
 import re
 import sys
 import threading
@@ -66,13 +67,26 @@ def default_stream_detector(device: GpuDevice) -> Iterator[Detector | None]:
         sentinel = Sentinel(device)
         with _before_any_thread_runs(sentinel.stand_down):
             yield sentinel
-    elif isinstance(tracer := _Tracer.load(), str) or tracer.begin(device, only_default=True):
+        return
+    tracer = _Tracer.load()
+    reason = tracer if isinstance(tracer, str) else tracer.begin(device, only_default=True)
+    if isinstance(tracer, str) or reason:
+        _tell_unchecked(reason)
         yield None
-    else:
-        try:
-            yield tracer
-        finally:
-            tracer.end()
+        return
+    try:
+        yield tracer
+    finally:
+        tracer.end()
+
+
+@functools.cache
+def _tell_unchecked(reason: str) -> None:
+    logging.getLogger("unigraph").warning(
+        "Captures by hand are not checked for work on the default stream, since other threads are "
+        "running and %s. Launch your own kernels on ug.current_stream().",
+        reason,
+    )
 
 
 @contextmanager

@@ -45,7 +45,7 @@ class Proven(NamedTuple):
 
 
 class _Question(NamedTuple):
-    """What a verdict answers. Steps that ask the same differ only in what any proof covers."""
+    """The key of a proof. Steps with equal keys share a verdict."""
 
     setting: Setting
     call: str

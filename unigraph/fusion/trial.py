@@ -43,10 +43,10 @@ TOOLS = ("count_up", "tile", "compare")
 
 
 class Operands(NamedTuple):
-    """The arrays that a rule is tried on. Each has a buffer of its own, and starts near its origin.
+    """The layouts of the arrays that a rule is tried on, each at the start of its own buffer.
 
-    If the operator takes any size, they are `flat` whatever the user's were: `CHUNK` elements in a
-    row. The exceptions are `singles`, which hold one value a round.
+    An elementwise rule is tried on `CHUNK` elements in a row, whatever the user's shapes were.
+    `singles` are the operands that have one element, which takes a new value in each round.
     """
 
     given: tuple[Layout, ...]

@@ -319,7 +319,7 @@ class Compiler:
         if isinstance(outcome, Captured):
             guards, line.failures = self.cache.adopt(key, line, guards), 0
             self._report.captures += 1
-            ready = Ready(outcome.executable, state, may_differ=outcome.trace.reveals_capture)
+            ready = Ready(outcome.executable, state)
             entry = self.cache.transition(line, entry or CacheEntry(guards, ready), ready, guards)
             self.packing.note_capture(ready)
             return entry
@@ -418,6 +418,7 @@ class Compiler:
 
             ways, limits = (again, scout), (self.pools, options.max_bytes)
             executable = Optimizer(captured, subject.call, *ways, *limits, self._report).best()
+        executable.may_differ = captured.trace.reveals_capture
         if executable.backward:
             child = lambda function: self._make_child(executable.pool, usage, function)  # noqa: E731
             executable.backward.start(executable.program, subject.function, child)

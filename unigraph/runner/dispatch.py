@@ -347,7 +347,7 @@ class Dispatcher:
         has_paths = executable.playback and executable.playback.last_check >= 0
         line.trusted = entry if self._trusts(entry) and not has_paths else None
         ready.last_used = report.replays
-        if ready.may_differ:
+        if executable.may_differ:
             return self._compare_bits(request, compiler, entry, ready, call)
         if every and (report.replays + 1) % every == 0:
             return self._verify(compiler, line, entry, executable, call)
@@ -399,7 +399,7 @@ class Dispatcher:
             compiler.give_up_after(request.line, other_path_fallback("gives other bits"), None)
         else:
             self.fast_path.replays += 1
-            ready.may_differ = False
+            ready.executable.may_differ = False
         return verdict.eager
 
     def _verify(

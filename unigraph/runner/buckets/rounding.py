@@ -24,6 +24,7 @@ _SHARES = {  # of an element's size plus the typical size
     "float16": 2e-2,
     "bfloat16": 1e-1,
 }
+_MOST_BIAS = 1 / 8  # of the share: about one unit in the last place, for the 16-bit types
 
 
 def coarsest_type(dtypes: Iterable[str]) -> str:
@@ -40,13 +41,29 @@ def allowance(want: Reading, got: Reading, before: object, precision: str) -> An
     if want.dtype not in TOLERANCES:
         return 0.0
     with np.errstate(all="ignore"):
-        size = np.abs(want.values, dtype=np.float32 if want.dtype == "float16" else None)
+        wide = np.float32 if want.dtype == "float16" else None
+        size, computed = np.abs(want.values, dtype=wide), want.values
         is_updated = isinstance(before, Reading) and before.values.shape == size.shape
         if is_updated and isinstance(before, Reading) and (before.values != want.values).any():
             # A small step of a large total, or of a weight, is measured by the step.
-            size = np.fmin(size, np.abs(want.values - before.values))
+            computed = np.subtract(want.values, before.values, dtype=wide)
+            size = np.fmin(size, np.abs(computed))
         size = np.nan_to_num(size, posinf=0)
         # Equal elements say nothing of the rounding, and may be a mask's huge constants.
-        rounded = size[want.values != got.values]
-        typical = rounded.mean(dtype=np.float64) if rounded.size else 0.0
-        return _SHARES[coarsest_type([precision, want.dtype])] * (size + float(typical))
+        differs = (want.values != got.values) & np.isfinite(want.values) & np.isfinite(got.values)
+        share = _SHARES[coarsest_type([precision, want.dtype])]
+        errors = np.subtract(got.values[differs], want.values[differs], dtype=wide)
+        if not differs.any() or _is_scaled(computed[differs], errors, share * _MOST_BIAS):
+            return 0.0
+        return share * (size + float(size[differs].mean(dtype=np.float64)))
+
+
+def _is_scaled(values: Any, errors: Any, most: float) -> bool:
+    """Return whether the errors are mainly one factor on the values, which rounding never is.
+
+    A mean that counts the padding gives such errors, and they may be smaller than bfloat16's noise.
+    """
+    values, errors = (each.astype(np.promote_types(each.dtype, float)) for each in (values, errors))
+    norm = np.linalg.norm(values)
+    bias = np.vdot(values, errors) / norm**2
+    return bool(abs(bias) > most + np.linalg.norm(errors - bias * values) / norm)

@@ -42,8 +42,6 @@ class Ready:
     """Whether its next call should capture it again, in another pool."""
     spare: Executable | None = None
     """The same graph, in the pool that its neighbours are to move to."""
-    may_differ: bool = False
-    """Whether its code took a path for captures, and no replay has been compared with eager yet."""
 
     def recency(self) -> int:
         return max([self.last_used, *(each.last_used for each in self.launchers.values() if each)])

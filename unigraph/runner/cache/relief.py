@@ -12,7 +12,8 @@ from unigraph.runner.cache.entry import Ready
 from unigraph.runner.cache.pools import Pools
 from unigraph.runner.stats import Report, log
 
-_FIRST_WAIT = 16  # calls
+_FIRST_WAIT, _LONGEST_WAIT = 16, 1024  # calls
+_REPAYING_REPLAYS = 256  # between two drops; so many are worth another capture at once
 _REASON = "its graphs gave way to an allocation that ran out of memory"
 
 
@@ -20,19 +21,20 @@ class Relief:
     """A dropped graph is captured again at its next call, with no warm-up.
 
     If other work keeps running out, that would only make it fail again. So each time after the
-    first, the function runs eagerly for twice as long before it captures.
+    first, the function runs eagerly for twice as long before it captures. That starts over once
+    its graphs have lasted long enough to pay.
     """
 
     def __init__(self, cache: Cache, pools: Pools, lock: threading.RLock, report: Report) -> None:
         self.is_allowed = not pools.is_given
-        """Not if the pool outlives its graphs, nor once no graph could be captured again."""
+        """Whether graphs may be dropped: not from a user's pool, nor after `freeze()`."""
         self._cache, self._pools, self._lock, self._report = cache, pools, lock, report
-        self._wait = self._next_wait = self._own_calls = 0
+        self._wait = self._next_wait = self._own_calls = self._replays_at_drop = 0
         pressure.add_holder(self)
 
     @contextmanager
     def own_call(self) -> Iterator[None]:
-        """Surround a warm-up or a capture. Its graph will share a pool with those that it drops."""
+        """Surround a warm-up or a capture. Graphs that go for its sake bring no wait."""
         self._own_calls += 1
         try:
             yield
@@ -56,7 +58,10 @@ class Relief:
             return 0
         self._pools.drop_idle()
         if not self._own_calls:
-            self._wait, self._next_wait = self._next_wait, 2 * self._next_wait or _FIRST_WAIT
+            replays = self._report.replays
+            has_paid = replays - self._replays_at_drop >= _REPAYING_REPLAYS
+            self._wait, self._replays_at_drop = 0 if has_paid else self._next_wait, replays
+            self._next_wait = min(2 * self._wait or _FIRST_WAIT, _LONGEST_WAIT)
         self._report.count(f"recapture: {_REASON}")
         log.warning("%s: %s.", self._report.name, _REASON)
         return max(before - self._pools.reserved_bytes(), 0)

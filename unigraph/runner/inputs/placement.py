@@ -91,7 +91,8 @@ def require_chosen(place: Placement, given: str | Backend | None) -> None:
         return
     named = named_backend(given)
     # By name, since the cpu backend has a second object for Paddle's tensors.
-    if named.name == place.backend.name if named else not place.is_host:
+    is_chosen = named.name == place.backend.name if named else not place.is_host
+    if is_chosen:
         return
     if not place.is_host:
         raise refusal(

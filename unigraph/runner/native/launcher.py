@@ -50,7 +50,7 @@ def _build(
     shares_memory = any(len(group) > 1 for _, group in call.groups)
     if not (results and backend.capabilities.thread_streams) or shares_memory:
         raise NotNativeError
-    if executable.retained:  # the replay has changed the flags that would describe its arguments
+    if executable.retained:  # retain_grad() has changed the flags by which arguments are matched
         raise NotNativeError
     if not all(each.buffer.is_dense for each in executable.inputs):
         raise NotNativeError

@@ -344,7 +344,8 @@ class Recorder:
         writes = Ranges(extent for access in program.accesses for extent in access.writes)
         uses = Ranges(extent for each in program.accesses for extent in (*each.reads, *each.writes))
         checks.require_safe_breaks(program, breaks, trace, self.guards, is_opaque)
-        may_write_any = is_opaque or observer.has_untrusted  # a kernel may enclose state
+        # A custom operator may write tensors that are not among its arguments.
+        may_write_any = is_opaque or observer.has_untrusted
         kept, reaches_all = list(program.kept), may_write_any or bool(breaks)
         outside = Ranges(each for each in kept if reaches_all or uses.overlaps(each))
         versioned, versioned_state = self._given.versioned()

@@ -42,8 +42,8 @@ def recorded_events(program: Program, guards: GuardSet) -> list[int]:
         if handle and events.was_captured(handle):
             events.record(handle, program.backend.stream_handle(program.device.index))
             found.append((path, handle))
-    for path in (path for path, handle in found if events.is_timed(handle)):
-        reason = f"it records the timing event {readable(path)}, which a graph would not"
+    if timed := [path for path, handle in found if events.is_timed(handle)]:
+        reason = f"it records the timing event {readable(timed[0])}, which a graph would not"
         raise refusal(Code.STATE, reason, "Record it outside the function")
     return [handle for _, handle in found]
 

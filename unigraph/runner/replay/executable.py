@@ -68,6 +68,8 @@ class Executable:
     uses_collectives: bool
     edits_arguments: bool = False
     has_eager_calls: bool = False
+    may_differ: bool = False
+    """Whether its code knew of the capture, and no replay has yet been compared with eager."""
     playback: Playback | None = None
     backward: Backward | None = None
     retained: Sequence[int] = ()

@@ -87,6 +87,8 @@ class _Checkpoint:
         self._executable, self._stream = executable, stream
         self._written, self._generators = written, generators
         self._stop: ReplayDiverged | None = None
+        self._before: list[Any] = []  # what the eager call's places held as it began
+        self._new_arrays: list[Any] = []
         self._save(None)
 
     def _save(self, step: CheckedBreak | None) -> None:
