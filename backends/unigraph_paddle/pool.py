@@ -112,7 +112,7 @@ class _Recording:
         except BaseException:
             graph.close()
             raise
-        # Setting a stream during a capture binds the graph's allocator. This restores the usual one.
+        # Setting a stream in a capture binds the graph's allocator. This restores the usual one.
         private.set_stream(private.current_stream(device.index))
         grown = paddle.device.cuda.memory_reserved(device.index) - self._reserved
         self._pool.reserved += max(grown, 0)
