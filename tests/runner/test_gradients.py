@@ -311,6 +311,17 @@ def test_unusual_backwards(device, rand, kind):
     as_eager(program, replays=3, fallback="silent")
 
 
+def test_a_sparse_gradient_may_exist_at_the_capture(device, rand):
+    def program(wrap):
+        model = nn.Embedding(9, 4, sparse=True).to(device)
+        fast = wrap(model)
+        for _ in range(4):
+            fast(torch.randint(9, (3,), device=device)).backward(rand(3, 4))
+            yield model.weight.grad.to_dense()
+
+    as_eager(program, replays=3, fallback="silent")
+
+
 @pytest.mark.paths("native")
 def test_a_history_that_grows_in_state_runs_eagerly(device, rand):
     def program(wrap):

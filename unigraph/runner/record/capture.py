@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from unigraph.backend import Backend, Extent
 from unigraph.backend.capture_lock import capture_lock
 from unigraph.backend.memory import Ranges
 from unigraph.capture import Pool
@@ -142,8 +143,7 @@ class Recorder:
                 raise refusal(Code.STATE, str(change), "Seed the generator outside the function")
         kept = captured.executable.program.kept
         for each in [each for each in self._walk.mark if each.cell.kind == "gradient"]:
-            is_used = backend.owns(each.value) and backend.storage(each.value).extent in kept
-            if is_used or each.change():
+            if _block_of(backend, each.value) in kept or each.change():
                 self._walk.read_gradients()
                 self._walk.drain()
         if subject.missing_gradients(self.guards):
@@ -394,6 +394,14 @@ def _scrambled(mark: list[ValueGuard]) -> Iterator[list[ValueGuard]]:
         for at, each in zip(places, saved, strict=True):
             each.restore()
             mark[at] = each
+
+
+def _block_of(backend: Backend, value: Any) -> Extent | None:
+    """Return the memory of one of the backend's arrays, or None for any other value."""
+    try:
+        return backend.storage(value).extent if backend.owns(value) else None
+    except (TypeError, RuntimeError):  # a sparse array has no block, so no graph can use it
+        return None
 
 
 def _stop_at_gradients(observer: CallObserver, capture: Capture) -> None:
