@@ -576,3 +576,40 @@ def test_a_mean_over_the_padding_is_not_taken_for_bfloat16s_rounding(rand, rows,
         yield from (fast(rand(rows, 16) + 1) for _ in range(8))
 
     is_not_padded(program, "does not ignore padding", replays=4, buckets=buckets(128, dim=0))
+
+
+# Aliases
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:, 1:], lambda x: x[0], torch.Tensor.detach])
+def test_a_write_to_a_returned_view_reaches_the_argument(rand, view):
+    def program(wrap):
+        fast = wrap(lambda x: (x * 2, view(x)))
+        for length in LENGTHS:
+            fast(x := whole(rand, 2, length))[1].add_(1)
+            yield x
+
+    is_not_padded(program, "shares memory with an argument")
+
+
+def sliced_later(rand, function):
+    def program(wrap):
+        fast = wrap(function)
+        for at, length in enumerate(LENGTHS):
+            x = whole(rand, 2, length) if at < 4 else whole(rand, 2, 9)[:, :length]
+            yield from (fast(x).add_(1), x)
+
+    return program
+
+
+def test_a_sliced_argument_is_padded(rand):
+    is_padded(sliced_later(rand, lambda x: x.contiguous() * 2))
+
+
+def test_a_write_to_the_copy_of_a_sliced_argument_stays_there(rand):
+    is_not_padded(sliced_later(rand, lambda x: x.contiguous().mul_(2) + 1))
+
+
+def test_the_copy_of_a_sliced_argument_is_not_that_argument(rand):
+    program = sliced_later(rand, lambda x: (x + 1, x.contiguous())[1])
+    is_not_padded(program, "shares memory with an argument")

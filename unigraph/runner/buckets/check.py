@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unigraph.backend.memory import Ranges
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
 from unigraph.location import Location
@@ -93,10 +94,13 @@ def compare(
         eager, outcome = call_like(executable, function, padding.original)
         ours = dry_run.read(outcome, own)
     graph = graph[0] if executable.has_effects else graph
-    obstacle = None
+    closed, obstacle = {*guards.ids, *own, *map(id, own.values())}, None
     if padding.original.changed() or (was_guarded and not guards.check()):
         reason = "only its unpadded call changes Python's state"
         obstacle = Fallback(Code.PADDING, reason, "Make that change outside the function")
+    if _returns_other_aliases(eager, graph, closed, padding):
+        reason = "a result shares memory with an argument, of which it would get a padded copy"
+        obstacle = Fallback(Code.PADDING, reason, "Return a clone of that result")
     program = executable.program
     types = [*program.dtypes, *(each.dtype for each in ours.values() if isinstance(each, Reading))]
     if program.has_untraced_nodes():  # such kernels may read any of the state
@@ -107,7 +111,6 @@ def compare(
     mismatch = _mismatch(before, ours, theirs, own, precision, options)
     if executable.backward and not mismatch:
         mismatch = _poison(ours, theirs)
-    closed = {*guards.ids, *own, *map(id, own.values())}
     has_branches = executable.playback and executable.playback.last_check >= 0
     return Comparison(
         Verdict(eager, graph, mismatch),
@@ -131,6 +134,20 @@ def _require_undoable(executable: Executable, guards: GuardSet, padding: Padding
     if guards.usage.reads_gradients and any(needs):
         reason = "it may set the gradient of an argument, of which it would get a padded copy"
         raise Unpaddable(reason, "Detach that argument, or call backward() outside")
+
+
+def _returns_other_aliases(eager: Any, graph: Any, closed: set[int], padding: Padding) -> bool:
+    """Return whether only one of the results has an array in a padded argument's own memory."""
+    own = padding.counterparts()
+    for want, got in zip(_leaves(eager, closed), _leaves(graph, closed), strict=False):
+        if id(got) in own:
+            if own[id(got)] is not want:
+                return True
+        elif find_owner(want) and padding.shares_memory_with(
+            Ranges([Operand.of(want).layout.extent])
+        ):
+            return True
+    return False
 
 
 def _worth_reading(effects: dict[str, Any], executable: Executable, call: Call) -> dict[str, Any]:
@@ -212,11 +229,15 @@ def _is_telling(before: dict[str, Any], after: dict[str, Any]) -> bool:
     return True
 
 
-def _shapes(result: Any, closed: set[int], guards: GuardSet) -> Shapes:
+def _leaves(result: Any, closed: set[int]) -> list[Any]:
     flattener = Flattener(closed, objects=True)
     flattener.add(result)
+    return flattener.leaves
+
+
+def _shapes(result: Any, closed: set[int], guards: GuardSet) -> Shapes:
     return {
         at: tuple(leaf.shape) if isinstance(leaf, np.ndarray) else Operand.of(leaf).layout.shape
-        for at, leaf in enumerate(flattener.leaves)
+        for at, leaf in enumerate(_leaves(result, closed))
         if id(leaf) not in guards.ids and (isinstance(leaf, np.ndarray) or find_owner(leaf))
     }

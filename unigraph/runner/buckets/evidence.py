@@ -24,6 +24,7 @@ class Sample:
         arrays = [reading(each).values for each in padding.originals()]
         data = b"".join(each.tobytes() for each in arrays)
         self.key = padding.length, hashlib.sha256(data).digest()
+        self.packing = padding.packing()
         is_uniform = all((each.ravel() == each.flat[:1]).all() for each in arrays)
         pairs = zip(arrays, padding.fills(), strict=True)
         self.is_blank = is_uniform and any((values == fill).all() for values, fill in pairs)
@@ -41,12 +42,16 @@ class Evidence:
         self._padded: Shapes = {}
         self._real: dict[int, Shapes] = {}  # by length
         self._samples: dict[tuple[int, bytes], Shapes] = {}  # by `Sample.key`
+        self._packings: set[tuple[bool, ...]] = set()
         self._weight = self._checks = self._wait = self._state_checks = 0
         self._versions: list[int] | None = None
         self._next_spot_check = _FIRST_SPOT_CHECK
 
     def shapes_for(self, padding: Padding) -> Shapes | None:
         """Return the shapes of a call's real results, or None if no check vouches for the call."""
+        # A reshape, say, copies a strided argument, but gives a view of its padded copy.
+        if padding.packing() not in self._packings:
+            return None
         shapes = self._for_any_data(padding.length, padding.size)
         if shapes is None and any(length == padding.length for length, _ in list(self._samples)):
             return self._samples.get(Sample(padding).key)
@@ -99,6 +104,7 @@ class Evidence:
         """Vouch for more calls, since one that nothing vouched for has passed its check."""
         self._checks += 1
         self._wait = 2 ** (self._checks - _PROMPT_CHECKS) if self._checks >= _PROMPT_CHECKS else 0
+        self._packings.add(sample.packing)
         is_new = sample.key not in self._samples
         self._padded, self._samples[sample.key] = passed.padded, passed.real
         if not sample.is_blank:

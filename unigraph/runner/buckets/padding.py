@@ -135,6 +135,10 @@ class Padding:
         """Return the caller's arrays that were padded."""
         return [operand for operand, _ in self._pairs.values()]
 
+    def packing(self) -> tuple[bool, ...]:
+        """Return which of `originals` are row-major, as all their padded copies are."""
+        return tuple(each.layout.is_row_major for each in self.originals())
+
     def fills(self) -> list[float]:
         """Return the value that each of `originals` was padded with."""
         return [self._fill(self.original.owners[number]) for number in self._pairs]
