@@ -14,7 +14,7 @@ from unigraph.backend import Link
 from unigraph.errors import UnsupportedError
 from unigraph_torch import private
 from unigraph_torch.seeds import for_backward
-from unigraph_torch.shares import Uses
+from unigraph_torch.shares import Uses, out_of_turn
 
 Tensor = torch.Tensor
 
@@ -113,6 +113,7 @@ class Tape:
         self._saved = _Saved()
         self._uses = Uses({})
         self._parts: list[_Part] = []
+        self._out_of_turn: list[tuple[int, int]] = []
         self._inner: list[int] = []  # the outputs that others are computed from
         self._reread: list[int] = []  # those that the backward reads
 
@@ -147,6 +148,7 @@ class Tape:
         order = [private.node_number(y.grad_fn) if y.grad_fn else 0 for y in outputs]
         groups = sorted(_meeting(outputs), key=lambda group: max(order[at] for at in group))
         self._parts = [self._part(group, places) for group in groups]
+        self._out_of_turn = out_of_turn([(each.tape._uses, each.leaves) for each in self._parts])
         return used
 
     def _part(self, group: list[int], places: dict[int, int]) -> _Part:
@@ -171,16 +173,16 @@ class Tape:
         if not given:
             return (None,) * len(self._leaves)
         outputs, seeds = zip(*given, strict=True)
-        with (Uses({}) if create_graph else self._uses).diverted() as shares:
+        with self._uses.diverted() as shares:
             sums = torch.autograd.grad(
                 outputs, self._leaves, seeds, True, create_graph, allow_unused=True
             )
         return tuple(
-            tuple(map(self._lasting, shares[at])) if shares.get(at) else self._lasting(each)
+            tuple(map(self._lasting, shares[at])) if at in shares else self._lasting(each)
             for at, each in enumerate(sums)
         )
 
-    def _lasting(self, gradient: Tensor) -> Tensor:
+    def _lasting(self, gradient: Any) -> Any:
         """A backward may hand on a saved tensor, which the next replay would overwrite."""
         return gradient.clone() if self.saves(gradient) else gradient
 
@@ -188,21 +190,31 @@ class Tape:
         if len(self._parts) == 1:
             return self._parts[0].tape._attach(outputs, link)
         attached = list(outputs)
-        for part in self._parts:
+        edges = [part.tape._edges([link.inputs[at] for at in part.leaves]) for part in self._parts]
+        with torch.enable_grad():
+            for number, at in self._out_of_turn:
+                edges[number][at] = torch.ops.aten.alias(edges[number][at])
+        for part, ends in zip(self._parts, edges, strict=True):
             inputs = [link.inputs[at] for at in part.leaves]
             others = set(map(id, link.inputs)).difference(map(id, inputs))
             saved = [each for each in link.saved if id(each) not in others]
             backward = partial(_backward_of_part, part, len(outputs), link.backward)
             own = Link(inputs, saved, backward, link.eagerly, list(link.lease))
             given = [outputs[at] for at in part.outputs]
-            for at, output in zip(part.outputs, part.tape._attach(given, own), strict=True):
+            for at, output in zip(part.outputs, part.tape._attach(given, own, ends), strict=True):
                 attached[at] = output
         return attached
 
-    def _attach(self, outputs: Sequence[Tensor], link: Link) -> Sequence[Tensor]:
+    def _edges(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return the input that each edge of a replayed node leads to."""
+        return [*inputs, *map(inputs.__getitem__, self._uses.further)]
+
+    def _attach(
+        self, outputs: Sequence[Tensor], link: Link, edges: Sequence[Tensor] = ()
+    ) -> Sequence[Tensor]:
         with torch.enable_grad():
-            further = map(link.inputs.__getitem__, self._uses.further)
-            attached = private.apply(_Replayed, (self, link, outputs), *link.inputs, *further)
+            edges = edges or self._edges(link.inputs)
+            attached = private.apply(_Replayed, (self, link, outputs), *edges)
         attached[0].grad_fn.inner = {at: weakref.ref(attached[at]) for at in self._inner}
         return tuple(attached)
 
@@ -213,7 +225,8 @@ class Tape:
         tracked = [each for each in gradients if each is not None and each.requires_grad]
         seeds = {id(each): each.detach().requires_grad_() for each in tracked}
         with link.eagerly():
-            found = self.differentiate([seeds.get(id(g), g) for g in gradients], create_graph=True)
+            given = [seeds.get(id(each), each) for each in gradients]
+            found = self._uses.spread(self.differentiate(given, create_graph=True))
         places = [at for at, each in enumerate(found) if each is not None and each.requires_grad]
         outputs: list[Any] = [found[at] for at in places]
         further = Tape(outputs, [*self._leaves, *seeds.values()])
@@ -250,7 +263,7 @@ def _address(tensor: Tensor) -> int:
 def _backward_of_part(part: _Part, count: int, backward: Any, gradients: tuple[Any, ...]) -> Any:
     given = dict(zip(part.outputs, gradients, strict=True))
     found = backward(tuple(map(given.get, range(count))))
-    return [found[at] for at in part.leaves]
+    return part.tape._uses.own_shares([found[at] for at in part.leaves])
 
 
 def _require_unobserved(inner: dict[int, weakref.ref[Tensor]], gradients: Sequence[Any]) -> None:
@@ -294,7 +307,7 @@ class _Replayed(torch.autograd.Function):
                 if private.version_of(output) == version:
                     tape._outputs[at].data.copy_(output)
             if torch.is_grad_enabled():
-                return None, *tape._uses.spread(tape.differentiate_with_history(gradients, link))
+                return None, *tape.differentiate_with_history(gradients, link)
             return None, *tape._uses.spread(link.backward(gradients))
         finally:
             if not private.backward_keeps_graph():

@@ -5,6 +5,9 @@ function uses twice, with shares a and b, and that later code uses too, with sha
 (c + a) + b. A replayed backward that returned a + b would give c + (a + b), which rounds
 differently. Nothing tells a node whether such a sum has begun. So the replayed node has an edge for
 each use, and returns the shares apart.
+
+Results with separate histories get a node each. If their uses of a tensor alternate, no order of
+those nodes is eager's. Then each share passes through an alias of its own, made in the uses' order.
 """
 
 from __future__ import annotations
@@ -16,9 +19,15 @@ from typing import Any
 
 import torch
 
+from unigraph_torch import private
+
 Tensor = torch.Tensor
 Edge = tuple[Any, int]
 """A node, and the position of one of its inputs."""
+Turn = tuple[int, int]
+"""Sorts edges in the order in which autograd adds their shares."""
+Shares = list[Tensor | None]
+"""One for each edge to a leaf, in turn. None if no gradient came that way."""
 
 # Each share costs a copy and an eager addition, and all are held at once. A weight that a long loop
 # uses would lose what the graph gains, so beyond these the graph adds a leaf's shares itself.
@@ -29,8 +38,11 @@ _MOST_BYTES = 1 << 29
 class Uses:
     """The edges to those leaves of a tape whose shares are kept apart, by each leaf's number."""
 
-    def __init__(self, edges: dict[int, list[Edge]]) -> None:
+    def __init__(
+        self, edges: dict[int, list[Edge]], places: dict[int, list[int]] | None = None
+    ) -> None:
         self._edges = edges
+        self._places = places or {}  # of a part's edges, among those of the whole tape
         self.further = [number for number, found in edges.items() for _ in found[1:]]
         """The leaf of each edge that a replayed node has after its first one for every leaf."""
 
@@ -47,27 +59,39 @@ class Uses:
             more = len(found) * leaves[number].nbytes
             if 1 < len(found) <= _MOST_SHARES - count and more <= _MOST_BYTES - nbytes:
                 chosen[number], count, nbytes = found, count + len(found), nbytes + more
-        return cls(chosen)
+        return cls({number: sorted(found, key=_turn) for number, found in chosen.items()})
 
     def within(self, nodes: Iterable[Any], leaves: Sequence[int]) -> Uses:
         """Return the uses in one part of the tape, which has these nodes and these leaves."""
         own = set(nodes)
-        return Uses(
-            {
-                at: [edge for edge in self._edges[number] if edge[0] in own]
-                for at, number in enumerate(leaves)
-                if number in self._edges
-            }
-        )
+        edges, places = {}, {}
+        for at, number in enumerate(leaves):
+            if found := self._edges.get(number):
+                places[at] = [place for place, (node, _) in enumerate(found) if node in own]
+                edges[at] = [found[place] for place in places[at]]
+        return Uses(edges, places)
+
+    def own_shares(self, gradients: Sequence[Any]) -> list[Any]:
+        """Cut a part's gradients, which the whole tape gave, down to this part's shares."""
+        return [
+            tuple(map(each.__getitem__, self._places[at])) if type(each) is tuple else each
+            for at, each in enumerate(gradients)
+        ]
+
+    def turns(self, leaves: int) -> list[Turn | None]:
+        """Return the turn of each edge of a replayed node. None is for a leaf's whole sum."""
+        first = [self._edges[at][0] if at in self._edges else None for at in range(leaves)]
+        further = [edge for found in self._edges.values() for edge in found[1:]]
+        return [edge and _turn(edge) for edge in first + further]
 
     @contextmanager
-    def diverted(self) -> Iterator[dict[int, list[Tensor]]]:
+    def diverted(self) -> Iterator[dict[int, Shares]]:
         """Collect each leaf's shares during a backward, in order, and keep them from its sum."""
-        shares: dict[int, list[Tensor]] = {number: [] for number in self._edges}
-        slots: dict[Any, dict[int, list[Tensor]]] = {}
+        shares: dict[int, Shares] = {n: [None] * len(found) for n, found in self._edges.items()}
+        slots: dict[Any, dict[int, tuple[Shares, int]]] = {}
         for number, edges in self._edges.items():
-            for node, slot in edges:
-                slots.setdefault(node, {})[slot] = shares[number]
+            for at, (node, slot) in enumerate(edges):
+                slots.setdefault(node, {})[slot] = shares[number], at
         with ExitStack() as hooks:
             for node, lists in slots.items():
                 hooks.enter_context(node.register_hook(partial(_divert, lists)))
@@ -83,10 +107,30 @@ class Uses:
         return first + further
 
 
+def _turn(edge: Edge) -> Turn:
+    return -private.node_number(edge[0]), edge[1]
+
+
+def out_of_turn(parts: Sequence[tuple[Uses, list[int]]]) -> list[tuple[int, int]]:
+    """Return the edges that need an alias, earliest use first, each as a part and a position.
+
+    `parts` has the uses and the leaves of each replayed node, in the order in which they are made.
+    """
+    arrivals: dict[int, list[tuple[Turn, int, int]]] = {}
+    for part, (uses, leaves) in reversed(list(enumerate(parts))):
+        numbers = [*leaves, *map(leaves.__getitem__, uses.further)]
+        for at, turn in enumerate(uses.turns(len(leaves))):
+            if turn:
+                arrivals.setdefault(numbers[at], []).append((turn, part, at))
+    mixed = (each for found in arrivals.values() if found != sorted(found) for each in found)
+    return [(part, at) for _, part, at in sorted(mixed, reverse=True)]
+
+
 def _divert(
-    lists: dict[int, list[Tensor]], gradients: Sequence[Tensor | None], _: object
+    lists: dict[int, tuple[Shares, int]], gradients: Sequence[Tensor | None], _: object
 ) -> tuple[Tensor | None, ...]:
     for slot, each in enumerate(gradients):
-        if slot in lists and each is not None:
-            lists[slot].append(each)
+        if slot in lists:
+            shares, at = lists[slot]
+            shares[at] = each
     return tuple(None if slot in lists else each for slot, each in enumerate(gradients))

@@ -86,3 +86,40 @@ def test_shares_beyond_a_limit_are_summed(rand, monkeypatch, limit, value):
         small, large = rand(16).requires_grad_(), rand(17).requires_grad_()
         node = torch.cat([small, large] * 3).grad_fn
     assert shares.Uses.of([node], [small, large]).further == [0, 0]
+
+
+class Towers(nn.Module):
+    """Two results with separate histories, which take turns at the same weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.Linear(32, 32)
+
+    def forward(self, x):
+        left, right = x.sin(), x.cos()
+        for _ in range(3):
+            left, right = self.cell(left).tanh() * x, self.cell(right).tanh() * x
+        return left, right, left.exp() * x
+
+
+@pytest.mark.parametrize("used", [(0, 1, 2), (0, 1), (1,)])
+def test_results_whose_uses_alternate(rand, used):
+    def loss(fast, model, x, step):
+        results = fast(x)
+        return sum((results[at] + x).sin().sum() for at in used)
+
+    assert as_eager(training(rand, Towers, loss), replays=5).backward_replays >= 3
+
+
+@pytest.mark.parametrize("make", [Attention, Recurrent])
+def test_a_gradient_that_keeps_its_history(rand, make):
+    def program(wrap):
+        model = make().to(rand(1).device)
+        fast = wrap(model)
+        with torch.enable_grad():
+            for _ in range(4):
+                x = rand(16, 32).requires_grad_()
+                loss = (fast(x) + x).sin().sum() + sum(p.square().sum() for p in model.parameters())
+                yield from torch.autograd.grad(loss, [x, *model.parameters()], create_graph=True)
+
+    as_eager(program, replays=2, fallback="silent")
