@@ -613,3 +613,14 @@ def test_a_write_to_the_copy_of_a_sliced_argument_stays_there(rand):
 def test_the_copy_of_a_sliced_argument_is_not_that_argument(rand):
     program = sliced_later(rand, lambda x: (x + 1, x.contiguous())[1])
     is_not_padded(program, "shares memory with an argument")
+
+
+def test_an_argument_that_is_told_to_retain_its_gradient(rand):
+    def program(wrap):
+        fast = wrap(lambda x: x.retain_grad() or x * 2)
+        with torch.enable_grad():
+            for _ in range(6):
+                fast(x := whole(rand, 2, 5).requires_grad_() * 3).sum().backward()
+                yield x.grad
+
+    is_not_padded(program, "retains the gradient", replays=3, buckets=buckets(masked=True))

@@ -82,7 +82,7 @@ def compare(
             raise
         except Exception as error:  # such as no memory for the copies; the real call may work
             if isinstance(error, Refusal) and error.fallback.code is Code.GRADIENTS:
-                raise  # the graph is only in use
+                raise  # the graph awaits a backward, which will pass
             reason = f"a padded replay could not be checked: {type(error).__name__}: {error}"
             raise Unpaddable(reason, "Choose another fill, or smaller buckets") from error
         if has_drawn:
@@ -130,6 +130,9 @@ def _require_undoable(executable: Executable, guards: GuardSet, padding: Padding
     if executable.uses_raw_pointers:
         reason = "a kernel's writes through a raw pointer cannot be undone, to check the padding"
         raise Unpaddable(reason, "Wrap the pointer with ug.from_pointer")
+    if executable.retained:
+        reason = "it retains the gradient of an argument, of which it may get a padded copy"
+        raise Unpaddable(reason, "Call retain_grad() outside the function")
     needs = (each.backend.semantics.requires_gradient(each.array) for each in padding.originals())
     if guards.usage.reads_gradients and any(needs):
         reason = "it may set the gradient of an argument, of which it would get a padded copy"
@@ -204,7 +207,7 @@ def _as_reading(value: Any) -> Any:
 
 
 def _poison(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
-    """Find a result that is finite only outside its padding. Zero times that spoils a gradient."""
+    """Find NaN or infinity in a result's padding, which the backward would multiply by zero."""
     for name, got in theirs.items():
         is_result = name.startswith("result") and isinstance(got, Reading)
         if is_result and np.isfinite(ours[name].values).all() and not np.isfinite(got.values).all():

@@ -206,7 +206,7 @@ class _PaddedRequest(Request):
         self._is_masked, self._lines_with_breaks = is_masked, lines_with_breaks
 
     def may_capture(self, subject: Subject, state: Callable[[], GuardSet]) -> bool:
-        if self.line in self._lines_with_breaks:  # their results had the real size
+        if self.line in self._lines_with_breaks:  # whose results were noted at the real size
             raise eager_breaks()
         return True
 

@@ -11,14 +11,14 @@ from unigraph.runner.fallback import Fallback
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.passes.dry_run import reading
 
-_WEAK_CHECKS = 8  # on different data, which are worth one whose agreement can be no accident
+_WEAK_CHECKS = 8  # distinct inputs that must pass, if results could agree by chance
 _PROMPT_CHECKS = 16  # after these, ever more calls run eagerly between two checks
 _STATE_CHECKS = 3  # writes to the state that each bring a check, as a zero bias may hide padding
 _FIRST_SPOT_CHECK = 64  # padded replays; each later one comes after four times as many
 
 
 class Sample:
-    """What a call's data are worth as evidence. Take it before the call, which may write them."""
+    """A hash of a call's inputs, and whether they look like padding. Take it before the call."""
 
     def __init__(self, padding: Padding) -> None:
         arrays = [reading(each).values for each in padding.originals()]
