@@ -128,7 +128,10 @@ def measure(program, peer):
     if row["status"] is None:
         error = difference(got, expected, 2e-2 if peer == "reduce_overhead" else 1e-4)
         row |= {"status": "wrong", "error": error} if error else {"status": "right"}
-        row["same_bits"] = not difference(got, expected, 0)
+        row["bits"] = "same bits"
+        if difference(got, expected, 0):
+            is_noisy = difference(run(program, lambda fn: fn)[0], expected, 0)
+            row["bits"] = "noisy" if is_noisy else "other bits"
     return row | counts(peer, wrapped)
 
 
