@@ -5,10 +5,10 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-NATIVE = Path("unigraph/runner/native")
+NATIVE = Path("unigraph/runner/replay/native")
 
 launcher = Extension(
-    "unigraph.runner.native._native",
+    "unigraph.runner.replay.native._native",
     sources=sorted(map(str, NATIVE.glob("*.c"))),
     depends=[str(NATIVE / "native.h")],
     extra_compile_args=["-O2", "-Wall", "-fvisibility=hidden"],

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 import unigraph as ug
-from unigraph.runner import native
 from unigraph.runner.guards.guard_set import Usage
 from unigraph.runner.guards.walk import Roots, Walk
-from unigraph.runner.native.guards import build_guards
+from unigraph.runner.replay import native
+from unigraph.runner.replay.native.guards import build_guards
 from unigraph_torch import memory, pool
 
 

@@ -64,7 +64,7 @@ def large():
 
 def profile_guards(fast):
     """A synced call waits for its guards, where a queued one hides them behind the last replay."""
-    ((_, entry, _),) = dispatcher_of(fast).compiler.cache.graphs()
+    ((_, entry, _),) = dispatcher_of(fast).builder.cache.graphs()
     guards = entry.guards
     seconds = min(timeit.repeat(guards.check, number=20, repeat=20)) / 20
     print(

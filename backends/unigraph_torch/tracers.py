@@ -1,4 +1,4 @@
-"""PyTorch's functions on values that change from call to call: which are fed, and which pin."""
+"""PyTorch's functions on values that change from call to call: each is fed, or specializes."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ class Feeder:
     def _construct(self, name: str, *args: Any) -> Any:
         host, constructor = self._host, getattr(torch, name)
         if not (len(args) == 1 and host.is_traced(args[0]) and isinstance(args[0], np.ndarray)):
-            return constructor(*host.pinned(args))
+            return constructor(*host.specialized(args))
         if self._type != "cpu":
             return host.compute(constructor, *args)
         result = host.feed(name, constructor, args, {})
@@ -109,10 +109,12 @@ class Feeder:
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         host = self._host
         if func in _SIZED:
-            args = (*host.pinned(args[: _SIZED[func]]), *args[_SIZED[func] :])
-            kwargs = kwargs | ({"size": host.pinned(kwargs["size"])} if "size" in kwargs else {})
+            args = (*host.specialized(args[: _SIZED[func]]), *args[_SIZED[func] :])
+            kwargs = kwargs | (
+                {"size": host.specialized(kwargs["size"])} if "size" in kwargs else {}
+            )
         if func is Tensor.__setitem__:
-            args = (args[0], host.pinned(args[1]), args[2])
+            args = (args[0], host.specialized(args[1]), args[2])
         leaves = list(_leaves((args, kwargs)))
         tracers = [each for each in leaves if host.is_traced(each)]
         tensors = [each for each in leaves if issubclass(type(each), Tensor)]
@@ -125,10 +127,10 @@ class Feeder:
             is_on_device = tensors and all(each.device.type == self._type for each in tensors)
             if is_on_device and func in _FED:
                 return self._operate(func, args, kwargs, tensors)
-        return self._pinned(func, args, kwargs)
+        return self._specialized(func, args, kwargs)
 
-    def _pinned(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return func(*self._host.pinned(args), **self._host.pinned(kwargs))
+    def _specialized(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return func(*self._host.specialized(args), **self._host.specialized(kwargs))
 
     def _feed(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = func.__name__.strip("_")
@@ -139,14 +141,14 @@ class Feeder:
     ) -> Any:
         """For a function that makes a tensor of the values, wherever that is to lie."""
         if any(each.requires_grad for each in tensors):
-            return self._pinned(func, args, kwargs)
+            return self._specialized(func, args, kwargs)
         if not self._reaches_device(func, args, kwargs, tensors):
             is_pure = not tensors and not any(map(self._host.is_traced, _leaves(kwargs)))
             if is_pure and sum(map(self._host.is_traced, _leaves(args))) == sum(
                 map(self._host.is_traced, args)
             ):
                 return self._host.compute(partial(func, **kwargs), *args)
-            return self._pinned(func, args, kwargs)
+            return self._specialized(func, args, kwargs)
         result = self._feed(func, args, kwargs)
         if self._type == "cpu" and func in (torch.as_tensor, torch.asarray):
             self._host.require_unwritten(result)
@@ -192,7 +194,7 @@ class Feeder:
                 name.strip("_"), make, (args[1],), {}, is_extra=True, may_fuse=True
             )
             return apply(_ScaledOnTape, args[0], [args[1]], operator, [factor], backward)
-        return self._pinned(func, args, kwargs)
+        return self._specialized(func, args, kwargs)
 
 
 def _if_tensor(method: Callable[..., Any]) -> property:

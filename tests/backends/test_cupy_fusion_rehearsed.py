@@ -24,8 +24,8 @@ from unigraph.fusion.expression import Read, Scalar
 from unigraph.fusion.lowering import Member, lower
 from unigraph.fusion.source import source_of
 from unigraph.runner.passes import optimize
-from unigraph.runner.trace import node_fusing
-from unigraph.runner.trace.readback import Life, read_back
+from unigraph.runner.record.rewriting import node_fusing
+from unigraph.runner.record.rewriting.readback import Life, read_back
 
 F32 = np.dtype("float32")
 ADD = "cupy_add__float32_float_float32"

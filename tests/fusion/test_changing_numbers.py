@@ -12,7 +12,7 @@ import torch
 import unigraph as ug
 from fused import assert_same_bits
 from unigraph.runner.passes import feeds, fusion, optimize
-from unigraph.runner.trace.fusing import FusionPlan
+from unigraph.runner.record.rewriting.fusing import FusionPlan
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 ORDINARY = 0.3, 0.7, 0.11, 1.9, 2.3, 0.17

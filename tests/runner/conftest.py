@@ -6,8 +6,9 @@ import re
 
 import pytest
 
-from unigraph.runner import api, native
+from unigraph.runner import api
 from unigraph.runner.passes import optimize
+from unigraph.runner.replay import native
 from unigraph_cpu.graph import HostExecutable, HostGraph
 
 torch = pytest.importorskip("torch")

@@ -60,7 +60,7 @@ class Host(Protocol):
 
     def is_traced(self, value: object) -> bool: ...
 
-    def pinned(self, value: Any) -> Any:
+    def specialized(self, value: Any) -> Any:
         """Arguments with plain values for their tracers, which then hold for every replay."""
 
     def require_unwritten(self, array: Any) -> None:

@@ -6,7 +6,7 @@ import unigraph as ug
 from unigraph import config
 from unigraph.backend import GpuDevice, registry
 from unigraph.driver import entry_points
-from unigraph.runner import native
+from unigraph.runner.replay import native
 
 _CALLS = 4  # a warm-up, the capture, and two replays
 

@@ -127,7 +127,7 @@ class Formula(NamedTuple):
     claim: Claim | None = None
     """None if the operator only moves bytes, as the driver's copies do."""
     numbers: tuple[tuple[float, float], ...] = ()
-    """Each marker that it was given, and the largest finite size at which it is sure not to raise.
+    """Each sentinel that it was given, and the largest finite size at which it cannot raise.
 
     For the expression and the reference, these are further arrays: one int64 or float64 each.
     """
@@ -141,7 +141,7 @@ class Fusion(Protocol):
     def deferred_results(self) -> Sequence[Layout]:
         """If a fused kernel is to do the operator's work: the layouts of results to allocate."""
 
-    def markers(self) -> Collection[float]:
+    def sentinels(self) -> Collection[float]:
         """An argument that equals one of these stands for a number that changes at each call."""
 
     def note_formula(self, formula: Formula) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overl
 from unigraph.backend.compilers import keep_compilers_out
 from unigraph.driver import cupti
 from unigraph.runner.buckets.dispatch import BucketRunner
-from unigraph.runner.host.script import OtherPath
+from unigraph.runner.host.script import GuardFailure
 from unigraph.runner.options import Given, Options
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.runner import Runner
@@ -56,7 +56,7 @@ class Graphed(Generic[P, R]):
         fast_path = self._unigraph_fast_path
         try:  # Runner.call, without the cost of a call
             result: R = fast_path.attempt(args, kwargs)
-        except (ReplayDiverged, OtherPath) as raised:
+        except (ReplayDiverged, GuardFailure) as raised:
             stop = raised
         else:
             return self._unigraph_dispatcher.miss(args, kwargs) if result is fast_path else result

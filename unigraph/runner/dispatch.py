@@ -17,39 +17,39 @@ from unigraph.capture.eager_calls import call_eagerly
 from unigraph.capture.session import current_capture
 from unigraph.driver.api import DriverError
 from unigraph.interrupts import shield
-from unigraph.runner import native
-from unigraph.runner.autograd import gradients
 from unigraph.runner.autograd.backward import Child
 from unigraph.runner.autograd.lending import lending
-from unigraph.runner.cache.admission import Rest
+from unigraph.runner.builder import Builder
+from unigraph.runner.cache.admission import Bypass
 from unigraph.runner.cache.entry import AwaitingBackward, CacheEntry, CacheLine, Eager, Ready
+from unigraph.runner.cache.install import install
 from unigraph.runner.cache.judge import Judge, is_doubtful
-from unigraph.runner.carrying import Carrying
-from unigraph.runner.compiler import Compiler
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.monitor import can_monitor
-from unigraph.runner.guards.rebinding import Place
-from unigraph.runner.host.script import OtherPath
-from unigraph.runner.inputs import placement
-from unigraph.runner.inputs.arguments import Arguments
-from unigraph.runner.inputs.call import Call, CallKey
-from unigraph.runner.inputs.placement import Placement
-from unigraph.runner.keys import Keying
-from unigraph.runner.native.install import install
+from unigraph.runner.guards.slot import Slot
+from unigraph.runner.host.script import GuardFailure
+from unigraph.runner.nesting import inline, nesting
 from unigraph.runner.options import Options, Parameters
 from unigraph.runner.passes.verify import mismatch_error, mismatch_fallback, verify
 from unigraph.runner.record.failures import other_path_fallback
+from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.resume import resume
-from unigraph.runner.record.subject import Subject, roots_of, survey
+from unigraph.runner.record.subject import Subject, arrays_in_reach, roots_of, survey
 from unigraph.runner.record.warmup import warm_up
+from unigraph.runner.replay import native
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.privacy import sharing_check
 from unigraph.runner.request import Request
+from unigraph.runner.signature import placement
+from unigraph.runner.signature.arguments import Arguments
+from unigraph.runner.signature.call import Call, CallKey
+from unigraph.runner.signature.keys import Keying
+from unigraph.runner.signature.placement import Placement
+from unigraph.runner.state import gradients
+from unigraph.runner.state.carrying import Carrying
 from unigraph.runner.stats import Report
-from unigraph.runner.trace.nesting import inline, nesting
-from unigraph.runner.trace.observer import CallObserver
 
 _EAGER_CALLS_A_REPLAY = 4
 
@@ -60,7 +60,7 @@ class Dispatcher:
     1. `dispatch` finds the call's device, and runs it eagerly if no graph could serve it.
     2. `_run` finds the entry whose key, guards and path match, and does what its state says.
 
-    It leaves the decisions of warm-up and capture to `Compiler`, and the way in to `Runner`.
+    It leaves the decisions of warm-up and capture to `Builder`, and the way in to `Runner`.
     """
 
     def __init__(
@@ -69,71 +69,74 @@ class Dispatcher:
         options: Options,
         on_mismatch: Callable[[Any, Any], object] = lambda *_: None,
         seed: Usage | None = None,
-        places: Sequence[Place] = (),
+        slots: Sequence[Slot] = (),
     ) -> None:
-        """A backward starts from the code that its forward pass ran, and the places it rebinds."""
+        """A backward starts from the code that its forward pass ran, and the slots it rebinds."""
         self.function, self.options = function, options
         self.parameters = Parameters(function, options)
         name = getattr(function, "__name__", None) or type(function).__name__
         self._extension, _ = native.load()
         self.fast_path = self._extension.FastPath() if self._extension else native.NoFastPath()
         self.report = Report(name, options.fallback, self.fast_path)
-        self._on_mismatch, self._seed, self._places = on_mismatch, seed or Usage(), places
+        self._on_mismatch, self._seed, self._slots = on_mismatch, seed or Usage(), slots
         self._disabled = config.switch("UNIGRAPH_DISABLE", default=False)
-        self._fast_path_lock, self._places_lock = threading.RLock(), threading.RLock()
+        self._fast_path_lock, self._slots_lock = threading.RLock(), threading.RLock()
         self.clear()
 
     def clear(self) -> None:
         with self._fast_path_lock:
             self._carrying, self._judge = Carrying(), Judge(self.options.fallback != "raise")
-            self.keying = Keying(self.report.name, self.function, self.options, self.parameters)
+            finder = partial(arrays_in_reach, self.report.name, self.function, self.options)
+            self.keying = Keying(self.options, self.parameters, finder)
             self.flatten = self.keying.flatten
-            self._start_over(gradients.Carried((), self._places))
+            self._start_over(gradients.Carried((), self._slots))
 
     def _start_over(self, carried: gradients.Carried) -> None:
-        make_child = self._child_maker(carried.places)
-        self.compiler = Compiler(
-            self.options, self.report, carried, self.keying.varying, make_child
-        )
+        make_child = self._child_maker(carried.slots)
+        self.builder = Builder(self.options, self.report, carried, self.keying.varying, make_child)
         self.report.parallel_bytes = 0
-        self.frozen, self._rest = False, Rest()
+        self.frozen, self._bypass = False, Bypass()
         self.fast_path.launchers.clear()
 
-    def _child_maker(self, places: list[Place]) -> Callable[[Pool, Usage, Any], Child]:
+    def _child_maker(self, slots: list[Slot]) -> Callable[[Pool, Usage, Any], Child]:
         """For what runs the backward of a forward pass."""
         raise NotImplementedError
 
     def _widen(self) -> bool:
         """Carry more with each call. Every key changes, so the graphs go."""
         with self._fast_path_lock:
-            carried = None if self.frozen else self._carrying.wider(self.compiler)
+            carried = (
+                None
+                if self.frozen
+                else self._carrying.wider(self.builder.carried, self.builder.missing)
+            )
             if carried is not None:
                 self._start_over(carried)
             return carried is not None
 
-    def dispatch(self, request: Request, compiler: Compiler) -> Any:
+    def dispatch(self, request: Request, builder: Builder) -> Any:
         place = fallback = None
         try:
             if self._disabled:
                 self.report.count("UNIGRAPH_DISABLE is set")
             elif not (nesting.depth or current_capture()):
                 call, place = self.keying.placed(request.arguments)
-                request.may_rest &= place.backend.capabilities.thread_streams
+                request.may_bypass &= place.backend.capabilities.thread_streams
                 with placement.own_stream(place):
                     if not placement.must_inline(place):
                         placement.require_chosen(place, self.options.backend)
-                        return self._run(request, compiler, call, place)
+                        return self._run(request, builder, call, place)
         except Refusal as refused:
             fallback = refused.fallback
         with placement.own_stream(place):
             return self.run_eagerly(request, fallback)
 
-    def _run(self, request: Request, compiler: Compiler, call: Call, place: Placement) -> Any:
+    def _run(self, request: Request, builder: Builder, call: Call, place: Placement) -> Any:
         modes, device = place.backend.semantics.modes(), place.backend.device(place.device)
         awaiting, entry, has_moved = 0, None, False
         while True:
             key = call.key(modes, device, awaiting)
-            entry = entry or self._find(request, compiler, key)
+            entry = entry or self._find(request, builder, key)
             if entry and entry.guards.identities and (told := call.among(entry.guards.identities)):
                 call, entry = call.with_identical(told), None
                 continue
@@ -145,36 +148,36 @@ class Dispatcher:
                     self.keying.structures.close_unless_used(call)
                     return self.run_eagerly(request, fallback, is_final=True)
                 case AwaitingBackward():
-                    compiler.require_room_to_await(key)
+                    builder.require_room_to_await(key)
                     awaiting, entry = awaiting + 1, None
                 case Ready(executable) if entangled := executable.entangled(call):
                     call, entry = call.with_pinned(entangled), None
                 case Ready(is_due=True) as ready if not (has_moved or self.frozen):
                     assert entry
-                    self._move(request, compiler, key, entry, ready, call, place)
+                    self._move(request, builder, key, entry, ready, call, place)
                     has_moved, entry = True, None
                 case Ready() as ready:
                     assert entry
                     try:
-                        return self._replay(request, compiler, key, entry, ready, call)
-                    except OtherPath as stop:
-                        request.route.note(stop)
+                        return self._replay(request, builder, key, entry, ready, call)
+                    except GuardFailure as stop:
+                        request.taken.note(stop)
                     entry = None
-                case None if off_path := compiler.refuses_turn(request, self.frozen):
+                case None if off_path := builder.refuses_exit(request, self.frozen):
                     return self._run_off_path(request, off_path)
                 case None if not request.line and (again := self.keying.note_new_key(call)):
                     call = self._rekeyed(request, again)
                 case _ if self.frozen:
                     reason = "it is frozen, and has no graph for this call"
                     raise refusal(Code.LIMIT, reason, "Make such a call before freeze()")
-                case _ if compiler.relief.is_waiting():
+                case _ if builder.relief.is_waiting():
                     return self._run_short_of_memory(request, place)
                 case _:
-                    subject = self._subject(compiler, call, place)
-                    with shield, compiler.locked():
-                        entry, is_decided = self._try_capture(request, compiler, key, subject)
+                    subject = self._subject(builder, call, place)
+                    with shield, builder.locked():
+                        entry, is_decided = self._try_capture(request, builder, key, subject)
                         if not is_decided:
-                            return self._warm_up(request, compiler, key, entry, subject)
+                            return self._warm_up(request, builder, key, entry, subject)
 
     def _run_short_of_memory(self, request: Request, place: Placement) -> Any:
         """Run eagerly. If others have graphs to drop, a watcher retries an operator that fails."""
@@ -184,48 +187,48 @@ class Dispatcher:
 
     def _run_off_path(self, request: Request, fallback: Fallback) -> Any:
         self.report.leave_path(fallback)
-        if fallback.code is Code.LIMIT and not fallback.may_pass and request.may_rest:
+        if fallback.code is Code.LIMIT and not fallback.may_pass and request.may_bypass:
             self.fast_path.launchers.clear()
-            self._rest.after_fallback(fallback)
+            self._bypass.after_fallback(fallback)
         return self.run_eagerly(request, None)
 
     def _rekeyed(self, request: Request, arguments: Arguments) -> Call:
         request.take_as(arguments)
         return self.keying.placed(arguments)[0]
 
-    def _find(self, request: Request, compiler: Compiler, key: CallKey) -> CacheEntry | None:
-        line = request.line = compiler.cache.lines.get(key)
-        entry = compiler.cache.match(line, request.route) if line else None
+    def _find(self, request: Request, builder: Builder, key: CallKey) -> CacheEntry | None:
+        line = request.line = builder.cache.lines.get(key)
+        entry = builder.cache.match(line, request.taken) if line else None
         if line:
-            compiler.admission.note_reuse()
+            builder.admission.note_reuse()
             self.keying.varying.note_reuse()
         if line and entry:
             request.guards, state = entry.guards, entry.settled
             if isinstance(state, Ready) and (damage := state.executable.program.damage()):
                 self.report.recapture(damage)
-                compiler.cache.transition(line, entry, state.warming)
+                builder.cache.transition(line, entry, state.warming)
         return entry
 
-    def _subject(self, compiler: Compiler, call: Call, place: Placement) -> Subject:
-        roots = roots_of(self.report.name, self.function, call, self.options, compiler.carried)
-        return Subject(self.function, call, place, roots, self.options, compiler.carried)
+    def _subject(self, builder: Builder, call: Call, place: Placement) -> Subject:
+        roots = roots_of(self.report.name, self.function, call, self.options, builder.carried)
+        return Subject(self.function, call, place, roots, self.options, builder.carried)
 
     def _try_capture(
-        self, request: Request, compiler: Compiler, key: CallKey, subject: Subject
+        self, request: Request, builder: Builder, key: CallKey, subject: Subject
     ) -> tuple[CacheEntry | None, bool]:
         """The call's entry, and whether that has left `Warming`."""
-        entry = self._find(request, compiler, key)
-        line = request.line = compiler.line(key, subject.call)
+        entry = self._find(request, builder, key)
+        line = request.line = builder.line(key, subject.call)
         if not can_monitor():
             reason = "it is called at a debugger's prompt, where its code cannot be watched"
             raise refusal(Code.STATE, reason)
-        entry = entry or (None if request.route.turn else compiler.note_miss(line, subject))
+        entry = entry or (None if request.taken.side_exit else builder.note_miss(line, subject))
         if entry and isinstance(entry.settled, Ready | Eager):
             return entry, True
         state = functools.cache(partial(survey, subject.roots, subject.place))
-        is_warm = request.may_capture(subject, state) and compiler.is_warm(subject, line, entry)
-        is_warm &= bool(entry or not request.route.turn)  # a new path is always warmed up
-        if is_warm and (captured := compiler.capture(key, line, entry, subject)):
+        is_warm = request.may_capture(subject, state) and builder.is_warm(subject, line, entry)
+        is_warm &= bool(entry or not request.taken.side_exit)  # a new path is always warmed up
+        if is_warm and (captured := builder.capture(key, line, entry, subject)):
             request.guards = captured.guards
             return captured, True
         return entry, False
@@ -233,7 +236,7 @@ class Dispatcher:
     def _move(
         self,
         request: Request,
-        compiler: Compiler,
+        builder: Builder,
         key: CallKey,
         entry: CacheEntry,
         ready: Ready,
@@ -245,58 +248,58 @@ class Dispatcher:
         if request.objection(executable) or _sharing(executable, call, entry.guards):
             return
         with shield:
-            if can_monitor() and compiler.lock.acquire(blocking=False):
+            if can_monitor() and builder.lock.acquire(blocking=False):
                 try:
-                    compiler.move(key, entry, ready, self._subject(compiler, call, place))
+                    builder.move(key, entry, ready, self._subject(builder, call, place))
                 finally:
-                    compiler.lock.release()
+                    builder.lock.release()
 
     def _warm_up(
         self,
         request: Request,
-        compiler: Compiler,
+        builder: Builder,
         key: CallKey,
         entry: CacheEntry | None,
         subject: Subject,
     ) -> Any:
         line = request.line
         assert line
-        compiler.check_split_ops(subject)
+        builder.check_split_ops(subject)
         self.report.eager_calls += 1
-        seed, turn = self._seed.joined(line.seed), request.route.turn
-        done = warm_up(subject, request.eager_arguments(), seed, request.route.reads)
+        seed, side_exit = self._seed.joined(line.seed), request.taken.side_exit
+        done = warm_up(subject, request.eager_arguments(), seed, request.taken.reads)
         request.guards = done.guards
         if done.needs_identity:
             self.keying.structures.close(subject.call)
-        self._rest.after_warm_up(any(compiler.cache.graphs()) or done.is_promising)
+        self._bypass.after_warm_up(any(builder.cache.graphs()) or done.is_promising)
         counts = request.review(done)
         if isinstance(counts, Fallback):
             done = done._replace(fallback=done.fallback or counts)
-        compiler.wanted += subject.missing_gradients(done.guards)
-        if compiler.wanted and not (
-            done.fallback or compiler.rebound or done.trace.moved_by_methods
+        builder.missing.gradients += subject.missing_gradients(done.guards)
+        if builder.missing.gradients and not (
+            done.fallback or builder.missing.slots or done.trace.moved_by_methods
         ):
-            if compiler is self.compiler and self._widen():
+            if builder is self.builder and self._widen():
                 # Filed under the key that the call would have had, so that it counts.
-                compiler, call = self.compiler, subject.call
-                before = compiler.carried.before(call.arguments, done.gradients)
+                builder, call = self.builder, subject.call
+                before = builder.carried.before(call.arguments, done.gradients)
                 call = call.with_arguments(call.arguments.carrying(before))
-                key, entry, turn = call.key(key.modes, key.device, key.awaiting), None, None
-                cache = compiler.cache
+                key, entry, side_exit = call.key(key.modes, key.device, key.awaiting), None, None
+                cache = builder.cache
                 line = cache.lines.get(key) or cache.add_line(key, call, self.report.replays)
-            elif compiler is self.compiler:
+            elif builder is self.builder:
                 reason, remedy = "it keeps reaching new gradients", "Reuse its parameters"
                 done = done._replace(fallback=Fallback(Code.GRADIENTS, reason, remedy))
-        may_carry = self._carrying.may_add_places(subject.call)
+        may_carry = self._carrying.may_add_slots(subject.call)
         if done.trace.rebound and line.moving_calls and not may_carry:
             self.keying.structures.note_changes(subject.call)
-        compiler.file(key, line, entry, done, counts is True, turn, may_carry)
-        if compiler.rebound:
-            self._carrying.note_places(subject.call)
+        builder.file(key, line, entry, done, counts is True, side_exit, may_carry)
+        if builder.missing.slots:
+            self._carrying.note_slots(subject.call)
         if line.entries and isinstance(state := line.entries[0].settled, Eager):
-            compiler.admission.note_failure(subject.call, state.fallback)
+            builder.admission.note_failure(subject.call, state.fallback)
         else:
-            compiler.admission.note_warm_up(subject.call, done.fault)
+            builder.admission.note_warm_up(subject.call, done.fault)
         return done.result
 
     def run_eagerly(
@@ -304,17 +307,17 @@ class Dispatcher:
     ) -> Any:
         if fallback and not (fallback.code is Code.LIMIT and fallback.may_pass):
             self.report.fall_back(fallback)
-            if request.may_rest and self._loses_no_replays():
-                self._rest.after_fallback(fallback, is_final)
+            if request.may_bypass and self._loses_no_replays():
+                self._bypass.after_fallback(fallback, is_final)
         self.report.eager_calls += 1
         with lending.kept_off, self._splitting():
             return request.eager_arguments().call(self.function)
 
     def _loses_no_replays(self) -> bool:
-        """By resting. The fast path is still tried, and so can serve a few calls among many."""
-        graphs, report = self.compiler.cache.graphs(), self.report
+        """Return whether a bypass would skip no replay. The native launcher runs during one."""
+        graphs, report = self.builder.cache.graphs(), self.report
         is_rare = report.eager_calls > _EAGER_CALLS_A_REPLAY * max(report.replays, 16)
-        if is_rare and not self.compiler.carried:
+        if is_rare and not self.builder.carried:
             return len(list(graphs)) in (0, len(self.fast_path.launchers))
         return not any(graphs)
 
@@ -329,7 +332,7 @@ class Dispatcher:
     def _replay(
         self,
         request: Request,
-        compiler: Compiler,
+        builder: Builder,
         key: CallKey,
         entry: CacheEntry,
         ready: Ready,
@@ -348,9 +351,9 @@ class Dispatcher:
         line.trusted = entry if self._trusts(entry) and not has_paths else None
         ready.last_used = report.replays
         if executable.may_differ:
-            return self._compare_bits(request, compiler, entry, ready, call)
+            return self._compare_bits(request, builder, entry, ready, call)
         if every and (report.replays + 1) % every == 0:
-            return self._verify(compiler, line, entry, executable, call)
+            return self._verify(builder, line, entry, executable, call)
         stop = None
         try:
             result = executable.replay(call)
@@ -358,17 +361,17 @@ class Dispatcher:
             if executable.replays or executable.program.has_breaks:  # or some of it may have run
                 raise
             fallback = Fallback(Code.CAPTURE, f"the driver refused its graph. {error}")
-            compiler.give_up(line, fallback, entry.guards)
+            builder.give_up(line, fallback, entry.guards)
             raise Refusal(fallback) from error
         except ReplayDiverged as raised:
             stop = raised
         if stop:
             return self.resume(stop, call.arguments)
         self.fast_path.replays += 1
-        self._rest.after_replay()
-        self.keying.structures.note_replay(call, executable)
-        may_judge = request.may_rest and not self.options.split_ops and is_doubtful(executable)
-        veto, cache = self._judge.holds_back if may_judge else None, self.compiler.cache
+        self._bypass.after_replay()
+        self.keying.structures.note_replay(call, executable.bytes_copied_back)
+        may_judge = request.may_bypass and not self.options.split_ops and is_doubtful(executable)
+        veto, cache = self._judge.holds_back if may_judge else None, self.builder.cache
         if veto:
             veto()
         if self._extension and not every and (self.frozen or not ready.is_due):
@@ -383,20 +386,20 @@ class Dispatcher:
         return self.frozen and not entry.guards.usage.guests
 
     def _compare_bits(
-        self, request: Request, compiler: Compiler, entry: CacheEntry, ready: Ready, call: Call
+        self, request: Request, builder: Builder, entry: CacheEntry, ready: Ready, call: Call
     ) -> Any:
         """Make the first call of a graph whose code knew of the capture, and so may differ."""
         assert request.line
         exact = replace(self.options, rtol=0, atol=0)
         if not ready.executable.can_be_undone:
             fallback = other_path_fallback("cannot be compared with eager")
-            compiler.give_up(request.line, fallback, entry.guards)
+            builder.give_up(request.line, fallback, entry.guards)
             raise Refusal(fallback)
         with inline(), lending.kept_off:
             verdict = verify(ready.executable, call, entry.guards, self.function, exact)
         if verdict.mismatch:
             self.report.eager_calls += 1
-            compiler.give_up_after(request.line, other_path_fallback("gives other bits"), None)
+            builder.give_up_after(request.line, other_path_fallback("gives other bits"), None)
         else:
             self.fast_path.replays += 1
             ready.executable.may_differ = False
@@ -404,7 +407,7 @@ class Dispatcher:
 
     def _verify(
         self,
-        compiler: Compiler,
+        builder: Builder,
         line: CacheLine,
         entry: CacheEntry,
         executable: Executable,
@@ -416,14 +419,14 @@ class Dispatcher:
         if verdict.mismatch and self.options.on_verify:
             self._on_mismatch(verdict.eager, verdict.graph)
         elif verdict.mismatch:
-            compiler.give_up(line, mismatch_fallback(), entry.guards)
+            builder.give_up(line, mismatch_fallback(), entry.guards)
             raise mismatch_error(self.report.name, verdict.mismatch)
         return verdict.eager
 
     def resume(self, stop: ReplayDiverged, arguments: Arguments) -> Any:
         """Finish a call whose replay has stopped at an eager call."""
         self.report.eager_calls += 1
-        return resume(stop, self.function, arguments, self.compiler.note_stop(stop), self.options)
+        return resume(stop, self.function, arguments, self.builder.note_stop(stop), self.options)
 
 
 def _sharing(executable: Executable, call: Call, guards: GuardSet) -> Fallback | None:

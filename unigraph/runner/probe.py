@@ -16,15 +16,15 @@ from unigraph.runner.api import dispatcher_of
 from unigraph.runner.fallback import Fallback, Refusal
 from unigraph.runner.guards.guard import MISSING, MOVING_REMEDY, Change, readable
 from unigraph.runner.guards.guard_set import GuardSet, Usage
-from unigraph.runner.guards.rebinding import changed_places
 from unigraph.runner.guards.watch import Watch
-from unigraph.runner.inputs import placement
-from unigraph.runner.inputs.call import Call
-from unigraph.runner.inputs.placement import ONE_PLACE, Placement
+from unigraph.runner.nesting import inline, watched
 from unigraph.runner.options import Options
 from unigraph.runner.record.subject import Subject, roots_of, survey
 from unigraph.runner.runner import Runner
-from unigraph.runner.trace.nesting import inline, watched
+from unigraph.runner.signature import placement
+from unigraph.runner.signature.call import Call
+from unigraph.runner.signature.placement import ONE_PLACE, Placement
+from unigraph.runner.state.rebinding import changed_slots
 
 __all__ = [
     "MISSING",
@@ -49,7 +49,7 @@ def last_graph(function: object) -> LastGraph | None:
     """Of a graphed function; None for anything else."""
     if not (dispatcher := dispatcher_of(function)):
         return None
-    graphs = (ready for *_, ready in dispatcher.compiler.cache.graphs())
+    graphs = (ready for *_, ready in dispatcher.builder.cache.graphs())
     latest = max(graphs, key=lambda ready: ready.recency(), default=None)
     report = dispatcher.report
     return LastGraph(report.name, latest.executable.program if latest else None, [*report.reasons])
@@ -83,14 +83,14 @@ class Probe:
         with self._noting():
             call = dispatcher.keying.placed(call.arguments)[0]
             leader = placement.of_arguments(call, chosen)
-        roots = roots_of(self.name, function, call, options, dispatcher.compiler.carried)
-        places = [Placement(each.backend, each.layout.device) for each in call.operands()]
-        if not places:
+        roots = roots_of(self.name, function, call, options, dispatcher.builder.carried)
+        slots = [Placement(each.backend, each.layout.device) for each in call.operands()]
+        if not slots:
             arrays = ((each.backend, each.array) for each in survey(roots, None).arrays)
-            places.append(placement.of_state(arrays, None))
-        self.place = leader or min(places, key=lambda place: place.is_host)
+            slots.append(placement.of_state(arrays, None))
+        self.place = leader or min(slots, key=lambda place: place.is_host)
         options.backend = self.place.backend
-        carried = dispatcher.compiler.carried
+        carried = dispatcher.builder.carried
         self._subject = Subject(function, call, self.place, roots, options, carried)
         self.operands: dict[str, Operand] = {
             self.arguments[number][0]: each
@@ -149,7 +149,7 @@ class Probe:
             guards = walk.finish()
         # An eager function may draw on the host. A graphed call tells that apart.
         drawn = [] if guards.eager_functions else list(watch.draws())
-        carried = changed_places(guards, self.place.backend)
+        carried = changed_slots(guards, self.place.backend)
         changes = [*(each for each in guards.changes() if each.path not in carried), *drawn]
         return Observed(guards, changes, subject.objection(guards))
 
@@ -173,7 +173,7 @@ class Probe:
     @property
     def needs_host(self) -> bool:
         """Whether a graph of the calls so far has steps between its segments."""
-        graphs = self._dispatcher.compiler.cache.graphs()
+        graphs = self._dispatcher.builder.cache.graphs()
         return any(ready.executable.program.has_breaks for *_, ready in graphs)
 
     @property

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from unigraph.runner.cache.entry import CacheLine
-from unigraph.runner.cache.paths import Route
+from unigraph.runner.cache.paths import TakenPath
 from unigraph.runner.fallback import Fallback
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.inputs.arguments import Arguments
 from unigraph.runner.record.subject import Subject
 from unigraph.runner.record.warmup import WarmUp
 from unigraph.runner.replay.executable import Executable
+from unigraph.runner.signature.arguments import Arguments
 
 
 class Request:
@@ -19,8 +19,8 @@ class Request:
 
     def __init__(self, arguments: Arguments) -> None:
         self.arguments = arguments
-        self.route = Route(arguments.leaves)
-        self.may_rest = True
+        self.taken = TakenPath(arguments.leaves)
+        self.may_bypass = True
         """Whether a plain call of the function is all that a fallback would amount to."""
         self.line: CacheLine | None = None
         self.guards: GuardSet | None = None
@@ -29,7 +29,7 @@ class Request:
 
     def take_as(self, arguments: Arguments) -> None:
         """The same arguments, taken apart in another way."""
-        self.arguments, self.route.leaves = arguments, arguments.leaves
+        self.arguments, self.taken.leaves = arguments, arguments.leaves
 
     def may_capture(self, subject: Subject, state: Callable[[], GuardSet]) -> bool:
         """Asked before each warm-up or capture."""

@@ -11,21 +11,21 @@ from typing import Any
 from unigraph.backend.compilers import keep_compilers_out
 from unigraph.capture import Pool, session
 from unigraph.capture.default_stream import count_replay
-from unigraph.runner.autograd import gradients
 from unigraph.runner.autograd.backward import Child
 from unigraph.runner.autograd.lending import lending
+from unigraph.runner.builder import PATIENCE, Builder
 from unigraph.runner.cache.judge import Judge
-from unigraph.runner.compiler import PATIENCE, Compiler
 from unigraph.runner.dispatch import Dispatcher
 from unigraph.runner.guards.guard_set import Usage
-from unigraph.runner.guards.rebinding import Place
-from unigraph.runner.host.script import OtherPath
-from unigraph.runner.inputs.arguments import Arguments
+from unigraph.runner.guards.slot import Slot
+from unigraph.runner.host.script import GuardFailure
+from unigraph.runner.nesting import nesting
 from unigraph.runner.options import Options
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.request import Request
+from unigraph.runner.signature.arguments import Arguments
+from unigraph.runner.state import gradients
 from unigraph.runner.stats import Report, Stats
-from unigraph.runner.trace.nesting import nesting
 
 
 class Runner(Dispatcher):
@@ -37,32 +37,32 @@ class Runner(Dispatcher):
     3. `submit` hands the call to the dispatcher. A subclass pads it first.
     """
 
-    def _child_maker(self, places: list[Place]) -> Callable[[Pool, Usage, Any], Child]:
-        return partial(_backward_runner, self.options, self.report, places)
+    def _child_maker(self, slots: list[Slot]) -> Callable[[Pool, Usage, Any], Child]:
+        return partial(_backward_runner, self.options, self.report, slots)
 
     def freeze(self) -> None:
         with self._fast_path_lock:
             self.frozen, self._judge.is_wanted, self._judge.is_due = True, False, False
             self.fast_path.launchers.clear()
-        self.compiler.packing.stop()
-        self.compiler.relief.is_allowed = False
+        self.builder.packing.stop()
+        self.builder.relief.is_allowed = False
         for child in self._children():
             if child.report.replays:
                 child.freeze()
 
     def _children(self) -> list[Any]:
-        backwards = (ready.executable.backward for *_, ready in self.compiler.cache.graphs())
+        backwards = (ready.executable.backward for *_, ready in self.builder.cache.graphs())
         return [each.child for each in backwards if each]
 
     def stats(self) -> Stats:
-        report, compiler = self.report, self.compiler
+        report, builder = self.report, self.builder
         return Stats(
             calls=report.replays + report.eager_calls,
             replays=report.replays,
             captures=report.captures,
             eager_calls=report.eager_calls,
-            graphs=len(list(compiler.cache.graphs())),
-            bytes=compiler.pools.reserved_bytes(),
+            graphs=len(list(builder.cache.graphs())),
+            bytes=builder.pools.reserved_bytes(),
             parallel_bytes=report.parallel_bytes,
             native_replays=self.fast_path.native_replays,
             reasons=dict(report.reasons),
@@ -71,14 +71,14 @@ class Runner(Dispatcher):
         )
 
     def _fused(self) -> Counter[str]:
-        graphs = self.compiler.cache.graphs()
+        graphs = self.builder.cache.graphs()
         own = Counter(title for *_, ready in graphs for title in ready.executable.fused)
         return sum((child._fused() for child in self._children()), own)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             result = self.fast_path.attempt(args, kwargs)
-        except (ReplayDiverged, OtherPath) as raised:
+        except (ReplayDiverged, GuardFailure) as raised:
             stop = raised
         else:
             return self.miss(args, kwargs) if result is self.fast_path else result
@@ -94,54 +94,54 @@ class Runner(Dispatcher):
 
     def after_stop(
         self,
-        stop: ReplayDiverged | OtherPath,
+        stop: ReplayDiverged | GuardFailure,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        compiler: Compiler | None = None,
+        builder: Builder | None = None,
     ) -> Any:
-        """For a replay of the fast path's. `compiler` is the one whose carried values it had."""
-        if isinstance(stop, OtherPath):
+        """For a replay of the fast path's. `builder` is the one whose carried values it had."""
+        if isinstance(stop, GuardFailure):
             arguments = self.flatten(args, kwargs)
-            return self.submit(arguments, compiler or self.compiler, stop.with_traceback(None))
+            return self.submit(arguments, builder or self.builder, stop.with_traceback(None))
         return self.resume(stop, self.flatten(args, kwargs))
 
     def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        rest = self._rest
-        if rest.calls_left > 0 and not (nesting.depth or session.active):
-            rest.calls_left -= 1
-            self.report.count(rest.reason)
+        bypass = self._bypass
+        if bypass.calls_left > 0 and not (nesting.depth or session.active):
+            bypass.calls_left -= 1
+            self.report.count(bypass.reason)
             return self._call_plainly(args, kwargs)
         if self._judge.is_due and not (nesting.depth or session.active):
             return self._call_on_trial(args, kwargs)
         if not (self.report.eager_calls or self.report.captures):
             keep_compilers_out()  # the framework may have been imported since `graphed`
-        if self.compiler.is_too_narrow or self._carrying.is_stale:
+        if self.builder.missing or self._carrying.is_stale:
             self._widen()
-        compiler = self.compiler
-        if not compiler.carried:
-            return self.submit(self.flatten(args, kwargs), compiler, None)
-        if not compiler.carried.places:
-            return self._call_carrying(compiler, args, kwargs)
-        # One call at a time reads the places and writes them back, or a count would be lost.
-        is_locked = self._places_lock.acquire(timeout=PATIENCE)
+        builder = self.builder
+        if not builder.carried:
+            return self.submit(self.flatten(args, kwargs), builder, None)
+        if not builder.carried.slots:
+            return self._call_carrying(builder, args, kwargs)
+        # One call at a time reads the slots and writes them back, or a count would be lost.
+        is_locked = self._slots_lock.acquire(timeout=PATIENCE)
         try:
-            return self._call_carrying(compiler, args, kwargs)
+            return self._call_carrying(builder, args, kwargs)
         finally:
             if is_locked:
-                self._places_lock.release()
+                self._slots_lock.release()
 
     def _call_carrying(
-        self, compiler: Compiler, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, builder: Builder, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        kwargs = kwargs | compiler.carried.read()
+        kwargs = kwargs | builder.carried.read()
         try:
             result = self.fast_path.attempt(args, kwargs)
-        except (ReplayDiverged, OtherPath) as raised:
+        except (ReplayDiverged, GuardFailure) as raised:
             stop = raised
         else:
             is_miss = result is self.fast_path
-            return self.submit(self.flatten(args, kwargs), compiler, None) if is_miss else result
-        return self.after_stop(stop, args, kwargs, compiler)
+            return self.submit(self.flatten(args, kwargs), builder, None) if is_miss else result
+        return self.after_stop(stop, args, kwargs, builder)
 
     def _call_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.report.eager_calls += 1
@@ -155,20 +155,20 @@ class Runner(Dispatcher):
             with self._fast_path_lock:
                 self._start_over(gradients.Carried())
                 if not self.keying.varying.stop_tracing(verdict):
-                    self._rest.for_good(verdict)
+                    self._bypass.for_good(verdict)
                 self._judge = Judge(is_wanted=True)
             self.report.tell(verdict)
         return result
 
-    def submit(self, arguments: Arguments, compiler: Compiler, stop: OtherPath | None) -> Any:
+    def submit(self, arguments: Arguments, builder: Builder, stop: GuardFailure | None) -> Any:
         request = Request(arguments)
         if stop:
-            request.route.note(stop)
-        return self.dispatch(request, compiler)
+            request.taken.note(stop)
+        return self.dispatch(request, builder)
 
 
 def _backward_runner(
-    options: Options, parent: Report, places: list[Place], pool: Pool, forward: Usage, function: Any
+    options: Options, parent: Report, slots: list[Slot], pool: Pool, forward: Usage, function: Any
 ) -> Runner:
     """Its first call runs eagerly on the tape, and shows what a capture needs to know.
 
@@ -176,6 +176,6 @@ def _backward_runner(
     """
     plain: dict[str, Any] = {"static": (), "buckets": None, "max_bytes": None, "on_verify": None}
     options = replace(options, pool=pool, warmup=1, outputs="owned", verify=0, **plain)
-    child = Runner(function, options, seed=replace(forward, reads_gradients=False), places=places)
+    child = Runner(function, options, seed=replace(forward, reads_gradients=False), slots=slots)
     child.report.name, child.report.reasons = f"The backward of {parent.name}", parent.reasons
     return child

@@ -13,7 +13,7 @@ import pytest
 
 import unigraph as ug
 from unigraph.backend import Backend
-from unigraph.runner import native
+from unigraph.runner.replay import native
 from unigraph.testing.base import BackendTests
 from unigraph.testing.programs import (
     MIB,

@@ -35,13 +35,13 @@ class Given(NamedTuple):
 
 @dataclass(frozen=True)
 class Changing:
-    """A number that the kernel loads, as an int64 or a float64. No rule may go by its marker."""
+    """A number that the kernel loads, as an int64 or a float64. No rule may go by its sentinel."""
 
-    marker: float
+    sentinel: float
     value: Expression
 
     def mapped(self, code: str, dtype: str | None = None) -> Changing:
-        return Changing(self.marker, Apply(code, dtype or self.value.dtype, (self.value,)))
+        return Changing(self.sentinel, Apply(code, dtype or self.value.dtype, (self.value,)))
 
 
 Rule = Callable[["Arguments"], Expression]
@@ -148,7 +148,7 @@ class Arguments:
 
     def promoted(self, *names: str) -> str:
         values = [self[name] for name in names]
-        values = [each.marker if isinstance(each, Changing) else each for each in values]
+        values = [each.sentinel if isinstance(each, Changing) else each for each in values]
         arrays = [each.tensor for each in values if isinstance(each, Given)]
         require(arrays)
         if len(values) == 2:

@@ -58,7 +58,7 @@ def call(
     if (rule := RULES.get(_name_of(func))) and isinstance(first, Tensor):
         with suppress(NoFormula):
             require(not (others and writes))
-            formula = _formula(rule, func, args, kwargs, first, device_type, fusion.markers())
+            formula = _formula(rule, func, args, kwargs, first, device_type, fusion.sentinels())
             fusion.note_formula(formula._replace(side_results=len(others)) if others else formula)
     return result
 
@@ -74,7 +74,7 @@ def _formula(
     kwargs: Any,
     result: Tensor,
     device_type: str,
-    markers: Collection[float],
+    sentinels: Collection[float],
 ) -> Formula:
     given = tensors_in((args, kwargs))
     if not all(_is_plain(each, device_type) for each in (*given, result)):
@@ -83,8 +83,8 @@ def _formula(
         raise NoFormula
     slots = itertools.count()
     numbers: list[tuple[float, float]] = []
-    if markers:
-        args, kwargs, numbers = _with_changing(func, args, kwargs, result, markers, len(given))
+    if sentinels:
+        args, kwargs, numbers = _with_changing(func, args, kwargs, result, sentinels, len(given))
     template = map_tensors(lambda _: _Slot(next(slots)), (args, kwargs))
     is_written = any(each is result for each in given)
     expression = Arguments(func, args, kwargs, result, is_written).translated(rule)
@@ -94,13 +94,13 @@ def _formula(
 
 
 def _with_changing(
-    func: Any, args: Any, kwargs: Any, result: Tensor, markers: Collection[float], first_slot: int
+    func: Any, args: Any, kwargs: Any, result: Tensor, sentinels: Collection[float], first_slot: int
 ) -> tuple[Any, Any, list[tuple[float, float]]]:
-    """The arguments with each marker replaced, and the formula's numbers."""
+    """The arguments with each sentinel replaced, and the formula's numbers."""
     numbers: list[tuple[float, float]] = []
 
     def converted(name: str, value: Any) -> Any:
-        if type(value) not in (int, float) or value not in markers:
+        if type(value) not in (int, float) or value not in sentinels:
             return value
         require(_name_of(func) in _TAKE_CHANGING)
         require(result.is_floating_point())

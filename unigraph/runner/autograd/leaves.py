@@ -16,7 +16,7 @@ from unigraph.runner.autograd.backward import Backward
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.substitution import substituted
-from unigraph.runner.inputs.call import Call
+from unigraph.runner.signature.call import Call
 
 _RETAIN = "retain_grad"
 _WHOLE_STEP = "Graph the whole training step, from zero_grad to the optimizer's step"

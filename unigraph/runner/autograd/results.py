@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from unigraph import trees
 from unigraph.backend import Backend
-from unigraph.runner.autograd import gradients
 from unigraph.runner.autograd.leaves import with_grad_fn
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.inputs.arguments import Arguments
+from unigraph.runner.signature.arguments import Arguments
+from unigraph.runner.state import gradients
 
 _WHOLE_STEP = "Graph the whole training step, and return detached results"
 

@@ -16,8 +16,7 @@ from unigraph.runner.buckets.padding import Padding, Shapes
 from unigraph.runner.buckets.rounding import allowance, coarsest_type
 from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.host.script import OtherPath
-from unigraph.runner.inputs.call import Call
+from unigraph.runner.host.script import GuardFailure
 from unigraph.runner.options import Options
 from unigraph.runner.passes.dry_run import DryRun, Reading
 from unigraph.runner.passes.verify import (
@@ -28,6 +27,7 @@ from unigraph.runner.passes.verify import (
     maybe_borrowed,
 )
 from unigraph.runner.replay.executable import Executable
+from unigraph.runner.signature.call import Call
 from unigraph.trees import Flattener
 
 _MOST_COMPARED = 2 << 30  # bytes of arguments and state, which the host holds three times
@@ -78,7 +78,7 @@ def compare(
             before = dry_run.read(None, own)
             with dry_run.replayed(executable) as graph:
                 theirs, has_drawn = dry_run.read(graph), dry_run.has_drawn()
-        except (OtherPath, Unpaddable):
+        except (GuardFailure, Unpaddable):
             raise
         except Exception as error:  # such as no memory for the copies; the real call may work
             if isinstance(error, Refusal) and error.fallback.code is Code.GRADIENTS:
@@ -87,7 +87,7 @@ def compare(
             raise Unpaddable(reason, "Choose another fill, or smaller buckets") from error
         if has_drawn:
             reason = "it draws random numbers, which differ with the size"
-            raise Unpaddable(reason, "Turn dropout off, or draw outside the function")
+            raise Unpaddable(reason, "SideExit dropout off, or draw outside the function")
         if not executable.written.extents:  # so other threads' replays cannot disturb the check
             held.close()
         was_guarded = guards.check()

@@ -12,13 +12,12 @@ from unigraph.runner.autograd.lending import lending
 from unigraph.runner.buckets.check import Unpaddable, compare, eager_breaks
 from unigraph.runner.buckets.evidence import Evidence, Sample, versions_of
 from unigraph.runner.buckets.padding import Padding, Shapes
+from unigraph.runner.builder import Builder
 from unigraph.runner.cache.entry import CacheEntry, CacheLine, Ready
-from unigraph.runner.compiler import Compiler
 from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.host.script import OtherPath
-from unigraph.runner.inputs.arguments import Arguments
-from unigraph.runner.inputs.call import Call, CallKey
+from unigraph.runner.host.script import GuardFailure
+from unigraph.runner.nesting import inline
 from unigraph.runner.passes.verify import mismatch_error
 from unigraph.runner.record.subject import Subject
 from unigraph.runner.record.warmup import WarmUp
@@ -26,8 +25,9 @@ from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.privacy import sharing_check
 from unigraph.runner.request import Request
 from unigraph.runner.runner import Runner
+from unigraph.runner.signature.arguments import Arguments
+from unigraph.runner.signature.call import Call, CallKey
 from unigraph.runner.stats import log
-from unigraph.runner.trace.nesting import inline
 from unigraph.runner.trace.trace import Trace
 
 _MASK_REMEDY = (
@@ -59,15 +59,15 @@ class BucketRunner(Runner):
         """Set by the first check that fails. It discredits the other graphs' checks too."""
         self._told: set[str] = set()
 
-    def submit(self, arguments: Arguments, compiler: Compiler, stop: OtherPath | None) -> Any:
+    def submit(self, arguments: Arguments, builder: Builder, stop: GuardFailure | None) -> Any:
         assert self.options.buckets
         if self._mismatch:
-            return super().submit(arguments, compiler, stop)
+            return super().submit(arguments, builder, stop)
         plain = Request(arguments)
-        plain.may_rest = False
+        plain.may_bypass = False
         if stop:  # from the fast path, whose graph is for the real size
-            plain.route.note(stop)
-            return self.dispatch(plain, compiler)
+            plain.taken.note(stop)
+            return self.dispatch(plain, builder)
         fallback = None
         try:
             padding = Padding(self.options.buckets, arguments, self.options.static)
@@ -78,11 +78,11 @@ class BucketRunner(Runner):
         if padding.arguments is not arguments:
             request = _PaddedRequest(padding, self.options.buckets.masked, self._lines_with_breaks)
             try:
-                return self.dispatch(request, compiler)
+                return self.dispatch(request, builder)
             except Unpaddable as refused:
                 fallback = refused.fallback
             self._tell_unpadded(fallback)
-        return self.dispatch(plain, compiler)
+        return self.dispatch(plain, builder)
 
     def _tell_unpadded(self, fallback: Fallback) -> None:
         if fallback.reason not in self._told:
@@ -109,20 +109,20 @@ class BucketRunner(Runner):
     def _replay(
         self,
         request: Request,
-        compiler: Compiler,
+        builder: Builder,
         key: CallKey,
         entry: CacheEntry,
         ready: Ready,
         call: Call,
     ) -> Any:
         if not isinstance(request, _PaddedRequest):
-            return super()._replay(request, compiler, key, entry, ready, call)
+            return super()._replay(request, builder, key, entry, ready, call)
         executable, guards, padding = ready.executable, entry.guards, request.padding
         if fallback := request.gradient_fallback(ready.warming.trace):
             return self.run_eagerly(request, fallback)
         is_shared = sharing_check(executable, call, guards)
         if request.objection(executable) or (is_shared and is_shared(call.arguments.parts)):
-            return super()._replay(request, compiler, key, entry, ready, call)  # it falls back
+            return super()._replay(request, builder, key, entry, ready, call)  # it falls back
         evidence = self._evidence.setdefault(executable, Evidence())
         if evidence.obstacle:
             raise Unpaddable(evidence.obstacle.reason, evidence.obstacle.remedy)
@@ -134,7 +134,7 @@ class BucketRunner(Runner):
         if shapes is None or is_verified or (not self.frozen and evidence.is_stale(guards)):
             ready.last_used = self.report.replays
             return self._check(executable, call, guards, padding, shapes, is_verified)
-        result = super()._replay(request, compiler, key, entry, ready, call)
+        result = super()._replay(request, builder, key, entry, ready, call)
         evidence.replays += 1
         padding.write_back(request.written)
         return padding.cut(result, shapes, guards.ids)
@@ -202,7 +202,7 @@ class _PaddedRequest(Request):
         self, padding: Padding, is_masked: bool, lines_with_breaks: weakref.WeakSet[CacheLine]
     ) -> None:
         super().__init__(padding.arguments)
-        self.padding, self.may_rest = padding, False
+        self.padding, self.may_bypass = padding, False
         self._is_masked, self._lines_with_breaks = is_masked, lines_with_breaks
 
     def may_capture(self, subject: Subject, state: Callable[[], GuardSet]) -> bool:

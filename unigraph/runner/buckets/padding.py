@@ -16,7 +16,7 @@ from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
 from unigraph.runner.bucket_sizes import Buckets
 from unigraph.runner.fallback import Code, refusal
-from unigraph.runner.inputs.arguments import CARRIED, Arguments
+from unigraph.runner.signature.arguments import CARRIED, Arguments
 
 Shapes = Mapping[int, tuple[int, ...]]
 """The shape of each array in a result, by its position among the leaves."""

@@ -8,8 +8,8 @@ from collections.abc import Hashable, Iterable
 
 from unigraph.runner.cache.entry import CacheLine, Warming
 from unigraph.runner.fallback import Code, Fallback
-from unigraph.runner.inputs.arguments import REBOUND
-from unigraph.runner.inputs.call import Call, CallKey
+from unigraph.runner.signature.arguments import REBOUND
+from unigraph.runner.signature.call import Call, CallKey
 from unigraph.trees import is_record
 
 _NEW_NUMBERS = 3  # new keys in a row that differ only in numbers, before they are left alone
@@ -121,7 +121,7 @@ def _kind_of(token: object) -> object:
     return token[0] if type(token) is tuple and type(token[0]) is type else None
 
 
-class Rest:
+class Bypass:
     """While every call that misses the fast path falls back, most of those skip even the key."""
 
     def __init__(self) -> None:

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from unigraph.runner.cache.entry import CacheEntry, CacheLine, Eager, Ready, Warming
-from unigraph.runner.cache.paths import MOST_PATHS, Route
+from unigraph.runner.cache.paths import MOST_PATHS, TakenPath
 from unigraph.runner.guards.cycles import when_only_guarded
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.inputs.call import Call, CallKey
+from unigraph.runner.signature.call import Call, CallKey
 
 _MOST_ENTRIES_A_KEY = 8
 _LEAST_LINES = 256
@@ -60,9 +60,9 @@ class Cache:
         line = self.lines[key] = CacheLine(held, replays)
         return line
 
-    def match(self, line: CacheLine, route: Route) -> CacheEntry | None:
+    def match(self, line: CacheLine, taken: TakenPath) -> CacheEntry | None:
         """An entry whose guards hold, and whose path the call follows as far as is known."""
-        route.turn = None
+        taken.side_exit = None
         if line.trusted:
             return line.trusted
         entries, warming = line.entries, []
@@ -74,11 +74,13 @@ class Cache:
                 continue
             state = entry.settled
             if isinstance(state, Warming):
-                warming.append((entry, state.turn))
-            elif isinstance(state, Eager) or route.follows(state.executable.playback):
+                warming.append((entry, state.side_exit))
+            elif isinstance(state, Eager) or taken.follows(state.executable.playback):
                 break
         else:
-            entry = next((each for each, turn in warming if turn == route.turn), None)  # type: ignore[assignment]
+            entry = next(
+                (each for each, side_exit in warming if side_exit == taken.side_exit), None
+            )  # type: ignore[assignment]
         if entry and entry is not entries[0] and line.entries is entries:
             line.entries = (entry, *(each for each in entries if each is not entry))
         return entry
@@ -118,7 +120,7 @@ class Cache:
 
 def _is_a_path(entry: CacheEntry) -> bool:
     state = entry.settled.warming if isinstance(entry.settled, Ready) else entry.settled
-    return isinstance(state, Warming) and state.turn is not None
+    return isinstance(state, Warming) and state.side_exit is not None
 
 
 def _forget(cache: weakref.ref[Cache], key: CallKey, _: object = None) -> None:

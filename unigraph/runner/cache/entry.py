@@ -9,9 +9,9 @@ from unigraph.runner.cache.limits import RecaptureLimit
 from unigraph.runner.cache.paths import Paths
 from unigraph.runner.fallback import Fallback
 from unigraph.runner.guards.guard_set import GuardSet, Usage
-from unigraph.runner.host.script import Turn
-from unigraph.runner.inputs.arguments import Arguments
+from unigraph.runner.host.script import SideExit
 from unigraph.runner.replay.executable import Executable
+from unigraph.runner.signature.arguments import Arguments
 from unigraph.runner.trace.trace import Trace
 
 
@@ -22,7 +22,7 @@ class Warming:
     trace: Trace | None = None
     calls: int = 0
     threads: frozenset[int] = frozenset()
-    turn: Turn | None = None
+    side_exit: SideExit | None = None
     """Where its calls leave the paths that other entries have graphs for."""
     earlier: tuple[Trace, ...] = ()
     """Of the warm-ups before, which a traced number may have led down other paths."""

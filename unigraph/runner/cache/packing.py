@@ -17,8 +17,8 @@ from unigraph.driver import gpu
 from unigraph.runner.cache.cache import Cache
 from unigraph.runner.cache.entry import CacheEntry, Ready
 from unigraph.runner.cache.pools import Pools
-from unigraph.runner.inputs.call import CallKey
 from unigraph.runner.replay.executable import Executable
+from unigraph.runner.signature.call import CallKey
 
 _TOLERATED_RATIO = 1.25
 _TOLERATED_BYTES = 32 << 20

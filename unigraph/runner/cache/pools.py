@@ -6,7 +6,7 @@ from unigraph.backend import Backend, Device
 from unigraph.capture import Pool
 from unigraph.capture.pool import require_match, resources_of
 from unigraph.runner.cache.cache import Cache
-from unigraph.runner.inputs.placement import Placement
+from unigraph.runner.signature.placement import Placement
 
 
 class Pools:

@@ -1,1 +1,6 @@
-"""The Python state that a call depends on: finding it from the code that ran, and checking it."""
+"""The Python state that a call can read: finding it from the code that ran, and checking it.
+
+For `lambda x: model(x) * scale`, the walk starts at the lambda's code, and guards the names `model`
+and `scale`. The monitor then sees `model.forward` start, so the walk adds the attributes that this
+names, such as each layer's `weight` and `training`. A replay needs all of those to be as they were.
+"""

@@ -13,16 +13,16 @@ from unigraph.backend import Needs
 from unigraph.capture.eager_calls import call_eagerly
 from unigraph.runner.guards import cells
 from unigraph.runner.guards.guard import MISSING, namespace_of
-from unigraph.runner.guards.rebinding import Place
+from unigraph.runner.guards.slot import Slot
 
 _METHOD = "unigraph_method"
 
 
 class EagerMethods:
     def __init__(self, owners: Iterable[tuple[Any, Needs]]) -> None:
-        self.moves: dict[int, list[Place]] = {}
+        self.moves: dict[int, list[Slot]] = {}
         """What each may change, by the id of the function that its eager call is made of."""
-        self._wrappers: dict[int, list[tuple[Place, Any, Any]]] = {}
+        self._wrappers: dict[int, list[tuple[Slot, Any, Any]]] = {}
         for holder, needs in owners:
             self.add(holder, needs)
 
@@ -32,17 +32,17 @@ class EagerMethods:
         for name in needs.eager_methods:
             function = functools.partial(_call_method, holder, name)
             vars(function)["__qualname__"] = f"{kind}.{name}"
-            self.moves[id(function)] = [Place(*each, f"{kind}'s {each[1]}") for each in needs.moves]
-            place = Place(namespace_of(owner) or {}, name, name)
+            self.moves[id(function)] = [Slot(*each, f"{kind}'s {each[1]}") for each in needs.moves]
+            slot = Slot(namespace_of(owner) or {}, name, name)
             wrapper = _wrapper(function, getattr(owner, name))
-            self._wrappers.setdefault(id(owner), []).append((place, place.get(), wrapper))
-            place.set(wrapper)
+            self._wrappers.setdefault(id(owner), []).append((slot, slot.get(), wrapper))
+            slot.set(wrapper)
 
     def remove(self, owner: int) -> None:
         """By its id. Code that lists an object's attributes must not find a wrapper."""
-        for place, old, wrapper in self._wrappers.get(owner, ()):
-            if place.get() is wrapper:
-                place.set(old)
+        for slot, old, wrapper in self._wrappers.get(owner, ()):
+            if slot.get() is wrapper:
+                slot.set(old)
 
     def close(self) -> None:
         for owner in self._wrappers:

@@ -53,14 +53,14 @@ class EagerReach:
     def changed(self) -> GuardSet | None:
         """The call's guards, however late they were added, on what has changed within any reach."""
         moved = GuardSet()
-        # A dict that has carried places is guarded key by key, like a namespace.
-        with_places = {id(each.namespace) for each in self._guards.namespaces}
-        with_places -= {id(each.container) for each in self._guards.containers}
+        # A dict that has carried slots is guarded key by key, like a namespace.
+        with_slots = {id(each.namespace) for each in self._guards.namespaces}
+        with_slots -= {id(each.container) for each in self._guards.containers}
         for _, reach in self._known.values():
             for filled in filter(None, reach.empties):
                 moved.add_empty(reach.empty_paths[id(filled)], filled)
             for table in (each for each in reach.containers if each.change()):
-                if id(table.container) in with_places and table.keys == list(table.container):
+                if id(table.container) in with_slots and table.keys == list(table.container):
                     moved.namespaces.append(NamespaceGuard(table.path, table.container))
                     pairs = zip(table.keys, table.items, strict=True)
                     moved.namespaces[-1].expected = {
@@ -94,8 +94,8 @@ def _common(guards: GuardSet, reach: GuardSet) -> GuardSet | None:
         elif named := {k: v for o in others for k, v in each.expected.items() if k in o.expected}:
             part.namespaces.append(NamespaceGuard(each.prefix, each.namespace))
             part.namespaces[-1].expected = named
-    places = set(map(_place_of, reach.values))
-    part.values = [each for each in guards.values if _place_of(each) in places]
+    slots = set(map(_place_of, reach.values))
+    part.values = [each for each in guards.values if _place_of(each) in slots]
     part.arrays = [each for each in guards.arrays if id(each.array) in reach.ids]
     part.host_arrays = list(guards.host_arrays) if reach.host_arrays else []
     part.others = list(guards.others) if reach.others else []

@@ -59,7 +59,7 @@ class Roots(NamedTuple):
     split_ops: Collection[Any] | None
     """None to go on into eager functions."""
     rebound: Mapping[int, Collection[Any]] = MappingProxyType({})
-    """The places that are not guarded: their keys, by the id of a dict or a closure's cell."""
+    """The slots that are not guarded: their keys, by the id of a dict or a closure's cell."""
     diverts: int = 0
     """From 1, methods that cannot be captured become eager calls; from 2, the spare ones too."""
 

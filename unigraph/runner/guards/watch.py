@@ -23,7 +23,7 @@ from unigraph.runner.guards.guard import MISSING, Change, Guard, namespace_of
 from unigraph.runner.guards.monitor import monitor_for
 from unigraph.runner.guards.opaque import property_name
 from unigraph.runner.guards.walk import Walk
-from unigraph.runner.inputs.arguments import Arguments
+from unigraph.runner.signature.arguments import Arguments
 
 _ENTRY = Arguments.call.__code__
 _REWINDS = frozenset(("fork_rng", "set_rng_state", "initial_seed"))

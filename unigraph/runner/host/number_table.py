@@ -21,7 +21,7 @@ class _Page:
 
     def __init__(self, device: Device) -> None:
         self.memory = Allocation(device, MOST_CELLS * CELL_STRIDE)
-        self.slots: list[int] = []
+        self.registers: list[int] = []
         self.codes = ""
 
 
@@ -37,7 +37,7 @@ def is_cell(storage: Storage) -> bool:
 
 
 class NumberTable:
-    """A cell holds a slot of the frame as it is, in a float64 or an int64. Kernels convert that.
+    """A cell holds one register of the frame, as a float64 or an int64. Kernels convert that.
 
     Each program has its own, and writes it in stream order, within its pool's fence.
     """
@@ -51,29 +51,29 @@ class NumberTable:
     def __bool__(self) -> bool:
         return bool(self._cells)
 
-    def cell(self, slot: int, stage: int, example: Any) -> Operand:
-        """For a slot that is known once the script has run that stage."""
-        if slot not in self._cells:
+    def cell(self, register: int, stage: int, example: Any) -> Operand:
+        """For a register that is known once the script has run that stage."""
+        if register not in self._cells:
             pages = self._pages.setdefault(stage, [])
-            if not pages or len(pages[-1].slots) == MOST_CELLS:
+            if not pages or len(pages[-1].registers) == MOST_CELLS:
                 pages.append(_Page(self._device))
             page, dtype = pages[-1], "int64" if is_whole(example) else "float64"
-            address = page.memory.address + CELL_STRIDE * len(page.slots)
+            address = page.memory.address + CELL_STRIDE * len(page.registers)
             layout = Layout.row_major(address, (), dtype, self._device.index)
             storage = Storage(layout.extent, _Cell(page.memory))
-            self._cells[slot] = Operand.of(Array(self._backend, layout, storage))
-            page.slots.append(slot)
+            self._cells[register] = Operand.of(Array(self._backend, layout, storage))
+            page.registers.append(register)
             page.codes += "q" if is_whole(example) else "d"
-        return self._cells[slot]
+        return self._cells[register]
 
     def seal(self) -> None:
         """Once the capture has ended."""
         for stage, pages in self._pages.items():
             self._writers[stage] = [
-                (CellWriter(self._device, each.memory.address, each.codes), each.slots)
+                (CellWriter(self._device, each.memory.address, each.codes), each.registers)
                 for each in pages
             ]
 
     def write(self, stage: int, frame: Frame, stream: int) -> None:
-        for writer, slots in self._writers.get(stage, ()):
-            writer.write([frame[slot] for slot in slots], stream)
+        for writer, registers in self._writers.get(stage, ()):
+            writer.write([frame[register] for register in registers], stream)

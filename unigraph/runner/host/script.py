@@ -1,7 +1,7 @@
 """The host's share of a replay: straight-line arithmetic, and the checks that keep it on its path.
 
-Values lie in the numbered slots of a frame. Stage 0 needs only the arguments, and runs before any
-launch. Stage n runs after the nth step between two segments.
+Values lie in the numbered registers of a frame. Stage 0 needs only the arguments, and runs before
+any launch. Stage n runs after the nth step between two segments.
 """
 
 from __future__ import annotations
@@ -35,31 +35,31 @@ class Instruction(NamedTuple):
     where: Location | None
 
 
-class Turn(NamedTuple):
+class SideExit(NamedTuple):
     """The point at which a call leaves a captured path, and which way it goes."""
 
-    slot: int
+    register: int
     where: Location | None
     outcome: Hashable
     is_continuous: bool = False
     """Whether the outcome is a float or an array's contents, which seldom come twice."""
 
 
-class OtherPath(Exception):
+class GuardFailure(Exception):
     """A replay met an outcome that it was not captured for. Its work has been undone."""
 
-    def __init__(self, script: Script, turn: Turn, reads: Reads) -> None:
-        self.script, self.turn, self.reads = script, turn, reads
+    def __init__(self, script: Script, side_exit: SideExit, reads: Reads) -> None:
+        self.script, self.side_exit, self.reads = script, side_exit, reads
 
 
 class Script:
     def __init__(self) -> None:
         self.constants: Frame = []
         self.arguments: list[tuple[int, int]] = []
-        """Each traced argument's slot and leaf."""
+        """Each traced argument's register and leaf."""
         self.stages: list[list[Instruction]] = [[]]
         self.reads: dict[int, tuple[Site, int]] = {}
-        """By stage, with the slot that takes the value."""
+        """By stage, with the register that takes the value."""
 
     @property
     def last_check(self) -> int:
@@ -75,37 +75,41 @@ class Script:
         frame = self._frame(leaves) if self.arguments else self.constants.copy()
         return None if self.stages[0] and run(self.stages[0], frame, True) else frame
 
-    def turn(self, leaves: Sequence[Any], reads: Reads) -> Turn | None:
+    def side_exit(self, leaves: Sequence[Any], reads: Reads) -> SideExit | None:
         """Where a call would leave this path, as far as the values read so far tell."""
         frame = self._frame(leaves)
-        turn = run(self.stages[0], frame, True)
-        for (stage, (site, slot)), (seen, value) in zip(self.reads.items(), reads, strict=False):
-            if turn or site != seen:
+        side_exit = run(self.stages[0], frame, True)
+        for (stage, (site, register)), (seen, value) in zip(
+            self.reads.items(), reads, strict=False
+        ):
+            if side_exit or site != seen:
                 break
-            frame[slot] = value
-            turn = run(self.stages[stage], frame, True)
-        return turn
+            frame[register] = value
+            side_exit = run(self.stages[stage], frame, True)
+        return side_exit
 
     def read_so_far(self, frame: Frame, stage: int) -> Reads:
-        return [(site, frame[slot]) for at, (site, slot) in self.reads.items() if at <= stage]
+        return [
+            (site, frame[register]) for at, (site, register) in self.reads.items() if at <= stage
+        ]
 
     def _frame(self, leaves: Sequence[Any]) -> Frame:
         frame = self.constants.copy()
-        for slot, leaf in self.arguments:
-            frame[slot] = leaves[leaf]
+        for register, leaf in self.arguments:
+            frame[register] = leaves[leaf]
         return frame
 
 
-def run(stage: list[Instruction], frame: Frame, may_turn: bool) -> Turn | None:
+def run(stage: list[Instruction], frame: Frame, may_exit: bool) -> SideExit | None:
     for target, function, operands, expected, where in stage:
         try:
             frame[target] = value = function(*map(frame.__getitem__, operands))
         except Exception as error:
-            if not may_turn:
+            if not may_exit:
                 raise
-            return Turn(target, where, type(error).__name__)
+            return SideExit(target, where, type(error).__name__)
         if expected is not UNCHECKED and value is not expected and not same(value, expected):
-            return Turn(target, where, hash(token(value)), isinstance(value, float | bytes))
+            return SideExit(target, where, hash(token(value)), isinstance(value, float | bytes))
     return None
 
 

@@ -36,7 +36,7 @@ class HostStep:
         self.name, self.where, self.modes = name, where, modes
         self.example: tuple[Site, Outcome] | None = None
         """For a read: what it gave in the warm-up."""
-        self.slot: int | None = None
+        self.register: int | None = None
         """Takes what it read: a host value, or the layouts of its new arrays."""
         self.buffers: dict[int, Layout] = {}
         """Where the next segment reads those arrays, by their place in the result."""
@@ -66,9 +66,9 @@ class HostStep:
         )
 
     def run(self, frame: Frame, stream: Stream) -> None:
-        if self.mailbox and self.slot is not None:
+        if self.mailbox and self.register is not None:
             try:
-                frame[self.slot] = self.mailbox.read(stream.handle)
+                frame[self.register] = self.mailbox.read(stream.handle)
                 return
             except DriverError:
                 pass  # a kernel has failed, and the framework should say so in its own way
@@ -77,8 +77,8 @@ class HostStep:
         result = self._function(*args, **kwargs)
         if self.buffers:
             result = self._carry(arrays_of(result), stream)
-        if self.slot is not None:
-            frame[self.slot] = result
+        if self.register is not None:
+            frame[self.register] = result
 
     def _carry(self, arrays: Any, stream: Stream) -> Hashable:
         layouts = [self._backend.layout(arrays[at]) for at in self.buffers]
@@ -87,7 +87,7 @@ class HostStep:
             for copy, layout in zip(self._copies, layouts, strict=True):
                 source = copy._replace(address=layout.address)
                 self._backend.device(copy.device).copy(copy, source, stream.handle)
-        elif self.slot is None:
+        elif self.register is None:
             raise CaptureError(
                 f"{self.name} ({self.where}) gave an array of another type than at the capture. "
                 "Keep the numbers that it is given of one type."

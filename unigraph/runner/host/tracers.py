@@ -1,7 +1,7 @@
 """What a capture gets in place of a value that changes from call to call.
 
 A tracer is no subclass of its value's type, so C code cannot read it unnoticed: it has to ask, and
-asking pins the value. Once its capture is over, a tracer acts as that value.
+asking specializes the value. Once its capture is over, a tracer acts as that value.
 """
 
 from __future__ import annotations
@@ -38,8 +38,8 @@ class Tracer(Traced):
     def __new__(cls, *_: Any) -> Any:  # so that nothing takes it for a record to rebuild
         return super().__new__(cls)
 
-    def __init__(self, tracing: Tracing, slot: int, value: Any) -> None:
-        self.tracing, self.slot, self.example = tracing, slot, value
+    def __init__(self, tracing: Tracing, register: int, value: Any) -> None:
+        self.tracing, self.register, self.example = tracing, register, value
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -49,25 +49,25 @@ class Tracer(Traced):
         return self.tracing.feed(name, function, args, {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.tracing.pin(self).__reduce_ex__(protocol)
+        return self.tracing.specialize(self).__reduce_ex__(protocol)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(self.example, name):
             raise AttributeError(name)
-        return getattr(self.tracing.pin(self), name)
+        return getattr(self.tracing.specialize(self), name)
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        return np.array(self.tracing.pin(self), *args, **kwargs)
+        return np.array(self.tracing.specialize(self), *args, **kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         tracing = self.tracing
         if method == "__call__" and not kwargs and ufunc.nout == 1 and all(map(_is_host, inputs)):
             return tracing.compute(ufunc, *inputs, may_fail=True)
-        return getattr(ufunc, method)(*tracing.pinned(inputs), **tracing.pinned(kwargs))
+        return getattr(ufunc, method)(*tracing.specialized(inputs), **tracing.specialized(kwargs))
 
 
 class NumberTracer(Tracer):
-    """Arithmetic is recorded, a comparison becomes a check, and anything else pins."""
+    """Arithmetic is recorded, a comparison becomes a check, and anything else specializes."""
 
     summands: tuple[Any, ...] = ()
     """For a partial result of `sum`."""
@@ -76,7 +76,7 @@ class NumberTracer(Tracer):
         return bool(self.tracing.check(bool, self))
 
     def __int__(self) -> int:
-        return int(self.tracing.pinned(self.tracing.compute(int, self, may_fail=True)))
+        return int(self.tracing.specialized(self.tracing.compute(int, self, may_fail=True)))
 
     def __round__(self, digits: Any = None) -> Any:
         return self.tracing.compute(round, self, digits, may_fail=True)
@@ -105,28 +105,30 @@ class HostArrayTracer(Tracer):
         tracing = self.tracing
         given = (*args, *kwargs.values())
         if any(hasattr(each, "shape") and not isinstance(each, type | np.dtype) for each in given):
-            return getattr(tracing.pin(self), name)(*args, **kwargs)  # it may write to that
-        method = operator.methodcaller(name, *tracing.pinned(args), **tracing.pinned(kwargs))
+            return getattr(tracing.specialize(self), name)(*args, **kwargs)  # it may write to that
+        method = operator.methodcaller(
+            name, *tracing.specialized(args), **tracing.specialized(kwargs)
+        )
         return tracing.compute(method, self)
 
     def __len__(self) -> int:
         return len(self.example)
 
     def __getitem__(self, index: Any) -> Any:
-        index = self.tracing.pinned(index)
+        index = self.tracing.specialized(index)
         parts = index if type(index) is tuple else (index,)
         if not all(each is None or each is ... or type(each) in (int, slice) for each in parts):
-            return self.tracing.pin(self)[index]
+            return self.tracing.specialize(self)[index]
         return self.tracing.compute(operator.itemgetter(index), self)
 
     def __iter__(self) -> Any:
         return map(self.__getitem__, range(len(self)))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.tracing.pin(self)[index] = value
+        self.tracing.specialize(self)[index] = value
 
     def __bool__(self) -> bool:
-        return bool(self.tracing.pin(self))
+        return bool(self.tracing.specialize(self))
 
 
 class ListTracer:
@@ -206,7 +208,7 @@ def _binary(name: str, is_reflected: bool = False) -> Callable[[Tracer, Any], An
                 return NotImplemented  # the array's own method hands the tracer to the backend
             if other is None and name in ("eq", "ne"):
                 return name == "ne"
-            return function(*tracing.pinned(operands))
+            return function(*tracing.specialized(operands))
         if name == "add" and tracing.is_open and _is_in_sum(sys._getframe(1)):
             return _add_to_sum(tracing, *operands)
         divides = name in ("truediv", "floordiv", "mod") and is_tracer(operands[1])
@@ -254,8 +256,10 @@ def _computed(function: Callable[[Any], Any], may_fail: bool) -> Callable[[Trace
     return lambda self: self.tracing.compute(function, self, may_fail=may_fail)
 
 
-def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *others: function(self.tracing.pin(self), *self.tracing.pinned(others))
+def _specializing(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *others: function(
+        self.tracing.specialize(self), *self.tracing.specialized(others)
+    )
 
 
 def _on_whole_list(name: str) -> Callable[..., Any]:
@@ -269,7 +273,7 @@ def _add_methods() -> None:
     for name in (*_ARITHMETIC, *_BITWISE):
         setattr(Tracer, f"__{name}__", _binary(name))
         setattr(Tracer, f"__r{name}__", _binary(name, is_reflected=True))
-        setattr(HostArrayTracer, f"__i{name}__", _pinning(getattr(operator, f"__i{name}__")))
+        setattr(HostArrayTracer, f"__i{name}__", _specializing(getattr(operator, f"__i{name}__")))
     for name in _COMPARISONS:
         setattr(Tracer, f"__{name}__", _binary(name))
     for name in ("neg", "pos", "abs", "invert"):
@@ -277,7 +281,7 @@ def _add_methods() -> None:
     for name in ("floor", "ceil", "trunc"):
         setattr(NumberTracer, f"__{name}__", _computed(getattr(math, name), may_fail=True))
     for function in (float, complex, str, repr, format, hash, divmod, operator.index):
-        setattr(Tracer, f"__{function.__name__}__", _pinning(function))
+        setattr(Tracer, f"__{function.__name__}__", _specializing(function))
 
 
 _add_methods()

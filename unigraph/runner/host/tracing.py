@@ -73,50 +73,50 @@ class Tracing:
 
     # Where values come from
 
-    def _slot(self, origin: _Origin, constant: Any = None) -> int:
+    def _register(self, origin: _Origin, constant: Any = None) -> int:
         self._origins.append(origin)
         self.script.constants.append(constant)
         return len(self._origins) - 1
 
     def argument(self, leaf: int, value: Any) -> Any:
-        slot = self._slot(_Origin(0, frozenset([leaf])))
-        self.script.arguments.append((slot, leaf))
-        return self.stand_in(slot, value)
+        register = self._register(_Origin(0, frozenset([leaf])))
+        self.script.arguments.append((register, leaf))
+        return self.stand_in(register, value)
 
     def begin_stage(self) -> None:
         """For a step between two segments."""
         self.script.stages.append([])
 
     def result_of_step(self, site: Site | None = None) -> int:
-        """A slot that the latest step fills."""
+        """A register that the latest step fills."""
         stage = len(self.script.stages) - 1
-        slot = self._slot(_Origin(stage))
+        register = self._register(_Origin(stage))
         if site:
-            self.script.reads[stage] = site, slot
-        return slot
+            self.script.reads[stage] = site, register
+        return register
 
-    def stand_in(self, slot: int, value: Any) -> Any:
-        """A tracer, or a container of them. A value that has none is pinned."""
+    def stand_in(self, register: int, value: Any) -> Any:
+        """A tracer, or a container of them. A value that has none is specialized."""
         if type(value) in (list, tuple):
             if len(self._made) + len(value) > _MOST_ITEMS:
                 cause = f"it follows over {_MOST_ITEMS} changing numbers"
                 self._refuse(cause, "Return an array in place of a list", _NO_LEAVES)
-            items = (self._emit(getitem, (slot, self._operand(at))) for at in range(len(value)))
+            items = (self._emit(getitem, (register, self._operand(at))) for at in range(len(value)))
             return type(value)(map(self.stand_in, items, value))
         if type(value) is dict:
-            items = (self._emit(getitem, (slot, self._operand(key))) for key in value)
+            items = (self._emit(getitem, (register, self._operand(key))) for key in value)
             return dict(zip(value, map(self.stand_in, items, value.values()), strict=True))
         if is_number(value):
-            return self._tracer(NumberTracer, slot, value)
+            return self._tracer(NumberTracer, register, value)
         if self._backend.semantics.is_host_array(value):
-            return self._tracer(HostArrayTracer, slot, value)
-        self.expect(slot, identity, value)
+            return self._tracer(HostArrayTracer, register, value)
+        self.expect(register, identity, value)
         return value
 
-    def _tracer(self, base: type[Tracer], slot: int, value: Any) -> Tracer:
+    def _tracer(self, base: type[Tracer], register: int, value: Any) -> Tracer:
         if base not in self._kinds:
             self._kinds[base] = type(base.__name__, (base,), dict(self._members))
-        tracer: Tracer = self._kinds[base](self, slot, value)
+        tracer: Tracer = self._kinds[base](self, register, value)
         self.count(tracer)
         return tracer
 
@@ -126,7 +126,7 @@ class Tracing:
     # What is done with them
 
     def _operand(self, value: Any) -> int:
-        return value.slot if self.owns(value) else self._slot(_Origin(), value)
+        return value.register if self.owns(value) else self._register(_Origin(), value)
 
     def owns(self, value: Any) -> bool:
         return is_tracer(value) and value.tracing is self and self.is_open
@@ -136,11 +136,11 @@ class Tracing:
         return bool(self._members) and self._backend.owns(value)
 
     def stage(self, tracer: Tracer) -> int:
-        return self._origins[tracer.slot].stage
+        return self._origins[tracer.register].stage
 
     def is_early(self, tracer: Tracer) -> bool:
         """Whether its value is known before any launch."""
-        return not self._origins[tracer.slot].stage
+        return not self._origins[tracer.register].stage
 
     def _emit(
         self,
@@ -153,12 +153,12 @@ class Tracing:
         leaves = _NO_LEAVES.union(*(each.leaves for each in origins if not is_coarse))
         origin = _Origin(max(each.stage for each in origins), leaves)
         where = None if expected is UNCHECKED else with_inner_line(calling_line())
-        instruction = Instruction(self._slot(origin), function, operands, expected, where)
+        instruction = Instruction(self._register(origin), function, operands, expected, where)
         self.script.stages[origin.stage].append(instruction)
         return instruction.target
 
-    def expect(self, slot: int, function: Callable[[Any], Any], value: Any) -> None:
-        self._emit(function, (slot,), function(value))
+    def expect(self, register: int, function: Callable[[Any], Any], value: Any) -> None:
+        self._emit(function, (register,), function(value))
 
     def compute(
         self,
@@ -171,41 +171,41 @@ class Tracing:
         plain = tuple(map(example_of, operands))
         if not self.is_open:
             return function(*plain)
-        slots = tuple(map(self._operand, operands))
+        registers = tuple(map(self._operand, operands))
         try:
             value = function(*plain)
         except Exception:  # the function may catch this, and go on
-            self._emit(_always, slots, False)
+            self._emit(_always, registers, False)
             raise
         if may_fail:
-            self._emit(lambda *given: type(function(*given)), slots, type(value))
+            self._emit(lambda *given: type(function(*given)), registers, type(value))
         is_coarse |= type(value) is int and not all(type(each) is int for each in plain)
-        return self.stand_in(self._emit(function, slots, is_coarse=is_coarse), value)
+        return self.stand_in(self._emit(function, registers, is_coarse=is_coarse), value)
 
     def check(self, function: Callable[[Any], Any], tracer: Tracer) -> Any:
         if self.is_open:
-            self.expect(tracer.slot, function, tracer.example)
+            self.expect(tracer.register, function, tracer.example)
         return function(tracer.example)
 
-    def pin(self, tracer: Tracer) -> Any:
+    def specialize(self, tracer: Tracer) -> Any:
         """The value, which then holds for every replay."""
         if self.is_open:
-            leaves = self._origins[tracer.slot].leaves
+            leaves = self._origins[tracer.register].leaves
             if issubclass(type(tracer), HostArrayTracer):
                 cause = "it works on the contents of a host array"
                 self._refuse(cause, "Do that on the device, or outside the function", leaves)
             if leaves:
                 remedy = "Keep to arithmetic and comparisons with it, or pass it as a device array"
                 self._refuse("its plain value is asked for", remedy, leaves)
-            self.expect(tracer.slot, identity, tracer.example)
+            self.expect(tracer.register, identity, tracer.example)
         return tracer.example
 
     def refuse(self, cause: str, remedy: str) -> NoReturn:
         self._refuse(cause, remedy, _NO_LEAVES)
 
-    def pinned(self, value: Any) -> Any:
+    def specialized(self, value: Any) -> Any:
         """The same for all tracers among some arguments."""
-        return replaced(value, lambda tracer: tracer.tracing.pin(tracer))
+        return replaced(value, lambda tracer: tracer.tracing.specialize(tracer))
 
     def feed(
         self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -240,8 +240,8 @@ def getter(value: Any) -> Callable[[Frame], Any] | None:
     """Makes a value again from a frame, with its tracers filled in. None if it has none."""
     kind = type(value)
     if issubclass(kind, Tracer):
-        slot = value.slot
-        return lambda frame: frame[slot]
+        register = value.register
+        return lambda frame: frame[register]
     if kind not in (list, tuple, dict):
         return None
     items = value.items() if kind is dict else enumerate(value)

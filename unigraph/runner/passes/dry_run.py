@@ -17,8 +17,8 @@ from unigraph.backend.registry import find_owner
 from unigraph.driver.layout import numpy_dtype
 from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.inputs.call import Call
 from unigraph.runner.replay.executable import Executable
+from unigraph.runner.signature.call import Call
 
 
 class Reading(NamedTuple):

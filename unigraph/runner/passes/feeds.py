@@ -10,17 +10,17 @@ from unigraph.fusion.dataflow import Dataflow
 from unigraph.runner.passes.fusion import fuse
 from unigraph.runner.trace.trace import Trace
 
-_MOST_SCOUTS = 3
+_MOST_DRY_CAPTURES = 3
 
 
 def fuse_with_feeds(
-    trace: Trace, scout: Callable[[Trace], Dataflow | None], backend: Backend, device: Device
+    trace: Trace, dry_capture: Callable[[Trace], Dataflow | None], backend: Backend, device: Device
 ) -> Trace | None:
-    """`scout` makes a capture that it discards. A feed that gets no kernel stays a step."""
+    """`dry_capture` makes a capture that it discards. A feed that gets no kernel stays a step."""
     chosen = frozenset(range(trace.feeds if trace.flow else 0))
-    for _ in range(_MOST_SCOUTS):
+    for _ in range(_MOST_DRY_CAPTURES):
         inline = replace(trace, fused_feeds=chosen)
-        if not (chosen and (flow := scout(inline))):
+        if not (chosen and (flow := dry_capture(inline))):
             break
         if chosen != flow.feeds.keys():  # each that is left out is a barrier, and moves the groups
             chosen = frozenset(flow.feeds)

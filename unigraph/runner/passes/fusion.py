@@ -13,8 +13,7 @@ from unigraph.fusion.kernel import FusedKernel, compile_side_by_side
 from unigraph.fusion.proof import gives_same_bits
 from unigraph.fusion.prover import assume_rules, prove_rules
 from unigraph.runner.stats import log
-from unigraph.runner.trace.fusing import FusionPlan
-from unigraph.runner.trace.trace import Trace
+from unigraph.runner.trace.trace import FusionPlan, Trace
 
 
 def fuse(trace: Trace, backend: Backend, device: Device) -> Trace | None:

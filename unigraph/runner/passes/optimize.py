@@ -13,13 +13,13 @@ from unigraph.capture.pool import successor_of
 from unigraph.errors import UnsupportedError
 from unigraph.fusion.dataflow import Dataflow
 from unigraph.runner.fallback import Fallback
-from unigraph.runner.inputs.call import Call
 from unigraph.runner.passes.dry_run import DryRun, Reading
 from unigraph.runner.passes.feeds import fuse_with_feeds
 from unigraph.runner.passes.fusion import fuse
 from unigraph.runner.passes.streams import spread_over_streams
 from unigraph.runner.record.capture import Captured
 from unigraph.runner.replay.executable import Executable
+from unigraph.runner.signature.call import Call
 from unigraph.runner.stats import Report, log
 from unigraph.runner.trace.trace import Trace
 
@@ -42,14 +42,14 @@ class Optimizer:
         plain: Captured,
         call: Call,
         capture: Callable[[Pool, Trace], Captured | Fallback],
-        scout: Callable[[Trace], Dataflow | None],
+        dry_capture: Callable[[Trace], Dataflow | None],
         pools: PoolKeeper,
         max_bytes: int | None,
         report: Report,
     ) -> None:
         self._plain, self._call, self._capture = plain, call, capture
         self._pools, self._max_bytes, self._report = pools, max_bytes, report
-        self._scout = scout
+        self._dry_capture = dry_capture
         executable = plain.executable
         self._pool, self._program = executable.pool, executable.program
         self._may_try = self._is_triable(plain)
@@ -66,7 +66,7 @@ class Optimizer:
         if best.executable.uses_collectives:
             raise UnsupportedError(
                 "optimize replays a graph on trial, and with collectives the other ranks would "
-                "have to take part. Turn it off."
+                "have to take part. SideExit it off."
             )
         for name, rewrite in (("fusion", self._fused), ("parallel branches", self._parallel)):
             try:
@@ -79,7 +79,7 @@ class Optimizer:
 
     def _fused(self, plain: Captured) -> Captured:
         backend, device = self._program.backend, self._program.device
-        if trace := fuse_with_feeds(plain.trace, self._scout, backend, device):
+        if trace := fuse_with_feeds(plain.trace, self._dry_capture, backend, device):
             try:
                 return self._with_kernels(plain, trace)
             except UnsupportedError as reason:

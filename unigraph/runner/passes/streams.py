@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from unigraph.runner.trace.branches import STREAMS, Dependencies
+from unigraph.runner.record.rewriting.branches import STREAMS, Dependencies
 from unigraph.runner.trace.trace import Operator, Trace
 
 _WORKSPACE_COUNTS = (2, 4, STREAMS)

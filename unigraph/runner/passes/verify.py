@@ -9,16 +9,15 @@ import numpy as np
 
 from unigraph.backend.operand import Operand
 from unigraph.errors import UnsupportedError, VerificationError
-from unigraph.runner.autograd import gradients
 from unigraph.runner.fallback import Code, Fallback
-from unigraph.runner.guards import rebinding
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.inputs.arguments import GRADIENTS, REBOUND, Arguments
-from unigraph.runner.inputs.call import Call
-from unigraph.runner.inputs.edits import EditWatch
 from unigraph.runner.options import Options
 from unigraph.runner.passes.dry_run import DryRun, Reading
 from unigraph.runner.replay.executable import Executable
+from unigraph.runner.signature.arguments import GRADIENTS, REBOUND, Arguments
+from unigraph.runner.signature.call import Call
+from unigraph.runner.state import gradients, rebinding
+from unigraph.runner.state.edits import EditWatch
 from unigraph.values import same
 
 _REMEDY = (
@@ -59,12 +58,12 @@ def verify(
     if executable.uses_raw_pointers:
         raise UnsupportedError(
             "verify cannot undo a kernel's writes through a raw pointer, so it cannot run the call "
-            "twice. Wrap the pointer with ug.from_pointer, or turn verify off."
+            "twice. Wrap the pointer with ug.from_pointer, or side_exit verify off."
         )
     if executable.uses_collectives or executable.has_eager_calls:
         what = "collectives" if executable.uses_collectives else "eager functions"
         raise UnsupportedError(
-            f"verify makes a call twice, and {what} must run exactly once. Turn it off."
+            f"verify makes a call twice, and {what} must run exactly once. SideExit it off."
         )
     with executable.program.fence.lock:
         dry_run = DryRun(executable, call, guards, maybe_borrowed(call.copied.values(), options))
@@ -89,11 +88,11 @@ def call_like(
 ) -> tuple[Any, Any]:
     """Make an eager call. Return its result, and its outcome in the form that a dry run gives."""
     carried = executable.carried
-    lengths, watch = rebinding.lengths(carried.places), EditWatch(arguments)
+    lengths, watch = rebinding.lengths(carried.slots), EditWatch(arguments)
     result = arguments.call(function)
     left = {
         GRADIENTS: gradients.read(carried.owners()),
-        REBOUND: rebinding.left_since(carried.places, lengths),
+        REBOUND: rebinding.left_since(carried.slots, lengths),
     }
     return result, (result, left, watch.edits()) if executable.has_effects else result
 

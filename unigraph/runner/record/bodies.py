@@ -13,10 +13,10 @@ from unigraph.capture.session import Capture
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard import Change, Guard
 from unigraph.runner.guards.guard_set import Usage, first_change
-from unigraph.runner.guards.rebinding import Lent
 from unigraph.runner.guards.walk import Roots, Walk
 from unigraph.runner.guards.watch import Watch
-from unigraph.runner.trace.observer import CallObserver
+from unigraph.runner.record.observer import CallObserver
+from unigraph.runner.state.rebinding import Lent
 from unigraph.values import same
 
 _REMEDY = "Keep what changes in the arrays that the body is given"
@@ -37,7 +37,7 @@ class BodyChecks:
                 *(each for each in walk.iterators.values() if each.position),
                 *walk.caches,
             ]
-            reach, places = walk.finish(), self._lent.snapshot()
+            reach, slots = walk.finish(), self._lent.snapshot()
 
         resumptions = self._watch.resumptions
         before = {key: resumptions[key] for key in walk.iterators}
@@ -46,7 +46,7 @@ class BodyChecks:
             for key, iterator in walk.iterators.items():
                 iterator.was_resumed = resumptions[key] != before[key]
             with self._watch.monitor.paused(), semantics.unwatched():
-                change = reach.change() or first_change(guards) or self._moved(places)
+                change = reach.change() or first_change(guards) or self._moved(slots)
                 unseen = self._unseen_use(roots, walk)
             if change:
                 self._refuse(f"a body of {name} changes Python's state: {change}", _REMEDY)

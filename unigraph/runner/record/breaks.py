@@ -18,24 +18,25 @@ from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards import cells
 from unigraph.runner.guards.eager_reach import EagerReach
 from unigraph.runner.guards.guard import Change, ValueGuard
-from unigraph.runner.guards.rebinding import Place, is_within
+from unigraph.runner.guards.slot import Slot
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.replay.breaks import is_kept
+from unigraph.runner.state.rebinding import is_within
 from unigraph.runner.trace.trace import EagerResult
 from unigraph.values import is_plain_type, same
 
 
 class BreakTracer:
-    def __init__(self, watch: Watch, backend: Backend, device: int, places: list[Place]) -> None:
+    def __init__(self, watch: Watch, backend: Backend, device: int, slots: list[Slot]) -> None:
         self.results: list[EagerResult] = []
-        self.moves: list[Place] = []
+        self.moves: list[Slot] = []
         """What the eager methods that were called may change."""
         self.touched: set[int] = set()
         """The ids of all that eager functions could reach by themselves."""
         self.given: set[int] = set()
         """Those of the containers that they were given."""
         self._kept: list[tuple[str, Any, object]] = []
-        self._places = places
+        self._slots = slots
         self.moved: Change | None = None
         """What the function had changed by the time of an eager call."""
         self.reach = EagerReach(watch.walk.guards, backend, device)
@@ -83,9 +84,9 @@ class BreakTracer:
             self.early_gradients = len(walk.gradients)
         with self._backend.semantics.unwatched():
             self.touched.update(self.reach.of(call.function, call.leaves).ids)
-            places = self._places_in_reach(call)
+            slots = self._slots_in_reach(call)
         self.moves += moves or ()
-        before = [each.get() for each in self._places]
+        before = [each.get() for each in self._slots]
         mark, counts = guards.mark(), self._count_holders(call)
         holders = list(map(sys.getrefcount, call.containers))
         box = [call()]  # whether a variable adds to a reference count varies with the interpreter
@@ -111,10 +112,10 @@ class BreakTracer:
             declared = {each.identity for each in moves or ()}
             moved = frozenset(
                 at
-                for at, each in enumerate(self._places)
+                for at, each in enumerate(self._slots)
                 if each.identity in declared or not same(before[at], each.get())
             )
-            result = EagerResult(call.name, outcome, held, moved, places, moves is not None)
+            result = EagerResult(call.name, outcome, held, moved, slots, moves is not None)
             self.results.append(result)
         return box[0]
 
@@ -125,11 +126,11 @@ class BreakTracer:
         *counts, least = map(sys.getrefcount, flattener.containers)
         return [flattener.containers[at] for at, count in enumerate(counts) if count > least]
 
-    def _places_in_reach(self, call: EagerCall) -> frozenset[int]:
-        if not self._places:
+    def _slots_in_reach(self, call: EagerCall) -> frozenset[int]:
+        if not self._slots:
             return frozenset()
         reach = self.reach.of(call.function, call.leaves, opens_all=True)
-        return frozenset(at for at, each in enumerate(self._places) if is_within(each, reach))
+        return frozenset(at for at, each in enumerate(self._slots) if is_within(each, reach))
 
     def _count_holders(self, call: EagerCall) -> list[int]:
         """State may be kept freely, since replays do not overwrite it."""

@@ -26,20 +26,20 @@ from unigraph.runner.guards.guard_set import GuardSet, Usage, first_change
 from unigraph.runner.guards.substitution import in_users_globals
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.host.tracing import Tracing
+from unigraph.runner.nesting import watched
 from unigraph.runner.record import checks, failures, strays, uploads
 from unigraph.runner.record.bodies import BodyChecks
 from unigraph.runner.record.eager_calls import BreakRecorder
 from unigraph.runner.record.host import HostCapture
-from unigraph.runner.record.rewriting import Rewriting
+from unigraph.runner.record.observer import CallObserver
+from unigraph.runner.record.outline import Outline
+from unigraph.runner.record.rewriting.rewriting import Rewriting
 from unigraph.runner.record.scripts import playback_of
 from unigraph.runner.record.static_inputs import StaticInputs
 from unigraph.runner.record.subject import Subject, survey
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.outputs import Outputs
 from unigraph.runner.replay.rollback import add_rollback
-from unigraph.runner.trace.nesting import watched
-from unigraph.runner.trace.observer import CallObserver
-from unigraph.runner.trace.outline import Outline
 from unigraph.runner.trace.trace import Trace
 
 
@@ -107,7 +107,7 @@ class Recorder:
         return self._outline
 
     def dataflow(self) -> Dataflow | None:
-        """For a scout, which is discarded too."""
+        """For a dry capture, which is discarded too."""
         self.run()
         return self._rewriting.flow if self._rewriting else None
 
@@ -170,7 +170,7 @@ class Recorder:
             raise self._failed(raised, None) from raised
         self._cleanup.callback(given.grad_buffers.close)
         self._breaks = BreakRecorder(capture, observer, host, trace, guards, subject.carried, given)
-        if subject.call.traced or subject.carried.places or host.traces_reads:
+        if subject.call.traced or subject.carried.slots or host.traces_reads:
             observer.outline = Outline(capture.program.kept)
             observer.outline.add_blocks(capture.memory_tracker.allocations)
         capture.memory_tracker.allocations.clear()

@@ -11,8 +11,8 @@ from unigraph.runner.guards.eager_reach import EagerReach
 from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.host.steps import HostStep
-from unigraph.runner.inputs.call import Call
 from unigraph.runner.replay.breaks import CheckedBreak
+from unigraph.runner.signature.call import Call
 from unigraph.runner.trace.trace import Trace
 
 

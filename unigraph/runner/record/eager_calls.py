@@ -8,17 +8,17 @@ from typing import Any
 from unigraph import trees
 from unigraph.capture.breaks import name_of
 from unigraph.capture.session import Capture
-from unigraph.runner.autograd.gradients import Carried
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.host.script import Frame
 from unigraph.runner.host.tracers import HostArrayTracer, ListTracer
 from unigraph.runner.host.tracing import example_of, examples_in, getter
 from unigraph.runner.record import failures
 from unigraph.runner.record.host import HostCapture
+from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.reads import arrays_in
 from unigraph.runner.record.static_inputs import StaticInputs
 from unigraph.runner.replay.breaks import CheckedBreak, eager_call, types_in
-from unigraph.runner.trace.observer import CallObserver
+from unigraph.runner.state.gradients import Carried
 from unigraph.runner.trace.trace import EagerResult, Trace
 from unigraph.values import is_plain_type, token
 
@@ -38,7 +38,7 @@ class BreakRecorder:
         self._capture, self._observer, self._host = capture, observer, host
         self._foreseen, self._guards, self._carried = trace.breaks, guards, carried
         self._given = given
-        self._stored: dict[int, Any] = {}  # what a replay has put in each place so far
+        self._stored: dict[int, Any] = {}  # what a replay has put in each slot so far
 
     def __call__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -62,16 +62,16 @@ class BreakRecorder:
         step.fed = fed
         observer.note_step(name, call.arrays)
         self._host.note_scalars(lambda: [token(e) for e in call.leaves if is_plain_type(type(e))])
-        step.places = self._carried.places
-        for at in range(len(step.places)):
+        step.slots = self._carried.slots
+        for at in range(len(step.slots)):
             self._share(step, at, foreseen[0])
-        step.appended = [(step.places[at], n) for at, n in self._given.lent.stored.items()]
+        step.appended = [(step.slots[at], n) for at, n in self._given.lent.stored.items()]
         return step.expect(capture, foreseen[0].outcome, call)
 
     def _fed(
         self, arguments: dict[Any, Any], copier: Callable[[Any], Any]
     ) -> dict[int | str, Callable[[Frame], Any]]:
-        """A tracer that lies beside arrays, in one argument, is pinned."""
+        """A tracer that lies beside arrays, in one argument, is specialized."""
         fed, flattener = {}, trees.Flattener(self._guards.ids)
         flattener.add(list(arguments.values()))
         for leaf in flattener.leaves:
@@ -82,7 +82,7 @@ class BreakRecorder:
         for key, value in arguments.items():
             if id(value) not in self._guards.ids and (get := getter(value) or copier(value)):
                 if arrays_in(self._capture.backend, value):
-                    self._host.pinned(value)
+                    self._host.specialized(value)
                 else:
                     fed[key] = get
         return fed
@@ -97,12 +97,12 @@ class BreakRecorder:
         return tuple(map(plain, values))
 
     def _share(self, step: CheckedBreak, at: int, seen: EagerResult) -> None:
-        """The function finds a place up to date, and later code finds what it leaves there."""
-        place, lent = step.places[at], self._given.lent
-        value, added = place.get(), lent.added_to(place.get())
+        """The function finds a slot up to date, and later code finds what it leaves there."""
+        slot, lent = step.slots[at], self._given.lent
+        value, added = slot.get(), lent.added_to(slot.get())
         if added and all(is_plain_type(type(example_of(each))) for each in added):
             items = tuple(added)
-            step.appends.append((place, getter(items) or (lambda _: items)))
+            step.appends.append((slot, getter(items) or (lambda _: items)))
             lent.note_stored(value, len(added))
             added = []
         is_changed = value is not self._stored.get(at, lent.start[at])
@@ -117,15 +117,15 @@ class BreakRecorder:
                 is_editable and (is_reached or is_moved) > (is_moved and seen.is_method)
             )
             if is_behind or is_open or (is_moved and added is not None):
-                cause = f"each call changes {place.path}, which {step.name} could use meanwhile"
+                cause = f"each call changes {slot.path}, which {step.name} could use meanwhile"
                 self._host.refuse(cause, "Update arrays in place, and add to lists after that call")
         elif is_changed:
-            step.stores.append((place, getter(value) or (lambda _: value)))
+            step.stores.append((slot, getter(value) or (lambda _: value)))
             self._stored[at] = value
         if is_moved:
-            slot, self._stored[at] = self._host.reload(examples_in(value))
-            step.loads.append((place, slot, types_in(examples_in(value))))
-            place.set(self._stored[at])
+            register, self._stored[at] = self._host.reload(examples_in(value))
+            step.loads.append((slot, register, types_in(examples_in(value))))
+            slot.set(self._stored[at])
 
 
 def _flattened(value: Any) -> trees.Flattener:

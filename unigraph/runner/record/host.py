@@ -18,19 +18,19 @@ from unigraph.capture.session import Capture
 from unigraph.driver.mailbox import FORMATS, Mailbox, has_mailboxes
 from unigraph.location import calling_line, model_line, with_inner_line
 from unigraph.runner.fallback import Code, Fallback
-from unigraph.runner.guards.rebinding import Place
+from unigraph.runner.guards.slot import Slot
 from unigraph.runner.host.script import Site
 from unigraph.runner.host.steps import HostStep, arrays_of, outline
 from unigraph.runner.host.tracers import ListCopy, ListTracer, NumberTracer, Tracer, is_tracer
 from unigraph.runner.host.tracing import Tracing, examples_in, identity, replaced
 from unigraph.runner.record import failures
+from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.reads import MOST_READS, arrays_in, digest, site_of
-from unigraph.runner.trace.feeds import Feeds, numbers_in
-from unigraph.runner.trace.observer import CallObserver
+from unigraph.runner.record.rewriting.feeds import Feeds, numbers_in
 from unigraph.runner.trace.trace import Trace
 
 _MOST_STEPS = 1024
-_MOST_PINNED_BYTES = 4096
+_MOST_SPECIALIZED_BYTES = 4096
 _LARGEST_HALF = 65504
 
 
@@ -100,14 +100,14 @@ class HostCapture:
             return function(*args, **kwargs)
         result, step = self._read(name, function, args, kwargs, writes, None)
         is_copy = self._semantics.is_host_array(result)
-        if step and step.slot is not None:
+        if step and step.register is not None:
             if step.buffers:
-                self.tracing.expect(step.slot, identity, outline(step.buffers.values()))
-            elif is_copy and result.nbytes > _MOST_PINNED_BYTES:
+                self.tracing.expect(step.register, identity, outline(step.buffers.values()))
+            elif is_copy and result.nbytes > _MOST_SPECIALIZED_BYTES:
                 self.refuse("it works on an array's copy on the host", "Do that on the device")
             else:
                 contents = partial(_contents, self._semantics.host_view)
-                self.tracing.expect(step.slot, contents if is_copy else identity, result)
+                self.tracing.expect(step.register, contents if is_copy else identity, result)
         with self._semantics.unwatched():
             return self._semantics.compact(result) if is_copy else result
 
@@ -117,8 +117,8 @@ class HostCapture:
         if not self._observer.capturing:
             return function(array)
         result, step = self._read(name, function, (array,), {}, (), default)
-        if step and step.slot is not None:
-            return self.tracing.stand_in(step.slot, result)
+        if step and step.register is not None:
+            return self.tracing.stand_in(step.register, result)
         return result
 
     def saw_other_size(self, name: str, array: Any) -> bool:
@@ -159,7 +159,7 @@ class HostCapture:
             self._observer.outline.add_blocks(capture.memory_tracker.allocations[older:])
         if step:
             step.set_buffers(dict(sorted(buffers.items())))
-            step.slot = None if writes else self.tracing.result_of_step(site)
+            step.register = None if writes else self.tracing.result_of_step(site)
         return result, step
 
     def _post(self, array: Any) -> Mailbox | None:
@@ -187,18 +187,18 @@ class HostCapture:
         return value if self._is_plain else self.tracing.argument(leaf, value)
 
     def reload(self, value: Any) -> tuple[int, Any]:
-        """A slot for what the latest step leaves in a place, and the stand-in for that."""
-        slot = self.tracing.result_of_step()
-        return slot, value if self._is_plain else self.tracing.stand_in(slot, value)
+        """A register for what the latest step leaves in a slot, and the stand-in for that."""
+        register = self.tracing.result_of_step()
+        return register, value if self._is_plain else self.tracing.stand_in(register, value)
 
-    def growing_list(self, place: Place) -> tuple[Any, Callable[[], list[Any]]]:
+    def growing_list(self, slot: Slot) -> tuple[Any, Callable[[], list[Any]]]:
         """Its stand-in, and a way to get what has been added to that."""
         if self._is_plain:
-            copy, length = ListCopy(self.tracing, place.get()), len(place.get())
+            copy, length = ListCopy(self.tracing, slot.get()), len(slot.get())
             return copy, lambda: copy[length:]
-        cause = f"each call changes state: {place.path} grows, and is also read"
+        cause = f"each call changes state: {slot.path} grows, and is also read"
         tracer = ListTracer(
-            self.tracing, place.get(), partial(self.refuse, cause, "Read it outside the function")
+            self.tracing, slot.get(), partial(self.refuse, cause, "Read it outside the function")
         )
         self.tracing.count(tracer)
         return tracer, tracer.appended.copy
@@ -206,8 +206,8 @@ class HostCapture:
     def is_traced(self, value: object) -> bool:
         return is_tracer(value)
 
-    def pinned(self, value: Any) -> Any:
-        return self.tracing.pinned(value)
+    def specialized(self, value: Any) -> Any:
+        return self.tracing.specialized(value)
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         return self.tracing.compute(function, *operands)
@@ -225,7 +225,7 @@ class HostCapture:
         if not self.tracing.is_open:
             return function(*examples_in(args), **examples_in(kwargs))
         if self._observer.is_in_body:  # which no step can interrupt
-            return function(*self.pinned(args), **self.pinned(kwargs))
+            return function(*self.specialized(args), **self.specialized(kwargs))
         if may_fuse and (feeds := self._feeds_for(args, kwargs)):
             return feeds.call(self.tracing, function, args, kwargs)
         capture, backend, program = self._capture, self._backend, self._capture.program

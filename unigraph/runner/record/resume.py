@@ -16,19 +16,19 @@ from unigraph.capture import Pool
 from unigraph.capture.outcome import Outcome
 from unigraph.capture.session import Capture
 from unigraph.errors import CaptureError
-from unigraph.runner.autograd import gradients
 from unigraph.runner.guards.eager_methods import EagerMethods
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.guards.rebinding import list_at
 from unigraph.runner.host.script import Site
 from unigraph.runner.host.steps import HostStep
-from unigraph.runner.inputs.arguments import REBOUND, Arguments
+from unigraph.runner.nesting import watched
 from unigraph.runner.options import Options
 from unigraph.runner.record.host import HostCapture
+from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged, eager_call
-from unigraph.runner.replay.executable import Rest
-from unigraph.runner.trace.nesting import watched
-from unigraph.runner.trace.observer import CallObserver
+from unigraph.runner.replay.executable import SavedIntermediates
+from unigraph.runner.signature.arguments import REBOUND, Arguments
+from unigraph.runner.state import gradients
+from unigraph.runner.state.rebinding import list_at
 from unigraph.runner.trace.trace import HostTrace, Trace
 
 
@@ -39,14 +39,14 @@ def resume(
     guards: GuardSet | None,
     options: Options,
 ) -> Any:
-    rest: Rest = stop.rest
+    rest: SavedIntermediates = stop.saved
     program = rest.executable.program
     rest.write_back(arguments.leaves)
-    for place, old, _ in stop.moved:
-        place.set(old)
+    for slot, old, _ in stop.moved:
+        slot.set(old)
     if not (rest.blocks is not None and guards and guards.check()):
-        for place, _, new in stop.moved:
-            place.set(new)
+        for slot, _, new in stop.moved:
+            slot.set(new)
         rest.executable.mark_written(arguments.leaves)  # no second call will
         raise stop.error or _lost(stop)
     capture = Capture(Pool(backend=program.backend, device=program.device.index), options.mode)
@@ -73,13 +73,13 @@ def resume(
 
 def _trace_of(stop: ReplayDiverged) -> Trace:
     """With what this replay has read, in place of the warm-up's values."""
-    program, playback = stop.rest.executable.program, stop.rest.executable.playback
+    program, playback = stop.saved.executable.program, stop.saved.executable.playback
     outcomes: dict[Site, list[Outcome]] = {}
     for step in program.steps[: program.steps.index(stop.step)]:
         if isinstance(step, HostStep) and step.example:
             site, outcome = step.example
-            if step.slot is not None and not step.buffers:
-                outcome = Outcome(program.backend, stop.frame[step.slot], ())
+            if step.register is not None and not step.buffers:
+                outcome = Outcome(program.backend, stop.frame[step.register], ())
             outcomes.setdefault(site, []).append(outcome)
     is_traced = bool(playback and playback.traces_reads)
     return Trace(host=HostTrace(outcomes, frozenset(), is_traced, is_traced))
@@ -100,14 +100,14 @@ class _CatchUp:
         self.observer = CallObserver(capture)
         self.is_done = False
         self._stop, self._capture, self._guards = stop, capture, guards
-        steps = stop.rest.executable.program.steps
+        steps = stop.saved.executable.program.steps
         self._steps = (step for step in steps if isinstance(step, CheckedBreak))
         # The replay and its eager calls have changed these. They go back to the start for now.
         self._lengths = [(each.get(), len(each.get()), count) for each, count in stop.step.appended]
-        places = stop.rest.executable.carried.places
-        for place, value in zip(places, arguments.kwargs.get(REBOUND, {}).values(), strict=True):
-            if list_at(value) is None and place.get() is not value:
-                place.set(value)
+        slots = stop.saved.executable.carried.slots
+        for slot, value in zip(slots, arguments.kwargs.get(REBOUND, {}).values(), strict=True):
+            if list_at(value) is None and slot.get() is not value:
+                slot.set(value)
 
     def __call__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -115,20 +115,20 @@ class _CatchUp:
         if self.is_done:
             return function(*args, **kwargs)
         stop, capture, step = self._stop, self._capture, next(self._steps)
-        rest: Rest = stop.rest
+        rest: SavedIntermediates = stop.saved
         call = eager_call(capture, self._guards, rest.executable.carried, function, args, kwargs)
         assert step.outcome
         if step is not stop.step:
-            for place, slot, _ in step.loads:
-                place.set(stop.frame[slot])
+            for slot, register, _ in step.loads:
+                slot.set(stop.frame[register])
             return step.outcome.imitate(capture, call.arrays)[0]
         if capture.diagnose(None) or not rest.fits(capture.memory_tracker.allocations):
             raise _lost(stop)
         capture.stop_recording()
         self.observer.capturing, self.is_done = False, True
         rest.fill(capture.memory_tracker.allocations, capture.stream)
-        for place, _, new in stop.moved:
-            place.set(new)
+        for slot, _, new in stop.moved:
+            slot.set(new)
         for items, length, count in self._lengths:  # the replay has added these already
             del items[length : length + count]
         for key, edited in stop.edited.items():

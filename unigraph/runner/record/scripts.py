@@ -26,7 +26,7 @@ def playback_of(
     """None if the replay needs no script."""
     script = host.tracing.script
     has_steps = any(
-        isinstance(e, HostStep) or (isinstance(e, CheckedBreak) and (e.places or e.fed))
+        isinstance(e, HostStep) or (isinstance(e, CheckedBreak) and (e.slots or e.fed))
         for e in program.steps
     )
     if not (host.tracing.has_tracers or has_steps):

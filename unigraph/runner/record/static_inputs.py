@@ -10,18 +10,17 @@ from unigraph.backend import backend_of
 from unigraph.backend.memory import Imitation, Ranges, without_broadcast
 from unigraph.backend.operand import Operand
 from unigraph.capture.session import Capture
-from unigraph.runner.autograd import gradients
 from unigraph.runner.autograd.backward import Backward
 from unigraph.runner.autograd.leaves import TapeLeaves
-from unigraph.runner.guards import rebinding
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.walk import Walk
-from unigraph.runner.inputs.arguments import GRADIENTS, REBOUND, Arguments
-from unigraph.runner.inputs.call import Call
-from unigraph.runner.inputs.edits import Edit, EditWatch
 from unigraph.runner.record.host import HostCapture
 from unigraph.runner.replay.executable import Input
 from unigraph.runner.replay.outputs import Outputs
+from unigraph.runner.signature.arguments import GRADIENTS, REBOUND, Arguments
+from unigraph.runner.signature.call import Call
+from unigraph.runner.state import gradients, rebinding
+from unigraph.runner.state.edits import Edit, EditWatch
 
 
 def change_to_arguments(
@@ -66,7 +65,7 @@ class StaticInputs:
             leaves[number] = host.argument(number, leaves[number])
         self._host = host
         self.grad_buffers = gradients.GradBuffers(capture, call, leaves)
-        self._owners, self._places = carried.owners(), carried.places
+        self._owners, self._slots = carried.owners(), carried.slots
         self._gradients = self.grad_buffers.take(leaves)
         self.edits: list[Edit] = []
         self.left: dict[str, Any] = {}
@@ -108,7 +107,7 @@ class StaticInputs:
             if self.originals:
                 self.arguments = self.arguments.with_leaves([*map(stand_in, self.arguments.leaves)])
             values = self.arguments.kwargs.get(REBOUND, {}).values()
-            lent = rebinding.Lent(self._places, values, self._host.growing_list)
+            lent = rebinding.Lent(self._slots, values, self._host.growing_list)
             self.lent = lent
             with closing(lent), gradients.swapped(owners, _drain(self._gradients)):
                 watch = EditWatch(self.arguments)

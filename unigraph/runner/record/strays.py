@@ -11,7 +11,7 @@ from unigraph.driver import strays
 from unigraph.driver.strays import Detector, Stray
 from unigraph.runner.fallback import Code, Fallback, refusal
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.inputs.placement import Placement
+from unigraph.runner.signature.placement import Placement
 from unigraph.runner.trace.trace import Trace
 
 _BINDINGS = ("_", "ctypes", "cuda")  # they tell less than the package that uses them

@@ -7,16 +7,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from unigraph import trees
+from unigraph.backend import Backend
 from unigraph.location import is_library_file
-from unigraph.runner.autograd.gradients import Carried
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.walk import Roots, Walk
-from unigraph.runner.inputs import placement
-from unigraph.runner.inputs.call import Call
-from unigraph.runner.inputs.placement import Placement
 from unigraph.runner.options import Options
+from unigraph.runner.signature import placement
+from unigraph.runner.signature.call import Call
+from unigraph.runner.signature.placement import Placement
+from unigraph.runner.state.gradients import Carried
 
 
 def roots_of(
@@ -33,7 +34,7 @@ def roots_of(
     objects = [(paths[number], arguments.leaves[number]) for number in numbers]
     classes = dict.fromkeys(trees.kinds_in(arguments.spec))
     rebound: dict[int, set[Any]] = {}
-    for each in carried.places:
+    for each in carried.slots:
         rebound.setdefault(id(each.holder), set()).add(each.key)
     # `verify` could not check an eager method, and a bucket's state is not carried.
     diverts = 0 if options.verify or options.buckets else 1 + carried.diverts_all
@@ -45,6 +46,14 @@ def survey(roots: Roots, place: Placement | None) -> GuardSet:
     """All that a call could reach, for what has to be known before it has run."""
     backend, device = place or (None, 0)
     return Walk(roots, backend, device, Usage(opens_all=True, assumes_all=True)).finish()
+
+
+def arrays_in_reach(
+    name: str, function: Callable[..., Any], options: Options, call: Call
+) -> list[tuple[Backend, Any]]:
+    """Return the arrays of a call's state, for one whose arguments do not show its device."""
+    roots = roots_of(name, function, call, options, Carried())
+    return [(each.backend, each.array) for each in survey(roots, None).arrays]
 
 
 class Subject(NamedTuple):
@@ -68,11 +77,9 @@ class Subject(NamedTuple):
         """What the state alone says against any capture."""
         if guards.fallbacks:
             return guards.fallbacks[0]
-        for place in self.carried.places:
-            if place.grows and type(held := place.get()) is list and id(held) in guards.ids:
-                reason = (
-                    f"each call changes state: {place.path} grew, and is also reached otherwise"
-                )
+        for slot in self.carried.slots:
+            if slot.grows and type(held := slot.get()) is list and id(held) in guards.ids:
+                reason = f"each call changes state: {slot.path} grew, and is also reached otherwise"
                 return Fallback(Code.STATE, reason, "Add to it through one name")
         for each in guards.arrays:
             if found := placement.misplaced(
@@ -81,7 +88,7 @@ class Subject(NamedTuple):
                 return found
         for needs in guards.needs:
             if needs.never and self.place.backend.semantics.gradients_enabled():
-                return Fallback(Code.GRADIENTS, needs.never, "Turn that off")
+                return Fallback(Code.GRADIENTS, needs.never, "SideExit that off")
         return self._raw_access(guards) if self.place.is_host else None
 
     def _raw_access(self, guards: GuardSet) -> Fallback | None:

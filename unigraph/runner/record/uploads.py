@@ -15,7 +15,7 @@ from unigraph.backend.guests import stream_aside
 from unigraph.backend.operand import Operand
 from unigraph.capture.session import Capture
 from unigraph.errors import CaptureError
-from unigraph.runner.trace.observer import CallObserver
+from unigraph.runner.record.observer import CallObserver
 
 
 def in_warm_up(observer: CallObserver, library: Backend) -> Callable[[Any], None]:

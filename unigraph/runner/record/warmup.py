@@ -9,22 +9,23 @@ from unigraph.backend import Host
 from unigraph.runner.autograd.lending import lending
 from unigraph.runner.autograd.results import judge
 from unigraph.runner.fallback import Code, Fallback
-from unigraph.runner.guards import rebinding
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.guard_set import GuardSet, Usage
-from unigraph.runner.guards.rebinding import Place, changed_places
+from unigraph.runner.guards.slot import Slot
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.host.script import Reads
-from unigraph.runner.inputs.arguments import Arguments
-from unigraph.runner.inputs.edits import EditWatch
+from unigraph.runner.nesting import watched
 from unigraph.runner.record import uploads
 from unigraph.runner.record.breaks import BreakTracer
 from unigraph.runner.record.failures import moving_state, with_advice
+from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.reads import ReadLog
 from unigraph.runner.record.static_inputs import change_to_arguments
 from unigraph.runner.record.subject import Subject
-from unigraph.runner.trace.nesting import watched
-from unigraph.runner.trace.observer import CallObserver
+from unigraph.runner.signature.arguments import Arguments
+from unigraph.runner.state import rebinding
+from unigraph.runner.state.edits import EditWatch
+from unigraph.runner.state.rebinding import changed_slots
 from unigraph.runner.trace.trace import Trace
 
 
@@ -68,10 +69,10 @@ class WarmupTracer:
         subject, arguments, walk = self._subject, self._arguments, self._walk
         call, semantics = subject.call, self._backend.semantics
         observer, watch = CallObserver(), Watch(walk)
-        breaks = BreakTracer(watch, *subject.place, subject.carried.places)
+        breaks = BreakTracer(watch, *subject.place, subject.carried.slots)
         log = ReadLog(self._backend)
         observer.host, watch.on_upload = cast(Host, log), partial(uploads.in_warm_up, observer)
-        lengths = rebinding.lengths(subject.carried.places)
+        lengths = rebinding.lengths(subject.carried.slots)
         modes, edit_watch = semantics.modes(), EditWatch(arguments)
         in_place = [(each.array, semantics.version(each.array)) for each in call.in_place.values()]
         versions = [(each.array, semantics.version(each.array)) for each in call.copied.values()]
@@ -95,7 +96,7 @@ class WarmupTracer:
             self._backend,
             result,
             arguments,
-            (edit_watch.edits(), rebinding.left_since(subject.carried.places, lengths)),
+            (edit_watch.edits(), rebinding.left_since(subject.carried.slots, lengths)),
             guards,
             observer.spent,
             observer.tracks_gradients,
@@ -120,7 +121,7 @@ class WarmupTracer:
             host=log.trace(reads),
             mutations=(change,) if change else (),
             rebound=self._rebound(guards, watch) if change else (),
-            moved_by_methods=tuple(subject.carried.lacks_places(breaks.moves)),
+            moved_by_methods=tuple(subject.carried.lacks_slots(breaks.moves)),
             may_edit=may_edit,
             is_differentiable=is_differentiable,
             tracks_gradients=observer.tracks_gradients or is_differentiable,
@@ -137,13 +138,13 @@ class WarmupTracer:
         needs_identity = grows or is_shown
         return WarmUp(result, trace, guards, fallback, gradients, is_conclusive, needs_identity)
 
-    def _rebound(self, guards: GuardSet, watch: Watch) -> tuple[Place, ...]:
+    def _rebound(self, guards: GuardSet, watch: Watch) -> tuple[Slot, ...]:
         subject = self._subject
         if subject.options.buckets or any(watch.draws()):
             return ()
-        places = changed_places(guards, self._backend)
-        is_all = all(each.path in places for each in guards.changes())
-        return tuple(places.values()) if is_all else ()
+        slots = changed_slots(guards, self._backend)
+        is_all = all(each.path in slots for each in guards.changes())
+        return tuple(slots.values()) if is_all else ()
 
     def _argument_fallback(self, guards: GuardSet) -> Fallback | None:
         """Such an argument is keyed by identity, and so would only ever be warmed up."""

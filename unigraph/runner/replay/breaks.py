@@ -17,10 +17,11 @@ from unigraph import trees
 from unigraph.backend import Semantics, Stream
 from unigraph.capture.breaks import Break, Diverged, EagerCall
 from unigraph.capture.session import Capture
-from unigraph.runner.autograd import gradients
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.guards.rebinding import Place, replaced
+from unigraph.runner.guards.slot import Slot
 from unigraph.runner.host.script import Frame
+from unigraph.runner.state import gradients
+from unigraph.runner.state.rebinding import replaced
 from unigraph.values import same
 
 _CHANGED_CONTAINER = "it changed a container that it was given"
@@ -41,13 +42,13 @@ class ReplayDiverged(Exception):
         self.step, self.cause, self.result, self.error = step, cause, result, error
         self.can_resume = can_resume
         self.gradients: dict[int, Any] = {}
-        """Those that the eager call has set, by slot."""
-        self.moved: list[tuple[Place, Any, Any]] = []
-        """The places that it has changed, each with its old and its new value."""
+        """Those that the eager call has set, by register."""
+        self.moved: list[tuple[Slot, Any, Any]] = []
+        """The slots that it has changed, each with its old and its new value."""
         self.edited: dict[int | str, Any] = {}
         """Its arguments that it has changed, which were made for this call."""
         self.frame: Frame = []
-        self.rest: Any = None
+        self.saved: Any = None
         """What the executable has saved for the rest of the call."""
 
 
@@ -96,16 +97,16 @@ class CheckedBreak(Break):
         self._counts: list[int] | None = None
         self.fed: dict[int | str, Callable[[Frame], Any]] = {}
         """Its arguments that change from call to call, by position or name."""
-        self.places: Sequence[Place] = ()
+        self.slots: Sequence[Slot] = ()
         """All that are carried."""
-        self.stores: list[tuple[Place, Callable[[Frame], Any]]] = []
+        self.stores: list[tuple[Slot, Callable[[Frame], Any]]] = []
         """Those that the call has changed by then, and their values."""
-        self.appends: list[tuple[Place, Callable[[Frame], Any]]] = []
+        self.appends: list[tuple[Slot, Callable[[Frame], Any]]] = []
         """The same for the lists that it has added to."""
-        self.appended: list[tuple[Place, int]] = []
+        self.appended: list[tuple[Slot, int]] = []
         """How many items that makes in each, with those before earlier eager calls."""
-        self.loads: list[tuple[Place, int, object]] = []
-        """Those that it may change, with the slots that take their values, and their types."""
+        self.loads: list[tuple[Slot, int, object]] = []
+        """Those that it may change, with the registers that take their values, and their types."""
         self.listener: BreakListener | None = None
         self._given = None
         if call.containers:
@@ -118,19 +119,19 @@ class CheckedBreak(Break):
 
     def run(self, frame: Frame, stream: Stream) -> None:
         """In a program that has a script."""
-        for place, get in self.stores:
-            place.set(get(frame))
-        for place, get in self.appends:
-            place.get().extend(get(frame))
+        for slot, get in self.stores:
+            slot.set(get(frame))
+        for slot, get in self.appends:
+            slot.get().extend(get(frame))
         args, kwargs = self.args, self.kwargs
         if fed := {key: get(frame) for key, get in self.fed.items()}:
             args = tuple([fed.get(at, each) for at, each in enumerate(args)])
             kwargs = {name: fed.get(name, each) for name, each in kwargs.items()}
-        before = [each.get() for each in self.places]
+        before = [each.get() for each in self.slots]
         try:
             self._call(args, kwargs, stream, partial(self._check, frame, fed, before))
         except ReplayDiverged as stop:
-            pairs = zip(self.places, before, strict=True)
+            pairs = zip(self.slots, before, strict=True)
             stop.moved += ((e, old, e.get()) for e, old in pairs if e.get() is not old)
             raise
 
@@ -141,17 +142,17 @@ class CheckedBreak(Break):
             stop = ReplayDiverged(self, _CHANGED_CONTAINER, result, can_resume=is_flat)
             stop.edited = edited
             raise stop
-        for place, slot, types in self.loads:
-            frame[slot] = place.get()
-            if types_in(frame[slot]) != types:
-                raise ReplayDiverged(self, f"{place.path} has another type", result)
-        for place, old in zip(self.places, before, strict=True):
-            if not same(old, place.get()) and not any(each is place for each, *_ in self.loads):
-                raise ReplayDiverged(self, f"{place.path} changed, which the graph uses", result)
+        for slot, register, types in self.loads:
+            frame[register] = slot.get()
+            if types_in(frame[register]) != types:
+                raise ReplayDiverged(self, f"{slot.path} has another type", result)
+        for slot, old in zip(self.slots, before, strict=True):
+            if not same(old, slot.get()) and not any(each is slot for each, *_ in self.loads):
+                raise ReplayDiverged(self, f"{slot.path} changed, which the graph uses", result)
 
     def _stop_at_shared_state(self, shared: GuardSet, result: Any) -> ReplayDiverged:
-        moved = [(place, old, place.get()) for place, old in replaced(shared)]
-        is_all = {each.path for each in shared.changes()} <= {place.path for place, *_ in moved}
+        moved = [(slot, old, slot.get()) for slot, old in replaced(shared)]
+        is_all = {each.path for each in shared.changes()} <= {slot.path for slot, *_ in moved}
         cause = f"{shared.change()}, which the graph uses"
         stop = ReplayDiverged(self, cause, result, can_resume=is_all)
         stop.moved = moved

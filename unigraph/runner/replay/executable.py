@@ -13,16 +13,15 @@ from unigraph.backend.memory import Ranges
 from unigraph.capture import Pool
 from unigraph.capture.program import Program
 from unigraph.driver import events
-from unigraph.runner.autograd import gradients
 from unigraph.runner.autograd.backward import Backward
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
-from unigraph.runner.host.script import Frame, OtherPath, Script, Turn
-from unigraph.runner.inputs import edits
-from unigraph.runner.inputs.call import Call
+from unigraph.runner.host.script import Frame, GuardFailure, Script, SideExit
+from unigraph.runner.nesting import inline
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.replay.outputs import Outputs
 from unigraph.runner.replay.playback import NO_SUBSTITUTES, Playback, Substitutes
-from unigraph.runner.trace.nesting import inline
+from unigraph.runner.signature.call import Call
+from unigraph.runner.state import edits, gradients
 
 
 class Input(NamedTuple):
@@ -33,7 +32,7 @@ class Input(NamedTuple):
     may_be_written: bool
 
 
-class ReplayFailed(OtherPath):
+class ReplayFailed(GuardFailure):
     """An operator raised in a replay, whose work has been undone.
 
     The fast path takes this for any other stop, and hands the call on. `Executable.replay` then
@@ -41,7 +40,7 @@ class ReplayFailed(OtherPath):
     """
 
     def __init__(self, fallback: Fallback) -> None:
-        super().__init__(Script(), Turn(0, None, fallback.reason), ())
+        super().__init__(Script(), SideExit(0, None, fallback.reason), ())
         self.fallback = fallback
 
 
@@ -84,6 +83,7 @@ class Executable:
         self.has_effects = bool(self.carried or self.edits_arguments)
         """If so, what is carried and the edits follow the result, in a tuple."""
         self.writes_inputs = any(each.may_be_written for each in self.inputs)
+        self.bytes_copied_back = sum(e.buffer.nbytes for e in self.inputs if e.may_be_written)
         self.buffers = Ranges(each.buffer.extent for each in self.inputs)
         if self.outputs and not self.borrows:
             self.outputs.arrays.clear()
@@ -156,7 +156,7 @@ class Executable:
                 with inline(), rollback(self, frame, stream) if rollback else nullcontext():
                     playback.run(frame, stream, instead) if playback else self.program.run(stream)
             except ReplayDiverged as raised:
-                raised.rest = raised.rest or Rest(self, raised, stream)
+                raised.saved = raised.saved or SavedIntermediates(self, raised, stream)
                 raise
         return self.backward.claim() if self.backward else None
 
@@ -209,7 +209,7 @@ class Executable:
             copy(each.buffer, source)
 
 
-class Rest:
+class SavedIntermediates:
     """Copies of what a stopped replay has computed, made before any other can overwrite it."""
 
     def __init__(self, executable: Executable, stop: ReplayDiverged, stream: Stream) -> None:

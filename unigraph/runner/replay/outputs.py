@@ -18,12 +18,12 @@ from unigraph.backend.memory import (
 )
 from unigraph.backend.operand import Operand
 from unigraph.capture.session import Capture
-from unigraph.runner.autograd import gradients
 from unigraph.runner.fallback import Code, Refusal, refusal
 from unigraph.runner.guards.guard import namespace_of
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.host.script import Frame
 from unigraph.runner.host.tracers import Tracer
+from unigraph.runner.state import gradients
 from unigraph.values import is_plain_type
 
 
@@ -64,7 +64,7 @@ class Fresh(NamedTuple):
 class Computed(NamedTuple):
     """A value that the script computes, or reads from the device."""
 
-    slot: int
+    register: int
 
 
 Source = Computed | Constant | Argument | ArgumentView | StateView | Earlier | Fresh
@@ -151,7 +151,7 @@ class Outputs:
         if id(leaf) in self._arguments:
             return Argument(self._arguments[id(leaf)])
         if issubclass(kind, Tracer):
-            return Computed(leaf.slot)
+            return Computed(leaf.register)
         if id(leaf) in guards.ids or _holds_nothing_of_the_call(leaf):
             return Constant(leaf)
         raise refusal(
@@ -233,8 +233,8 @@ class Outputs:
         bases: dict[int, Any] = {}
         for position, source in self._others:
             match source:
-                case Computed(slot):
-                    leaves[position] = frame[slot]
+                case Computed(register):
+                    leaves[position] = frame[register]
                 case Argument(leaf):
                     leaves[position] = arguments[leaf]
                 case Earlier(earlier):

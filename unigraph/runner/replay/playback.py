@@ -12,7 +12,7 @@ from unigraph.capture.program import Program, Step
 from unigraph.capture.segment import Segment
 from unigraph.runner.host.journal import Journal
 from unigraph.runner.host.number_table import NumberTable
-from unigraph.runner.host.script import Frame, OtherPath, Script, Turn, run
+from unigraph.runner.host.script import Frame, GuardFailure, Script, SideExit, run
 from unigraph.runner.host.steps import HostStep
 from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged
 
@@ -43,9 +43,9 @@ class Playback:
 
     def start(self, leaves: list[Any]) -> Frame:
         if (frame := self.script.start(leaves)) is None:
-            turn = self.script.turn(leaves, ())
-            assert turn
-            raise OtherPath(self.script, turn, ())
+            side_exit = self.script.side_exit(leaves, ())
+            assert side_exit
+            raise GuardFailure(self.script, side_exit, ())
         return frame
 
     def run(self, frame: Frame, stream: Stream, instead: Substitutes = NO_SUBSTITUTES) -> None:
@@ -75,13 +75,13 @@ class Playback:
         except Exception as error:
             if stage > self.last_check:
                 raise
-            turn: Turn | None = Turn(-stage, step.where, type(error).__name__)
+            side_exit: SideExit | None = SideExit(-stage, step.where, type(error).__name__)
             stage -= 1  # it has read nothing, and an eager call raises that again
         else:
-            turn = run(self.script.stages[stage], frame, stage <= self.last_check)
-        if turn:
+            side_exit = run(self.script.stages[stage], frame, stage <= self.last_check)
+        if side_exit:
             if self._journal:
                 self._journal.undo(states, stream)
-            raise OtherPath(self.script, turn, self.script.read_so_far(frame, stage))
+            raise GuardFailure(self.script, side_exit, self.script.read_so_far(frame, stage))
         if self.numbers is not None:
             self.numbers.write(stage, frame, stream.handle)

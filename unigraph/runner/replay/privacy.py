@@ -9,8 +9,8 @@ from unigraph.backend import Layout
 from unigraph.backend.memory import Ranges
 from unigraph.runner.guards.guard import namespace_of
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.inputs.call import Call
 from unigraph.runner.replay.executable import Executable
+from unigraph.runner.signature.call import Call
 
 
 def sharing_check(
@@ -21,9 +21,9 @@ def sharing_check(
     It tells whether a growing list, the holder of a carried value, or a host array that the
     function could recognise or that the graph writes, is also state or another argument.
     """
-    lists = [each for each in executable.carried.places if each.grows]
+    lists = [each for each in executable.carried.slots if each.grows]
     arrays = call.host_arrays()
-    holders = {id(each.holder) for each in executable.carried.places}
+    holders = {id(each.holder) for each in executable.carried.slots}
     has_containers = len(call.arguments.containers) > 2  # those of the carried values
     if not (lists or arrays or (holders and has_containers)):
         return None

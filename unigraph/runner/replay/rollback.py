@@ -21,9 +21,9 @@ from unigraph.capture.program import Access
 from unigraph.errors import UnigraphError, UnsupportedError
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.host.script import Frame, OtherPath
+from unigraph.runner.host.script import Frame, GuardFailure
 from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged
-from unigraph.runner.replay.executable import Executable, ReplayFailed, Rest
+from unigraph.runner.replay.executable import Executable, ReplayFailed, SavedIntermediates
 
 
 def add_rollback(
@@ -62,7 +62,7 @@ class _Rollback:
             each.listener = checkpoint
         try:
             yield
-        except (OtherPath, ReplayDiverged, MemoryError):  # the last is no fault of the values
+        except (GuardFailure, ReplayDiverged, MemoryError):  # the last is no fault of the values
             raise
         except Exception as error:
             is_misuse = isinstance(error, UnigraphError) and not isinstance(error, UnsupportedError)
@@ -87,7 +87,7 @@ class _Checkpoint:
         self._executable, self._stream = executable, stream
         self._written, self._generators = written, generators
         self._stop: ReplayDiverged | None = None
-        self._before: list[Any] = []  # what the eager call's places held as it began
+        self._before: list[Any] = []  # what the eager call's slots held as it began
         self._new_arrays: list[Any] = []
         self._save(None)
 
@@ -98,15 +98,15 @@ class _Checkpoint:
         self._is_valid = True
 
     def calling(self, step: CheckedBreak) -> None:
-        self._is_valid, self._before = False, [each.get() for each in step.places]
+        self._is_valid, self._before = False, [each.get() for each in step.slots]
 
     def returned(self, step: CheckedBreak, result: Any) -> None:
         if self._executable.allocations is None:  # such a call cannot be resumed
             return
         self._stop = stop = ReplayDiverged(step, "a later operator raised")
-        pairs = zip(step.places, self._before, strict=True)
+        pairs = zip(step.slots, self._before, strict=True)
         stop.moved = [(each, old, each.get()) for each, old in pairs if each.get() is not old]
-        stop.rest = Rest(self._executable, stop, self._stream)
+        stop.saved = SavedIntermediates(self._executable, stop, self._stream)
         assert step.outcome
         # An argument in the result is not held, or the eager function would seem to have kept it.
         leaves = zip(step.outcome.sources, step.outcome.flatten(result)[1], strict=True)

@@ -1,1 +1,1 @@
-"""What a call did, and what watches it do so."""
+"""What a watched call did: its operators, its reads of the device, and its eager breaks."""

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from unigraph.backend import Extent
 from unigraph.capture.outcome import Outcome
 from unigraph.fusion.dataflow import Dataflow
+from unigraph.fusion.kernel import FusedKernel
 from unigraph.runner.guards.guard import Change
-from unigraph.runner.guards.rebinding import Place
+from unigraph.runner.guards.slot import Slot
 from unigraph.runner.host.script import Site
-from unigraph.runner.trace.fusing import FusionPlan
 
 
 class Operator(NamedTuple):
@@ -29,6 +29,14 @@ class Operator(NamedTuple):
     """The branch that a pass has put it on."""
 
 
+class FusionPlan(NamedTuple):
+    """The kernels that a capture is to launch in place of runs of operators."""
+
+    flow: Dataflow
+    kernels: Mapping[int, FusedKernel]
+    """By each step that one stands in for."""
+
+
 class EagerResult(NamedTuple):
     """What an eager function returned. A capture makes no such call, and goes by this."""
 
@@ -37,7 +45,7 @@ class EagerResult(NamedTuple):
     held: list[int]
     """The result's new arrays that something else holds too, by position."""
     moved: frozenset[int] = frozenset()
-    """The carried places that the function has changed, or says it may, by position."""
+    """The carried slots that the function has changed, or says it may, by position."""
     reached: frozenset[int] = frozenset()
     """Those that it could reach. For an eager method, that is all that it is taken to read."""
     is_method: bool = False
@@ -63,16 +71,16 @@ class Trace:
     feeds: int = 0
     """How many of its calls take changing numbers, and might be fused."""
     fused_feeds: frozenset[int] = frozenset()
-    """Those that are to be no steps. Without a plan of their kernels, a capture is only a scout."""
+    """Those that fused kernels are to do. A capture that has no plan for them is a dry one."""
     is_undoable: bool = False
     """Whether its nodes were read back, and showed that a dry run would leave no effect."""
     breaks: tuple[EagerResult, ...] = ()
     host: HostTrace = HostTrace()  # noqa: RUF009
     mutations: tuple[Change, ...] = ()
     """What it did to Python's state."""
-    rebound: tuple[Place, ...] = ()
-    """The places that it rebound or added to, if that is all that it did to Python's state."""
-    moved_by_methods: tuple[Place, ...] = ()
+    rebound: tuple[Slot, ...] = ()
+    """The slots that it rebound or added to, if that is all that it did to Python's state."""
+    moved_by_methods: tuple[Slot, ...] = ()
     """Those that its eager methods may change at any call, and that are not carried."""
     may_edit: bool = False
     """Whether a replay can repeat changes to the containers among its arguments."""

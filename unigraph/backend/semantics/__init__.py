@@ -1,0 +1,32 @@
+"""What `graphed` has to know about a framework. The defaults suit one that has only arrays.
+
+A backend subclasses `Semantics`, and overrides what its framework has. One with a global precision
+switch needs only this, for a call under another precision to get a graph of its own:
+
+    class MySemantics(Semantics):
+        def modes(self):
+            return my_framework.get_precision()
+
+Each file here holds the methods for one concern.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from unigraph.backend.semantics.arrays import Arrays
+from unigraph.backend.semantics.gradients import Gradients
+from unigraph.backend.semantics.host_values import HostValues
+from unigraph.backend.semantics.native import Native
+from unigraph.backend.semantics.state import Cell, Needs
+from unigraph.backend.semantics.watching import Observer
+
+if TYPE_CHECKING:
+    from unigraph.backend.contract import Backend
+
+__all__ = ["Cell", "Needs", "Observer", "Semantics"]
+
+
+class Semantics(Native, HostValues, Arrays, Gradients):
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend

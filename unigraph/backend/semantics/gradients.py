@@ -1,0 +1,46 @@
+"""What the core asks about gradients. `unigraph.backend.autograd` is how it replays them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from unigraph.backend.autograd import Autograd
+
+
+class Gradients:
+    """The part of `Semantics` for a framework with automatic differentiation."""
+
+    autograd: Autograd | None = None
+    """Without it, calls that need gradients run eagerly."""
+
+    def gradients_enabled(self) -> bool:
+        return False
+
+    def requires_gradient(self, array: Any) -> bool:
+        return False
+
+    def uses_gradients(self, value: object) -> bool:
+        """Whether an object, such as an optimizer, reads its arrays' gradients."""
+        return False
+
+    def exchanged(self, pairs: Sequence[tuple[Any, Any]]) -> AbstractContextManager[object] | None:
+        """For a while, gives each array the insides of its stand-in. None if it cannot."""
+        return None
+
+    def has_hooks(self, array: Any) -> bool:
+        """Whether anything is to happen when the array's gradient is computed."""
+        return False
+
+    def watch_backward(self, arrays: Sequence[Any]) -> AbstractContextManager[list[Any]]:
+        """Gives a list, which grows if a backward reaches a leaf, or goes on past another array."""
+        return nullcontext([])
+
+    def version(self, array: Any) -> int:
+        """The count of writes, by which autograd notices that a saved array has changed."""
+        return 0
+
+    def mark_written(self, arrays: Sequence[Any]) -> None:
+        """Raise the arrays' versions."""

@@ -1,0 +1,451 @@
+"""Takes an entry from `Warming` to `Ready` or `Eager`: when to capture, and when to give up."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from unigraph.backend import pressure
+from unigraph.capture import Pool
+from unigraph.capture.failure import is_out_of_memory
+from unigraph.capture.inspecting import dump_folder, dump_into
+from unigraph.fusion.dataflow import Dataflow
+from unigraph.location import warn
+from unigraph.runner.autograd.backward import Child
+from unigraph.runner.autograd.lending import lending
+from unigraph.runner.cache.admission import CHANGING_REMEDY, Admission, has_wasted_warm_up
+from unigraph.runner.cache.cache import Cache
+from unigraph.runner.cache.entry import CacheEntry, CacheLine, Eager, Ready, Warming
+from unigraph.runner.cache.limits import RecaptureLimit, too_many_awaiting
+from unigraph.runner.cache.packing import Packing
+from unigraph.runner.cache.pools import Pools
+from unigraph.runner.cache.relief import Relief
+from unigraph.runner.fallback import Code, Fallback, Refusal
+from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.host.script import SideExit
+from unigraph.runner.nesting import inline
+from unigraph.runner.options import Options
+from unigraph.runner.passes.optimize import Optimizer
+from unigraph.runner.record.capture import Captured, Recorder
+from unigraph.runner.record.confirm import objection_to_tracers
+from unigraph.runner.record.failures import moving_state, with_advice
+from unigraph.runner.record.subject import Subject, survey
+from unigraph.runner.record.warmup import WarmUp
+from unigraph.runner.replay.breaks import ReplayDiverged
+from unigraph.runner.replay.executable import Executable
+from unigraph.runner.request import Request
+from unigraph.runner.signature.arguments import REBOUND
+from unigraph.runner.signature.call import Call, CallKey
+from unigraph.runner.signature.numbers import Varying
+from unigraph.runner.state.carrying import Missing
+from unigraph.runner.state.gradients import Carried
+from unigraph.runner.state.rebinding import changed_slots
+from unigraph.runner.stats import Report
+from unigraph.runner.trace.trace import Trace
+from unigraph.values import is_number
+
+_MOST_MOVING_CALLS = 3
+_MOST_FAILURES = 3
+_NEW_NUMBERS = 2
+_REPLAYS_A_STOP = 16  # finishing a stopped call costs about as much as these save
+_LEAST_TURNED_AWAY = 16
+PATIENCE = 2.0  # seconds
+
+
+class _Attempt(NamedTuple):
+    outcome: Captured | Fallback | None
+    guards: GuardSet
+    has_tracers: bool = False
+    blamed: Collection[int] = ()
+    """The arguments that cannot be traced."""
+    was_asked: bool = False
+    """Whether any code asked if a capture is running."""
+
+
+class Builder:
+    """Builds one function's graphs, for one set of carried state. Its methods need `lock`."""
+
+    def __init__(
+        self,
+        options: Options,
+        report: Report,
+        carried: Carried,
+        varying: Varying,
+        make_child: Callable[[Pool, Usage, Any], Child],
+    ) -> None:
+        self.carried, self._varying = carried, varying
+        self.missing = Missing()
+        self._changes: Counter[tuple[int, Any]] = Counter()
+        self._turned_away = 0
+        self.lock = threading.RLock()
+        self.cache = Cache(options.max_graphs, report.fast_path.launchers)
+        self.pools = Pools(self.cache, options.pool)
+        self.packing = Packing(self.cache, self.pools)
+        self.relief = Relief(self.cache, self.pools, self.lock, report)
+        self._options, self._report, self._make_child = options, report, make_child
+        self._new_keys = RecaptureLimit(max(options.max_graphs, 16))
+        self._stopped: Fallback | None = None
+        self.admission = Admission(max(options.max_graphs, 16))
+
+    def _try_methods(self, guards: GuardSet) -> bool:
+        """Return whether the call might be captured if spare methods ran as eager breaks."""
+        spare = {name for each in guards.needs for name in each.spare_methods} & guards.usage.names
+        is_allowed = not (self.carried.diverts_all or self._options.verify or self._options.buckets)
+        is_new = bool(spare) and is_allowed and self._hits() <= 0 and not self.missing.eager_methods
+        self.missing.eager_methods |= is_new
+        return is_new
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The holder runs the user's function, which may itself be waiting for this thread."""
+        if not self.lock.acquire(timeout=PATIENCE):
+            raise Refusal(Fallback(Code.LIMIT, "another thread is capturing it", may_pass=True))
+        try:
+            with self.relief.own_call():
+                yield
+        finally:
+            self.lock.release()
+
+    def line(self, key: CallKey, call: Call) -> CacheLine:
+        if line := self.cache.lines.get(key):
+            return line
+        untraced, replays = self._varying.refusals(call.arguments), self._report.replays
+        is_wary = has_wasted_warm_up(list(self.cache.lines.values()), replays)
+        fallback = None if self._stopped else self.admission.refuses(key, call, untraced, is_wary)
+        if fallback and self._options.fallback != "raise":
+            raise Refusal(fallback)
+        self._count_fresh_start()
+        return self.cache.add_line(key, call, replays)
+
+    def _count_fresh_start(self) -> None:
+        if not self._stopped and (cause := self._new_keys.add(self.admission.causes, self._hits())):
+            reason = f"{cause} keeps changing, so it has stopped capturing new graphs"
+            self._stopped = Fallback(Code.LIMIT, reason, CHANGING_REMEDY)
+        if self._stopped:
+            raise Refusal(self._stopped)
+
+    def _hits(self) -> int:
+        return self._report.replays - self._report.captures
+
+    def note_miss(self, line: CacheLine, subject: Subject) -> CacheEntry | None:
+        """For a state that no entry matches. Gives an `Eager` one if that has become a habit."""
+        previous = line.entries[0] if line.entries and not line.moving_calls else None
+        if not (previous and (change := previous.guards.change())):
+            return None
+        if any(isinstance(each.settled, Ready) for each in line.entries):
+            self._report.recapture(str(change))
+        self._note_numbers(previous.guards, subject)
+        if not (cause := line.recaptures.add([str(change)], self._hits())):
+            return None
+        fallback = Fallback(
+            Code.LIMIT,
+            f"its state keeps changing between calls: {cause}",
+            "Keep changing values in device arrays and update those in place, and keep counters "
+            "and logs out of the function",
+        )
+        return self.give_up(line, fallback, previous.guards)
+
+    def _note_numbers(self, guards: GuardSet, subject: Subject) -> None:
+        """Carry the numbers that the caller keeps setting between calls, as a scheduler does."""
+        slots = changed_slots(guards, subject.place.backend).values()
+        numbers = [each for each in slots if is_number(each.get()) and not self._options.buckets]
+        self._changes.update(each.identity for each in numbers)
+        self.missing.slots += (
+            each for each in numbers if self._changes[each.identity] >= _NEW_NUMBERS
+        )
+
+    def require_room_to_await(self, key: CallKey) -> None:
+        """Replays do not pay once a third of the calls find every graph awaiting its backward."""
+        if fallback := too_many_awaiting(key.awaiting + 1, self._options.max_graphs):
+            self._turned_away += 1
+            if self._turned_away > max(self._report.replays // 2, _LEAST_TURNED_AWAY):
+                with self.locked():
+                    for awaiting in range(key.awaiting + 1):
+                        if line := self.cache.lines.get(key._replace(awaiting=awaiting)):
+                            self.give_up(line, fallback, None)
+            raise Refusal(fallback)
+
+    def refuses_exit(self, request: Request, is_frozen: bool) -> Fallback | None:
+        line, side_exit = request.line, request.taken.side_exit
+        if not (line and side_exit):
+            return None
+        if is_frozen:
+            reason = "it is frozen, and has no graph for the path that this call takes"
+            return Fallback(Code.LIMIT, reason, "Make such a call before freeze()", side_exit.where)
+        graphs = sum(isinstance(each.settled, Ready) for each in line.entries)
+        fallback, guards = (
+            line.paths.refuses(side_exit, graphs, self._hits()),
+            next((e.guards for e in line.entries), None),
+        )
+        if fallback and guards and not fallback.may_pass and self._try_methods(guards):
+            return replace(fallback, may_pass=True)
+        return fallback and with_advice(fallback, guards)
+
+    def give_up(
+        self,
+        line: CacheLine,
+        fallback: Fallback,
+        guards: GuardSet | None,
+        side_exit: SideExit | None = None,
+    ) -> CacheEntry:
+        """On a key; or with a side exit, on that path alone."""
+        state = Eager(with_advice(fallback, guards))
+        entry = CacheEntry(GuardSet.empty(), state)
+        if side_exit:
+            line.paths.failed[side_exit], line.moving_calls, line.failures = state.fallback, 0, 0
+            for each in line.entries:
+                if isinstance(each.settled, Warming) and each.settled.side_exit == side_exit:
+                    self.cache.transition(line, each, None)
+            return entry
+        self.cache.transition(line, entry, state)
+        self.pools.drop_idle()
+        return entry
+
+    def give_up_after(
+        self,
+        line: CacheLine,
+        fallback: Fallback,
+        guards: GuardSet | None,
+        side_exit: SideExit | None = None,
+    ) -> None:
+        """For a call that has been made already, whose result must not be lost."""
+        state = self.give_up(line, fallback, guards, side_exit).settled
+        assert isinstance(state, Eager)
+        self._report.count(fallback.summary)
+        self._report.tell(state.fallback)
+
+    def note_stop(self, stop: ReplayDiverged) -> GuardSet | None:
+        """Gives the stopped graph's guards. If it stops often, its use also ends."""
+        with self.lock:
+            for line, entry, ready in self.cache.graphs():
+                if ready.executable is stop.saved.executable:
+                    guards, step = entry.guards, stop.step
+                    reason = f"after the eager call of {step.name}, {stop.cause}"
+                    remedy = "Move the work that depends on this into that function"
+                    fallback = Fallback(Code.BREAK, reason, remedy, step.where)
+                    last, line.last_stop = line.last_stop, self._report.replays
+                    is_rare = last is None or line.last_stop - last >= _REPLAYS_A_STOP
+                    if stop.error:
+                        line.last_stop = last
+                    elif is_rare and stop.saved.blocks is not None:
+                        self._report.count(fallback.summary)
+                    else:
+                        self.give_up_after(line, fallback, guards)
+                    return guards
+        return None
+
+    # Warm-up
+
+    def check_split_ops(self, subject: Subject) -> None:
+        backend = subject.place.backend
+        for name in () if self._report.eager_calls else self._options.split_ops:
+            if not backend.semantics.is_operator(name):
+                warn(
+                    f"split_ops names {name!r}, which is no operator of the {backend.name} "
+                    "backend. Write it as 'namespace::name', and register it before the first call."
+                )
+
+    def file(
+        self,
+        key: CallKey,
+        line: CacheLine,
+        entry: CacheEntry | None,
+        done: WarmUp,
+        counts: bool,
+        side_exit: SideExit | None,
+        may_carry: bool,
+    ) -> None:
+        """Enter what a warm-up has shown."""
+        trace, guards = done.trace, done.guards
+        if done.fallback:
+            self.give_up_after(line, done.fallback, guards, side_exit)
+        elif trace.moved_by_methods and may_carry:
+            self.missing.slots += trace.moved_by_methods
+        elif trace.mutations:
+            if entry:
+                self.cache.transition(line, entry, None)
+            self._report.retry(f"the call changed state: {trace.mutations[0]}")
+            line.moving_calls, line.seed = line.moving_calls + 1, None
+            is_habit = line.moving_calls == _MOST_MOVING_CALLS - 1  # once is set-up
+            if trace.rebound and is_habit and may_carry:
+                self.missing.slots += trace.rebound
+            elif is_habit and self._try_methods(guards):
+                return
+            elif line.moving_calls >= _MOST_MOVING_CALLS:
+                self.give_up_after(line, moving_state(trace.mutations[0]), guards, side_exit)
+        else:
+            counts &= done.is_conclusive
+            line.moving_calls, line.seed = 0, None if done.is_conclusive else guards.usage
+            old = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
+            earlier = (
+                (old.trace, *old.earlier)[:_MOST_FAILURES] if old.trace and line.failures else ()
+            )
+            threads = old.threads | {threading.get_ident()}
+            state = Warming(trace, old.calls + counts, threads, side_exit, earlier)
+            guards = self.cache.adopt(key, line, guards)
+            self.cache.transition(line, entry or CacheEntry(guards, state), state, guards)
+
+    # Capture
+
+    def is_warm(self, subject: Subject, line: CacheLine, entry: CacheEntry | None) -> bool:
+        state = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
+        if state.calls < max(self._options.warmup, bool(line.moving_calls or state.trace)):
+            return False
+        if line.failures and threading.get_ident() not in state.threads:
+            return False  # libraries set themselves up for each thread, which may fail a capture
+        guards = entry.guards if entry else survey(subject.roots, subject.place)
+        if not state.trace and not subject.may_skip_warm_up(guards):
+            return False
+        self.missing.gradients += subject.missing_gradients(guards)
+        least_calls = max((each.eager_calls for each in guards.needs), default=0)
+        return not self.missing.gradients and self._report.eager_calls >= least_calls
+
+    def capture(
+        self, key: CallKey, line: CacheLine, entry: CacheEntry | None, subject: Subject
+    ) -> CacheEntry | None:
+        """A `Ready` or `Eager` entry; or None, if the call should be another warm-up."""
+        state = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
+        if self.cache.make_room():
+            self._count_fresh_start()
+        seed = entry.guards.usage if entry else Usage()
+        for trace in (state.trace, *state.earlier * bool(subject.call.traced)):
+            outcome, guards, has_tracers, blamed, was_asked = self._with_room(subject, trace, seed)
+            if not (isinstance(outcome, Fallback) and outcome.code is Code.UNFORESEEN):
+                break
+        if outcome is None:
+            return None
+        if isinstance(outcome, Captured):
+            guards, line.failures = self.cache.adopt(key, line, guards), 0
+            self._report.captures += 1
+            ready = Ready(outcome.executable, state)
+            entry = self.cache.transition(line, entry or CacheEntry(guards, ready), ready, guards)
+            self.packing.note_capture(ready)
+            return entry
+        self.missing.gradients += subject.missing_gradients(guards)
+        line.failures += 1
+        line.seed = Usage(reads_gradients=guards.usage.reads_gradients)
+        if any(subject.call.arguments.owners[at] == REBOUND for at in blamed) and self._try_methods(
+            guards
+        ):
+            return None
+        # Whatever fails twice among tracers is tried without them, if no other path needs them.
+        tries = _MOST_FAILURES if outcome.code is Code.UNFORESEEN else 2
+        is_suspect = outcome.code is Code.HOST or line.failures >= tries
+        if (
+            has_tracers
+            and is_suspect
+            and not state.side_exit
+            and self._varying.refuse(subject.call, blamed, outcome)
+        ):
+            self._report.retry(f"a changing value cannot be traced: {outcome.summary}")
+            line.failures = 0
+            return None
+        if blamed:
+            label = subject.call.arguments.labels()[min(blamed)]
+            outcome = replace(outcome, reason=f"{label} changes, and {outcome.reason}")
+        is_cold = threading.get_ident() not in state.threads and outcome.code is not Code.LIMIT
+        if line.failures < _MOST_FAILURES and (outcome.may_pass or is_cold):
+            self._report.retry(outcome.summary)
+            return None
+        is_hidden = was_asked and state.trace and not state.trace.reveals_capture
+        if is_hidden and entry and state.trace and outcome.code is Code.CAPTURE:
+            self._report.retry(f"its eager path cannot be captured: {outcome.summary}")
+            state = replace(state, trace=replace(state.trace, reveals_capture=True), earlier=())
+            return self.capture(key, line, self.cache.transition(line, entry, state), subject)
+        return self.give_up(line, outcome, guards, state.side_exit)
+
+    def _with_room(self, subject: Subject, trace: Trace | None, seed: Usage) -> _Attempt:
+        """Attempt a capture. No memory can be freed during one, so a second follows if need be."""
+        attempt = self._attempt(subject, trace, seed)
+        if not (isinstance(attempt.outcome, Fallback) and is_out_of_memory(attempt.outcome.reason)):
+            return attempt
+        backend, device = subject.place
+        pressure.give_way(device)
+        self.pools.drop_idle()
+        backend.release_cache(device, only_if_short=False)
+        return self._attempt(subject, trace, seed)
+
+    def move(self, key: CallKey, entry: CacheEntry, ready: Ready, subject: Subject) -> None:
+        """Capture a graph again, to save memory. If that fails, the old one goes on."""
+        report = self._report
+
+        def capture_in(pool: Pool) -> Executable | None:
+            parallel_bytes, trace = report.parallel_bytes, ready.warming.trace
+            outcome, guards, *_ = self._attempt(subject, trace, entry.guards.usage, pool)
+            report.parallel_bytes = parallel_bytes  # counted at its first capture
+            if isinstance(outcome, Captured) and guards.is_twin_of(entry.guards):
+                return outcome.executable
+            return None
+
+        if self.packing.move(key, entry, ready, capture_in):
+            report.captures += 1
+            report.recapture("it moves to a smaller pool")
+
+    def _attempt(
+        self, subject: Subject, trace: Trace | None, seed: Usage, pool: Pool | None = None
+    ) -> _Attempt:
+        is_taped = trace and trace.is_differentiable
+        if trace and not self._varying.traces_reads:
+            trace = replace(trace, host=trace.host._replace(may_be_traced=False))
+        lease = lending.borrowed() if is_taped else nullcontext(True)
+        with lease as is_free, inline(), pressure.withheld():
+            if not is_free:
+                return _Attempt(None, GuardSet.empty())
+            pool = pool or self.pools.on(subject.place)
+            recorder = Recorder(subject, pool, trace, seed)
+            outcome = recorder.run()
+            tracers = recorder.has_tracers, recorder.untraceable
+            attempt = _Attempt(outcome, recorder.guards, *tracers, recorder.was_asked)
+            del recorder  # it holds the tracers
+            if isinstance(outcome, Fallback):
+                return attempt
+            objection = outcome.holdings and outcome.holdings.release()
+            objection = objection or objection_to_tracers(subject, pool, trace, seed, outcome)
+            return attempt._replace(outcome=objection or self._finish(subject, outcome))
+
+    def _finish(self, subject: Subject, captured: Captured) -> Captured | Fallback | None:
+        options, usage = self._options, captured.guards.usage
+        executable = captured.executable
+        if options.optimize:
+
+            def again(pool: Pool, trace: Trace) -> Captured | Fallback:
+                return Recorder(subject, pool, trace, usage).run()
+
+            def dry_capture(trace: Trace) -> Dataflow | None:
+                return Recorder(subject, captured.executable.pool, trace, usage).dataflow()
+
+            ways, limits = (again, dry_capture), (self.pools, options.max_bytes)
+            executable = Optimizer(captured, subject.call, *ways, *limits, self._report).best()
+        executable.may_differ = captured.trace.reveals_capture
+        if executable.backward:
+            child = lambda function: self._make_child(executable.pool, usage, function)  # noqa: E731
+            executable.backward.start(executable.program, subject.function, child)
+        if options.max_bytes and (excess := self._excess(executable, options.max_bytes)):
+            if self.pools.in_place_of(executable.pool) is not executable.pool:
+                return excess  # nothing is given up for a spare
+            may_fit_alone = self.pools.evict(executable.pool)
+            cause = ["the memory that its graphs need"]
+            return None if may_fit_alone and not self._new_keys.add(cause, self._hits()) else excess
+        if folder := dump_folder():
+            dump_into(folder, executable.program, self._report.name)
+        return captured._replace(executable=executable)
+
+    def _excess(self, executable: Executable, limit: int) -> Fallback | None:
+        def total() -> int:
+            return self.pools.reserved_bytes(executable.pool) + executable.reserved_bytes
+
+        reserved = total()
+        if reserved > limit and self.pools.in_place_of(executable.pool) is executable.pool:
+            self.packing.stop()  # spares go first
+            reserved = total()
+        if reserved <= limit:
+            return None
+        return Fallback(
+            Code.LIMIT,
+            f"its graph needs more memory than max_bytes, {limit}",
+            f"Raise max_bytes to {reserved} or more, or capture the largest size first",
+        )

@@ -1,0 +1,33 @@
+"""A slot is where Python keeps one value: an attribute, an item of a dict, or a closure's cell."""
+
+from __future__ import annotations
+
+from types import CellType
+from typing import Any, NamedTuple
+
+from unigraph.runner.guards import cells
+from unigraph.runner.guards.guard import MISSING
+
+
+class Slot(NamedTuple):
+    holder: dict[Any, Any] | CellType
+    key: Any
+    path: str
+    grows: bool = False
+
+    @property
+    def identity(self) -> tuple[int, Any]:
+        return id(self.holder), self.key
+
+    def get(self) -> Any:
+        if isinstance(self.holder, dict):
+            return dict.get(self.holder, self.key, MISSING)
+        return cells.closure("", self.holder).get()
+
+    def set(self, value: Any) -> None:
+        if not isinstance(self.holder, dict):
+            cells.closure("", self.holder).set(value)  # type: ignore[misc]
+        elif value is MISSING:
+            del self.holder[self.key]
+        else:
+            dict.__setitem__(self.holder, self.key, value)

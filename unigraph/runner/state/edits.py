@@ -1,0 +1,47 @@
+"""What a call does to the lists, dicts and records among its arguments.
+
+A capture gets copies of those. Each replay makes the same changes to the caller's own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from unigraph import trees
+from unigraph.runner.signature.arguments import Arguments
+from unigraph.values import same
+
+Edit = tuple[Any, Any, dict[str, Any]]
+"""A container, and its items and attributes after the call."""
+
+
+class EditWatch:
+    def __init__(self, arguments: Arguments) -> None:
+        self._before = [(each, *trees.contents(each)) for each in arguments.containers]
+
+    def edits(self) -> list[Edit]:
+        after = ((each, *trees.contents(each)) for each, *_ in self._before)
+        return [new for old, new in zip(self._before, after, strict=True) if _differ(old, new)]
+
+    def replacements(self) -> list[tuple[Any, Any]]:
+        """The values that were replaced under their key or name, each with the new one."""
+        pairs = []
+        for container, *before in self._before:
+            for old, new in zip(before, trees.contents(container), strict=True):
+                keys = old.keys() & new.keys() if isinstance(old, dict) else ()
+                pairs += [(old[key], new[key]) for key in keys if old[key] is not new[key]]
+        return pairs
+
+
+def apply(edits: Sequence[Edit]) -> None:
+    for container, items, attributes in edits:
+        trees.set_contents(container, items, attributes)
+
+
+def _differ(old: Edit, new: Edit) -> bool:
+    return not all(same(_flat(a), _flat(b)) for a, b in zip(old[1:], new[1:], strict=True))
+
+
+def _flat(part: Any) -> tuple[Any, ...]:
+    return (*part, *part.values()) if isinstance(part, dict) else tuple(part)

@@ -1,0 +1,134 @@
+"""Gradients that a function reads or sets, carried as one more argument and one more result.
+
+A training step's graph is then keyed by which gradients exist, and not by where they lie.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from unigraph.backend import Layout
+from unigraph.capture.session import Capture
+from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards.guard import readable
+from unigraph.runner.guards.slot import Slot
+from unigraph.runner.signature.arguments import GRADIENTS, REBOUND, Arguments
+from unigraph.runner.signature.call import Call
+from unigraph.runner.state import rebinding
+
+
+def unsupported() -> Fallback:
+    return Fallback(
+        Code.GRADIENTS,
+        "it needs gradients, which only PyTorch can replay",
+        "For inference, call it under no_grad(), since eval() alone leaves gradients on; or freeze "
+        "the parameters, and clear() it",
+    )
+
+
+def read(owners: Iterable[Any]) -> list[Any]:
+    return [None if owner is None else owner.grad for owner in owners]
+
+
+def write(owners: Iterable[Any], gradients: Iterable[Any]) -> None:
+    for owner, gradient in zip(owners, gradients, strict=True):
+        if owner is not None and owner.grad is not gradient:
+            owner.grad = gradient
+
+
+@contextmanager
+def swapped(owners: Sequence[Any], gradients: Iterable[Any]) -> Iterator[None]:
+    real = read(owners)
+    write(owners, gradients)
+    del gradients  # the block may drop them, to reuse their memory
+    try:
+        yield
+    finally:
+        write(owners, real)
+
+
+class Carried:
+    """What travels with each call: some arrays' gradients, and what some slots hold.
+
+    It never changes, and holds the arrays weakly.
+    """
+
+    def __init__(
+        self, owners: Iterable[Any] = (), slots: Iterable[Slot] = (), diverts_all: bool = False
+    ) -> None:
+        self.diverts_all = diverts_all
+        """Whether spare methods are eager calls, which bears on what else has to be carried."""
+        unique = {id(owner): owner for owner in owners if owner is not None}
+        self._references = [weakref.ref(owner) for owner in unique.values()]
+        self.has_gradients = bool(unique)
+        self.slots: list[Slot] = []
+        for slot in {each.identity: each for each in slots}.values():
+            path = readable(slot.path)
+            while any(each.path == path for each in self.slots):
+                path = f"another {path}"
+            self.slots.append(slot._replace(path=path))
+
+    def __bool__(self) -> bool:
+        return self.has_gradients or bool(self.slots)
+
+    def owners(self) -> list[Any]:
+        return [reference() for reference in self._references]
+
+    def read(self) -> dict[str, Any]:
+        return {GRADIENTS: read(self.owners()), REBOUND: rebinding.read(self.slots)}
+
+    def write(self, values: dict[str, Any]) -> None:
+        write(self.owners(), values[GRADIENTS])
+        if self.slots:
+            rebinding.write(self.slots, *values[REBOUND])
+
+    def before(self, arguments: Arguments, known: dict[int, Any]) -> dict[str, Any]:
+        """As before a call: what that carried, and then the `known` gradients of other arrays."""
+        carried = list(arguments.kwargs.get(GRADIENTS, ()))
+        carried += (known.get(id(owner)) for owner in self.owners()[len(carried) :])
+        return {GRADIENTS: carried, REBOUND: arguments.kwargs.get(REBOUND, {})}
+
+    def lacks_slots(self, slots: Iterable[Slot]) -> list[Slot]:
+        known = {each.identity for each in self.slots}
+        return [each for each in slots if each.identity not in known]
+
+    def lacks(self, owners: Iterable[Any]) -> list[Any]:
+        known = set(map(id, self.owners()))
+        return [owner for owner in owners if id(owner) not in known]
+
+
+class GradBuffers:
+    """The stand-ins for the gradients from before a call. A step usually drops them unread."""
+
+    def __init__(self, capture: Capture, call: Call, leaves: list[Any]) -> None:
+        self._capture = capture
+        self._numbers = call.arguments.gradient_leaves()
+        self._arrays = {n: weakref.ref(leaves[n]) for n in self._numbers if leaves[n] is not None}
+        self.buffers: dict[int, Layout] = {}
+        self.dropped: dict[int, bool] = {}
+        """Those whose memory the call gave up, and whether any work had been recorded by then."""
+        self._watches = []
+        for number in filter(call.copied.__contains__, self._numbers):
+            self.buffers[number] = capture.backend.layout(leaves[number])
+            owner = capture.backend.storage(leaves[number]).owner
+            self._watches.append(weakref.ref(owner, partial(self._note_drop, number)))
+
+    def take(self, leaves: list[Any]) -> list[Any]:
+        gradients = [leaves[number] for number in self._numbers]
+        for number in self._numbers:
+            leaves[number] = None
+        return gradients
+
+    def survivors(self) -> dict[int, Any]:
+        return {n: array for n, ref in self._arrays.items() if (array := ref()) is not None}
+
+    def close(self) -> None:
+        self._watches.clear()
+
+    def _note_drop(self, number: int, _: object) -> None:
+        if (capture := self._capture).is_open:
+            self.dropped[number] = bool(capture.program.steps or capture.node_count())
