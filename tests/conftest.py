@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 import unigraph as ug
+from unigraph.runner import dispatch
 from unigraph.runner.passes import fusion, optimize
 from unigraph.testing import require_backend
 
@@ -13,6 +14,12 @@ def empty_kernel_cache(tmp_path_factory):
         patch.setenv("UNIGRAPH_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         patch.delenv("UNIGRAPH_CACHE", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def modelled_costs(monkeypatch):
+    """No test is timed, so on a GPU too the policy decides by fixed costs."""
+    monkeypatch.setattr(dispatch, "has_modelled_costs", lambda place: True)
 
 
 @pytest.fixture

@@ -166,6 +166,9 @@ class TorchSemantics(Semantics):
         with suppress(RuntimeError):  # the check after a launch reports the error, and clears it
             torch.ones(1, device=self._type)
 
+    def is_distributed(self) -> bool:
+        return torch.distributed.is_available() and torch.distributed.is_initialized()
+
     def uses_tf32(self, operators: Collection[str]) -> bool:
         cuda: Any = torch.backends.cuda
         cudnn: Any = torch.backends.cudnn

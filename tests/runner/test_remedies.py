@@ -205,7 +205,7 @@ def test_a_reused_static_argument(wrap, rand, follows):
 @remedy("or raise max_graphs", before={"max_graphs": 2}, after={"max_graphs": 24})
 def test_more_graphs(wrap, rand, follows):
     fast = wrap(lambda x: x * 2)
-    yield [fast(rand(length)) for _ in range(4) for length in range(1, 21)]
+    yield [fast(rand(length)) for _ in range(15) for length in range(1, 13)]
 
 
 @remedy("Add a larger bucket", {"buckets": ug.Buckets([2])}, {"buckets": ug.Buckets([2, 8])})

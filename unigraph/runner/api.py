@@ -66,7 +66,10 @@ class Graphed(Generic[P, R]):
         return self._unigraph_dispatcher.stats()
 
     def freeze(self) -> None:
-        """Capture no more, and stop checking state: the caller promises that it will not move."""
+        """Stop checking state, which the caller promises to leave alone, and capture no more.
+
+        Only a call that had come twice, and was still waiting for its graph, gets one later.
+        """
         self._unigraph_dispatcher.freeze()
 
     def clear(self) -> None:
@@ -242,8 +245,9 @@ def graphed(fn: Any = None, **options: Any) -> Any:
         PyTorch operators, or names such as 'ns::attention', to run eagerly between graphs.
     buckets=None
         A `Buckets`: pads one axis up to the next of a few sizes, so that a few graphs serve all.
-    max_graphs=64
-        How many graphs to keep. The one that has gone longest unused makes room.
+    max_graphs=None
+        How many graphs to keep. The one that has gone longest unused makes room. None keeps as
+        many as take about 1 GiB of the host's memory.
     max_bytes=None
         A bound on the memory of all its pools, checked after each capture. Pools that outgrow it
         are dropped, and a graph that exceeds it alone runs eagerly.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -17,11 +18,10 @@ from unigraph.fusion.dataflow import Dataflow
 from unigraph.location import warn
 from unigraph.runner.autograd.backward import Child
 from unigraph.runner.autograd.lending import lending
-from unigraph.runner.cache.admission import CHANGING_REMEDY, Admission, has_wasted_warm_up
 from unigraph.runner.cache.cache import Cache
 from unigraph.runner.cache.entry import CacheEntry, CacheLine, Eager, Ready, Warming
-from unigraph.runner.cache.limits import RecaptureLimit, too_many_awaiting
 from unigraph.runner.cache.packing import Packing
+from unigraph.runner.cache.paths import too_many_paths
 from unigraph.runner.cache.pools import Pools
 from unigraph.runner.cache.relief import Relief
 from unigraph.runner.fallback import Code, Fallback, Refusal
@@ -30,6 +30,7 @@ from unigraph.runner.host.script import SideExit
 from unigraph.runner.nesting import inline
 from unigraph.runner.options import Options
 from unigraph.runner.passes.optimize import Optimizer
+from unigraph.runner.policy import thresholds
 from unigraph.runner.record.capture import Captured, Recorder
 from unigraph.runner.record.confirm import objection_to_tracers
 from unigraph.runner.record.failures import moving_state, with_advice
@@ -39,7 +40,7 @@ from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.request import Request
 from unigraph.runner.signature.arguments import REBOUND
-from unigraph.runner.signature.call import Call, CallKey
+from unigraph.runner.signature.call import CallKey
 from unigraph.runner.signature.numbers import Varying
 from unigraph.runner.state.carrying import Missing
 from unigraph.runner.state.gradients import Carried
@@ -47,13 +48,6 @@ from unigraph.runner.state.rebinding import changed_slots
 from unigraph.runner.stats import Report
 from unigraph.runner.trace.trace import Trace
 from unigraph.values import is_number
-
-_MOST_MOVING_CALLS = 3
-_MOST_FAILURES = 3
-_NEW_NUMBERS = 2
-_REPLAYS_A_STOP = 16  # finishing a stopped call costs about as much as these save
-_LEAST_TURNED_AWAY = 16
-PATIENCE = 2.0  # seconds
 
 
 class _Attempt(NamedTuple):
@@ -87,11 +81,9 @@ class Builder:
         self.packing = Packing(self.cache, self.pools)
         self.relief = Relief(self.cache, self.pools, self.lock, report)
         self._options, self._report, self._make_child = options, report, make_child
-        self._new_keys = RecaptureLimit(max(options.max_graphs, 16))
-        self._stopped: Fallback | None = None
-        self.admission = Admission(max(options.max_graphs, 16))
+        self._evictions = 0
 
-    def _try_methods(self, guards: GuardSet) -> bool:
+    def try_methods(self, guards: GuardSet) -> bool:
         """Return whether the call might be captured if spare methods ran as eager breaks."""
         spare = {name for each in guards.needs for name in each.spare_methods} & guards.usage.names
         is_allowed = not (self.carried.diverts_all or self._options.verify or self._options.buckets)
@@ -102,7 +94,7 @@ class Builder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The holder runs the user's function, which may itself be waiting for this thread."""
-        if not self.lock.acquire(timeout=PATIENCE):
+        if not self.lock.acquire(timeout=thresholds.LOCK_SECONDS):
             raise Refusal(Fallback(Code.LIMIT, "another thread is capturing it", may_pass=True))
         try:
             with self.relief.own_call():
@@ -110,44 +102,19 @@ class Builder:
         finally:
             self.lock.release()
 
-    def line(self, key: CallKey, call: Call) -> CacheLine:
-        if line := self.cache.lines.get(key):
-            return line
-        untraced, replays = self._varying.refusals(call.arguments), self._report.replays
-        is_wary = has_wasted_warm_up(list(self.cache.lines.values()), replays)
-        fallback = None if self._stopped else self.admission.refuses(key, call, untraced, is_wary)
-        if fallback and self._options.fallback != "raise":
-            raise Refusal(fallback)
-        self._count_fresh_start()
-        return self.cache.add_line(key, call, replays)
-
-    def _count_fresh_start(self) -> None:
-        if not self._stopped and (cause := self._new_keys.add(self.admission.causes, self._hits())):
-            reason = f"{cause} keeps changing, so it has stopped capturing new graphs"
-            self._stopped = Fallback(Code.LIMIT, reason, CHANGING_REMEDY)
-        if self._stopped:
-            raise Refusal(self._stopped)
-
     def _hits(self) -> int:
         return self._report.replays - self._report.captures
 
-    def note_miss(self, line: CacheLine, subject: Subject) -> CacheEntry | None:
-        """For a state that no entry matches. Gives an `Eager` one if that has become a habit."""
+    def note_miss(self, line: CacheLine, subject: Subject) -> None:
+        """Note what has changed, for a call whose state no entry matches."""
         previous = line.entries[0] if line.entries and not line.moving_calls else None
         if not (previous and (change := previous.guards.change())):
-            return None
+            return
         if any(isinstance(each.settled, Ready) for each in line.entries):
             self._report.recapture(str(change))
+        if len(line.changes) < thresholds.MOST_STATES or str(change) in line.changes:
+            line.changes[str(change)] += 1
         self._note_numbers(previous.guards, subject)
-        if not (cause := line.recaptures.add([str(change)], self._hits())):
-            return None
-        fallback = Fallback(
-            Code.LIMIT,
-            f"its state keeps changing between calls: {cause}",
-            "Keep changing values in device arrays and update those in place, and keep counters "
-            "and logs out of the function",
-        )
-        return self.give_up(line, fallback, previous.guards)
 
     def _note_numbers(self, guards: GuardSet, subject: Subject) -> None:
         """Carry the numbers that the caller keeps setting between calls, as a scheduler does."""
@@ -155,35 +122,39 @@ class Builder:
         numbers = [each for each in slots if is_number(each.get()) and not self._options.buckets]
         self._changes.update(each.identity for each in numbers)
         self.missing.slots += (
-            each for each in numbers if self._changes[each.identity] >= _NEW_NUMBERS
+            each for each in numbers if self._changes[each.identity] >= thresholds.OUTSIDE_CHANGES
         )
 
     def require_room_to_await(self, key: CallKey) -> None:
         """Replays do not pay once a third of the calls find every graph awaiting its backward."""
-        if fallback := too_many_awaiting(key.awaiting + 1, self._options.max_graphs):
-            self._turned_away += 1
-            if self._turned_away > max(self._report.replays // 2, _LEAST_TURNED_AWAY):
-                with self.locked():
-                    for awaiting in range(key.awaiting + 1):
-                        if line := self.cache.lines.get(key._replace(awaiting=awaiting)):
-                            self.give_up(line, fallback, None)
-            raise Refusal(fallback)
+        if key.awaiting + 1 < min(thresholds.MOST_AWAITING, self._options.max_graphs or math.inf):
+            return
+        reason = f"{key.awaiting + 1} earlier calls still await their backward"
+        remedy = "Graph the function that makes them all, or call it under no_grad()"
+        fallback = Fallback(Code.GRADIENTS, reason, remedy)
+        self._turned_away += 1
+        if self._turned_away > max(self._report.replays // 2, thresholds.LEAST_TURNED_AWAY):
+            with self.locked():
+                for awaiting in range(key.awaiting + 1):
+                    if line := self.cache.lines.get(key._replace(awaiting=awaiting)):
+                        self.give_up(line, fallback, None)
+        raise Refusal(fallback)
 
-    def refuses_exit(self, request: Request, is_frozen: bool) -> Fallback | None:
+    def refuses_exit(self, request: Request) -> Fallback | None:
+        """Return why the call's path can have no graph, if it leaves those that have one."""
         line, side_exit = request.line, request.taken.side_exit
         if not (line and side_exit):
             return None
-        if is_frozen:
-            reason = "it is frozen, and has no graph for the path that this call takes"
-            return Fallback(Code.LIMIT, reason, "Make such a call before freeze()", side_exit.where)
         graphs = sum(isinstance(each.settled, Ready) for each in line.entries)
-        fallback, guards = (
-            line.paths.refuses(side_exit, graphs, self._hits()),
-            next((e.guards for e in line.entries), None),
-        )
-        if fallback and guards and not fallback.may_pass and self._try_methods(guards):
+        fallback = line.failed_paths.get(side_exit) or too_many_paths(side_exit, graphs)
+        return fallback and self.advised(line, fallback)
+
+    def advised(self, line: CacheLine, fallback: Fallback) -> Fallback:
+        """Add advice to a line's fallback; or let it pass, if eager methods are yet to be tried."""
+        guards = next((each.guards for each in line.entries), None)
+        if guards and not fallback.may_pass and self.try_methods(guards):
             return replace(fallback, may_pass=True)
-        return fallback and with_advice(fallback, guards)
+        return with_advice(fallback, guards)
 
     def give_up(
         self,
@@ -196,7 +167,7 @@ class Builder:
         state = Eager(with_advice(fallback, guards))
         entry = CacheEntry(GuardSet.empty(), state)
         if side_exit:
-            line.paths.failed[side_exit], line.moving_calls, line.failures = state.fallback, 0, 0
+            line.failed_paths[side_exit], line.moving_calls, line.failures = state.fallback, 0, 0
             for each in line.entries:
                 if isinstance(each.settled, Warming) and each.settled.side_exit == side_exit:
                     self.cache.transition(line, each, None)
@@ -228,7 +199,7 @@ class Builder:
                     remedy = "Move the work that depends on this into that function"
                     fallback = Fallback(Code.BREAK, reason, remedy, step.where)
                     last, line.last_stop = line.last_stop, self._report.replays
-                    is_rare = last is None or line.last_stop - last >= _REPLAYS_A_STOP
+                    is_rare = last is None or line.last_stop - last >= thresholds.REPLAYS_A_STOP
                     if stop.error:
                         line.last_stop = last
                     elif is_rare and stop.saved.blocks is not None:
@@ -270,19 +241,21 @@ class Builder:
                 self.cache.transition(line, entry, None)
             self._report.retry(f"the call changed state: {trace.mutations[0]}")
             line.moving_calls, line.seed = line.moving_calls + 1, None
-            is_habit = line.moving_calls == _MOST_MOVING_CALLS - 1  # once is set-up
+            is_habit = line.moving_calls == thresholds.MOST_MOVING_CALLS - 1  # once is set-up
             if trace.rebound and is_habit and may_carry:
                 self.missing.slots += trace.rebound
-            elif is_habit and self._try_methods(guards):
+            elif is_habit and self.try_methods(guards):
                 return
-            elif line.moving_calls >= _MOST_MOVING_CALLS:
+            elif line.moving_calls >= thresholds.MOST_MOVING_CALLS:
                 self.give_up_after(line, moving_state(trace.mutations[0]), guards, side_exit)
         else:
             counts &= done.is_conclusive
             line.moving_calls, line.seed = 0, None if done.is_conclusive else guards.usage
             old = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
             earlier = (
-                (old.trace, *old.earlier)[:_MOST_FAILURES] if old.trace and line.failures else ()
+                (old.trace, *old.earlier)[: thresholds.MOST_FAILURES]
+                if old.trace and line.failures
+                else ()
             )
             threads = old.threads | {threading.get_ident()}
             state = Warming(trace, old.calls + counts, threads, side_exit, earlier)
@@ -309,8 +282,7 @@ class Builder:
     ) -> CacheEntry | None:
         """A `Ready` or `Eager` entry; or None, if the call should be another warm-up."""
         state = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
-        if self.cache.make_room():
-            self._count_fresh_start()
+        self.cache.make_room()
         seed = entry.guards.usage if entry else Usage()
         for trace in (state.trace, *state.earlier * bool(subject.call.traced)):
             outcome, guards, has_tracers, blamed, was_asked = self._with_room(subject, trace, seed)
@@ -328,12 +300,12 @@ class Builder:
         self.missing.gradients += subject.missing_gradients(guards)
         line.failures += 1
         line.seed = Usage(reads_gradients=guards.usage.reads_gradients)
-        if any(subject.call.arguments.owners[at] == REBOUND for at in blamed) and self._try_methods(
+        if any(subject.call.arguments.owners[at] == REBOUND for at in blamed) and self.try_methods(
             guards
         ):
             return None
         # Whatever fails twice among tracers is tried without them, if no other path needs them.
-        tries = _MOST_FAILURES if outcome.code is Code.UNFORESEEN else 2
+        tries = thresholds.MOST_FAILURES if outcome.code is Code.UNFORESEEN else 2
         is_suspect = outcome.code is Code.HOST or line.failures >= tries
         if (
             has_tracers
@@ -348,7 +320,7 @@ class Builder:
             label = subject.call.arguments.labels()[min(blamed)]
             outcome = replace(outcome, reason=f"{label} changes, and {outcome.reason}")
         is_cold = threading.get_ident() not in state.threads and outcome.code is not Code.LIMIT
-        if line.failures < _MOST_FAILURES and (outcome.may_pass or is_cold):
+        if line.failures < thresholds.MOST_FAILURES and (outcome.may_pass or is_cold):
             self._report.retry(outcome.summary)
             return None
         is_hidden = was_asked and state.trace and not state.trace.reveals_capture
@@ -428,8 +400,9 @@ class Builder:
             if self.pools.in_place_of(executable.pool) is not executable.pool:
                 return excess  # nothing is given up for a spare
             may_fit_alone = self.pools.evict(executable.pool)
-            cause = ["the memory that its graphs need"]
-            return None if may_fit_alone and not self._new_keys.add(cause, self._hits()) else excess
+            self._evictions += 1
+            is_thrashing = self._evictions > thresholds.FREE_CAPTURES + max(self._hits(), 0)
+            return None if may_fit_alone and not is_thrashing else excess
         if folder := dump_folder():
             dump_into(folder, executable.program, self._report.name)
         return captured._replace(executable=executable)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,10 +20,19 @@ from unigraph.interrupts import shield
 from unigraph.runner.autograd.backward import Child
 from unigraph.runner.autograd.lending import lending
 from unigraph.runner.builder import Builder
-from unigraph.runner.cache.admission import Bypass
-from unigraph.runner.cache.entry import AwaitingBackward, CacheEntry, CacheLine, Eager, Ready
+from unigraph.runner.cache.admission import Admission, case_of
+from unigraph.runner.cache.bypass import Bypass
+from unigraph.runner.cache.entry import (
+    AwaitingBackward,
+    CacheEntry,
+    CacheLine,
+    Eager,
+    Ready,
+    Warming,
+)
 from unigraph.runner.cache.install import install
 from unigraph.runner.cache.judge import Judge, is_doubtful
+from unigraph.runner.cache.timings import Timings
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.monitor import can_monitor
@@ -32,6 +41,7 @@ from unigraph.runner.host.script import GuardFailure
 from unigraph.runner.nesting import inline, nesting
 from unigraph.runner.options import Options, Parameters
 from unigraph.runner.passes.verify import mismatch_error, mismatch_fallback, verify
+from unigraph.runner.policy import Attempt, Policy, thresholds
 from unigraph.runner.record.failures import other_path_fallback
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.resume import resume
@@ -51,7 +61,8 @@ from unigraph.runner.state import gradients
 from unigraph.runner.state.carrying import Carrying
 from unigraph.runner.stats import Report
 
-_EAGER_CALLS_A_REPLAY = 4
+_UNTIMED = nullcontext()
+_INLINE = "it is called inside a capture, a graphed function or a transform, and so runs inline"
 
 
 class Dispatcher:
@@ -59,8 +70,9 @@ class Dispatcher:
 
     1. `dispatch` finds the call's device, and runs it eagerly if no graph could serve it.
     2. `_run` finds the entry whose key, guards and path match, and does what its state says.
+    3. `_try_for_graph` asks the policy about a call that has none, and warms it up or captures it.
 
-    It leaves the decisions of warm-up and capture to `Builder`, and the way in to `Runner`.
+    It leaves what a warm-up or a capture leads to with `Builder`, and the way in with `Runner`.
     """
 
     def __init__(
@@ -70,8 +82,10 @@ class Dispatcher:
         on_mismatch: Callable[[Any, Any], object] = lambda *_: None,
         seed: Usage | None = None,
         slots: Sequence[Slot] = (),
+        forward: Policy | None = None,
     ) -> None:
         """A backward starts from the code that its forward pass ran, and the slots it rebinds."""
+        self._forward = forward
         self.function, self.options = function, options
         self.parameters = Parameters(function, options)
         name = getattr(function, "__name__", None) or type(function).__name__
@@ -86,6 +100,11 @@ class Dispatcher:
     def clear(self) -> None:
         with self._fast_path_lock:
             self._carrying, self._judge = Carrying(), Judge(self.options.fallback != "raise")
+            is_raising = self.options.fallback == "raise"
+            self.policy = Policy(partial(getattr, self.fast_path, "replays"), parent=self._forward)
+            self.policy.ignores_budget |= is_raising
+            self._admission = Admission(self.policy, self.report, is_raising)
+            self._timings = Timings(self.policy)
             finder = partial(arrays_in_reach, self.report.name, self.function, self.options)
             self.keying = Keying(self.options, self.parameters, finder)
             self.flatten = self.keying.flatten
@@ -119,13 +138,16 @@ class Dispatcher:
         try:
             if self._disabled:
                 self.report.count("UNIGRAPH_DISABLE is set")
-            elif not (nesting.depth or current_capture()):
+            elif nesting.depth or current_capture():
+                self.report.count(_INLINE)
+            else:
                 call, place = self.keying.placed(request.arguments)
                 request.may_bypass &= place.backend.capabilities.thread_streams
                 with placement.own_stream(place):
                     if not placement.must_inline(place):
                         placement.require_chosen(place, self.options.backend)
                         return self._run(request, builder, call, place)
+                self.report.count(_INLINE)
         except Refusal as refused:
             fallback = refused.fallback
         with placement.own_stream(place):
@@ -163,21 +185,31 @@ class Dispatcher:
                     except GuardFailure as stop:
                         request.taken.note(stop)
                     entry = None
-                case None if off_path := builder.refuses_exit(request, self.frozen):
+                case None if off_path := builder.refuses_exit(request):
                     return self._run_off_path(request, off_path)
                 case None if not request.line and (again := self.keying.note_new_key(call)):
                     call = self._rekeyed(request, again)
-                case _ if self.frozen:
-                    reason = "it is frozen, and has no graph for this call"
-                    raise refusal(Code.LIMIT, reason, "Make such a call before freeze()")
+                case _ if self.frozen and not self.policy.owes(_case(request, key)):
+                    return self._run_frozen(request)
                 case _ if builder.relief.is_waiting():
                     return self._run_short_of_memory(request, place)
                 case _:
                     subject = self._subject(builder, call, place)
                     with shield, builder.locked():
-                        entry, is_decided = self._try_capture(request, builder, key, subject)
-                        if not is_decided:
+                        entry, wait = self._try_for_graph(request, builder, key, subject)
+                        if not wait and (not entry or isinstance(entry.settled, Warming)):
                             return self._warm_up(request, builder, key, entry, subject)
+                    if wait and not request.taken.side_exit:
+                        raise Refusal(wait)
+                    if wait:
+                        return self._run_off_path(request, wait)
+
+    def _run_frozen(self, request: Request) -> Any:
+        remedy = "Make such a call before freeze()"
+        if not (side_exit := request.taken.side_exit):
+            raise refusal(Code.LIMIT, "it is frozen, and has no graph for this call", remedy)
+        reason = "it is frozen, and has no graph for the path that this call takes"
+        return self._run_off_path(request, Fallback(Code.LIMIT, reason, remedy, side_exit.where))
 
     def _run_short_of_memory(self, request: Request, place: Placement) -> Any:
         """Run eagerly. If others have graphs to drop, a watcher retries an operator that fails."""
@@ -200,7 +232,7 @@ class Dispatcher:
         line = request.line = builder.cache.lines.get(key)
         entry = builder.cache.match(line, request.taken) if line else None
         if line:
-            builder.admission.note_reuse()
+            self._admission.note_known_signature()
             self.keying.varying.note_reuse()
         if line and entry:
             request.guards, state = entry.guards, entry.settled
@@ -213,25 +245,77 @@ class Dispatcher:
         roots = roots_of(self.report.name, self.function, call, self.options, builder.carried)
         return Subject(self.function, call, place, roots, self.options, builder.carried)
 
-    def _try_capture(
+    def _try_for_graph(
         self, request: Request, builder: Builder, key: CallKey, subject: Subject
-    ) -> tuple[CacheEntry | None, bool]:
-        """The call's entry, and whether that has left `Warming`."""
+    ) -> tuple[CacheEntry | None, Fallback | None]:
+        """Capture the call if it is due. Return its entry, and why it waits if the policy says so.
+
+        If it neither waits nor has left `Warming`, it is to be a warm-up.
+        """
         entry = self._find(request, builder, key)
-        line = request.line = builder.line(key, subject.call)
+        if entry and not isinstance(entry.settled, Warming):  # another thread has decided
+            return entry, None
         if not can_monitor():
             reason = "it is called at a debugger's prompt, where its code cannot be watched"
             raise refusal(Code.STATE, reason)
-        entry = entry or (None if request.taken.side_exit else builder.note_miss(line, subject))
-        if entry and isinstance(entry.settled, Ready | Eager):
-            return entry, True
+        if wait := self._wait(request, builder, key, entry, subject):
+            return None, wait
+        line = request.line = request.line or builder.cache.add_line(key, subject.call)
+        if not (entry or request.taken.side_exit):
+            builder.note_miss(line, subject)
         state = functools.cache(partial(survey, subject.roots, subject.place))
         is_warm = request.may_capture(subject, state) and builder.is_warm(subject, line, entry)
         is_warm &= bool(entry or not request.taken.side_exit)  # a new path is always warmed up
-        if is_warm and (captured := builder.capture(key, line, entry, subject)):
-            request.guards = captured.guards
-            return captured, True
-        return entry, False
+        if is_warm and (decided := self._capture(request, builder, key, entry, subject)):
+            request.guards = decided.guards
+            return decided, None
+        return entry, None
+
+    def _wait(
+        self,
+        request: Request,
+        builder: Builder,
+        key: CallKey,
+        entry: CacheEntry | None,
+        subject: Subject,
+    ) -> Fallback | None:
+        self._timings.collect()
+        self.policy.is_modelled |= has_modelled_costs(subject.place)
+        if not (line := request.line):
+            untraced = self.keying.varying.refusals(subject.call.arguments)
+            return self._admission.for_signature(key, subject.call, untraced)
+        is_new = not (entry or line.moving_calls)
+        wait = self._admission.for_line(key, line, request.taken.side_exit, is_new)
+        return wait and builder.advised(line, wait)
+
+    def _capture(
+        self,
+        request: Request,
+        builder: Builder,
+        key: CallKey,
+        entry: CacheEntry | None,
+        subject: Subject,
+    ) -> CacheEntry | None:
+        assert request.line
+        case = _case(request, key)
+        with self._attempt(Attempt.CAPTURE, case):
+            decided = builder.capture(key, request.line, entry, subject)
+        match decided and decided.settled:
+            case Ready() as ready:
+                self.policy.is_modelled |= ready.executable.uses_collectives
+                self._admission.note_capture(case, ready)
+            case Eager(fallback):
+                self._admission.note_failure(case, fallback)
+        return decided
+
+    @contextmanager
+    def _attempt(self, kind: Attempt, case: Hashable) -> Iterator[None]:
+        before = self.policy.seconds_spent
+        try:
+            with self.policy.attempt(kind, case):
+                yield
+        finally:
+            self.report.charge(self.policy.seconds_spent - before)
 
     def _move(
         self,
@@ -250,7 +334,8 @@ class Dispatcher:
         with shield:
             if can_monitor() and builder.lock.acquire(blocking=False):
                 try:
-                    builder.move(key, entry, ready, self._subject(builder, call, place))
+                    with self._attempt(Attempt.CAPTURE, None):
+                        builder.move(key, entry, ready, self._subject(builder, call, place))
                 finally:
                     builder.lock.release()
 
@@ -267,7 +352,9 @@ class Dispatcher:
         builder.check_split_ops(subject)
         self.report.eager_calls += 1
         seed, side_exit = self._seed.joined(line.seed), request.taken.side_exit
-        done = warm_up(subject, request.eager_arguments(), seed, request.taken.reads)
+        case, is_first = _case(request, key), not (line.entries or line.moving_calls)
+        with self._attempt(Attempt.WARM_UP, case):
+            done = warm_up(subject, request.eager_arguments(), seed, request.taken.reads)
         request.guards = done.guards
         if done.needs_identity:
             self.keying.structures.close(subject.call)
@@ -286,7 +373,7 @@ class Dispatcher:
                 call = call.with_arguments(call.arguments.carrying(before))
                 key, entry, side_exit = call.key(key.modes, key.device, key.awaiting), None, None
                 cache = builder.cache
-                line = cache.lines.get(key) or cache.add_line(key, call, self.report.replays)
+                line = cache.lines.get(key) or cache.add_line(key, call)
             elif builder is self.builder:
                 reason, remedy = "it keeps reaching new gradients", "Reuse its parameters"
                 done = done._replace(fallback=Fallback(Code.GRADIENTS, reason, remedy))
@@ -297,26 +384,38 @@ class Dispatcher:
         if builder.missing.slots:
             self._carrying.note_slots(subject.call)
         if line.entries and isinstance(state := line.entries[0].settled, Eager):
-            builder.admission.note_failure(subject.call, state.fallback)
+            self._admission.note_failure(case, state.fallback)
         else:
-            builder.admission.note_warm_up(subject.call, done.fault)
+            self._admission.note_warm_up(case, done.fault, is_first)
         return done.result
 
     def run_eagerly(
         self, request: Request, fallback: Fallback | None, is_final: bool = False
     ) -> Any:
-        if fallback and not (fallback.code is Code.LIMIT and fallback.may_pass):
+        if fallback and fallback.code is Code.LIMIT and fallback.may_pass:
+            self.report.count(fallback.summary)
+        elif fallback:
             self.report.fall_back(fallback)
             if request.may_bypass and self._loses_no_replays():
                 self._bypass.after_fallback(fallback, is_final)
+        with self._splitting():
+            return self._timed(request.eager_arguments().call, self.function)
+
+    def _timed(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Make an eager call that is not watched, and so shows what a replay would save."""
         self.report.eager_calls += 1
-        with lending.kept_off, self._splitting():
-            return request.eager_arguments().call(self.function)
+        start = self.policy.clock()
+        try:
+            with lending.kept_off:
+                return function(*args, **kwargs)
+        finally:
+            self.policy.note_eager_call(seconds := self.policy.clock() - start)
+            self.report.charge(seconds)
 
     def _loses_no_replays(self) -> bool:
         """Return whether a bypass would skip no replay. The native launcher runs during one."""
         graphs, report = self.builder.cache.graphs(), self.report
-        is_rare = report.eager_calls > _EAGER_CALLS_A_REPLAY * max(report.replays, 16)
+        is_rare = report.eager_calls > thresholds.EAGER_CALLS_A_REPLAY * max(report.replays, 16)
         if is_rare and not self.builder.carried:
             return len(list(graphs)) in (0, len(self.fast_path.launchers))
         return not any(graphs)
@@ -356,7 +455,8 @@ class Dispatcher:
             return self._verify(builder, line, entry, executable, call)
         stop = None
         try:
-            result = executable.replay(call)
+            with _UNTIMED if ready.is_timed else self._timings.first_replay(ready):
+                result = executable.replay(call)
         except DriverError as error:
             if executable.replays or executable.program.has_breaks:  # or some of it may have run
                 raise
@@ -427,6 +527,15 @@ class Dispatcher:
         """Finish a call whose replay has stopped at an eager call."""
         self.report.eager_calls += 1
         return resume(stop, self.function, arguments, self.builder.note_stop(stop), self.options)
+
+
+def has_modelled_costs(place: Placement) -> bool:
+    """Return whether the clock must not decide: in a rehearsal, and where ranks have to agree."""
+    return place.is_host or place.backend.semantics.is_distributed()
+
+
+def _case(request: Request, key: CallKey) -> Hashable:
+    return case_of(key, request.taken.side_exit)
 
 
 def _sharing(executable: Executable, call: Call, guards: GuardSet) -> Fallback | None:

@@ -27,7 +27,7 @@ class Given:
     static: str | Collection[str] = ()
     split_ops: Any = ()
     buckets: Buckets | None = None
-    max_graphs: int = 64
+    max_graphs: int | None = None
     max_bytes: int | None = None
     fallback: Literal["warn", "raise", "silent"] | None = None
     verify: int = 0
@@ -58,7 +58,7 @@ class Options(Given):
         for name, least in (("warmup", 0), ("verify", 0), ("max_graphs", 1), ("max_bytes", 1)):
             value = getattr(self, name)
             is_count = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-            is_unset = name == "max_bytes" and value is None
+            is_unset = name.startswith("max_") and value is None
             self._require(
                 name, is_unset or (is_count and value >= least), f"an integer from {least}"
             )

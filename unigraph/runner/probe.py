@@ -84,11 +84,11 @@ class Probe:
             call = dispatcher.keying.placed(call.arguments)[0]
             leader = placement.of_arguments(call, chosen)
         roots = roots_of(self.name, function, call, options, dispatcher.builder.carried)
-        slots = [Placement(each.backend, each.layout.device) for each in call.operands()]
-        if not slots:
+        places = [Placement(each.backend, each.layout.device) for each in call.operands()]
+        if not places:
             arrays = ((each.backend, each.array) for each in survey(roots, None).arrays)
-            slots.append(placement.of_state(arrays, None))
-        self.place = leader or min(slots, key=lambda place: place.is_host)
+            places.append(placement.of_state(arrays, None))
+        self.place = leader or min(places, key=lambda place: place.is_host)
         options.backend = self.place.backend
         carried = dispatcher.builder.carried
         self._subject = Subject(function, call, self.place, roots, options, carried)

@@ -12,8 +12,7 @@ from unigraph.backend.compilers import keep_compilers_out
 from unigraph.capture import Pool, session
 from unigraph.capture.default_stream import count_replay
 from unigraph.runner.autograd.backward import Child
-from unigraph.runner.autograd.lending import lending
-from unigraph.runner.builder import PATIENCE, Builder
+from unigraph.runner.builder import Builder
 from unigraph.runner.cache.judge import Judge
 from unigraph.runner.dispatch import Dispatcher
 from unigraph.runner.guards.guard_set import Usage
@@ -21,6 +20,7 @@ from unigraph.runner.guards.slot import Slot
 from unigraph.runner.host.script import GuardFailure
 from unigraph.runner.nesting import nesting
 from unigraph.runner.options import Options
+from unigraph.runner.policy import Policy, thresholds
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.request import Request
 from unigraph.runner.signature.arguments import Arguments
@@ -38,12 +38,13 @@ class Runner(Dispatcher):
     """
 
     def _child_maker(self, slots: list[Slot]) -> Callable[[Pool, Usage, Any], Child]:
-        return partial(_backward_runner, self.options, self.report, slots)
+        return partial(_backward_runner, self.options, self.report, self.policy, slots)
 
     def freeze(self) -> None:
         with self._fast_path_lock:
             self.frozen, self._judge.is_wanted, self._judge.is_due = True, False, False
             self.fast_path.launchers.clear()
+        self.policy.freeze()
         self.builder.packing.stop()
         self.builder.relief.is_allowed = False
         for child in self._children():
@@ -56,6 +57,7 @@ class Runner(Dispatcher):
 
     def stats(self) -> Stats:
         report, builder = self.report, self.builder
+        policies = [each._collected() for each in (self, *self._children())]
         return Stats(
             calls=report.replays + report.eager_calls,
             replays=report.replays,
@@ -68,7 +70,14 @@ class Runner(Dispatcher):
             reasons=dict(report.reasons),
             backward_replays=sum(child.report.replays for child in self._children()),
             fused=dict(self._fused()),
+            seconds_saved=sum(each.seconds_saved for each in policies),
+            seconds_spent=sum(each.seconds_spent for each in policies),
+            costs=dict(report.costs),
         )
+
+    def _collected(self) -> Policy:
+        self._timings.collect()
+        return self.policy
 
     def _fused(self) -> Counter[str]:
         graphs = self.builder.cache.graphs()
@@ -109,8 +118,7 @@ class Runner(Dispatcher):
         bypass = self._bypass
         if bypass.calls_left > 0 and not (nesting.depth or session.active):
             bypass.calls_left -= 1
-            self.report.count(bypass.reason)
-            return self._call_plainly(args, kwargs)
+            return self._call_plainly(bypass.reason, args, kwargs)
         if self._judge.is_due and not (nesting.depth or session.active):
             return self._call_on_trial(args, kwargs)
         if not (self.report.eager_calls or self.report.captures):
@@ -123,7 +131,7 @@ class Runner(Dispatcher):
         if not builder.carried.slots:
             return self._call_carrying(builder, args, kwargs)
         # One call at a time reads the slots and writes them back, or a count would be lost.
-        is_locked = self._slots_lock.acquire(timeout=PATIENCE)
+        is_locked = self._slots_lock.acquire(timeout=thresholds.LOCK_SECONDS)
         try:
             return self._call_carrying(builder, args, kwargs)
         finally:
@@ -143,14 +151,13 @@ class Runner(Dispatcher):
             return self.submit(self.flatten(args, kwargs), builder, None) if is_miss else result
         return self.after_stop(stop, args, kwargs, builder)
 
-    def _call_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.report.eager_calls += 1
-        with lending.kept_off:
-            return self.function(*args, **kwargs)
+    def _call_plainly(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.report.count(reason)
+        return self._timed(self.function, *args, **kwargs)
 
     def _call_on_trial(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        ways = (partial(each, args, kwargs) for each in (self.call, self._call_plainly))
-        result = self._judge.try_call(*ways)
+        eagerly = partial(self._call_plainly, "it is being timed against its replays", args, kwargs)
+        result = self._judge.try_call(partial(self.call, args, kwargs), eagerly)
         if verdict := self._judge.verdict:
             with self._fast_path_lock:
                 self._start_over(gradients.Carried())
@@ -168,7 +175,13 @@ class Runner(Dispatcher):
 
 
 def _backward_runner(
-    options: Options, parent: Report, slots: list[Slot], pool: Pool, forward: Usage, function: Any
+    options: Options,
+    parent: Report,
+    policy: Policy,
+    slots: list[Slot],
+    pool: Pool,
+    forward: Usage,
+    function: Any,
 ) -> Runner:
     """Its first call runs eagerly on the tape, and shows what a capture needs to know.
 
@@ -176,6 +189,8 @@ def _backward_runner(
     """
     plain: dict[str, Any] = {"static": (), "buckets": None, "max_bytes": None, "on_verify": None}
     options = replace(options, pool=pool, warmup=1, outputs="owned", verify=0, **plain)
-    child = Runner(function, options, seed=replace(forward, reads_gradients=False), slots=slots)
+    seed = replace(forward, reads_gradients=False)
+    child = Runner(function, options, seed=seed, slots=slots, forward=policy)
+    child.report.costs = parent.costs
     child.report.name, child.report.reasons = f"The backward of {parent.name}", parent.reasons
     return child

@@ -16,6 +16,7 @@ log = logging.getLogger("unigraph")
 log.addHandler(logging.NullHandler())  # or Python would print each warning a second time
 
 _MOST_REASONS = 256
+_MOST_PRINTED = 8
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,35 @@ class Stats:
     """Backward passes that were replayed, by the graphs that it holds now."""
     fused: Mapping[str, int] = field(default_factory=dict)
     """The operators and lines of each fused kernel in those graphs, and how many are like it."""
+    seconds_saved: float = field(default=0.0, compare=False)
+    """An estimate: the replays, times what an eager call takes more than a replay. 0 on `cpu`."""
+    seconds_spent: float = field(default=0.0, compare=False)
+    """In warm-ups and captures."""
+    costs: Mapping[str, float] = field(default_factory=dict, compare=False)
+    """The seconds of the eager calls and warm-ups that each of `reasons` has caused."""
+
+    def __str__(self) -> str:
+        lines = [
+            f"{_counted(self.calls, 'call')}: {self.replays:,} replayed, "
+            f"{self.eager_calls:,} eager",
+            f"{_counted(self.graphs, 'graph')} in {self.bytes / 2**20:,.0f} MiB, after "
+            f"{_counted(self.captures, 'capture')}",
+            f"Replays saved about {self.seconds_saved:.2f} s. Warm-ups and captures took "
+            f"{self.seconds_spent:.2f} s.",
+        ]
+        reasons = sorted(self.reasons, key=lambda each: self.costs.get(each, 0), reverse=True)
+        if reasons:
+            lines.append("Why calls ran eagerly or were captured again, the costliest first:")
+        for reason in reasons[:_MOST_PRINTED]:
+            cost, count = self.costs.get(reason, 0), _counted(self.reasons[reason], "time")
+            lines.append(f"{cost:8.2f} s {count:>13}  {reason}")
+        if others := len(reasons[_MOST_PRINTED:]):
+            lines.append(f"and {others} more, in `reasons`")
+        return "\n".join(lines)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 class Report:
@@ -45,6 +75,8 @@ class Report:
         self.fast_path = fast_path
         self.captures = self.eager_calls = self.parallel_bytes = 0
         self.reasons: Counter[str] = Counter()
+        self.costs: dict[str, float] = {}
+        self._uncharged: str | None = None
         self._policy = policy
         self.told: dict[str, Fallback] = {}
 
@@ -59,6 +91,13 @@ class Report:
     def count(self, reason: str) -> None:
         if reason in self.reasons or len(self.reasons) < _MOST_REASONS:
             self.reasons[reason] += 1
+            self._uncharged = reason
+
+    def charge(self, seconds: float) -> None:
+        """Put the time of an eager call or an attempt down to the reason that was just counted."""
+        reason, self._uncharged = self._uncharged, None
+        if reason:
+            self.costs[reason] = self.costs.get(reason, 0) + seconds
 
     def recapture(self, change: str) -> None:
         self.count(f"recapture: {change}")

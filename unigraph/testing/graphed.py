@@ -171,6 +171,7 @@ class GraphedTests(BackendTests):
 
     def test_a_host_read_runs_eagerly_with_one_warning(self) -> None:
         total = full(0)
+        assert value_of(total) == 0  # its first call imports modules, which would be set-up
         fast = ug.graphed(lambda x: value_of(increment(total)))
         with pytest.warns(ug.UnigraphWarning, match=r"programs\.py:\d+") as caught:
             assert [fast(full(0)) for _ in range(5)] == [1, 2, 3, 4, 5]

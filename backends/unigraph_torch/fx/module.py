@@ -26,6 +26,8 @@ Wrapper = Callable[[GraphModule, int, int], Callable[..., Any]]
 _compiled: weakref.WeakValueDictionary[int, Partitioned] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
+_TABLES = ("reasons", "fused", "costs")  # the fields of `Stats` that are no numbers
+
 
 class Split(NamedTuple):
     """Why a piece runs eagerly. `node` names its first node."""
@@ -108,11 +110,11 @@ class Partitioned(torch.nn.Module):
         totals: dict[str, Any] = {
             name: sum(part[name] for part in parts)
             for name in ug.Stats.__annotations__
-            if name not in ("reasons", "fused")
+            if name not in _TABLES
         }
-        reasons = {reason: count for part in parts for reason, count in part["reasons"].items()}
-        fused = sum((Counter(part["fused"]) for part in parts), Counter[str]())
-        return ug.Stats(reasons=reasons, fused=dict(fused), **totals)
+        for name in _TABLES:
+            totals[name] = dict(sum((Counter(part[name]) for part in parts), Counter[str]()))
+        return ug.Stats(**totals)
 
     def _trains(self, values: dict[str, Any]) -> bool:
         if not (self.splits and torch.is_grad_enabled()):

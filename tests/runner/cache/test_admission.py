@@ -11,6 +11,7 @@ import unigraph as ug
 from twins import as_eager
 from unigraph.runner import dispatch
 from unigraph.runner.cache import judge
+from unigraph.runner.policy import Attempt, policy, thresholds
 
 pytestmark = pytest.mark.paths("native")
 
@@ -50,7 +51,7 @@ def test_an_index_that_comes_round_again_gets_no_warning(rand, use):
         fast = wrap(lambda x, layer: x + use(layer))
         yield [fast(rand(4), layer) for _ in range(4) for layer in range(30)]
 
-    assert not as_eager(program, replays=60).reasons
+    as_eager(program, replays=60)
 
 
 def test_calls_that_stay_eager_skip_the_key_and_are_still_counted(rand, monkeypatch):
@@ -67,8 +68,8 @@ def test_calls_that_stay_eager_skip_the_key_and_are_still_counted(rand, monkeypa
     assert fast.stats().replays > 100
 
 
-@pytest.mark.parametrize(("fallback", "watched"), [("warn", 2), ("raise", 6)])
-def test_rare_sizes_among_replays_are_watched_only_if_they_come_again(
+@pytest.mark.parametrize(("fallback", "watched"), [("warn", 13), ("raise", 21)])
+def test_rare_sizes_among_replays_are_soon_watched_only_if_they_come_again(
     rand, monkeypatch, fallback, watched
 ):
     warm_ups = count_calls(monkeypatch, "warm_up")
@@ -77,11 +78,91 @@ def test_rare_sizes_among_replays_are_watched_only_if_they_come_again(
     def call(*sizes):
         assert all(torch.equal(fast(x), x.sin()) for x in map(rand, sizes))
 
-    for prompt in range(2, 7):
-        call(prompt, *[1] * 70)
-    assert (len(warm_ups), fast.stats().replays) == (watched, 349)
-    call(6, 6)
-    assert (fast.stats().graphs, fast.stats().reasons) == (2, {})
+    for prompt in range(2, 22):
+        call(prompt, *[1] * 10)
+    assert (len(warm_ups), fast.stats().replays) == (watched, 199)
+    call(21, 21)
+    assert (fast.stats().graphs, sum(fast.stats().reasons.values())) == (2, 21 - watched)
+
+
+def serve(model, x):
+    raise ValueError(model(x).shape)
+
+
+def test_calls_that_keep_raising_are_seldom_watched(rand, monkeypatch):
+    warm_ups, fast = count_calls(monkeypatch, "warm_up"), ug.graphed(serve, fallback="silent")
+    for _ in range(600):
+        with pytest.raises(ValueError, match="Size"):
+            fast(torch.sin, rand(4))
+    assert len(warm_ups) < 20 and sum(fast.stats().reasons.values()) == 600 - len(warm_ups)
+
+
+def test_new_lambdas_are_seldom_watched_beside_calls_that_replay(rand, monkeypatch):
+    def program(wrap):
+        fast = wrap(lambda x, finish: finish(x * 2))
+        yield [fast(rand(4), (lambda y: y + 1) if at % 2 else torch.sin) for at in range(600)]
+
+    warm_ups = count_calls(monkeypatch, "warm_up")
+    assert as_eager(program, replays=299) and len(warm_ups) < 30
+
+
+def test_a_state_that_stops_changing_replays_again(rand):
+    def program(wrap):
+        holder = SimpleNamespace(weight=rand(4))
+        fast = wrap(lambda x: x * holder.weight)
+        for call in range(400):
+            holder.weight = rand(4) if call < 40 else holder.weight
+            yield fast(rand(4))
+
+    with pytest.warns(ug.UnigraphWarning, match="state keeps changing.*holder.weight"):
+        as_eager(program, replays=150)
+
+
+@pytest.fixture
+def dear_captures(monkeypatch):
+    """Two graphs beside the first use the budget up."""
+    monkeypatch.setitem(policy._MODELLED, Attempt.CAPTURE, 0.45)
+
+
+def twice_each(fast, rand, sizes):
+    assert all(torch.equal(fast(x), x.sin()) for n in sizes for x in (rand(n), rand(n)))
+
+
+def test_a_size_waits_with_a_reason_until_replays_have_paid(rand, dear_captures):
+    fast = ug.graphed(torch.sin)
+    twice_each(fast, rand, range(1, 7))
+    ((reason, count),) = fast.stats().reasons.items()
+    assert (fast.stats().graphs, count) == (3, 6) and "cost more than replays have saved" in reason
+    twice_each(fast, rand, [1] * 600 + [6])
+    assert fast.stats().graphs == 4
+
+
+def test_what_the_user_asks_for_ignores_the_budget(rand, dear_captures):
+    raising = ug.graphed(torch.sin, fallback="raise")
+    twice_each(raising, rand, range(1, 9))
+    padded = ug.graphed(torch.sin, buckets=ug.Buckets(range(1, 9)))
+    padded.capture_buckets(rand(1))
+    assert (raising.stats().graphs, padded.stats().graphs) == (8, 8)
+
+
+def test_sizes_that_were_waiting_get_their_graphs_after_a_freeze(rand, dear_captures):
+    fast = ug.graphed(torch.sin)
+    twice_each(fast, rand, range(1, 9))
+    fast(rand(9))
+    fast.freeze()
+    twice_each(fast, rand, range(1, 9))
+    with pytest.warns(ug.UnigraphWarning, match="frozen"):
+        twice_each(fast, rand, [9])
+    assert fast.stats().graphs == 8
+
+
+def test_by_default_the_cache_is_bounded_by_its_nodes(rand, monkeypatch):
+    fast = ug.graphed(torch.sin)
+    twice_each(fast, rand, [n for n in range(1, 81) for _ in range(2)])
+    assert fast.stats().graphs == 80
+    monkeypatch.setattr(thresholds, "MOST_NODES", 5 * thresholds.LEAST_NODES)
+    twice_each(fast, rand, [81])
+    assert fast.stats().graphs == 5
 
 
 def test_raise_never_rests_or_waits_for_a_second_call(rand):
@@ -110,7 +191,7 @@ def test_a_new_cache_that_each_call_grows_is_seldom_watched(rand, monkeypatch, i
     fast, x = ug.graphed(step, fallback="silent"), rand(1)
     for cache in (Cache() for _ in range(40)):
         assert all(fast(x, cache, rand(n) if is_masked else None) == n for n in range(2, 10))
-    assert len(warm_ups) < 10 and "cache.keys was replaced" in str(fast.stats().reasons)
+    assert len(warm_ups) < 16 and "cache.keys was replaced" in str(fast.stats().reasons)
 
 
 def test_a_new_object_that_each_call_counts_in_replays(rand):

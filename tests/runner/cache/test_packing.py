@@ -48,7 +48,7 @@ def unpacked(visit):
 @pytest.fixture
 def no_floor(monkeypatch):
     """Small programs move too."""
-    monkeypatch.setattr(packing, "_TOLERATED_BYTES", 0)
+    monkeypatch.setattr(packing.thresholds, "TOLERATED_POOL_BYTES", 0)
 
 
 @pytest.mark.parametrize("again", [SIZES, SIZES[::-1], [16, 24, 12, 20]])

@@ -8,6 +8,7 @@ from torch import nn
 import unigraph as ug
 from processes import NO_GPU, python
 from twins import as_eager
+from unigraph.runner.policy import thresholds
 from unigraph.testing.programs import MIB, affine
 
 
@@ -167,7 +168,7 @@ def test_a_thousand_lengths_stay_bounded(rand):
             assert all(torch.equal(fast(mask, tokens), tokens + mask) for _ in range(2))
     stats = fast.stats()
     assert (len(caught), stats.graphs) == (1, 8)
-    assert 0 < stats.replays < 32
+    assert stats.replays == thresholds.FREE_CAPTURES
     assert stats.bytes <= 4 * MIB
 
 

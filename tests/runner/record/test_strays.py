@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from cuda.bindings import driver
 
 import unigraph as ug
 from processes import output
@@ -18,6 +17,7 @@ from twins import as_eager
 from unigraph.driver import cupti, strays
 from unigraph.testing import require_backend
 
+driver = pytest.importorskip("cuda.bindings.driver")
 pytestmark = pytest.mark.paths("native")
 SOURCE = 'extern "C" __global__ void add_one(float* y) { y[threadIdx.x] += 1; }'
 

@@ -71,6 +71,10 @@ class State:
         """The global settings that change what operators do."""
         return ()
 
+    def is_distributed(self) -> bool:
+        """Return whether this process is one of several ranks, which have to capture alike."""
+        return False
+
     def fingerprint(self, array: Any) -> Hashable:
         """Changes when the array is moved, reshaped or retyped. Every call asks: be quick."""
         return self.backend.layout(array)

@@ -190,7 +190,8 @@ class BucketRunner(Runner):
             replays = report.replays
             for _ in range(self.options.warmup + _MOST_EXTRA_CALLS):
                 resized = Padding(buckets, example, self.options.static, size).arguments
-                self.miss(resized.args, resized.kwargs)
+                with self._admission.insisting():
+                    self.miss(resized.args, resized.kwargs)
                 if report.replays > replays:
                     break
 

@@ -1,154 +1,197 @@
-"""Which calls are worth looking at. A warm-up costs many eager calls, and even a key costs some."""
+"""Asks the policy about each call that has no graph, and words the reason if it has to wait."""
 
 from __future__ import annotations
 
-import sys
+import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
-from unigraph.runner.cache.entry import CacheLine, Warming
+from unigraph.runner.cache.entry import CacheLine, Ready
 from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.host.script import SideExit
+from unigraph.runner.policy import Delay, Policy, thresholds
 from unigraph.runner.signature.arguments import REBOUND
 from unigraph.runner.signature.call import Call, CallKey
-from unigraph.trees import is_record
+from unigraph.runner.stats import Report
 
-_NEW_NUMBERS = 3  # new keys in a row that differ only in numbers, before they are left alone
-_NEW_KEYS = 12
-_REPLAYS_TO_COME_AGAIN = 64
-_BARRED_CALLS = 8
-_FAULTY_CALLS = 3
-_MOST_SEEN = 1024
-_FALLBACKS_BEFORE_REST = 8
-_RESTS = (2, 6, 16, 36, 78, 162)  # one less than primes, so that no cycle of calls hides in them
-
-CHANGING_REMEDY = (
+_CHANGING_REMEDY = (
     "Pad sizes with buckets=, pass changing numbers as device arrays, reuse static arguments and "
     "objects, or raise max_graphs"
 )
+_STATE_REMEDY = (
+    "Keep changing values in device arrays and update those in place, and keep counters and logs "
+    "out of the function"
+)
+_VALUE_REMEDY = (
+    "Keep that on the device, as with torch.where; or read it with item(), and only compare, "
+    "return or store it"
+)
+_OVER_BUDGET = "it waits for a graph, since capturing has so far cost more than replays have saved"
+
+
+def case_of(key: CallKey, side_exit: SideExit | None) -> Hashable:
+    """Return what stands for a signature or a path in the policy, and keeps no object alive."""
+    return hash(key), side_exit
 
 
 class Admission:
-    """After a run of new keys or a wasted warm-up, a key has to come twice to be warmed up."""
+    """Gives a `Fallback` for a call that waits. One that `may_pass` brings no warning."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._seen: dict[int, None] = {}
-        self._last: dict[str, object] | None = None
-        self._causes: Counter[str] = Counter()
-        self._run = self._run_of_numbers = 0
-        self._failures: Counter[Hashable] = Counter()
-        self._faults: Counter[Hashable] = Counter()
-        self._barred: dict[Hashable, tuple[Fallback, int]] = {}
-        self.causes: list[str] = []
-        """How the latest new key differs from the one before."""
+    def __init__(self, policy: Policy, report: Report, is_raising: bool) -> None:
+        """With `is_raising`, the user would rather have every attempt made than a call wait."""
+        self._policy, self._report, self._is_raising = policy, report, is_raising
+        self._changes = _SignatureChanges()
+        self._unused: list[tuple[weakref.ref[Ready], int]] = []  # each with the replays before it
+        self._objects: dict[Hashable, list[weakref.ref[object]]] = {}
+        self._failure: Fallback | None = None
+        self._faults = self._waits = self._replays = self._insisting = 0
 
-    def note_reuse(self) -> None:
-        self._run = self._run_of_numbers = 0
+    @contextmanager
+    def insisting(self) -> Iterator[None]:
+        """Let no call wait during the block, in which the user has asked for its graphs."""
+        self._insisting += 1
+        try:
+            yield
+        finally:
+            self._insisting -= 1
 
-    def note_failure(self, call: Call, fallback: Fallback) -> None:
-        """After two objects of a class have failed, new ones are tried ever more seldom."""
-        if kinds := _kinds_of_objects(call):
-            self._failures[kinds] += 1
-            if (failures := self._failures[kinds]) > 1:
-                self._barred[kinds] = fallback, _BARRED_CALLS * 4 ** (failures - 2)
-
-    def note_warm_up(self, call: Call, fault: Fallback | None) -> None:
-        """Faults in a row count as failures too, since with a growing cache no key comes twice."""
-        kinds = _kinds_of_objects(call)
-        self._faults[kinds] = self._faults[kinds] + 1 if fault else 0
-        if fault and self._faults[kinds] >= _FAULTY_CALLS:
-            self.note_failure(call, fault)
-
-    def refuses(
-        self, key: CallKey, call: Call, untraced: dict[int, Fallback], is_wary: bool
+    def for_signature(
+        self, key: CallKey, call: Call, untraced: dict[int, Fallback]
     ) -> Fallback | None:
-        """For a key that has no line. One that `may_pass` is too early to warn of.
-
-        `untraced` says why some numbers are in the key, though they change.
-        """
-        classes = _kinds_of_objects(call)
-        barred, calls = self._barred.pop(classes, (None, 0))
-        if barred and calls:
-            self._barred[classes] = barred, calls - 1
-            return barred
-        if hash(key) in self._seen:
-            del self._seen[hash(key)]
+        """Ask about a new signature. `untraced` says why changing numbers are among its parts."""
+        changes = self._changes
+        changes.add(key, call)
+        least = 2 if changes.numbers_in_a_row >= thresholds.NEW_NUMBERS else 1
+        self._note_objects(case := case_of(key, None), call)
+        if not (delay := self._delay(case, True, least)):
             return None
+        reason = f"{changes.commonest} keeps changing, so only calls that come again are captured"
+        fallback = Fallback(Code.LIMIT, reason, _CHANGING_REMEDY)
+        is_sure = least > 1 and changes.has_float  # an integer may be an index, and come round
         labels = call.arguments.labels()
-        now = dict(zip(labels, call.tokens, strict=True))
+        for number, why in untraced.items():
+            if labels[number] in changes.latest:
+                reason = f"{labels[number]} keeps changing, and cannot be traced: {why.reason}"
+                fallback = Fallback(Code.LIMIT, reason, why.remedy, why.where)
+                is_sure |= call.arguments.owners[number] == REBOUND
+                break
+        return self._worded(delay, fallback, 0 if is_sure else thresholds.PATIENCE_FOR_SIGNATURES)
+
+    def _note_objects(self, case: Hashable, call: Call) -> None:
+        """Keep a new lambda from passing for a dead one, whose id is in the same signature."""
+        if not all(each() is not None for each in self._objects.pop(case, ())):
+            self._policy.forget(case)
+        if mortal := [each for each in call.by_identity if type(each).__weakrefoffset__]:
+            self._objects[case] = list(map(weakref.ref, mortal))
+        if len(self._objects) > thresholds.MOST_REMEMBERED:
+            del self._objects[next(iter(self._objects))]
+
+    def for_line(
+        self, key: CallKey, line: CacheLine, side_exit: SideExit | None, is_new: bool
+    ) -> Fallback | None:
+        """Ask about a known signature. `is_new` if no entry is warming for its state and path."""
+        least = 2 if side_exit and side_exit.is_continuous else 1
+        if not (delay := self._delay(case_of(key, side_exit), is_new, least, bool(side_exit))):
+            return None
+        if side_exit:
+            reason = "it goes by a value that keeps changing, so only paths that come again are "
+            fallback = Fallback(Code.LIMIT, f"{reason}captured", _VALUE_REMEDY, side_exit.where)
+            patience = (
+                thresholds.PATIENCE_FOR_VALUES if least > 1 else thresholds.PATIENCE_FOR_PATHS
+            )
+            return self._worded(delay, fallback, patience)
+        if is_new and line.changes.total() >= thresholds.CHANGES_OF_STATE:
+            reason = f"its state keeps changing between calls: {line.changes.most_common(1)[0][0]}"
+            return self._worded(delay, Fallback(Code.LIMIT, reason, _STATE_REMEDY), 0)
+        reason = "its earlier warm-ups and graphs were not used again, so it tries more seldom"
+        fallback = Fallback(Code.LIMIT, reason, _CHANGING_REMEDY)
+        return self._worded(delay, fallback, thresholds.PATIENCE_FOR_SIGNATURES)
+
+    def _delay(
+        self, case: Hashable, is_new: bool, least: int, is_path: bool = False
+    ) -> Delay | None:
+        policy = self._policy
+        self._note_reuses()
+        is_forced = self._is_raising and not is_path  # which way a call goes is up to its data
+        if is_forced and policy.unused_attempts >= thresholds.MOST_UNUSED_IF_RAISING:
+            return Delay.UNREPEATED
+        if is_forced or self._insisting or policy.owes(case):
+            policy.admit(case, is_new)
+            return None
+        return policy.delay(case, is_new, least)
+
+    def _worded(self, delay: Delay, unrepeated: Fallback, patience: int) -> Fallback:
+        """Return the reason for a delay. It brings a warning once waits outnumber replays."""
+        if delay is Delay.BUDGET:
+            return Fallback(Code.LIMIT, _OVER_BUDGET, may_pass=True)
+        replays = self._report.replays
+        self._waits, self._replays = max(self._waits - (replays - self._replays), 0) + 1, replays
+        if delay is Delay.FAILURES and self._failure:
+            return replace(self._failure, may_pass=False)
+        is_forced = self._is_raising and unrepeated.remedy is not _VALUE_REMEDY
+        return replace(unrepeated, may_pass=self._waits <= patience and not is_forced)
+
+    def _note_reuses(self) -> None:
+        """Tell the policy of graphs that have been used again, which the fast path does not."""
+        alive = [(ready, at) for reference, at in self._unused if (ready := reference())]
+        self._unused = [(weakref.ref(ready), at) for ready, at in alive if ready.recency() <= at]
+        for _ in range(len(alive) - len(self._unused)):
+            self._policy.note_reuse()
+
+    def note_known_signature(self) -> None:
+        self._changes.end_run()
+
+    def note_capture(self, case: Hashable, ready: Ready) -> None:
+        self._policy.note_capture(case)
+        self._unused.append((weakref.ref(ready), self._report.replays))
+
+    def note_failure(self, case: Hashable, fallback: Fallback) -> None:
+        self._policy.note_failure(case)
+        self._failure, self._faults = fallback, 0
+
+    def note_warm_up(self, case: Hashable, fault: Fallback | None, is_first: bool) -> None:
+        """Count a run of new signatures whose first warm-ups changed state as a failure."""
+        if is_first or not fault:
+            self._faults = self._faults + 1 if fault else 0
+        if fault and self._faults >= thresholds.FAULTS_A_FAILURE:
+            self.note_failure(case, fault)
+
+
+class _SignatureChanges:
+    """How new signatures differ from the ones before them, for a reason to name."""
+
+    def __init__(self) -> None:
+        self.latest: list[str] = []
+        """The parts in which the latest differs."""
+        self.has_float = False
+        self.numbers_in_a_row = 0
+        self._last: dict[str, object] | None = None
+        self._counts: Counter[str] = Counter()
+        self._is_in_run = False
+
+    @property
+    def commonest(self) -> str:
+        return self._counts.most_common(1)[0][0] if self._counts else "the call"
+
+    def add(self, key: CallKey, call: Call) -> None:
+        now = dict(zip(call.arguments.labels(), call.tokens, strict=True))
         now["the framework's mode"] = key.modes
         last, self._last = self._last or now, now
-        self.causes = [name for name in now | last if now.get(name) != last.get(name)]
-        kinds = {_kind_of(now.get(name)) for name in self.causes}
-        if not self._run:
-            self._causes.clear()
-        self._causes.update(self.causes)
-        self._run += 1
-        self._run_of_numbers = self._run_of_numbers + 1 if kinds and kinds <= {int, float} else 0
-        is_run = self._run > _NEW_KEYS or self._run_of_numbers >= _NEW_NUMBERS
-        if not (is_run or is_wary):
-            return None
-        self._seen[hash(key)] = None
-        if len(self._seen) > _MOST_SEEN:
-            del self._seen[next(iter(self._seen))]
-        if not is_run:
-            return Fallback(Code.LIMIT, "its signature has not come before", may_pass=True)
-        # An integer may be a layer's index, and come round again.
-        is_sure = self._run > self._limit or (float in kinds and self._run_of_numbers)
-        cause = self._causes.most_common(1)[0][0] if self._causes else "the call"
-        for number, why in untraced.items():
-            if labels[number] in self.causes:
-                reason = f"{labels[number]} keeps changing, and cannot be traced: {why.reason}"
-                is_sure = is_sure or call.arguments.owners[number] == REBOUND
-                return Fallback(Code.LIMIT, reason, why.remedy, why.where, may_pass=not is_sure)
-        reason = f"{cause} keeps changing, so only calls that come again are captured"
-        return Fallback(Code.LIMIT, reason, CHANGING_REMEDY, may_pass=not is_sure)
+        if not (changed := [name for name in now | last if now.get(name) != last.get(name)]):
+            return
+        if not self._is_in_run:
+            self._counts.clear()
+        self.latest, self._is_in_run = changed, True
+        self._counts.update(changed)
+        kinds = {_kind_of(now.get(name)) for name in changed}
+        self.has_float = float in kinds
+        self.numbers_in_a_row = self.numbers_in_a_row + 1 if kinds <= {int, float} else 0
 
-
-def has_wasted_warm_up(lines: Iterable[CacheLine], replays: int) -> bool:
-    """Whether some key has not come again while others replayed, like a prompt's among tokens'."""
-    old = (line for line in lines if replays - line.added_at >= _REPLAYS_TO_COME_AGAIN)
-    return any(isinstance(each.settled, Warming) for line in old for each in line.entries[:1])
-
-
-def _kinds_of_objects(call: Call) -> Hashable:
-    """Those that may be made afresh for each call or request, as a cache is."""
-    kinds = (type(call.arguments.leaves[number]) for number in call.objects)
-    return frozenset(filter(is_record, kinds))
+    def end_run(self) -> None:
+        self._is_in_run, self.numbers_in_a_row = False, 0
 
 
 def _kind_of(token: object) -> object:
     return token[0] if type(token) is tuple and type(token[0]) is type else None
-
-
-class Bypass:
-    """While every call that misses the fast path falls back, most of those skip even the key."""
-
-    def __init__(self) -> None:
-        self.calls_left = 0
-        self.reason = ""
-        self._fallbacks = 0
-
-    def after_fallback(self, fallback: Fallback, is_final: bool = False) -> None:
-        """`is_final` if the call's key has been given up on."""
-        self.reason = fallback.summary
-        # Keys that change may settle, and that should be noticed soon.
-        self._begin(1 if fallback.code is Code.LIMIT and not is_final else len(_RESTS) - 1)
-
-    def for_good(self, fallback: Fallback) -> None:
-        self.reason, self.calls_left = fallback.summary, sys.maxsize
-
-    def after_replay(self) -> None:
-        self.calls_left = self._fallbacks = 0
-
-    def after_warm_up(self, is_promising: bool) -> None:
-        """One that changes state makes a rest longer, but begins none."""
-        if is_promising:
-            self.calls_left = self._fallbacks = 0
-        elif self._fallbacks >= _FALLBACKS_BEFORE_REST:
-            self._begin(len(_RESTS) - 1)
-
-    def _begin(self, longest: int) -> None:
-        self._fallbacks += 1
-        if (rests := self._fallbacks - _FALLBACKS_BEFORE_REST) >= 0:
-            self.calls_left = _RESTS[min(rests, longest)]

@@ -8,17 +8,15 @@ from functools import partial
 from typing import Any
 
 from unigraph.runner.cache.entry import CacheEntry, CacheLine, Eager, Ready, Warming
-from unigraph.runner.cache.paths import MOST_PATHS, TakenPath
+from unigraph.runner.cache.paths import TakenPath
 from unigraph.runner.guards.cycles import when_only_guarded
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.policy import thresholds
 from unigraph.runner.signature.call import Call, CallKey
-
-_MOST_ENTRIES_A_KEY = 8
-_LEAST_LINES = 256
 
 
 class Cache:
-    def __init__(self, max_graphs: int, launchers: list[Any]) -> None:
+    def __init__(self, max_graphs: int | None, launchers: list[Any]) -> None:
         self.launchers = launchers
         """The fast path's."""
         self.lines: dict[CallKey, CacheLine] = {}
@@ -37,13 +35,14 @@ class Cache:
             others, guards = [], GuardSet.empty()
         others.sort(key=lambda each: not isinstance(each.settled, Ready))
         entry.guards, entry.settled = guards or entry.guards, state or Warming()
-        room = _MOST_ENTRIES_A_KEY + min(sum(map(_is_a_path, others)), 2 * MOST_PATHS)
+        paths = min(sum(map(_is_a_path, others)), 2 * thresholds.MOST_PATHS)
+        room = thresholds.MOST_STATES + paths
         line.entries = (*[entry] * bool(state), *others[: room - 1])
         line.trusted = line.trusted if line.trusted in line.entries else None
         self.launchers.clear()
         return entry
 
-    def add_line(self, key: CallKey, call: Call, replays: int) -> CacheLine:
+    def add_line(self, key: CallKey, call: Call) -> CacheLine:
         """The key holds ids, so its line lasts no longer than their objects."""
         forget = partial(_forget, weakref.ref(self), key)
         held = []
@@ -52,12 +51,12 @@ class Cache:
                 held.append(weakref.ref(value, forget))
             except TypeError:
                 held.append(value)
-        if len(self.lines) >= max(4 * self._max_graphs, _LEAST_LINES):
+        if len(self.lines) >= max(4 * (self._max_graphs or 0), thresholds.MOST_LINES):
             for old, line in list(self.lines.items()):
                 if not any(isinstance(each.settled, Ready) for each in line.entries):
                     self.lines.pop(old, None)
                     break
-        line = self.lines[key] = CacheLine(held, replays)
+        line = self.lines[key] = CacheLine(held)
         return line
 
     def match(self, line: CacheLine, taken: TakenPath) -> CacheEntry | None:
@@ -108,14 +107,18 @@ class Cache:
         line = self.lines.get(key)
         return bool(line and entry in line.entries and entry.settled is ready)
 
-    def make_room(self) -> bool:
-        """Drop the graph that has gone longest unused, if another would be too many."""
-        graphs = list(self.graphs())
-        if len(graphs) < self._max_graphs:
-            return False
-        line, entry, ready = min(graphs, key=lambda each: each[2].recency())
-        self.transition(line, entry, ready.warming)
-        return True
+    def make_room(self) -> None:
+        """Drop the graphs that have gone longest unused, until another would not be too many."""
+        graphs = sorted(self.graphs(), key=lambda each: each[2].recency(), reverse=True)
+        while self._is_full([ready for *_, ready in graphs]):
+            line, entry, ready = graphs.pop()
+            self.transition(line, entry, ready.warming)
+
+    def _is_full(self, graphs: list[Ready]) -> bool:
+        if self._max_graphs:
+            return len(graphs) >= self._max_graphs
+        nodes = sum(max(each.nodes, thresholds.LEAST_NODES) for each in graphs)
+        return len(graphs) > 1 and nodes >= thresholds.MOST_NODES
 
 
 def _is_a_path(entry: CacheEntry) -> bool:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from unigraph.runner.cache.limits import RecaptureLimit
-from unigraph.runner.cache.paths import Paths
 from unigraph.runner.fallback import Fallback
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.host.script import SideExit
@@ -42,6 +42,11 @@ class Ready:
     """Whether its next call should capture it again, in another pool."""
     spare: Executable | None = None
     """The same graph, in the pool that its neighbours are to move to."""
+    is_timed: bool = False
+
+    @functools.cached_property
+    def nodes(self) -> int:
+        return sum(len(each.graph) for each in self.executable.program.segments)
 
     def recency(self) -> int:
         return max([self.last_used, *(each.last_used for each in self.launchers.values() if each)])
@@ -92,8 +97,6 @@ class CacheLine:
 
     held: list[Any]
     """The objects whose ids are in the key; weakly where they allow."""
-    added_at: int
-    """How many replays there had been by then."""
     entries: tuple[CacheEntry, ...] = ()
     trusted: CacheEntry | None = None
     """After `freeze`, the entry that needs no more checking."""
@@ -103,5 +106,7 @@ class CacheLine:
     """How many replays there had been when one last stopped at an eager call."""
     seed: Usage | None = None
     """What the next warm-up should guard from its start."""
-    paths: Paths = field(default_factory=Paths)
-    recaptures: RecaptureLimit = field(default_factory=lambda: RecaptureLimit(16))
+    failed_paths: dict[SideExit, Fallback] = field(default_factory=dict)
+    """The side exits that lead where no capture can follow."""
+    changes: Counter[str] = field(default_factory=Counter)
+    """The changes of state that its entries have missed."""

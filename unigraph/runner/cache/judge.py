@@ -9,12 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.policy import thresholds
 from unigraph.runner.replay.executable import Executable
-
-_OPERATORS_A_STEP = 12  # a step costs the host about as much as three eager operators
-_REPLAYS_BEFORE_TRIAL = 256
-_SAMPLES = 15
-_TOLERANCE = 1.1
 
 
 def is_doubtful(executable: Executable) -> bool:
@@ -22,7 +18,7 @@ def is_doubtful(executable: Executable) -> bool:
     program = executable.program
     if not executable.playback or program.device.is_host or executable.uses_collectives:
         return False
-    return len(program.trace) < _OPERATORS_A_STEP * (len(program.steps) // 2 + 1)
+    return len(program.trace) < thresholds.OPERATORS_A_STEP * (len(program.steps) // 2 + 1)
 
 
 class Judge:
@@ -39,7 +35,7 @@ class Judge:
     def holds_back(self) -> bool | None:
         """Asked before each doubtful replay. True sends a call of the fast path to `try_call`."""
         self._replays += 1
-        if self._replays == _REPLAYS_BEFORE_TRIAL and self.is_wanted:
+        if self._replays == thresholds.REPLAYS_BEFORE_TIMING and self.is_wanted:
             self.is_due = True
         return self.is_due or None
 
@@ -50,13 +46,13 @@ class Judge:
             return eager() if is_eager else graphed()
         finally:
             self._times[is_eager].append(time.perf_counter() - start)
-            self.is_due = min(map(len, self._times.values())) < _SAMPLES
+            self.is_due = min(map(len, self._times.values())) < thresholds.TIMED_CALLS
             if not self.is_due:
                 self._decide()
 
     def _decide(self) -> None:
         graphed, eager = (statistics.median(self._times[each]) for each in (False, True))
-        if graphed > _TOLERANCE * eager:
+        if graphed > thresholds.TOLERATED_SLOWDOWN * eager:
             self.verdict = Fallback(
                 Code.LIMIT,
                 f"its replays take {graphed / eager:.1f} times as long as eager calls, since they "

@@ -17,12 +17,9 @@ from unigraph.driver import gpu
 from unigraph.runner.cache.cache import Cache
 from unigraph.runner.cache.entry import CacheEntry, Ready
 from unigraph.runner.cache.pools import Pools
+from unigraph.runner.policy import thresholds
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.signature.call import CallKey
-
-_TOLERATED_RATIO = 1.25
-_TOLERATED_BYTES = 32 << 20
-_MOVES_A_GRAPH = 4  # sizes in random order need about two
 
 
 @dataclass
@@ -55,7 +52,7 @@ class Packing:
             history.untried, history.rank = weakref.ref(ready), rank
             self._call_off(pool)
         history.needed = max(history.needed, history.reserved - before)
-        self._moves_left += _MOVES_A_GRAPH
+        self._moves_left += thresholds.MOVES_A_GRAPH
         self._plan(pool)
 
     def move(
@@ -100,7 +97,7 @@ class Packing:
             self._retire(old, spare.pool)
             return True
         history, alone = self._histories[old], again.pool.reserved_bytes
-        is_largest = alone * _TOLERATED_RATIO >= history.needed
+        is_largest = alone * thresholds.TOLERATED_POOL_RATIO >= history.needed
         history.untried, history.needed = lambda: None, max(history.needed, alone)
         if is_largest and self._is_wasteful(old) and _has_room_for(again.pool, alone):
             ready.spare = again
@@ -149,7 +146,9 @@ class Packing:
     def _is_wasteful(self, pool: Pool) -> bool:
         history = self._histories[pool]
         needed = history.needed + sum(_lent(each.executable) for each in self._graphs_in(pool))
-        return history.reserved > max(needed * _TOLERATED_RATIO, needed + _TOLERATED_BYTES)
+        return history.reserved > max(
+            needed * thresholds.TOLERATED_POOL_RATIO, needed + thresholds.TOLERATED_POOL_BYTES
+        )
 
     def _retire(self, old: Pool, new: Pool) -> None:
         history = self._histories[old]

@@ -10,10 +10,9 @@ from unigraph.backend import pressure
 from unigraph.runner.cache.cache import Cache
 from unigraph.runner.cache.entry import Ready
 from unigraph.runner.cache.pools import Pools
+from unigraph.runner.policy import Backoff, thresholds
 from unigraph.runner.stats import Report, log
 
-_FIRST_WAIT, _LONGEST_WAIT = 16, 1024  # calls
-_REPAYING_REPLAYS = 256  # between two drops; so many are worth another capture at once
 _REASON = "its graphs gave way to an allocation that ran out of memory"
 
 
@@ -29,7 +28,8 @@ class Relief:
         self.is_allowed = not pools.is_given
         """Whether graphs may be dropped: not from a user's pool, nor after `freeze()`."""
         self._cache, self._pools, self._lock, self._report = cache, pools, lock, report
-        self._wait = self._next_wait = self._own_calls = self._replays_at_drop = 0
+        self._backoff = Backoff(free=2)
+        self._wait = self._own_calls = self._replays_at_drop = 0
         pressure.add_holder(self)
 
     @contextmanager
@@ -59,9 +59,11 @@ class Relief:
         self._pools.drop_idle()
         if not self._own_calls:
             replays = self._report.replays
-            has_paid = replays - self._replays_at_drop >= _REPAYING_REPLAYS
-            self._wait, self._replays_at_drop = 0 if has_paid else self._next_wait, replays
-            self._next_wait = min(2 * self._wait or _FIRST_WAIT, _LONGEST_WAIT)
+            if replays - self._replays_at_drop >= thresholds.REPAYING_REPLAYS:
+                self._backoff.failures = 0
+            self._backoff.fail()
+            self._wait = self._backoff.wait * thresholds.CALLS_A_DROP
+            self._replays_at_drop = replays
         self._report.count(f"recapture: {_REASON}")
         log.warning("%s: %s.", self._report.name, _REASON)
         return max(before - self._pools.reserved_bytes(), 0)

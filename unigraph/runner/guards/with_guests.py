@@ -15,6 +15,7 @@ import numpy as np
 
 from unigraph.backend import Backend, Cell, Needs, Semantics
 from unigraph.backend.guests import Guest, stream_aside
+from unigraph.capture.session import current_capture
 from unigraph.runner.guards.origin import package_of
 
 
@@ -73,6 +74,8 @@ class WithGuests(Semantics):
         return needs and Needs(scratch=needs.scratch)
 
     def host_view(self, value: object) -> np.ndarray[Any, Any] | None:
+        if any(each.backend.owns(value) for each in self._guests.values()):
+            return None  # in a rehearsal, a guest's arrays are the device's
         views = (each.host_view(value) for each in self._all)
         return next((each for each in views if each is not None), None)
 
@@ -96,7 +99,9 @@ class WithGuests(Semantics):
 
 
 def _modes_of(guest: Semantics) -> object:
-    return guest.modes(), guest.is_transformed()
+    # In a rehearsal, the guest's operators are recorded by what would look like a tracer.
+    is_rehearsed = (capture := current_capture()) and capture.device.is_host
+    return guest.modes(), not is_rehearsed and guest.is_transformed()
 
 
 def _has_modes(guest: Semantics, modes: object) -> bool:

@@ -7,12 +7,10 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from unigraph.runner.fallback import Fallback
+from unigraph.runner.policy import thresholds
 from unigraph.runner.signature.arguments import REBOUND, Arguments
 from unigraph.runner.signature.call import Call
 from unigraph.values import is_number, token
-
-_VALUES_IN_A_ROW = 3
-_VALUES_IN_ALL = 12
 
 _Position = tuple[str, int]
 """An argument's name, and a leaf's place within that argument."""
@@ -58,7 +56,10 @@ class Varying:
             recent = last.get((position, type(leaf)), set()) | {token(leaf)}
             self._recent[position, type(leaf)] = recent
             self._values.setdefault(position, set()).add(token(leaf))
-            if len(recent) >= _VALUES_IN_A_ROW or len(self._values[position]) >= _VALUES_IN_ALL:
+            if (
+                len(recent) >= thresholds.VALUES_IN_A_ROW
+                or len(self._values[position]) >= thresholds.VALUES_IN_ALL
+            ):
                 self._traced.add(position)
         return len(self._traced) > count
 

@@ -8,10 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from unigraph import trees
+from unigraph.runner.policy import thresholds
 from unigraph.runner.signature.call import Call
-
-_FRESH_CALLS = 3
-_MOST_COPIED_BACK = 64 << 20  # bytes; a larger cache is better served by a graph of its own
 
 
 class Structures:
@@ -43,7 +41,7 @@ class Structures:
             flattener.add(each)
             self._parts[kind] = {type(part) for part in flattener.containers if self._is_new(part)}
             alive = sum(type(old) is kind for old in self._seen.values())
-            if self._fresh_calls[kind] >= _FRESH_CALLS and alive < self._made[kind]:
+            if self._fresh_calls[kind] >= thresholds.FRESH_CALLS and alive < self._made[kind]:
                 kinds |= {kind, *self._parts[kind]}
         kinds -= self.opened
         self.opened |= kinds
@@ -68,7 +66,7 @@ class Structures:
     def note_replay(self, call: Call, bytes_copied_back: int) -> None:
         if call.arguments.records():
             self._has_served = True
-            if bytes_copied_back > _MOST_COPIED_BACK:
+            if bytes_copied_back > thresholds.MOST_COPIED_BACK:
                 self.close(call)
 
     def close_unless_used(self, call: Call) -> None:

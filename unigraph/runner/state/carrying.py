@@ -12,10 +12,9 @@ from functools import partial
 from typing import Any
 
 from unigraph.runner.guards.slot import Slot
+from unigraph.runner.policy import thresholds
 from unigraph.runner.signature.call import Call
 from unigraph.runner.state.gradients import Carried
-
-_MOST_WIDENINGS = 16
 
 
 @dataclass
@@ -46,7 +45,7 @@ class Carrying:
         if self.is_stale:
             self.is_stale, self._holders, self._deaths = False, set(), []
             return Carried(carried.owners(), (), carried.diverts_all)
-        if not missing or self._widenings >= _MOST_WIDENINGS:
+        if not missing or self._widenings >= thresholds.MOST_WIDENINGS:
             return None
         self._widenings += 1
         owners, slots = [*carried.owners(), *missing.gradients], [*carried.slots, *missing.slots]
@@ -55,7 +54,7 @@ class Carrying:
     def may_add_slots(self, call: Call) -> bool:
         """For one set of objects among the arguments, since each would add slots of its own."""
         is_same = not call.objects or self._holders in (None, set(map(id, call.by_identity)))
-        return is_same and self._widenings < _MOST_WIDENINGS
+        return is_same and self._widenings < thresholds.MOST_WIDENINGS
 
     def note_slots(self, call: Call) -> None:
         if call.objects and self._holders is None:

@@ -1,0 +1,54 @@
+"""The account of what a function's warm-ups and captures have cost, and its replays have saved."""
+
+from __future__ import annotations
+
+import enum
+from collections import deque
+
+from unigraph.runner.policy import thresholds
+
+
+class Attempt(enum.Enum):
+    WARM_UP = enum.auto()
+    CAPTURE = enum.auto()
+
+
+class Budget:
+    """All times are in seconds. Replays are counted and not timed, so methods take their number."""
+
+    def __init__(self) -> None:
+        self.spent = 0.0
+        self.estimates = dict.fromkeys(Attempt, 0.0)
+        """What the latest attempt of each kind cost."""
+        self._in_eager_calls = 0.0
+        self._eager: deque[float] = deque(maxlen=thresholds.EAGER_SAMPLES)
+        self._graphs, self._nodes, self._replay_total = 0, 0, 0.0
+
+    def note_eager_call(self, seconds: float) -> None:
+        self._in_eager_calls += seconds
+        self._eager.append(seconds)
+
+    def note_graph(self, nodes: int, replay_seconds: float) -> None:
+        self._graphs += 1
+        self._nodes += nodes
+        self._replay_total += max(replay_seconds, nodes * thresholds.REPLAY_SECONDS_A_NODE)
+
+    def note_attempt(self, attempt: Attempt, seconds: float, is_free: bool) -> None:
+        # A warm-up also pays for a library's set-up, as an eager call would. A capture does not,
+        # and it does all else that a warm-up does.
+        if attempt is Attempt.WARM_UP:
+            seconds = min(seconds, self.estimates[Attempt.CAPTURE] or seconds)
+        self.estimates[attempt] = seconds
+        self.spent += 0 if is_free else seconds
+
+    def saved(self, replays: int) -> float:
+        if not self._graphs:
+            return 0.0
+        modelled = self._nodes / self._graphs * thresholds.EAGER_SECONDS_A_NODE
+        eager = min(self._eager.copy(), default=modelled)  # other threads may be adding to it
+        return replays * max(eager - self._replay_total / self._graphs, 0)
+
+    def left(self, replays: int) -> float:
+        """Return what further attempts may cost."""
+        in_calls = self._in_eager_calls + replays * self._replay_total / max(self._graphs, 1)
+        return self.saved(replays) + thresholds.SHARE * in_calls + thresholds.GRACE - self.spent

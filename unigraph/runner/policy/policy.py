@@ -1,0 +1,188 @@
+"""Decides when an attempt is made, by the budget and the back-off."""
+
+from __future__ import annotations
+
+import enum
+import sys
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from unigraph.runner.policy import thresholds
+from unigraph.runner.policy.backoff import Backoff
+from unigraph.runner.policy.budget import Attempt, Budget
+
+_MODELLED = {
+    Attempt.WARM_UP: thresholds.MODELLED_WARM_UP,
+    Attempt.CAPTURE: thresholds.MODELLED_CAPTURE,
+}
+
+
+class Delay(enum.Enum):
+    """Why a call that has no graph is not watched or captured now."""
+
+    UNREPEATED = enum.auto()
+    """Earlier warm-ups or graphs went unused, and this case has not come often enough."""
+    FAILURES = enum.auto()
+    """The same, after other cases were given up."""
+    BUDGET = enum.auto()
+
+
+class Policy:
+    """A *case* is any hashable that stands for a signature, or for one path of a signature.
+
+    A case is *started* by its first warm-up, and stays open until it is captured or given up.
+    """
+
+    def __init__(
+        self,
+        replays: Callable[[], int],
+        clock: Callable[[], float] = time.perf_counter,
+        parent: Policy | None = None,
+    ) -> None:
+        """A backward has its forward's policy for a `parent`, whose budget pays for it."""
+        self.clock = clock
+        self.is_modelled = False
+        """Whether to decide by fixed costs, as tests and ranks need, and not by the clock."""
+        self.ignores_budget = parent is not None
+        self.seconds_spent = 0.0
+        """In all attempts, with those that the budget is not charged for."""
+        self._replays, self._parent = replays, parent
+        self._measured, self._modelled = Budget(), Budget()
+        self._warm_ups = Backoff(thresholds.FREE_WARM_UPS)
+        self._recurring = Backoff(thresholds.FREE_RECURRING)
+        self._captures = Backoff(thresholds.FREE_CAPTURES)
+        self._failures = Backoff(thresholds.FREE_FAILURES)
+        self._waiting: dict[Hashable, int] = {}  # how often each has come
+        self._open: dict[Hashable, bool] = {}  # whether each may go on; not if it raised
+        self._owed: dict[Hashable, int] = {}  # the attempts that each has left
+        self._starts = 0
+        self._has_tried = False  # whether any case has been captured or given up
+
+    @property
+    def seconds_saved(self) -> float:
+        return self._measured.saved(self._replays())
+
+    @property
+    def unused_attempts(self) -> int:
+        return max(self._warm_ups.failures, self._captures.failures)
+
+    # Deciding
+
+    def delay(self, case: Hashable, is_new: bool, least: int = 1) -> Delay | None:
+        """Return why a case has to wait; or None, and then a warm-up or capture has to follow.
+
+        `is_new` says that nothing is left of any earlier warm-up of it. A case that is started has
+        to have come `least` times.
+        """
+        seen = self._waiting.pop(case, 0) + 1
+        is_start = is_new or not self._open.get(case)
+        delay = self._backing_off(seen, least) if is_start else None
+        if delay := delay or (None if self._can_afford(seen, is_start) else Delay.BUDGET):
+            _remember(self._waiting, case, seen)
+        else:
+            self.admit(case, is_new, has_recurred=seen > 1 and case not in self._open)
+        return delay
+
+    def admit(self, case: Hashable, is_new: bool, has_recurred: bool = False) -> None:
+        """Note that a warm-up or capture of a case follows."""
+        if is_new or not self._open.get(case):
+            self._starts += 1
+            (self._recurring if has_recurred else self._warm_ups).fail()  # until a capture follows
+            _remember(self._open, case, True)
+        if (left := self._owed.pop(case, 0)) > 1:
+            self._owed[case] = left - 1
+
+    def _backing_off(self, seen: int, least: int) -> Delay | None:
+        if seen < self._failures.wait:
+            return Delay.FAILURES
+        waits = (each.wait for each in (self._warm_ups, self._recurring, self._captures))
+        return Delay.UNREPEATED if seen < max(least, *waits) else None
+
+    def _can_afford(self, seen: int, is_start: bool) -> bool:
+        is_for_first_graph = not is_start or self._starts < thresholds.FIRST_STARTS
+        if self.ignores_budget or (is_for_first_graph and not self._has_tried):
+            return True
+        budget = self._modelled if self.is_modelled else self._measured
+        left, costs = budget.left(self._replays()), budget.estimates
+        if not is_start:
+            return max(costs.values()) <= left
+        # With room for only one more, it goes to a case that comes about as often as any.
+        cost, is_common = sum(costs.values()), 2 * seen >= max(self._waiting.values(), default=0)
+        return cost * (1 if is_common else 2) <= left
+
+    def forget(self, case: Hashable) -> None:
+        """Take a case for one that has never come, since its objects' addresses were reused."""
+        self._waiting.pop(case, None)
+
+    def freeze(self) -> None:
+        """Keep a claim for each case that has come twice, and so would have had a graph by now."""
+        due = (case for case, seen in self._waiting.items() if seen + (case in self._open) > 1)
+        self._owed |= dict.fromkeys(due, thresholds.ATTEMPTS_AFTER_FREEZE)
+        self._waiting.clear()
+
+    def owes(self, case: Hashable) -> bool:
+        return case in self._owed
+
+    # Learning
+
+    @contextmanager
+    def attempt(self, kind: Attempt, case: Hashable) -> Iterator[None]:
+        """Time a warm-up or a capture. If that raises, the case has to start again."""
+        start, modules = self.clock(), len(sys.modules)
+        is_free = not self._has_tried and (kind is Attempt.CAPTURE or self._starts <= 1)
+        try:
+            yield
+        except BaseException:
+            _remember(self._open, case, False)
+            raise
+        finally:
+            seconds = self.clock() - start
+            self.seconds_spent += seconds
+            if len(sys.modules) > modules:  # imports happen once, so they are not charged
+                seconds = min(seconds, self._measured.estimates[kind])
+            self._measured.note_attempt(kind, seconds, is_free)
+            self._modelled.note_attempt(kind, _MODELLED[kind], is_free)
+            if self._parent:
+                self._parent._pay_for_backward(kind, seconds)
+
+    def _pay_for_backward(self, kind: Attempt, seconds: float) -> None:
+        if self._starts > 1 and self._measured.spent:  # the first graph's backward is free too
+            self._measured.spent += seconds
+        if self._starts > 1 and self._modelled.spent:
+            self._modelled.spent += _MODELLED[kind]
+
+    def note_eager_call(self, seconds: float) -> None:
+        self._measured.note_eager_call(seconds)
+        self._modelled.note_eager_call(thresholds.MODELLED_EAGER)
+
+    def note_capture(self, case: Hashable) -> None:
+        self._close(case)
+        self._modelled.note_graph(0, thresholds.MODELLED_REPLAY)
+        for each in (self._warm_ups, self._recurring, self._failures):
+            each.succeed()
+        self._captures.fail()  # until its graph is used again
+
+    def note_replay_time(self, nodes: int, seconds: float) -> None:
+        """Note how long a new graph takes."""
+        self._measured.note_graph(nodes, seconds)
+
+    def note_reuse(self) -> None:
+        """Note that a graph has served a call after the one that captured it."""
+        self._captures.succeed()
+
+    def note_failure(self, case: Hashable) -> None:
+        self._close(case)
+        self._failures.fail()
+
+    def _close(self, case: Hashable) -> None:
+        self._has_tried = True
+        self._open.pop(case, None)
+        self._owed.pop(case, None)
+
+
+def _remember(cases: dict[Hashable, Any], case: Hashable, value: Any) -> None:
+    cases[case] = value
+    if len(cases) > thresholds.MOST_REMEMBERED:
+        del cases[next(iter(cases))]

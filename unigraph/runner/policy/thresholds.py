@@ -1,0 +1,74 @@
+"""Every threshold by which `graphed` decides whether to watch, capture, keep or drop a graph."""
+
+# The budget: spent <= saved + SHARE * time in calls + GRACE
+SHARE = 0.1
+GRACE = 1.0  # seconds
+FIRST_STARTS = 4  # signatures that are warmed up for a first graph, whatever they cost
+EAGER_SAMPLES = 16  # of the latest plain calls, whose quickest stands for eager's time
+EAGER_SECONDS_A_NODE = 8e-6  # stands in for that, until a call has run unwatched
+REPLAY_SECONDS_A_NODE = 1.5e-6  # the least that a replay is taken to need
+
+# The seconds that a rehearsal or a rank assumes, so that every run decides alike
+MODELLED_EAGER = 1e-3
+MODELLED_REPLAY = 0.25e-3
+MODELLED_WARM_UP = 2e-3
+MODELLED_CAPTURE = 4e-3
+
+# The back-off. After so many of each, every further one doubles the wait for the next attempt
+FREE_WARM_UPS = 12  # that have led to no capture
+FREE_RECURRING = 32  # the same, of signatures that had come before
+FREE_CAPTURES = 32  # whose graphs have not been used again
+FREE_FAILURES = 2  # signatures or paths that were given up
+FAULTS_A_FAILURE = 3  # warm-ups in a row that changed state; with a growing cache, no key recurs
+LONGEST_WAIT = 256  # times that a signature has to come
+MOST_REMEMBERED = 1024  # signatures and paths that are waiting
+MOST_UNUSED_IF_RAISING = 64  # attempts, before fallback="raise" says that nothing recurs
+ATTEMPTS_AFTER_FREEZE = 4  # warm-ups and captures, for a graph that the budget had put off
+
+# How far waiting calls may outnumber replays, before a warning says why
+PATIENCE_FOR_SIGNATURES = 52
+PATIENCE_FOR_PATHS = 6
+PATIENCE_FOR_VALUES = 2  # paths that go by a float, or by an array's contents
+CHANGES_OF_STATE = 4  # of one signature, before its state is blamed for a wait
+
+# Calls that cannot replay skip the dispatcher
+FALLBACKS_BEFORE_BYPASS = 8
+BYPASSES = (2, 6, 16, 36, 78, 162)  # one less than primes, so that no cycle of calls hides in them
+EAGER_CALLS_A_REPLAY = 4  # above this, replays are rare enough to leave to the native launcher
+
+# The cache
+MOST_NODES = 100_000  # in a function's graphs; the driver holds about 12 KB of the host's for each
+LEAST_NODES = 64  # that a graph counts as, for its guards and its launcher
+MOST_LINES = 2048  # signatures, of which only those without a graph are forgotten
+MOST_STATES = 8  # of one signature, such as train() and eval()
+MOST_PATHS = 32  # of one signature
+MOST_AWAITING = 8  # forward passes of one signature, each with a graph, before any backward
+LEAST_TURNED_AWAY = 16  # forward passes that found all of those awaiting, before the graphs go
+
+# Numbers and objects that change
+NEW_NUMBERS = 3  # new signatures in a row that differ only in numbers, before each must recur
+VALUES_IN_A_ROW = 3  # of one argument, before it is traced
+VALUES_IN_ALL = 12  # the same, with other calls in between
+OUTSIDE_CHANGES = 2  # of a number in the state, as a scheduler makes, before it is carried
+FRESH_CALLS = 3  # with a new object of one class, before such objects are keyed by structure
+MOST_COPIED_BACK = 64 << 20  # bytes; a larger object is better served by a graph of its own
+MOST_WIDENINGS = 16  # of the carried state, each of which drops all graphs
+
+# Giving a signature up
+MOST_MOVING_CALLS = 3  # warm-ups in a row that change state which cannot be carried
+MOST_FAILURES = 3  # captures
+REPLAYS_A_STOP = 16  # finishing a call that stopped at a break costs about what these save
+LOCK_SECONDS = 2.0  # that a call waits for another thread's capture, before it runs eagerly
+
+# Replays that need the host between few operators are timed against eager calls
+OPERATORS_A_STEP = 12  # a step costs the host about as much as three eager operators
+REPLAYS_BEFORE_TIMING = 256
+TIMED_CALLS = 15  # of each kind
+TOLERATED_SLOWDOWN = 1.1
+
+# Memory
+TOLERATED_POOL_RATIO = 1.25  # of a pool to what its largest graph needs
+TOLERATED_POOL_BYTES = 32 << 20  # of the difference. Beyond both, the graphs move to a new pool
+MOVES_A_GRAPH = 4  # sizes in random order need about two
+CALLS_A_DROP = 8  # eager calls for each unit of back-off, after memory has run out
+REPAYING_REPLAYS = 256  # between two such drops, which make it worth capturing again at once
