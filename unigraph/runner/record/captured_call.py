@@ -1,0 +1,166 @@
+"""Runs the user's Python inside a capture, among the watchers that record it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+from unigraph.backend.memory import Ranges
+from unigraph.capture.failure import involves_default_stream
+from unigraph.capture.session import Capture
+from unigraph.driver.strays import Detector, Stray
+from unigraph.errors import CaptureError
+from unigraph.runner.fallback import Fallback, Refusal
+from unigraph.runner.guards.substitution import in_users_globals
+from unigraph.runner.guards.walk import Walk
+from unigraph.runner.guards.watch import Watch
+from unigraph.runner.nesting import watched
+from unigraph.runner.record import failures, strays, uploads
+from unigraph.runner.record.bodies import BodyChecks
+from unigraph.runner.record.eager_calls import BreakRecorder
+from unigraph.runner.record.host import HostCapture
+from unigraph.runner.record.observer import CallObserver
+from unigraph.runner.record.outline import Outline
+from unigraph.runner.record.rewriting.rewriting import Rewriting
+from unigraph.runner.record.static_inputs import StaticInputs
+from unigraph.runner.record.subject import Subject, survey
+from unigraph.runner.trace.trace import Trace
+
+
+class CapturedCall:
+    """One run of the function on static inputs, with all that records it."""
+
+    given: StaticInputs
+    breaks: BreakRecorder
+    watch: Watch
+
+    def __init__(
+        self,
+        subject: Subject,
+        trace: Trace,
+        walk: Walk,
+        rewriting: Rewriting,
+        capture: Capture,
+        detector: Detector | None,
+        is_plain: bool,
+    ) -> None:
+        self.subject, self.trace, self.guards = subject, trace, walk.guards
+        self.capture, self.rewriting, self.detector = capture, rewriting, detector
+        self.suspects = strays.suspects(walk.guards, trace)
+        self._walk, self._is_plain = walk, is_plain
+        self.observer = observer = CallObserver(capture, rewriting.branches, detector)
+        observer.fusion, observer.hides_capture = rewriting.fuser, not trace.reveals_capture
+        self.host = HostCapture(capture, observer, trace, is_plain)
+
+    def prepare(self, cleanup: ExitStack, is_warm: bool) -> None:
+        """Make the static inputs and the watchers. A call `is_warm` if it has had a warm-up."""
+        subject, capture, trace = self.subject, self.capture, self.trace
+        observer, host = self.observer, self.host
+        if not is_warm:
+            observer.on_gradients = partial(_stop_at_gradients, weakref.proxy(observer), capture)
+        try:
+            self.given = given = StaticInputs(
+                capture, subject.call, self._walk, subject.carried, trace.is_differentiable, host
+            )
+        except Exception as raised:
+            raise self.failed(raised, None) from raised
+        cleanup.callback(given.grad_buffers.close)
+        self.breaks = BreakRecorder(
+            capture, observer, host, trace, self.guards, subject.carried, given
+        )
+        if subject.call.traced or subject.carried.slots or host.traces_reads:
+            observer.outline = Outline(capture.program.kept)
+            observer.outline.add_blocks(capture.memory_tracker.allocations)
+        capture.memory_tracker.allocations.clear()
+        self.watch = watch = Watch(self._walk)
+        host.unmonitored = watch.monitor.paused
+        watch.on_upload = partial(uploads.in_capture, capture, observer)
+        if is_warm:  # a warm-up has seen any code that runs inside an operator
+            observer.unmonitored = watch.monitor.paused
+
+    def run(self, on_error: Callable[[BaseException], None]) -> Any:
+        """Call the function. `on_error` gets its exception, and may raise another."""
+        subject, capture, detector, watch = self.subject, self.capture, self.detector, self.watch
+        semantics, state = capture.backend.semantics, Ranges(capture.program.kept).extents
+        host, has_arrays = self.host, bool(subject.call.host_arrays())
+        follows_values = host.traces_reads or (has_arrays and self.trace.host.may_be_traced)
+        swaps = semantics.stand_ins(host) if has_arrays and not self._is_plain else {}
+        try:
+            with (
+                in_users_globals(self.guards, swaps) if swaps else nullcontext(),
+                self.given.in_place() as arguments,
+                detector.armed(capture.stream.handle, state) if detector else nullcontext(),
+                watched(semantics, self.observer, subject.options.split_ops, self.breaks),
+                semantics.watch_host_values(host) if follows_values else nullcontext(),
+                watch.monitor,
+            ):
+                capture.flow.state_check = BodyChecks(
+                    capture, self.observer, watch, self.given.lent
+                )
+                return arguments.call(subject.function)
+        except Refusal:
+            raise
+        except BaseException as raised:
+            host.tracing.stop()
+            on_error(raised)
+            raise
+        finally:
+            capture.flow.state_check = None
+            host.tracing.stop()
+            watch.close()
+
+    def close(self) -> None:
+        self.host.close()
+        self.observer.unmonitored = nullcontext
+
+    def keep_state(self) -> None:
+        storages = [each.storage for each in self.guards.arrays]
+        for storage in (
+            *storages,
+            *(each.storage for each in self.subject.call.in_place.values()),
+        ):
+            self.capture.program.keep(*storage)
+
+    def stray(self) -> Fallback | None:
+        if not (self.detector and (stray := self.detector.found())):
+            return None
+        self.capture.abort()
+        self.capture.backend.semantics.forget_errors()
+        return strays.stray_fallback(stray, self.suspects)
+
+    def keeps_pool_arrays(self) -> bool:
+        """Whether the call left arrays in its state or arguments, which replays may overwrite."""
+        if self.given.change(may_edit=False):
+            return True
+        if not self.guards.change():
+            return False
+        with self.capture.backend.semantics.unwatched():
+            arrays = survey(self.subject.roots, self.subject.place).arrays
+            arrays += self.subject.walk(self.guards.usage).finish().arrays
+        return any(
+            self.capture.memory_tracker.allocated(each.storage.extent.start) for each in arrays
+        )
+
+    def has_gradients(self) -> bool:
+        is_given = self.subject.call.differentiable or self.trace.is_differentiable
+        return bool(is_given or self.observer.tracks_gradients)
+
+    def failed(self, raised: BaseException, error: CaptureError | None) -> Refusal:
+        semantics, fallback = self.capture.backend.semantics, self.observer.fallback
+        if self.observer.is_blind:
+            fallback = fallback or self.guards.if_used
+        is_known = semantics.classify(raised, self.has_gradients())
+        if self.suspects and not is_known and involves_default_stream(raised):
+            stray = Stray("work", "the default stream")
+            fallback = fallback or strays.stray_fallback(stray, self.suspects)
+        libraries = [each.semantics for each in self.capture.libraries]
+        return Refusal(fallback or failures.failed(libraries, raised, error, self.has_gradients()))
+
+
+def _stop_at_gradients(observer: CallObserver, capture: Capture) -> None:
+    """Before the operator runs: the history that it might give to state could not be undone."""
+    observer.fallback = observer.fallback or failures.needs_warm_up("it needs gradients")
+    raise capture.fail("it needs gradients, and has had no warm-up")
