@@ -41,6 +41,9 @@ class HostGraph:
     def topology(self, bodies: bool = False) -> Topology:
         return Topology(list(self._nodes), sorted(self.edges))
 
+    def uses_host(self) -> bool:
+        return False  # its copies are all from the device to the device
+
     def part(self, nodes: Sequence[int]) -> HostGraph:
         part, places = HostGraph(self._device), {at: place for place, at in enumerate(nodes)}
         part._nodes, part._work = [self._nodes[n] for n in nodes], [self._work[n] for n in nodes]

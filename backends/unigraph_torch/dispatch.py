@@ -39,6 +39,8 @@ _AUTOGRAD_LAYERS = (
 )
 _EXPAND = torch.ops.aten.expand.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_PASSED: dict[int, tuple[Any, bool]] = {}
+"""`_layers_passed` and `is_custom` by id, which is quicker. Their caches hold the operators."""
 
 
 def is_operator(func: object) -> bool:
@@ -205,9 +207,17 @@ class DispatchMode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Do without PyTorch's wrapper, which imports Dynamo. dynamo.py has the same effect."""
+        return False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not is_operator(func):
-            return self.dispatch(func, args, kwargs or {})
+        if not (known := _PASSED.get(id(func))):
+            if not is_operator(func):
+                return self.dispatch(func, args, kwargs or {})
+            known = _PASSED[id(func)] = _layers_passed(func), is_custom(func)
+        passed, may_be_enclosed = known
         if func is _EXPAND and not isinstance(args[0], torch.Tensor):
             args = _as_tensor(args[0]), *args[1:]
         # PyTorch turns autocast, autograd and lazy conjugation off inside a mode, which changes
@@ -215,8 +225,8 @@ class DispatchMode(TorchDispatchMode):
         # public wrapper, `enable_reentrant_dispatch`, takes a tenth of a warm-up to watch.
         core, included = torch._C, torch._C._dispatch_tls_local_include_set()
         with core._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
-            excluded = core._dispatch_tls_local_exclude_set() | _layers_passed(func)
-            if is_custom(func):
+            excluded = core._dispatch_tls_local_exclude_set() | passed
+            if may_be_enclosed:
                 excluded |= _layers_passed_by_callers(func)
             with core._ForceDispatchKeyGuard(included, excluded):
                 return self.dispatch(func, args, kwargs or {})
@@ -244,11 +254,7 @@ class DispatchMode(TorchDispatchMode):
 
 
 class LightDispatchMode(DispatchMode):
-    """For code that is never compiled: it saves the second that importing Dynamo takes."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
+    """A mode around code that is never compiled."""
 
     # The inherited pair also sets flags that only Dynamo reads, and that threads race on.
     def __enter__(self) -> None:

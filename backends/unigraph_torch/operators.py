@@ -91,6 +91,10 @@ def _written_names(operator: Any) -> tuple[str, ...]:
     return (*names, *(_RUNNING_STATISTICS if schema.name in _BATCH_NORMS else ()))
 
 
+def may_write(operator: Any) -> bool:
+    return bool(_written_names(operator))
+
+
 def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     names = _written_names(operator)
     if not names:

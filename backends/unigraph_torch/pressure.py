@@ -71,7 +71,8 @@ def with_second_try(run: Callable[[], Any], operator: Any, args: Any, kwargs: An
     """
     if operator.namespace != "aten" or private.schema_of(operator).is_mutable:
         return run()
-    generators = _generators_of(args, kwargs) * draws_random_numbers(operator, args, kwargs)
+    draws = draws_random_numbers(operator, args, kwargs)
+    generators = _generators_of(args, kwargs) if draws else []
     count, offsets = _relief.count, [each.get_offset() for each in generators]
     try:
         return run()

@@ -29,6 +29,10 @@ def _seeds_among_results(operator: Any) -> list[int]:
     return [at for at, name in enumerate(names) if name in _SEEDS]
 
 
+def has_seeds(operator: Any) -> bool:
+    return bool(_seeds_among_results(operator))
+
+
 def note_captured(operator: Any, results: Any) -> None:
     """Remember any such seeds among the results of an operator that has just been captured."""
     for at in _seeds_among_results(operator):

@@ -32,4 +32,5 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 
 def storage_of(tensor: torch.Tensor) -> Storage:
     storage = tensor.untyped_storage()
-    return Storage(Extent(storage.data_ptr(), storage.data_ptr() + storage.nbytes()), storage)
+    start = storage.data_ptr()
+    return Storage(Extent(start, start + storage.nbytes()), storage)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -35,8 +34,8 @@ _SHORTCUTS = {aten._native_multi_head_attention, aten._transformer_encoder_layer
 _LARGEST_UPLOAD = 16 << 20
 
 
-@functools.cache
-def _may_matter(operator: Any) -> bool:
+def may_matter(operator: Any) -> bool:
+    """Return whether an operator has to be shown to `Traffic`."""
     is_listed = operator.overloadpacket in _INDEXING | _COPIES | _SHORTCUTS
     is_listed |= operator in _NORMALS
     return operator.namespace == "aten" and (is_listed or may_read_on_host(operator))
@@ -47,8 +46,6 @@ class Traffic:
         self._observer, self._type = observer, device_type
 
     def warm_up(self, host: Host, func: Any, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
-        if not _may_matter(func):
-            return func(*args, **kwargs)
         host.traces_reads &= func.overloadpacket not in _SHORTCUTS
         if func in _NORMALS and self._is_on_device(args[1]):
             _check_deviations(host, args[1])
@@ -68,8 +65,7 @@ class Traffic:
     ) -> Any:
         """`mode` is to see any operator that is called in this one's place."""
         host = self._observer.host
-        if not (host and _may_matter(func)):
-            return OTHER
+        assert host
         if func in _NORMALS and all(map(self._is_on_device, given)):
             with mode:
                 return _normal(*args, **kwargs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,8 +17,6 @@ from unigraph_torch.autograd import is_tape_hook
 from unigraph_torch.dispatch import (
     DispatchMode,
     has_backward,
-    has_python_kernel,
-    is_composite,
     is_custom,
     is_operator,
 )
@@ -27,17 +26,16 @@ from unigraph_torch.operators import (
     group_of,
     host_read_in,
     is_collective,
-    is_elementary,
-    only_relabels,
     tensors_in,
     written_by,
 )
 from unigraph_torch.pressure import with_second_try
 from unigraph_torch.traffic import OTHER, Traffic
+from unigraph_torch.traits import Traits, traits_of
 
 aten = torch.ops.aten
-_NO_GRADIENT = {aten.detach, aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
-_NO_GRADIENT |= {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full}
+_TRAITS: dict[str, dict[int, Traits]] = {"cpu": {}, "cuda": {}}
+"""By device type, and then by the operator's id."""
 KEEP_ON_DEVICE = (
     "Keep the value on the device, as with torch.where, or move this into a ug.eager function"
 )
@@ -61,16 +59,17 @@ class Watcher(DispatchMode):
         """A mode whose operators it hands on, as if that were on top of it."""
         self.observer = observer
         self._type = device_type
+        self.is_on_device: Callable[[torch.Tensor], bool] = attrgetter(f"is_{device_type}")
+        self._traits = _TRAITS[device_type]
         self._traffic = Traffic(observer, device_type)
         self._outer_node = private.running_node()  # the call may itself be part of a backward
 
-    def is_on_device(self, tensor: torch.Tensor) -> bool:
-        return tensor.device.type == self._type
-
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         observer = self.observer
-        if not is_operator(func):
-            return self._higher_order(func, args, kwargs)
+        if not (traits := self._traits.get(id(func))):
+            if not is_operator(func):
+                return self._higher_order(func, args, kwargs)
+            traits = self._traits[id(func)] = traits_of(func, self._type)
         if (splitter := self.splitter) and splitter.takes(func):
             self.splitter = None
             try:
@@ -78,63 +77,79 @@ class Watcher(DispatchMode):
                     return splitter.dispatch(func, args, kwargs)
             finally:
                 self.splitter = splitter
-        given = tensors_in((args, kwargs))
-        if (
-            torch.is_grad_enabled()
-            and any(tensor.requires_grad for tensor in given)
-            and func.overloadpacket not in _NO_GRADIENT
-        ):
-            if func is not aten._to_copy.default:  # autocast turns gradients on for its casts
-                observer.refuse_in_body("autograd records an operator", _NO_GRAD)
-            observer.tracks_gradients = True
         node = private.running_node()
+        if traits.is_view and not (node or torch.is_grad_enabled()):
+            return func(*args, **kwargs)  # most operators of a model are these
+        given = tensors_in((args, kwargs) if kwargs else args)
+        self._note_autograd(traits, given, node)
         if observer.is_in_body:
             self._check_in_body(func, args, kwargs, node)
+        observer.uses_extensions |= traits.is_extension
+        host = observer.host
+        is_opened = traits.is_composite and (host or observer.capturing)
+        if is_opened and not any(tensor.is_nested for tensor in given):
+            return self.in_parts(func, args, kwargs)
+        if observer.capturing:
+            return self._capture(traits, args, kwargs, given)
+        if host and traits.may_need_host:
+            run = partial(self._traffic.warm_up, host, func, args, kwargs, given)
+        else:
+            run = partial(func, *args, **kwargs)
+        return self._with_second_try(run, func, args, kwargs)
+
+    def _note_autograd(self, traits: Traits, given: list[torch.Tensor], node: Any) -> None:
+        """Tell the observer of the history that an operator adds, or that a backward uses up."""
+        observer = self.observer
+        is_recorded = traits.passes_gradients and torch.is_grad_enabled()
+        if is_recorded and any(tensor.requires_grad for tensor in given):
+            if traits.operator is not aten._to_copy.default:  # autocast turns gradients on for it
+                observer.refuse_in_body("autograd records an operator", _NO_GRAD)
+            observer.tracks_gradients = True
         is_spending = node not in (None, self._outer_node) and not private.backward_keeps_graph()
         if is_spending and node.next_functions:  # a leaf's node is never used up
             observer.spent.add(private.node_number(node))
-        observer.uses_extensions |= is_custom(func) and not has_python_kernel(func)
-        host = observer.host
-        if not (host or observer.capturing):
-            return self._with_second_try(partial(func, *args, **kwargs), func, args, kwargs)
-        if is_composite(func, self._type) and not any(tensor.is_nested for tensor in given):
-            return self.in_parts(func, args, kwargs)
-        if host and not observer.capturing:
-            run = partial(self._traffic.warm_up, host, func, args, kwargs, given)
-            return self._with_second_try(run, func, args, kwargs)
-        if host and func is aten.lift_fresh.default and self._type == "cpu":
-            return self._traffic.rehearse_upload(host, func, args[0])
-        if only_relabels(func):
+
+    def _capture(
+        self, traits: Traits, args: Any, kwargs: dict[str, Any], given: list[torch.Tensor]
+    ) -> Any:
+        func, observer, host = traits.operator, self.observer, self.observer.host
+        if traits.only_relabels:
+            if host and func is aten.lift_fresh.default and self._type == "cpu":
+                return self._traffic.rehearse_upload(host, func, args[0])
             observer.is_blind |= func.overloadpacket is aten.resize_
             return func(*args, **kwargs)
-        on_device = [tensor for tensor in given if tensor.device.type == self._type]
+        on_device = list(filter(self.is_on_device, given))
         target = kwargs.get("device")
         if on_device and self._before_capturing:
             self._before_capturing(func, args, kwargs)
-        if host and (result := self._traffic.capture(self, func, args, kwargs, given)) is not OTHER:
-            return result
-        self._check(func, args, kwargs, given, on_device)
-        if not on_device and target is not None and target.type != self._type:
-            return func(*args, **kwargs)
-        if given and not on_device and target is None:
+        if host and traits.may_need_host:
+            result = self._traffic.capture(self, func, args, kwargs, given)
+            if result is not OTHER:
+                return result
+        if not traits.is_ordinary or target or len(on_device) < len(given):
+            self._check(func, args, kwargs, given, on_device)
+        if not on_device and (target.type != self._type if target else given):
             return func(*args, **kwargs)  # host work, on values that are guarded
-        observer.uses_libraries |= not is_elementary(func)
-        # Only PyTorch's own schemas are trusted to declare their writes.
-        is_builtin = func.namespace == "aten"
-        written = written_by(func, args, kwargs) if is_builtin else on_device
-        writes = [tensor for tensor in written if tensor.device.type == self._type]
+        observer.uses_libraries |= not traits.is_elementary
+        if not traits.is_builtin:
+            writes = on_device
+        elif traits.writes:
+            writes = list(filter(self.is_on_device, written_by(func, args, kwargs)))
+        else:
+            writes = []
         if host:
             host.note_scalars(lambda: self._scalars((args, *kwargs.items())))
         with (
-            observer.unmonitored() if is_builtin else nullcontext(),
-            observer.operator(func.name(), on_device, writes, is_builtin) as allocated,
+            observer.unmonitored() if traits.is_builtin else nullcontext(),
+            observer.operator(traits.name, on_device, writes, traits.is_builtin) as allocated,
         ):
-            if observer.fusion and is_builtin:
+            if observer.fusion and traits.is_builtin:
                 result = fusion.call(observer.fusion, func, args, kwargs, writes, self._type)
             else:
                 result = func(*args, **kwargs)
-            seeds.note_captured(func, result)
-            allocated += (each for each in tensors_in(result) if each.device.type == self._type)
+            if traits.has_seeds:
+                seeds.note_captured(func, result)
+            allocated += filter(self.is_on_device, tensors_in(result))
         return result
 
     def _with_second_try(self, run: Callable[[], Any], func: Any, args: Any, kwargs: Any) -> Any:

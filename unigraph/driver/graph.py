@@ -75,6 +75,10 @@ class GpuGraph:
             kinds = set(map(nodes.kind_of, nodes.handles(self.handle)))
         return not kinds.isdisjoint(("mem_alloc", "mem_free"))
 
+    def uses_host(self) -> bool:
+        with self._context.entered():
+            return any(map(nodes.uses_host, nodes.handles(self.handle)))
+
     def kernel_names(self) -> set[str]:
         return {name for _, name in self._kernels}
 

@@ -26,7 +26,18 @@ def handles(graph: int) -> list[Any]:
 
 
 def kind_of(node: Any) -> str:
-    return str(call("cuGraphNodeGetType", node).name.removeprefix("CU_GRAPH_NODE_TYPE_").lower())
+    return _kind_name(call("cuGraphNodeGetType", node))
+
+
+@functools.cache
+def _kind_name(node_type: Any) -> str:
+    return str(node_type.name.removeprefix("CU_GRAPH_NODE_TYPE_").lower())
+
+
+def uses_host(node: Any) -> bool:
+    if (kind := kind_of(node)) == "memcpy":
+        return "host" in copy_direction(call("cuGraphMemcpyNodeGetParams", node))
+    return kind == "host"
 
 
 def _newest(function: str) -> str:

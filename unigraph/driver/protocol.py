@@ -107,6 +107,9 @@ class Graph(Protocol):
     def topology(self, bodies: bool = False) -> Topology:
         """`bodies` also reads the graphs inside child-graph and conditional nodes."""
 
+    def uses_host(self) -> bool:
+        """Return whether a node copies to or from the host, or calls back into it."""
+
     def instantiate(self) -> Executable: ...
 
     def moved(self, moves: Sequence[Move]) -> Graph:

@@ -19,14 +19,9 @@ from unigraph.runner.trace.trace import Trace
 def require_self_contained(program: Program) -> None:
     if caveat := program.caveat:
         raise refusal(Code.CAPTURE, caveat)
-    for segment in program.segments:
-        for node in segment.graph.topology().nodes:
-            if node.kind == "host" or (node.kind == "memcpy" and "host" in node.name):
-                raise refusal(
-                    Code.CAPTURE,
-                    "it copies to or from the host, or calls back into it",
-                    "Move the transfer out of the function",
-                )
+    if any(each.graph.uses_host() for each in program.segments):
+        reason = "it copies to or from the host, or calls back into it"
+        raise refusal(Code.CAPTURE, reason, "Move the transfer out of the function")
 
 
 def recorded_events(program: Program, guards: GuardSet) -> list[int]:
