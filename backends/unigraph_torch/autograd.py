@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,10 +12,15 @@ import torch
 from unigraph.backend import Link
 from unigraph.errors import UnsupportedError
 from unigraph_torch import private
+from unigraph_torch.inner import Gates, Gradients, Levels, Wanted
 from unigraph_torch.seeds import for_backward
 from unigraph_torch.shares import Uses, out_of_turn
 
 Tensor = torch.Tensor
+
+_DIFFERENTIATED = "it is itself differentiated (create_graph=True)"
+_LEAVES = Wanted()
+_HOOKED = "a result has a hook, and another is computed from it"
 
 
 class TorchAutograd:
@@ -114,8 +118,8 @@ class Tape:
         self._uses = Uses({})
         self._parts: list[_Part] = []
         self._out_of_turn: list[tuple[int, int]] = []
-        self._inner: list[int] = []  # the outputs that others are computed from
-        self._reread: list[int] = []  # those that the backward reads
+        self._levels = Levels()
+        self._reread: list[int] = []  # the outputs that the backward reads
 
     def recording(self) -> AbstractContextManager[object]:
         # Hooks also turn off the check of versions, which would compare with the capture's.
@@ -156,37 +160,68 @@ class Tape:
         nodes = list(_nodes_behind(outputs))
         leaves = sorted(places[id(node.variable)] for node in nodes if hasattr(node, "variable"))
         tape = Tape(outputs, [self._leaves[at] for at in leaves])
-        edges = {edge for node in nodes for edge in node.next_functions}
         tape._saved, tape._uses = self._saved, self._uses.within(nodes, leaves)
-        tape._inner = [at for at, y in enumerate(outputs) if (y.grad_fn, y.output_nr) in edges]
+        tape._levels = Levels(outputs)
         tape._reread = [at for at, y in enumerate(outputs) if self.saves(y) and all(y.stride())]
         return _Part(tape, group, leaves)
 
     def saves(self, array: Any) -> bool:
         return isinstance(array, Tensor) and _address(array) in self._saved.addresses
 
-    def differentiate(
-        self, gradients: Sequence[Tensor | None], create_graph: bool = False
+    def differentiate(self, gradients: Gradients, *options: Any) -> tuple[Any, ...]:
+        """Run the backward. Any options are `Wanted.leaves`, and a flag for each output."""
+        leaves, *flags = options or (True,)
+        results = [at for at, is_wanted in enumerate(flags) if is_wanted]
+        return self._differentiate(gradients, Wanted(leaves, results))
+
+    def _differentiate(
+        self, gradients: Gradients, wanted: Wanted, create_graph: bool = False
     ) -> tuple[Any, ...]:
         pairs = zip(self._outputs, gradients, strict=True)
         given = [(output, gradient) for output, gradient in pairs if gradient is not None]
+        inputs = [
+            *(self._leaves if wanted.leaves else ()),
+            *map(self._outputs.__getitem__, wanted.results),
+        ]
         if not given:
-            return (None,) * len(self._leaves)
+            return (None,) * len(inputs)
         outputs, seeds = zip(*given, strict=True)
-        with self._uses.diverted() as shares:
+        with ExitStack() as hooks:
+            shares = hooks.enter_context(self._uses.diverted()) if wanted.leaves else {}
+            for at, hook in wanted.hooks:
+                hooks.enter_context(self._outputs[at].register_hook(hook))
             sums = torch.autograd.grad(
-                outputs, self._leaves, seeds, True, create_graph, allow_unused=True
+                outputs, inputs, seeds, True, create_graph, allow_unused=True
             )
         return tuple(
             tuple(map(self._lasting, shares[at])) if at in shares else self._lasting(each)
             for at, each in enumerate(sums)
         )
 
+    def run(self, gradients: Gradients, wanted: Wanted, link: Link) -> Gradients:
+        """Return a gradient for each edge of a replayed node, if wanted, and each wanted result."""
+        if torch.is_grad_enabled():
+            return self._with_history(gradients, wanted, link)
+        if wanted.hooks:
+            with link.eagerly(_HOOKED):
+                found: Sequence[Any] = self._differentiate(gradients, wanted)
+        elif wanted.results:
+            flags = map(set(wanted.results).__contains__, range(len(gradients)))
+            found = link.backward(gradients, wanted.leaves, *flags)
+        else:
+            found = link.backward(gradients)
+        return self._spread(found, wanted)
+
+    def _spread(self, found: Sequence[Any], wanted: Wanted) -> list[Tensor | None]:
+        count = len(self._leaves)
+        return [*self._uses.spread(found[:count]), *found[count:]] if wanted.leaves else list(found)
+
     def _lasting(self, gradient: Any) -> Any:
         """A backward may hand on a saved tensor, which the next replay would overwrite."""
         return gradient.clone() if self.saves(gradient) else gradient
 
     def attach(self, outputs: Sequence[Tensor], link: Link) -> Sequence[Tensor]:
+        self._saved.replays += 1
         if len(self._parts) == 1:
             return self._parts[0].tape._attach(outputs, link)
         attached = list(outputs)
@@ -215,18 +250,19 @@ class Tape:
         with torch.enable_grad():
             edges = edges or self._edges(link.inputs)
             attached = private.apply(_Replayed, (self, link, outputs), *edges)
-        attached[0].grad_fn.inner = {at: weakref.ref(attached[at]) for at in self._inner}
+            if self._levels.inner:
+                node = attached[0].grad_fn
+                node.gates = Gates(self._levels, node, _run)
+                attached = node.gates.attach(attached)
         return tuple(attached)
 
-    def differentiate_with_history(
-        self, gradients: Sequence[Tensor | None], link: Link
-    ) -> list[Tensor | None]:
+    def _with_history(self, gradients: Gradients, wanted: Wanted, link: Link) -> Gradients:
         """For a double backward: the gradients are the outputs of a further tape."""
         tracked = [each for each in gradients if each is not None and each.requires_grad]
         seeds = {id(each): each.detach().requires_grad_() for each in tracked}
-        with link.eagerly():
+        with link.eagerly(_DIFFERENTIATED):
             given = [seeds.get(id(each), each) for each in gradients]
-            found = self._uses.spread(self.differentiate(given, create_graph=True))
+            found = self._spread(self._differentiate(given, wanted, create_graph=True), wanted)
         places = [at for at, each in enumerate(found) if each is not None and each.requires_grad]
         outputs: list[Any] = [found[at] for at in places]
         further = Tape(outputs, [*self._leaves, *seeds.values()])
@@ -246,10 +282,13 @@ class _Saved:
 
     def __init__(self) -> None:
         self.addresses: set[int] = set()
+        self.is_empty = True
+        self.replays = 0
 
     def pack(self, tensor: Tensor) -> Tensor:
         self.addresses.add(_address(tensor))
         self.addresses.discard(0)
+        self.is_empty = False
         return tensor.detach()
 
 
@@ -260,26 +299,21 @@ def _address(tensor: Tensor) -> int:
         return 0
 
 
-def _backward_of_part(part: _Part, count: int, backward: Any, gradients: tuple[Any, ...]) -> Any:
+def _backward_of_part(
+    part: _Part, count: int, backward: Any, gradients: Gradients, *options: bool
+) -> Any:
+    """Run one part's backward as a backward of the whole tape, which has `count` outputs."""
     given = dict(zip(part.outputs, gradients, strict=True))
-    found = backward(tuple(map(given.get, range(count))))
-    return part.tape._uses.own_shares([found[at] for at in part.leaves])
-
-
-def _require_unobserved(inner: dict[int, weakref.ref[Tensor]], gradients: Sequence[Any]) -> None:
-    for at, reference in inner.items():
-        if (output := reference()) is None or not (output.retains_grad or private.hooks_of(output)):
-            continue
-        if any(each is not None for other, each in enumerate(gradients) if other != at):
-            raise UnsupportedError(
-                "A result of a graphed function has a hook or retains its gradient, and other "
-                "results are computed from it: their share of that gradient stays inside the "
-                "graph. End the graphed function at that tensor."
-            )
+    leaves, *flags = options or (True,)
+    wanted = dict(zip(part.outputs, flags, strict=False))
+    more = (leaves, *(wanted.get(at, False) for at in range(count))) if options else ()
+    found = backward(tuple(map(given.get, range(count))), *more)
+    own = part.tape._uses.own_shares([found[at] for at in part.leaves]) if leaves else []
+    return [*own, *found[len(found) - sum(flags) :]]
 
 
 def _eager_backward(tape: Tape, link: Link, gradients: tuple[Any, ...]) -> Sequence[Any]:
-    with link.eagerly():
+    with link.eagerly(_DIFFERENTIATED):
         return tape.differentiate(gradients)
 
 
@@ -287,6 +321,7 @@ class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Tape, Link, Sequence[Tensor]], *_: Tensor) -> Any:
         ctx.tape, ctx.link, outputs = call
+        ctx.gates, ctx.is_spent, ctx.replay = None, False, ctx.tape._saved.replays
         ctx.set_materialize_grads(False)
         ctx.reread = [(at, outputs[at], private.version_of(outputs[at])) for at in ctx.tape._reread]
         ctx.save_for_backward(*ctx.link.saved)
@@ -294,22 +329,41 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        tape, link = ctx.tape, ctx.link
-        if link is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time. Pass retain_graph=True to "
-                "the first backward."
-            )
+        found: Gradients | None = ()
         try:
-            ctx.saved_tensors  # noqa: B018 (it raises if one of them has been written since)
-            _require_unobserved(ctx.inner, gradients)
-            for at, output, version in ctx.reread:  # eager would see a write through `.data`
-                if private.version_of(output) == version:
-                    tape._outputs[at].data.copy_(output)
-            if torch.is_grad_enabled():
-                return None, *tape.differentiate_with_history(gradients, link)
-            return None, *tape._uses.spread(link.backward(gradients))
+            found = ctx.gates.backward(gradients) if ctx.gates else _run(ctx, gradients, _LEAVES)
+            return (None,) * len(ctx.needs_input_grad) if found is None else (None, *found)
         finally:
-            if not private.backward_keeps_graph():
-                link.lease.clear()
-                ctx.tape = ctx.link = ctx.reread = None
+            if ctx.link and found is not None and not private.backward_keeps_graph():
+                _release(ctx)
+
+
+def _release(node: Any) -> None:
+    """Let the next replay overwrite the tape, as a backward ends that keeps no graph.
+
+    Eager allows another backward if nothing was saved. So does the node, until that replay.
+    """
+    node.link.lease.clear()
+    node.is_spent = True
+    if node.tape._saved.is_empty:
+        node.link = node.link._replace(inputs=())
+    else:
+        node.tape = node.link = node.reread = None
+
+
+def _run(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
+    """Run the tape of a replayed node, if it still holds that call's values."""
+    tape: Tape = node.tape
+    if node.is_spent and (
+        not tape or tape._saved.replays != node.replay or torch.is_grad_enabled()
+    ):
+        raise RuntimeError(
+            "Trying to backward through the graph a second time. Pass retain_graph=True to "
+            "the first backward."
+        )
+    if node.link.saved:
+        node.saved_tensors  # noqa: B018 (it raises if one of them has been written since)
+    for at, output, version in node.reread:  # eager would see a write through `.data`
+        if private.version_of(output) == version:
+            tape._outputs[at].data.copy_(output)
+    return tape.run(gradients, wanted, node.link)

@@ -234,6 +234,27 @@ running_node: Callable[[], Any] = torch._C._current_autograd_node
 saved_tensor_hooks: Callable[[], Any] = partial(
     torch._C._autograd._top_saved_tensors_default_hooks, True
 )
+backward_number: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def backward_is_selective() -> bool:
+    """Return whether the running backward may have been given `inputs`. Only this query tells."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def will_run(node: Any) -> bool:
+    """Return whether the running backward executes a node, or returns the gradient that it gets."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # its way to say that `autograd.grad` returns this leaf's gradient
+        return True
+
+
+def is_batched(gradient: torch.Tensor | None) -> bool:
+    """Return whether a gradient stands for several, as under vmap. Nothing public tells."""
+    functorch: Any = torch._C._functorch
+    is_legacy = gradient is not None and functorch.is_legacy_batchedtensor(gradient)
+    return is_legacy or are_transforms_active()
 
 
 are_transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
@@ -309,8 +330,14 @@ HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 """A tensor's hooks can be added in public, but not listed."""
 
 
-def hooks_of(tensor: torch.Tensor) -> Any:
-    return tensor._backward_hooks
+def intercept_hooks(tensor: Any, hook: Callable[[Any], Any], later: dict[int, Any]) -> None:
+    """Have autograd call `hook` with a new result's gradient, and none that are registered later.
+
+    Those go into `later`. `register_hook` gives the node the tensor's first table, and no other.
+    """
+    tensor._backward_hooks = {0: hook}
+    tensor.grad_fn._register_hook_dict(tensor)
+    tensor._backward_hooks = later
 
 
 def step_hook_count(optimizer: Any) -> int:

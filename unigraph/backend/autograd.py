@@ -14,10 +14,10 @@ class Link(NamedTuple):
     """The caller's arrays, for the leaves that `Tape.close` chose."""
     saved: Sequence[Any]
     """Arrays that the backward reads in place, and that must not change before it."""
-    backward: Callable[[tuple[Any, ...]], Sequence[Any]]
-    """From the outputs' gradients to the inputs'."""
-    eagerly: Callable[[], AbstractContextManager[object]]
-    """Surrounds any other use of the tape, as for a double backward."""
+    backward: Callable[..., Sequence[Any]]
+    """`Tape.differentiate`, graphed."""
+    eagerly: Callable[[str], AbstractContextManager[object]]
+    """Surrounds any other use of the tape, as for a double backward. It takes the reason."""
     lease: list[object]
     """Keeps the tape's values from being overwritten. Empty it when no backward can follow."""
 
@@ -32,10 +32,11 @@ class Tape(Protocol):
 
     def saves(self, array: Any) -> bool: ...
 
-    def differentiate(self, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    def differentiate(self, gradients: tuple[Any, ...], *options: Any) -> tuple[Any, ...]:
         """Run the backward, and keep the tape. None stands for no gradient, on both sides.
 
-        Only the tape itself reads the results, so each may be any nest of arrays.
+        Only the tape itself reads the results, so each may be any nest of arrays. `options` are
+        the plain values, if any, that it has passed to `Link.backward`.
         """
 
     def attach(self, outputs: Sequence[Any], link: Link) -> Sequence[Any]:

@@ -106,6 +106,19 @@ def test_a_retained_graph_is_differentiated_again(device, rand):
     assert as_eager(program, replays=6).backward_replays
 
 
+def test_a_graph_that_saved_nothing_is_differentiated_again(device, rand):
+    def program(wrap):
+        weight = rand(4).requires_grad_()
+        fast = wrap(lambda x: (weight + x).sum())
+        for _ in range(4):
+            y = fast(rand(4))
+            y.backward(), y.backward()
+            yield weight.grad
+
+    stats = as_eager(program, replays=3)
+    assert (stats.captures, stats.backward_replays) == (1, 5)
+
+
 def test_a_double_backward(device, rand):
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).to(device).double()
     fast = ug.graphed(model)
@@ -283,17 +296,6 @@ def test_independent_results_have_backwards_of_their_own(device, rand):
                     model.weight -= 0.01 * model.weight.grad
 
     assert as_eager(program, replays=3).backward_replays == 4
-
-
-def test_a_gradient_that_stays_inside_the_graph_is_an_error(device, rand):
-    layer = nn.Linear(4, 4).to(device)
-    fast = ug.graphed(lambda x: ((h := layer(x)), h.square().sum()))
-    fast(rand(3, 4))
-    hidden, loss = fast(rand(3, 4))
-    hidden.retain_grad()
-    with pytest.raises(ug.UnsupportedError, match="retains"):
-        loss.backward()
-    assert fast.stats().replays == 1
 
 
 @pytest.mark.parametrize("kind", ["lstm", "sparse", "batched"])

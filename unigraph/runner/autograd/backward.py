@@ -72,11 +72,10 @@ class Backward:
             attached = dict(zip(map(id, outputs), self._tape.attach(outputs, link), strict=True))
         return [attached.get(id(leaf), leaf) for leaf in results]
 
-    def _replay(self, objects: tuple[Any, ...], gradients: tuple[Any, ...]) -> Any:
-        return self.child.call((gradients, objects), {})
+    def _replay(self, objects: tuple[Any, ...], gradients: tuple[Any, ...], *options: Any) -> Any:
+        return self.child.call((gradients, objects, *options), {})
 
-    def _eagerly(self) -> AbstractContextManager[object]:
-        reason = "it is itself differentiated (create_graph=True)"
+    def _eagerly(self, reason: str) -> AbstractContextManager[object]:
         self.child.report.fall_back(Fallback(Code.GRADIENTS, reason))
         return self._exclusive()
 
@@ -87,10 +86,11 @@ def _differentiate(
     forward: object,
     gradients: tuple[Any, ...],
     objects: object,
+    *options: Any,
 ) -> tuple[Any, ...]:
     """`forward` and its `objects` are here to be guarded: hooks and custom backwards read them."""
     with exclusive():
-        return tape.differentiate(gradients)
+        return tape.differentiate(gradients, *options)
 
 
 @contextmanager
