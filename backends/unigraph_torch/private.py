@@ -184,6 +184,24 @@ def storage_holders(tensor: torch.Tensor) -> int:
     return count - 1 + max(_base_references(tensor) - _UNHELD_BASE, 0)
 
 
+def storage_id(tensor: torch.Tensor) -> int:
+    """Return what identifies a tensor's storage, or 0. The public way makes an object for it."""
+    core: Any = torch._C
+    return int(core._storage_address(tensor)) if core._has_storage(tensor) else 0
+
+
+def tensors_on_storage(tensor: torch.Tensor) -> int:
+    """Return how many tensors share a tensor's storage. Nothing public counts."""
+    storages = tensor.untyped_storage(), torch.UntypedStorage(0, device="cpu")
+    shared, unused = (torch._C._storage_Use_Count(each._cdata) for each in storages)
+    return shared - unused
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor that a view was made from. Nothing public tells."""
+    return tensor._base
+
+
 def _base_references(view: torch.Tensor) -> int:
     return sys.getrefcount(view._base)
 

@@ -29,6 +29,7 @@ from unigraph_torch import (
     dropout,
     formulas,
     higher_order,
+    kept,
     leaves,
     libraries,
     private,
@@ -209,6 +210,10 @@ class TorchSemantics(Semantics):
             return super().holder_counter(arrays)
         count, storages = private.storage_counter(arrays)
         return lambda: [*map(sys.getrefcount, arrays), *map(count, storages)]
+
+    def mover(self, lent: Sequence[Any], is_thorough: bool) -> kept.Mover | None:
+        are_tensors = all(isinstance(each, Tensor) for each in lent)
+        return kept.mover(lent, is_thorough) if are_tensors else None
 
     def drop_caches(self) -> None:
         torch.clear_autocast_cache()  # a cast's history holds the leaf, which may alias an argument

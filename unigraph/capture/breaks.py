@@ -97,10 +97,15 @@ class Break:
         extents: tuple[Extent, ...] = tuple(each.layout.extent for each in call.operands)
         capture.program.accesses.append(Access(extents, extents))
         self.accesses = len(capture.program.accesses)
-        self.arrays = [leaves[number] for number in call.numbers]
-        values = trees.rebuild(trees.Branch(tuple, None, (), (), tuple(call.specs)), leaves)
-        self.args = values[: len(call.args)]
-        self.kwargs = dict(zip(call.kwargs, values[len(call.args) :], strict=True))
+        self._numbers, self._names = call.numbers, tuple(call.kwargs)
+        self._spec = trees.Branch(tuple, None, (), (), tuple(call.specs))
+        self._set_arguments(leaves)
+
+    def _set_arguments(self, leaves: list[Any]) -> None:
+        self._leaves, self.arrays = leaves, [leaves[number] for number in self._numbers]
+        values = trees.rebuild(self._spec, leaves)
+        count = len(values) - len(self._names)
+        self.args, self.kwargs = values[:count], dict(zip(self._names, values[count:], strict=True))
 
     def expect(self, capture: Capture, outcome: Outcome, call: EagerCall) -> Any:
         """In the next segment: gives what stands in for the call's result."""

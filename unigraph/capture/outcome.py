@@ -87,6 +87,22 @@ class Outcome:
         base = apart(self._backend, array) if source.is_apart else array
         return self._backend.semantics.view(base, view._replace(address=address))
 
+    def new_arrays(self, result: Any) -> list[Any]:
+        """Return the leaves of a result like this one, with None for all but its new arrays.
+
+        Holding these holds no argument, so the function does not seem to have kept one.
+        """
+        pairs = zip(self.sources, self.flatten(result)[1], strict=True)
+        return [leaf if isinstance(source, New) else None for source, leaf in pairs]
+
+    def rebuilt(self, new_arrays: Sequence[Any], given: Sequence[Any]) -> Any:
+        """Return the result again, from its `new_arrays` and the function's array arguments."""
+        leaves = [
+            new_arrays[at] if isinstance(source, New) else self.resolve(source, given)
+            for at, source in enumerate(self.sources)
+        ]
+        return trees.rebuild(self.spec, leaves)
+
     def rebased(self, result: Any, given: Sequence[Any], others: Sequence[Any]) -> Any:
         """A result as it would be had the function got `others`."""
         spec, leaves = self.flatten(result)

@@ -240,7 +240,7 @@ def test_a_break_that_misbehaves_only_later_is_an_error(device, rand, fault):
 
     @ug.eager
     def later(x):
-        seen.append(x if len(seen) == 3 and fault != "scale" else None)
+        seen.append(torch.to_dlpack(x) if len(seen) == 3 and fault != "scale" else None)
         scales.extend([3] * (len(seen) == 4 and fault == "scale"))
 
     fast = ug.graphed(lambda x: later(x + 1) or x * scales[-1], fallback="silent")
@@ -275,7 +275,7 @@ def test_autograd_learns_of_the_writes_of_a_stopped_replay(device, rand, can_res
 
     @ug.eager
     def later(x):
-        seen.append(None if can_resume or len(seen) < 3 else x)
+        seen.append(None if can_resume or len(seen) < 3 else torch.to_dlpack(x))
         if can_resume and len(seen) == 4:
             raise KeyError
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,9 @@ from unigraph.backend.semantics.state import State
 
 if TYPE_CHECKING:
     from unigraph.backend.contract import Backend
+
+Mover = Callable[[Mapping[int, Any]], None]
+"""Takes, by the id of each lent array, the array whose memory it is to share from now on."""
 
 
 class Breaks(State):
@@ -46,6 +49,14 @@ class Breaks(State):
     def holder_counter(self, arrays: Sequence[Any]) -> Callable[[], list[int]]:
         """Such counts for results of `unowned`. Every replay asks: be quick."""
         return lambda: list(map(self.holders, arrays))
+
+    def mover(self, lent: Sequence[Any], is_thorough: bool) -> Mover | None:
+        """Return what moves these results of `unowned`, and all their views, to other memory.
+
+        Return None if anything would go on using the old address. Unless `is_thorough`, leave out
+        any search that takes as long as a garbage collection.
+        """
+        return None
 
     def drop_caches(self) -> None:
         """Let go of arrays that the framework holds only to save work."""

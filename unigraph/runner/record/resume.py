@@ -2,7 +2,8 @@
 
 The function is called again under a capture that is thrown away, so that its Python catches up
 and no work runs. At the eager call, the replay's memory is copied into the arrays that it has made,
-block for block. From there on it runs eagerly.
+block for block, and any argument that the eager function has kept is moved there too. From there on
+it runs eagerly.
 """
 
 from __future__ import annotations
@@ -125,8 +126,12 @@ class _CatchUp:
         if capture.diagnose(None) or not rest.fits(capture.memory_tracker.allocations):
             raise _lost(stop)
         capture.stop_recording()
-        self.observer.capturing, self.is_done = False, True
+        self.observer.capturing = False
         rest.fill(capture.memory_tracker.allocations, capture.stream)
+        result = None if stop.error else step.outcome.rebased(stop.result, stop.given, call.arrays)
+        if stop.move_kept:
+            stop.move_kept(dict(zip(map(id, stop.given), call.arrays, strict=True)))
+        self.is_done = True
         for slot, _, new in stop.moved:
             slot.set(new)
         for items, length, count in self._lengths:  # the replay has added these already
@@ -139,4 +144,4 @@ class _CatchUp:
         gradients.write([owners[at] for at in stop.gradients], stop.gradients.values())
         if stop.error:
             raise stop.error
-        return step.outcome.rebased(stop.result, step.arrays, call.arrays)
+        return result

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import gc
 import operator
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial, update_wrapper
 from typing import Any, Protocol
 
@@ -25,6 +26,7 @@ from unigraph.runner.state.rebinding import replaced
 from unigraph.values import same
 
 _CHANGED_CONTAINER = "it changed a container that it was given"
+_KEPT = "it kept an array of the graph's, which replays overwrite; keep a copy"
 _PATIENCE = 0.05  # seconds, for a library's worker thread to let go of an argument
 
 
@@ -41,6 +43,10 @@ class ReplayDiverged(Exception):
     ) -> None:
         self.step, self.cause, self.result, self.error = step, cause, result, error
         self.can_resume = can_resume
+        self.given = step.arrays
+        """The arrays that the eager call got."""
+        self.move_kept: Callable[[Mapping[int, Any]], None] | None = None
+        """Moves those that it still holds out of the pool. See `Semantics.mover`."""
         self.gradients: dict[int, Any] = {}
         """Those that the eager call has set, by register."""
         self.moved: list[tuple[Slot, Any, Any]] = []
@@ -80,8 +86,8 @@ class BreakListener(Protocol):
     def calling(self, step: CheckedBreak) -> None:
         """Called before a replay makes the step's eager call."""
 
-    def returned(self, step: CheckedBreak, result: Any) -> None:
-        """Called once the result is where the next segment reads it."""
+    def returned(self, step: CheckedBreak, new_arrays: list[Any]) -> None:
+        """Called once the result is where the next segment reads it. See `Outcome.new_arrays`."""
 
 
 class CheckedBreak(Break):
@@ -92,9 +98,7 @@ class CheckedBreak(Break):
         self.shared: GuardSet | None = None
         """The guarded state that the function could change."""
         self.objects = [leaf for leaf in call.leaves if not capture.backend.owns(leaf)]
-        self._count_holders = capture.backend.semantics.holder_counter(self.borrowed)
-        self._is_kept = partial(is_kept, self._count_holders, semantics=capture.backend.semantics)
-        self._counts: list[int] | None = None
+        self._backend, self._state = capture.backend, guards.ids
         self.fed: dict[int | str, Callable[[Frame], Any]] = {}
         """Its arguments that change from call to call, by position or name."""
         self.slots: Sequence[Slot] = ()
@@ -108,11 +112,33 @@ class CheckedBreak(Break):
         self.loads: list[tuple[Slot, int, object]] = []
         """Those that it may change, with the registers that take their values, and their types."""
         self.listener: BreakListener | None = None
-        self._given = None
-        if call.containers:
-            self._given = EagerCall(
-                self.function, self.args, self.kwargs, capture.backend, guards.ids, True
-            )
+        self._watch_arguments()
+
+    def _watch_arguments(self) -> None:
+        """Prepare to notice a change to the arguments, or a new holder of one."""
+        given = EagerCall(self.function, self.args, self.kwargs, self._backend, self._state, True)
+        self._given = given if given.containers else None
+        self._count_holders = self._backend.semantics.holder_counter(self.borrowed)
+        finder = _Holders(self.borrowed, self._state)
+        for each in (*self.args, *self.kwargs.values()):
+            finder.add(each)
+        if holders := finder.found:
+            count = self._count_holders
+            self._count_holders = lambda: [*count(), *map(sys.getrefcount, holders)]
+        self._counts: list[int] | None = None
+
+    def _give_up_arguments(self, is_thorough: bool) -> Callable[[Mapping[int, Any]], None] | None:
+        """Leave the arguments to whatever holds them, and make new ones for later replays.
+
+        Return what moves the old ones out of the pool. If nothing can, do nothing.
+        """
+        semantics, old = self._backend.semantics, self.borrowed
+        if move := semantics.mover(old, is_thorough):
+            self.borrowed = list(map(semantics.unowned, old))
+            new = dict(zip(map(id, old), self.borrowed, strict=True))
+            self._set_arguments([new.get(id(each), each) for each in self._leaves])
+            self._watch_arguments()
+        return move
 
     def launch(self, stream: Stream) -> None:
         self._call(self.args, self.kwargs, stream, None)
@@ -170,6 +196,32 @@ class CheckedBreak(Break):
         if self.listener:
             self.listener.calling(self)
         try:
+            result = self._checked_call(args, kwargs, stream, check)
+        except ReplayDiverged as diverged:
+            if self._count_holders() != self._counts:  # the result or the error may hold one
+                diverged.move_kept = self._give_up_arguments(is_thorough=False)
+            raise
+        if not self.listener and self._count_holders() == self._counts:
+            return
+        assert self.outcome
+        new_arrays = self.outcome.new_arrays(result)
+        del result
+        if self.listener:
+            self.listener.returned(self, new_arrays)
+        if is_kept(self._count_holders, self._counts, self._backend.semantics):
+            stop = ReplayDiverged(self, _KEPT, self.outcome.rebuilt(new_arrays, self.arrays))
+            stop.move_kept = self._give_up_arguments(is_thorough=True)
+            stop.can_resume = stop.move_kept is not None
+            raise stop
+
+    def _checked_call(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        stream: Stream,
+        check: Callable[[Any], None] | None,
+    ) -> Any:
+        try:
             result = self.function(*args, **kwargs)
         except _GradientsSet as changed:
             stop = ReplayDiverged(self, "it set gradients", changed.args[0])
@@ -188,12 +240,22 @@ class CheckedBreak(Break):
                 self.carry(result, self.arrays, stream)
             except Diverged as diverged:
                 raise ReplayDiverged(self, diverged.how, result) from None
-        if self.listener:
-            self.listener.returned(self, result)
-        del result
-        if self._count_holders() != self._counts and self._is_kept(self._counts):
-            cause = "it kept an array of the graph's, which will be overwritten; keep a copy"
-            raise ReplayDiverged(self, cause, can_resume=False)
+        return result
+
+
+class _Holders(trees.Flattener):
+    """Finds the containers, tuples too, that have one of some arrays in them."""
+
+    def __init__(self, arrays: Iterable[Any], closed: Container[int]) -> None:
+        super().__init__(closed, objects=True)
+        self.found: list[Any] = []
+        self._arrays = set(map(id, arrays))
+
+    def add(self, value: Any, depth: int = 0) -> trees.TreeSpec:
+        first, spec = len(self.leaves), super().add(value, depth)
+        if spec and not self._arrays.isdisjoint(map(id, self.leaves[first:])):
+            self.found.append(value)
+        return spec
 
 
 def types_in(value: Any) -> object:

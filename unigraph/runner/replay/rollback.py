@@ -13,10 +13,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from unigraph import trees
 from unigraph.backend import Cell, Extent, Stream
 from unigraph.backend.memory import Ranges
-from unigraph.capture.outcome import New
 from unigraph.capture.program import Access
 from unigraph.errors import UnigraphError, UnsupportedError
 from unigraph.runner.fallback import Code, Fallback
@@ -100,17 +98,14 @@ class _Checkpoint:
     def calling(self, step: CheckedBreak) -> None:
         self._is_valid, self._before = False, [each.get() for each in step.slots]
 
-    def returned(self, step: CheckedBreak, result: Any) -> None:
+    def returned(self, step: CheckedBreak, new_arrays: list[Any]) -> None:
         if self._executable.allocations is None:  # such a call cannot be resumed
             return
         self._stop = stop = ReplayDiverged(step, "a later operator raised")
         pairs = zip(step.slots, self._before, strict=True)
         stop.moved = [(each, old, each.get()) for each, old in pairs if each.get() is not old]
         stop.saved = SavedIntermediates(self._executable, stop, self._stream)
-        assert step.outcome
-        # An argument in the result is not held, or the eager function would seem to have kept it.
-        leaves = zip(step.outcome.sources, step.outcome.flatten(result)[1], strict=True)
-        self._new_arrays = [leaf if isinstance(source, New) else None for source, leaf in leaves]
+        self._new_arrays = new_arrays
         self._save(step)
 
     def restore(self) -> bool:
@@ -131,9 +126,5 @@ class _Checkpoint:
             return ReplayFailed(Fallback(Code.LIMIT, "an operator raised", may_pass=True))
         outcome = stop.step.outcome
         assert outcome
-        leaves = [
-            array if isinstance(source, New) else outcome.resolve(source, stop.step.arrays)
-            for source, array in zip(outcome.sources, self._new_arrays, strict=True)
-        ]
-        stop.result, stop.frame = trees.rebuild(outcome.spec, leaves), frame
+        stop.result, stop.frame = outcome.rebuilt(self._new_arrays, stop.given), frame
         return stop
