@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from unigraph import portable
-from unigraph.backend import Array, Extent, Layout, backend_of
+from unigraph.backend import Extent, backend_of
 from unigraph.backend.memory import Ranges
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
-from unigraph.runner.probe import GuardSet, Placement
+from unigraph.runner.probe import GuardSet, Placement, Snapshot
 
 
 def _restorer(array: Any) -> Callable[[], None]:
@@ -36,9 +35,9 @@ class Backup:
         leaves = [a for a in owners if semantics.autograd and not semantics.autograd.has_history(a)]
         arrays = (*given, *reached, *self._own([each.grad for each in leaves]))
         blocks = (Operand.of(each).storage for each in arrays)
-        self._blocks = {each.extent: each for each in blocks}
-        self._memory = Ranges(self._blocks)
-        self._copies: dict[Extent, tuple[Array, Array]] = {}
+        self._blocks = {each.extent: each for each in blocks}  # held, so that none is reused
+        self._memory, self._unsaved = Ranges(self._blocks), set(self._blocks)
+        self.snapshot = Snapshot(*place)
         self._for_state = list(map(_restorer, reached))
         self._for_arguments = list(map(_restorer, given))
         self._for_arguments += (
@@ -59,27 +58,15 @@ class Backup:
         return found
 
     def save(self, extent: Extent) -> None:
-        if not self._memory.overlaps(extent):
-            return
-        backend, device = self._place
-        for block in [each for each in self._blocks if each.overlaps(extent)]:
-            original = Array(backend, Layout.of_bytes(block, device), self._blocks.pop(block))
-            self._copies[block] = original, portable.empty(like=original)
-            portable.copy(self._copies[block][1], original)
-
-    def differs(self, extent: Extent) -> bool:
-        for block, arrays in self._copies.items():
-            if block.overlaps(extent):
-                part = slice(max(extent.start - block.start, 0), extent.stop - block.start)
-                now, then = (portable.to_numpy(each)[part] for each in arrays)
-                if (now != then).any():
-                    return True
-        return False
+        """Save each block that an extent overlaps, unless that has been done."""
+        if self._memory.overlaps(extent):
+            blocks = [each for each in self._unsaved if each.overlaps(extent)]
+            self._unsaved.difference_update(blocks)
+            self.snapshot.add(blocks)
 
     def restore(self) -> None:
         """Enough for another call. What first use has set up stays."""
-        for original, copy in reversed(self._copies.values()):
-            portable.copy(original, copy)
+        self.snapshot.restore()
         for restore in self._for_arguments:
             restore()
 

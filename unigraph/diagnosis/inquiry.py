@@ -60,7 +60,8 @@ class _Inquiry:
             guards = self._audit(audit)
             frozen |= frozen_values(guards) | frozen_values(first.guards)
             writes = {path: tuple(found.values()) for path, found in audit.writes.items()}
-            for path in [p for p in extents if p not in writes and backup.differs(extents[p])]:
+            differs = backup.snapshot.differs
+            for path in [p for p in extents if p not in writes and differs(extents[p])]:
                 writes[path] = (finding("by a kernel that cannot be seen into", "", None),)
             if not audit.uses_collectives:  # a call that is cut short would leave ranks waiting
                 backup.restore()

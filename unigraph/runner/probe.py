@@ -20,6 +20,7 @@ from unigraph.runner.guards.watch import Watch
 from unigraph.runner.nesting import inline, watched
 from unigraph.runner.options import Options
 from unigraph.runner.record.subject import Subject, roots_of, survey
+from unigraph.runner.replay.snapshot import Snapshot
 from unigraph.runner.runner import Runner
 from unigraph.runner.signature import placement
 from unigraph.runner.signature.call import Call
@@ -34,6 +35,7 @@ __all__ = [
     "Observed",
     "Placement",
     "Probe",
+    "Snapshot",
     "last_graph",
     "readable",
 ]

@@ -77,7 +77,7 @@ def compare(
             dry_run.effects = _worth_reading(dry_run.effects, executable, call)
             before = dry_run.read(None, own)
             with dry_run.replayed(executable) as graph:
-                theirs, has_drawn = dry_run.read(graph), dry_run.has_drawn()
+                theirs, has_drawn = dry_run.read(graph), dry_run.snapshot.has_drawn()
         except (GuardFailure, Unpaddable):
             raise
         except Exception as error:  # such as no memory for the copies; the real call may work

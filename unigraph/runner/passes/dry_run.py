@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unigraph import portable, trees
-from unigraph.backend import Array, Backend, Layout, Storage
+from unigraph.backend import Array, Layout
 from unigraph.backend.memory import Ranges, without_broadcast
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
@@ -18,6 +18,7 @@ from unigraph.driver.layout import numpy_dtype
 from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.replay.executable import Executable
+from unigraph.runner.replay.snapshot import Snapshot, device_generators
 from unigraph.runner.signature.call import Call
 
 
@@ -34,7 +35,7 @@ class DryRun:
     ) -> None:
         """`exposed` arrays may lie in the pool, so they are put back right after each replay."""
         backend, device = executable.program.backend, executable.program.device.index
-        self._call, self._guards, self._mark = call, guards, guards.mark()
+        self._call, self._guards = call, guards
         self._semantics = backend.semantics
         layouts = [Layout.of_bytes(extent, device) for extent in executable.written.extents]
         layouts += (
@@ -43,9 +44,11 @@ class DryRun:
             if each.may_be_written
         )
         written = Ranges(each.extent for each in layouts)
-        self._saved = _copies(backend, layouts)
+        self.snapshot = Snapshot(backend, device, device_generators(guards))
+        self.snapshot.add(layouts)
         read_only = (each.layout for each in exposed if not written.overlaps(each.layout.extent))
-        self._exposed = _copies(backend, map(without_broadcast, read_only))
+        self._exposed = Snapshot(backend, device)
+        self._exposed.add(map(without_broadcast, read_only))
         paths, operands = call.arguments.paths(), call.copied | call.in_place
         self.effects = {f"argument {paths[n]}": each.array for n, each in operands.items()}
         """The arguments and state that `read` takes besides the result, by name."""
@@ -62,20 +65,10 @@ class DryRun:
             try:
                 result = executable.replay(self._call, is_dry_run=True)
             finally:
-                _put_back(self._exposed)
+                self._exposed.restore()
             yield result
         finally:
-            self._undo()
-
-    def _undo(self) -> None:
-        _put_back(self._saved)
-        for each in self._mark:
-            if each.change():
-                each.restore()
-
-    def has_drawn(self) -> bool:
-        """Return whether a random generator on the device has moved since it was saved."""
-        return any(each.change() for each in self._mark if each.cell.kind == "device_random")
+            self.snapshot.restore()
 
     def read(
         self, result: Any, instead: Mapping[int, Any] = MappingProxyType({})
@@ -100,20 +93,6 @@ class DryRun:
                 yield name, Reading(value.dtype.name, value)
                 continue
             yield name, reading(Operand.of(value)) if find_owner(value) and not is_state else value
-
-
-def _copies(backend: Backend, layouts: Iterable[Layout]) -> list[tuple[Any, Any]]:
-    """Return an array over each region of memory, with a copy of what it holds now."""
-    regions = [Array(backend, each, Storage(each.extent, None)) for each in layouts]
-    pairs = [(region, portable.empty(like=region)) for region in regions]
-    for region, copy in pairs:
-        portable.copy(copy, region)
-    return pairs
-
-
-def _put_back(pairs: list[tuple[Any, Any]]) -> None:
-    for region, copy in pairs:
-        portable.copy(region, copy)
 
 
 def reading(operand: Operand) -> Reading:

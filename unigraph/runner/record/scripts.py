@@ -1,4 +1,4 @@
-"""Checks that a capture's script can be played back, and gives it a journal."""
+"""Checks that a capture's script can be played back, and gives it a snapshot to undo by."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from unigraph.capture import Pool
 from unigraph.capture.program import Program
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.host.journal import Journal
 from unigraph.runner.host.steps import HostStep
 from unigraph.runner.record.host import HostCapture, Progress
 from unigraph.runner.replay.breaks import CheckedBreak
 from unigraph.runner.replay.outputs import Outputs
 from unigraph.runner.replay.playback import Playback
+from unigraph.runner.replay.snapshot import Snapshot, device_generators
 
 _MOST_UNDONE = 1 << 30
 _MOST_UNDONE_UNSEEN = 64 << 20  # bytes that may well be only read
@@ -32,17 +32,17 @@ def playback_of(
     if not (host.tracing.has_tracers or has_steps):
         return None
     _require_unshared(program, host, outputs)
-    journal = None
+    snapshot = None
     if (stage := script.last_check) > 0:
         done = host.progress[stage - 1]
         written = _written(program, done, host)
         draws = program.device.is_host or any(
             getattr(each, "replayer", None) for each in program.steps[: done.steps]
         )
-        cells = [each.cell for each in guards.volatile if each.cell.kind == "device_random"]
         if written or draws:
-            journal = Journal(program, pool, written, cells * draws)
-    return Playback(program, script, journal, host.traces_reads)
+            generators = device_generators(guards) if draws else []
+            snapshot = Snapshot.for_replays(program, pool, "side exits", written, generators)
+    return Playback(program, script, snapshot, host.traces_reads)
 
 
 def _written(program: Program, done: Progress, host: HostCapture) -> list[Extent]:

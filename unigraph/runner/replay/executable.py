@@ -20,6 +20,7 @@ from unigraph.runner.nesting import inline
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.replay.outputs import Outputs
 from unigraph.runner.replay.playback import NO_SUBSTITUTES, Playback, Substitutes
+from unigraph.runner.replay.snapshot import Snapshot
 from unigraph.runner.signature.call import Call
 from unigraph.runner.state import edits, gradients
 
@@ -217,34 +218,22 @@ class SavedIntermediates:
         is_known = stop.can_resume and executable.allocations is not None
         self.blocks = (executable.allocations or [])[: stop.step.allocations] if is_known else None
         self._inputs = [each for each in executable.inputs if each.may_be_written]
-        self._backend, self._device = executable.program.backend, executable.program.device
+        self._device = executable.program.device.index
+        self._snapshot = Snapshot(executable.program.backend, self._device)
         wanted = Ranges([*(self.blocks or ()), *(each.buffer.extent for each in self._inputs)])
-        self._copies = {}
-        for extent in wanted.extents:
-            copy = self._backend.empty((extent.stop - extent.start,), "uint8", self._device.index)
-            self._device.copy(self._backend.layout(copy), self._bytes(extent), stream.handle)
-            self._copies[extent] = copy
+        self._snapshot.add(wanted.extents, stream)
 
     def write_back(self, leaves: list[Any]) -> None:
-        stream = self._backend.stream_handle(self._device.index)
+        """Give the caller's arguments what the replay has written to its copies of them."""
         for leaf, buffer, _ in self._inputs:
             address = backend_of(leaves[leaf]).layout(leaves[leaf]).address
-            self._device.copy(buffer._replace(address=address), self._saved(buffer), stream)
+            self._snapshot.restore_into(buffer._replace(address=address), buffer)
 
     def fits(self, blocks: Sequence[Extent]) -> bool:
         return [b - a for a, b in blocks] == [b - a for a, b in self.blocks or ()]
 
     def fill(self, blocks: Sequence[Extent], stream: Stream) -> None:
         """In order, so that a live block is written after any dead one that it overlaps."""
-        for new, old in zip(blocks, self.blocks or (), strict=True):
-            self._device.copy(self._bytes(new), self._saved(self._bytes(old)), stream.handle)
-
-    def _bytes(self, extent: Extent) -> Layout:
-        return Layout.of_bytes(extent, self._device.index)
-
-    def _saved(self, layout: Layout) -> Layout:
-        extent, copy = next(
-            each for each in self._copies.items() if each[0].overlaps(layout.extent)
-        )
-        shift = self._backend.layout(copy).address - extent.start
-        return layout._replace(address=layout.address + shift)
+        for pair in zip(blocks, self.blocks or (), strict=True):
+            new, old = (Layout.of_bytes(each, self._device) for each in pair)
+            self._snapshot.restore_into(new, old, stream)

@@ -10,11 +10,11 @@ from typing import Any
 from unigraph.backend import Stream
 from unigraph.capture.program import Program, Step
 from unigraph.capture.segment import Segment
-from unigraph.runner.host.journal import Journal
 from unigraph.runner.host.number_table import NumberTable
 from unigraph.runner.host.script import Frame, GuardFailure, Script, SideExit, run
 from unigraph.runner.host.steps import HostStep
 from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged
+from unigraph.runner.replay.snapshot import Snapshot
 
 _SCRIPTED = (HostStep, CheckedBreak)
 Substitutes = Mapping[Segment, Callable[[int], None]]
@@ -24,10 +24,14 @@ NO_SUBSTITUTES: Substitutes = MappingProxyType({})
 
 class Playback:
     def __init__(
-        self, program: Program, script: Script, journal: Journal | None, traces_reads: bool
+        self, program: Program, script: Script, snapshot: Snapshot | None, traces_reads: bool
     ) -> None:
-        """The journal covers all that is written up to the script's last check."""
-        self.script, self._program, self._journal = script, program, journal
+        """The snapshot covers the state that is written up to the script's last check.
+
+        Arguments need no undoing, since a graph works on copies of them, and Python's state is set
+        only at the end.
+        """
+        self.script, self._program, self._snapshot = script, program, snapshot
         self.traces_reads = traces_reads
         self.last_check = script.last_check
         self.numbers: NumberTable | None = None
@@ -52,17 +56,18 @@ class Playback:
         """Only a plain one takes substitutes."""
         if self.numbers is not None:
             self.numbers.write(0, frame, stream.handle)
-        states = self._journal.save(stream) if self._journal else []
+        if self._snapshot:
+            self._snapshot.save(stream)
         if not self.is_plain:
-            self._program.run(stream, partial(self._launch, frame, states))
+            self._program.run(stream, partial(self._launch, frame))
             return
         for step in self._program.launched:
             if type(step) is Segment:
                 step.launch(stream, instead.get(step))
             else:
-                self._launch(frame, states, step, stream)
+                self._launch(frame, step, stream)
 
-    def _launch(self, frame: Frame, states: list[Any], step: Step, stream: Stream) -> None:
+    def _launch(self, frame: Frame, step: Step, stream: Stream) -> None:
         if not isinstance(step, _SCRIPTED):
             step.launch(stream)
             return
@@ -80,8 +85,8 @@ class Playback:
         else:
             side_exit = run(self.script.stages[stage], frame, stage <= self.last_check)
         if side_exit:
-            if self._journal:
-                self._journal.undo(states, stream)
+            if self._snapshot:
+                self._snapshot.restore(stream)
             raise GuardFailure(self.script, side_exit, self.script.read_so_far(frame, stage))
         if self.numbers is not None:
             self.numbers.write(stage, frame, stream.handle)

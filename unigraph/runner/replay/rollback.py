@@ -8,12 +8,11 @@ error comes from the user's own line, after all that precedes it.
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from unigraph.backend import Cell, Extent, Stream
+from unigraph.backend import Stream
 from unigraph.backend.memory import Ranges
 from unigraph.capture.program import Access
 from unigraph.errors import UnigraphError, UnsupportedError
@@ -22,6 +21,7 @@ from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.host.script import Frame, GuardFailure
 from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged
 from unigraph.runner.replay.executable import Executable, ReplayFailed, SavedIntermediates
+from unigraph.runner.replay.snapshot import Snapshot, device_generators
 
 
 def add_rollback(
@@ -41,21 +41,23 @@ def add_rollback(
             written[at] = Ranges(filter(state.overlaps, writes)).extents
     if executable.borrows:  # an earlier result may be among the arguments
         written[0] += (each.extent for each in outputs.copies.values())
-    generators = [each.cell for each in guards.volatile if each.cell.kind == "device_random"]
-    executable.rollback = _Rollback(dict(zip([None, *breaks], written, strict=True)), generators)
+    generators = device_generators(guards)
+    snapshots = (
+        Snapshot.for_replays(program, executable.pool, "errors", each, generators)
+        for each in written
+    )
+    executable.rollback = _Rollback(dict(zip([None, *breaks], snapshots, strict=True)))
 
 
 class _Rollback:
-    def __init__(
-        self, written: dict[CheckedBreak | None, list[Extent]], generators: list[Cell]
-    ) -> None:
-        """`written` is what the work after each eager call writes; under None, that before all."""
-        self._written, self._generators = written, generators
+    def __init__(self, snapshots: dict[CheckedBreak | None, Snapshot]) -> None:
+        """Each covers what the work after an eager call writes; under None, the work before all."""
+        self._snapshots = snapshots
 
     @contextmanager
     def __call__(self, executable: Executable, frame: Frame, stream: Stream) -> Iterator[None]:
-        checkpoint = _Checkpoint(executable, stream, self._written, self._generators)
-        breaks = list(filter(None, self._written))
+        checkpoint = _Checkpoint(executable, stream, self._snapshots)
+        breaks = list(filter(None, self._snapshots))
         for each in breaks:
             each.listener = checkpoint
         try:
@@ -76,27 +78,20 @@ class _Checkpoint:
     """The latest point of one replay from which its call could go on eagerly."""
 
     def __init__(
-        self,
-        executable: Executable,
-        stream: Stream,
-        written: dict[CheckedBreak | None, list[Extent]],
-        generators: list[Cell],
+        self, executable: Executable, stream: Stream, snapshots: dict[CheckedBreak | None, Snapshot]
     ) -> None:
-        self._executable, self._stream = executable, stream
-        self._written, self._generators = written, generators
+        self._executable, self._stream, self._snapshots = executable, stream, snapshots
         self._stop: ReplayDiverged | None = None
         self._before: list[Any] = []  # what the eager call's slots held as it began
         self._new_arrays: list[Any] = []
         self._save(None)
 
     def _save(self, step: CheckedBreak | None) -> None:
-        extents = self._written[step]
-        self._memory = [(start, ctypes.string_at(start, stop - start)) for start, stop in extents]
-        self._states = [each.get() for each in self._generators]
-        self._is_valid = True
+        self._snapshots[step].save(self._stream)
+        self._saved: Snapshot | None = self._snapshots[step]
 
     def calling(self, step: CheckedBreak) -> None:
-        self._is_valid, self._before = False, [each.get() for each in step.slots]
+        self._saved, self._before = None, [each.get() for each in step.slots]
 
     def returned(self, step: CheckedBreak, new_arrays: list[Any]) -> None:
         if self._executable.allocations is None:  # such a call cannot be resumed
@@ -110,13 +105,9 @@ class _Checkpoint:
 
     def restore(self) -> bool:
         """Put state and generators back as they were at this point, if that is possible."""
-        if self._is_valid:
-            for address, contents in self._memory:
-                ctypes.memmove(address, contents, len(contents))
-            for cell, state in zip(self._generators, self._states, strict=True):
-                if cell.set and cell.get() != state:
-                    cell.set(state)
-        return self._is_valid
+        if self._saved:
+            self._saved.restore(self._stream)
+        return self._saved is not None
 
     def stop_for(self, error: Exception, frame: Frame) -> Exception:
         """The exception that has the call go on eagerly from this point."""
