@@ -32,6 +32,7 @@ from unigraph.runner.trace.trace import Trace
 _MOST_STEPS = 1024
 _MOST_SPECIALIZED_BYTES = 4096
 _LARGEST_HALF = 65504
+_NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16")
 
 
 class Progress(NamedTuple):
@@ -253,7 +254,11 @@ class HostCapture:
                 step.set_buffers({at: backend.layout(each) for at, each in made.items()})
         self.progress[-1] = self.progress_so_far()
         dtypes = [backend.layout(e).dtype for e in (*arrays, *arrays_in(backend, result))]
-        if not (self.has_eager_calls or all("float" in each for each in dtypes)):
+        if self.has_eager_calls:  # nothing could be undone by then, so check before the launch
+            for dtype in filter(dtypes.__contains__, _NARROW_INTEGERS):
+                for number in filter(self.tracing.is_early, numbers_in(args, kwargs)):
+                    self.tracing.check(partial(_side_of, np.iinfo(dtype)), number)
+        elif not all("float" in each for each in dtypes):
             self.tracing.expect(self.tracing.result_of_step(), identity, None)  # it may raise
         return result
 
@@ -381,6 +386,11 @@ def _swap(value: Any, aliases: dict[int, Any]) -> Any:
 
 def _contents(view: Callable[[Any], Any], array: Any) -> bytes:
     return bytes(view(array).tobytes())
+
+
+def _side_of(limits: np.iinfo[Any], number: Any) -> int:
+    """Return -1, 0 or 1 for a number below, within or above an integer type's range."""
+    return int(number.real > limits.max) - int(number.real < limits.min)
 
 
 def _fits_any_float(number: Any) -> bool:
