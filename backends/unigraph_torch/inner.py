@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from unigraph.errors import UnsupportedError
 from unigraph_torch import private
 
 Tensor = torch.Tensor
@@ -217,11 +218,8 @@ class Gates:
         """Run the tape, hand out the inner results' gradients, and return the leaves'."""
         seeds = tuple([progress.seed(at, each) for at, each in enumerate(gradients)])
         asked = sorted({*progress.placeholders, *progress.retained})
-        hooks = [
-            (at, partial(_call_hooks, self._inner[at].hooks))
-            for at in progress.reached
-            if self._inner[at].hooks
-        ]
+        hooked = {at: self._inner[at].hooks for at in progress.reached if self._inner[at].hooks}
+        hooks = [(at, _for_tape(each)) for at, each in hooked.items()]
         found = self._run(self._node(), seeds, Wanted(leaves, asked, hooks))
         count = len(found) - len(asked)
         for at, total in zip(asked, found[count:], strict=True):
@@ -246,6 +244,16 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         return None, *gradients, *ctx.gates.pass_through(ctx.members, ctx.sources, gradients)
+
+
+def _for_tape(hooks: Mapping[int, Hook]) -> Hook:
+    """Return one hook that calls these. The tape's backward is not the one that the caller ran."""
+    if any(map(private.is_multi_grad_hook, hooks.values())):  # which counts calls by backward
+        raise UnsupportedError(
+            "A result of a graphed function has a multi-grad hook, and other results are computed "
+            "from it. Use register_hook, or end the graphed function at that tensor."
+        )
+    return partial(_call_hooks, hooks)
 
 
 def _call_hooks(hooks: Mapping[int, Hook], gradient: Any) -> Any:

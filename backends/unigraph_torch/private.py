@@ -358,6 +358,12 @@ def intercept_hooks(tensor: Any, hook: Callable[[Any], Any], later: dict[int, An
     tensor._backward_hooks = later
 
 
+def is_multi_grad_hook(hook: object) -> bool:
+    """Return whether a tensor's hook is from `register_multi_grad_hook`. Only its code tells."""
+    name = getattr(getattr(hook, "__code__", None), "co_qualname", "")
+    return name.startswith("register_multi_grad_hook.")
+
+
 def step_hook_count(optimizer: Any) -> int:
     """An optimizer's hooks can be added in public, but not listed."""
     kinds = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")

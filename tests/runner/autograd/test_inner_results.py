@@ -135,6 +135,18 @@ def test_a_hook_that_misses_nothing_costs_no_replay(rand):
     assert using(rand, use).backward_replays == 4
 
 
+@pytest.mark.parametrize("mode", ["all", "any"])
+def test_a_multi_grad_hook_on_an_inner_result_is_an_error(rand, mode):
+    fast = ug.graphed(Stack().to(rand(1).device))
+    with torch.enable_grad():
+        fast(rand(8, 16))
+        results = fast(rand(8, 16))
+        torch.autograd.graph.register_multi_grad_hook(results[1:3], lambda _: None, mode=mode)
+        with pytest.raises(ug.UnsupportedError, match="multi-grad hook"):
+            outside(results).backward()
+    assert fast.stats().replays == 1
+
+
 def test_a_hook_from_before_a_write_sees_the_gradient_from_before_it(rand):
     def program(wrap):
         layer = nn.Linear(4, 4).to(rand(1).device)
