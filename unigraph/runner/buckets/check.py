@@ -87,7 +87,7 @@ def compare(
             raise Unpaddable(reason, "Choose another fill, or smaller buckets") from error
         if has_drawn:
             reason = "it draws random numbers, which differ with the size"
-            raise Unpaddable(reason, "SideExit dropout off, or draw outside the function")
+            raise Unpaddable(reason, "Turn dropout off, or draw outside the function")
         if not executable.written.extents:  # so other threads' replays cannot disturb the check
             held.close()
         was_guarded = guards.check()

@@ -66,7 +66,7 @@ class Optimizer:
         if best.executable.uses_collectives:
             raise UnsupportedError(
                 "optimize replays a graph on trial, and with collectives the other ranks would "
-                "have to take part. SideExit it off."
+                "have to take part. Turn it off."
             )
         for name, rewrite in (("fusion", self._fused), ("parallel branches", self._parallel)):
             try:

@@ -58,12 +58,12 @@ def verify(
     if executable.uses_raw_pointers:
         raise UnsupportedError(
             "verify cannot undo a kernel's writes through a raw pointer, so it cannot run the call "
-            "twice. Wrap the pointer with ug.from_pointer, or side_exit verify off."
+            "twice. Wrap the pointer with ug.from_pointer, or turn verify off."
         )
     if executable.uses_collectives or executable.has_eager_calls:
         what = "collectives" if executable.uses_collectives else "eager functions"
         raise UnsupportedError(
-            f"verify makes a call twice, and {what} must run exactly once. SideExit it off."
+            f"verify makes a call twice, and {what} must run exactly once. Turn it off."
         )
     with executable.program.fence.lock:
         dry_run = DryRun(executable, call, guards, maybe_borrowed(call.copied.values(), options))

@@ -88,7 +88,7 @@ class Subject(NamedTuple):
                 return found
         for needs in guards.needs:
             if needs.never and self.place.backend.semantics.gradients_enabled():
-                return Fallback(Code.GRADIENTS, needs.never, "SideExit that off")
+                return Fallback(Code.GRADIENTS, needs.never, "Turn that off")
         return self._raw_access(guards) if self.place.is_host else None
 
     def _raw_access(self, guards: GuardSet) -> Fallback | None:
