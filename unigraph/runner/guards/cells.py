@@ -50,6 +50,13 @@ def closure_cell_of(cell: Cell) -> CellType | None:
     return holder if type(holder) is CellType else None
 
 
+def attribute_of(cell: Cell) -> str | None:
+    """Return the name by which code reaches a cell that `attribute` or `closure` has made."""
+    if not (type(cell.get) is partial and cell.get.func is _get_attribute):
+        return None
+    return cell.name if closure_cell_of(cell) is not None else cell.get.args[1]
+
+
 def _get_attribute(holder: Any, name: str) -> Any:
     try:
         return object.__getattribute__(held_by(holder), name)

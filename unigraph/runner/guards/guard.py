@@ -7,7 +7,7 @@ import gc
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import CodeType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, NamedTuple, Protocol
 
@@ -177,10 +177,11 @@ class NamespaceGuard:
     def change(self) -> Change | None:
         return next(self.changes(), None)
 
-    def restore(self) -> None:
+    def restore(self, keys: Container[Any] | None = None) -> None:
+        """Put back these keys, or all."""
         base: Any = type if self.owner else dict
         target = self.owner or self.namespace
-        for key, old, _ in list(self._moved()):
+        for key, old, _ in [each for each in self._moved() if keys is None or each[0] in keys]:
             if old is MISSING:
                 (base.__delattr__ if self.owner else base.__delitem__)(target, key)
             else:
@@ -196,7 +197,7 @@ class CacheGuard(NamespaceGuard):
         super().__init__(prefix, table)
         self.expected, self._cache = dict(table), cache
 
-    def restore(self) -> None:
+    def restore(self, keys: Container[Any] | None = None) -> None:
         self._cache.cache_clear()
 
 

@@ -209,11 +209,8 @@ class GuardSet:
         """Put everything back. Gives what could not be, if anything."""
         lost = None
         for guard in reversed([*self, *mark]):  # of two for one thing, the first is older
-            if change := guard.change():
-                try:
-                    guard.restore()
-                except (LookupError, AttributeError, TypeError, ValueError):
-                    lost = lost or change
+            if (change := guard.change()) and not put_back(guard):
+                lost = lost or change
         return lost
 
     def is_twin_of(self, other: GuardSet) -> bool:
@@ -227,6 +224,15 @@ class GuardSet:
         if all(each.storage.extent in storages for each in self.arrays):
             return False
         return any(each.frees for each in self.changes())
+
+
+def put_back(guard: Guard) -> bool:
+    """Restore a guard's state, and return whether that could be done."""
+    try:
+        guard.restore()
+    except (LookupError, AttributeError, TypeError, ValueError):
+        return False
+    return True
 
 
 def first_change(guards: Iterable[Guard]) -> Change | None:

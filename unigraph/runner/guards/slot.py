@@ -31,3 +31,23 @@ class Slot(NamedTuple):
             del self.holder[self.key]
         else:
             dict.__setitem__(self.holder, self.key, value)
+
+    def replace(self, old: Any, new: Any) -> bool:
+        """Set it if it still holds `old`, and return whether it did.
+
+        The usual cases make no call between the test and the store, so under the GIL no other
+        thread comes between the two.
+        """
+        holder, key, is_filled = self.holder, self.key, old is not MISSING and new is not MISSING
+        try:
+            if is_filled and type(holder) is dict:
+                if is_old := holder[key] is old:
+                    holder[key] = new
+            elif is_filled and type(holder) is CellType:
+                if is_old := holder.cell_contents is old:
+                    holder.cell_contents = new
+            elif is_old := self.get() is old:
+                self.set(new)
+        except (KeyError, ValueError):  # it has been emptied
+            return False
+        return is_old

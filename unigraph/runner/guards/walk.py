@@ -43,7 +43,7 @@ from unigraph.values import is_plain_type
 
 _MOST_ITEMS = 1_000_000
 _IMMUTABLE_TYPE = 1 << 8
-_GRADIENT_NAMES = frozenset(("grad", "_grad", "backward"))
+GRADIENT_NAMES = frozenset(("grad", "_grad", "backward"))
 _PLAIN_CONTAINERS = (dict, OrderedDict, set)
 _READ_BY_C = ("__array_interface__", "__cuda_array_interface__")
 
@@ -68,6 +68,7 @@ class Walk:
     """With no backend, it only serves to find arrays."""
 
     def __init__(self, roots: Roots, backend: Backend | None, device: int, seed: Usage) -> None:
+        self.had_other_threads = has_other_threads()
         self.usage = seed.copy()
         self.guards = GuardSet(self.usage)
         self.backend = backend
@@ -148,7 +149,7 @@ class Walk:
         new = set(names) - self.usage.names
         self.usage.names |= new
         self._attributes.count_names(new)
-        if new & _GRADIENT_NAMES:
+        if new & GRADIENT_NAMES:
             self.read_gradients()
 
     def open(self, value: Any) -> None:
@@ -386,6 +387,10 @@ class Walk:
             self._unfollowed.add(id(namespace))
         exempt = {*scratch, *self.rebound.get(id(namespace), ())}
         self.guards.namespaces.append(self._attributes.add(value, prefix, namespace, exempt))
+
+
+def has_other_threads() -> bool:
+    return threading.active_count() > 1
 
 
 @per_class

@@ -14,9 +14,11 @@ from unigraph.runner.autograd.backward import Backward
 from unigraph.runner.autograd.leaves import TapeLeaves
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.walk import Walk
+from unigraph.runner.host.tracers import NumberTracer
 from unigraph.runner.record.host import HostCapture
 from unigraph.runner.replay.executable import Input
 from unigraph.runner.replay.outputs import Outputs
+from unigraph.runner.replay.races import Races
 from unigraph.runner.signature.arguments import GRADIENTS, REBOUND, Arguments
 from unigraph.runner.signature.call import Call
 from unigraph.runner.state import gradients, rebinding
@@ -107,7 +109,7 @@ class StaticInputs:
             if self.originals:
                 self.arguments = self.arguments.with_leaves([*map(stand_in, self.arguments.leaves)])
             values = self.arguments.kwargs.get(REBOUND, {}).values()
-            lent = rebinding.Lent(self._slots, values, self._host.growing_list)
+            lent = rebinding.Lent(self._slots, values, self._host.growing_list, self._walk)
             self.lent = lent
             with closing(lent), gradients.swapped(owners, _drain(self._gradients)):
                 watch = EditWatch(self.arguments)
@@ -121,6 +123,8 @@ class StaticInputs:
         return [survivors.get(number, leaf) for number, leaf in enumerate(self.arguments.parts)]
 
     def change(self, may_edit: bool) -> Change | None:
+        if self.lent.set_by_others:
+            return Change(self.lent.set_by_others[0].path, "was set by another thread")
         return change_to_arguments(self._call, self.arguments, self.operands, may_edit)
 
     def versioned(self) -> tuple[list[int], list[Any]]:
@@ -131,6 +135,20 @@ class StaticInputs:
             [n for n, each in self.operands.items() if version(each.array) != self._versions[n]],
             [each for each in state if _may_be_saved(each)],
         )
+
+    def races(self) -> Races | None:
+        """Return what a replay needs if another thread sets a carried slot, if there is a slot."""
+        arguments = self._call.arguments
+        if not (self._slots and self.left):
+            return None
+        part = list(map(id, arguments.parts)).index(id(arguments.kwargs[REBOUND]))
+        pairs = zip(self.lent.start, self.left[REBOUND][0], strict=True)
+        registers = {
+            at: (old.register, new.register)
+            for at, (old, new) in enumerate(pairs)
+            if all(issubclass(type(each), NumberTracer) for each in (old, new))
+        }
+        return Races(part, self._host.tracing.script, registers)
 
     def retained(self) -> list[int]:
         """The arguments that the call has told to keep their gradients."""

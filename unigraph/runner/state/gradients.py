@@ -81,10 +81,11 @@ class Carried:
     def read(self) -> dict[str, Any]:
         return {GRADIENTS: read(self.owners()), REBOUND: rebinding.read(self.slots)}
 
-    def write(self, values: dict[str, Any]) -> None:
+    def write(self, values: dict[str, Any], given: dict[str, Any] | None = None) -> list[int]:
+        """Store what a replay leaves. `given` and the result are those of `rebinding.write`."""
         write(self.owners(), values[GRADIENTS])
-        if self.slots:
-            rebinding.write(self.slots, *values[REBOUND])
+        slots_left, appended = values[REBOUND]
+        return rebinding.write(self.slots, slots_left, appended, given) if self.slots else []
 
     def before(self, arguments: Arguments, known: dict[int, Any]) -> dict[str, Any]:
         """As before a call: what that carried, and then the `known` gradients of other arrays."""

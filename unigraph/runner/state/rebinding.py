@@ -7,7 +7,7 @@ A list that only grows is no argument, and the result is what the call adds to i
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from unigraph.backend import Backend
@@ -17,7 +17,9 @@ from unigraph.runner.guards import cells
 from unigraph.runner.guards.guard import MISSING, CacheGuard
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.slot import Slot
-from unigraph.values import is_plain_type, same
+from unigraph.runner.guards.undo import OwnWrites
+from unigraph.runner.guards.walk import Walk
+from unigraph.values import is_number, is_plain_type, same
 
 _TABLES = (dict, defaultdict, Counter)
 Left = tuple[list[Any], list[tuple[int, tuple[Any, ...]]]]
@@ -49,15 +51,29 @@ def list_at(value: Any) -> int | None:
     return int(value[1]) if is_mark else None
 
 
-def write(slots: Sequence[Slot], values: Sequence[Any], appended: Sequence[Any]) -> None:
+def write(
+    slots: Sequence[Slot],
+    values: Sequence[Any],
+    appended: Sequence[Any],
+    given: Mapping[str, Any] | None = None,
+) -> list[int]:
+    """Store what a call leaves. `given` is what `read` gave before that call.
+
+    A slot that another thread or a signal handler has set since then is left alone. Return the
+    positions of those.
+    """
     before = [each.get() for each in slots]
     for at, items in appended:
         before[at].extend(items)
-    for slot, old, value in zip(slots, before, values, strict=True):
+    contested = []
+    for position, (slot, old, value) in enumerate(zip(slots, before, values, strict=True)):
         if (at := list_at(value)) is not None:
             value = before[at]
-        if old is not value:
-            slot.set(value)
+        if given and not slot.grows:
+            old = given[slot.path]
+        if old is not value and not slot.replace(old, value):
+            contested.append(position)
+    return contested
 
 
 def lengths(slots: Sequence[Slot]) -> dict[int, tuple[list[Any], int]]:
@@ -80,8 +96,16 @@ def _left(slots: Sequence[Slot], lists: dict[int, tuple[Any, list[Any]]]) -> Lef
 class Lent:
     """Puts stand-ins in the slots, until it is closed."""
 
-    def __init__(self, slots: Sequence[Slot], values: Iterable[Any], lend: ListLender) -> None:
-        self._slots, self._real = slots, [each.get() for each in slots]
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        values: Iterable[Any],
+        lend: ListLender,
+        walk: Walk,
+    ) -> None:
+        self._slots, self._real, self._walk = slots, [each.get() for each in slots], walk
+        self.set_by_others: list[Slot] = []
+        """Once it is closed, the slots that keep a value which another thread gave them."""
         self._lists: dict[int, tuple[Any, Callable[[], list[Any]]]] = {}
         self.stored: Counter[int] = Counter()
         """How many items a replay adds to each list ahead of its end, by the list's first slot."""
@@ -91,6 +115,12 @@ class Lent:
             if slot.get() is not value:
                 slot.set(value)
         self.start = [each.get() for each in slots]
+        self._placed = self.start.copy()
+
+    def store(self, at: int, value: Any) -> None:
+        """Set a slot for the capture, as an eager call will in a replay."""
+        self._placed[at] = value
+        self._slots[at].set(value)
 
     def added_to(self, value: Any) -> list[Any] | None:
         """What is yet to be stored. None unless the value stands in for a list that grows."""
@@ -111,6 +141,13 @@ class Lent:
         )
 
     def close(self) -> None:
+        """Put the real values back. Only a number is ever carried though the call never sets it."""
+        own = OwnWrites(self._walk)
+        for at, (slot, real) in enumerate(zip(self._slots, self._real, strict=True)):
+            is_set = is_number(real) and (value := slot.get()) is not self._placed[at]
+            if is_set and not own.may_rebind(slot):
+                self._real[at] = value
+                self.set_by_others.append(slot)
         write(self._slots, self._real, ())
 
 
