@@ -15,6 +15,7 @@ from unigraph.capture import Pool
 from unigraph.capture.failure import is_out_of_memory
 from unigraph.capture.inspecting import dump_folder, dump_into
 from unigraph.fusion.dataflow import Dataflow
+from unigraph.interrupts import signals_held
 from unigraph.location import warn
 from unigraph.runner.autograd.backward import Child
 from unigraph.runner.autograd.lending import lending
@@ -364,7 +365,7 @@ class Builder:
         if trace and not self._varying.traces_reads:
             trace = replace(trace, host=trace.host._replace(may_be_traced=False))
         lease = lending.borrowed() if is_taped else nullcontext(True)
-        with lease as is_free, inline(), pressure.withheld():
+        with lease as is_free, inline(), pressure.withheld(), signals_held():
             if not is_free:
                 return _Attempt(None, GuardSet.empty())
             pool = pool or self.pools.on(subject.place)

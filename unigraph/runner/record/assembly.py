@@ -61,6 +61,7 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
         uses_collectives=observer.uses_collectives,
         edits_arguments=bool(call.given.edits),
         has_eager_calls=bool(breaks),
+        races=None if breaks else call.given.races(),
         playback=playback,
         retained=call.given.retained(),
     )

@@ -21,6 +21,7 @@ from unigraph.runner.autograd.holders import Holdings
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard import Change, ValueGuard
 from unigraph.runner.guards.guard_set import GuardSet, Usage, first_change
+from unigraph.runner.guards.undo import undo
 from unigraph.runner.host.tracing import Tracing
 from unigraph.runner.record import failures, strays
 from unigraph.runner.record.assembly import assemble
@@ -105,7 +106,7 @@ class Recorder:
         # Carried gradients are back already, and the walk may have met their stand-ins.
         carried = {id(walk.gradients.get(id(each))) for each in self._subject.carried.owners()}
         mark = (each for each in walk.mark if id(each) not in carried)
-        return self.guards.restore([*mark, *walk.caches, *iterators])
+        return undo(walk, [*mark, *walk.caches, *iterators])
 
     def _attempt(self) -> Captured:
         subject, trace = self._subject, self._trace

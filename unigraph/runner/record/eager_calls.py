@@ -125,7 +125,7 @@ class BreakRecorder:
         if is_moved:
             register, self._stored[at] = self._host.reload(examples_in(value))
             step.loads.append((slot, register, types_in(examples_in(value))))
-            slot.set(self._stored[at])
+            lent.store(at, self._stored[at])
 
 
 def _flattened(value: Any) -> trees.Flattener:

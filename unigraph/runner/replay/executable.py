@@ -20,6 +20,7 @@ from unigraph.runner.nesting import inline
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.replay.outputs import Outputs
 from unigraph.runner.replay.playback import NO_SUBSTITUTES, Playback, Substitutes
+from unigraph.runner.replay.races import Races
 from unigraph.runner.signature.call import Call
 from unigraph.runner.state import edits, gradients
 
@@ -67,6 +68,8 @@ class Executable:
     uses_collectives: bool
     edits_arguments: bool = False
     has_eager_calls: bool = False
+    races: Races | None = None
+    """None if it carries no slot, or has eager calls, which may set slots themselves."""
     may_differ: bool = False
     """Whether its code knew of the capture, and no replay has yet been compared with eager."""
     playback: Playback | None = None
@@ -187,7 +190,10 @@ class Executable:
         result = self.outputs.build(made)
         if not self.has_effects or is_dry_run:
             return result
-        self.carried.write(result[1])
+        races = self.races
+        contested = self.carried.write(result[1], leaves[races.part] if races else None)
+        if contested and races:
+            races.settle(self.carried.slots, contested, frame)
         edits.apply(result[2])
         return result[0]
 
