@@ -84,6 +84,8 @@ class Flattener:
         self.leaves: list[Any] = []
         self.containers: list[Any] = []
         """The mutable ones, in order of meeting."""
+        self.tuples: list[Any] = []
+        """Those that are not empty."""
         self._closed = closed
         self._objects, self._kinds = objects, kinds
         self._met: dict[int, int] = {}
@@ -100,6 +102,7 @@ class Flattener:
             items: Any = (value.start, value.stop, value.step)
         elif isinstance(value, tuple):
             items = value
+            self.tuples += [value] * bool(len(value))
         elif id(value) in self._met:
             return self._met[id(value)]
         else:
@@ -210,6 +213,15 @@ def kinds_in(spec: TreeSpec) -> Iterator[type]:
         yield spec.kind
         for child in spec.children:
             yield from kinds_in(child)
+
+
+def keys_in(spec: TreeSpec) -> Iterator[Any]:
+    """Yield the keys of all its mappings, and of a key that is a tuple, the items."""
+    if isinstance(spec, Branch):
+        for key in spec.keys or ():
+            yield from key if type(key) is tuple else [key]
+        for child in spec.children:
+            yield from keys_in(child)
 
 
 def contents(container: Any) -> tuple[Any, dict[str, Any]]:

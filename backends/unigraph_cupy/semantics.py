@@ -10,13 +10,22 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from operator import attrgetter
-from types import FrameType, SimpleNamespace
+from types import FrameType, MappingProxyType, SimpleNamespace
 from typing import Any
 
 import cupy
 import numpy as np
 
-from unigraph.backend import Backend, Cell, GpuDevice, KernelCall, Layout, Observer, Semantics
+from unigraph.backend import (
+    Backend,
+    Cell,
+    GpuDevice,
+    KernelCall,
+    Layout,
+    Observer,
+    Question,
+    Semantics,
+)
 from unigraph.fusion import reading
 from unigraph.fusion.operation import Operation
 from unigraph_cupy import launches, plans, private, self_test
@@ -29,6 +38,10 @@ class CupySemantics(Semantics):
     machinery = ("cupy.", "cupy_backends.")
     compilers = ("cupy.cuda.compiler.",)
     native_packages = ("cupy", "cupyx", "cupy_backends")
+    # A copy that is not contiguous is itself made as a view.
+    array_questions = MappingProxyType(
+        {"base": Question(lambda array: array.base is None and array.flags.c_contiguous)}
+    )
     compiler_options = launches.COMPILER_OPTIONS
 
     def __init__(self, backend: Backend) -> None:

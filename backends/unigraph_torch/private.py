@@ -204,6 +204,10 @@ def impl_address(wrapper: Any) -> int:
     return int(wrapper._cdata)
 
 
+# Nothing public tells whether a tensor is a view, or of what, so programs use these.
+VIEW_QUESTIONS = ("_base", "_is_view")
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     """A view needs gradients whenever its base does. Nothing public tells that it is one."""
     return tensor._base is not None

@@ -40,6 +40,7 @@ from unigraph_torch.footprint import flag_offsets, footprint_of
 from unigraph_torch.generators import with_generators, without_draws
 from unigraph_torch.host_traffic import HostTraffic, raw_access
 from unigraph_torch.operators import uses_cublas
+from unigraph_torch.questions import QUESTIONS
 from unigraph_torch.splitting import EagerCaller, SplitOperators, overloads_of, splitting
 from unigraph_torch.streams import OwnStream
 from unigraph_torch.switches import Switches
@@ -70,6 +71,7 @@ class TorchSemantics(Semantics):
     )
     native_packages = ("torch", "triton", "optree")
     array_properties = MappingProxyType({private.VERSION: private.version_of})
+    array_questions = QUESTIONS
 
     def __init__(self, backend: Backend, device_type: str) -> None:
         super().__init__(backend)

@@ -21,7 +21,7 @@ from unigraph.backend.modules import ModuleOwners
 from unigraph.backend.pressure import give_way
 from unigraph.backend.registry import available_backends, backend_of
 from unigraph.backend.selection import get_backend, named_backend, set_backend, use_backend
-from unigraph.backend.semantics import Cell, Needs, Observer, Semantics
+from unigraph.backend.semantics import Cell, Needs, Observer, Question, Semantics
 from unigraph.backend.stream import Stream
 from unigraph.driver.context import current_device
 from unigraph.driver.gpu import GpuDevice, callers_gpu, require_gpu
@@ -71,6 +71,7 @@ __all__ = [
     "Needs",
     "Node",
     "Observer",
+    "Question",
     "Recorded",
     "Recording",
     "Replayer",

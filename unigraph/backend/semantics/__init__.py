@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from unigraph.backend.semantics.arrays import Arrays
+from unigraph.backend.semantics.arrays import Arrays, Question
 from unigraph.backend.semantics.gradients import Gradients
 from unigraph.backend.semantics.host_values import HostValues
 from unigraph.backend.semantics.native import Native
@@ -24,7 +24,7 @@ from unigraph.backend.semantics.watching import Observer
 if TYPE_CHECKING:
     from unigraph.backend.contract import Backend
 
-__all__ = ["Cell", "Needs", "Observer", "Semantics"]
+__all__ = ["Cell", "Needs", "Observer", "Question", "Semantics"]
 
 
 class Semantics(Native, HostValues, Arrays, Gradients):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from unigraph.driver.layout import Layout
 
@@ -11,10 +12,24 @@ if TYPE_CHECKING:
     from unigraph.backend.contract import Backend
 
 
+class Question(NamedTuple):
+    """An attribute or a method for which a copy of an array may give another answer."""
+
+    is_as_copy: Callable[[Any], bool]
+    """Whether a copy of this array gives the same answer."""
+    operands: int = 1
+    """How many a call needs, the array included, for its answer to differ."""
+
+
 class Arrays:
     """The part of `Semantics` that makes arrays like the user's."""
 
     backend: Backend
+
+    array_questions: Mapping[str, Question] = MappingProxyType({})
+    """By name. If the user's code has one, an argument that is unlike its copy is used in place."""
+    address_names: tuple[str, ...] = ("data_ptr", "ptr")
+    """The attributes and methods that give an array's address."""
 
     def restorer(self, array: Any) -> Callable[[], None]:
         """For `explain`: puts back all that can change about an array, but for its contents."""

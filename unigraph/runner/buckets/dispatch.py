@@ -16,6 +16,7 @@ from unigraph.runner.builder import Builder
 from unigraph.runner.cache.entry import CacheEntry, CacheLine, Ready
 from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.guards.recognition import known_containers
 from unigraph.runner.host.script import GuardFailure
 from unigraph.runner.nesting import inline
 from unigraph.runner.passes.verify import mismatch_error
@@ -231,6 +232,9 @@ class _PaddedRequest(Request):
         if any(id(each.array) in identities for each in self.padding.originals()):
             reason = "it tells an argument to pad from others by identity"
             return Fallback(Code.PADDING, reason, "Leave that out of Buckets(args=...)")
+        if self.guards and known_containers(self.padding.original, self.guards):
+            reason = "it tells a container among its arguments from others by identity"
+            return Fallback(Code.PADDING, reason, "Pass a string or an enum in its place")
         memory = executable.outside if executable.writes_inputs else executable.written
         if not self.padding.shares_memory_with(memory):
             return None

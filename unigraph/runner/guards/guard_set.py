@@ -48,6 +48,9 @@ class Usage:
     """Whether the user's code counts once it is reached, since a compiler may have inlined it."""
     reads_gradients: bool = False
     compares_identity: bool = False
+    asks_address: bool = False
+    questions: set[str] = field(default_factory=set)
+    """Those of the backends' `array_questions` that the user's own code may ask."""
     tells_tracers: bool = False
     """Whether the user's own code may, by `type` or `is`. A second capture checks a library's."""
 
@@ -95,6 +98,8 @@ class GuardSet:
         """All that was reached. Each is held, or a new result could come to have its id."""
         self.identities: set[int] = set()
         """The ids of arrays that the call may tell from equal ones, as it does a dict's key."""
+        self.addresses = Ranges()
+        """If the user's code asks for addresses: those that it could compare with an argument's."""
         self.volatile: list[ValueGuard] = []
         """Random states and gradients: they move between calls, and that is no change."""
         self.gradient_owners: list[Any] = []

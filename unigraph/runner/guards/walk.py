@@ -15,16 +15,18 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
-from types import FunctionType, MappingProxyType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from unigraph.backend import Backend, Cell, Needs, Semantics
+from unigraph.backend import Backend, Cell, Extent, Needs, Semantics
 from unigraph.backend.guests import guests_of
+from unigraph.backend.memory import Ranges
 from unigraph.capture.eager_calls import is_eager
 from unigraph.class_cache import per_class
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards import cells, origin
 from unigraph.runner.guards.attributes import Attributes
+from unigraph.runner.guards.bytecode import reads_of
 from unigraph.runner.guards.guard import (
     MISSING,
     ContainerGuard,
@@ -37,12 +39,14 @@ from unigraph.runner.guards.guard import (
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.opaque import OpaqueState, referent_of
 from unigraph.runner.guards.scopes import Scopes
+from unigraph.runner.guards.sites import sites_of
 from unigraph.runner.guards.with_guests import WithGuests
 from unigraph.trees import slot_names
 from unigraph.values import is_plain_type
 
 _MOST_ITEMS = 1_000_000
 _IMMUTABLE_TYPE = 1 << 8
+_LEAST_ADDRESS, _ADDRESS_LIMIT = 1 << 22, 1 << 62
 GRADIENT_NAMES = frozenset(("grad", "_grad", "backward"))
 _PLAIN_CONTAINERS = (dict, OrderedDict, set)
 _READ_BY_C = ("__array_interface__", "__cuda_array_interface__")
@@ -102,6 +106,7 @@ class Walk:
         self._unfollowed: set[int] = set()  # namespaces, which may yet be met as dicts
         self._records: list[Any] = []
         self._items = 0
+        self._addresses: set[int] = set()  # integers in the state that are large enough to be one
         self._opaque = OpaqueState(self)
         self.scopes = Scopes(self)
         self._start(device)
@@ -152,6 +157,15 @@ class Walk:
         if new & GRADIENT_NAMES:
             self.read_gradients()
 
+    def add_questions(self, code: CodeType) -> None:
+        """Note what the user's code may ask of an array that a copy could answer otherwise."""
+        reads, questions = reads_of(code), self.semantics.array_questions
+        self.usage.asks_address |= not reads.names.isdisjoint(self.semantics.address_names)
+        for name in reads.names & questions.keys():
+            is_looked_up = any(each.name == name for each in reads.lookups.values())
+            if is_looked_up or sites_of(code).operands.get(name, 0) >= questions[name].operands:
+                self.usage.questions.add(name)
+
     def open(self, value: Any) -> None:
         """Count all of an object's attributes, and those of its class."""
         value = referent_of(value)
@@ -197,6 +211,9 @@ class Walk:
         guards.needs_warm_up |= bool(self.iterators)
         if self.usage.compares_identity:
             guards.identities.update(id(each.array) for each in guards.arrays)
+        if self.usage.asks_address:
+            named = (Extent(each, each + 1) for each in self._addresses)
+            guards.addresses = Ranges([*named, *(each.storage.extent for each in guards.arrays)])
         guards.namespaces = [each for each in guards.namespaces if each.counts or each.expected]
         guards.compile()
         self._attributes.close()
@@ -212,6 +229,8 @@ class Walk:
         if kind is int:
             if value >> 32:  # it may be an array's id
                 guards.identities.add(value)
+            if _LEAST_ADDRESS <= value < _ADDRESS_LIMIT:
+                self._addresses.add(value)
         elif (key := id(value)) in self._unfollowed:
             self._unfollowed.remove(key)
             self._queue.append((path, value))

@@ -32,6 +32,8 @@ class WithGuests(Semantics):
         self.dispatchers = self._leader.dispatchers
         self.native_packages = self._leader.native_packages
         self.array_properties = self._leader.array_properties
+        self.array_questions = {k: v for each in every for k, v in each.array_questions.items()}
+        self.address_names = tuple(name for each in every for name in each.address_names)
         self.packages = {package_of(name): name for name in guests} | {
             package: name for name, each in self._guests.items() for package in each.native_packages
         }

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+import re
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -12,6 +13,7 @@ from unigraph.backend.operand import Operand
 from unigraph.capture.session import Capture
 from unigraph.runner.autograd.backward import Backward
 from unigraph.runner.autograd.leaves import TapeLeaves
+from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.walk import Walk
 from unigraph.runner.host.tracers import NumberTracer
@@ -23,6 +25,8 @@ from unigraph.runner.signature.arguments import GRADIENTS, REBOUND, Arguments
 from unigraph.runner.signature.call import Call
 from unigraph.runner.state import gradients, rebinding
 from unigraph.runner.state.edits import Edit, EditWatch
+
+_LONG_NUMBER = re.compile(r"0x[0-9a-f]{6,16}|[1-9][0-9]{6,19}")
 
 
 def change_to_arguments(
@@ -122,6 +126,17 @@ class StaticInputs:
         survivors = self.grad_buffers.survivors()
         return [survivors.get(number, leaf) for number, leaf in enumerate(self.arguments.parts)]
 
+    def require_unnamed(self, values: Iterable[tuple[str, Any]]) -> None:
+        """Refuse results that hold a copy's id, hash or address. Each comes with its path."""
+        operands = [each for number, each in self.operands.items() if number in self._call.copied]
+        copies = [*(each.array for each in operands), *self.arguments.containers]
+        names = {*map(id, copies), *map(object.__hash__, copies)}
+        names.update(each.layout.address for each in operands if each.layout.nbytes)
+        for path, value in values:
+            if not names.isdisjoint(_numbers_in(value)):
+                cause = f"{path} is the id of an argument, or its hash or address"
+                raise refusal(Code.RESULT, cause, "Name it in static=")
+
     def change(self, may_edit: bool) -> Change | None:
         if self.lent.set_by_others:
             return Change(self.lent.set_by_others[0].path, "was set by another thread")
@@ -178,6 +193,12 @@ class StaticInputs:
         """What differentiates the results, if any of them needs it."""
         made = outputs.take_made()
         return self._leaves.backward(made, outputs.positions, outputs.has_aliases, spent)
+
+
+def _numbers_in(value: Any) -> list[int]:
+    if type(value) is str:
+        return [int(each, 0) for each in _LONG_NUMBER.findall(value)]
+    return [value] if type(value) is int else []
 
 
 def _may_be_saved(array: Any) -> bool:

@@ -12,6 +12,7 @@ from unigraph.location import is_library_file
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.guards.recognition import known_containers, unlike_their_copies
 from unigraph.runner.guards.walk import Roots, Walk
 from unigraph.runner.options import Options
 from unigraph.runner.signature import placement
@@ -110,6 +111,11 @@ class Subject(NamedTuple):
         needs_gradients = (
             self.call.differentiable and self.place.backend.semantics.gradients_enabled()
         )
+        call = self.call
+        if unlike_their_copies(call, guards.usage.names) or known_containers(
+            call.arguments, guards
+        ):
+            return False
         return not (
             guards.needs_warm_up or guards.foreign or needs_gradients or self.objection(guards)
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
@@ -77,6 +77,8 @@ class Given(Protocol):
 
     def leaves(self) -> list[Any]: ...
 
+    def require_unnamed(self, values: Iterable[tuple[str, Any]]) -> None: ...
+
 
 class Outputs:
     def __init__(self, result: Any, capture: Capture, given: Given, guards: GuardSet) -> None:
@@ -98,7 +100,9 @@ class Outputs:
         inputs = {n: Operand.of(leaf) for n, leaf in enumerate(leaves) if self._owner(leaf)}
         self._inputs = Index((each.storage.extent, (n, each)) for n, each in inputs.items())
         self._state = Index((each.storage.extent, each.array) for each in guards.arrays)
-        paths = trees.leaf_paths(self.spec, "result")
+        paths = list(trees.leaf_paths(self.spec, "result"))
+        keys = (("a key of result", key) for key in trees.keys_in(self.spec))
+        given.require_unnamed([*zip(paths, flattener.leaves, strict=True), *keys])
         for position, (leaf, path) in enumerate(zip(flattener.leaves, paths, strict=True)):
             if not self._owner(leaf) or id(leaf) in self._arguments:
                 self.sources.append(self._other(leaf, path, guards))
@@ -144,8 +148,6 @@ class Outputs:
 
     def _other(self, leaf: Any, path: str, guards: GuardSet) -> Source:
         kind: type = type(leaf)
-        if kind is int and leaf >> 32 and leaf in self._arguments:
-            raise refusal(Code.RESULT, f"{path} is the id of an argument", "Name it in static=")
         if is_plain_type(kind) or issubclass(kind, ModuleType):
             return Constant(leaf)
         if id(leaf) in self._arguments:

@@ -32,6 +32,7 @@ class Arguments:
         self.closed = closed | {id(args[0])} if names[:1] == ["self"] else closed
         flattener = trees.Flattener(self.closed, kinds=opened)
         self.leaves, self.containers = flattener.leaves, flattener.containers
+        self.tuples = flattener.tuples
         self.owners: list[str] = []
         """For each leaf, the name of the argument that holds it."""
         specs = []

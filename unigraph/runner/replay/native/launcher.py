@@ -15,6 +15,7 @@ from unigraph.capture import session
 from unigraph.driver import entry_points
 from unigraph.errors import UnigraphError
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.guards.recognition import copy_tests, lookalikes
 from unigraph.runner.host.script import Frame
 from unigraph.runner.nesting import nesting
 from unigraph.runner.replay.executable import Executable
@@ -62,6 +63,7 @@ def _build(
     in_place += (
         each.storage.extent for each in guards.arrays if id(each.array) in guards.identities
     )
+    in_place += guards.addresses.extents
     if guards.usage.compares_identity and not guards.identities <= guards.ids.keys():
         raise NotNativeError
     pattern = _pattern(extension, executable, call)
@@ -215,13 +217,18 @@ def _start(executable: Executable, call: Call, guards: GuardSet) -> Any:
     start = executable.playback.script.start if executable.playback else None
     is_shared = sharing_check(executable, call, guards)
     is_copied = executable.edits_arguments or call.arguments.records()
-    if not (is_copied or is_shared):
+    known, tests = lookalikes(call, guards), copy_tests(call, guards.usage.questions)
+    if any(isinstance(each, tuple) for each in known):  # tuples are not among the parts
+        raise NotNativeError
+    if not (is_copied or is_shared or known or tests):
         return start
-    state = {*guards.ids, *guards.identities} if is_copied else set()
+    state = {*guards.ids, *guards.identities} if is_copied else set(map(id, known))
     count = len(call.arguments.leaves)
 
     def start_unless_shared(parts: list[Any]) -> Frame | None:
         if not state.isdisjoint(map(id, parts[count:])) or (is_shared and is_shared(parts)):
+            return None
+        if tests and not all(is_as_copy(parts[number]) for number, is_as_copy in tests):
             return None
         return start(parts) if start else []
 
