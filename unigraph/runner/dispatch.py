@@ -36,6 +36,7 @@ from unigraph.runner.cache.timings import Timings
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.monitor import can_monitor
+from unigraph.runner.guards.recognition import with_arrays_in_place
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.host.script import GuardFailure
 from unigraph.runner.nesting import inline, nesting
@@ -159,8 +160,8 @@ class Dispatcher:
         while True:
             key = call.key(modes, device, awaiting)
             entry = entry or self._find(request, builder, key)
-            if entry and entry.guards.identities and (told := call.among(entry.guards.identities)):
-                call, entry = call.with_identical(told), None
+            if entry and (told := with_arrays_in_place(call, entry.guards)):
+                call, entry = told, None
                 continue
             if entry and (own := entry.state_among(call.arguments)):
                 call, entry = self._rekeyed(request, call.arguments.closing(own)), None

@@ -9,6 +9,7 @@ from typing import Any
 
 from unigraph.runner.fallback import Fallback
 from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.guards.recognition import known_containers
 from unigraph.runner.host.script import SideExit
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.signature.arguments import Arguments
@@ -81,7 +82,8 @@ class CacheEntry:
         state = self.settled
         edits = isinstance(state, Ready) and state.executable.edits_arguments
         given, guards = arguments.containers if edits else arguments.records(), self.guards
-        return {key for key in map(id, given) if key in guards.ids or key in guards.identities}
+        shared = {key for key in map(id, given) if key in guards.ids or key in guards.identities}
+        return shared | known_containers(arguments, guards)
 
     @property
     def state(self) -> State:

@@ -186,6 +186,7 @@ class Watch:
         """Libraries have all of these, on their own objects."""
         walk = self.walk
         walk.usage.compares_identity |= reads.compares_identity
+        walk.add_questions(code)
         walk.add_names(map(property_name, reads.names & walk.semantics.array_properties.keys()))
         if reads.converts:
             walk.open_records()
