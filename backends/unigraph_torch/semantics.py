@@ -72,6 +72,7 @@ class TorchSemantics(Semantics):
     native_packages = ("torch", "triton", "optree")
     array_properties = MappingProxyType({private.VERSION: private.version_of})
     array_questions = QUESTIONS
+    patchable = (Tensor,)
 
     def __init__(self, backend: Backend, device_type: str) -> None:
         super().__init__(backend)
@@ -264,6 +265,8 @@ class TorchSemantics(Semantics):
             return [self._random("", value)]
         if isinstance(value, torch.jit.ScriptModule):
             return [Cell("", partial(_script_state, value))]
+        if isinstance(value, torch.fx.Graph):
+            return [Cell("'s nodes", partial(_graph_state, value), needs_name="nodes")]
         return []
 
     def _random(self, name: str, generator: torch.Generator) -> Cell:
@@ -407,3 +410,7 @@ def _script_state(module: Any) -> tuple[object, ...]:
     return tuple(
         (each.training, *each.parameters(False), *each.buffers(False)) for each in module.modules()
     )
+
+
+def _graph_state(graph: torch.fx.Graph) -> tuple[object, ...]:
+    return tuple([(each.op, each.target, each.args, each.kwargs) for each in graph.nodes])

@@ -1,5 +1,6 @@
 """Ordinary programs whose state the guards have to see, though no code names it."""
 
+import abc
 import argparse
 import builtins
 import collections
@@ -12,10 +13,13 @@ import importlib.util
 import inspect
 import io
 import pdb
+import pickle
 import typing
 import weakref
 from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -359,3 +363,54 @@ def test_eager_function_steps_a_scheduler_that_seldom_acts(rand):
         yield from around(rand, wrap(step))
 
     assert "which the graph uses" in str(as_eager(program, replays=4).reasons)
+
+
+@pytest.mark.parametrize(("size", "is_frozen_again"), [(2, True), (4096, False)])
+def test_a_read_only_array_that_is_thawed(rand, size, is_frozen_again):
+    def program(wrap):
+        table = np.ones(size)
+        table.setflags(write=False)
+
+        def change():
+            table.setflags(write=True)
+            table.fill(3)
+            table.setflags(write=not is_frozen_again)
+
+        yield from around(rand, wrap(lambda x: x * float(table[0])), change)
+
+    as_eager(program, replays=6)
+
+
+@replays(9)
+def test_a_tensor_method_that_is_replaced(wrap, rand):
+    fast = wrap(lambda x: (x @ x).sin())
+    yield from around(rand, fast)
+    with mock.patch.object(torch.Tensor, "sin", lambda x: x.cos()):
+        results = list(map(fast, [rand(4), rand(4), rand(4)]))
+    yield results, fast(rand(4))
+
+
+@replays(6)
+def test_a_class_that_is_registered(wrap, rand):
+    class Scalar(abc.ABC):  # noqa: B024
+        pass
+
+    fast = wrap(lambda x: x * isinstance(1, Scalar))
+    yield from around(rand, fast, lambda: Scalar.register(int))
+
+
+def test_an_object_that_is_pickled(rand):
+    def program(wrap):
+        config = argparse.Namespace(gain=1.0)
+        fast = wrap(lambda x: x * sum(pickle.dumps(config)))
+        yield from around(rand, fast, lambda: setattr(config, "gain", 2.0))
+
+    as_eager(program, replays=None, fallback="silent")
+
+
+@replays(4)
+def test_an_interpreted_graph_that_is_edited(wrap, rand):
+    module = torch.fx.symbolic_trace(lambda x: torch.sin(x))
+    _, node, _ = module.graph.nodes
+    fast = wrap(lambda x: torch.fx.Interpreter(module).run(x))
+    yield from around(rand, fast, lambda: setattr(node, "target", torch.cos))

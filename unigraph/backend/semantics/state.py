@@ -32,6 +32,8 @@ class Cell(NamedTuple):
     """A quicker `get`, which may raise once the state has changed."""
     footprint: Callable[[], Sequence[Extent]] = tuple
     """Quicker still: as `Semantics.footprint`, for the value."""
+    needs_name: str = ""
+    """For a `value` of `cells_of` that is dear to check: it counts only if some code names this."""
 
 
 class Needs(NamedTuple):
@@ -64,6 +66,8 @@ class State:
     """Prefixes of the framework's modules, such as "cupy.", whose own state changes no result."""
     compilers: tuple[str, ...] = ()
     """Those whose callees guard nothing either."""
+    patchable: tuple[type, ...] = ()
+    """Classes of the machinery whose methods are guarded all the same, as programs replace them."""
     array_properties: Mapping[str, Callable[[Any], object]] = MappingProxyType({})
     """What is guarded of an array only if the user's code names it, such as a count of writes."""
 

@@ -6,6 +6,8 @@ import enum
 import gc
 import re
 import threading
+from _abc import _get_dump  # type: ignore[import-not-found]  # nothing public lists a registry
+from abc import get_cache_token
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator
 from types import CodeType, GetSetDescriptorType, MemberDescriptorType
@@ -354,3 +356,25 @@ class EvictionGuard:
 
     def restore(self) -> None:
         """It is computed again when it is needed."""
+
+
+class RegistryGuard:
+    """The classes that `register` has made subclasses of an abstract one, or of its subclasses."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind, self._token, self._registered = kind, get_cache_token(), _registered(kind)
+
+    def change(self) -> Change | None:
+        if (token := get_cache_token()) != self._token:  # it counts every class's registrations
+            if _registered(self._kind) != self._registered:
+                return Change(self._kind.__name__, "has another class registered")
+            self._token = token
+        return None
+
+    def restore(self) -> None:
+        """It stays, since registering a class again does nothing."""
+
+
+def _registered(kind: type) -> set[object]:
+    own: set[object] = _get_dump(kind)[0]
+    return own.union(*map(_registered, type.__subclasses__(kind)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import builtins
 import contextvars
 import ctypes
@@ -33,6 +34,7 @@ from unigraph.runner.guards.guard import (
     EvictionGuard,
     HostArrayGuard,
     IteratorGuard,
+    RegistryGuard,
     ValueGuard,
     namespace_of,
     readable,
@@ -42,6 +44,8 @@ if TYPE_CHECKING:
     from unigraph.runner.guards.walk import Walk
 
 _MOST_HOST_BYTES = 16 << 20
+_MOST_CONSTANT_BYTES = 4096  # so few are compared even if read-only, which may not last
+_PICKLER = "_pickle"  # its C code reads all attributes, and names none
 _HEADER = object.__basicsize__
 _CACHE = type(functools.cache(id))
 _RANDOM = random.Random | np.random.RandomState | np.random.Generator
@@ -66,9 +70,19 @@ class OpaqueState:
         del self._walk
 
     def note_class(self, kind: type) -> None:
+        if origin.module_of(kind) == _PICKLER:
+            self._walk.open_all()
         is_guests = self._walk.meet(origin.package_of(origin.module_of(kind)))
         if not (is_guests and origin.is_machine(kind, self._semantics.machinery)):
             self.note_native(origin.native_packages_of(kind))
+
+    def add_registry(self, kind: type) -> None:
+        """Guard the classes that are registered with an abstract class of the user's own."""
+        if not issubclass(type(kind), abc.ABCMeta) or kind is abc.ABC:
+            return
+        module = origin.module_of(kind)  # "abc" for a class that a call of `ABCMeta` has made
+        if module == "abc" or not origin.is_third_party(module):
+            self._guards.others.append(RegistryGuard(kind))
 
     def note_native(self, packages: Iterable[str]) -> None:
         others = set(packages).difference(self._semantics.native_packages, [""])
@@ -86,6 +100,8 @@ class OpaqueState:
         elif kind is types.BuiltinFunctionType or kind.__name__.startswith(("cython_f", "nb_")):
             if any(value is vars(builtins)[name] for name in LOOKUPS):
                 walk.open_all()  # it is called under another name, with unknown arguments
+            if getattr(value, "__module__", None) == _PICKLER:
+                walk.open_all()
             self.note_native([origin.native_package(getattr(value, "__module__", None))])
             if not issubclass(type(owner := getattr(value, "__self__", None)), types.ModuleType):
                 walk.follow(path, owner)
@@ -204,7 +220,9 @@ class OpaqueState:
             return True
         if view is not None and view.dtype.hasobject:
             walk.add_cell(Cell(path, lambda: tuple(np.asarray(value).flat)))
-        elif view is not None and not _is_constant(view):
+        elif view is not None and view.nbytes > _MOST_CONSTANT_BYTES and _is_constant(view):
+            walk.add_cell(Cell(f"whether {path} is read-only", partial(_is_constant, view)))
+        elif view is not None:
             if self._host_bytes + view.nbytes > _MOST_HOST_BYTES:
                 raise refusal(
                     Code.STATE,
@@ -223,7 +241,11 @@ class OpaqueState:
         if self._semantics.uses_gradients(value):
             self._walk.read_gradients()
         for cell in self._semantics.cells_of(value):
-            self._walk.add_cell(cell._replace(name=path + cell.name), value)
+            if cell.needs_name:
+                named = partial(cell._replace, name=path + cell.name)
+                self._walk.add_when_named(None, cell.needs_name, named)
+            else:
+                self._walk.add_cell(cell._replace(name=path + cell.name), value)
 
 
 def property_name(name: str) -> str:

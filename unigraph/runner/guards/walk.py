@@ -32,6 +32,7 @@ from unigraph.runner.guards.guard import (
     ContainerGuard,
     InstanceGuard,
     IteratorGuard,
+    NamespaceGuard,
     ValueGuard,
     namespace_of,
     readable,
@@ -122,6 +123,8 @@ class Walk:
             self.add_cell(cells.random_state(name, source))
         for cell in self.semantics.global_cells(device):
             self.add_cell(cell)
+        for kind in self.semantics.patchable:
+            self._add_methods(kind)
         for name in sorted(usage.guests):
             self.meet(name)
         for path, value in (
@@ -283,6 +286,7 @@ class Walk:
             self.scopes.add_function(path, value)
         elif issubclass(kind, type):
             self._opaque.note_class(value)
+            self._opaque.add_registry(value)
             self._add_class(value)
         elif issubclass(kind, ModuleType):
             self._add_module(value)
@@ -385,11 +389,16 @@ class Walk:
                 self._classes.add(id(base))
                 self.guards.ids.setdefault(id(base), base)
                 if not origin.is_machinery(origin.module_of(base), self._machinery):
-                    # The dict itself, which only the collector is shown.
-                    (members,) = gc.get_referents(type.__getattribute__(base, "__dict__"))
-                    self.add_namespace(base, f"{base.__name__}.", members)
+                    self.add_namespace(base, f"{base.__name__}.", _members_of(base))
                     subclasses = partial(cells.subclasses, base)
                     self.add_when_named(None, "__subclasses__", subclasses)
+
+    def _add_methods(self, kind: type) -> None:
+        """Guard which methods a class has, but not what they lead to."""
+        members = _members_of(kind)
+        guard = NamespaceGuard(f"{kind.__name__}.", members, _is_method, kind)
+        guard.expected = {name: each for name, each in members.items() if _is_method(name, each)}
+        self.guards.namespaces.append(guard)
 
     def _add_module(self, module: ModuleType) -> None:
         namespace = namespace_of(module) or {}
@@ -406,6 +415,16 @@ class Walk:
             self._unfollowed.add(id(namespace))
         exempt = {*scratch, *self.rebound.get(id(namespace), ())}
         self.guards.namespaces.append(self._attributes.add(value, prefix, namespace, exempt))
+
+
+def _members_of(kind: type) -> dict[str, Any]:
+    """Return a class's dict itself, which only the collector is shown."""
+    members: dict[str, Any] = gc.get_referents(type.__getattribute__(kind, "__dict__"))[0]
+    return members
+
+
+def _is_method(name: Any, value: Any) -> bool:
+    return callable(value) or hasattr(type(value), "__get__")
 
 
 def has_other_threads() -> bool:
