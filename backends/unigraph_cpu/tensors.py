@@ -104,6 +104,8 @@ class _Recorder(DispatchMode):
         if cause := host_read_in(func, args, kwargs):
             self.refuse(cause)
         given = tensors_in((args, kwargs))
+        if not given and str(kwargs.get("device")) == "meta":  # its result has no memory to fill
+            return func(*args, **kwargs)
         if not all(each.is_cpu and _is_dense(each) for each in given):
             self.refuse(f"{func} was given a sparse, nested or non-CPU tensor")
         if func.namespace == "c10d":

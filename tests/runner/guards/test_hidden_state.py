@@ -25,7 +25,7 @@ import torch
 from torch import nn
 
 import unigraph as ug
-from twins import Project, around, as_eager, falls_back, replays, setting
+from twins import Project, around, as_eager, batches, falls_back, replays, setting
 
 # Calls that no hook sees
 
@@ -414,3 +414,11 @@ def test_an_interpreted_graph_that_is_edited(wrap, rand):
     _, node, _ = module.graph.nodes
     fast = wrap(lambda x: torch.fx.Interpreter(module).run(x))
     yield from around(rand, fast, lambda: setattr(node, "target", torch.cos))
+
+
+@replays(3)
+def test_under_the_meta_device(wrap, rand):
+    fast, given = wrap(lambda x: (x + 1, torch.ones(1).is_meta)), list(batches(rand, 6))
+    with torch.device("meta"):
+        results = list(map(fast, given))
+    yield results, fast(given[0])
