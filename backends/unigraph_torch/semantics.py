@@ -41,6 +41,7 @@ from unigraph_torch.footprint import flag_offsets, footprint_of
 from unigraph_torch.generators import with_generators, without_draws
 from unigraph_torch.host_traffic import HostTraffic, raw_access
 from unigraph_torch.operators import uses_cublas
+from unigraph_torch.questions import QUESTIONS
 from unigraph_torch.splitting import EagerCaller, SplitOperators, overloads_of, splitting
 from unigraph_torch.streams import OwnStream
 from unigraph_torch.switches import Switches
@@ -71,6 +72,8 @@ class TorchSemantics(Semantics):
     )
     native_packages = ("torch", "triton", "optree")
     array_properties = MappingProxyType({private.VERSION: private.version_of})
+    array_questions = QUESTIONS
+    patchable = (Tensor,)
 
     def __init__(self, backend: Backend, device_type: str) -> None:
         super().__init__(backend)
@@ -267,6 +270,8 @@ class TorchSemantics(Semantics):
             return [self._random("", value)]
         if isinstance(value, torch.jit.ScriptModule):
             return [Cell("", partial(_script_state, value))]
+        if isinstance(value, torch.fx.Graph):
+            return [Cell("'s nodes", partial(_graph_state, value), needs_name="nodes")]
         return []
 
     def _random(self, name: str, generator: torch.Generator) -> Cell:
@@ -410,3 +415,7 @@ def _script_state(module: Any) -> tuple[object, ...]:
     return tuple(
         (each.training, *each.parameters(False), *each.buffers(False)) for each in module.modules()
     )
+
+
+def _graph_state(graph: torch.fx.Graph) -> tuple[object, ...]:
+    return tuple([(each.op, each.target, each.args, each.kwargs) for each in graph.nodes])

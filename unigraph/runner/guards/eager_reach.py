@@ -94,8 +94,8 @@ def _common(guards: GuardSet, reach: GuardSet) -> GuardSet | None:
         elif named := {k: v for o in others for k, v in each.expected.items() if k in o.expected}:
             part.namespaces.append(NamespaceGuard(each.prefix, each.namespace))
             part.namespaces[-1].expected = named
-    slots = set(map(_place_of, reach.values))
-    part.values = [each for each in guards.values if _place_of(each) in slots]
+    places = set(map(_place_of, reach.values))
+    part.values = [each for each in guards.values if _place_of(each) in places]
     part.arrays = [each for each in guards.arrays if id(each.array) in reach.ids]
     part.host_arrays = list(guards.host_arrays) if reach.host_arrays else []
     part.others = list(guards.others) if reach.others else []

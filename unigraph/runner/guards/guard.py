@@ -6,8 +6,10 @@ import enum
 import gc
 import re
 import threading
+from _abc import _get_dump  # type: ignore[import-not-found]  # nothing public lists a registry
+from abc import get_cache_token
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import CodeType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, NamedTuple, Protocol
 
@@ -177,10 +179,11 @@ class NamespaceGuard:
     def change(self) -> Change | None:
         return next(self.changes(), None)
 
-    def restore(self) -> None:
+    def restore(self, keys: Container[Any] | None = None) -> None:
+        """Put back these keys, or all."""
         base: Any = type if self.owner else dict
         target = self.owner or self.namespace
-        for key, old, _ in list(self._moved()):
+        for key, old, _ in [each for each in self._moved() if keys is None or each[0] in keys]:
             if old is MISSING:
                 (base.__delattr__ if self.owner else base.__delitem__)(target, key)
             else:
@@ -196,7 +199,7 @@ class CacheGuard(NamespaceGuard):
         super().__init__(prefix, table)
         self.expected, self._cache = dict(table), cache
 
-    def restore(self) -> None:
+    def restore(self, keys: Container[Any] | None = None) -> None:
         self._cache.cache_clear()
 
 
@@ -353,3 +356,25 @@ class EvictionGuard:
 
     def restore(self) -> None:
         """It is computed again when it is needed."""
+
+
+class RegistryGuard:
+    """The classes that `register` has made subclasses of an abstract one, or of its subclasses."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind, self._token, self._registered = kind, get_cache_token(), _registered(kind)
+
+    def change(self) -> Change | None:
+        if (token := get_cache_token()) != self._token:  # it counts every class's registrations
+            if _registered(self._kind) != self._registered:
+                return Change(self._kind.__name__, "has another class registered")
+            self._token = token
+        return None
+
+    def restore(self) -> None:
+        """It stays, since registering a class again does nothing."""
+
+
+def _registered(kind: type) -> set[object]:
+    own: set[object] = _get_dump(kind)[0]
+    return own.union(*map(_registered, type.__subclasses__(kind)))

@@ -48,6 +48,9 @@ class Usage:
     """Whether the user's code counts once it is reached, since a compiler may have inlined it."""
     reads_gradients: bool = False
     compares_identity: bool = False
+    asks_address: bool = False
+    questions: set[str] = field(default_factory=set)
+    """Those of the backends' `array_questions` that the user's own code may ask."""
     tells_tracers: bool = False
     """Whether the user's own code may, by `type` or `is`. A second capture checks a library's."""
 
@@ -95,6 +98,8 @@ class GuardSet:
         """All that was reached. Each is held, or a new result could come to have its id."""
         self.identities: set[int] = set()
         """The ids of arrays that the call may tell from equal ones, as it does a dict's key."""
+        self.addresses = Ranges()
+        """If the user's code asks for addresses: those that it could compare with an argument's."""
         self.volatile: list[ValueGuard] = []
         """Random states and gradients: they move between calls, and that is no change."""
         self.gradient_owners: list[Any] = []
@@ -209,11 +214,8 @@ class GuardSet:
         """Put everything back. Gives what could not be, if anything."""
         lost = None
         for guard in reversed([*self, *mark]):  # of two for one thing, the first is older
-            if change := guard.change():
-                try:
-                    guard.restore()
-                except (LookupError, AttributeError, TypeError, ValueError):
-                    lost = lost or change
+            if (change := guard.change()) and not put_back(guard):
+                lost = lost or change
         return lost
 
     def is_twin_of(self, other: GuardSet) -> bool:
@@ -227,6 +229,15 @@ class GuardSet:
         if all(each.storage.extent in storages for each in self.arrays):
             return False
         return any(each.frees for each in self.changes())
+
+
+def put_back(guard: Guard) -> bool:
+    """Restore a guard's state, and return whether that could be done."""
+    try:
+        guard.restore()
+    except (LookupError, AttributeError, TypeError, ValueError):
+        return False
+    return True
 
 
 def first_change(guards: Iterable[Guard]) -> Change | None:

@@ -15,21 +15,24 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
-from types import FunctionType, MappingProxyType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from unigraph.backend import Backend, Cell, Needs, Semantics
+from unigraph.backend import Backend, Cell, Extent, Needs, Semantics
 from unigraph.backend.guests import guests_of
+from unigraph.backend.memory import Ranges
 from unigraph.capture.eager_calls import is_eager
 from unigraph.class_cache import per_class
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards import cells, origin
 from unigraph.runner.guards.attributes import Attributes
+from unigraph.runner.guards.bytecode import reads_of
 from unigraph.runner.guards.guard import (
     MISSING,
     ContainerGuard,
     InstanceGuard,
     IteratorGuard,
+    NamespaceGuard,
     ValueGuard,
     namespace_of,
     readable,
@@ -37,13 +40,15 @@ from unigraph.runner.guards.guard import (
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.opaque import OpaqueState, referent_of
 from unigraph.runner.guards.scopes import Scopes
+from unigraph.runner.guards.sites import sites_of
 from unigraph.runner.guards.with_guests import WithGuests
 from unigraph.trees import slot_names
 from unigraph.values import is_plain_type
 
 _MOST_ITEMS = 1_000_000
 _IMMUTABLE_TYPE = 1 << 8
-_GRADIENT_NAMES = frozenset(("grad", "_grad", "backward"))
+_LEAST_ADDRESS, _ADDRESS_LIMIT = 1 << 22, 1 << 62
+GRADIENT_NAMES = frozenset(("grad", "_grad", "backward"))
 _PLAIN_CONTAINERS = (dict, OrderedDict, set)
 _READ_BY_C = ("__array_interface__", "__cuda_array_interface__")
 
@@ -68,6 +73,7 @@ class Walk:
     """With no backend, it only serves to find arrays."""
 
     def __init__(self, roots: Roots, backend: Backend | None, device: int, seed: Usage) -> None:
+        self.had_other_threads = has_other_threads()
         self.usage = seed.copy()
         self.guards = GuardSet(self.usage)
         self.backend = backend
@@ -101,6 +107,7 @@ class Walk:
         self._unfollowed: set[int] = set()  # namespaces, which may yet be met as dicts
         self._records: list[Any] = []
         self._items = 0
+        self._addresses: set[int] = set()  # integers in the state that are large enough to be one
         self._opaque = OpaqueState(self)
         self.scopes = Scopes(self)
         self._start(device)
@@ -116,6 +123,8 @@ class Walk:
             self.add_cell(cells.random_state(name, source))
         for cell in self.semantics.global_cells(device):
             self.add_cell(cell)
+        for kind in self.semantics.patchable:
+            self._add_methods(kind)
         for name in sorted(usage.guests):
             self.meet(name)
         for path, value in (
@@ -148,8 +157,17 @@ class Walk:
         new = set(names) - self.usage.names
         self.usage.names |= new
         self._attributes.count_names(new)
-        if new & _GRADIENT_NAMES:
+        if new & GRADIENT_NAMES:
             self.read_gradients()
+
+    def add_questions(self, code: CodeType) -> None:
+        """Note what the user's code may ask of an array that a copy could answer otherwise."""
+        reads, questions = reads_of(code), self.semantics.array_questions
+        self.usage.asks_address |= not reads.names.isdisjoint(self.semantics.address_names)
+        for name in reads.names & questions.keys():
+            is_looked_up = any(each.name == name for each in reads.lookups.values())
+            if is_looked_up or sites_of(code).operands.get(name, 0) >= questions[name].operands:
+                self.usage.questions.add(name)
 
     def open(self, value: Any) -> None:
         """Count all of an object's attributes, and those of its class."""
@@ -196,6 +214,9 @@ class Walk:
         guards.needs_warm_up |= bool(self.iterators)
         if self.usage.compares_identity:
             guards.identities.update(id(each.array) for each in guards.arrays)
+        if self.usage.asks_address:
+            named = (Extent(each, each + 1) for each in self._addresses)
+            guards.addresses = Ranges([*named, *(each.storage.extent for each in guards.arrays)])
         guards.namespaces = [each for each in guards.namespaces if each.counts or each.expected]
         guards.compile()
         self._attributes.close()
@@ -211,6 +232,8 @@ class Walk:
         if kind is int:
             if value >> 32:  # it may be an array's id
                 guards.identities.add(value)
+            if _LEAST_ADDRESS <= value < _ADDRESS_LIMIT:
+                self._addresses.add(value)
         elif (key := id(value)) in self._unfollowed:
             self._unfollowed.remove(key)
             self._queue.append((path, value))
@@ -263,6 +286,7 @@ class Walk:
             self.scopes.add_function(path, value)
         elif issubclass(kind, type):
             self._opaque.note_class(value)
+            self._opaque.add_registry(value)
             self._add_class(value)
         elif issubclass(kind, ModuleType):
             self._add_module(value)
@@ -365,11 +389,16 @@ class Walk:
                 self._classes.add(id(base))
                 self.guards.ids.setdefault(id(base), base)
                 if not origin.is_machinery(origin.module_of(base), self._machinery):
-                    # The dict itself, which only the collector is shown.
-                    (members,) = gc.get_referents(type.__getattribute__(base, "__dict__"))
-                    self.add_namespace(base, f"{base.__name__}.", members)
+                    self.add_namespace(base, f"{base.__name__}.", _members_of(base))
                     subclasses = partial(cells.subclasses, base)
                     self.add_when_named(None, "__subclasses__", subclasses)
+
+    def _add_methods(self, kind: type) -> None:
+        """Guard which methods a class has, but not what they lead to."""
+        members = _members_of(kind)
+        guard = NamespaceGuard(f"{kind.__name__}.", members, _is_method, kind)
+        guard.expected = {name: each for name, each in members.items() if _is_method(name, each)}
+        self.guards.namespaces.append(guard)
 
     def _add_module(self, module: ModuleType) -> None:
         namespace = namespace_of(module) or {}
@@ -386,6 +415,20 @@ class Walk:
             self._unfollowed.add(id(namespace))
         exempt = {*scratch, *self.rebound.get(id(namespace), ())}
         self.guards.namespaces.append(self._attributes.add(value, prefix, namespace, exempt))
+
+
+def _members_of(kind: type) -> dict[str, Any]:
+    """Return a class's dict itself, which only the collector is shown."""
+    members: dict[str, Any] = gc.get_referents(type.__getattribute__(kind, "__dict__"))[0]
+    return members
+
+
+def _is_method(name: Any, value: Any) -> bool:
+    return callable(value) or hasattr(type(value), "__get__")
+
+
+def has_other_threads() -> bool:
+    return threading.active_count() > 1
 
 
 @per_class
