@@ -156,6 +156,10 @@ class TorchSemantics(Semantics):
     def drawing_from(self, generators: Sequence[Any]) -> AbstractContextManager[object]:
         return with_generators(generators)
 
+    def emitting(self) -> AbstractContextManager[object]:
+        self._expect_workspaces()
+        return nullcontext()
+
     def in_body(self) -> AbstractContextManager[object]:
         is_gpu = self._type == "cuda"
         return without_draws(self.backend.current_device()) if is_gpu else nullcontext()

@@ -34,3 +34,11 @@ def storage_of(tensor: torch.Tensor) -> Storage:
     storage = tensor.untyped_storage()
     start = storage.data_ptr()
     return Storage(Extent(start, start + storage.nbytes()), storage)
+
+
+def tensor_over(storage: torch.UntypedStorage, layout: Layout, offset: int = 0) -> torch.Tensor:
+    """Return a tensor with a layout's shape and strides, `offset` bytes into a storage."""
+    itemsize = layout.itemsize
+    strides = [each // itemsize for each in layout.strides]
+    tensor = torch.empty(0, dtype=torch_dtype(layout.dtype), device=storage.device)
+    return tensor.set_(storage, offset // itemsize, layout.shape, strides)

@@ -74,5 +74,6 @@ def test_the_arena_never_overlaps_and_merges_what_is_freed(backend):
 def test_a_capture_knows_what_it_reads_and_writes():
     kernel = ug.Kernel("__global__ void k(const float* a, float* b, P c) {}", "k", reference=print)
     a, b, c = (full(0) for _ in range(3))
-    (access,) = captured(lambda: kernel(1, 1, a, b, c))._program.accesses
-    assert access == ((a.layout.extent,), (b.layout.extent, c.layout.extent))
+    (op,) = captured(lambda: kernel(1, 1, a, b, c))._program.ops
+    assert [each.layout for each in op.reads] == [a.layout]
+    assert [each.layout for each in op.writes] == [b.layout, c.layout]

@@ -12,7 +12,6 @@ import torch
 import unigraph as ug
 from fused import assert_same_bits
 from unigraph.runner.passes import feeds, fusion, optimize
-from unigraph.runner.record.rewriting.fusing import FusionPlan
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 ORDINARY = 0.3, 0.7, 0.11, 1.9, 2.3, 0.17
@@ -197,10 +196,10 @@ def test_a_kernel_that_fails_its_proof_leaves_a_step(rand, monkeypatch):
     assert_fused(lambda x, n: [(x * n) @ x + n], [rand(4, 4)], numbers, ["mul"])
 
 
-def test_a_capture_with_a_marker_in_it_is_never_replayed(rand, monkeypatch):
+def test_a_capture_with_a_sentinel_in_it_is_never_replayed(rand, monkeypatch):
     def without_kernels(*given):
         trace = feeds.fuse_with_feeds(*given)
-        return dataclasses.replace(trace, fusion=FusionPlan(trace.fusion.flow, {}))
+        return dataclasses.replace(trace, fusion=trace.fusion._replace(kernels={}))
 
     monkeypatch.setattr(optimize, "fuse_with_feeds", without_kernels)
     assert_fused(lambda x, n: [x * n], [rand(4)], (*ORDINARY, 0.9, -4.0), ["mul"])

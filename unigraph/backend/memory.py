@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -100,6 +101,15 @@ class Imitation:
         self._count = -((self.start - extent.stop) // first.itemsize)
         # Where a backend has two array types, this says which; it must not hold the memory.
         self.like = backend.empty((0,), first.dtype, first.device, arrays[0])
+
+    def moved(self, layouts: list[Layout]) -> Imitation:
+        """Return the imitation of the same arrays, which now lie at another aligned address."""
+        moved = copy.copy(self)
+        moved.layouts, moved.start = (
+            layouts,
+            self.start + layouts[0].address - self.layouts[0].address,
+        )
+        return moved
 
     def allocate(self) -> tuple[list[Any], int]:
         """The arrays, and how far they lie from the originals."""

@@ -7,10 +7,10 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from unigraph import trees
-from unigraph.backend import Backend, Extent, Layout, Stream
+from unigraph.backend import Backend, Layout, Stream
 from unigraph.backend.operand import Operand
+from unigraph.capture.ops import Kind
 from unigraph.capture.outcome import Outcome
-from unigraph.capture.program import Access
 from unigraph.capture.session import Capture
 from unigraph.errors import CaptureError
 from unigraph.location import calling_line
@@ -94,9 +94,9 @@ class Break:
                 aliases[id(operand.array)] = capture.backend.semantics.unowned(operand.array)
                 self.borrowed.append(aliases[id(operand.array)])
             leaves[number] = aliases[id(operand.array)]
-        extents: tuple[Extent, ...] = tuple(each.layout.extent for each in call.operands)
-        capture.program.accesses.append(Access(extents, extents))
-        self.accesses = len(capture.program.accesses)
+        operands = call.operands
+        capture.memory_tracker.add_call(Kind.EAGER_CALL, self.name, self.where, operands, operands)
+        self.next_op = len(capture.program.ops)
         self._numbers, self._names = call.numbers, tuple(call.kwargs)
         self._spec = trees.Branch(tuple, None, (), (), tuple(call.specs))
         self._set_arguments(leaves)

@@ -17,6 +17,7 @@ import numpy as np
 
 from unigraph import config
 from unigraph.backend import Extent, Stream
+from unigraph.capture.ops import Op, written_by
 from unigraph.capture.program import Program, Step
 from unigraph.capture.segment import FlowSegment, Segment
 from unigraph.errors import UnsupportedError
@@ -31,8 +32,8 @@ _dump_numbers = itertools.count(1)
 
 def describe(program: Program, title: str = "CUDA graph") -> Description:
     origins: defaultdict[int, dict[int, Origin]] = defaultdict(dict)
-    for work in program.trace:
-        origins[work.step].update(dict.fromkeys(work.nodes, Origin(work.operator, work.where)))
+    for op in program.ops:
+        origins[op.step].update(dict.fromkeys(op.nodes, Origin(op.name, op.where)))
     builder = Builder()
     with program.fence.lock, program.device.relaxed():
         for number, step in enumerate(program.steps):
@@ -115,20 +116,26 @@ def _ideal_time(program: Program, timed: Description) -> tuple[float, int]:
     for at, node in enumerate(timed.nodes):
         if node.parent is None and node.kind != "eager":
             places[2 * node.segment].append(at)
-    work_of = {places[work.step][node]: work for work in program.trace for node in work.nodes}
-    clock = _Clock([e for w in program.trace for e in (*w.reads, *w.writes, *w.allocations)])
+    op_of = {places[op.step][node]: op for op in program.ops for node in op.nodes}
+    clock = _Clock([each for op in op_of.values() for part in _memory_of(op) for each in part])
     done, opaque = set(), 0
     for at in in_order(len(timed.nodes), timed.edges):
         if timed.nodes[at].parent is not None:
             continue
-        if (work := work_of.get(at)) is None:
+        if (op := op_of.get(at)) is None:
             opaque += timed.nodes[at].kind != "eager"
             clock.barrier(timed.nodes[at].time_us or 0)
-        elif id(work) not in done:
-            done.add(id(work))
-            duration = sum(timed.nodes[places[work.step][n]].time_us or 0 for n in work.nodes)
-            clock.schedule(work.allocations, work.reads, work.writes, duration)
+        elif id(op) not in done:
+            done.add(id(op))
+            duration = sum(timed.nodes[places[op.step][n]].time_us or 0 for n in op.nodes)
+            clock.schedule(*_memory_of(op), duration)
     return round(clock.end, 3), opaque
+
+
+def _memory_of(op: Op) -> tuple[Sequence[Extent], Sequence[Extent], Sequence[Extent]]:
+    """Return what is new before an op runs, what it reads, and what it writes."""
+    written = [*written_by([op]), *(each.extent for each in op.new_buffers)]
+    return op.allocations, [each.layout.extent for each in op.reads], written
 
 
 class _Clock:

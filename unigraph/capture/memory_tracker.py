@@ -1,4 +1,4 @@
-"""What a capture allocates, reads and writes, and which work made which nodes."""
+"""Records a capture's ops: what each allocates, reads and writes, and which nodes it made."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from functools import partial
 
 from unigraph.backend import Extent, Recording
 from unigraph.backend.operand import Operand
-from unigraph.capture.program import Access, Program, Work, shared
+from unigraph.capture.ops import Buffer, Kind, Op, Value, shared
+from unigraph.capture.program import Program
 from unigraph.capture.visits import Visits
 from unigraph.interrupts import shield
-from unigraph.location import model_line
+from unigraph.location import Location, model_line
 
 
 class MemoryTracker:
@@ -25,6 +26,7 @@ class MemoryTracker:
         self._is_tracing = self._is_recording = False
         self._traced_allocations = 0
         self._allocated: set[int] = set()
+        self._buffers: dict[Extent, Buffer] = {}  # the latest at each extent
         self._outside: set[tuple[int, int]] = set()  # arrays already kept, by id and address
         self._on_branches: list[object] = []
         self._recordings: list[Recording | Visits] = []
@@ -53,50 +55,68 @@ class MemoryTracker:
         if block.stop > block.start:
             self._allocated.add(block.start)
             self.allocations.append(block)
+            self._buffers[block] = Buffer(block, len(self._program.buffers))
+            self._program.buffers.append(self._buffers[block])
+
+    def values_of(self, operands: Sequence[Operand]) -> tuple[Value, ...]:
+        values = []
+        for operand in operands:
+            extent = operand.storage.extent
+            if buffer := self._buffers.get(extent):
+                values.append(Value(buffer, operand.layout))
+            else:
+                values.append(shared(Value(Buffer(extent), operand.layout)))
+        return tuple(values)
+
+    def add_call(
+        self,
+        kind: Kind,
+        name: str,
+        where: Location | None,
+        reads: Sequence[Operand],
+        writes: Sequence[Operand],
+    ) -> None:
+        """Record a call that is made between two segments."""
+        values = self.values_of(reads), self.values_of(writes)
+        self._program.ops.append(Op(kind, name, where, *values, step=len(self._program.steps)))
 
     @contextmanager
     def work(
         self,
-        operator: str | None,
+        name: str | None,
         stream: int | None,
         reads: Sequence[Operand],
         writes: Sequence[Operand],
+        results: Sequence[Operand] = (),
+        kind: Kind = Kind.KERNEL,
     ) -> Iterator[None]:
-        """Surrounds work on known arrays, and keeps alive those from outside the capture.
+        """Record the block's work as an op, and keep its arrays from outside the capture alive.
 
-        Portable work has no `operator`, and is one node. Work with no `stream` is only traced.
+        `results` is filled in by the end of the block. Work with no `name` is one node. Work with
+        no `stream` is only recorded, and keeps nothing alive.
         """
-        access = Access(
-            tuple([shared(each.layout.extent) for each in reads]),
-            tuple([shared(each.layout.extent) for each in writes]),
-        )
+        given = self.values_of(reads), self.values_of(writes)
         was_tracing = self._is_tracing
-        if is_traced := self._is_recording and not was_tracing:
+        if owns_nodes := self._is_recording and not was_tracing:
             shield.deliver()
-        before, older = self._node_count() if operator else None, len(self.allocations)
+        before = self._node_count() if name else None
         self._is_tracing = True
         try:
             yield
         finally:
             self._is_tracing = was_tracing
         count = self._node_count()
-        self.latest_nodes = range(count - 1 if before is None else before, count)
-        if is_traced:  # not inside an operator, nor between segments
-            self._trace(operator, access, self.allocations[older:])
-            self._program.dtypes.update(each.layout.dtype for each in reads)
+        self.latest_nodes = nodes = range(count - 1 if before is None else before, count)
+        where, since = None, []
+        if not owns_nodes:
+            nodes = range(count, count)
+        elif nodes:
+            where, since = shared(model_line()), self.allocations[self._traced_allocations :]
+            self._traced_allocations = len(self.allocations)
+        made, step = self.values_of(results), len(self._program.steps)
+        self._program.ops.append(Op(kind, shared(name), where, *given, made, step, nodes, since))
         if stream is not None:
             self._keep((*reads, *writes), stream)
-            self._program.accesses.append(access)
-
-    def _trace(self, operator: str | None, access: Access, made: list[Extent]) -> None:
-        if nodes := self.latest_nodes:
-            since = self.allocations[self._traced_allocations :]
-            self._traced_allocations = len(self.allocations)
-            step, written = len(self._program.steps), (*access.writes, *made)
-            work = Work(
-                step, nodes, shared(operator), shared(model_line()), access.reads, written, since
-            )
-            self._program.trace.append(work)
 
     def _keep(self, operands: Sequence[Operand], stream: int) -> None:
         for operand in operands:

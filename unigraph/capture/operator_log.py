@@ -8,9 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from unigraph.backend import Host
 from unigraph.backend.operand import FixedOperand, Operand
+from unigraph.capture.ops import Kind
 
 if TYPE_CHECKING:
     from unigraph.capture.session import Capture
+
+
+def kind_of(is_trusted: bool) -> Kind:
+    return Kind.OPERATOR if is_trusted else Kind.OPAQUE
 
 
 class OperatorLog:
@@ -50,12 +55,12 @@ class OperatorLog:
         assert capture
         given = self._operands(reads)
         known = {each.storage.extent for each in given}
-        with capture.memory_tracker.work(name, None, given, self._operands(writes)):
+        tracker, results = capture.memory_tracker, list[Operand]()
+        with tracker.work(name, None, given, self._operands(writes), results, kind_of(is_trusted)):
             made: list[Any] = []
             yield made
-            capture.memory_tracker.allocations += {
-                each.storage.extent for each in self._operands(made)
-            } - known
+            results += self._operands(made)
+            tracker.allocations += {each.storage.extent for each in results} - known
 
     def _operands(self, arrays: Sequence[Any]) -> list[Operand]:
         operands = []

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 from unigraph.backend import Extent, Stream
 from unigraph.backend.capture_lock import capture_lock
 from unigraph.backend.guests import Guest, all_on, ordered_with, other_streams
+from unigraph.capture.ops import Buffer, Op, shared
 from unigraph.capture.pool import Pool, resources_of
 from unigraph.capture.segment import Segment
 from unigraph.driver.protocol import CaptureStatus
@@ -18,32 +18,6 @@ from unigraph.errors import GraphStateError
 from unigraph.location import Location
 
 _NOTHING = nullcontext()
-
-
-@functools.lru_cache(maxsize=1 << 14, typed=True)
-def shared(value: Any) -> Any:
-    """One object for equal ones. The graphs of one model list the same weights and lines."""
-    return value
-
-
-class Access(NamedTuple):
-    """The memory that one piece of recorded work reads, and the memory that it may write."""
-
-    reads: tuple[Extent, ...]
-    writes: tuple[Extent, ...]
-
-
-class Work(NamedTuple):
-    """The nodes that one operator or launch added to a step, and the memory that they use."""
-
-    step: int
-    nodes: range
-    operator: str | None
-    where: Location | None
-    reads: tuple[Extent, ...]
-    writes: tuple[Extent, ...]
-    allocations: Sequence[Extent]
-    """The blocks that were allocated since the work before."""
 
 
 class EagerStep(Protocol):
@@ -75,10 +49,9 @@ class Program:
         self.launched: list[Step] = []
         self.aside: list[Step] = []
         """Segments that are no steps, and have to live as long."""
-        self.accesses: list[Access] = []
-        self.trace: list[Work] = []
-        self.dtypes: set[str] = set()
-        """Those of all arrays that the traced work reads."""
+        self.ops: list[Op] = []
+        self.buffers: list[Buffer] = []
+        """Those that the capture is known to have allocated, in order."""
         self.kept: dict[Extent, object] = {}
         self.retained: list[object] = []
         self.events: list[int] = []
@@ -94,7 +67,7 @@ class Program:
 
     def has_untraced_nodes(self) -> bool:
         nodes = sum(len(segment.graph) for segment in self.segments)
-        return nodes != sum(len(work.nodes) for work in self.trace)
+        return nodes != sum(len(op.nodes) for op in self.ops)
 
     def add_guest(self, guest: Guest) -> None:
         self.guests += [guest] * (guest not in self.guests)

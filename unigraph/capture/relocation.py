@@ -6,7 +6,8 @@ import itertools
 from typing import Any, NamedTuple
 
 from unigraph.backend import Extent, Layout, Move, Storage
-from unigraph.capture.program import Access, Program
+from unigraph.capture.ops import Kind, Value
+from unigraph.capture.program import Program
 from unigraph.driver.api import is_device_pointer
 from unigraph.driver.pointers import refuse
 
@@ -74,7 +75,9 @@ def _move(program: Program, old: _Operand, new: _Operand) -> Move:
 
 
 def _extents(program: Program) -> set[Extent]:
-    return {extent for access in program.accesses for extent in (*access.reads, *access.writes)}
+    """Return the memory that unigraph's own launches use. Operators are seen only for a dump."""
+    launches = (op for op in program.ops if op.kind is Kind.KERNEL)
+    return {each.layout.extent for op in launches for each in (*op.reads, *op.writes)}
 
 
 def _extent_at(program: Program, address: int) -> Extent:
@@ -91,13 +94,14 @@ def _extent_at(program: Program, address: int) -> Extent:
 def _update_records(program: Program, moves: list[Move], news: list[_Operand]) -> None:
     targets = {old.start: new for old, new in moves}
 
-    def moved(extent: Extent) -> Extent:
-        start = targets.get(extent.start, extent.start)
-        return Extent(start, start + extent.stop - extent.start)
+    def moved(value: Value) -> Value:
+        start, layout = value.layout.extent.start, value.layout
+        shift = targets.get(start, start) - start
+        return value._replace(layout=layout._replace(address=layout.address + shift))
 
-    program.accesses[:] = [
-        Access(tuple(map(moved, reads)), tuple(map(moved, writes)))
-        for reads, writes in program.accesses
+    program.ops[:] = [
+        op._replace(reads=tuple(map(moved, op.reads)), writes=tuple(map(moved, op.writes)))
+        for op in program.ops
     ]
     for old, _ in moves:
         for kept in [each for each in program.kept if each.start == old.start]:

@@ -184,10 +184,11 @@ class Capture:
         finally:
             self._begin_segment()
 
-    def leave_out_last_segment(self, traced: int) -> None:
-        """Between segments. `traced` is how much work had been traced before that one."""
+    def leave_out_last_segment(self, first_op: int) -> None:
+        """Take the segment that has just ended out of the steps. Its ops stay, with no nodes."""
         self.program.aside.append(self.program.steps.pop())
-        del self.program.trace[traced:]
+        ops = self.program.ops
+        ops[first_op:] = [each._replace(nodes=range(0)) for each in ops[first_op:]]
 
     def _run(self, segment: Segment) -> None:
         """From its first break on, a capture made by hand is also a replay in its pool."""

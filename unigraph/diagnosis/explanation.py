@@ -35,6 +35,8 @@ class Explanation:
     """With blockers: what the optimizers and the like within reach need in any case."""
     costs: tuple[Finding, ...] = ()
     """What a replay handles at a price, such as a wait for the device."""
+    trace: str = ""
+    """What a replay would do, with a line for each op. Empty if the call gets no graph."""
 
     def __repr__(self) -> str:
         lines = [self._headline()]

@@ -44,6 +44,7 @@ class _Inquiry:
         self._probe, self._place = probe, probe.place
         self._definition = definition_of(probe.function)
         self._found: list[Finding] = []
+        self._trace = ""
         for fallback in probe.fallbacks:
             self._add(fallback.reason, fallback.remedy, None)
 
@@ -72,7 +73,7 @@ class _Inquiry:
         )
         is_advised = found or guards.eager_methods
         advice = tuple({each.advice: 0 for each in guards.needs if each.advice and is_advised})
-        return Explanation(probe.name, found, writes, frozen, advice, costs)
+        return Explanation(probe.name, found, writes, frozen, advice, costs, self._trace)
 
     def _add(self, reason: str, remedy: str, where: Location | None) -> None:
         found = finding(reason, remedy, where or self._definition)
@@ -148,6 +149,7 @@ class _Inquiry:
             probe.call_graphed()
         if probe.has_replayed:  # libraries skip some reads in a capture
             self._found = [each for each in self._found if each not in audit.blockers.values()]
+            self._trace = probe.trace()
             if not probe.needs_host:
                 audit.costs.clear()
         elif not (self._found and self._place.backend.capabilities.watches_operators):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from unigraph.driver.layout import Layout
+from unigraph.driver.layout import Extent, Layout
 
 FLOATS = frozenset(("float16", "bfloat16", "float32", "float64"))
 DTYPES = FLOATS | {"bool", "uint8", "int8", "int16", "int32", "int64"}
@@ -135,6 +135,13 @@ class Formula(NamedTuple):
     """How many more results follow the first. It is fused only if nothing needs those."""
 
 
+Target = Callable[[Sequence[tuple[Extent, Layout]]], Sequence[Any]]
+"""Runs an operator again on other memory, and returns its results on the device.
+
+It is given the block and the layout of each array that it reads, and then of each that it writes.
+"""
+
+
 class Fusion(Protocol):
     """The core's side. Use it inside `Observer.operator`."""
 
@@ -146,6 +153,9 @@ class Fusion(Protocol):
 
     def note_formula(self, formula: Formula) -> None:
         """For an operator that has no effect but its results."""
+
+    def note_target(self, target: Target) -> None:
+        """For an operator that can be run again without the code that called it."""
 
 
 def reads_in(expression: Expression) -> Iterator[Read | RowSum | RowMoments]:

@@ -14,7 +14,6 @@ from unigraph.backend import pressure
 from unigraph.capture import Pool
 from unigraph.capture.failure import is_out_of_memory
 from unigraph.capture.inspecting import dump_folder, dump_into
-from unigraph.fusion.dataflow import Dataflow
 from unigraph.interrupts import signals_held
 from unigraph.location import warn
 from unigraph.runner.autograd.backward import Child
@@ -35,6 +34,7 @@ from unigraph.runner.policy import thresholds
 from unigraph.runner.record.capture import Captured, Recorder
 from unigraph.runner.record.confirm import objection_to_tracers
 from unigraph.runner.record.failures import moving_state, with_advice
+from unigraph.runner.record.findings import Findings
 from unigraph.runner.record.subject import Subject, survey
 from unigraph.runner.record.warmup import WarmUp
 from unigraph.runner.replay.breaks import ReplayDiverged
@@ -232,34 +232,34 @@ class Builder:
         may_carry: bool,
     ) -> None:
         """Enter what a warm-up has shown."""
-        trace, guards = done.trace, done.guards
+        findings, guards = done.findings, done.guards
         if done.fallback:
             self.give_up_after(line, done.fallback, guards, side_exit)
-        elif trace.moved_by_methods and may_carry:
-            self.missing.slots += trace.moved_by_methods
-        elif trace.mutations:
+        elif findings.moved_by_methods and may_carry:
+            self.missing.slots += findings.moved_by_methods
+        elif findings.mutations:
             if entry:
                 self.cache.transition(line, entry, None)
-            self._report.retry(f"the call changed state: {trace.mutations[0]}")
+            self._report.retry(f"the call changed state: {findings.mutations[0]}")
             line.moving_calls, line.seed = line.moving_calls + 1, None
             is_habit = line.moving_calls == thresholds.MOST_MOVING_CALLS - 1  # once is set-up
-            if trace.rebound and is_habit and may_carry:
-                self.missing.slots += trace.rebound
+            if findings.rebound and is_habit and may_carry:
+                self.missing.slots += findings.rebound
             elif is_habit and self.try_methods(guards):
                 return
             elif line.moving_calls >= thresholds.MOST_MOVING_CALLS:
-                self.give_up_after(line, moving_state(trace.mutations[0]), guards, side_exit)
+                self.give_up_after(line, moving_state(findings.mutations[0]), guards, side_exit)
         else:
             counts &= done.is_conclusive
             line.moving_calls, line.seed = 0, None if done.is_conclusive else guards.usage
             old = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
             earlier = (
-                (old.trace, *old.earlier)[: thresholds.MOST_FAILURES]
-                if old.trace and line.failures
+                (old.findings, *old.earlier)[: thresholds.MOST_FAILURES]
+                if old.findings and line.failures
                 else ()
             )
             threads = old.threads | {threading.get_ident()}
-            state = Warming(trace, old.calls + counts, threads, side_exit, earlier)
+            state = Warming(findings, old.calls + counts, threads, side_exit, earlier)
             guards = self.cache.adopt(key, line, guards)
             self.cache.transition(line, entry or CacheEntry(guards, state), state, guards)
 
@@ -267,12 +267,12 @@ class Builder:
 
     def is_warm(self, subject: Subject, line: CacheLine, entry: CacheEntry | None) -> bool:
         state = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
-        if state.calls < max(self._options.warmup, bool(line.moving_calls or state.trace)):
+        if state.calls < max(self._options.warmup, bool(line.moving_calls or state.findings)):
             return False
         if line.failures and threading.get_ident() not in state.threads:
             return False  # libraries set themselves up for each thread, which may fail a capture
         guards = entry.guards if entry else survey(subject.roots, subject.place)
-        if not state.trace and not subject.may_skip_warm_up(guards):
+        if not state.findings and not subject.may_skip_warm_up(guards):
             return False
         self.missing.gradients += subject.missing_gradients(guards)
         least_calls = max((each.eager_calls for each in guards.needs), default=0)
@@ -285,8 +285,10 @@ class Builder:
         state = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
         self.cache.make_room()
         seed = entry.guards.usage if entry else Usage()
-        for trace in (state.trace, *state.earlier * bool(subject.call.traced)):
-            outcome, guards, has_tracers, blamed, was_asked = self._with_room(subject, trace, seed)
+        for findings in (state.findings, *state.earlier * bool(subject.call.traced)):
+            outcome, guards, has_tracers, blamed, was_asked = self._with_room(
+                subject, findings, seed
+            )
             if not (isinstance(outcome, Fallback) and outcome.code is Code.UNFORESEEN):
                 break
         if outcome is None:
@@ -324,31 +326,33 @@ class Builder:
         if line.failures < thresholds.MOST_FAILURES and (outcome.may_pass or is_cold):
             self._report.retry(outcome.summary)
             return None
-        is_hidden = was_asked and state.trace and not state.trace.reveals_capture
-        if is_hidden and entry and state.trace and outcome.code is Code.CAPTURE:
+        is_hidden = was_asked and state.findings and not state.findings.reveals_capture
+        if is_hidden and entry and state.findings and outcome.code is Code.CAPTURE:
             self._report.retry(f"its eager path cannot be captured: {outcome.summary}")
-            state = replace(state, trace=replace(state.trace, reveals_capture=True), earlier=())
+            state = replace(
+                state, findings=replace(state.findings, reveals_capture=True), earlier=()
+            )
             return self.capture(key, line, self.cache.transition(line, entry, state), subject)
         return self.give_up(line, outcome, guards, state.side_exit)
 
-    def _with_room(self, subject: Subject, trace: Trace | None, seed: Usage) -> _Attempt:
+    def _with_room(self, subject: Subject, findings: Findings | None, seed: Usage) -> _Attempt:
         """Attempt a capture. No memory can be freed during one, so a second follows if need be."""
-        attempt = self._attempt(subject, trace, seed)
+        attempt = self._attempt(subject, findings, seed)
         if not (isinstance(attempt.outcome, Fallback) and is_out_of_memory(attempt.outcome.reason)):
             return attempt
         backend, device = subject.place
         pressure.give_way(device)
         self.pools.drop_idle()
         backend.release_cache(device, only_if_short=False)
-        return self._attempt(subject, trace, seed)
+        return self._attempt(subject, findings, seed)
 
     def move(self, key: CallKey, entry: CacheEntry, ready: Ready, subject: Subject) -> None:
         """Capture a graph again, to save memory. If that fails, the old one goes on."""
         report = self._report
 
         def capture_in(pool: Pool) -> Executable | None:
-            parallel_bytes, trace = report.parallel_bytes, ready.warming.trace
-            outcome, guards, *_ = self._attempt(subject, trace, entry.guards.usage, pool)
+            parallel_bytes, findings = report.parallel_bytes, ready.warming.findings
+            outcome, guards, *_ = self._attempt(subject, findings, entry.guards.usage, pool)
             report.parallel_bytes = parallel_bytes  # counted at its first capture
             if isinstance(outcome, Captured) and guards.is_twin_of(entry.guards):
                 return outcome.executable
@@ -359,17 +363,17 @@ class Builder:
             report.recapture("it moves to a smaller pool")
 
     def _attempt(
-        self, subject: Subject, trace: Trace | None, seed: Usage, pool: Pool | None = None
+        self, subject: Subject, findings: Findings | None, seed: Usage, pool: Pool | None = None
     ) -> _Attempt:
-        is_taped = trace and trace.is_differentiable
-        if trace and not self._varying.traces_reads:
-            trace = replace(trace, host=trace.host._replace(may_be_traced=False))
+        is_taped = findings and findings.is_differentiable
+        if findings and not self._varying.traces_reads:
+            findings = replace(findings, host=findings.host._replace(may_be_traced=False))
         lease = lending.borrowed() if is_taped else nullcontext(True)
         with lease as is_free, inline(), pressure.withheld(), signals_held():
             if not is_free:
                 return _Attempt(None, GuardSet.empty())
             pool = pool or self.pools.on(subject.place)
-            recorder = Recorder(subject, pool, trace, seed)
+            recorder = Recorder(subject, pool, findings, seed)
             outcome = recorder.run()
             tracers = recorder.has_tracers, recorder.untraceable
             attempt = _Attempt(outcome, recorder.guards, *tracers, recorder.was_asked)
@@ -377,7 +381,7 @@ class Builder:
             if isinstance(outcome, Fallback):
                 return attempt
             objection = outcome.holdings and outcome.holdings.release()
-            objection = objection or objection_to_tracers(subject, pool, trace, seed, outcome)
+            objection = objection or objection_to_tracers(subject, pool, findings, seed, outcome)
             return attempt._replace(outcome=objection or self._finish(subject, outcome))
 
     def _finish(self, subject: Subject, captured: Captured) -> Captured | Fallback | None:
@@ -385,15 +389,14 @@ class Builder:
         executable = captured.executable
         if options.optimize:
 
-            def again(pool: Pool, trace: Trace) -> Captured | Fallback:
-                return Recorder(subject, pool, trace, usage).run()
+            def recorder(pool: Pool, plan: Trace) -> Recorder:
+                return Recorder(subject, pool, captured.findings, usage, plan)
 
-            def dry_capture(trace: Trace) -> Dataflow | None:
-                return Recorder(subject, captured.executable.pool, trace, usage).dataflow()
-
-            ways, limits = (again, dry_capture), (self.pools, options.max_bytes)
-            executable = Optimizer(captured, subject.call, *ways, *limits, self._report).best()
-        executable.may_differ = captured.trace.reveals_capture
+            optimizer = Optimizer(
+                captured, subject.call, recorder, self.pools, options, self._report
+            )
+            executable = optimizer.best()
+        executable.may_differ = captured.findings.reveals_capture
         if executable.backward:
             child = lambda function: self._make_child(executable.pool, usage, function)  # noqa: E731
             executable.backward.start(executable.program, subject.function, child)

@@ -365,7 +365,7 @@ class Dispatcher:
             done = done._replace(fallback=done.fallback or counts)
         builder.missing.gradients += subject.missing_gradients(done.guards)
         if builder.missing.gradients and not (
-            done.fallback or builder.missing.slots or done.trace.moved_by_methods
+            done.fallback or builder.missing.slots or done.findings.moved_by_methods
         ):
             if builder is self.builder and self._widen():
                 # Filed under the key that the call would have had, so that it counts.
@@ -379,7 +379,7 @@ class Dispatcher:
                 reason, remedy = "it keeps reaching new gradients", "Reuse its parameters"
                 done = done._replace(fallback=Fallback(Code.GRADIENTS, reason, remedy))
         may_carry = self._carrying.may_add_slots(subject.call)
-        if done.trace.rebound and line.moving_calls and not may_carry:
+        if done.findings.rebound and line.moving_calls and not may_carry:
             self.keying.structures.note_changes(subject.call)
         builder.file(key, line, entry, done, counts is True, side_exit, may_carry)
         if builder.missing.slots:

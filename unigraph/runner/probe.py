@@ -20,6 +20,7 @@ from unigraph.runner.guards.watch import Watch
 from unigraph.runner.nesting import inline, watched
 from unigraph.runner.options import Options
 from unigraph.runner.record.subject import Subject, roots_of, survey
+from unigraph.runner.record.traces import printed_trace
 from unigraph.runner.replay.snapshot import Snapshot
 from unigraph.runner.runner import Runner
 from unigraph.runner.signature import placement
@@ -177,6 +178,12 @@ class Probe:
         """Whether a graph of the calls so far has steps between its segments."""
         graphs = self._dispatcher.builder.cache.graphs()
         return any(ready.executable.program.has_breaks for *_, ready in graphs)
+
+    def trace(self) -> str:
+        """Return the trace of the latest graph as text, which is empty if there is no graph."""
+        for _, entry, ready in self._dispatcher.builder.cache.graphs():
+            return printed_trace(ready.executable, entry.guards, self._arguments)
+        return ""
 
     @property
     def told(self) -> list[Fallback]:

@@ -26,7 +26,8 @@ from unigraph_torch.fusion.arguments import (
 )
 from unigraph_torch.fusion.rules import KEEP_THEIR_SHAPES, RULES
 from unigraph_torch.operators import map_tensors, tensors_in
-from unigraph_torch.tensors import layout_of, torch_dtype
+from unigraph_torch.targets import target_of
+from unigraph_torch.tensors import layout_of, tensor_over, torch_dtype
 
 Tensor = torch.Tensor
 # Their kernels are the same for any value of a number, which is not true of addcmul or pow.
@@ -54,6 +55,8 @@ def call(
         result = tuple(made) if made[1:] else made[0]
     else:
         result = func(*args, **kwargs)
+    if target := target_of(func, args, kwargs, device_type):
+        fusion.note_target(target)
     first, *others = _results_in(result)
     if (rule := RULES.get(_name_of(func))) and isinstance(first, Tensor):
         with suppress(NoFormula):
@@ -140,7 +143,7 @@ def _run(
 
     def at(layout: Layout) -> Tensor:
         start, stop = layout.extent
-        return _over(private.storage_at(start, stop - start, device), layout)
+        return tensor_over(private.storage_at(start, stop - start, device), layout)
 
     def filled(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -166,10 +169,4 @@ def _allocated(layout: Layout, device_type: str) -> Tensor:
     # With deterministic algorithms, `empty_strided` would launch a fill.
     start, stop = layout.extent
     device = torch.device(device_type, layout.device)
-    return _over(torch.UntypedStorage(stop - start, device=device), layout)
-
-
-def _over(storage: Any, layout: Layout) -> Tensor:
-    strides = [each // layout.itemsize for each in layout.strides]
-    tensor = torch.empty(0, dtype=torch_dtype(layout.dtype), device=storage.device)
-    return tensor.set_(storage, 0, layout.shape, strides)
+    return tensor_over(torch.UntypedStorage(stop - start, device=device), layout)

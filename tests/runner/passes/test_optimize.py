@@ -5,10 +5,11 @@ import torch
 
 import unigraph as ug
 from twins import as_eager
-from unigraph.backend import Extent
+from unigraph.backend import Extent, Layout
+from unigraph.capture.ops import Buffer, Kind, Op, Value
 from unigraph.runner.passes import optimize
 from unigraph.runner.passes.streams import spread_over_streams
-from unigraph.runner.trace.trace import Operator, Trace
+from unigraph.runner.trace.trace import Trace
 from unigraph.testing.programs import MIB, affine
 
 
@@ -83,13 +84,15 @@ def test_a_trial_restores_only_what_the_graph_writes(rand, monkeypatch):
 
 
 def product(number, *needs):
-    reads, made = (frozenset(Extent(at, at + 1) for at in each) for each in (needs, [number]))
-    return Operator("product", reads, frozenset(), made, False)
+    def value(at):
+        return Value(Buffer(Extent(at, at + 1), at), Layout.of_bytes(Extent(at, at + 1), 0))
+
+    return Op(Kind.OPERATOR, "product", None, tuple(map(value, needs)), (), (value(number),))
 
 
 def streams_of(operators, takes_workspace):
-    scheduled = spread_over_streams(Trace(tuple(operators)), lambda _: takes_workspace)
-    return len({each.stream for each in scheduled.operators})
+    scheduled = spread_over_streams(Trace(ops=tuple(operators)), lambda _: takes_workspace)
+    return len({each.stream for each in scheduled.ops})
 
 
 @pytest.mark.parametrize(("takes_workspace", "streams"), [(True, 2), (False, 3)])

@@ -113,6 +113,10 @@ class Watching:
         """Surrounds a capture, whose replays are to advance these owners of `device_random`."""
         return nullcontext()
 
+    def emitting(self) -> AbstractContextManager[object]:
+        """Surrounds a capture that runs operators again, through their `Target`s."""
+        return nullcontext()
+
     def in_body(self) -> AbstractContextManager[object]:
         """Surrounds the capture of a loop's or a branch's body, which may run often, or never."""
         return nullcontext()

@@ -102,10 +102,11 @@ def compare(
         reason = "a result shares memory with an argument, of which it would get a padded copy"
         obstacle = Fallback(Code.PADDING, reason, "Return a clone of that result")
     program = executable.program
-    types = [*program.dtypes, *(each.dtype for each in ours.values() if isinstance(each, Reading))]
+    types = [*{each.layout.dtype for op in program.ops for each in op.reads}]
+    types += (each.dtype for each in ours.values() if isinstance(each, Reading))
     if program.has_untraced_nodes():  # such kernels may read any of the state
         types += (each.backend.layout(each.array).dtype for each in guards.arrays)
-    if program.backend.semantics.uses_tf32({each.operator or "" for each in program.trace}):
+    if program.backend.semantics.uses_tf32({each.name or "" for each in program.ops}):
         types.append("tf32")
     precision = coarsest_type(types)
     mismatch = _mismatch(before, ours, theirs, own, precision, options)

@@ -20,6 +20,7 @@ from unigraph.runner.guards.recognition import known_containers
 from unigraph.runner.host.script import GuardFailure
 from unigraph.runner.nesting import inline
 from unigraph.runner.passes.verify import mismatch_error
+from unigraph.runner.record.findings import Findings
 from unigraph.runner.record.subject import Subject
 from unigraph.runner.record.warmup import WarmUp
 from unigraph.runner.replay.executable import Executable
@@ -29,7 +30,6 @@ from unigraph.runner.runner import Runner
 from unigraph.runner.signature.arguments import Arguments
 from unigraph.runner.signature.call import Call, CallKey
 from unigraph.runner.stats import log
-from unigraph.runner.trace.trace import Trace
 
 _MASK_REMEDY = (
     "Mask the padding out, and pass what depends on the real length as an array; or, if this is "
@@ -119,7 +119,7 @@ class BucketRunner(Runner):
         if not isinstance(request, _PaddedRequest):
             return super()._replay(request, builder, key, entry, ready, call)
         executable, guards, padding = ready.executable, entry.guards, request.padding
-        if fallback := request.gradient_fallback(ready.warming.trace):
+        if fallback := request.gradient_fallback(ready.warming.findings):
             return self.run_eagerly(request, fallback)
         is_shared = sharing_check(executable, call, guards)
         if request.objection(executable) or (is_shared and is_shared(call.arguments.parts)):
@@ -216,13 +216,13 @@ class _PaddedRequest(Request):
         return self.padding.original
 
     def review(self, warm_up: WarmUp) -> Fallback | bool:
-        if warm_up.trace.breaks and self.line:
+        if warm_up.findings.breaks and self.line:
             self._lines_with_breaks.add(self.line)
-        return self.gradient_fallback(warm_up.trace) or True
+        return self.gradient_fallback(warm_up.findings) or True
 
-    def gradient_fallback(self, trace: Trace | None) -> Fallback | None:
+    def gradient_fallback(self, findings: Findings | None) -> Fallback | None:
         """Return why a call that computes gradients is not padded, unless the user allows it."""
-        if self._is_masked or not (trace and trace.tracks_gradients):
+        if self._is_masked or not (findings and findings.tracks_gradients):
             return None
         remedy = "If it adds nothing to them, say so with Buckets(masked=True)"
         return Fallback(Code.PADDING, "padding might add to its gradients", remedy)

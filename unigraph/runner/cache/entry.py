@@ -11,21 +11,21 @@ from unigraph.runner.fallback import Fallback
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.recognition import known_containers
 from unigraph.runner.host.script import SideExit
+from unigraph.runner.record.findings import Findings
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.signature.arguments import Arguments
-from unigraph.runner.trace.trace import Trace
 
 
 @dataclass(frozen=True)
 class Warming:
     """Calls run eagerly and are watched, until enough of them have changed no state."""
 
-    trace: Trace | None = None
+    findings: Findings | None = None
     calls: int = 0
     threads: frozenset[int] = frozenset()
     side_exit: SideExit | None = None
     """Where its calls leave the paths that other entries have graphs for."""
-    earlier: tuple[Trace, ...] = ()
+    earlier: tuple[Findings, ...] = ()
     """Of the warm-ups before, which a traced number may have led down other paths."""
 
 

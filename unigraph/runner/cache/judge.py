@@ -18,7 +18,8 @@ def is_doubtful(executable: Executable) -> bool:
     program = executable.program
     if not executable.playback or program.device.is_host or executable.uses_collectives:
         return False
-    return len(program.trace) < thresholds.OPERATORS_A_STEP * (len(program.steps) // 2 + 1)
+    launches = sum(bool(op.nodes) for op in program.ops)
+    return launches < thresholds.OPERATORS_A_STEP * (len(program.steps) // 2 + 1)
 
 
 class Judge:

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from unigraph.backend import Backend, Device
+from unigraph.backend import Backend, Device, Extent, Layout
+from unigraph.capture.ops import Buffer, Kind, Op, Value
 from unigraph.errors import UnigraphError
-from unigraph.fusion.dataflow import Dataflow
+from unigraph.fusion.dataflow import Dataflow, origin_of
 from unigraph.fusion.grouping import groups_of
-from unigraph.fusion.kernel import FusedKernel, compile_side_by_side
+from unigraph.fusion.kernel import FusedKernel, compile_side_by_side, placed
 from unigraph.fusion.proof import gives_same_bits
 from unigraph.fusion.prover import assume_rules, prove_rules
 from unigraph.runner.stats import log
-from unigraph.runner.trace.trace import FusionPlan, Trace
+from unigraph.runner.trace.trace import Trace
 
 
 def fuse(trace: Trace, backend: Backend, device: Device) -> Trace | None:
     """None if there is nothing to fuse. A kernel that fails leaves its operators as they are."""
-    if not (flow := trace.flow):
+    if not (flow := trace.fusion.flow):
         return None
     flags = backend.semantics.compiler_options
     proven = assume_rules(flow) if device.is_host else _proven(flow, backend, device)
@@ -29,7 +32,43 @@ def fuse(trace: Trace, backend: Backend, device: Device) -> Trace | None:
     by_step = {
         at: each for each in kernels if each.group.members in good for at in each.group.steps
     }
-    return replace(trace, fusion=FusionPlan(flow, by_step)) if by_step else None
+    if not by_step:
+        return None
+    ops = tuple(_fused_ops(trace.ops, flow, by_step)) if trace.is_closed else trace.ops
+    return replace(trace, ops=ops, fusion=trace.fusion._replace(kernels=by_step))
+
+
+def _fused_ops(
+    ops: Sequence[Op], flow: Dataflow, kernels: Mapping[int, FusedKernel]
+) -> Iterator[Op]:
+    """Yield a closed trace's ops, with each kernel in place of the last op of its group."""
+    buffers: dict[int, Buffer] = {}  # by their numbers in the flow
+    for at, (op, step) in enumerate(zip(ops, flow.steps, strict=True)):
+        values = (*op.reads, *dict.fromkeys((*op.writes, *op.results)))
+        used = (each.buffer for each in values if each.layout.nbytes)
+        buffers.update(
+            zip((each.buffer for each in (*step.given, *step.writes)), used, strict=True)
+        )
+        if not (kernel := kernels.get(at)):
+            yield op._replace(nodes=range(0))
+        elif kernel.ends_at(at) and kernel.stored:
+            addresses = kernel.addresses(lambda number: origin_of(buffers[number].extent.start))
+            reads, writes = (
+                tuple(
+                    Value(buffers[kernel.group.origins[view.buffer][0]], placed(view, addresses))
+                    for view in views
+                )
+                for views in (kernel.loaded, kernel.stored)
+            )
+            target = partial(_launch, kernel)
+            yield Op(Kind.OPERATOR, kernel.title, op.where, reads, writes, target=target)
+
+
+def _launch(kernel: FusedKernel, values: Sequence[tuple[Extent, Layout]]) -> list[Any]:
+    pairs = zip((*kernel.loaded, *kernel.stored), values, strict=True)
+    addresses = {view.buffer: layout.address - view.layout.address for view, (_, layout) in pairs}
+    kernel.launch(addresses, kernel.backend.stream_handle(kernel.device.index))
+    return []
 
 
 def _proven(flow: Dataflow, backend: Backend, device: Device) -> Dataflow:

@@ -12,12 +12,14 @@ from unigraph.capture import Pool
 from unigraph.capture.pool import successor_of
 from unigraph.errors import UnsupportedError
 from unigraph.fusion.dataflow import Dataflow
+from unigraph.runner.emit import emit
 from unigraph.runner.fallback import Fallback
+from unigraph.runner.options import Options
 from unigraph.runner.passes.dry_run import DryRun, Reading
 from unigraph.runner.passes.feeds import fuse_with_feeds
 from unigraph.runner.passes.fusion import fuse
 from unigraph.runner.passes.streams import spread_over_streams
-from unigraph.runner.record.capture import Captured
+from unigraph.runner.record.capture import Captured, Recorder
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.signature.call import Call
 from unigraph.runner.stats import Report, log
@@ -35,31 +37,33 @@ class PoolKeeper(Protocol):
 
 
 class Optimizer:
-    """Each pass rewrites the trace, and has it captured again. A failure keeps the last graph."""
+    """Has each pass rewrite the trace, and captures that. A failure keeps the last graph.
+
+    A closed trace is emitted. For any other, a `recorder` runs the user's Python again.
+    """
 
     def __init__(
         self,
         plain: Captured,
         call: Call,
-        capture: Callable[[Pool, Trace], Captured | Fallback],
-        dry_capture: Callable[[Trace], Dataflow | None],
+        recorder: Callable[[Pool, Trace], Recorder],
         pools: PoolKeeper,
-        max_bytes: int | None,
+        options: Options,
         report: Report,
     ) -> None:
-        self._plain, self._call, self._capture = plain, call, capture
-        self._pools, self._max_bytes, self._report = pools, max_bytes, report
-        self._dry_capture = dry_capture
+        self._plain, self._call, self._recorder = plain, call, recorder
+        self._pools, self._max_bytes, self._report = pools, options.max_bytes, report
+        self._mode = options.mode
         executable = plain.executable
         self._pool, self._program = executable.pool, executable.program
         self._may_try = self._is_triable(plain)
 
     def _is_triable(self, captured: Captured) -> bool:
-        is_known = captured.trace.operators or captured.trace.is_undoable
         # A guest's kernels may write what no guard reaches, such as a generator's state.
         executable = captured.executable
-        is_unseen = not is_known or executable.uses_raw_pointers or executable.program.guests
-        return not (is_unseen or self._plain.executable.entangled(self._call))
+        is_unseen = executable.uses_raw_pointers or executable.program.guests
+        is_undoable = captured.trace.is_undoable and not is_unseen
+        return is_undoable and not self._plain.executable.entangled(self._call)
 
     def best(self) -> Executable:
         best = self._plain
@@ -88,6 +92,9 @@ class Optimizer:
             raise UnsupportedError("it has no run of elementwise operators that can be seen into")
         return self._with_kernels(plain, trace)
 
+    def _dry_capture(self, trace: Trace) -> Dataflow | None:
+        return self._recorder(self._pool, trace).dataflow()
+
     def _with_kernels(self, plain: Captured, trace: Trace) -> Captured:
         is_bounded = bool(self._max_bytes)
         fused = self._on_trial(trace) if is_bounded else self._captured(self._pool, trace)
@@ -102,10 +109,10 @@ class Optimizer:
         return fused
 
     def _parallel(self, serial: Captured) -> Captured:
-        if not (self._may_try and serial.trace.operators):
+        if not (self._may_try and serial.trace.is_movable):
             raise UnsupportedError("its work cannot be seen into, or tried without effect")
         trace = spread_over_streams(serial.trace, self._program.backend.semantics.takes_workspace)
-        if len({each.stream for each in trace.operators}) == 1:
+        if len({each.stream for each in trace.ops} - {None}) <= 1:
             raise UnsupportedError("each operator needs the one before")
         parallel = self._on_trial(trace)
         ratio = time_ratio(serial.executable, parallel.executable, self._dry_run)
@@ -130,8 +137,23 @@ class Optimizer:
             raise UnsupportedError("it would exceed max_bytes")
         return captured
 
+    def _emitted(self, pool: Pool, trace: Trace) -> Captured:
+        plain, kernels = self._plain, trace.fusion.kernels or {}
+        executable = emit(trace, plain.executable, plain.guards, pool, self._mode)
+        launched = (
+            each for at, each in sorted(kernels.items()) if each.ends_at(at) and each.stored
+        )
+        executable.fused = tuple(each.title for each in launched)
+        return plain._replace(executable=executable, trace=trace)
+
     def _captured(self, pool: Pool, trace: Trace) -> Captured:
-        outcome = self._capture(pool, trace)
+        if trace.is_closed and self._may_try:  # so that the bits are compared
+            try:
+                return self._emitted(pool, trace)
+            except Exception:
+                log.warning("%s: its trace could not be run.", self._report.name, exc_info=True)
+                self._program.backend.semantics.forget_errors()
+        outcome = self._recorder(pool, trace).run()
         if isinstance(outcome, Fallback):
             raise UnsupportedError(outcome.reason)
         if objection := outcome.holdings and outcome.holdings.release():

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from unigraph.capture.ops import Op, buffers_of, operators_in
 from unigraph.runner.record.rewriting.branches import STREAMS, Dependencies
-from unigraph.runner.trace.trace import Operator, Trace
+from unigraph.runner.trace.trace import Trace
 
 _WORKSPACE_COUNTS = (2, 4, STREAMS)
 _TOLERATED_DEPTH = 1.25  # of the shallowest schedule's, to save workspaces
@@ -23,13 +24,14 @@ def _schedule(
     trace: Trace, takes_workspace: Callable[[str], bool], workspaces: int
 ) -> tuple[Trace, int]:
     """Also gives the number of operators on its longest path."""
-    schedulers, operators = [StreamScheduler()], []
-    for operator in trace.operators:
-        if operator.follows_barrier:
+    schedulers, placed = [StreamScheduler()], {}
+    for op, follows_barrier in operators_in(trace.ops):
+        if follows_barrier:
             schedulers.append(StreamScheduler())
-        streams = workspaces if takes_workspace(operator.name) else STREAMS
-        operators.append(operator._replace(stream=schedulers[-1].place(operator, streams)))
-    return replace(trace, operators=tuple(operators)), sum(each.depth for each in schedulers)
+        streams = workspaces if takes_workspace(op.name or "") else STREAMS
+        placed[id(op)] = op._replace(stream=schedulers[-1].place(op, streams))
+    ops = tuple(placed.get(id(each), each) for each in trace.ops)
+    return replace(trace, ops=ops), sum(each.depth for each in schedulers)
 
 
 class StreamScheduler:
@@ -42,14 +44,15 @@ class StreamScheduler:
         # For each operator: its depth, and then each stream's latest that is done when it is.
         self._clocks = {-1: [0, *self._last]}
 
-    def place(self, operator: Operator, streams: int) -> int:
+    def place(self, op: Op, streams: int) -> int:
         """On one of the first `streams`.
 
         It goes on from an operator that is still the last of its stream. Otherwise it takes the
         first stream whose work it waits for anyway, and failing that the idlest.
         """
         last, number = self._last[:streams], len(self._clocks) - 1
-        needs = self._dependencies.of(operator.reads, operator.writes)
+        reads, writes = buffers_of(op.reads), buffers_of(op.writes)
+        needs = self._dependencies.of(reads, writes)
         _, *awaited = self._after(needs)
         tips = needs.intersection(last)
         free = (at for at, each in enumerate(last) if each <= awaited[at])
@@ -57,7 +60,7 @@ class StreamScheduler:
         depth, *done = self._after(needs | {last[stream]})
         done[stream] = self._last[stream] = number
         self._clocks[number], self.depth = [depth + 1, *done], max(self.depth, depth + 1)
-        self._dependencies.add(number, operator.reads, operator.writes | operator.allocations)
+        self._dependencies.add(number, reads, writes | op.new_buffers)
         return stream
 
     def _after(self, operators: set[int]) -> list[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from unigraph.backend.memory import Ranges
 from unigraph.capture import Pool
+from unigraph.capture.ops import written_by
 from unigraph.errors import CaptureError
 from unigraph.runner.record import checks
 from unigraph.runner.record.captured_call import CapturedCall
@@ -16,7 +17,7 @@ from unigraph.runner.replay.rollback import add_rollback
 def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executable:
     """Build the executable of a call. One that has raised has no `outputs`."""
     capture, observer, subject = call.capture, call.observer, call.subject
-    trace, guards = call.trace, call.guards
+    findings, guards = call.findings, call.guards
     call.rewriting.require_followed(observer)
     call.keep_state()
     for name in guards.usage.guests & capture.guests.keys():
@@ -32,9 +33,9 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
     playback = playback_of(program, pool, host, guards, outputs)
     host.upload_constants()
     is_opaque = program.has_untraced_nodes() or capture.uses_raw_pointers or observer.is_blind
-    writes = Ranges(extent for access in program.accesses for extent in access.writes)
-    uses = Ranges(extent for each in program.accesses for extent in (*each.reads, *each.writes))
-    checks.require_safe_breaks(program, breaks, trace, guards, is_opaque)
+    writes = Ranges(written_by(program.ops))
+    uses = Ranges(each.buffer.extent for op in program.ops for each in (*op.reads, *op.writes))
+    checks.require_safe_breaks(program, breaks, findings, guards, is_opaque)
     # A custom operator may write tensors that are not among its arguments.
     may_write_any = is_opaque or observer.has_untrusted
     kept, reaches_all = list(program.kept), may_write_any or bool(breaks)
@@ -42,7 +43,7 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
     versioned, versioned_state = call.given.versioned()
     # A replay that is undone could have overwritten a borrowed result among its arguments.
     is_undoable = playback and program.has_breaks
-    must_own = is_undoable or subject.carried or call.given.edits or trace.is_differentiable
+    must_own = is_undoable or subject.carried or call.given.edits or findings.is_differentiable
     is_resumable = breaks and not is_opaque
     executable = Executable(
         program,
@@ -65,6 +66,5 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
         playback=playback,
         retained=call.given.retained(),
     )
-    add_rollback(executable, None if may_write_any else program.accesses, guards)
-    program.accesses.clear()  # only a graph made by hand has its pointers replaced
+    add_rollback(executable, None if may_write_any else program.ops, guards)
     return executable

@@ -20,9 +20,9 @@ from unigraph.runner.guards.eager_reach import EagerReach
 from unigraph.runner.guards.guard import Change, ValueGuard
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.guards.watch import Watch
+from unigraph.runner.record.findings import EagerResult
 from unigraph.runner.replay.breaks import is_kept
 from unigraph.runner.state.rebinding import is_within
-from unigraph.runner.trace.trace import EagerResult
 from unigraph.values import is_plain_type, same
 
 

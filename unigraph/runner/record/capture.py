@@ -26,6 +26,7 @@ from unigraph.runner.host.tracing import Tracing
 from unigraph.runner.record import failures, strays
 from unigraph.runner.record.assembly import assemble
 from unigraph.runner.record.captured_call import CapturedCall
+from unigraph.runner.record.findings import Findings
 from unigraph.runner.record.rewriting.rewriting import Rewriting
 from unigraph.runner.record.subject import Subject
 from unigraph.runner.replay.executable import Executable
@@ -36,20 +37,29 @@ from unigraph.runner.trace.trace import Trace
 class Captured(NamedTuple):
     executable: Executable
     guards: GuardSet
+    findings: Findings
     trace: Trace
+    """Empty, unless it is to be optimized."""
     tracing: Tracing
     outline: list[object]
     holdings: Holdings | None
 
 
 class Recorder:
-    """One attempt. `trace` is that of an earlier call, if there was one, or a pass's rewriting."""
+    """One attempt. `findings` are a warm-up's, if there was one, and `plan` is a pass's trace."""
 
     def __init__(
-        self, subject: Subject, pool: Pool, trace: Trace | None, seed: Usage, is_plain: bool = False
+        self,
+        subject: Subject,
+        pool: Pool,
+        findings: Findings | None,
+        seed: Usage,
+        plan: Trace | None = None,
+        is_plain: bool = False,
     ) -> None:
         self._subject, self._pool, self._is_plain = subject, pool, is_plain
-        self._has_trace, self._trace = trace is not None, trace or Trace()
+        self._is_warm, self._findings = findings is not None, findings or Findings()
+        self._plan = plan or Trace()
         self._walk = subject.walk(seed)
         self.guards = self._walk.guards
         """They grow with any code that the capture is the first to run."""
@@ -109,17 +119,17 @@ class Recorder:
         return undo(walk, [*mark, *walk.caches, *iterators])
 
     def _attempt(self) -> Captured:
-        subject, trace = self._subject, self._trace
+        subject, findings = self._subject, self._findings
         backend = subject.place.backend
         # What a forward pass saves must outlast other replays, until its backward.
-        pool = saved_tensor_pool_of(self._pool) if trace.is_differentiable else self._pool
-        suspects, detector = strays.suspects(self.guards, trace), None
-        is_seen = self._has_trace and backend.capabilities.watches_operators
+        pool = saved_tensor_pool_of(self._pool) if findings.is_differentiable else self._pool
+        suspects, detector = strays.suspects(self.guards, findings), None
+        is_seen = self._is_warm and backend.capabilities.watches_operators
         with ExitStack() as self._cleanup:
             self._cleanup.enter_context(backend.semantics.drawing_from(self.guards.generators))
             self._cleanup.enter_context(capture_lock)  # other captures take over generators too
             seeds = self._cleanup.enter_context(_scrambled(self._walk.mark))
-            if not trace.is_rewritten:  # or an earlier capture has been checked
+            if not self._plan.is_rewritten:  # or an earlier capture has been checked
                 detecting = strays.detector_for(subject.place, suspects, is_seen)
                 detector = self._cleanup.enter_context(detecting)
             try:
@@ -140,16 +150,16 @@ class Recorder:
         return captured
 
     def _begin(self, capture: Capture, detector: Detector | None) -> CapturedCall:
-        subject, trace = self._subject, self._trace
+        subject, findings = self._subject, self._findings
         optimizes = subject.options.optimize and not self._is_plain
-        self._rewriting = rewriting = Rewriting(capture, self._pool, trace, optimizes)
+        self._rewriting = rewriting = Rewriting(capture, self._pool, self._plan, optimizes)
         self._cleanup.callback(rewriting.close)
         call = CapturedCall(
-            subject, trace, self._walk, rewriting, capture, detector, self._is_plain
+            subject, findings, self._walk, rewriting, capture, detector, self._is_plain
         )
         self._cleanup.callback(self._close, call)
         call.keep_state()
-        call.prepare(self._cleanup, self._has_trace)
+        call.prepare(self._cleanup, self._is_warm)
         return call
 
     def _close(self, call: CapturedCall) -> None:
@@ -158,7 +168,12 @@ class Recorder:
         call.close()
 
     def _record(self, call: CapturedCall) -> Captured:
-        subject, capture, trace, guards = self._subject, call.capture, self._trace, self.guards
+        subject, capture, findings, guards = (
+            self._subject,
+            call.capture,
+            self._findings,
+            self.guards,
+        )
         rewriting, observer, given, watch = call.rewriting, call.observer, call.given, call.watch
         arrays = len(guards.arrays)
         with rewriting.around_call():
@@ -173,10 +188,10 @@ class Recorder:
         if (
             change := watch.moved()
             or first_change(self._walk.caches)
-            or given.change(trace.may_edit)
+            or given.change(findings.may_edit)
         ):
             raise Refusal(failures.changed_state(change))
-        if trace.is_differentiable and len(guards.arrays) > arrays:
+        if findings.is_differentiable and len(guards.arrays) > arrays:
             raise Refusal(failures.needs_warm_up("it uses other arrays"))
         is_suspect = guards.foreign or observer.uses_extensions
         if is_suspect and not (call.suspects or call.detector or capture.device.is_host):
@@ -184,24 +199,21 @@ class Recorder:
         carried = (result, given.left, given.edits) if subject.carried or given.edits else result
         if observer.outline:
             self._outline = observer.outline.ending_in(carried, capture.backend, guards.ids)
-        if self._is_plain or (trace.fused_feeds and not trace.fusion):
+        fusion = self._plan.fusion
+        if self._is_plain or (fusion.fused_feeds and not fusion.kernels):
             raise refusal(Code.CAPTURE, "only its outline was wanted")
         outputs = Outputs(carried, capture, given, guards)
-        if trace.is_differentiable:
+        if findings.is_differentiable:
             older = {*guards.ids, *map(id, given.arguments.parts)}
             effects, containers = (given.left, given.edits), given.arguments.containers
             self._holdings = Holdings(capture.backend, result, effects, older, containers)
         backward = given.backward(outputs, observer.spent)
-        if bool(backward) != trace.is_differentiable:
+        if bool(backward) != findings.is_differentiable:
             raise Refusal(failures.needs_warm_up("its results need other gradients"))
-        captured = self._end(call, outputs)
-        captured.executable.backward = backward
-        return captured
-
-    def _end(self, call: CapturedCall, outputs: Outputs | None) -> Captured:
         executable = assemble(call, self._pool, outputs)
-        trace, tracing = call.rewriting.finish(call.observer, executable), call.host.tracing
-        return Captured(executable, self.guards, trace, tracing, self._outline, self._holdings)
+        executable.backward = backward
+        trace, tracing = rewriting.finish(observer, executable), call.host.tracing
+        return Captured(executable, guards, findings, trace, tracing, self._outline, self._holdings)
 
     def _settle(self, call: CapturedCall, raised: BaseException) -> None:
         """Keep the work before the user's own exception, or raise to have the call made again."""
@@ -212,14 +224,14 @@ class Recorder:
             raise Refusal(fallback) from raised
         error = call.capture.blame(raised) or call.capture.diagnose(None)
         is_own = is_interrupt or (
-            not self._trace.is_rewritten and raised_by_user(raised) and not is_from_device(raised)
+            not self._plan.is_rewritten and raised_by_user(raised) and not is_from_device(raised)
         )
         needs_host = call.host.progress or self._subject.call.traced or self._is_plain
         is_plain = not (needs_host or self._subject.carried or call.has_gradients())
         is_plain &= not self._subject.options.buckets  # only padding may have led to the error
         if not error and is_own and is_plain and not call.keeps_pool_arrays():
             with suppress(Refusal):
-                executable = self._end(call, None).executable
+                executable = assemble(call, self._pool, None)
                 if not executable.entangled(self._subject.call):
                     self._before_exception = executable
                     return

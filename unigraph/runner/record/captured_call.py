@@ -21,13 +21,13 @@ from unigraph.runner.nesting import watched
 from unigraph.runner.record import failures, strays, uploads
 from unigraph.runner.record.bodies import BodyChecks
 from unigraph.runner.record.eager_calls import BreakRecorder
+from unigraph.runner.record.findings import Findings
 from unigraph.runner.record.host import HostCapture
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.outline import Outline
 from unigraph.runner.record.rewriting.rewriting import Rewriting
 from unigraph.runner.record.static_inputs import StaticInputs
 from unigraph.runner.record.subject import Subject, survey
-from unigraph.runner.trace.trace import Trace
 
 
 class CapturedCall:
@@ -40,36 +40,36 @@ class CapturedCall:
     def __init__(
         self,
         subject: Subject,
-        trace: Trace,
+        findings: Findings,
         walk: Walk,
         rewriting: Rewriting,
         capture: Capture,
         detector: Detector | None,
         is_plain: bool,
     ) -> None:
-        self.subject, self.trace, self.guards = subject, trace, walk.guards
+        self.subject, self.findings, self.guards = subject, findings, walk.guards
         self.capture, self.rewriting, self.detector = capture, rewriting, detector
-        self.suspects = strays.suspects(walk.guards, trace)
+        self.suspects = strays.suspects(walk.guards, findings)
         self._walk, self._is_plain = walk, is_plain
         self.observer = observer = CallObserver(capture, rewriting.branches, detector)
-        observer.fusion, observer.hides_capture = rewriting.fuser, not trace.reveals_capture
-        self.host = HostCapture(capture, observer, trace, is_plain)
+        observer.fusion, observer.hides_capture = rewriting.fuser, not findings.reveals_capture
+        self.host = HostCapture(capture, observer, findings, is_plain)
 
     def prepare(self, cleanup: ExitStack, is_warm: bool) -> None:
         """Make the static inputs and the watchers. A call `is_warm` if it has had a warm-up."""
-        subject, capture, trace = self.subject, self.capture, self.trace
+        subject, capture, findings = self.subject, self.capture, self.findings
         observer, host = self.observer, self.host
         if not is_warm:
             observer.on_gradients = partial(_stop_at_gradients, weakref.proxy(observer), capture)
         try:
             self.given = given = StaticInputs(
-                capture, subject.call, self._walk, subject.carried, trace.is_differentiable, host
+                capture, subject.call, self._walk, subject.carried, findings.is_differentiable, host
             )
         except Exception as raised:
             raise self.failed(raised, None) from raised
         cleanup.callback(given.grad_buffers.close)
         self.breaks = BreakRecorder(
-            capture, observer, host, trace, self.guards, subject.carried, given
+            capture, observer, host, findings, self.guards, subject.carried, given
         )
         if subject.call.traced or subject.carried.slots or host.traces_reads:
             observer.outline = Outline(capture.program.kept)
@@ -86,7 +86,7 @@ class CapturedCall:
         subject, capture, detector, watch = self.subject, self.capture, self.detector, self.watch
         semantics, state = capture.backend.semantics, Ranges(capture.program.kept).extents
         host, has_arrays = self.host, bool(subject.call.host_arrays())
-        follows_values = host.traces_reads or (has_arrays and self.trace.host.may_be_traced)
+        follows_values = host.traces_reads or (has_arrays and self.findings.host.may_be_traced)
         swaps = semantics.stand_ins(host) if has_arrays and not self._is_plain else {}
         try:
             with (
@@ -145,7 +145,7 @@ class CapturedCall:
         )
 
     def has_gradients(self) -> bool:
-        is_given = self.subject.call.differentiable or self.trace.is_differentiable
+        is_given = self.subject.call.differentiable or self.findings.is_differentiable
         return bool(is_given or self.observer.tracks_gradients)
 
     def failed(self, raised: BaseException, error: CaptureError | None) -> Refusal:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from unigraph.backend.memory import Index
+from unigraph.capture.ops import written_by
 from unigraph.capture.outcome import Value
 from unigraph.capture.program import Program
 from unigraph.driver import events
@@ -11,9 +12,9 @@ from unigraph.runner.guards.eager_reach import EagerReach
 from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.host.steps import HostStep
+from unigraph.runner.record.findings import Findings
 from unigraph.runner.replay.breaks import CheckedBreak
 from unigraph.runner.signature.call import Call
-from unigraph.runner.trace.trace import Trace
 
 
 def require_self_contained(program: Program) -> None:
@@ -57,17 +58,21 @@ def require_device_work(program: Program, call: Call, guards: GuardSet) -> None:
 
 
 def require_safe_breaks(
-    program: Program, steps: list[CheckedBreak], trace: Trace, guards: GuardSet, is_opaque: bool
+    program: Program,
+    steps: list[CheckedBreak],
+    findings: Findings,
+    guards: GuardSet,
+    is_opaque: bool,
 ) -> None:
     """Also tells each step which state to check after its call."""
     if not steps:
         return
     reach = EagerReach(guards, program.backend, program.device.index)
-    writers = Index((e, at) for at, each in enumerate(program.accesses) for e in each.writes)
-    for step, (name, outcome, held, *_) in zip(steps, trace.breaks, strict=False):
+    writers = Index((each, at) for at, op in enumerate(program.ops) for each in written_by([op]))
+    for step, (name, outcome, held, *_) in zip(steps, findings.breaks, strict=False):
         step.shared = reach.shared(reach.of(step.function, step.objects))
         later = (at for each in held for at in writers.overlapping(step.buffers[each].extent))
-        if held and (is_opaque or any(at >= step.accesses for at in later)):
+        if held and (is_opaque or any(at >= step.next_op for at in later)):
             raise refusal(
                 Code.BREAK,
                 f"the eager function {name} returns an array that it keeps, and later work may "

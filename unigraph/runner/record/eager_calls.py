@@ -13,13 +13,13 @@ from unigraph.runner.host.script import Frame
 from unigraph.runner.host.tracers import HostArrayTracer, ListTracer
 from unigraph.runner.host.tracing import example_of, examples_in, getter
 from unigraph.runner.record import failures
+from unigraph.runner.record.findings import EagerResult, Findings
 from unigraph.runner.record.host import HostCapture
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.reads import arrays_in
 from unigraph.runner.record.static_inputs import StaticInputs
 from unigraph.runner.replay.breaks import CheckedBreak, eager_call, types_in
 from unigraph.runner.state.gradients import Carried
-from unigraph.runner.trace.trace import EagerResult, Trace
 from unigraph.values import is_plain_type, token
 
 
@@ -29,14 +29,14 @@ class BreakRecorder:
         capture: Capture,
         observer: CallObserver,
         host: HostCapture,
-        trace: Trace,
+        findings: Findings,
         guards: GuardSet,
         carried: Carried,
         given: StaticInputs,
     ) -> None:
         self.steps: list[CheckedBreak] = []
         self._capture, self._observer, self._host = capture, observer, host
-        self._foreseen, self._guards, self._carried = trace.breaks, guards, carried
+        self._foreseen, self._guards, self._carried = findings.breaks, guards, carried
         self._given = given
         self._stored: dict[int, Any] = {}  # what a replay has put in each slot so far
 

@@ -12,8 +12,8 @@ import numpy as np
 from unigraph.backend import Extent, GpuDevice, Layout
 from unigraph.backend.arena import Allocation
 from unigraph.backend.operand import Operand
+from unigraph.capture.ops import Kind
 from unigraph.capture.outcome import Outcome
-from unigraph.capture.program import Access
 from unigraph.capture.session import Capture
 from unigraph.driver.mailbox import FORMATS, Mailbox, has_mailboxes
 from unigraph.location import calling_line, model_line, with_inner_line
@@ -24,10 +24,10 @@ from unigraph.runner.host.steps import HostStep, arrays_of, outline
 from unigraph.runner.host.tracers import ListCopy, ListTracer, NumberTracer, Tracer, is_tracer
 from unigraph.runner.host.tracing import Tracing, examples_in, identity, replaced
 from unigraph.runner.record import failures
+from unigraph.runner.record.findings import Findings
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.reads import MOST_READS, arrays_in, digest, site_of
 from unigraph.runner.record.rewriting.feeds import Feeds, numbers_in
-from unigraph.runner.trace.trace import Trace
 
 _MOST_STEPS = 1024
 _MOST_SPECIALIZED_BYTES = 4096
@@ -38,7 +38,7 @@ _NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16")
 class Progress(NamedTuple):
     """What a capture has done by the end of a step."""
 
-    accesses: int
+    ops: int
     steps: int
     is_seen: bool
     """Whether only the framework's own operators have run."""
@@ -50,24 +50,24 @@ class HostCapture:
     """The `Host` of a capture. A plain one is never replayed: it makes no steps and no tracers."""
 
     def __init__(
-        self, capture: Capture, observer: CallObserver, trace: Trace, is_plain: bool
+        self, capture: Capture, observer: CallObserver, findings: Findings, is_plain: bool
     ) -> None:
         self._capture, self._observer = capture, observer
-        self._backend, self._seen, self._is_plain = capture.backend, trace.host, is_plain
+        self._backend, self._seen, self._is_plain = capture.backend, findings.host, is_plain
         self._semantics = capture.backend.semantics
         self._modes = self._semantics.operator_modes()
-        self._outcomes = {site: iter(each) for site, each in trace.host.outcomes.items()}
+        self._outcomes = {site: iter(each) for site, each in findings.host.outcomes.items()}
         self._constants: dict[bytes, Allocation] = {}
         self._is_fed = self.has_eager_calls = False
         # A rehearsal has reads that no warm-up sees.
-        is_wanted = trace.host.reads_numbers or capture.device.is_host
-        self.traces_reads = is_wanted and trace.host.may_be_traced
-        self._may_resume = bool(trace.breaks)  # which takes a plain call that allocates the same
-        self.has_tape = trace.is_differentiable
+        is_wanted = findings.host.reads_numbers or capture.device.is_host
+        self.traces_reads = is_wanted and findings.host.may_be_traced
+        self._may_resume = bool(findings.breaks)  # which takes a plain call that allocates the same
+        self.has_tape = findings.is_differentiable
         self.progress: list[Progress] = []
         """By stage, from 1."""
         self.unwritten: list[tuple[Any, int]] = []
-        """Arrays, and the number of the first access that must not write to each."""
+        """Arrays, and the number of the first op that must not write to each."""
         self.unmonitored: Callable[[], AbstractContextManager[object]] = nullcontext
         self.untraceable: Collection[int] = ()
         self.tracing = Tracing(capture.backend, self.feed, self.refuse)
@@ -237,7 +237,7 @@ class HostCapture:
             step = self._add_step(name, function, args, kwargs, arrays, ())
         if is_extra and self._may_resume:
             self.refuse("it scales by a changing number, and calls an eager function", "")
-        traced, self._is_fed, listed = len(program.trace), True, self._observer.outline
+        first_op, self._is_fed, listed = len(program.ops), True, self._observer.outline
         self._observer.outline = None if is_extra else listed
         try:
             result = function(*plain_args, **plain_kwargs)
@@ -247,7 +247,7 @@ class HostCapture:
         made = {at: each for at, each in enumerate(arrays_of(result)) if id(each) not in given}
         made = {at: each for at, each in made.items() if backend.owns(each)}
         with self._between_segments(name), self._semantics.unwatched():
-            capture.leave_out_last_segment(traced)
+            capture.leave_out_last_segment(first_op)
             if not (
                 made and made.get(0) is result and step.write_into(self._semantics.unowned(result))
             ):
@@ -281,7 +281,7 @@ class HostCapture:
         block = self._backend.storage(array).extent
         if block.stop > block.start and block not in self._capture.memory_tracker.allocations:
             self.refuse("NumPy is to share an argument or state", "Give it a copy")
-        self.unwritten.append((array, len(self._capture.program.accesses)))
+        self.unwritten.append((array, len(self._capture.program.ops)))
 
     def note_scalars(self, scalars: Callable[[], object]) -> None:
         if self._observer.outline:
@@ -346,15 +346,13 @@ class HostCapture:
         for extent, owner in (each.storage for each in operands):
             if not capture.memory_tracker.allocated(extent.start):
                 program.keep(extent, owner)
-        written = tuple(backend.layout(each).extent for each in writes)
-        program.accesses.append(Access(tuple(each.layout.extent for each in operands), written))
+        where, written = model_line(), list(map(Operand.of, writes))
+        capture.memory_tracker.add_call(Kind.HOST_CALL, name, where, operands, written)
         with semantics.unwatched():
             aliases = {id(each): semantics.unowned(each) for each in arrays}
         modes = semantics.operator_modes()
         modes = None if modes == self._modes else modes
-        step = HostStep(
-            backend, name, model_line(), modes, function, *_swap((args, kwargs), aliases)
-        )
+        step = HostStep(backend, name, where, modes, function, *_swap((args, kwargs), aliases))
         program.steps.append(step)
         self.begin_stage()
         return step
@@ -368,7 +366,7 @@ class HostCapture:
         capture, observer = self._capture, self._observer
         program = capture.program
         return Progress(
-            len(program.accesses),
+            len(program.ops),
             len(program.steps),
             not (program.has_untraced_nodes() or observer.has_untrusted or observer.is_blind),
             capture.uses_raw_pointers,

@@ -7,16 +7,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from unigraph.backend.operand import Operand
-from unigraph.capture.operator_log import OperatorLog
+from unigraph.capture.operator_log import OperatorLog, kind_of
 from unigraph.capture.session import Capture
 from unigraph.driver.strays import Detector
 from unigraph.location import calling_line, with_inner_line
 from unigraph.portable.work import capture_for
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.record.outline import Outline
-from unigraph.runner.record.rewriting.branches import Branches, blocks_of
+from unigraph.runner.record.rewriting.branches import Branches
 from unigraph.runner.record.rewriting.fusing import Fuser
-from unigraph.runner.trace.trace import Operator
 
 
 class CallObserver(OperatorLog):
@@ -30,7 +29,6 @@ class CallObserver(OperatorLog):
         """Called before an operator that autograd records. It may raise."""
         super().__init__(capture)
         self.fallback: Fallback | None = None
-        self.operators: list[Operator] = []
         self.has_own_streams = self.has_untrusted = False
         self.hides_capture = True
         """Whether a library that asks if a capture is running gets eager's answer."""
@@ -38,7 +36,6 @@ class CallObserver(OperatorLog):
         self.outline: Outline | None = None
         self.fusion: Fuser | None = None
         self._branches, self._detector = branches, detector
-        self._nodes = 0
 
     @property
     def tracks_gradients(self) -> bool:
@@ -110,17 +107,10 @@ class CallObserver(OperatorLog):
             branch = nullcontext(capture.backend.stream_handle(capture.device.index))
         # What a framework's own operator does on other streams is set-up, which has to run.
         unchecked = self.unchecked() if is_trusted else nullcontext()
-        with unchecked, branch as stream, capture.memory_tracker.work(name, stream, given, written):
+        tracker, kind = capture.memory_tracker, kind_of(is_trusted)
+        with unchecked, branch as stream, tracker.work(name, stream, given, written, made, kind):
             yield
-        nodes = capture.memory_tracker.latest_nodes
-        if is_trusted:
-            reads = blocks_of(given)
-            new = blocks_of(made) - reads
-            blocks = reads, blocks_of(written) - new, new
-            self.operators.append(Operator(name, *blocks, nodes.start != self._nodes))
-            self._nodes = nodes.stop
-        else:
-            self.has_untrusted |= nodes.start != nodes.stop
+        self.has_untrusted |= not is_trusted and bool(tracker.latest_nodes)
 
     def unchecked(self) -> AbstractContextManager[object]:
         """Surrounds work that is no stray, on whichever stream."""

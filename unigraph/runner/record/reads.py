@@ -13,7 +13,7 @@ from unigraph.backend import Backend
 from unigraph.capture.outcome import Outcome
 from unigraph.location import model_line
 from unigraph.runner.host.script import Reads, Site
-from unigraph.runner.trace.trace import HostTrace
+from unigraph.runner.record.findings import HostFindings
 from unigraph.values import is_number
 
 MOST_READS = 256
@@ -67,12 +67,12 @@ class ReadLog:
     def upload(self, source: np.ndarray[Any, Any], destination: Any) -> None:
         self._uploads.add(digest(source))
 
-    def trace(self, replayed: Reads) -> HostTrace:
+    def findings(self, replayed: Reads) -> HostFindings:
         """`replayed` is what a stopped replay of this call read, which only a capture may see."""
         unseen: dict[Site, list[Outcome]] = {}
         for site, value in replayed:
             if site not in self._outcomes:
                 unseen.setdefault(site, []).append(Outcome(self._backend, value, ()))
-        return HostTrace(
+        return HostFindings(
             self._outcomes | unseen, frozenset(self._uploads), self._has_numbers, self.traces_reads
         )

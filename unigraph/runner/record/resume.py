@@ -23,6 +23,7 @@ from unigraph.runner.host.script import Site
 from unigraph.runner.host.steps import HostStep
 from unigraph.runner.nesting import watched
 from unigraph.runner.options import Options
+from unigraph.runner.record.findings import Findings, HostFindings
 from unigraph.runner.record.host import HostCapture
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged, eager_call
@@ -30,7 +31,6 @@ from unigraph.runner.replay.executable import SavedIntermediates
 from unigraph.runner.signature.arguments import REBOUND, Arguments
 from unigraph.runner.state import gradients
 from unigraph.runner.state.rebinding import list_at
-from unigraph.runner.trace.trace import HostTrace, Trace
 
 
 def resume(
@@ -72,7 +72,7 @@ def resume(
     return result
 
 
-def _trace_of(stop: ReplayDiverged) -> Trace:
+def _trace_of(stop: ReplayDiverged) -> Findings:
     """With what this replay has read, in place of the warm-up's values."""
     program, playback = stop.saved.executable.program, stop.saved.executable.playback
     outcomes: dict[Site, list[Outcome]] = {}
@@ -83,7 +83,7 @@ def _trace_of(stop: ReplayDiverged) -> Trace:
                 outcome = Outcome(program.backend, stop.frame[step.register], ())
             outcomes.setdefault(site, []).append(outcome)
     is_traced = bool(playback and playback.traces_reads)
-    return Trace(host=HostTrace(outcomes, frozenset(), is_traced, is_traced))
+    return Findings(host=HostFindings(outcomes, frozenset(), is_traced, is_traced))
 
 
 def _lost(stop: ReplayDiverged) -> CaptureError:

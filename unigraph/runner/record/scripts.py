@@ -5,6 +5,7 @@ from __future__ import annotations
 from unigraph.backend import Extent
 from unigraph.backend.memory import Ranges
 from unigraph.capture import Pool
+from unigraph.capture.ops import written_by
 from unigraph.capture.program import Program
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.guards.guard_set import GuardSet
@@ -57,7 +58,7 @@ def _written(program: Program, done: Progress, host: HostCapture) -> list[Extent
         raise refusal(Code.HOST, reason, _READ_EARLIER, where)
     state = Ranges(program.kept)
     if done.is_seen:
-        writes = (each for access in program.accesses[: done.accesses] for each in access.writes)
+        writes = written_by(program.ops[: done.ops])
         state = Ranges(filter(state.overlaps, writes))
     nbytes = sum(stop - start for start, stop in state.extents)
     if nbytes > (_MOST_UNDONE if done.is_seen else _MOST_UNDONE_UNSEEN):
@@ -69,7 +70,7 @@ def _written(program: Program, done: Progress, host: HostCapture) -> list[Extent
 def _require_unshared(program: Program, host: HostCapture, outputs: Outputs | None) -> None:
     """A replay makes a copy, where NumPy would have shared the memory."""
     for array, first in host.unwritten:
-        uses = [each for access in program.accesses[first:] for each in access.writes]
+        uses = list(written_by(program.ops[first:]))
         uses += (each.extent for each in (outputs.copies.values() if outputs else ()))
         if any(map(program.backend.layout(array).extent.overlaps, uses)):
             reason = "it writes or returns an array that NumPy shares"

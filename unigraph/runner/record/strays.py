@@ -11,17 +11,17 @@ from unigraph.driver import strays
 from unigraph.driver.strays import Detector, Stray
 from unigraph.runner.fallback import Code, Fallback, refusal
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.record.findings import Findings
 from unigraph.runner.signature.placement import Placement
-from unigraph.runner.trace.trace import Trace
 
 _BINDINGS = ("_", "ctypes", "cuda")  # they tell less than the package that uses them
 _OWN_THREADS = {"jaxlib": "JAX"}  # they launch from threads that no check can tie to a call
 
 
-def suspects(guards: GuardSet, trace: Trace | None) -> list[str]:
+def suspects(guards: GuardSet, findings: Findings | None) -> list[str]:
     """What might launch work without asking the framework for its current stream."""
     packages = sorted(guards.foreign, key=lambda name: (name.startswith(_BINDINGS), name))
-    return [*packages, *["a custom operator"] * bool(trace and trace.uses_extensions)]
+    return [*packages, *["a custom operator"] * bool(findings and findings.uses_extensions)]
 
 
 @contextmanager

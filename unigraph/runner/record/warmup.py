@@ -18,6 +18,7 @@ from unigraph.runner.nesting import watched
 from unigraph.runner.record import uploads
 from unigraph.runner.record.breaks import BreakTracer
 from unigraph.runner.record.failures import moving_state, with_advice
+from unigraph.runner.record.findings import Findings
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.reads import ReadLog
 from unigraph.runner.record.static_inputs import change_to_arguments
@@ -26,12 +27,11 @@ from unigraph.runner.signature.arguments import Arguments
 from unigraph.runner.state import rebinding
 from unigraph.runner.state.edits import EditWatch
 from unigraph.runner.state.rebinding import changed_slots
-from unigraph.runner.trace.trace import Trace
 
 
 class WarmUp(NamedTuple):
     result: Any
-    trace: Trace
+    findings: Findings
     guards: GuardSet
     fallback: Fallback | None
     gradients: dict[int, Any]
@@ -46,11 +46,11 @@ class WarmUp(NamedTuple):
         """What would rule out a capture, if every call were like this one."""
         if self.fallback or self.is_promising:
             return self.fallback
-        return with_advice(moving_state(self.trace.mutations[0]), self.guards)
+        return with_advice(moving_state(self.findings.mutations[0]), self.guards)
 
     @property
     def is_promising(self) -> bool:
-        return not self.fallback and (bool(self.trace.rebound) or not self.trace.mutations)
+        return not self.fallback and (bool(self.findings.rebound) or not self.findings.mutations)
 
 
 def warm_up(subject: Subject, arguments: Arguments, seed: Usage, reads: Reads) -> WarmUp:
@@ -116,9 +116,9 @@ class WarmupTracer:
             change = Change(shared.first_path(), "was changed by an eager function")
         if semantics.modes() != modes:
             change = change or Change("the framework's mode", "changed")
-        trace = Trace(
+        findings = Findings(
             breaks=tuple(breaks.results),
-            host=log.trace(reads),
+            host=log.findings(reads),
             mutations=(change,) if change else (),
             rebound=self._rebound(guards, watch) if change else (),
             moved_by_methods=tuple(subject.carried.lacks_slots(breaks.moves)),
@@ -136,7 +136,7 @@ class WarmupTracer:
         grows = any(old.shape != new.shape and 0 not in old.shape for old, new in replaced)
         is_shown = not (breaks.touched | breaks.given).isdisjoint(map(id, arguments.records()))
         needs_identity = grows or is_shown
-        return WarmUp(result, trace, guards, fallback, gradients, is_conclusive, needs_identity)
+        return WarmUp(result, findings, guards, fallback, gradients, is_conclusive, needs_identity)
 
     def _rebound(self, guards: GuardSet, watch: Watch) -> tuple[Slot, ...]:
         subject = self._subject

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import copy
+from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
@@ -135,6 +136,19 @@ class Outputs:
         if others or not backend:
             raise refusal(Code.RESULT, "results of two libraries share memory", "Return one")
         return Imitation(backend, extent, arrays)
+
+    def moved(self, layouts: Mapping[int, Layout]) -> Outputs:
+        """Return the same outputs for a graph that computes its new arrays at other addresses."""
+        moved = copy.copy(self)
+        moved.sources = [
+            Fresh(layouts[at]) if at in layouts else each for at, each in enumerate(self.sources)
+        ]
+        moved.groups = [
+            (positions, imitation.moved([layouts[at] for at in positions]))
+            for positions, imitation in self.groups
+        ]
+        moved.copies = {at: without_broadcast(layouts[at]) for at in self.copies}
+        return moved
 
     def take_made(self) -> list[Any]:
         """The result's new arrays and views, as the capture made them."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from unigraph.backend import Stream
 from unigraph.backend.memory import Ranges
-from unigraph.capture.program import Access
+from unigraph.capture.ops import Op, written_by
 from unigraph.errors import UnigraphError, UnsupportedError
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard_set import GuardSet
@@ -24,20 +24,18 @@ from unigraph.runner.replay.executable import Executable, ReplayFailed, SavedInt
 from unigraph.runner.replay.snapshot import Snapshot, device_generators
 
 
-def add_rollback(
-    executable: Executable, accesses: Sequence[Access] | None, guards: GuardSet
-) -> None:
-    """Give a rollback to an executable that can have one. `accesses` is None if incomplete."""
+def add_rollback(executable: Executable, ops: Sequence[Op] | None, guards: GuardSet) -> None:
+    """Give a rollback to an executable that can have one. `ops` is None if they may write more."""
     program, outputs = executable.program, executable.outputs
     is_lasting = executable.uses_collectives or executable.uses_raw_pointers
     if is_lasting or not (program.device.is_host and outputs):
         return
     breaks = [each for each in program.steps if isinstance(each, CheckedBreak)]
-    state, starts = executable.written, [0, *(each.accesses for each in breaks)]
+    state, starts = executable.written, [0, *(each.next_op for each in breaks)]
     written = [list(state.extents) for _ in starts]
-    if accesses is not None:
+    if ops is not None:
         for at, (start, stop) in enumerate(zip(starts, [*starts[1:], None], strict=True)):
-            writes = (extent for each in accesses[start:stop] for extent in each.writes)
+            writes = written_by(ops[start:stop])
             written[at] = Ranges(filter(state.overlaps, writes)).extents
     if executable.borrows:  # an earlier result may be among the arguments
         written[0] += (each.extent for each in outputs.copies.values())

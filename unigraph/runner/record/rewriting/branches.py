@@ -7,11 +7,12 @@ sees, and only separate streams give them separate scratch.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Hashable, Iterator, Sequence, Set
 from contextlib import contextmanager
 
 from unigraph.backend import Extent, Stream
 from unigraph.backend.operand import Operand
+from unigraph.capture.ops import operators_in
 from unigraph.capture.session import Capture
 from unigraph.driver.protocol import Event
 from unigraph.runner.trace.trace import Trace
@@ -19,22 +20,22 @@ from unigraph.runner.trace.trace import Trace
 STREAMS = 8
 
 
-def blocks_of(operands: Sequence[Operand]) -> frozenset[Extent]:
+def _blocks_of(operands: Sequence[Operand]) -> frozenset[Extent]:
     return frozenset([each.storage.extent for each in operands if each.layout.nbytes])
 
 
 class Dependencies:
-    """Which earlier operators, by number, each has to wait for."""
+    """Which earlier operators, by number, each has to wait for, given the blocks that it uses."""
 
     def __init__(self) -> None:
-        self._writer: dict[Extent, int] = {}
-        self._readers: defaultdict[Extent, list[int]] = defaultdict(list)
+        self._writer: dict[Hashable, int] = {}
+        self._readers: defaultdict[Hashable, list[int]] = defaultdict(list)
 
-    def of(self, reads: Set[Extent], writes: Set[Extent]) -> set[int]:
+    def of(self, reads: Set[Hashable], writes: Set[Hashable]) -> set[int]:
         needs = {self._writer[block] for block in reads | writes if block in self._writer}
         return needs.union(*(self._readers[block] for block in writes))
 
-    def add(self, number: int, reads: Set[Extent], writes: Set[Extent]) -> None:
+    def add(self, number: int, reads: Set[Hashable], writes: Set[Hashable]) -> None:
         """`writes` includes what it allocates."""
         for block in reads:
             self._readers[block].append(number)
@@ -47,8 +48,9 @@ class Branches:
 
     def __init__(self, capture: Capture, streams: Sequence[Stream], trace: Trace) -> None:
         self._capture, self._streams = capture, streams
-        self._planned = trace.operators
-        self._barriers = {at for at, each in enumerate(trace.operators) if each.follows_barrier}
+        operators = operators_in(trace.ops)
+        self._planned = [op for op, _ in operators]
+        self._barriers = {at for at, (_, follows) in enumerate(operators) if follows}
         self._done: list[tuple[int, Event]] = []  # each operator's stream, and its end
         self._start: Event | None = None
         self._forked: set[int] = set()
@@ -68,7 +70,7 @@ class Branches:
         if index not in self._forked:
             self._start.hold_back(stream.handle)
             self._forked.add(index)
-        read, written = blocks_of(reads), blocks_of(writes)
+        read, written = _blocks_of(reads), _blocks_of(writes)
         latest = dict(self._done[each] for each in sorted(self._dependencies.of(read, written)))
         for other, event in latest.items():
             if other != index:
@@ -77,7 +79,7 @@ class Branches:
             yield stream.handle
         self._done.append((index, capture.device.create_event()))
         self._done[-1][1].record(stream.handle)
-        self._dependencies.add(number, read, written | (blocks_of(made) - read))
+        self._dependencies.add(number, read, written | (_blocks_of(made) - read))
         if number + 1 in self._barriers or number + 1 >= len(self._planned):
             self.join()
 

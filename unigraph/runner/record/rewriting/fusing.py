@@ -13,13 +13,13 @@ from unigraph.backend import Array, Extent, Layout, Storage
 from unigraph.backend.operand import Operand
 from unigraph.capture.session import Capture
 from unigraph.fusion.dataflow import Dataflow, Step, View, origin_of
-from unigraph.fusion.expression import Formula
+from unigraph.fusion.expression import Formula, Target
 from unigraph.fusion.grouping import stores_enough
 from unigraph.fusion.kernel import FusedKernel, placed
 from unigraph.location import model_line
 from unigraph.runner.host.number_table import is_cell
 from unigraph.runner.record.rewriting.feeds import Feeds
-from unigraph.runner.trace.trace import FusionPlan
+from unigraph.runner.trace.trace import Fusion
 
 Launcher = Callable[[str, list[Operand], list[Operand], list[Operand]], AbstractContextManager[Any]]
 
@@ -35,14 +35,20 @@ class _Buffer(NamedTuple):
 
 
 class Fuser:
-    """A capture's `Fusion`. With a plan, it checks that the capture is like the planned one."""
+    """Hears of each operator's formula. With a plan, it checks that the capture follows that."""
 
-    def __init__(self, capture: Capture, plan: FusionPlan | None, fed: Collection[int]) -> None:
+    def __init__(self, capture: Capture, plan: Fusion) -> None:
         self.is_sound = True
         """If not, the dataflow is incomplete, or differs from the plan's."""
         self.launched: list[str] = []
-        self.feeds = Feeds(capture, fed)
-        self._capture, self._plan, self._fed = capture, plan, fed
+        self.targets: list[Target | None] = []
+        """For each step, what would run it again."""
+        self.feeds = Feeds(capture, plan.fused_feeds)
+        self._capture, self._fed = capture, plan.fused_feeds
+        self._kernels = plan.kernels or {}
+        self._planned = plan.flow.steps if plan.flow and plan.kernels else ()
+        self._target: Target | None = None
+        self._modes = capture.backend.semantics.fixed_modes()
         self._steps: list[Step] = []
         self._formula: Formula | None = None
         self._mark: object = None
@@ -58,11 +64,11 @@ class Fuser:
     @property
     def kernel(self) -> FusedKernel | None:
         """The one that stands in for the next step."""
-        return self._plan.kernels.get(len(self._steps)) if self._plan else None
+        return self._kernels.get(len(self._steps))
 
     def deferred_results(self) -> Sequence[Layout]:
-        if self._plan and self.kernel:
-            return [each.layout for each in self._plan.flow.steps[len(self._steps)].writes]
+        if self.kernel:
+            return [each.layout for each in self._planned[len(self._steps)].writes]
         return ()
 
     def sentinels(self) -> Collection[float]:
@@ -70,6 +76,11 @@ class Fuser:
 
     def note_formula(self, formula: Formula) -> None:
         self._formula = formula
+
+    def note_target(self, target: Target) -> None:
+        """Keep it, unless the function has changed a switch that the operator may go by."""
+        is_alike = self._capture.backend.semantics.fixed_modes() == self._modes
+        self._target = target if is_alike else None
 
     def note_barrier(self) -> None:
         self._mark = None
@@ -102,8 +113,10 @@ class Fuser:
             formula = None
         reads += self._views(self.feeds.cells_of(len(self._steps), formula))
         step = Step(name, reads, writes, follows_barrier, formula, formula and model_line())
-        if self._plan:
-            planned, at = self._plan.flow.steps, len(self._steps)
+        self.targets.append(self._target)
+        self._target = None
+        if self._kernels:
+            planned, at = self._planned, len(self._steps)
             self.is_sound &= at < len(planned) and planned[at].is_like(step)
         if (kernel := self.kernel) and self.is_sound:
             self._unwritten.update(range(older, newer))
@@ -117,18 +130,18 @@ class Fuser:
         """As soon as the function has returned. None if it is not sound."""
         self._bury()
         flow = Dataflow(self._steps, dict(self._deaths), self.follows_barrier(), self.feeds.steps)
-        if self._plan and self.is_sound:
-            groups = (each.group for at, each in self._plan.kernels.items() if each.ends_at(at))
-            is_whole = len(self._steps) == len(self._plan.flow.steps)
+        if self._kernels and self.is_sound:
+            groups = (each.group for at, each in self._kernels.items() if each.ends_at(at))
+            is_whole = len(self._steps) == len(self._planned)
             self.is_sound = is_whole and all(stores_enough(each, flow) for each in groups)
-            self.is_sound &= self._has_no_sentinels(self._plan)
+            self.is_sound &= self._has_no_sentinels()
         self.close()
         return flow if self.is_sound else None
 
-    def _has_no_sentinels(self, plan: FusionPlan) -> bool:
+    def _has_no_sentinels(self) -> bool:
         """Whether a kernel stood in for each operator that was given one."""
         fed = self.feeds.steps
-        is_deferred = all(at in plan.kernels for steps in fed.values() for at in steps)
+        is_deferred = all(at in self._kernels for steps in fed.values() for at in steps)
         return is_deferred and fed.keys() == set(self._fed)
 
     def close(self) -> None:

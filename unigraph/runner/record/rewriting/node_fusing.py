@@ -16,7 +16,8 @@ from typing import NamedTuple
 from unigraph.backend import ArenaRecording, Backend, Extent, GpuDevice, KernelCall, Layout
 from unigraph.backend.arena import Block
 from unigraph.backend.memory import Index
-from unigraph.capture.program import Program, Work
+from unigraph.capture.ops import Buffer, Kind, Op, Value
+from unigraph.capture.program import Program
 from unigraph.capture.session import Capture
 from unigraph.driver import chains
 from unigraph.errors import UnsupportedError
@@ -28,7 +29,7 @@ from unigraph.fusion.operation import Operation
 from unigraph.location import model_line
 from unigraph.runner.record.rewriting.readback import Known, Life, Readback, read_back
 from unigraph.runner.stats import log
-from unigraph.runner.trace.trace import FusionPlan
+from unigraph.runner.trace.trace import Fusion
 
 
 class Fused(NamedTuple):
@@ -48,9 +49,9 @@ class _Lease:
 class NodeFuser:
     """Make it just before the function is called, and close it as soon as that has returned."""
 
-    def __init__(self, capture: Capture, plan: FusionPlan | None) -> None:
-        self._capture, self._plan = capture, plan
-        kernels = plan.kernels.items() if plan else ()
+    def __init__(self, capture: Capture, plan: Fusion) -> None:
+        self._capture, self._plan = capture, plan.flow if plan.kernels else None
+        kernels = plan.kernels.items() if plan.kernels else ()
         self._kernels = [each for at, each in sorted(kernels) if each.ends_at(at) and each.stored]
         self._last_uses = {b: each.group.steps[-1] for each in self._kernels for b in each.buffers}
         self._lives: list[Life] = []
@@ -121,8 +122,8 @@ class NodeFuser:
             for each in written
         )
 
-    def _require_as_planned(self, readback: Readback, plan: FusionPlan) -> None:
-        planned, flow = plan.flow.steps, readback.flow
+    def _require_as_planned(self, readback: Readback, plan: Dataflow) -> None:
+        planned, flow = plan.steps, readback.flow
         if len(planned) != len(flow.steps) or not all(map(Step.is_like, planned, flow.steps)):
             raise UnsupportedError("its operators were not the same in two captures")
         for kernel in self._kernels:
@@ -134,27 +135,28 @@ class NodeFuser:
     def _replace(self, program: Program, readback: Readback) -> None:
         (segment,), device = program.segments, program.device
         assert isinstance(device, GpuDevice)
-        runs, works = {}, []
+        runs, ops = {}, []
         for kernel in self._kernels:
             run = range(kernel.group.steps[0], kernel.group.steps[-1] + 1)
             addresses = kernel.addresses(readback.origin)
             runs[run] = kernel.code, kernel.launch_at(addresses)
             reads, writes = (
-                tuple(placed(view, addresses).extent for view in views)
+                tuple(_value_at(placed(view, addresses)) for view in views)
                 for views in (kernel.loaded, kernel.stored)
             )
             where = next(filter(None, (readback.flow.steps[at].where for at in run)), None)
-            works.append(Work(0, run[:1], kernel.title, where, reads, writes, ()))
+            ops.append(Op(Kind.KERNEL, kernel.title, where, reads, writes, nodes=run[:1]))
         positions = chains.replace_runs(device, segment.graph, runs)
         segment.note_edit(positions)
         segment.instantiate()
         replaced = set(itertools.chain(*runs))
-        works += (each for each in program.trace if replaced.isdisjoint(each.nodes))
-        program.trace[:] = (
-            each._replace(nodes=range(positions[at], positions[at] + 1))
-            for each in works
-            for at in each.nodes
-        )
+        ops += (each for each in program.ops if replaced.isdisjoint(each.nodes))
+        nodes = sorted((positions[at], number) for number, op in enumerate(ops) for at in op.nodes)
+        program.ops[:] = (ops[number]._replace(nodes=range(at, at + 1)) for at, number in nodes)
+
+
+def _value_at(layout: Layout) -> Value:
+    return Value(Buffer(layout.extent), layout)
 
 
 def _known(link: chains.Link, backend: Backend, device: GpuDevice) -> Known | None:

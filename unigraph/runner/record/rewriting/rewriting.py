@@ -8,32 +8,36 @@ from dataclasses import replace
 
 from unigraph.backend.memory import Ranges
 from unigraph.capture import Pool
+from unigraph.capture.ops import Op, buffers_of, operators_in
 from unigraph.capture.pool import resources_of
 from unigraph.capture.program import Program
 from unigraph.capture.segment import Segment
 from unigraph.capture.session import Capture
 from unigraph.fusion.dataflow import Dataflow
+from unigraph.fusion.expression import Target
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.rewriting.branches import STREAMS, Branches
 from unigraph.runner.record.rewriting.fusing import Fuser
 from unigraph.runner.record.rewriting.node_fusing import NodeFuser
+from unigraph.runner.record.traces import trace_of
 from unigraph.runner.replay.executable import Executable
-from unigraph.runner.trace.trace import Operator, Trace
+from unigraph.runner.trace.trace import Fusion, Trace
 
 
 class Rewriting:
-    def __init__(self, capture: Capture, pool: Pool, trace: Trace, optimizes: bool) -> None:
-        self._capture, self._trace, self._optimizes = capture, trace, optimizes
+    def __init__(self, capture: Capture, pool: Pool, plan: Trace, optimizes: bool) -> None:
+        """`plan` is a pass's rewriting of an earlier capture's trace, or else is empty."""
+        self._capture, self._plan, self._optimizes = capture, plan, optimizes
         self.branches: Branches | None = None
         self.fuser: Fuser | None = None
         self._node_fuser: NodeFuser | None = None
         self.flow: Dataflow | None = None
         self._has_returned = False
-        if trace.is_scheduled:
-            self.branches = Branches(capture, resources_of(pool).branch_streams(STREAMS), trace)
+        if plan.is_scheduled:
+            self.branches = Branches(capture, resources_of(pool).branch_streams(STREAMS), plan)
         if optimizes and not capture.backend.semantics.read_kernel:
-            self.fuser = Fuser(capture, trace.fusion, trace.fused_feeds)
+            self.fuser = Fuser(capture, plan.fusion)
 
     def close(self) -> None:
         if self.fuser:
@@ -42,7 +46,7 @@ class Rewriting:
     def around_call(self) -> AbstractContextManager[object]:
         if self.fuser or not self._optimizes:
             return nullcontext()
-        self._node_fuser = NodeFuser(self._capture, self._trace.fusion)
+        self._node_fuser = NodeFuser(self._capture, self._plan.fusion)
         return closing(self._node_fuser)
 
     def after_call(self, observer: CallObserver) -> None:
@@ -53,52 +57,70 @@ class Rewriting:
             self.flow = flow
 
     def require_followed(self, observer: CallObserver) -> None:
-        trace = self._trace
-        is_alike = _is_all_seen(observer) and _outline(trace.operators) == _outline(
-            observer.operators
-        )
+        plan, ops = self._plan, self._capture.program.ops
         is_fused = self.flow or (self._node_fuser and self._has_returned)
-        if (trace.is_scheduled and not is_alike) or (
-            (trace.fusion or trace.fused_feeds) and not is_fused
-        ):
+        is_astray = plan.is_scheduled and not (
+            _is_all_seen(observer) and _outline(plan.ops) == _outline(ops)
+        )
+        if is_astray or ((plan.fusion.kernels or plan.fusion.fused_feeds) and not is_fused):
             raise refusal(Code.CAPTURE, "its operators were not the same in two captures")
 
     def finish(self, observer: CallObserver, executable: Executable) -> Trace:
-        """Gives the trace for the next pass. Call it last: fused nodes would count as traced."""
-        trace, program = self._trace, executable.program
+        """Return the trace for the next pass. Call it last: fused nodes would count as traced."""
+        plan, program = self._plan, executable.program
         if not (self._optimizes and self._has_returned):
-            return trace
-        if self.fuser:
-            executable.fused = tuple(self.fuser.launched)
-            if executable.playback:
-                executable.playback.take_numbers(self.fuser.feeds.table)
-                trace = replace(trace, feeds=self.fuser.feeds.count)
+            return Trace()
         if self._node_fuser:
             saved = (*executable.written.extents, *executable.buffers.extents)
-            self.flow, executable.fused, is_undoable = self._node_fuser.finish(program, saved)
-            return replace(trace, flow=self.flow, is_undoable=is_undoable)
-        if not trace.is_rewritten and _has_unseen_branch(program):
+            flow, executable.fused, is_undoable = self._node_fuser.finish(program, saved)
+            return replace(trace_of(executable), is_undoable=is_undoable, fusion=Fusion(flow))
+        assert self.fuser
+        executable.fused = tuple(self.fuser.launched)
+        if executable.playback:
+            executable.playback.take_numbers(self.fuser.feeds.table)
+        trace = trace_of(executable)
+        if not plan.is_rewritten and _has_unseen_branch(program):
             return trace
         kept = list(program.kept)
         # Passes tell blocks apart by their extents, which fails if two blocks overlap.
         are_apart = len(Ranges(kept).extents) == sum(stop > start for start, stop in kept)
-        is_movable = are_apart and len(observer.operators) > 1 and _is_all_seen(observer)
-        is_movable &= not (program.has_breaks or trace.is_differentiable)
-        operators = tuple(observer.operators) if is_movable else ()
-        return replace(trace, operators=operators, flow=self.flow)
+        is_movable = are_apart and len(operators_in(trace.ops)) > 1 and _is_all_seen(observer)
+        is_movable &= not (program.has_breaks or executable.backward)
+        fusion = plan.fusion  # which the next capture has to follow too
+        if not plan.is_rewritten:
+            fusion = Fusion(self.flow, feeds=self.fuser.feeds.count if executable.playback else 0)
+        trace = replace(trace, is_movable=is_movable, is_undoable=is_movable, fusion=fusion)
+        if is_movable and self.flow and not plan.is_rewritten:
+            return _closed(trace, self.fuser.targets, executable) or trace
+        return trace
+
+
+def _closed(trace: Trace, targets: Sequence[Target | None], executable: Executable) -> Trace | None:
+    """Return the trace with its ops' targets, if those make all that a replay needs."""
+    program = executable.program
+    if executable.playback or executable.borrows or program.guests or program.events:
+        return None
+    if program.has_untraced_nodes() or len(targets) != len(trace.ops) or not all(targets):
+        return None
+    values = [*trace.inputs.values(), *trace.outputs.values()]
+    values += (each for op in trace.ops for each in (*op.reads, *op.results))
+    if any(each.birth is None and each.extent not in program.kept for each in buffers_of(values)):
+        return None
+    ops = (op._replace(target=target) for op, target in zip(trace.ops, targets, strict=True))
+    return replace(trace, ops=tuple(ops), is_closed=True)
 
 
 def _is_all_seen(observer: CallObserver) -> bool:
     return not (observer.is_blind or observer.has_own_streams)
 
 
-def _outline(operators: Sequence[Operator]) -> list[tuple[str, bool]]:
-    return [(each.name, each.follows_barrier) for each in operators]
+def _outline(ops: Sequence[Op]) -> list[tuple[str | None, bool]]:
+    return [(op.name, follows_barrier) for op, follows_barrier in operators_in(ops)]
 
 
 def _has_unseen_branch(program: Program) -> bool:
     """A kernel on a stream of the function's own waits for events, which no pass would move."""
-    seen = {(work.step, node) for work in program.trace if work.operator for node in work.nodes}
+    seen = {(op.step, node) for op in program.ops if op.name for node in op.nodes}
     for number, step in enumerate(program.steps):
         count = len(step.graph) if isinstance(step, Segment) else 0
         unseen = [at for at in range(count) if (number, at) not in seen]

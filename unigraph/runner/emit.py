@@ -1,0 +1,131 @@
+"""Captures a closed trace, with none of the user's Python and no watcher.
+
+Each op's target is called in turn, on new buffers. A buffer is allocated by the op that makes it,
+or when a fused kernel first needs it, and is freed after its last use. The executable is the old
+one with a new graph, and with its inputs and outputs at their new addresses.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from unigraph.backend import Array, Layout, Storage
+from unigraph.backend.capture_lock import capture_lock
+from unigraph.capture import Pool
+from unigraph.capture.ops import Buffer, Op, Value, buffers_of
+from unigraph.capture.pool import resources_of
+from unigraph.capture.program import Program
+from unigraph.capture.session import Capture
+from unigraph.errors import UnsupportedError
+from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.record.observer import CallObserver
+from unigraph.runner.record.rewriting.branches import STREAMS, Branches
+from unigraph.runner.replay.executable import Executable
+from unigraph.runner.replay.rollback import add_rollback
+from unigraph.runner.trace.trace import Trace
+
+
+def emit(trace: Trace, old: Executable, guards: GuardSet, pool: Pool, mode: str) -> Executable:
+    """Return an executable for `trace`, which a pass has made from that of `old`."""
+    assert trace.is_closed and old.outputs
+    semantics = old.program.backend.semantics
+    with ExitStack() as stack:
+        stack.enter_context(semantics.drawing_from(guards.generators))
+        stack.enter_context(capture_lock)
+        capture = Capture(pool, mode)
+        stack.callback(capture.abort)
+        stack.enter_context(semantics.emitting())
+        memory = _Memory(capture, old.program, guards.arrays[0].array if guards.arrays else None)
+        stack.callback(memory.close)
+        for value in trace.inputs.values():
+            memory.array(value)
+        written = (trace.inputs[each.leaf] for each in old.inputs if each.may_be_written)
+        _run(trace, capture, pool, memory, buffers_of([*written, *trace.outputs.values()]))
+        program = capture.end()
+    if program.caveat:
+        raise UnsupportedError(program.caveat)
+    pairs = zip(program.ops, trace.ops, strict=True)
+    program.ops[:] = [new._replace(where=op.where) for new, op in pairs]
+    inputs = [each._replace(buffer=memory.placed(trace.inputs[each.leaf])) for each in old.inputs]
+    outputs = old.outputs.moved({at: memory.placed(each) for at, each in trace.outputs.items()})
+    executable = replace(old, program=program, pool=pool, inputs=inputs, outputs=outputs, replays=0)
+    add_rollback(executable, program.ops, guards)
+    return executable
+
+
+def _run(trace: Trace, capture: Capture, pool: Pool, memory: _Memory, lasting: set[Buffer]) -> None:
+    """Run the ops. Any buffer but the `lasting` ones is freed once no later op uses it."""
+    last_use = dict.fromkeys(buffers_of(trace.inputs.values()), 0)
+    for at, op in enumerate(trace.ops):
+        last_use |= dict.fromkeys(buffers_of((*op.reads, *op.writes, *op.results)), at)
+    dying = defaultdict(list)
+    for buffer in last_use.keys() - lasting:
+        dying[last_use[buffer]].append(buffer)
+    branches = None
+    if trace.is_scheduled:
+        branches = Branches(capture, resources_of(pool).branch_streams(STREAMS), trace)
+    observer = CallObserver(capture, branches)
+    for at, op in enumerate(trace.ops):
+        _launch(op, observer, memory)
+        memory.free(sorted(dying[at], key=lambda each: each.extent))
+    if branches:
+        branches.join()
+
+
+def _launch(op: Op, observer: CallObserver, memory: _Memory) -> None:
+    assert op.name and op.target
+    reads, writes = list(map(memory.array, op.reads)), list(map(memory.array, op.writes))
+    with observer.operator(op.name, reads, writes, True) as results:
+        results += op.target([(each.storage.extent, each.layout) for each in (*reads, *writes)])
+    memory.take_results(op, results)
+
+
+class _Memory:
+    """Where each buffer of a trace lies in the new capture."""
+
+    def __init__(self, capture: Capture, old: Program, like: Any) -> None:
+        """`like` is an array of the kind to allocate, where a backend has two."""
+        self._capture, self._like = capture, like
+        self._live = {Buffer(extent): Storage(extent, owner) for extent, owner in old.kept.items()}
+        self._shifts = dict.fromkeys(self._live, 0)
+        capture.program.kept.update(old.kept)
+        capture.program.retained += old.retained
+
+    def placed(self, value: Value) -> Layout:
+        """Return a value's layout at its new address."""
+        layout = value.layout
+        return layout._replace(address=layout.address + self._shifts.get(value.buffer, 0))
+
+    def array(self, value: Value) -> Array:
+        """Return a value as an array, after allocating its buffer if no op has made that."""
+        buffer, backend = value.buffer, self._capture.backend
+        if not value.layout.nbytes:
+            return Array(backend, value.layout, Storage(value.layout.extent, None))
+        if buffer not in self._live:
+            nbytes, index = buffer.extent.stop - buffer.extent.start, self._capture.device.index
+            self._add(buffer, backend.storage(backend.empty((nbytes,), "uint8", index, self._like)))
+            self._capture.memory_tracker.note_allocation(self._live[buffer].extent)
+        return Array(backend, self.placed(value), self._live[buffer])
+
+    def take_results(self, op: Op, results: Sequence[Any]) -> None:
+        backend, new = self._capture.backend, op.new_buffers
+        for value, result in zip(op.results, results, strict=True):
+            if value.buffer in new:
+                self._add(value.buffer, backend.storage(result))
+            if value.layout.nbytes and backend.layout(result) != self.placed(value):
+                raise UnsupportedError(f"{op.name} gave another layout when it was run again")
+
+    def _add(self, buffer: Buffer, storage: Storage) -> None:
+        self._live[buffer] = storage
+        self._shifts[buffer] = storage.extent.start - buffer.extent.start
+
+    def free(self, buffers: Sequence[Buffer]) -> None:
+        for each in buffers:
+            del self._live[each]
+
+    def close(self) -> None:
+        self._live.clear()

@@ -1,0 +1,57 @@
+"""What a warm-up has found out about a call. A capture has no real values, and goes by this."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import NamedTuple
+
+from unigraph.capture.outcome import Outcome
+from unigraph.runner.guards.guard import Change
+from unigraph.runner.guards.slot import Slot
+from unigraph.runner.host.script import Site
+
+
+class EagerResult(NamedTuple):
+    """What an eager function returned. A capture makes no such call, and goes by this."""
+
+    name: str
+    outcome: Outcome
+    held: list[int]
+    """The result's new arrays that something else holds too, by position."""
+    moved: frozenset[int] = frozenset()
+    """The carried slots that the function has changed, or says it may, by position."""
+    reached: frozenset[int] = frozenset()
+    """Those that it could reach. For an eager method, that is all that it is taken to read."""
+    is_method: bool = False
+
+
+class HostFindings(NamedTuple):
+    """What a call has read from the device, and uploaded to it."""
+
+    outcomes: Mapping[Site, Sequence[Outcome]] = MappingProxyType({})
+    uploads: frozenset[int] = frozenset()
+    """A digest of each."""
+    reads_numbers: bool = False
+    may_be_traced: bool = True
+
+
+@dataclass(frozen=True)
+class Findings:
+    breaks: tuple[EagerResult, ...] = ()
+    host: HostFindings = HostFindings()  # noqa: RUF009
+    mutations: tuple[Change, ...] = ()
+    """What it did to Python's state."""
+    rebound: tuple[Slot, ...] = ()
+    """The slots that it rebound or added to, if that is all that it did to Python's state."""
+    moved_by_methods: tuple[Slot, ...] = ()
+    """Those that its eager methods may change at any call, and that are not carried."""
+    may_edit: bool = False
+    """Whether a replay can repeat changes to the containers among its arguments."""
+    is_differentiable: bool = False
+    tracks_gradients: bool = False
+    uses_extensions: bool = False
+    """Whether it ran operators whose kernels may be anyone's."""
+    reveals_capture: bool = False
+    """Whether libraries that ask are told of the capture, since their eager path failed in one."""
