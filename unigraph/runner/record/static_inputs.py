@@ -101,8 +101,8 @@ class StaticInputs:
                     raise ValueError(
                         f"{backend.name} cannot imitate {call.arguments.paths()[number]}"
                     )
-                capture.memory_tracker.note_allocation(backend.storage(buffer).extent)
                 leaves[number] = buffer
+            capture.memory_tracker.note_allocation(backend.storage(buffers[0]).extent)
         return leaves
 
     @contextmanager

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from unigraph.backend.memory import Ranges
 from unigraph.capture import Pool
-from unigraph.capture.ops import Op, buffers_of, operators_in
+from unigraph.capture.ops import Buffer, Op, buffers_of, operators_in
 from unigraph.capture.pool import resources_of
 from unigraph.capture.program import Program
 from unigraph.capture.segment import Segment
@@ -102,9 +102,9 @@ def _closed(trace: Trace, targets: Sequence[Target | None], executable: Executab
         return None
     if program.has_untraced_nodes() or len(targets) != len(trace.ops) or not all(targets):
         return None
-    values = [*trace.inputs.values(), *trace.outputs.values()]
-    values += (each for op in trace.ops for each in (*op.reads, *op.results))
-    if any(each.birth is None and each.extent not in program.kept for each in buffers_of(values)):
+    used = buffers_of([*trace.outputs.values(), *(each for op in trace.ops for each in op.reads)])
+    made = buffers_of(trace.inputs.values()).union(*(op.new_buffers for op in trace.ops))
+    if not used <= made | set(map(Buffer, program.kept)):
         return None
     ops = (op._replace(target=target) for op, target in zip(trace.ops, targets, strict=True))
     return replace(trace, ops=tuple(ops), is_closed=True)
