@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from operator import attrgetter
-from types import FrameType, SimpleNamespace
+from types import FrameType, MappingProxyType, SimpleNamespace
 from typing import Any
 
 import cupy
@@ -27,6 +27,7 @@ _REFUSED_LIBRARY = re.compile(r"calling (cu[A-Z]+) API during stream capture")
 
 class CupySemantics(Semantics):
     machinery = ("cupy.", "cupy_backends.")
+    effectful = MappingProxyType(dict.fromkeys(("cupy._io.npz.", "cupy._io.text.")))
     compilers = ("cupy.cuda.compiler.",)
     native_packages = ("cupy", "cupyx", "cupy_backends")
     compiler_options = launches.COMPILER_OPTIONS

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ class _GeneratorState:
 
 class PaddleSemantics(Semantics):
     machinery = ("paddle.base.", "paddle.device.", "paddle.framework.")
+    effectful = MappingProxyType(dict.fromkeys(("paddle.framework.io.", "paddle.hapi.hub.")))
     native_packages = ("paddle",)
 
     @contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -50,7 +49,6 @@ from unigraph_torch.watcher import Watcher
 
 Tensor = torch.Tensor
 # The same in every capture, since checkpointing sets a forward pass's seed again in its backward.
-_SCRAMBLED = secrets.randbits(63)
 
 
 class TorchSemantics(Semantics):
@@ -67,6 +65,16 @@ class TorchSemantics(Semantics):
     dispatchers = (
         *("torch._ops.", "torch._library.simple_registry.", "torch._opaque_base."),
         *("torch._compile.", "torch._dynamo.eval_frame.", "torch.overrides."),
+    )
+    effectful = MappingProxyType(
+        {
+            **dict.fromkeys(("torch.serialization.", "torch.jit._serialization.", "torch.hub.")),
+            **dict.fromkeys(("torch.utils.tensorboard.", "torch.distributed.checkpoint.")),
+            **dict.fromkeys(("torch.profiler.", "torch.futures.Future.done.")),
+            **dict.fromkeys(("torch.random.manual_seed.", "torch.random.seed.")),
+            **dict.fromkeys(("torch.cuda.random.manual_seed", "torch.cuda.random.seed")),
+            "torch.autograd.profiler.": Cell("whether a profiler runs", private.is_profiling),
+        }
     )
     native_packages = ("torch", "triton", "optree")
     array_properties = MappingProxyType({private.VERSION: private.version_of})
@@ -191,6 +199,18 @@ class TorchSemantics(Semantics):
     def under(self, modes: Any) -> AbstractContextManager[object]:
         return under_modes(self._type, modes)
 
+    def mode_restorer(self) -> Callable[[], None]:
+        gradients, device_type = torch.is_grad_enabled(), self._type
+        autocast = torch.is_autocast_enabled(device_type)
+        dtype = torch.get_autocast_dtype(device_type)
+
+        def restore() -> None:
+            torch.set_grad_enabled(gradients)
+            torch.set_autocast_enabled(device_type, autocast)
+            torch.set_autocast_dtype(device_type, dtype)
+
+        return restore
+
     def fixed_modes(self) -> Hashable:
         return self._switches.fixed()
 
@@ -270,7 +290,6 @@ class TorchSemantics(Semantics):
             partial(dropout.get_state, generator),
             partial(dropout.set_state, generator),
             "device_random" if generator.device.type == self._type else "host_random",
-            lambda: dropout.quiet(generator).manual_seed(_SCRAMBLED),
         )
 
     def host_view(self, value: object) -> np.ndarray[Any, Any] | None:

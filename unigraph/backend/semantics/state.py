@@ -26,8 +26,6 @@ class Cell(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], object] | None = None
     kind: Literal["value", "gradient", "backward", "host_random", "device_random"] = "value"
-    scramble: Callable[[], object] | None = None
-    """Gives a random state an unguessable value, against which any reseeding shows."""
     peek: Callable[[], Any] | None = None
     """A quicker `get`, which may raise once the state has changed."""
     footprint: Callable[[], Sequence[Extent]] = tuple
@@ -64,12 +62,21 @@ class State:
     """Prefixes of the framework's modules, such as "cupy.", whose own state changes no result."""
     compilers: tuple[str, ...] = ()
     """Those whose callees guard nothing either."""
+    effectful: Mapping[str, Cell | None] = MappingProxyType({})
+    """Prefixes of its Python functions that have effects, such as "torch.serialization.".
+
+    With a cell, they have them only while that is true. The rest of the framework counts as pure.
+    """
     array_properties: Mapping[str, Callable[[Any], object]] = MappingProxyType({})
     """What is guarded of an array only if the user's code names it, such as a count of writes."""
 
     def modes(self) -> Hashable:
         """The global settings that change what operators do."""
         return ()
+
+    def mode_restorer(self) -> Callable[[], None]:
+        """Return a function that sets the `local_modes` back to what they are now."""
+        return lambda: None
 
     def is_distributed(self) -> bool:
         """Return whether this process is one of several ranks, which have to capture alike."""

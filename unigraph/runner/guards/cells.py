@@ -99,11 +99,7 @@ def random_state(path: str, source: Any) -> Cell:
         get, put = partial(source.get_state, legacy=False), source.set_state
     # Pickled only because NumPy's states hold arrays, which have no plain equality.
     return Cell(
-        path,
-        lambda: pickle.dumps(get()),
-        lambda old: put(pickle.loads(old)),
-        "host_random",
-        source.random,  # one draw is enough: a seed cannot lead to the state before and after it
+        path, lambda: pickle.dumps(get()), lambda old: put(pickle.loads(old)), "host_random"
     )
 
 

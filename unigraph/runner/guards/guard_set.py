@@ -9,7 +9,7 @@ from operator import is_
 from types import CodeType
 from typing import Any
 
-from unigraph.backend import Needs
+from unigraph.backend import Cell, Needs
 from unigraph.backend.memory import Ranges
 from unigraph.runner.fallback import Fallback
 from unigraph.runner.guards.guard import (
@@ -42,6 +42,8 @@ class Usage:
     opened: set[int] = field(default_factory=set)
     """Objects all of whose attributes count, by id."""
     guests: set[str] = field(default_factory=set)
+    settings: dict[Hashable, Cell] = field(default_factory=dict)
+    """What decides whether one of its calls has effects, such as a logger's level."""
     opens_all: bool = False
     opens_records: bool = False
     assumes_all: bool = False
@@ -70,6 +72,7 @@ class Usage:
             self.names,
             self.opened,
             self.guests,
+            self.settings,
         )
         return *map(frozenset, parts), self.opens_all, self.assumes_all, self.reads_gradients
 

@@ -13,7 +13,7 @@ import gc
 import sys
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from functools import partial
 from types import FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -116,6 +116,8 @@ class Walk:
             self.add_cell(cells.random_state(name, source))
         for cell in self.semantics.global_cells(device):
             self.add_cell(cell)
+        for cell in usage.settings.values():
+            self.add_cell(cell)
         for name in sorted(usage.guests):
             self.meet(name)
         for path, value in (
@@ -150,6 +152,11 @@ class Walk:
         self._attributes.count_names(new)
         if new & _GRADIENT_NAMES:
             self.read_gradients()
+
+    def add_setting(self, key: Hashable, cell: Cell) -> None:
+        if key not in self.usage.settings:
+            self.usage.settings[key] = cell
+            self.add_cell(cell)
 
     def open(self, value: Any) -> None:
         """Count all of an object's attributes, and those of its class."""
