@@ -12,7 +12,7 @@ import torch
 
 import unigraph as ug
 from remedies import calls, remedy
-from twins import as_eager
+from twins import as_eager, unseen
 from unigraph.testing.programs import MIB
 
 
@@ -68,7 +68,7 @@ def test_seeding_with_no_draw_outside(wrap, rand, follows):
     yield calls(seeded if follows else wrap(seeded), rand)
 
 
-@remedy("Do that outside it")
+@remedy("Move that out of the function, or into a ug.eager function")
 def test_a_random_state_made_outside(wrap, rand, follows):
     def peek():
         state = random.getstate()
@@ -296,9 +296,10 @@ def test_a_larger_warmup(rand):
 
 def test_looser_tolerances(rand, tmp_path):
     noise = tmp_path / "noise"
+    read = unseen(noise.read_text)
 
     def check(**options):
-        fast = ug.graphed(lambda x: x + float(noise.read_text()), verify=1, **options)
+        fast = ug.graphed(lambda x: x + float(read()), verify=1, **options)
         for call in range(4):
             noise.write_text(str(call / 100))
             assert torch.equal(fast(x := rand(4)), x + call / 100)

@@ -72,6 +72,11 @@ def falls_back(reason):
     return lambda program: pytest.mark.paths("native")(_test_of(program, check))
 
 
+def unseen(function):
+    """A wrapper whose effects `graphed` cannot see, as it cannot those of an extension."""
+    return eval("lambda *args: function(*args)", {"__name__": "_pytest.own", "function": function})
+
+
 def mlp(rand):
     return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).to(rand(1).device)
 

@@ -14,6 +14,7 @@ class Code(enum.Enum):
     ARGUMENT = enum.auto()
     RESULT = enum.auto()
     STATE = enum.auto()
+    EFFECT = enum.auto()
     PLACEMENT = enum.auto()
     GRADIENTS = enum.auto()
     BREAK = enum.auto()

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import unigraph as ug
-from twins import as_eager
+from twins import as_eager, unseen
 
 
 def test_results_are_cut_back_and_writes_returned(rand):
@@ -51,7 +51,8 @@ def test_padding_does_not_reach_gradients(device, rand, masked):
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_capturing_ahead_goes_largest_first(rand, capsys, monkeypatch, terminal):
-    fast = ug.graphed(lambda x: print(len(x)) or x + 1, buckets=ug.Buckets([1, 8, 4]))
+    note = unseen(print)
+    fast = ug.graphed(lambda x: note(len(x)) or x + 1, buckets=ug.Buckets([1, 8, 4]))
     monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
     fast.capture_buckets(rand(3, 2))
     fast.freeze()

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import unigraph as ug
-from twins import as_eager, exactly, freeze
+from twins import as_eager, exactly, freeze, unseen
 from unigraph.testing.programs import affine, full, increment, value_of
 
 pytestmark = pytest.mark.paths("native")
@@ -51,7 +51,8 @@ def is_not_padded(program, cause="does not ignore padding", replays=6, **options
 
 def python_runs(capsys, function, arguments, **options):
     """For each call, the lengths that Python was given. Every result must be eager's."""
-    fast = ug.graphed(lambda x: print(x.shape[1]) or function(x), buckets=buckets(), **options)
+    note = unseen(print)
+    fast = ug.graphed(lambda x: note(x.shape[1]) or function(x), buckets=buckets(), **options)
     runs = []
     for x in arguments:
         assert exactly(fast(x)) == exactly(function(x))

@@ -53,7 +53,7 @@ def test_a_table_that_the_caller_changes(wrap, rand):
     yield from calls(fast, batches(rand, 4))
 
 
-@falls_back("random state")
+@falls_back("it calls RandomState.randn")
 def test_an_upload_of_fresh_draws(wrap, rand):
     yield from calls(wrap(lambda x: x * upload(np.random.randn(4), x)), batches(rand))
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import unigraph as ug
 from processes import NO_GPU, python
-from twins import as_eager
+from twins import as_eager, unseen
 from unigraph.runner.policy import thresholds
 from unigraph.testing.programs import MIB, affine
 
@@ -202,10 +202,11 @@ def test_verify_with_random_numbers_and_statistics(device, rand):
 
 def test_verify_catches_hidden_state(rand, tmp_path):
     def function(x):
-        total.add_(int(hidden.read_text()))
+        total.add_(int(read()))
         return x + 1
 
     total, reports, hidden = rand(3).zero_(), [], tmp_path / "hidden"
+    read = unseen(hidden.read_text)
     raising = ug.graphed(function, verify=2)
     reporting = ug.graphed(function, verify=2, on_verify=lambda *given: reports.append(given))
     for fast in (raising, reporting):

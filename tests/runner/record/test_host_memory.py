@@ -62,7 +62,7 @@ def packed(y):
 
 # Each has the use, what makes its result comparable, and the reason that `cpu` gives.
 USES = {
-    "save": (saved, load, "untyped_storage hands"),
+    "save": (saved, load, "it calls torch.serialization.save"),
     "pickle": (pickle.dumps, pickle.loads, "untyped_storage hands"),
     "byteswap": (swapped, None, "untyped_storage hands"),
     "from_dlpack": (lambda y: float(np.from_dlpack(y.cpu()).sum()), None, "__dlpack__ hands"),

@@ -100,14 +100,17 @@ def reads_the_seed(x, generator):
     return x + generator.initial_seed() % 1000
 
 
-@pytest.mark.parametrize("function", [draws_twice_alike, reads_the_seed])
-def test_a_function_may_read_its_generators_state(device, rand, function):
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [(draws_twice_alike, "it calls Generator.set_state"), (reads_the_seed, "a random state")],
+)
+def test_a_function_may_read_its_generators_state(device, rand, function, reason):
     def program(wrap):
         generator = torch.Generator(device).manual_seed(1)
         fast = wrap(lambda x: function(x, generator))
         yield from [fast(rand(3)) for _ in range(5)]
 
-    with pytest.warns(ug.UnigraphWarning, match="a random state"):
+    with pytest.warns(ug.UnigraphWarning, match=reason):
         as_eager(program, replays=None)
 
 

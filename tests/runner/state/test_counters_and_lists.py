@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import unigraph as ug
-from twins import as_eager, batches, calls, exactly, falls_back, freeze, replays, signed
+from twins import as_eager, batches, calls, exactly, falls_back, freeze, replays, signed, unseen
 
 pytestmark = pytest.mark.paths("native")
 
@@ -368,6 +368,8 @@ def test_another_thread_appends_during_a_capture(rand):
         state, added = SimpleNamespace(log=[]), []
         (asked, ask), (answered, answer) = os.pipe(), os.pipe()  # no guard looks into these
 
+        write, read = unseen(os.write), unseen(os.read)
+
         def other():
             while os.read(asked, 1):
                 state.log.append("other")
@@ -376,8 +378,8 @@ def test_another_thread_appends_during_a_capture(rand):
         def step(x):
             state.log.append("own")
             if ug.is_current_stream_capturing():
-                os.write(ask, b".")
-                os.read(answered, 1)
+                write(ask, b".")
+                read(answered, 1)
             return x * 2
 
         (thread := threading.Thread(target=other)).start()

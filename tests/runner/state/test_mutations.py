@@ -52,9 +52,9 @@ MOVING = {
     "state.last was moved": moves_data,
     "state.log grows, and is also read": lambda state, x: state.log.append(x + len(state.log)),
     "state.host changed": lambda state, x: x * float(np.add(state.host, 1, out=state.host)[0]),
-    "Python's random": lambda state, x: x * random.random(),
-    "NumPy's random": lambda state, x: x * np.random.rand(),
-    "state.generator was drawn": lambda state, x: x * state.generator.random(),
+    "it calls Random.random": lambda state, x: x * random.random(),
+    "it calls RandomState.rand": lambda state, x: x * np.random.rand(),
+    "it calls Generator.random": lambda state, x: x * state.generator.random(),
     "iterator state.numbers": lambda state, x: x * next(state.numbers),
 }
 

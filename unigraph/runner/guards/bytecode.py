@@ -8,8 +8,10 @@ import itertools
 import re
 import weakref
 from collections.abc import Iterator, Sequence
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
+
+from unigraph.runner.guards.guard import MISSING, namespace_of
 
 LOOKUPS = frozenset(("getattr", "hasattr", "setattr", "delattr", "vars", "dir"))
 """The builtins that take an object, and perhaps a name."""
@@ -26,6 +28,7 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _CONSTANTS = ("LOAD_CONST", "LOAD_COMMON_CONSTANT")  # 3.14 tests `all` and `tuple` so
 _CALLS = ("PRECALL", "CALL", "CALL_KW")
 _NO_EFFECT = ("EXTENDED_ARG", "NOP", "PUSH_NULL", "KW_NAMES", "NOT_TAKEN")
+_TESTS = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "IS_OP", "UNARY_NOT")
 _DOTTED = re.compile(r"[\w.]+")
 _FIELD = re.compile(r"\{\w*((?:\.\w+)+)")
 
@@ -72,6 +75,10 @@ class Reads(NamedTuple):
     formats_unknown: bool
     """Whether it has a format string in a variable, whose fields may name attributes."""
     nested: tuple[CodeType, ...]
+    loads: dict[Variable, list[int]]
+    """The offsets at which it loads each expression, other than to test it."""
+    rebound: frozenset[str]
+    """The parameters that it assigns to or deletes."""
 
 
 _known: dict[int, Reads] = {}
@@ -88,6 +95,22 @@ def with_nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for inner in reads_of(code).nested:
         yield from with_nested(inner)
+
+
+def evaluate(variable: Variable, frame: FrameType) -> Any:
+    """Return a variable's value in a frame, or MISSING unless plain dicts hold the answer."""
+    value = (frame.f_globals if variable.is_global else frame.f_locals).get(variable.name, MISSING)
+    for name in variable.attributes:
+        if name == "__class__":
+            value = value if value is MISSING else type(value)
+        else:
+            namespace = namespace_of(value) or {}
+            # A module keeps its parts in a dict of their own.
+            parts = namespace.get("_modules")
+            value = namespace.get(
+                name, parts.get(name, MISSING) if type(parts) is dict else MISSING
+            )
+    return value
 
 
 def _analyse(code: CodeType) -> Reads:
@@ -139,7 +162,22 @@ def _analyse(code: CodeType) -> Reads:
         any(_tests_type(steps, at) for at, each in enumerate(steps) if each.argval == "type"),
         *_conversions(steps),
         tuple(each for each in code.co_consts if isinstance(each, CodeType)),
+        _loads(steps),
+        frozenset(_parameters(code)) & _stored(steps),
     )
+
+
+def _loads(steps: Sequence[dis.Instruction]) -> dict[Variable, list[int]]:
+    found: dict[Variable, list[int]] = {}
+    for at, step in enumerate(steps):
+        if loaded := _loaded(step):
+            attributes = tuple(_attributes_after(steps, at))
+            end = at + 1 + len(attributes)
+            after = [each.opname for each in steps[end : end + 2]]
+            if not (after[0].startswith(_TESTS) or "IS_OP" in after):
+                variable = loaded[-1]._replace(attributes=attributes)
+                found.setdefault(variable, []).append(step.offset)
+    return found
 
 
 def _tests_type(steps: Sequence[dis.Instruction], at: int) -> bool:
@@ -270,8 +308,14 @@ def _lookup(steps: Sequence[dis.Instruction], at: int) -> dict[int, Lookup]:
 
 
 def _is_set_at_entry(code: CodeType, steps: Sequence[dis.Instruction], variable: Variable) -> bool:
-    count = code.co_argcount + code.co_kwonlyargcount
-    is_given = variable.is_global or variable.name in (*code.co_varnames[:count], *code.co_freevars)
-    stored = (each.argval for each in steps if each.opname.startswith("STORE"))
-    names = {name for each in stored for name in (each if type(each) is tuple else [each])}
-    return is_given and names.isdisjoint((variable.name, *variable.attributes))
+    is_given = variable.is_global or variable.name in (*_parameters(code), *code.co_freevars)
+    return is_given and _stored(steps).isdisjoint((variable.name, *variable.attributes))
+
+
+def _parameters(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+def _stored(steps: Sequence[dis.Instruction]) -> set[str]:
+    stored = (each.argval for each in steps if each.opname.startswith(("STORE", "DELETE_FAST")))
+    return {name for each in stored for name in (each if type(each) is tuple else [each])}

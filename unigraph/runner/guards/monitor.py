@@ -1,18 +1,25 @@
-"""Reports the Python functions that start on this thread, and some of their calls into C."""
+"""Reports the Python functions that start on this thread, and some calls and instructions."""
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
 OnExit = Callable[[Any], None] | None
 
+_key = object.__hash__  # `id` would run any audit hook, and filelock has one
 _PAUSED: Any = object()
 _SPARE_TOOLS = (3, 4)  # the others belong to debuggers, coverage, profilers and optimizers
+_MOST_REPEATS = 20_000  # of traced instructions in one function, beyond which tracing is too slow
+
+
+class Stop(BaseException):
+    """Raised by a listener, to end the call before the event that it was told of."""
 
 
 class Listener(Protocol):
@@ -22,8 +29,11 @@ class Listener(Protocol):
     def started(self, frame: FrameType) -> None:
         """Before the frame's first instruction, or as a generator resumes."""
 
-    def calling(self, frame: FrameType, offset: int, function: Any) -> None:
-        """Before a call in code that was given to `report_calls`."""
+    def calling(self, frame: FrameType, offset: int, function: Any, first: Any) -> None:
+        """Before a call in code that was given to `report_calls`. `first` is its first argument."""
+
+    def stepping(self, frame: FrameType, offset: int) -> None:
+        """Before the first run of an instruction, in code given to `report_instructions`."""
 
     def is_unwanted(self, frame: FrameType) -> bool:
         """Whether no listener will ever want the frame's code, so that its events can stay off."""
@@ -32,6 +42,8 @@ class Listener(Protocol):
 class Monitor:
     sees_calls = True
     """If not, `report_calls` has no effect."""
+    writes_back = True
+    """Whether a change to `frame.f_locals`, during an event, changes the frame's variables."""
 
     def __init__(self, listener: Listener) -> None:
         self.was_displaced = False
@@ -40,6 +52,7 @@ class Monitor:
         self._muted_by: FrameType | None = None
         self._on_exit: OnExit = None
         self._with_calls: set[int] = set()
+        self._passed: dict[int, set[int]] = {}
 
     def mute_until_exit(self, frame: FrameType, on_exit: OnExit = None) -> None:
         """`on_exit` gets what the frame returns; if that raises, anything else."""
@@ -51,7 +64,11 @@ class Monitor:
             on_exit(result)
 
     def report_calls(self, code: CodeType) -> None:
-        self._with_calls.add(id(code))
+        self._with_calls.add(_key(code))
+
+    def report_instructions(self, code: CodeType, but: Collection[int]) -> None:
+        """On Python 3.11, this has no effect under a debugger, a coverage tool or a C profiler."""
+        self._passed[_key(code)] = set(but)
 
     def paused(self) -> AbstractContextManager[object]:
         return _Pause(self)
@@ -95,7 +112,10 @@ class _Canary:
     def started(self, frame: FrameType) -> None:
         self.was_seen = True
 
-    def calling(self, frame: FrameType, offset: int, function: Any) -> None:
+    def calling(self, frame: FrameType, offset: int, function: Any, first: Any) -> None:
+        pass
+
+    def stepping(self, frame: FrameType, offset: int) -> None:
         pass
 
     def is_unwanted(self, frame: FrameType) -> bool:
@@ -111,32 +131,89 @@ def can_monitor() -> bool:
 
 
 class _ProfileHook(Monitor):
-    """For Python 3.11. It passes each event on to the hook that was set before."""
+    """For Python 3.11. It passes each event on to the hook that was set before.
+
+    Instructions are reported by a trace function. Python removes either hook when it raises, so
+    after a `Stop` the other one puts it back.
+    """
 
     def __enter__(self) -> None:
         listener, with_calls, previous = self._listener, self._with_calls, sys.getprofile()
-        settled = listener.settled
+        settled, passed = listener.settled, self._passed
+        self._tracer, self._has_stopped = sys.gettrace(), False
+        self._removed: Any = None  # this hook, or one that passes its events on to it
+        self._repeats: Counter[int] = Counter()
+        self._caller: FrameType | None = sys._getframe(1)
 
         def hook(frame: FrameType, event: Any, argument: Any) -> None:
             if previous:
                 previous(frame, event, argument)
-            if self._muted_by is not None:
-                if frame is self._muted_by and event == "return":
-                    self._unmute(argument)
-            elif event == "call":
-                if id(frame.f_code) not in settled:
-                    listener.started(frame)
-            elif event == "c_call" and id(frame.f_code) in with_calls:
-                listener.calling(frame, frame.f_lasti, argument)
+            if self._has_stopped and sys.gettrace() is None and self._caller:
+                self._trace_stack(frame)
+            try:
+                if self._muted_by is not None:
+                    if frame is self._muted_by and event == "return":
+                        self._unmute(argument)
+                elif event == "call":
+                    if id(frame.f_code) not in settled:
+                        listener.started(frame)
+                    if not self._tracer and _key(frame.f_code) in passed:
+                        self._trace(frame)
+                elif event == "c_call" and _key(frame.f_code) in with_calls:
+                    listener.calling(frame, frame.f_lasti, argument, None)
+            except Stop:
+                self._has_stopped, self._removed = True, sys.getprofile()
+                self._trace_stack(frame)
+                raise
 
         self._hooks = previous, hook
+        if not self._tracer:
+            sys.settrace(_ignore)
         sys.setprofile(hook)
 
+    def _trace(self, frame: FrameType) -> None:
+        frame.f_trace, frame.f_trace_lines = self._on_trace, False
+        frame.f_trace_opcodes = _key(frame.f_code) in self._passed
+
+    def _trace_stack(self, frame: FrameType | None) -> None:
+        sys.settrace(_ignore)
+        while frame and frame is not self._caller:
+            self._trace(frame)
+            frame = frame.f_back
+
+    def _on_trace(self, frame: FrameType, event: str, _: Any) -> None:
+        if not self._caller:  # a generator has outlived the call
+            frame.f_trace = None
+            return
+        if self._removed and sys.getprofile() is None:
+            sys.setprofile(self._removed)
+        if event != "opcode" or self._muted_by is not None:
+            return
+        key, offset = _key(frame.f_code), frame.f_lasti
+        if offset in self._passed[key]:
+            self._repeats[key] += 1
+            if self._repeats[key] > _MOST_REPEATS:
+                frame.f_trace = None
+            return
+        try:
+            self._listener.stepping(frame, offset)
+        except Stop:
+            self._has_stopped = True
+            raise
+        self._passed[key].add(offset)
+
     def __exit__(self, *_: object) -> None:
-        self.was_displaced = sys.getprofile() is not self._hooks[1]
+        self._caller = self._removed = None
+        self.was_displaced = sys.getprofile() is not self._hooks[1] and not self._has_stopped
         if not self.was_displaced:
             sys.setprofile(self._hooks[0])
+        if self._has_stopped or sys.gettrace() is _ignore:
+            sys.settrace(self._tracer)
         del self._hooks
+
+
+def _ignore(*_: object) -> None:
+    """A global trace function, without which Python calls no frame's own."""
 
 
 class _TraceHook(Monitor):
@@ -169,8 +246,11 @@ class _TraceHook(Monitor):
 class _EventMonitor(Monitor):
     """With `sys.monitoring`, beside any debugger or profiler."""
 
+    writes_back = False
+
     def __enter__(self) -> None:
         self._met: set[int] = set()
+        self._rearmed = 0
         self._outer, _thread.monitor = _thread.monitor, self
         _tool.open()
 
@@ -181,6 +261,10 @@ class _EventMonitor(Monitor):
     def report_calls(self, code: CodeType) -> None:
         super().report_calls(code)
         _tool.add_events(code, "CALL")
+
+    def report_instructions(self, code: CodeType, but: Collection[int]) -> None:
+        super().report_instructions(code, but)
+        _tool.add_events(code, "INSTRUCTION")
 
     def __exit__(self, *_: object) -> None:
         _thread.monitor = self._outer
@@ -197,7 +281,10 @@ _thread = _Thread()
 def _on_start(code: CodeType, _: int) -> object:
     if not (monitor := _thread.monitor):
         return None
-    key = object.__hash__(code)  # `id` would run any audit hook, and filelock has one
+    # CPython drops a tool's instruction events from any code that first meets a second tool.
+    if sys.getprofile() or sys.gettrace():
+        monitor._rearmed = _tool.rearm(monitor._rearmed)
+    key = _key(code)
     if key not in monitor._met:
         if monitor._listener.is_unwanted(sys._getframe(1)):
             return _tool.api.DISABLE
@@ -212,10 +299,22 @@ def _on_exit(code: CodeType, _: int, result: object) -> None:
         monitor._unmute(result)
 
 
-def _on_call(code: CodeType, offset: int, function: Any, _: Any) -> None:
+def _on_call(code: CodeType, offset: int, function: Any, first: Any) -> None:
+    """Never disabled, since the same place may call something else next."""
+    if type(function) is FunctionType or not (monitor := _thread.monitor):
+        return
+    if monitor._muted_by is None and _key(code) in monitor._with_calls:
+        monitor._listener.calling(sys._getframe(1), offset, function, first)
+
+
+def _on_instruction(code: CodeType, offset: int) -> object:
     monitor = _thread.monitor
-    if monitor and monitor._muted_by is None and id(code) in monitor._with_calls:
-        monitor._listener.calling(sys._getframe(1), offset, function)
+    if not monitor or monitor._muted_by is not None:
+        return None
+    if (passed := monitor._passed.get(_key(code))) is not None and offset not in passed:
+        monitor._listener.stepping(sys._getframe(1), offset)
+        passed.add(offset)
+    return _tool.if_alone
 
 
 class _Tool:
@@ -225,6 +324,8 @@ class _Tool:
         self.api: Any = getattr(sys, "monitoring", None)
         self._number: int | None = None
         self._users = 0
+        self.if_alone: object = None
+        """`DISABLE`, which holds for all threads, unless another thread is being watched too."""
         self._with_events: list[CodeType] = []
         self._lock = threading.RLock()
 
@@ -239,6 +340,7 @@ class _Tool:
                     _on_start: ("PY_START", "PY_RESUME"),
                     _on_exit: ("PY_RETURN", "PY_YIELD", "PY_UNWIND"),
                     _on_call: ("CALL",),
+                    _on_instruction: ("INSTRUCTION",),
                 }
                 for callback, names in callbacks.items():
                     for name in names:
@@ -251,7 +353,18 @@ class _Tool:
     def open(self) -> None:
         with self._lock:
             self._users += 1
+            self.if_alone = self.api.DISABLE if self._users == 1 else None
+            self.rearm(0)  # what another thread has disabled
             self.api.set_events(self._number, self._events("PY_START", "PY_RESUME", "PY_UNWIND"))
+
+    def rearm(self, start: int) -> int:
+        """Turn the instructions' events on again, from that position. Return the next one."""
+        with self._lock:
+            for code in self._with_events[start:]:
+                events = self.api.get_local_events(self._number, code)
+                self.api.set_local_events(self._number, code, events & ~self._events("INSTRUCTION"))
+                self.api.set_local_events(self._number, code, events)
+            return len(self._with_events)
 
     def add_events(self, code: CodeType, *names: str) -> None:
         with self._lock:
@@ -262,6 +375,7 @@ class _Tool:
     def close(self) -> None:
         with self._lock:
             self._users -= 1
+            self.if_alone = self.api.DISABLE if self._users == 1 else None
             if not self._users:
                 self.api.set_events(self._number, 0)
                 while self._with_events:

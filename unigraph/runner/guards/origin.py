@@ -16,11 +16,13 @@ from unigraph.location import is_library, is_standard
 _OWN = ("unigraph.", "unigraph_")
 # Their state is caches and bookkeeping, which change no result.
 _INERT = ("re.", "typing.", "abc.", "linecache.", "traceback.", "_pytest.")
-# What these call does not count either: a replay skips output, and a module is imported once.
+# What these call does not count either: output is an effect, and a module is imported once.
 _MUTED = ("logging.", "warnings.", "_py_warnings.", "importlib._bootstrap", "_frozen_importlib")
 _HOST_ONLY = ("numpy", "pybind11_builtins", "unigraph")
 _C_MEMBERS = (types.WrapperDescriptorType, types.MethodDescriptorType, types.BuiltinFunctionType)
 _HEAP_TYPE = 1 << 9
+OUTPUT = ("write", "flush")
+"""The methods of a stream that `print` calls."""
 
 
 def is_own(module: object) -> bool:
@@ -110,7 +112,7 @@ def native_package(module: object) -> str:
 def is_output(frame: types.FrameType) -> bool:
     """Whether the frame words a warning, or is a stream's method, which `print` has called."""
     code = frame.f_code
-    if code.co_name not in ("write", "flush", "__init__") or not code.co_argcount:
+    if code.co_name not in (*OUTPUT, "__init__") or not code.co_argcount:
         return False
     subject = frame.f_locals.get(code.co_varnames[0])
     if code.co_name == "__init__":

@@ -1,4 +1,4 @@
-"""Grows a walk from the code that a call runs, as it runs."""
+"""Grows a walk from the code that a call runs, as it runs, and shows that code to its footing."""
 
 from __future__ import annotations
 
@@ -17,11 +17,22 @@ from unigraph.backend import Backend
 from unigraph.location import is_library, is_standard
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards import cells, origin
-from unigraph.runner.guards.bytecode import ENTROPY, LOOKUPS, Import, Reads, Variable, reads_of
+from unigraph.runner.guards.bytecode import (
+    ENTROPY,
+    LOOKUPS,
+    Import,
+    Reads,
+    Variable,
+    evaluate,
+    reads_of,
+)
 from unigraph.runner.guards.eager_methods import EagerMethods
-from unigraph.runner.guards.guard import MISSING, Change, Guard, namespace_of
+from unigraph.runner.guards.effects import EffectFinder, is_asking_first
+from unigraph.runner.guards.ground import Footing
+from unigraph.runner.guards.guard import MISSING, Change, Guard, ValueGuard, namespace_of
 from unigraph.runner.guards.monitor import monitor_for
 from unigraph.runner.guards.opaque import property_name
+from unigraph.runner.guards.purity import Role
 from unigraph.runner.guards.walk import Walk
 from unigraph.runner.signature.arguments import Arguments
 
@@ -37,8 +48,12 @@ _closures = weakref.WeakKeyDictionary()
 class Watch:
     """Surround the call with `monitor`, and then ask what it `moved`."""
 
-    def __init__(self, walk: Walk) -> None:
-        self.walk = walk
+    def __init__(self, walk: Walk, footing: Footing | None = None) -> None:
+        """`footing` is told of unknown instructions, and of effects."""
+        self.walk, self._footing = walk, footing or Footing()
+        self._effects = EffectFinder(walk, self._footing.on_effect)
+        self._followed: dict[int, CodeType] = {}  # whose calls and instructions are reported
+        self._loads: dict[CodeType, dict[int, str]] = {}
         self.settled: set[int] = set()
         self.resumptions: Counter[int] = Counter()
         """Of generators, by the id of the frame."""
@@ -64,6 +79,8 @@ class Watch:
     def draws(self) -> Iterator[Change]:
         """Its random numbers from the host, and its items from iterators."""
         drawn: list[Guard] = [each for each in self.walk.mark if each.cell.kind == "host_random"]
+        if len(sys._current_frames()) > 1 and not self._names_random():
+            drawn = [each for each in drawn if not is_process_random(each)]  # another thread's
         yield from filter(None, (each.change() for each in (*drawn, *self.walk.iterators.values())))
         if self.walk.guards.generators and "get_state" in self._rewinds:
             self._entropy = "get_state"  # a capture neither moves that state, nor has the real one
@@ -73,6 +90,9 @@ class Watch:
                 f"was made, read or reset, with {self._entropy}",
                 remedy="Do that outside it",
             )
+
+    def _names_random(self) -> bool:
+        return any("random" in each.co_names for each in self.walk.usage.code.values())
 
     def close(self) -> None:
         self.walk.on_eager_methods = self.on_upload = None
@@ -87,15 +107,40 @@ class Watch:
         if _callers(frame) in self._serving:
             return
         try:
+            is_new = id(frame.f_code) not in self._followed or frame.f_code.co_name in origin.OUTPUT
+            role = self._effects.started(frame) if is_new else None
             self._on_start(frame)
+            if role:  # once the walk has reached what this code names
+                self._follow(frame, role)
         except Exception as error:
             self._give_up(frame, error)
 
-    def calling(self, frame: FrameType, offset: int, function: Any) -> None:
+    def calling(self, frame: FrameType, offset: int, function: Any, first: Any) -> None:
         try:
             self._on_call(frame, offset, function)
+            if id(frame.f_code) in self._followed:
+                self._effects.calling(frame, function, first)
         except Exception as error:
             self._give_up(frame, error)
+
+    def stepping(self, frame: FrameType, offset: int) -> None:
+        try:
+            self._footing.on_unknown(frame, offset)
+            if self._loads and (name := self._loads.get(frame.f_code, {}).get(offset)):
+                self._effects.loading(frame, name)
+        except Exception as error:
+            self._give_up(frame, error)
+
+    def _follow(self, frame: FrameType, role: Role) -> None:
+        """Have the calls of a starting frame reported, and the instructions of the program's."""
+        if role is Role.TRUSTED or id(code := frame.f_code) in self._followed:
+            return
+        self._followed[id(code)] = code
+        self.monitor.report_calls(code)
+        if role is Role.PROGRAM:
+            if loads := self._effects.loads(frame, self.monitor.writes_back):
+                self._loads[code] = loads
+            self.monitor.report_instructions(code, self._footing.known(code).difference(loads))
 
     def is_unwanted(self, frame: FrameType) -> bool:
         return origin.is_plumbing(frame, self.walk.semantics.dispatchers)
@@ -111,6 +156,8 @@ class Watch:
             self._on_upload(frame, library)
         elif (id(code), id(frame.f_globals)) in self._started:
             self._on_each_start(frame, reads_of(code))
+        elif is_asking_first(frame):
+            self._settle(code)
         elif origin.is_muted(module, semantics.compilers) or origin.is_output(frame):
             self.monitor.mute_until_exit(frame)
         elif code.co_qualname == "_ProtocolMeta.__instancecheck__":
@@ -135,7 +182,8 @@ class Watch:
             self.monitor.mute_until_exit(frame, self.on_upload(library))
 
     def _settle(self, code: CodeType) -> None:
-        self.settled.add(id(code))
+        if id(code) not in self._effects.unsettled:
+            self.settled.add(id(code))
         self._kept.append(code)
 
     def _on_first_start(self, frame: FrameType, reads: Reads) -> None:
@@ -176,7 +224,7 @@ class Watch:
         if iterator := self.walk.iterators.get(id(frame)):
             iterator.was_resumed = True
         for variable in reads.opened:
-            self._open(_evaluate(variable, frame))
+            self._open(evaluate(variable, frame))
         if id(frame.f_code) in self._hidden or frame.f_code is _IMPORT:
             with self.walk.semantics.unwatched():
                 self._import(frame) if frame.f_code is _IMPORT else self._follow_hidden(frame)
@@ -232,9 +280,9 @@ class Watch:
         elif name in LOOKUPS and function.__qualname__ == name:
             subject, attribute = reads_of(frame.f_code).lookups.get(offset, (None, None))
             if isinstance(attribute, Variable):
-                attribute = _evaluate(attribute, frame)
+                attribute = evaluate(attribute, frame)
             if type(attribute) is not str or attribute == "__dict__":
-                self._open(_evaluate(subject, frame) if subject else MISSING)
+                self._open(evaluate(subject, frame) if subject else MISSING)
             elif attribute not in self.walk.usage.names:
                 with self.walk.semantics.unwatched():
                     self.walk.add_names([attribute])
@@ -254,6 +302,11 @@ class Watch:
             with walk.semantics.unwatched():
                 walk.open_all() if value is MISSING else walk.open(value)
                 walk.drain()
+
+
+def is_process_random(guard: Guard) -> bool:
+    """Return whether a guard is that of Python's or NumPy's global random state."""
+    return type(guard) is ValueGuard and guard.cell.name in cells.GLOBAL_RANDOM
 
 
 def _callers(frame: FrameType) -> tuple[int, ...]:
@@ -305,23 +358,7 @@ def _running_in(frame: FrameType, functions: Iterable[FunctionType]) -> list[Fun
 
 
 def _may_be_number(variable: Variable | None, frame: FrameType) -> bool:
-    value = _evaluate(variable, frame) if variable else MISSING
+    value = evaluate(variable, frame) if variable else MISSING
     return value is MISSING or (
         isinstance(value, int | float | list) and not isinstance(value, bool | enum.Enum)
     )
-
-
-def _evaluate(variable: Variable, frame: FrameType) -> Any:
-    """MISSING unless plain dicts hold the answer."""
-    value = (frame.f_globals if variable.is_global else frame.f_locals).get(variable.name, MISSING)
-    for name in variable.attributes:
-        if name == "__class__":
-            value = value if value is MISSING else type(value)
-        else:
-            namespace = namespace_of(value) or {}
-            # A module keeps its parts in a dict of their own.
-            parts = namespace.get("_modules")
-            value = namespace.get(
-                name, parts.get(name, MISSING) if type(parts) is dict else MISSING
-            )
-    return value

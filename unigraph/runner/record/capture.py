@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import sys
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,8 +20,9 @@ from unigraph.fusion.dataflow import Dataflow
 from unigraph.location import raised_by_user
 from unigraph.runner.autograd.holders import Holdings
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
-from unigraph.runner.guards.guard import Change, ValueGuard
+from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.guard_set import GuardSet, Usage, first_change
+from unigraph.runner.guards.watch import is_process_random
 from unigraph.runner.host.tracing import Tracing
 from unigraph.runner.record import failures, strays
 from unigraph.runner.record.assembly import assemble
@@ -61,12 +63,15 @@ class Recorder:
         self._holdings: Holdings | None = None
         self._before_exception: Executable | None = None
         self._rewriting: Rewriting | None = None
+        self._has_stopped = False
 
     def run(self) -> Captured | Fallback:
         """After a fallback, the call has yet to be made.
 
         The user's own exception passes through, after the work before it was launched.
         """
+        restore_modes = self._subject.place.backend.semantics.mode_restorer()
+        arrays = [(e, e.backend.semantics.restorer(e.array)) for e in self.guards.arrays]
         try:
             return self._attempt()
         except Refusal as refused:
@@ -74,6 +79,10 @@ class Recorder:
             fallback = refused.fallback
             # A library may have swallowed an error, as cuDNN's search for an algorithm does.
             self._subject.place.backend.semantics.forget_errors()
+            if self._has_stopped:  # perhaps between lines that switch something, and switch it back
+                restore_modes()
+                for restore in [restore for guard, restore in arrays if guard.change()]:
+                    restore()
         except BaseException:
             if self._before_exception:
                 self._before_exception.replay(self._subject.call)
@@ -105,6 +114,8 @@ class Recorder:
         # Carried gradients are back already, and the walk may have met their stand-ins.
         carried = {id(walk.gradients.get(id(each))) for each in self._subject.carried.owners()}
         mark = (each for each in walk.mark if id(each) not in carried)
+        if len(sys._current_frames()) > 1:  # another thread may have drawn from those
+            mark = (each for each in mark if not is_process_random(each))
         return self.guards.restore([*mark, *walk.caches, *iterators])
 
     def _attempt(self) -> Captured:
@@ -117,7 +128,6 @@ class Recorder:
         with ExitStack() as self._cleanup:
             self._cleanup.enter_context(backend.semantics.drawing_from(self.guards.generators))
             self._cleanup.enter_context(capture_lock)  # other captures take over generators too
-            seeds = self._cleanup.enter_context(_scrambled(self._walk.mark))
             if not trace.is_rewritten:  # or an earlier capture has been checked
                 detecting = strays.detector_for(subject.place, suspects, is_seen)
                 detector = self._cleanup.enter_context(detecting)
@@ -127,8 +137,6 @@ class Recorder:
                 raise refusal(Code.CAPTURE, str(error)) from error
             self._cleanup.callback(capture.abort)
             captured = self._record(self._begin(capture, detector))
-            if change := first_change(seeds):
-                raise refusal(Code.STATE, str(change), "Seed the generator outside the function")
         kept = captured.executable.program.kept
         for each in [each for each in self._walk.mark if each.cell.kind == "gradient"]:
             if _block_of(backend, each.value) in kept or each.change():
@@ -153,7 +161,7 @@ class Recorder:
 
     def _close(self, call: CapturedCall) -> None:
         self.has_tracers, self.untraceable = call.host.tracing.has_tracers, call.host.untraceable
-        self.was_asked = call.observer.was_asked
+        self.was_asked, self._has_stopped = call.observer.was_asked, call.has_stopped
         call.close()
 
     def _record(self, call: CapturedCall) -> Captured:
@@ -224,23 +232,6 @@ class Recorder:
                     return
         if not is_interrupt:
             raise call.failed(raised, error) from raised
-
-
-@contextmanager
-def _scrambled(mark: list[ValueGuard]) -> Iterator[list[ValueGuard]]:
-    """A capture draws nothing. Gives the random states, which must not move."""
-    places = [at for at, each in enumerate(mark) if each.cell.scramble]
-    saved = [mark[at] for at in places]
-    try:
-        for each in saved:
-            each.cell.scramble()  # type: ignore[misc]
-        for at, (cell, _) in zip(places, saved, strict=True):
-            mark[at] = ValueGuard(cell, cell.get())
-        yield [mark[at] for at in places]
-    finally:
-        for at, each in zip(places, saved, strict=True):
-            each.restore()
-            mark[at] = each
 
 
 def _block_of(backend: Backend, value: Any) -> Extent | None:

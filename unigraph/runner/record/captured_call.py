@@ -14,6 +14,9 @@ from unigraph.capture.session import Capture
 from unigraph.driver.strays import Detector, Stray
 from unigraph.errors import CaptureError
 from unigraph.runner.fallback import Fallback, Refusal
+from unigraph.runner.guards.effects import Effect
+from unigraph.runner.guards.ground import Following
+from unigraph.runner.guards.monitor import Stop
 from unigraph.runner.guards.substitution import in_users_globals
 from unigraph.runner.guards.walk import Walk
 from unigraph.runner.guards.watch import Watch
@@ -36,6 +39,7 @@ class CapturedCall:
     given: StaticInputs
     breaks: BreakRecorder
     watch: Watch
+    _footing: Following
 
     def __init__(
         self,
@@ -50,6 +54,8 @@ class CapturedCall:
         self.subject, self.trace, self.guards = subject, trace, walk.guards
         self.capture, self.rewriting, self.detector = capture, rewriting, detector
         self.suspects = strays.suspects(walk.guards, trace)
+        self.has_stopped = False
+        """Whether the function was stopped, before an effect or an unknown instruction."""
         self._walk, self._is_plain = walk, is_plain
         self.observer = observer = CallObserver(capture, rewriting.branches, detector)
         observer.fusion, observer.hides_capture = rewriting.fuser, not trace.reveals_capture
@@ -75,7 +81,10 @@ class CapturedCall:
             observer.outline = Outline(capture.program.kept)
             observer.outline.add_blocks(capture.memory_tracker.allocations)
         capture.memory_tracker.allocations.clear()
-        self.watch = watch = Watch(self._walk)
+        # Code that is told of the capture takes a path of its own, and so may compiled code.
+        is_bound = is_warm and not (trace.reveals_capture or self.guards.usage.assumes_all)
+        self._footing = Following(subject.ground, capture.backend.semantics, id(subject), is_bound)
+        self.watch = watch = Watch(self._walk, self._footing)
         host.unmonitored = watch.monitor.paused
         watch.on_upload = partial(uploads.in_capture, capture, observer)
         if is_warm:  # a warm-up has seen any code that runs inside an operator
@@ -100,17 +109,38 @@ class CapturedCall:
                 capture.flow.state_check = BodyChecks(
                     capture, self.observer, watch, self.given.lent
                 )
-                return arguments.call(subject.function)
+                result = arguments.call(subject.function)
         except Refusal:
             raise
         except BaseException as raised:
             host.tracing.stop()
+            if isinstance(raised, Exception | Stop) and self._footing.cause:
+                raise self._stopped() from raised
             on_error(raised)
             raise
         finally:
             capture.flow.state_check = None
             host.tracing.stop()
             watch.close()
+        if self._footing.cause:
+            del result
+            raise self._stopped()
+        return result
+
+    def _stopped(self) -> Refusal:
+        """Explain a stop, unless it came of handling a failure, which is then to blame."""
+        cause, handled, self._footing.handled = self._footing.cause, self._footing.handled, None
+        assert cause
+        self.has_stopped = True
+        if fallback := self.stray() or self.observer.fallback:
+            return Refusal(fallback)
+        if handled or not isinstance(cause, Effect):
+            error = (self.capture.blame(handled) if handled else None) or self.capture.diagnose(
+                None
+            )
+            if error:
+                return self.failed(handled or error, error)
+        return Refusal(failures.stopped(cause))
 
     def close(self) -> None:
         self.host.close()

@@ -9,8 +9,9 @@ from dataclasses import replace
 from unigraph.backend import Semantics
 from unigraph.capture.failure import may_pass, parts_of
 from unigraph.errors import CaptureError
-from unigraph.location import raising_line
+from unigraph.location import Location, raising_line
 from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards.effects import Effect
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.guard_set import GuardSet
 
@@ -25,7 +26,17 @@ def changed_state(change: Change) -> Fallback:
     return Fallback(Code.STATE, reason, "Raise warmup=", may_pass=True)
 
 
+def stopped(cause: Effect | Location) -> Fallback:
+    """Word why a capture has stopped: before an effect, or at a line that is new to it."""
+    if isinstance(cause, Effect):
+        return replace(moving_state(cause), may_pass=True)
+    return replace(needs_warm_up("it takes a branch"), where=cause)
+
+
 def moving_state(change: Change) -> Fallback:
+    if isinstance(change, Effect):
+        reason = f"it calls {change.path}, whose effect a replay would skip"
+        return Fallback(Code.EFFECT, reason, change.remedy, change.where)
     return Fallback(Code.STATE, f"each call changes state: {change}", change.remedy)
 
 

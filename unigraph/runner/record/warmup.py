@@ -9,6 +9,7 @@ from unigraph.backend import Host
 from unigraph.runner.autograd.lending import lending
 from unigraph.runner.autograd.results import judge
 from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards.ground import Exploring
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.slot import Slot
@@ -68,7 +69,8 @@ class WarmupTracer:
     def run(self, reads: Reads) -> WarmUp:
         subject, arguments, walk = self._subject, self._arguments, self._walk
         call, semantics = subject.call, self._backend.semantics
-        observer, watch = CallObserver(), Watch(walk)
+        footing = Exploring(subject.ground, semantics)
+        observer, watch = CallObserver(), Watch(walk, footing)
         breaks = BreakTracer(watch, *subject.place, subject.carried.slots)
         log = ReadLog(self._backend)
         observer.host, watch.on_upload = cast(Host, log), partial(uploads.in_warm_up, observer)
@@ -85,6 +87,9 @@ class WarmupTracer:
                 watch.monitor,
             ):
                 result = arguments.call(subject.function)
+        except BaseException:
+            footing.finish(id(subject), is_repeatable=False)
+            raise
         finally:
             watch.close()
         marks = [each for each in walk.mark if each.cell.kind == "gradient"]
@@ -116,10 +121,12 @@ class WarmupTracer:
             change = Change(shared.first_path(), "was changed by an eager function")
         if semantics.modes() != modes:
             change = change or Change("the framework's mode", "changed")
+        footing.finish(id(subject), is_repeatable=not (change or fallback or footing.habit))
+        mutation = footing.habit or change
         trace = Trace(
             breaks=tuple(breaks.results),
             host=log.trace(reads),
-            mutations=(change,) if change else (),
+            mutations=(mutation,) if mutation else (),
             rebound=self._rebound(guards, watch) if change else (),
             moved_by_methods=tuple(subject.carried.lacks_slots(breaks.moves)),
             may_edit=may_edit,

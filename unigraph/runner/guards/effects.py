@@ -1,0 +1,281 @@
+"""Finds the calls that have effects, just before they are made.
+
+In `log.info("loss %s", x)` the program calls `Logger.info`, which asks for its level. If that is
+off, the answer is guarded and the call is pure. If it is on, the start of `Logger._log` is the
+effect: the outermost call that is not known to be pure. What that calls in turn is part of it.
+"""
+
+from __future__ import annotations
+
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from unigraph.backend import Cell
+from unigraph.location import DeepLocation, Location, is_library
+from unigraph.runner.guards import origin, purity
+from unigraph.runner.guards.bytecode import Variable, evaluate, reads_of
+from unigraph.runner.guards.guard import MISSING, Change
+from unigraph.runner.guards.instructions import is_in_finally
+from unigraph.runner.guards.purity import Role
+from unigraph.runner.guards.walk import Walk
+from unigraph.runner.signature.arguments import Arguments
+
+_ENTRY = Arguments.call.__code__
+_REMEDY = "Move that out of the function, or into a ug.eager function"
+# These functions of `logging` do nothing until they have asked for the level.
+_ASKING_FIRST = frozenset(
+    ("debug", "info", "warn", "warning", "error", "exception", "critical", "fatal", "log")
+)
+_ASKING = frozenset(("isEnabledFor", "getEffectiveLevel"))
+_LOOKING_UP = frozenset(("getLogger", "getChild", "getLevelName", "process", "__repr__"))
+_FILE = io.IOBase.__mro__[1]  # the class in C, whose test runs no Python code
+_WARNINGS = ("warnings", "_py_warnings")
+
+
+class Effect(Change):
+    """A call that a replay must not skip, and that a capture must not make."""
+
+    where: Location | None
+    stack: int
+    """A hash of the lines that led to it."""
+    is_cleanup: bool
+    """Whether it is part of leaving a `with` or a `try`, which a stop would cut short."""
+    has_begun: bool
+    """Whether it ends what has been done unseen, as a lock's `__exit__` does. It has to be made."""
+
+
+class _Loaded(NamedTuple):
+    owner: Any
+    value: Any
+
+
+class EffectFinder:
+    """Judges the events of one watched call, and hands each effect to `on_effect`."""
+
+    def __init__(self, walk: Walk, on_effect: Callable[[Effect], None]) -> None:
+        self._walk, self._on_effect = walk, on_effect
+        backends = filter(None, (walk.backend, *(each.backend for each in walk.guests.values())))
+        every = [each.semantics for each in backends]
+        packages = [name for each in every for name in each.native_packages]
+        self._frameworks = frozenset((*packages, *map(origin.package_of, walk.guests)))
+        self._conditions = {key: each for one in every for key, each in one.effectful.items()}
+        self._effectful = (*self._conditions, *purity.NUMPY_FILES)
+        self._pure: dict[int, Any] = {}
+        self.unsettled: set[int] = set()
+        """The ids of code each of whose starts has to be reported."""
+
+    def _role_of(self, frame: FrameType) -> Role:
+        return purity.role_of(frame.f_globals.get("__name__"), self._frameworks)
+
+    def started(self, frame: FrameType) -> Role:
+        """Judge a Python function as it starts. Return how what it goes on to do is judged."""
+        code, module, role = frame.f_code, frame.f_globals.get("__name__"), self._role_of(frame)
+        name = f"{module}.{code.co_qualname}"
+        if code.co_name == "<module>" or name in purity.PURE_IN_PYTHON:
+            return Role.PROGRAM if role is Role.PROGRAM else Role.TRUSTED
+        if module == "logging":
+            self._on_logging(frame)
+        elif module in _WARNINGS:
+            self._on_warning(frame)
+        elif role is Role.EFFECTFUL or f"{name}.".startswith(self._effectful):
+            self.unsettled.add(id(code))
+            caller = frame.f_back if role is Role.EFFECTFUL else self._past_wrappers(frame.f_back)
+            if self._is_programs(caller) and self._is_active(f"{name}."):
+                self._report(name, caller)
+        elif code.co_name in origin.OUTPUT and origin.is_output(frame):
+            self._report_if_programs(code.co_qualname, frame.f_back)
+        elif role is Role.HELPER and not self._is_programs(frame.f_back):
+            self.unsettled.add(id(code))  # the program may yet call it
+        else:
+            return role
+        return Role.TRUSTED
+
+    def calling(self, frame: FrameType, function: Any, first: Any) -> None:
+        """Judge a call into C."""
+        if id(function) in self._pure:
+            return
+        if function is warnings.warn:
+            if self._is_programs(frame):
+                self._guard_filters()
+            return
+        if name := purity.native_effect(function, first, self._walk.guards.ids):
+            self._report_if_programs(name, frame)
+        elif purity.is_always_alike(function):
+            self._pure[id(function)] = function
+
+    def _report_if_programs(self, name: str, frame: FrameType | None) -> None:
+        if self._is_programs(frame):
+            self._report(name, frame)
+
+    def loads(self, frame: FrameType, writes_back: bool) -> dict[int, str]:
+        """Name what has effects among the values that a starting frame may load, by offset.
+
+        No call is reported for `map(out.write, lines)` or `for line in file`, nor before Python
+        3.12 for a `partial` or a Cython function. So to load such a value counts as calling it.
+        `writes_back` is the monitor's.
+        """
+        if is_library(frame.f_globals.get("__name__")):
+            return {}
+        # Before 3.13, reading a frame's variables copies them, which keeps a rebound one alive.
+        reads, found = reads_of(frame.f_code), {}
+        rebound = reads.rebound if sys.version_info < (3, 13) else ()
+        for variable, offsets in reads.loads.items():
+            is_readable = variable.is_global or not (rebound and writes_back)
+            if is_readable and (name := self._effect_of(_look_up(variable, frame))):
+                found.update(dict.fromkeys(offsets, name))
+        if rebound and not writes_back:
+            frame.f_locals.clear()
+        return found
+
+    def loading(self, frame: FrameType, name: str) -> None:
+        self._report(name, frame)
+
+    def _effect_of(self, loaded: _Loaded) -> str | None:
+        kind: type = type(loaded.value)
+        if issubclass(kind, _FILE):
+            is_lasting = id(loaded.value) in self._walk.guards.ids
+            is_source = is_lasting and not loaded.value.closed and loaded.value.readable()
+            return f"a method of {kind.__name__}" if is_source else None
+        if issubclass(kind, type) or not callable(loaded.value):
+            return None
+        return purity.native_effect(loaded.value, loaded.owner, self._walk.guards.ids)
+
+    def _is_programs(self, frame: FrameType | None) -> bool:
+        """Return whether the frame's calls are the program's, and not trusted code's own."""
+        while frame and frame.f_code is not _ENTRY:
+            role = self._role_of(frame)
+            if role is Role.PROGRAM:
+                return True
+            is_asking = frame.f_code.co_name in _ASKING_FIRST and role is Role.EFFECTFUL
+            if role is not Role.HELPER and not is_asking:
+                return False
+            frame = frame.f_back
+        return frame is not None
+
+    def _past_wrappers(self, frame: FrameType | None) -> FrameType | None:
+        """Skip what a framework puts around its own functions, as to hide them from a compiler."""
+        wrappers = self._walk.semantics.dispatchers
+        while frame and f"{frame.f_globals.get('__name__')}.".startswith(wrappers):
+            frame = frame.f_back
+        return frame
+
+    def _is_active(self, name: str) -> bool:
+        """Return whether a function has effects now. If that may change, guard it."""
+        for prefix, cell in self._conditions.items():
+            if cell and name.startswith(prefix):
+                self._walk.add_setting(prefix, cell)
+                return bool(cell.get())
+        return True
+
+    def _on_logging(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if is_asking_first(frame) or code.co_name in _LOOKING_UP:
+            return
+        if not self._is_programs(frame.f_back):
+            return
+        if code.co_name not in _ASKING:
+            self._report(f"logging.{code.co_qualname}", frame.f_back)
+            return
+        logger, level = frame.f_locals["self"], frame.f_locals.get("level")
+        while issubclass(type(logger), logging.LoggerAdapter):
+            logger = logger.logger
+        asked = () if level is None else (level,)
+        ask = partial(getattr(logging.Logger, code.co_name), logger, *asked)
+        self._walk.add_setting((id(logger), level), Cell(f"the level of {logger.name}'s log", ask))
+
+    def _on_warning(self, frame: FrameType) -> None:
+        """A warning is an effect only if it gets past the filters, and is shown."""
+        if frame.f_code.co_name != "_showwarnmsg" or not self._is_programs(frame.f_back):
+            return
+        try:
+            self._report("warnings.warn", frame.f_back)
+        except BaseException:  # it has been noted as shown, and the real call has yet to show it
+            shown = frame.f_locals["msg"]
+            key = str(shown.message), shown.category, shown.lineno
+            for each in _stack(frame, up_to=None):
+                for form in (key, key[:2], (*key[:2], 0)):
+                    each.f_globals.get("__warningregistry__", {}).pop(form, None)
+            vars(warnings)["onceregistry"].pop(key[:2], None)
+            raise
+
+    def _guard_filters(self) -> None:
+        self._walk.add_setting("warnings", Cell("the list of warning filters", _filters))
+
+    def _report(self, name: str, frame: FrameType | None) -> None:
+        frames, has_begun = list(_stack(frame)), name.endswith(".__exit__")
+        if is_finalizing(frames):
+            return
+        remedy = "Seed the generator outside the function" if "seed" in name else _REMEDY
+        effect = Effect(name, "was called", remedy=remedy)
+        effect.where, effect.has_begun = self._where(frames), has_begun
+        effect.stack = hash(tuple((each.f_code.co_filename, each.f_lineno) for each in frames))
+        effect.is_cleanup = has_begun or any(
+            each.f_code.co_name == "__exit__" or is_in_finally(each.f_code, each.f_lasti)
+            for each in frames
+        )
+        self._on_effect(effect)
+
+    def _where(self, frames: list[FrameType]) -> Location | None:
+        """Return the user's own line, and the line in a package that it led to."""
+        lines = [
+            (Location(each.f_code.co_filename, each.f_lineno), each.f_globals.get("__name__"))
+            for each in frames
+            if self._role_of(each) is Role.PROGRAM
+        ]
+        own = next((line for line, module in lines if not origin.is_third_party(module)), None)
+        if own is None or own == lines[0][0]:
+            return lines[0][0] if lines else None
+        where = DeepLocation(*own)
+        where.inner = lines[0][0]
+        return where
+
+
+def is_asking_first(frame: FrameType) -> bool:
+    """Return whether the frame is a call such as `log.debug`, whose callees show what it does."""
+    return frame.f_code.co_name in _ASKING_FIRST and frame.f_globals.get("__name__") == "logging"
+
+
+def frames_of_call(frame: FrameType) -> list[FrameType]:
+    """Return the frame and its callers, up to the graphed function."""
+    return list(_stack(frame))
+
+
+def is_finalizing(frames: list[FrameType]) -> bool:
+    """Return whether these frames free an object, which is no part of the call and runs once."""
+    return any(
+        each.f_code.co_name == "__del__" or each.f_code.co_qualname == "finalize.__call__"
+        for each in frames
+    ) or bool(frames and origin.is_collection(frames[0]))
+
+
+def _stack(frame: FrameType | None, up_to: CodeType | None = _ENTRY) -> Iterator[FrameType]:
+    while frame and not (frame.f_code is up_to and _is_outermost(frame)):
+        yield frame
+        frame = frame.f_back
+
+
+def _is_outermost(frame: FrameType) -> bool:
+    """Return whether a watcher has entered the function here, and no nested graphed function."""
+    caller = frame.f_back.f_globals.get("__name__") if frame.f_back else ""
+    return str(caller).startswith(("unigraph.runner.record.", "unigraph.runner.probe"))
+
+
+def _filters() -> tuple[object, ...]:
+    return tuple(warnings.filters)
+
+
+def _look_up(variable: Variable, frame: FrameType) -> _Loaded:
+    """Evaluate an expression without running code, also if it ends in a method."""
+    if (value := evaluate(variable, frame)) is not MISSING:
+        return _Loaded(None, value)
+    if not variable.attributes:
+        return _Loaded(None, frame.f_builtins.get(variable.name) if variable.is_global else None)
+    owner = evaluate(variable._replace(attributes=variable.attributes[:-1]), frame)
+    members = (vars(each).get(variable.attributes[-1]) for each in type(owner).__mro__)
+    return _Loaded(owner, next((each for each in members if each is not None), None))

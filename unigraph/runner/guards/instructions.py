@@ -1,0 +1,48 @@
+"""Where an instruction lies in its function's flow, which decides if a capture may stop there."""
+
+from __future__ import annotations
+
+import dis
+import itertools
+from collections.abc import Collection
+from types import CodeType
+
+# These only move between blocks. Some lie outside the `try` or `with` that they belong to.
+_PLUMBING = frozenset(
+    dis.opmap.get(name)
+    for name in (
+        *("NOP", "NOT_TAKEN", "EXTENDED_ARG", "RESUME", "COPY", "SWAP", "POP_ITER", "END_FOR"),
+        *("PUSH_EXC_INFO", "POP_EXCEPT", "RERAISE", "CLEANUP_THROW", "CALL_INTRINSIC_1"),
+    )
+)
+
+
+def is_new_step(code: CodeType, offset: int, known: Collection[int]) -> bool:
+    """Return whether an instruction does something that none of the known ones does.
+
+    The compiler copies a `finally` block, and the call of `__exit__`, for each way out. The copies
+    share a place in the source, and count as one.
+    """
+    if code.co_code[offset] in _PLUMBING:
+        return False
+    places = list(code.co_positions())
+    place = places[offset // 2]
+    return place[0] is not None and all(places[each // 2] != place for each in known)
+
+
+def is_in_finally(code: CodeType, offset: int) -> bool:
+    """Return whether an instruction is one of the copies of a `finally` block."""
+    if not code.co_exceptiontable:
+        return False
+    places, operations = list(code.co_positions()), code.co_code[::2]
+    at = offset // 2
+    while at and operations[at] == dis.opmap["CACHE"]:  # a calling frame may point into one
+        at -= 1
+    return list(zip(places, operations, strict=True)).count((places[at], operations[at])) > 1
+
+
+def starts_handler(code: CodeType, offset: int) -> bool:
+    """Return whether an instruction is the first of an `except` clause whose class has matched."""
+    earlier = itertools.takewhile(lambda each: each.offset < offset, dis.get_instructions(code))
+    names = [each.opname for each in earlier if each.opcode not in _PLUMBING]
+    return names[-2:-1] == ["CHECK_EXC_MATCH"]
