@@ -34,6 +34,7 @@ from unigraph.runner.cache.install import install
 from unigraph.runner.cache.judge import Judge, is_doubtful
 from unigraph.runner.cache.timings import Timings
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
+from unigraph.runner.guards.ground import Ground
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.monitor import can_monitor
 from unigraph.runner.guards.slot import Slot
@@ -104,6 +105,7 @@ class Dispatcher:
             self.policy = Policy(partial(getattr, self.fast_path, "replays"), parent=self._forward)
             self.policy.ignores_budget |= is_raising
             self._admission = Admission(self.policy, self.report, is_raising)
+            self.ground = Ground()
             self._timings = Timings(self.policy)
             finder = partial(arrays_in_reach, self.report.name, self.function, self.options)
             self.keying = Keying(self.options, self.parameters, finder)
@@ -243,7 +245,9 @@ class Dispatcher:
 
     def _subject(self, builder: Builder, call: Call, place: Placement) -> Subject:
         roots = roots_of(self.report.name, self.function, call, self.options, builder.carried)
-        return Subject(self.function, call, place, roots, self.options, builder.carried)
+        return Subject(
+            self.function, call, place, roots, self.options, builder.carried, self.ground
+        )
 
     def _try_for_graph(
         self, request: Request, builder: Builder, key: CallKey, subject: Subject

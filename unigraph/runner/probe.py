@@ -14,6 +14,7 @@ from unigraph.capture.eager_calls import Listener
 from unigraph.capture.program import Program
 from unigraph.runner.api import dispatcher_of
 from unigraph.runner.fallback import Fallback, Refusal
+from unigraph.runner.guards.ground import Ground
 from unigraph.runner.guards.guard import MISSING, MOVING_REMEDY, Change, readable
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.watch import Watch
@@ -91,7 +92,7 @@ class Probe:
         self.place = leader or min(places, key=lambda place: place.is_host)
         options.backend = self.place.backend
         carried = dispatcher.builder.carried
-        self._subject = Subject(function, call, self.place, roots, options, carried)
+        self._subject = Subject(function, call, self.place, roots, options, carried, Ground())
         self.operands: dict[str, Operand] = {
             self.arguments[number][0]: each
             for number, each in sorted((call.copied | call.in_place).items())

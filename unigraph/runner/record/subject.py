@@ -10,6 +10,7 @@ from unigraph import trees
 from unigraph.backend import Backend
 from unigraph.location import is_library_file
 from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards.ground import Ground
 from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.walk import Roots, Walk
@@ -63,6 +64,7 @@ class Subject(NamedTuple):
     roots: Roots
     options: Options
     carried: Carried
+    ground: Ground
 
     def walk(self, seed: Usage) -> Walk:
         walk = Walk(self.roots, *self.place, seed)
