@@ -172,7 +172,10 @@ class Builder:
                 if isinstance(each.settled, Warming) and each.settled.side_exit == side_exit:
                     self.cache.transition(line, each, None)
             return entry
-        self.cache.transition(line, entry, state)
+        # An effect may end with the state that led to it, such as a logger's level.
+        if is_bound := fallback.code is Code.EFFECT and guards and guards.check():
+            line.moving_calls, line.failures = 0, 0
+        self.cache.transition(line, entry, state, guards if is_bound else None)
         self.pools.drop_idle()
         return entry
 
@@ -237,7 +240,7 @@ class Builder:
         elif trace.moved_by_methods and may_carry:
             self.missing.slots += trace.moved_by_methods
         elif trace.mutations:
-            if entry:
+            if entry and not line.failures:  # or its capture stopped at this, a rarer branch
                 self.cache.transition(line, entry, None)
             self._report.retry(f"the call changed state: {trace.mutations[0]}")
             line.moving_calls, line.seed = line.moving_calls + 1, None

@@ -29,9 +29,12 @@ class Cache:
         state: Warming | Ready | Eager | None,
         guards: GuardSet | None = None,
     ) -> CacheEntry:
-        """Every change of state. It adds an entry that is new, and None removes one."""
+        """Every change of state. It adds an entry that is new, and None removes one.
+
+        `Eager` holds for the whole line, unless it is given guards.
+        """
         others = [each for each in line.entries if each is not entry]
-        if isinstance(state, Eager):
+        if isinstance(state, Eager) and not guards:
             others, guards = [], GuardSet.empty()
         others.sort(key=lambda each: not isinstance(each.settled, Ready))
         entry.guards, entry.settled = guards or entry.guards, state or Warming()
