@@ -257,6 +257,21 @@ def test_a_packages_logger_is_known_by_what_it_calls(rand, tmp_path):
         as_eager(program, replays=0)
 
 
+def test_a_package_that_the_framework_itself_uses(rand):
+    """The interpreter makes a progress bar that is off, and takes its lock."""
+    module = torch.fx.symbolic_trace(lambda x: torch.sin(x))
+    run = lambda x: torch.fx.Interpreter(module).run(x)  # noqa: E731
+    as_eager(lambda wrap: map(wrap(run), batches(rand)), replays=6)
+
+
+def test_an_event_is_guarded(rand):
+    def program(wrap):
+        stop = threading.Event()
+        yield from around(rand, wrap(lambda x: x * stop.is_set()), stop.set)
+
+    as_eager(program, replays=6)
+
+
 def test_a_checkpoint_has_the_weights_of_its_step(rand, tmp_path):
     def program(wrap):
         weight = rand(4)

@@ -8,6 +8,7 @@ effect: the outermost call that is not known to be pure. What that calls in turn
 from __future__ import annotations
 
 import io
+import itertools
 import logging
 import sys
 import warnings
@@ -209,7 +210,7 @@ class EffectFinder:
 
     def _report(self, name: str, frame: FrameType | None) -> None:
         frames, has_begun = list(_stack(frame)), name.endswith(".__exit__")
-        if is_finalizing(frames):
+        if is_finalizing(frames) or self._serves_framework(frames):
             return
         remedy = "Seed the generator outside the function" if "seed" in name else _REMEDY
         effect = Effect(name, "was called", remedy=remedy)
@@ -220,6 +221,18 @@ class EffectFinder:
             for each in frames
         )
         self._on_effect(effect)
+
+    def _serves_framework(self, frames: list[FrameType]) -> bool:
+        """Return whether the frames are those of a package that trusted code imports and calls."""
+        for inner, outer in itertools.pairwise(frames):
+            if self._role_of(inner) is not Role.PROGRAM:
+                continue
+            if not origin.is_installed(inner.f_globals):
+                return False
+            if self._role_of(outer) is Role.TRUSTED:
+                package = origin.package_of(inner.f_globals.get("__name__"))
+                return package in map(origin.package_behind, list(outer.f_globals.values()))
+        return False
 
     def _where(self, frames: list[FrameType]) -> Location | None:
         """Return the user's own line, and the line in a package that it led to."""

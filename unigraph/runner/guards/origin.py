@@ -72,6 +72,15 @@ def package_of(module: object) -> str:
     return str(module).partition(".")[0]
 
 
+def package_behind(value: Any) -> str:
+    """Return the package of a module, a function or a class; empty for any other value."""
+    if issubclass(type(value), type):
+        return package_of(module_of(value))
+    if type(value) is types.FunctionType:
+        return package_of(value.__globals__.get("__name__"))
+    return package_of(vars(value).get("__name__")) if type(value) is types.ModuleType else ""
+
+
 def is_third_party(module: object) -> bool:
     return is_library(module) or is_installed(getattr(sys.modules.get(str(module)), "__dict__", {}))
 

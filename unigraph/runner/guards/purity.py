@@ -100,7 +100,7 @@ _SELF_CONTAINED: tuple[type, ...] = (
 _UNBOUND = (MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorType)
 _BOUND = (BuiltinFunctionType, MethodWrapperType, MethodType)
 
-PURE_IN_PYTHON = _names("threading.RLock")
+PURE_IN_PYTHON = _names("threading.RLock threading.Event.is_set")
 """The exceptions among the Python functions of modules that have effects."""
 NUMPY_FILES = ("numpy.lib._npyio_impl.", "numpy.lib.npyio.", "numpy._core.memmap.", "numpy.memmap.")
 """Prefixes of NumPy's Python functions that have effects."""
