@@ -36,6 +36,7 @@ _REFUSED_LIBRARY = re.compile(r"calling (cu[A-Z]+) API during stream capture")
 
 class CupySemantics(Semantics):
     machinery = ("cupy.", "cupy_backends.")
+    effectful = MappingProxyType(dict.fromkeys(("cupy._io.npz.", "cupy._io.text.")))
     compilers = ("cupy.cuda.compiler.",)
     native_packages = ("cupy", "cupyx", "cupy_backends")
     # A copy that is not contiguous is itself made as a view.

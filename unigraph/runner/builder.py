@@ -47,7 +47,7 @@ from unigraph.runner.state.carrying import Missing
 from unigraph.runner.state.gradients import Carried
 from unigraph.runner.state.rebinding import changed_slots
 from unigraph.runner.stats import Report
-from unigraph.runner.trace.trace import Trace
+from unigraph.runner.record.findings import Findings
 from unigraph.values import is_number
 
 
@@ -173,7 +173,10 @@ class Builder:
                 if isinstance(each.settled, Warming) and each.settled.side_exit == side_exit:
                     self.cache.transition(line, each, None)
             return entry
-        self.cache.transition(line, entry, state)
+        # An effect may end with the state that led to it, such as a logger's level.
+        if is_bound := fallback.code is Code.EFFECT and guards and guards.check():
+            line.moving_calls, line.failures = 0, 0
+        self.cache.transition(line, entry, state, guards if is_bound else None)
         self.pools.drop_idle()
         return entry
 
@@ -238,7 +241,7 @@ class Builder:
         elif findings.moved_by_methods and may_carry:
             self.missing.slots += findings.moved_by_methods
         elif findings.mutations:
-            if entry:
+            if entry and not line.failures:  # or its capture stopped at this, a rarer branch
                 self.cache.transition(line, entry, None)
             self._report.retry(f"the call changed state: {findings.mutations[0]}")
             line.moving_calls, line.seed = line.moving_calls + 1, None
@@ -389,7 +392,7 @@ class Builder:
         executable = captured.executable
         if options.optimize:
 
-            def recorder(pool: Pool, plan: Trace) -> Recorder:
+            def recorder(pool: Pool, plan: Findings) -> Recorder:
                 return Recorder(subject, pool, captured.findings, usage, plan)
 
             optimizer = Optimizer(

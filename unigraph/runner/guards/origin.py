@@ -16,11 +16,13 @@ from unigraph.location import is_library, is_standard
 _OWN = ("unigraph.", "unigraph_")
 # Their state is caches and bookkeeping, which change no result.
 _INERT = ("re.", "typing.", "abc.", "linecache.", "traceback.", "_pytest.")
-# What these call does not count either: a replay skips output, and a module is imported once.
+# What these call does not count either: output is an effect, and a module is imported once.
 _MUTED = ("logging.", "warnings.", "_py_warnings.", "importlib._bootstrap", "_frozen_importlib")
 _HOST_ONLY = ("numpy", "pybind11_builtins", "unigraph")
 _C_MEMBERS = (types.WrapperDescriptorType, types.MethodDescriptorType, types.BuiltinFunctionType)
 _HEAP_TYPE = 1 << 9
+OUTPUT = ("write", "flush")
+"""The methods of a stream that `print` calls."""
 
 
 def is_own(module: object) -> bool:
@@ -70,6 +72,15 @@ def package_of(module: object) -> str:
     return str(module).partition(".")[0]
 
 
+def package_behind(value: Any) -> str:
+    """Return the package of a module, a function or a class; empty for any other value."""
+    if issubclass(type(value), type):
+        return package_of(module_of(value))
+    if type(value) is types.FunctionType:
+        return package_of(value.__globals__.get("__name__"))
+    return package_of(vars(value).get("__name__")) if type(value) is types.ModuleType else ""
+
+
 def is_third_party(module: object) -> bool:
     return is_library(module) or is_installed(getattr(sys.modules.get(str(module)), "__dict__", {}))
 
@@ -110,7 +121,7 @@ def native_package(module: object) -> str:
 def is_output(frame: types.FrameType) -> bool:
     """Whether the frame words a warning, or is a stream's method, which `print` has called."""
     code = frame.f_code
-    if code.co_name not in ("write", "flush", "__init__") or not code.co_argcount:
+    if code.co_name not in (*OUTPUT, "__init__") or not code.co_argcount:
         return False
     subject = frame.f_locals.get(code.co_varnames[0])
     if code.co_name == "__init__":

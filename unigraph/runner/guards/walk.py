@@ -13,7 +13,7 @@ import gc
 import sys
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from functools import partial
 from types import CodeType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -125,6 +125,8 @@ class Walk:
             self.add_cell(cell)
         for kind in self.semantics.patchable:
             self._add_methods(kind)
+        for cell in usage.settings.values():
+            self.add_cell(cell)
         for name in sorted(usage.guests):
             self.meet(name)
         for path, value in (
@@ -168,6 +170,11 @@ class Walk:
             is_looked_up = any(each.name == name for each in reads.lookups.values())
             if is_looked_up or sites_of(code).operands.get(name, 0) >= questions[name].operands:
                 self.usage.questions.add(name)
+
+    def add_setting(self, key: Hashable, cell: Cell) -> None:
+        if key not in self.usage.settings:
+            self.usage.settings[key] = cell
+            self.add_cell(cell)
 
     def open(self, value: Any) -> None:
         """Count all of an object's attributes, and those of its class."""
