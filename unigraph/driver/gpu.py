@@ -125,6 +125,10 @@ class GpuDevice:
         free, total = self._call("cuMemGetInfo")
         return int(total - free)
 
+    def is_half_full(self) -> bool:
+        free, total = self._call("cuMemGetInfo")
+        return bool(2 * free < total)
+
     def allocation_at(self, address: int) -> Extent | None:
         try:
             start, size = self._call("cuMemGetAddressRange", address)

@@ -24,6 +24,7 @@ from unigraph.runner.cache.packing import Packing
 from unigraph.runner.cache.paths import too_many_paths
 from unigraph.runner.cache.pools import Pools
 from unigraph.runner.cache.relief import Relief
+from unigraph.runner.cache.siblings import Sibling, Siblings
 from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.host.script import SideExit
@@ -41,13 +42,13 @@ from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.request import Request
 from unigraph.runner.signature.arguments import REBOUND
-from unigraph.runner.signature.call import CallKey
+from unigraph.runner.signature.call import Call, CallKey
 from unigraph.runner.signature.numbers import Varying
 from unigraph.runner.state.carrying import Missing
 from unigraph.runner.state.gradients import Carried
 from unigraph.runner.state.rebinding import changed_slots
 from unigraph.runner.stats import Report
-from unigraph.runner.record.findings import Findings
+from unigraph.runner.trace.trace import Trace
 from unigraph.values import is_number
 
 
@@ -79,6 +80,7 @@ class Builder:
         self.lock = threading.RLock()
         self.cache = Cache(options.max_graphs, report.fast_path.launchers)
         self.pools = Pools(self.cache, options.pool)
+        self.siblings = Siblings(self.cache)
         self.packing = Packing(self.cache, self.pools)
         self.relief = Relief(self.cache, self.pools, self.lock, report)
         self._options, self._report, self._make_child = options, report, make_child
@@ -266,6 +268,16 @@ class Builder:
             guards = self.cache.adopt(key, line, guards)
             self.cache.transition(line, entry or CacheEntry(guards, state), state, guards)
 
+    def borrow(self, key: CallKey, call: Call, sibling: Sibling) -> None:
+        """Enter a new size as warm, with the findings of another."""
+        if key not in self.cache.lines:  # or another thread has been quicker
+            line, state = (
+                self.cache.add_line(key, call),
+                Warming(sibling.findings, 1, is_borrowed=True),
+            )
+            guards = self.cache.adopt(key, line, sibling.guards)
+            self.cache.transition(line, CacheEntry(guards, state), state)
+
     # Capture
 
     def is_warm(self, subject: Subject, line: CacheLine, entry: CacheEntry | None) -> bool:
@@ -287,10 +299,10 @@ class Builder:
         """A `Ready` or `Eager` entry; or None, if the call should be another warm-up."""
         state = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
         self.cache.make_room()
-        seed = entry.guards.usage if entry else Usage()
+        known = entry.guards if entry else GuardSet()
         for findings in (state.findings, *state.earlier * bool(subject.call.traced)):
             outcome, guards, has_tracers, blamed, was_asked = self._with_room(
-                subject, findings, seed
+                subject, findings, known
             )
             if not (isinstance(outcome, Fallback) and outcome.code is Code.UNFORESEEN):
                 break
@@ -302,7 +314,12 @@ class Builder:
             ready = Ready(outcome.executable, state)
             entry = self.cache.transition(line, entry or CacheEntry(guards, ready), ready, guards)
             self.packing.note_capture(ready)
+            self.siblings.note_capture(state.is_borrowed)
             return entry
+        if state.is_borrowed:
+            self._report.retry(f"another size's findings do not suit it: {outcome.summary}")
+            self.siblings.note_failure()
+            return None
         self.missing.gradients += subject.missing_gradients(guards)
         line.failures += 1
         line.seed = Usage(reads_gradients=guards.usage.reads_gradients)
@@ -338,16 +355,16 @@ class Builder:
             return self.capture(key, line, self.cache.transition(line, entry, state), subject)
         return self.give_up(line, outcome, guards, state.side_exit)
 
-    def _with_room(self, subject: Subject, findings: Findings | None, seed: Usage) -> _Attempt:
+    def _with_room(self, subject: Subject, findings: Findings | None, known: GuardSet) -> _Attempt:
         """Attempt a capture. No memory can be freed during one, so a second follows if need be."""
-        attempt = self._attempt(subject, findings, seed)
+        attempt = self._attempt(subject, findings, known)
         if not (isinstance(attempt.outcome, Fallback) and is_out_of_memory(attempt.outcome.reason)):
             return attempt
         backend, device = subject.place
         pressure.give_way(device)
         self.pools.drop_idle()
         backend.release_cache(device, only_if_short=False)
-        return self._attempt(subject, findings, seed)
+        return self._attempt(subject, findings, known)
 
     def move(self, key: CallKey, entry: CacheEntry, ready: Ready, subject: Subject) -> None:
         """Capture a graph again, to save memory. If that fails, the old one goes on."""
@@ -355,9 +372,11 @@ class Builder:
 
         def capture_in(pool: Pool) -> Executable | None:
             parallel_bytes, findings = report.parallel_bytes, ready.warming.findings
-            outcome, guards, *_ = self._attempt(subject, findings, entry.guards.usage, pool)
+            outcome, guards, *_ = self._attempt(subject, findings, entry.guards, pool)
             report.parallel_bytes = parallel_bytes  # counted at its first capture
-            if isinstance(outcome, Captured) and guards.is_twin_of(entry.guards):
+            if isinstance(outcome, Captured) and (
+                guards is entry.guards or guards.is_twin_of(entry.guards)
+            ):
                 return outcome.executable
             return None
 
@@ -366,7 +385,7 @@ class Builder:
             report.recapture("it moves to a smaller pool")
 
     def _attempt(
-        self, subject: Subject, findings: Findings | None, seed: Usage, pool: Pool | None = None
+        self, subject: Subject, findings: Findings | None, known: GuardSet, pool: Pool | None = None
     ) -> _Attempt:
         is_taped = findings and findings.is_differentiable
         if findings and not self._varying.traces_reads:
@@ -376,7 +395,7 @@ class Builder:
             if not is_free:
                 return _Attempt(None, GuardSet.empty())
             pool = pool or self.pools.on(subject.place)
-            recorder = Recorder(subject, pool, findings, seed)
+            recorder = Recorder(subject, pool, findings, known)
             outcome = recorder.run()
             tracers = recorder.has_tracers, recorder.untraceable
             attempt = _Attempt(outcome, recorder.guards, *tracers, recorder.was_asked)
@@ -384,7 +403,7 @@ class Builder:
             if isinstance(outcome, Fallback):
                 return attempt
             objection = outcome.holdings and outcome.holdings.release()
-            objection = objection or objection_to_tracers(subject, pool, findings, seed, outcome)
+            objection = objection or objection_to_tracers(subject, pool, findings, known, outcome)
             return attempt._replace(outcome=objection or self._finish(subject, outcome))
 
     def _finish(self, subject: Subject, captured: Captured) -> Captured | Fallback | None:
@@ -392,8 +411,8 @@ class Builder:
         executable = captured.executable
         if options.optimize:
 
-            def recorder(pool: Pool, plan: Findings) -> Recorder:
-                return Recorder(subject, pool, captured.findings, usage, plan)
+            def recorder(pool: Pool, plan: Trace) -> Recorder:
+                return Recorder(subject, pool, captured.findings, captured.guards, plan)
 
             optimizer = Optimizer(
                 captured, subject.call, recorder, self.pools, options, self._report

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from unigraph import config
-from unigraph.backend import pressure
+from unigraph.backend import GpuDevice, pressure
 from unigraph.capture import Pool
 from unigraph.capture.eager_calls import call_eagerly
 from unigraph.capture.session import current_capture
@@ -32,6 +32,7 @@ from unigraph.runner.cache.entry import (
 )
 from unigraph.runner.cache.install import install
 from unigraph.runner.cache.judge import Judge, is_doubtful
+from unigraph.runner.cache.siblings import Sibling
 from unigraph.runner.cache.timings import Timings
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.ground import Ground
@@ -196,6 +197,11 @@ class Dispatcher:
                     return self._run_frozen(request)
                 case _ if builder.relief.is_waiting():
                     return self._run_short_of_memory(request, place)
+                case None if sibling := self._sibling(request, builder, key, call):
+                    if not self.policy.has_come(_case(request, key)):
+                        return self._run_new_size(request, builder, key, call, place)
+                    with shield, builder.locked():
+                        builder.borrow(key, call, sibling)
                 case _:
                     subject = self._subject(builder, call, place)
                     with shield, builder.locked():
@@ -206,6 +212,28 @@ class Dispatcher:
                         raise Refusal(wait)
                     if wait:
                         return self._run_off_path(request, wait)
+
+    def _sibling(
+        self, request: Request, builder: Builder, key: CallKey, call: Call
+    ) -> Sibling | None:
+        """Return what a new signature can take over from another size. Padding needs a watcher."""
+        is_plain = self.options.warmup == 1 and not self.options.buckets
+        return builder.siblings.find(key, call) if is_plain and not request.line else None
+
+    def _run_new_size(
+        self, request: Request, builder: Builder, key: CallKey, call: Call, place: Placement
+    ) -> Any:
+        """Make the first call of a size whose code is known. It is a warm-up with no watcher."""
+        untraced = self.keying.varying.refusals(call.arguments)
+        with builder.locked():
+            wait = self._admission.for_signature(key, call, untraced, is_free=True)
+        if wait:
+            raise Refusal(wait)
+        device = place.backend.device(place.device)
+        with inline(), builder.relief.own_call():
+            if isinstance(device, GpuDevice) and device.is_half_full():
+                return self._run_short_of_memory(request, place)
+            return self.run_eagerly(request, None)
 
     def _run_frozen(self, request: Request) -> Any:
         remedy = "Make such a call before freeze()"

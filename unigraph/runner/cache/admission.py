@@ -58,14 +58,17 @@ class Admission:
             self._insisting -= 1
 
     def for_signature(
-        self, key: CallKey, call: Call, untraced: dict[int, Fallback]
+        self, key: CallKey, call: Call, untraced: dict[int, Fallback], is_free: bool = False
     ) -> Fallback | None:
-        """Ask about a new signature. `untraced` says why changing numbers are among its parts."""
+        """Ask about a new signature, whose warm-up `is_free` if it need not be watched.
+
+        `untraced` says why changing numbers are among its parts.
+        """
         changes = self._changes
         changes.add(key, call)
         least = 2 if changes.numbers_in_a_row >= thresholds.NEW_NUMBERS else 1
         self._note_objects(case := case_of(key, None), call)
-        if not (delay := self._delay(case, True, least)):
+        if not (delay := self._delay(case, True, least, is_free=is_free)):
             return None
         reason = f"{changes.commonest} keeps changing, so only calls that come again are captured"
         fallback = Fallback(Code.LIMIT, reason, _CHANGING_REMEDY)
@@ -110,7 +113,7 @@ class Admission:
         return self._worded(delay, fallback, thresholds.PATIENCE_FOR_SIGNATURES)
 
     def _delay(
-        self, case: Hashable, is_new: bool, least: int, is_path: bool = False
+        self, case: Hashable, is_new: bool, least: int, is_path: bool = False, is_free: bool = False
     ) -> Delay | None:
         policy = self._policy
         self._note_reuses()
@@ -120,7 +123,7 @@ class Admission:
         if is_forced or self._insisting or policy.owes(case):
             policy.admit(case, is_new)
             return None
-        return policy.delay(case, is_new, least)
+        return policy.delay(case, is_new, least, is_free)
 
     def _worded(self, delay: Delay, unrepeated: Fallback, patience: int) -> Fallback:
         """Return the reason for a delay. It brings a warning once waits outnumber replays."""

@@ -59,7 +59,7 @@ class Cache:
                 if not any(isinstance(each.settled, Ready) for each in line.entries):
                     self.lines.pop(old, None)
                     break
-        line = self.lines[key] = CacheLine(held)
+        line = self.lines[key] = CacheLine(held, call.family(key), call.sizes())
         return line
 
     def match(self, line: CacheLine, taken: TakenPath) -> CacheEntry | None:
@@ -90,7 +90,9 @@ class Cache:
     def adopt(self, key: CallKey, line: CacheLine, guards: GuardSet) -> GuardSet:
         """An equal guard set that is here already; or this one, which drops any it outdates."""
         known = {id(entry.guards): entry.guards for _, entry in self.entries()}
-        twin = next(filter(guards.is_twin_of, known.values()), None)
+        twin = known.get(id(guards)) or next(filter(guards.is_twin_of, known.values()), None)
+        if twin:
+            twin.learn_from(guards)
         stale = [each for each in known.values() if not twin and each.pins_more_than(guards)]
         for other, entry in list(self.entries()) if stale else ():
             if entry.guards in stale:

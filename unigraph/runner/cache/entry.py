@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +28,8 @@ class Warming:
     """Where its calls leave the paths that other entries have graphs for."""
     earlier: tuple[Findings, ...] = ()
     """Of the warm-ups before, which a traced number may have led down other paths."""
+    is_borrowed: bool = False
+    """Whether the findings are those of another size."""
 
 
 @dataclass(eq=False)
@@ -99,6 +102,9 @@ class CacheLine:
 
     held: list[Any]
     """The objects whose ids are in the key; weakly where they allow."""
+    family: Hashable
+    """The key without its sizes."""
+    sizes: tuple[int, ...]
     entries: tuple[CacheEntry, ...] = ()
     trusted: CacheEntry | None = None
     """After `freeze`, the entry that needs no more checking."""

@@ -58,6 +58,9 @@ class Footing:
     def on_effect(self, effect: Effect) -> None:
         """Called before a call that is not known to be pure."""
 
+    def on_unguarded(self, frame: FrameType) -> None:
+        """Called before the program goes on, once it has reached state that no guard covers."""
+
 
 class Exploring(Footing):
     """The footing of a real call, which notes what it runs."""
@@ -141,6 +144,15 @@ class Following(Footing):
     def on_effect(self, effect: Effect) -> None:
         self._note(effect)
         if not effect.has_begun:
+            raise Stop
+
+    def on_unguarded(self, frame: FrameType) -> None:
+        frames = frames_of_call(frame)
+        is_leaving = self._error() or any(each.f_code.co_name == "__exit__" for each in frames)
+        if self.cause or is_leaving or is_finalizing(frames):
+            return
+        if self._semantics.fixed_modes() == self._modes:
+            self._note(Location(frame.f_code.co_filename, frame.f_lineno))
             raise Stop
 
     def _note(self, cause: Effect | Location) -> None:

@@ -122,6 +122,11 @@ class GuardSet:
         """For an array with no plain layout, which matters only if an operator is given one."""
         self.fallbacks: list[Fallback] = []
         """What the walk met that cannot be guarded."""
+        self.entered: dict[tuple[int, int], bool] = {}
+        """The ids of the code that ran and of its globals; true if only C holds its function."""
+        self.caches: list[ValueGuard] | None = None
+        """The misses of functools caches. None, unless a later capture may reuse these guards."""
+        self.times_outgrown = 0
         self.memory = Ranges()
         self.native: Callable[[], bool] | None = None
 
@@ -225,6 +230,12 @@ class GuardSet:
         """Whether this set, made just now, would guard the same as an older one."""
         is_alike = self.roots == other.roots and len(self.ids) == len(other.ids)
         return is_alike and self.usage.signature() == other.usage.signature() and other.check()
+
+    def learn_from(self, twin: GuardSet) -> None:
+        """Take over what a twin's call has shown these guards to cover."""
+        self.entered |= twin.entered
+        self.caches = self.caches if twin.caches is None else twin.caches
+        self.usage.tells_tracers |= twin.usage.tells_tracers
 
     def pins_more_than(self, newer: GuardSet) -> bool:
         """Whether it keeps device memory alive that the state has let go of."""

@@ -6,13 +6,14 @@ import builtins
 import importlib.util
 import sys
 from collections import defaultdict
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from collections.abc import Iterable
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from unigraph.location import is_library, is_standard
 from unigraph.runner.guards import cells, origin
 from unigraph.runner.guards.bytecode import Import, reads_of, with_nested
-from unigraph.runner.guards.guard import MISSING, FunctionGuard, NamespaceGuard
+from unigraph.runner.guards.guard import MISSING, FunctionGuard, NamespaceGuard, namespace_of
 
 if TYPE_CHECKING:
     from unigraph.runner.guards.walk import Walk
@@ -29,9 +30,32 @@ class Scopes:
         self._walk, self._usage, self._guards = walk, walk.usage, walk.guards
         self._machinery = walk.semantics.machinery
         self._entered: set[int] = set()
+        self._nested: set[int] | None = None  # the ids of code that other code makes functions of
 
     def close(self) -> None:
         del self._walk
+
+    def enter(self, frame: FrameType) -> bool:
+        """Add the code of a frame that starts. Return whether only C holds its function."""
+        code, namespace = frame.f_code, frame.f_globals
+        if self._nested is None:
+            self._nested = {
+                id(each) for c in self._usage.code.values() for each in reads_of(c).nested
+            }
+        self._nested.update(map(id, reads_of(code).nested))
+        self.add_code(code)
+        reached = [
+            each for each in self.functions.get(id(code), ()) if each.__globals__ is namespace
+        ]
+        # Globals that are made for one call, as for eval, hold that call's values and no state.
+        module = sys.modules.get(namespace.get("__name__", ""))
+        if id(namespace) not in self.globals and namespace is not namespace_of(module):
+            return False
+        if not reached:
+            self.add_scope(code, namespace)
+        is_made_here = id(code) in self._nested or id(frame) in self._walk.iterators
+        is_users = not is_library(namespace.get("__name__"))
+        return not is_made_here and _is_hidden(frame, reached, is_users)
 
     def add_code(self, code: CodeType) -> None:
         if id(code) in self._usage.code:
@@ -180,3 +204,25 @@ class Scopes:
             self._guards.needs_warm_up |= module is None and not origin.is_installed(namespace)
             if module is not None and not self._is_far_afield(namespace, module):
                 self._walk.follow(each, module)
+
+
+def is_method(code: CodeType) -> bool:
+    return code.co_varnames[:1] == ("self",) and code.co_name not in ("__init__", "__setstate__")
+
+
+def _is_hidden(frame: FrameType, reached: list[FunctionType], is_users: bool) -> bool:
+    if set(frame.f_code.co_freevars) - {"__class__"}:
+        return not running_in(frame, reached)
+    return is_users and is_method(frame.f_code) and not reached
+
+
+def running_in(frame: FrameType, functions: Iterable[FunctionType]) -> list[FunctionType]:
+    variables, names = frame.f_locals, frame.f_code.co_freevars
+    return [
+        each
+        for each in functions
+        if all(
+            cells.closure(name, cell).get() is variables.get(name, MISSING)
+            for name, cell in zip(names, each.__closure__ or (), strict=True)
+        )
+    ]

@@ -15,7 +15,7 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from functools import partial
-from types import CodeType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
+from types import CodeType, FrameType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from unigraph.backend import Backend, Cell, Extent, Needs, Semantics
@@ -29,6 +29,7 @@ from unigraph.runner.guards.attributes import Attributes
 from unigraph.runner.guards.bytecode import reads_of
 from unigraph.runner.guards.guard import (
     MISSING,
+    Change,
     ContainerGuard,
     InstanceGuard,
     IteratorGuard,
@@ -68,6 +69,9 @@ class Roots(NamedTuple):
     diverts: int = 0
     """From 1, methods that cannot be captured become eager calls; from 2, the spare ones too."""
 
+    def ids(self) -> tuple[int, ...]:
+        return tuple(id(each) for each in (*(value for _, value in self.objects), *self.classes))
+
 
 class Walk:
     """With no backend, it only serves to find arrays."""
@@ -98,6 +102,8 @@ class Walk:
         """The misses of functools caches. A warm-up may fill one, and a capture may not."""
         self.skipped: set[int] = set()
         """The ids of what was reached and not guarded, as `guards.fallbacks` explain."""
+        self.is_outgrown = False
+        """Whether the call needs more guards than a walk that cannot add any has."""
         self.on_eager_methods: Callable[[Any, Needs], None] | None = None
         self._roots, self._machinery = roots, self.semantics.machinery
         self._queue: deque[tuple[str, Any]] = deque()
@@ -115,9 +121,7 @@ class Walk:
     def _start(self, device: int) -> None:
         roots, usage = self._roots, self.usage
         usage.names.update(_READ_BY_C)
-        self.guards.roots = tuple(
-            id(each) for each in (*(value for _, value in roots.objects), *roots.classes)
-        )
+        self.guards.roots = roots.ids()
         for name, source in cells.GLOBAL_RANDOM.items():
             self.guards.ids[id(source)] = source
             self.add_cell(cells.random_state(name, source))
@@ -141,6 +145,20 @@ class Walk:
         self.drain()
 
     # What makes the walk grow
+
+    def enter(self, frame: FrameType) -> bool:
+        """Guard what a starting frame's code names. Return whether only C holds its function."""
+        is_hidden = self.scopes.enter(frame)
+        self.guards.entered[id(frame.f_code), id(frame.f_globals)] = is_hidden
+        return is_hidden
+
+    def refuse(self, fallback: Fallback) -> None:
+        """Note something that cannot be guarded."""
+        self.guards.fallbacks.append(fallback)
+
+    def note_number_test(self) -> None:
+        """Note that the user's code may tell a tracer from a number, by `type` or `is`."""
+        self.usage.tells_tracers = True
 
     def meet(self, package: str) -> bool:
         """Whether the package is a guest's, which the call then counts as using."""
@@ -215,6 +233,15 @@ class Walk:
                 remedy = "Pass the function only the values that it needs"
                 self.guards.fallbacks.append(Fallback(Code.STATE, reason, remedy))
 
+    def change(self) -> Change | None:
+        """Return one thing that the call has changed so far, if there is any."""
+        return self.guards.change()
+
+    def note_capture(self) -> None:
+        """Note that the guards have covered a whole capture, so that another may reuse them."""
+        if not self.iterators:  # whose places are not among the guards
+            self.guards.caches = self.caches
+
     def finish(self) -> GuardSet:
         guards = self.guards
         self.usage.opened &= guards.ids.keys() | self._classes
@@ -226,10 +253,13 @@ class Walk:
             guards.addresses = Ranges([*named, *(each.storage.extent for each in guards.arrays)])
         guards.namespaces = [each for each in guards.namespaces if each.counts or each.expected]
         guards.compile()
+        self._close()
+        return guards
+
+    def _close(self) -> None:
         self._attributes.close()
         self._opaque.close()
         self.scopes.close()
-        return guards
 
     # The walk itself
 
@@ -244,7 +274,7 @@ class Walk:
         elif (key := id(value)) in self._unfollowed:
             self._unfollowed.remove(key)
             self._queue.append((path, value))
-        elif key not in guards.ids and value is not MISSING and _has_state(kind):
+        elif key not in guards.ids and value is not MISSING and has_state(kind):
             guards.ids[key] = None if key in self.weak else value
             if kind in _PLAIN_CONTAINERS and not value and not _has_attributes(value):
                 guards.empties.append(value)
@@ -439,7 +469,7 @@ def has_other_threads() -> bool:
 
 
 @per_class
-def _has_state(kind: type) -> bool:
+def has_state(kind: type) -> bool:
     return not is_plain_type(kind) or issubclass(kind, enum.Enum)
 
 

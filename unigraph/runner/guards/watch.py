@@ -9,7 +9,7 @@ import random
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType
 from typing import Any
 
@@ -29,10 +29,11 @@ from unigraph.runner.guards.bytecode import (
 from unigraph.runner.guards.eager_methods import EagerMethods
 from unigraph.runner.guards.effects import EffectFinder, is_asking_first
 from unigraph.runner.guards.ground import Footing
-from unigraph.runner.guards.guard import MISSING, Change, Guard, ValueGuard, namespace_of
+from unigraph.runner.guards.guard import MISSING, Change, Guard, ValueGuard
 from unigraph.runner.guards.monitor import monitor_for
 from unigraph.runner.guards.opaque import property_name
 from unigraph.runner.guards.purity import Role
+from unigraph.runner.guards.scopes import is_method, running_in
 from unigraph.runner.guards.walk import Walk
 from unigraph.runner.signature.arguments import Arguments
 
@@ -66,7 +67,6 @@ class Watch:
         walk.on_eager_methods = self.eager_methods.add
         self._started: dict[tuple[int, int], CodeType] = {}
         self._kept: list[CodeType] = []  # so that the ids in `settled` stay theirs
-        self._nested = {id(each) for c in walk.usage.code.values() for each in reads_of(c).nested}
         self._hidden: set[int] = set()  # code whose functions only C holds
         self._serving: set[tuple[int, ...]] = set()  # met several times for each operator
         self._rewinds: set[str] = set()
@@ -74,7 +74,7 @@ class Watch:
 
     def moved(self) -> Change | None:
         """What the call has done to the host's state."""
-        return self.walk.guards.change() or next(self.draws(), None)
+        return self.walk.change() or next(self.draws(), None)
 
     def draws(self) -> Iterator[Change]:
         """Its random numbers from the host, and its items from iterators."""
@@ -100,7 +100,7 @@ class Watch:
         if self.monitor.was_displaced:
             reason = "a profiler or a debugger took the hook that shows which code runs"
             remedy = "Start and stop those outside the function"
-            self.walk.guards.fallbacks.append(Fallback(Code.STATE, reason, remedy))
+            self.walk.refuse(Fallback(Code.STATE, reason, remedy))
         del self.monitor
 
     def started(self, frame: FrameType) -> None:
@@ -114,6 +114,8 @@ class Watch:
                 self._follow(frame, role)
         except Exception as error:
             self._give_up(frame, error)
+        if self.walk.is_outgrown and id(frame.f_code) in self._followed:
+            self._footing.on_unguarded(frame)
 
     def calling(self, frame: FrameType, offset: int, function: Any, first: Any) -> None:
         try:
@@ -122,6 +124,8 @@ class Watch:
                 self._effects.calling(frame, function, first)
         except Exception as error:
             self._give_up(frame, error)
+        if self.walk.is_outgrown and id(frame.f_code) in self._followed:
+            self._footing.on_unguarded(frame)
 
     def stepping(self, frame: FrameType, offset: int) -> None:
         try:
@@ -148,7 +152,7 @@ class Watch:
     def _give_up(self, frame: FrameType, error: Exception) -> None:
         """An error here would come out of the user's own code."""
         reason = f"what {frame.f_code.co_qualname} reads cannot be guarded: {error!r}"
-        self.walk.guards.fallbacks.append(Fallback(Code.STATE, reason))
+        self.walk.refuse(Fallback(Code.STATE, reason))
 
     def _on_start(self, frame: FrameType) -> None:
         code, module, semantics = frame.f_code, frame.f_globals.get("__name__"), self.walk.semantics
@@ -189,27 +193,15 @@ class Watch:
     def _on_first_start(self, frame: FrameType, reads: Reads) -> None:
         code, namespace, walk = frame.f_code, frame.f_globals, self.walk
         self._started[id(code), id(namespace)] = code
-        self._nested.update(map(id, reads.nested))
-        walk.scopes.add_code(code)
-        reached = [
-            each
-            for each in walk.scopes.functions.get(id(code), ())
-            if each.__globals__ is namespace
-        ]
-        # Globals that are made for one call, as for eval, hold that call's values and no state.
-        module = sys.modules.get(namespace.get("__name__", ""))
-        is_lasting = id(namespace) in walk.scopes.globals or namespace is namespace_of(module)
-        if is_lasting and not reached:
-            walk.scopes.add_scope(code, namespace)
-        is_users = not is_library(namespace.get("__name__"))
-        is_made_here = id(code) in self._nested or id(frame) in walk.iterators
-        if is_lasting and not is_made_here and _is_hidden(frame, reached, is_users):
+        if walk.enter(frame):
             self._hidden.add(id(code))
+        is_users = not is_library(namespace.get("__name__"))
         if is_users:
             self._note_habits(code, reads)
             if not origin.is_installed(namespace):
                 numbers = (_may_be_number(each, frame) for each in reads.identity_operands)
-                walk.usage.tells_tracers |= reads.tests_type or any(numbers)
+                if reads.tests_type or any(numbers):
+                    walk.note_number_test()
         if reads.lookups or not ENTROPY.isdisjoint(code.co_names):
             self.monitor.report_calls(code)
             if not self.monitor.sees_calls:
@@ -261,11 +253,11 @@ class Watch:
         found: list[Any] = []
         if set(code.co_freevars) - {"__class__"}:
             known = _closures.setdefault(code, weakref.WeakSet())
-            if not _running_in(frame, known):
+            if not running_in(frame, known):
                 known.update(e for e in gc.get_referrers(code) if type(e) is FunctionType)
             # The search misses what gc.freeze() has hidden. Its variables' values are still here.
-            found += _running_in(frame, known) or map(variables.get, code.co_freevars)
-        if _is_method(code) and not is_library(frame.f_globals.get("__name__")):
+            found += running_in(frame, known) or map(variables.get, code.co_freevars)
+        if is_method(code) and not is_library(frame.f_globals.get("__name__")):
             found.append(variables.get("self"))
         for each in found:
             if id(each) not in walk.guards.ids:
@@ -332,30 +324,8 @@ def _machinery_above(frame: FrameType, machinery: tuple[str, ...]) -> int | None
     return None
 
 
-def _is_method(code: CodeType) -> bool:
-    return code.co_varnames[:1] == ("self",) and code.co_name not in ("__init__", "__setstate__")
-
-
-def _is_hidden(frame: FrameType, reached: list[FunctionType], is_users: bool) -> bool:
-    if set(frame.f_code.co_freevars) - {"__class__"}:
-        return not _running_in(frame, reached)
-    return is_users and _is_method(frame.f_code) and not reached
-
-
 def _is_seeded(frame: FrameType) -> bool:
     return frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is not None
-
-
-def _running_in(frame: FrameType, functions: Iterable[FunctionType]) -> list[FunctionType]:
-    variables, names = frame.f_locals, frame.f_code.co_freevars
-    return [
-        each
-        for each in functions
-        if all(
-            cells.closure(name, cell).get() is variables.get(name, MISSING)
-            for name, cell in zip(names, each.__closure__ or (), strict=True)
-        )
-    ]
 
 
 def _may_be_number(variable: Variable | None, frame: FrameType) -> bool:

@@ -21,7 +21,8 @@ class Site(NamedTuple):
 
     name: str
     where: Location | None
-    operands: Hashable
+    operands: tuple[tuple[tuple[int, ...], str], ...]
+    """The shape and dtype of each array that it reads."""
 
 
 Reads = Sequence[tuple[Site, Any]]

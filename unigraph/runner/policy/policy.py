@@ -70,16 +70,20 @@ class Policy:
 
     # Deciding
 
-    def delay(self, case: Hashable, is_new: bool, least: int = 1) -> Delay | None:
+    def delay(
+        self, case: Hashable, is_new: bool, least: int = 1, is_free: bool = False
+    ) -> Delay | None:
         """Return why a case has to wait; or None, and then a warm-up or capture has to follow.
 
         `is_new` says that nothing is left of any earlier warm-up of it. A case that is started has
-        to have come `least` times.
+        to have come `least` times. `is_free` says that its warm-up is a plain eager call.
         """
         seen = self._waiting.pop(case, 0) + 1
         is_start = is_new or not self._open.get(case)
         delay = self._backing_off(seen, least) if is_start else None
-        if delay := delay or (None if self._can_afford(seen, is_start) else Delay.BUDGET):
+        if not (delay or is_free or self._can_afford(seen, is_start)):
+            delay = Delay.BUDGET
+        if delay:
             _remember(self._waiting, case, seen)
         else:
             self.admit(case, is_new, has_recurred=seen > 1 and case not in self._open)
@@ -111,6 +115,9 @@ class Policy:
         # With room for only one more, it goes to a case that comes about as often as any.
         cost, is_common = sum(costs.values()), 2 * seen >= max(self._waiting.values(), default=0)
         return cost * (1 if is_common else 2) <= left
+
+    def has_come(self, case: Hashable) -> bool:
+        return case in self._waiting or case in self._open or case in self._owed
 
     def forget(self, case: Hashable) -> None:
         """Take a case for one that has never come, since its objects' addresses were reused."""

@@ -57,6 +57,7 @@ MOST_WIDENINGS = 16  # of the carried state, each of which drops all graphs
 # Giving a signature up
 MOST_MOVING_CALLS = 3  # warm-ups in a row that change state which cannot be carried
 MOST_FAILURES = 3  # captures
+MOST_OUTGROWN = 3  # captures that needed more than one set of guards, before each walks anew
 REPLAYS_A_STOP = 16  # finishing a call that stopped at a break costs about what these save
 LOCK_SECONDS = 2.0  # that a call waits for another thread's capture, before it runs eagerly
 

@@ -21,8 +21,9 @@ from unigraph.location import raised_by_user
 from unigraph.runner.autograd.holders import Holdings
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard import Change
-from unigraph.runner.guards.guard_set import GuardSet, Usage, first_change
+from unigraph.runner.guards.guard_set import GuardSet, first_change
 from unigraph.runner.guards.undo import undo
+from unigraph.runner.guards.walk import Walk
 from unigraph.runner.guards.watch import is_process_random
 from unigraph.runner.host.tracing import Tracing
 from unigraph.runner.record import failures, strays
@@ -48,22 +49,29 @@ class Captured(NamedTuple):
 
 
 class Recorder:
-    """One attempt. `findings` are a warm-up's, if there was one, and `plan` is a pass's trace."""
+    """One attempt at a capture.
+
+    `findings` are a warm-up's, if there was one, and `known` are the guards of an earlier call.
+    `plan` is a pass's trace.
+    """
 
     def __init__(
         self,
         subject: Subject,
         pool: Pool,
         findings: Findings | None,
-        seed: Usage,
+        known: GuardSet,
         plan: Trace | None = None,
         is_plain: bool = False,
     ) -> None:
         self._subject, self._pool, self._is_plain = subject, pool, is_plain
         self._is_warm, self._findings = findings is not None, findings or Findings()
         self._plan = plan or Trace()
-        self._walk = subject.walk(seed)
-        self.guards = self._walk.guards
+        self._start(subject.rewalk(known))
+
+    def _start(self, walk: Walk) -> None:
+        self._walk = walk
+        self.guards = walk.guards
         """They grow with any code that the capture is the first to run."""
         self.has_tracers = False
         self.was_asked = False
@@ -81,6 +89,13 @@ class Recorder:
 
         The user's own exception passes through, after the work before it was launched.
         """
+        outcome = self._run()
+        if self._walk.is_outgrown:
+            self._start(self._subject.walk(self.guards.usage))
+            outcome = self._run()
+        return outcome
+
+    def _run(self) -> Captured | Fallback:
         restore_modes = self._subject.place.backend.semantics.mode_restorer()
         arrays = [(e, e.backend.semantics.restorer(e.array)) for e in self.guards.arrays]
         try:
@@ -155,6 +170,9 @@ class Recorder:
                 self._walk.drain()
         if subject.missing_gradients(self.guards):
             raise Refusal(failures.changed_state(Change("a gradient", "was read or set")))
+        if self._walk.is_outgrown:
+            raise Refusal(failures.needs_warm_up("it reaches other state"))
+        self._walk.note_capture()
         return captured
 
     def _begin(self, capture: Capture, detector: Detector | None) -> CapturedCall:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from unigraph.capture import Pool
 from unigraph.location import is_library_file
 from unigraph.runner.fallback import Code, Fallback
-from unigraph.runner.guards.guard_set import Usage
+from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.record.capture import Captured, Recorder
 from unigraph.runner.record.findings import Findings
 from unigraph.runner.record.subject import Subject
@@ -14,7 +14,7 @@ _REMEDY = "Keep to arithmetic and comparisons with it, or pass it as a device ar
 
 
 def objection_to_tracers(
-    subject: Subject, pool: Pool, findings: Findings | None, seed: Usage, captured: Captured
+    subject: Subject, pool: Pool, findings: Findings | None, known: GuardSet, captured: Captured
 ) -> Fallback | None:
     if not captured.tracing.has_tracers:
         return None
@@ -22,7 +22,7 @@ def objection_to_tracers(
         return Fallback(Code.HOST, "the function uses type() or `is`", "Use isinstance and ==")
     if captured.tracing.has_leaked():
         return Fallback(Code.HOST, "it is kept where a replay could not set it", _REMEDY)
-    plain = Recorder(subject, pool, findings, seed, is_plain=True)
+    plain = Recorder(subject, pool, findings, known, is_plain=True)
     is_alike = captured.outline and plain.outline() == captured.outline
     # Such code may have handled an error that a tracer caused.
     ran = (

@@ -14,6 +14,7 @@ from unigraph.runner.guards.ground import Ground
 from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.guards.recognition import known_containers, unlike_their_copies
+from unigraph.runner.guards.reuse import Rewalk, can_reuse
 from unigraph.runner.guards.walk import Roots, Walk
 from unigraph.runner.options import Options
 from unigraph.runner.signature import placement
@@ -68,7 +69,15 @@ class Subject(NamedTuple):
     ground: Ground
 
     def walk(self, seed: Usage) -> Walk:
-        walk = Walk(self.roots, *self.place, seed)
+        return self._begun(Walk(self.roots, *self.place, seed))
+
+    def rewalk(self, guards: GuardSet) -> Walk:
+        """Return a stand-in for a walk, if the guards can serve this call; or else a new walk."""
+        if can_reuse(guards, self.roots):
+            return self._begun(Rewalk(self.roots, *self.place, guards))
+        return self.walk(guards.usage)
+
+    def _begun(self, walk: Walk) -> Walk:
         for each in self.call.operands():
             walk.meet(each.backend.name)
         if self.carried.has_gradients:

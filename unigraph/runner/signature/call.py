@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -156,6 +156,17 @@ class Call:
             if len(numbers) > 1
         )
         return CallKey(self.arguments.spec, tuple(self.tokens), aliasing, modes, device, awaiting)
+
+    def family(self, key: CallKey) -> Hashable:
+        """Return what its key shares with those of calls that differ only in arrays' sizes."""
+        tokens = list(key.tokens)
+        for number, (_, _, layout) in self.copied.items():
+            traits = tokens[number][-1]  # type: ignore[index]
+            tokens[number] = len(layout.shape), layout.dtype, layout.device, traits
+        return key._replace(tokens=tuple(tokens))
+
+    def sizes(self) -> tuple[int, ...]:
+        return tuple([size for each in self.copied.values() for size in each.layout.shape])
 
     def operands(self) -> list[Operand]:
         return [*self.copied.values(), *self.in_place.values()]

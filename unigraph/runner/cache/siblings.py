@@ -1,0 +1,72 @@
+"""Finds the graph of another size, whose warm-up can stand in for that of a new size.
+
+Once 20 tokens have a graph, the first call with 30 runs as plain eager code, which sets the
+libraries up. The second is captured with the guards and the findings of 20. That is safe because a
+capture stays on known ground. If it fails, that call becomes an ordinary warm-up.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from unigraph.capture.outcome import Value
+from unigraph.runner.cache.cache import Cache
+from unigraph.runner.cache.entry import CacheLine
+from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.policy import Backoff, thresholds
+from unigraph.runner.record.findings import Findings
+from unigraph.runner.signature.call import Call, CallKey
+
+
+class Sibling(NamedTuple):
+    guards: GuardSet
+    findings: Findings
+
+
+class Siblings:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._backoff = Backoff(thresholds.FREE_FAILURES)
+        self._own_captures = 0  # since a sibling last failed
+
+    def find(self, key: CallKey, call: Call) -> Sibling | None:
+        """Return the nearest size whose guards hold, as the likeliest to have gone the same way."""
+        if self._own_captures < self._backoff.wait:
+            return None
+        family, sizes = call.family(key), call.sizes()
+
+        def distance(line: CacheLine) -> int:
+            pairs = zip(line.sizes, sizes, strict=True)
+            return sum((a != b) + 2 * ((a == 1) != (b == 1)) for a, b in pairs)
+
+        graphs = [each for each in self._cache.graphs() if each[0].family == family]
+        failed: set[GuardSet] = set()
+        for _, entry, ready in sorted(graphs, key=lambda each: distance(each[0])):
+            findings, guards = ready.warming.findings, entry.guards
+            if guards not in failed and findings and _suits_any_size(findings):
+                # Compiled code is not held to known ground.
+                if not guards.usage.assumes_all and guards.check():
+                    return Sibling(guards, findings)
+                failed.add(guards)
+        return None
+
+    def note_capture(self, is_borrowed: bool) -> None:
+        if is_borrowed:
+            self._backoff.succeed()
+        self._own_captures += 1
+
+    def note_failure(self) -> None:
+        self._backoff.fail()
+        self._own_captures = 0
+
+
+def _suits_any_size(findings: Findings) -> bool:
+    """Return whether nothing that the host has read or computed is tied to the call's sizes."""
+    shapes = (shape for site in findings.host.outcomes for shape, _ in site.operands)
+    results = (source for each in findings.breaks for source in each.outcome.sources)
+    return (
+        not findings.reveals_capture
+        and all(math.prod(each) == 1 for each in shapes)
+        and all(type(each) is Value and each.value is None for each in results)
+    )
