@@ -2,6 +2,7 @@
 
 import gc
 import os
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -11,7 +12,9 @@ import torch
 import transformers
 from torch import nn
 
+import models
 import unigraph as ug
+from peers import ours
 from timing import verdict
 
 
@@ -69,7 +72,7 @@ def model_and_shapes(count):
 @torch.no_grad()
 def shapes(count):
     model, inputs = model_and_shapes(count)
-    before, fast = resident_mib(), ug.graphed(model, max_graphs=count)
+    before, fast = resident_mib(), ours(model, max_graphs=count)
     seconds = seconds_to_replay(fast, [lambda fast, x=x: fast(x) for x in inputs])
     if count == 200:
         held = resident_mib() - before
@@ -99,10 +102,10 @@ def shapes_by_hand():
 
 @torch.no_grad()
 def lora():
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9}
+    widths = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9}
     ids = torch.randint(1000, (1, 16), device="cuda")
     for layers in (4, 30):
-        config = transformers.LlamaConfig(num_hidden_layers=layers, num_key_value_heads=3, **sizes)
+        config = transformers.LlamaConfig(num_hidden_layers=layers, num_key_value_heads=3, **widths)
         with torch.device("cuda"):
             model = transformers.LlamaForCausalLM(config)
         adapters = peft.LoraConfig(target_modules=["q_proj", "v_proj"])
@@ -111,6 +114,47 @@ def lora():
         call = lambda fast: fast(input_ids=ids, use_cache=False)  # noqa: E731
         seconds = seconds_to_replay(ug.graphed(model), [call])
         print(f"LoRA on a Llama of {layers} layers: {seconds:.2f} s {verdict(seconds < 1)}")
+
+
+def seconds_of(function, *args):
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    function(*args)
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+@torch.no_grad()
+def sizes():
+    """BERT-base on 40 lengths, in eager calls. Each size is called twice, and so replays once."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans for each new size, in eager too
+    forward, _ = models.bert()
+    batches = [torch.randint(999, (2, length), device="cuda") for length in range(8, 48)]
+    eager = [statistics.median(seconds_of(forward, ids) for ids in batches) for _ in range(2)][-1]
+    firsts = []
+    for _ in range(3):
+        fast = ours(forward)
+        firsts.append(seconds_to_replay(fast, [lambda fast: fast(batches[0])]) / eager)
+    new = [(seconds_of(fast, ids) + seconds_of(fast, ids)) / eager for ids in batches[1:]]
+    assert fast.stats().graphs == len(batches), fast.stats()
+    assert all(torch.equal(fast(ids), forward(ids)) for ids in batches)
+    first, later = statistics.median(firsts), statistics.median(new)
+    print(
+        f"BERT-base: an eager call takes {eager * 1e3:.1f} ms. The first size takes {first:.0f} of "
+        f"those {verdict(first <= 25)}, and a new size {later:.1f} {verdict(later <= 8)}"
+    )
+
+
+@torch.no_grad()
+def optimized():
+    """From wrapping to an optimised replay. The first round compiles the kernels."""
+    forward, ((ids,), _) = models.llama()
+    forward(ids)
+    rounds = [
+        seconds_to_replay(ours(forward, optimize=True), [lambda fast: fast(ids)]) for _ in range(3)
+    ]
+    seconds = statistics.mean(rounds[1:])
+    print(f"Llama 135M with optimize=True: {seconds:.2f} s {verdict(seconds <= 1.2)}")
 
 
 def growth(work, count):
@@ -122,6 +166,8 @@ def growth(work, count):
 
 
 PARTS = {
+    "sizes": sizes,
+    "optimized": optimized,
     "lora": lora,
     "layers": lambda: growth(trained_layers, 120),
     "results": lambda: growth(results, 200),

@@ -49,13 +49,14 @@ def host_scalar(x, scale=torch.tensor(1.5)):  # noqa: B008
     "function",
     [branches, views_of_one_result, writes_its_argument, draws, several_results, host_scalar],
 )
-def test_passes_run_no_python(rand, runs, function):
+@pytest.mark.parametrize("outputs", ["owned", "borrowed"])
+def test_passes_run_no_python(rand, runs, function, outputs):
     def program(wrap):
         fast = wrap(function)
         for _ in range(5):
             yield fast(x := rand(3, 4)), x
 
-    assert as_eager(program, replays=4).fused
+    assert as_eager(program, replays=4, outputs=outputs).fused
     assert len(runs) == 1
 
 

@@ -76,6 +76,7 @@ class Builder:
         self.carried, self._varying = carried, varying
         self.missing = Missing()
         self._changes: Counter[tuple[int, Any]] = Counter()
+        self._values: dict[tuple[int, Any], Any] = {}
         self._turned_away = 0
         self.lock = threading.RLock()
         self.cache = Cache(options.max_graphs, report.fast_path.launchers)
@@ -123,7 +124,10 @@ class Builder:
         """Carry the numbers that the caller keeps setting between calls, as a scheduler does."""
         slots = changed_slots(guards, subject.place.backend).values()
         numbers = [each for each in slots if is_number(each.get()) and not self._options.buckets]
-        self._changes.update(each.identity for each in numbers)
+        for each in numbers:  # every signature misses after one change, which still counts once
+            if self._values.get(each.identity) != (value := each.get()):
+                self._values[each.identity] = value
+                self._changes[each.identity] += 1
         self.missing.slots += (
             each for each in numbers if self._changes[each.identity] >= thresholds.OUTSIDE_CHANGES
         )

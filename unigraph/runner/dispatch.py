@@ -198,10 +198,8 @@ class Dispatcher:
                 case _ if builder.relief.is_waiting():
                     return self._run_short_of_memory(request, place)
                 case None if sibling := self._sibling(request, builder, key, call):
-                    if not self.policy.has_come(_case(request, key)):
-                        return self._run_new_size(request, builder, key, call, place)
-                    with shield, builder.locked():
-                        builder.borrow(key, call, sibling)
+                    if not self._borrow(builder, key, call, sibling):
+                        return self._run_new_size(request, builder, place)
                 case _:
                     subject = self._subject(builder, call, place)
                     with shield, builder.locked():
@@ -220,15 +218,20 @@ class Dispatcher:
         is_plain = self.options.warmup == 1 and not self.options.buckets
         return builder.siblings.find(key, call) if is_plain and not request.line else None
 
-    def _run_new_size(
-        self, request: Request, builder: Builder, key: CallKey, call: Call, place: Placement
-    ) -> Any:
-        """Make the first call of a size whose code is known. It is a warm-up with no watcher."""
+    def _borrow(self, builder: Builder, key: CallKey, call: Call, sibling: Sibling) -> bool:
+        """Enter a size as warm if it has had a call, and return whether it has."""
         untraced = self.keying.varying.refusals(call.arguments)
-        with builder.locked():
-            wait = self._admission.for_signature(key, call, untraced, is_free=True)
-        if wait:
-            raise Refusal(wait)
+        with shield, builder.locked():
+            self._timings.collect()
+            has_come = self.policy.has_come(case_of(key, None))
+            if wait := self._admission.for_signature(key, call, untraced, has_sibling=True):
+                raise Refusal(wait)
+            if has_come:
+                builder.borrow(key, call, sibling)
+        return has_come
+
+    def _run_new_size(self, request: Request, builder: Builder, place: Placement) -> Any:
+        """Make the first call of a size whose code is known. It is a warm-up with no watcher."""
         device = place.backend.device(place.device)
         with inline(), builder.relief.own_call():
             if isinstance(device, GpuDevice) and device.is_half_full():

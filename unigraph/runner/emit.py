@@ -39,22 +39,32 @@ def emit(trace: Trace, old: Executable, guards: GuardSet, pool: Pool, mode: str)
         capture = Capture(pool, mode)
         stack.callback(capture.abort)
         stack.enter_context(semantics.emitting())
-        memory = _Memory(capture, old.program, guards.arrays[0].array if guards.arrays else None)
+        memory = _Memory(capture, old.program, _any_array(old, guards))
         stack.callback(memory.close)
         for value in trace.inputs.values():
             memory.array(value)
         written = (trace.inputs[each.leaf] for each in old.inputs if each.may_be_written)
         _run(trace, capture, pool, memory, buffers_of([*written, *trace.outputs.values()]))
         program = capture.end()
+        borrowed = {
+            at: memory.view(trace.outputs[at], each) for at, each in old.outputs.arrays.items()
+        }
     if program.caveat:
         raise UnsupportedError(program.caveat)
     pairs = zip(program.ops, trace.ops, strict=True)
     program.ops[:] = [new._replace(where=op.where) for new, op in pairs]
     inputs = [each._replace(buffer=memory.placed(trace.inputs[each.leaf])) for each in old.inputs]
-    outputs = old.outputs.moved({at: memory.placed(each) for at, each in trace.outputs.items()})
+    layouts = {at: memory.placed(each) for at, each in trace.outputs.items()}
+    outputs = old.outputs.moved(layouts, borrowed)
     executable = replace(old, program=program, pool=pool, inputs=inputs, outputs=outputs, replays=0)
     add_rollback(executable, program.ops, guards)
     return executable
+
+
+def _any_array(old: Executable, guards: GuardSet) -> Any:
+    """Return an array of the kind that the call works on, for a backend that has two."""
+    results = (imitation.like for _, imitation in (old.outputs.groups if old.outputs else ()))
+    return next(results, guards.arrays[0].array if guards.arrays else None)
 
 
 def _run(trace: Trace, capture: Capture, pool: Pool, memory: _Memory, lasting: set[Buffer]) -> None:
@@ -88,8 +98,9 @@ class _Memory:
     """Where each buffer of a trace lies in the new capture."""
 
     def __init__(self, capture: Capture, old: Program, like: Any) -> None:
-        """`like` is an array of the kind to allocate, where a backend has two."""
-        self._capture, self._like = capture, like
+        """`like` is an array of the kind to allocate."""
+        self._capture, self._backend, self._like = capture, capture.backend, like
+        self._bases: dict[Buffer, Any] = {}  # the array that each new buffer came with
         self._live = {Buffer(extent): Storage(extent, owner) for extent, owner in old.kept.items()}
         self._shifts = dict.fromkeys(self._live, 0)
         capture.program.kept.update(old.kept)
@@ -102,30 +113,39 @@ class _Memory:
 
     def array(self, value: Value) -> Array:
         """Return a value as an array, after allocating its buffer if no op has made that."""
-        buffer, backend = value.buffer, self._capture.backend
+        buffer, backend = value.buffer, self._backend
         if not value.layout.nbytes:
             return Array(backend, value.layout, Storage(value.layout.extent, None))
         if buffer not in self._live:
             nbytes, index = buffer.extent.stop - buffer.extent.start, self._capture.device.index
-            self._add(buffer, backend.storage(backend.empty((nbytes,), "uint8", index, self._like)))
+            self._add(buffer, backend.empty((nbytes,), "uint8", index, self._like))
             self._capture.memory_tracker.note_allocation(self._live[buffer].extent)
         return Array(backend, self.placed(value), self._live[buffer])
 
     def take_results(self, op: Op, results: Sequence[Any]) -> None:
-        backend, new = self._capture.backend, op.new_buffers
+        backend, new = self._backend, op.new_buffers
         for value, result in zip(op.results, results, strict=True):
             if value.buffer in new:
-                self._add(value.buffer, backend.storage(result))
+                self._add(value.buffer, result)
             if value.layout.nbytes and backend.layout(result) != self.placed(value):
                 raise UnsupportedError(f"{op.name} gave another layout when it was run again")
 
-    def _add(self, buffer: Buffer, storage: Storage) -> None:
-        self._live[buffer] = storage
+    def view(self, value: Value, old: Any) -> Any:
+        """Return a borrowed output as the framework's array. `old` is that of the first capture."""
+        if value.buffer not in self._bases or not value.layout.nbytes:
+            return old
+        return self._backend.semantics.view(self._bases[value.buffer], self.placed(value))
+
+    def _add(self, buffer: Buffer, array: Any) -> None:
+        self._bases[buffer] = array
+        self._live[buffer] = storage = self._backend.storage(array)
         self._shifts[buffer] = storage.extent.start - buffer.extent.start
 
     def free(self, buffers: Sequence[Buffer]) -> None:
         for each in buffers:
             del self._live[each]
+            self._bases.pop(each, None)
 
     def close(self) -> None:
         self._live.clear()
+        self._bases.clear()

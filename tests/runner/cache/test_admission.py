@@ -68,9 +68,9 @@ def test_calls_that_stay_eager_skip_the_key_and_are_still_counted(rand, monkeypa
     assert fast.stats().replays > 100
 
 
-@pytest.mark.parametrize(("fallback", "watched"), [("warn", 13), ("raise", 21)])
-def test_rare_sizes_among_replays_are_soon_watched_only_if_they_come_again(
-    rand, monkeypatch, fallback, watched
+@pytest.mark.parametrize(("fallback", "waiting"), [("warn", 8), ("raise", 0)])
+def test_rare_sizes_among_replays_are_not_watched_and_get_a_graph_if_they_come_again(
+    rand, monkeypatch, fallback, waiting
 ):
     warm_ups = count_calls(monkeypatch, "warm_up")
     fast = ug.graphed(torch.sin, fallback=fallback)
@@ -80,9 +80,9 @@ def test_rare_sizes_among_replays_are_soon_watched_only_if_they_come_again(
 
     for prompt in range(2, 22):
         call(prompt, *[1] * 10)
-    assert (len(warm_ups), fast.stats().replays) == (watched, 199)
+    assert (len(warm_ups), fast.stats().replays) == (2, 199)
     call(21, 21)
-    assert (fast.stats().graphs, sum(fast.stats().reasons.values())) == (2, 21 - watched)
+    assert (fast.stats().graphs, sum(fast.stats().reasons.values())) == (2, waiting)
 
 
 def serve(model, x):
@@ -132,7 +132,7 @@ def test_a_size_waits_with_a_reason_until_replays_have_paid(rand, dear_captures)
     fast = ug.graphed(torch.sin)
     twice_each(fast, rand, range(1, 7))
     ((reason, count),) = fast.stats().reasons.items()
-    assert (fast.stats().graphs, count) == (3, 6) and "cost more than replays have saved" in reason
+    assert (fast.stats().graphs, count) == (3, 3) and "cost more than replays have saved" in reason
     twice_each(fast, rand, [1] * 600 + [6])
     assert fast.stats().graphs == 4
 

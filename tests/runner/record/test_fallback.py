@@ -168,7 +168,7 @@ def test_a_thousand_lengths_stay_bounded(rand):
             assert all(torch.equal(fast(mask, tokens), tokens + mask) for _ in range(2))
     stats = fast.stats()
     assert (len(caught), stats.graphs) == (1, 8)
-    assert stats.replays == thresholds.FREE_CAPTURES
+    assert stats.replays == thresholds.FREE_CAPTURES + 1  # from then on, a size has to come 4 times
     assert stats.bytes <= 4 * MIB
 
 

@@ -58,9 +58,9 @@ class Admission:
             self._insisting -= 1
 
     def for_signature(
-        self, key: CallKey, call: Call, untraced: dict[int, Fallback], is_free: bool = False
+        self, key: CallKey, call: Call, untraced: dict[int, Fallback], has_sibling: bool = False
     ) -> Fallback | None:
-        """Ask about a new signature, whose warm-up `is_free` if it need not be watched.
+        """Ask about a new signature. If it `has_sibling`, any eager call serves as its warm-up.
 
         `untraced` says why changing numbers are among its parts.
         """
@@ -68,7 +68,8 @@ class Admission:
         changes.add(key, call)
         least = 2 if changes.numbers_in_a_row >= thresholds.NEW_NUMBERS else 1
         self._note_objects(case := case_of(key, None), call)
-        if not (delay := self._delay(case, True, least, is_free=is_free)):
+        is_new = not (has_sibling and self._policy.has_come(case))
+        if not (delay := self._delay(case, is_new, least, is_free=has_sibling and is_new)):
             return None
         reason = f"{changes.commonest} keeps changing, so only calls that come again are captured"
         fallback = Fallback(Code.LIMIT, reason, _CHANGING_REMEDY)

@@ -137,9 +137,10 @@ class Outputs:
             raise refusal(Code.RESULT, "results of two libraries share memory", "Return one")
         return Imitation(backend, extent, arrays)
 
-    def moved(self, layouts: Mapping[int, Layout]) -> Outputs:
+    def moved(self, layouts: Mapping[int, Layout], arrays: dict[int, Any]) -> Outputs:
         """Return the same outputs for a graph that computes its new arrays at other addresses."""
         moved = copy.copy(self)
+        moved.arrays = arrays
         moved.sources = [
             Fresh(layouts[at]) if at in layouts else each for at, each in enumerate(self.sources)
         ]

@@ -98,7 +98,7 @@ class Rewriting:
 def _closed(trace: Trace, targets: Sequence[Target | None], executable: Executable) -> Trace | None:
     """Return the trace with its ops' targets, if those make all that a replay needs."""
     program = executable.program
-    if executable.playback or executable.borrows or program.guests or program.events:
+    if executable.playback or program.guests or program.events:
         return None
     if program.has_untraced_nodes() or len(targets) != len(trace.ops) or not all(targets):
         return None

@@ -1,0 +1,158 @@
+"""A new size of known code has no watched warm-up and no walk, and is as right as any other."""
+
+import functools
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import unigraph as ug
+from twins import as_eager, mlp
+from unigraph.runner import dispatch
+from unigraph.runner.guards.walk import Walk
+
+pytestmark = pytest.mark.paths("native", "parallel")
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Counts the watched warm-ups, and the walks that are more than stand-ins."""
+    counts = SimpleNamespace(warm_ups=0, walks=0)
+    warm_up, start = dispatch.warm_up, Walk._start
+
+    def counted(name, function):
+        return lambda *given: setattr(counts, name, getattr(counts, name) + 1) or function(*given)
+
+    monkeypatch.setattr(dispatch, "warm_up", counted("warm_ups", warm_up))
+    monkeypatch.setattr(Walk, "_start", counted("walks", start))
+    return counts
+
+
+def sizes(rand, fast, rows=range(2, 8), calls=3):
+    return [fast(rand(each, 4)) for each in rows for _ in range(calls)]
+
+
+def test_only_the_first_size_is_watched_and_walked(rand, work):
+    def program(wrap):
+        yield sizes(rand, wrap(mlp(rand)))
+
+    stats = as_eager(program, replays=12)
+    assert (stats.graphs, stats.reasons, work.warm_ups, work.walks) == (6, {}, 1, 2)
+
+
+def test_a_training_step_with_an_eager_optimizer_shares_its_warm_up(rand, work):
+    def program(wrap):
+        model = mlp(rand)
+        optimizer = torch.optim.Adam(model.parameters())
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            loss = model(x).square().mean()
+            loss.backward()
+            optimizer.step()
+            return loss.item()
+
+        with torch.enable_grad():
+            yield sizes(rand, step, [2], 5)
+            before = work.warm_ups
+            yield sizes(rand, step, range(3, 7)), list(model.parameters())
+        assert work.warm_ups == before
+
+    assert as_eager(program, replays=10).graphs == 5
+
+
+def test_a_module_s_gradients_at_new_sizes(rand):
+    def program(wrap):
+        model = mlp(rand)
+        fast = wrap(model)
+        with torch.enable_grad():
+            for rows in [2, 3, 4] * 4:
+                fast(x := rand(rows, 4).requires_grad_()).square().sum().backward()
+                yield x.grad, [each.grad for each in model.parameters()]
+
+    as_eager(program, replays=9)
+
+
+def test_a_change_of_state_reaches_every_size(rand):
+    def program(wrap):
+        state = SimpleNamespace(scale=2.0)
+        fast = wrap(lambda x: x * state.scale)
+        yield sizes(rand, fast)
+        state.scale = 3.0
+        yield sizes(rand, fast)
+
+    as_eager(program, replays=24)
+
+
+def test_state_that_only_a_new_size_s_branch_reads_is_guarded(rand):
+    def program(wrap):
+        large = SimpleNamespace(scale=2.0)
+
+        def scaled(x):
+            return x * large.scale
+
+        fast = wrap(lambda x: scaled(x) if len(x) > 4 else x + 1)
+        yield sizes(rand, fast, calls=4)
+        large.scale = 3.0
+        yield sizes(rand, fast)
+
+    as_eager(program, replays=28)
+
+
+def test_an_attribute_that_is_named_by_the_size_is_guarded(rand):
+    def program(wrap):
+        scales = SimpleNamespace(**{f"of_{rows}": float(rows) for rows in range(2, 8)})
+        fast = wrap(lambda x: x * getattr(scales, f"of_{len(x)}"))
+        yield sizes(rand, fast)
+        for rows in range(2, 8):
+            setattr(scales, f"of_{rows}", -1.0 * rows)
+            yield sizes(rand, fast, [rows])
+
+    as_eager(program, replays=24)
+
+
+@pytest.mark.parametrize("kind", ["dict", "functools"])
+def test_a_table_with_an_entry_for_each_size(rand, kind):
+    def program(wrap):
+        table, device = {}, rand(1).device
+
+        def entry(rows):
+            return SimpleNamespace(ramp=torch.arange(rows, device=device)[:, None], shift=1.0)
+
+        def in_table(rows):
+            if rows not in table:
+                table[rows] = entry(rows)
+            return table[rows]
+
+        get = in_table if kind == "dict" else functools.cache(entry)
+        fast = wrap(lambda x: x * get(len(x)).ramp + get(len(x)).shift)
+        yield sizes(rand, fast, calls=4)
+        get(7).shift = 5.0
+        yield sizes(rand, fast, [7])
+
+    as_eager(program, replays=12)
+
+
+def test_an_effect_that_only_a_new_size_has_is_never_lost(rand, capsys):
+    def function(x):
+        if len(x) == 5:
+            print("five")
+        return x * 2
+
+    with pytest.warns(ug.UnigraphWarning, match="print"):
+        as_eager(lambda wrap: iter([sizes(rand, wrap(function), calls=6)]), replays=25)
+    assert capsys.readouterr().out == "five\n" * 12
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[x[:, 0] > -9].sum(0),
+        lambda x: x + torch.tensor([1.0, len(x), 3.0, 4.0], device=x.device),
+        lambda x: x * 2 if x.abs().sum() > 0 else x,
+    ],
+    ids=["a read of its size", "an upload of its size", "a read of one number"],
+)
+def test_traffic_with_the_host_at_new_sizes(rand, function):
+    as_eager(lambda wrap: iter([sizes(rand, wrap(function), calls=4)]), replays=13)
