@@ -24,6 +24,7 @@ from unigraph_torch.operators import draws_random_numbers
 class _Relief(threading.local):
     count = 0
     """How often graphs have given way to one of this thread's allocations."""
+    will_retry = False
 
 
 _relief = _Relief()
@@ -42,7 +43,8 @@ def _on_out_of_memory(device: int, *_: int) -> None:
             f"unigraph has now dropped idle CUDA graphs that held {nbytes >> 20} MiB on this GPU, "
             "so the same call may succeed if you make it again."
         )
-        if frame := sys._getframe().f_back:  # autograd's thread has no Python frames
+        frame = sys._getframe().f_back  # autograd's thread has no Python frames
+        if frame and not _relief.will_retry:
             _note_next_error(frame, note)
 
 
@@ -74,11 +76,14 @@ def with_second_try(run: Callable[[], Any], operator: Any, args: Any, kwargs: An
     draws = draws_random_numbers(operator, args, kwargs)
     generators = _generators_of(args, kwargs) if draws else []
     count, offsets = _relief.count, [each.get_offset() for each in generators]
+    _relief.will_retry = True
     try:
         return run()
     except torch.OutOfMemoryError:
         if _relief.count == count:
             raise
+    finally:
+        _relief.will_retry = False
     for generator, offset in zip(generators, offsets, strict=True):
         generator.set_offset(offset)
     return run()

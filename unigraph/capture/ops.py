@@ -75,12 +75,12 @@ def written_by(ops: Iterable[Op]) -> Iterator[Extent]:
 
 
 def operators_in(ops: Iterable[Op]) -> list[tuple[Op, bool]]:
-    """Return the framework's own operators, each with whether other nodes come just before it."""
-    found, end = [], 0
+    """Return the framework's own operators, each with whether other work comes just before it."""
+    found, end = [], (0, 0)
     for op in ops:
         if op.kind is Kind.OPERATOR:
-            found.append((op, op.nodes.start != end))
-            end = op.nodes.stop
+            found.append((op, (op.step, op.nodes.start) != end))
+            end = op.step, op.nodes.stop
     return found
 
 

@@ -320,6 +320,7 @@ class Builder:
             self.packing.note_capture(ready)
             self.siblings.note_capture(state.is_borrowed)
             return entry
+        self.pools.drop_idle()  # the eager call that follows may need what the attempt has taken
         if state.is_borrowed:
             self._report.retry(f"another size's findings do not suit it: {outcome.summary}")
             self.siblings.note_failure()

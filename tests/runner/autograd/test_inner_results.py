@@ -215,7 +215,8 @@ def test_dropped_results_free_the_graph_without_a_collection(rand):
     fast = ug.graphed(Stack().to(rand(1).device))
     gc.disable()
     try:
-        with torch.enable_grad():
+        # Autograd's own thread lets go of a finished backward a moment after its caller goes on.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             for _ in range(5):
                 results = fast(rand(8, 16))
                 results[2].retain_grad()

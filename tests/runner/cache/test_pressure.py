@@ -142,3 +142,15 @@ def test_a_borrowed_result_outlasts_its_graph(rand):
     give_way(0)
     others = [torch.zeros_like(x) for _ in range(8)]
     assert fast.stats().graphs == 0 and torch.equal(y, x.sin()) and not others[0].any()
+
+
+def test_a_capture_that_fails_leaves_its_memory_to_the_eager_call(leave):
+    x = leave(2304)
+
+    def function(x):
+        y = needing(1536, x)
+        return y + ug.to_numpy(x).item(0) * 0  # which no capture can do
+
+    fast = ug.graphed(function, fallback="silent")
+    assert all(torch.equal(fast(x), x + x[0]) for _ in range(4))
+    assert fast.stats().reasons

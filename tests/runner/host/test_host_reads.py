@@ -206,7 +206,8 @@ def test_an_assertion_that_fails_in_mid_call(wrap, rand):
 
 @replays(6)
 def test_a_categorical_with_its_checks(wrap, rand):
-    fast = wrap(lambda logits: Categorical(logits=logits).sample())
+    # Any earlier use of torch.compile has turned the checks off by default.
+    fast = wrap(lambda logits: Categorical(logits=logits, validate_args=True).sample())
     yield from calls(fast, (rand(4) * (torch.nan if at == 4 else 1) for at in range(8)))
 
 

@@ -117,3 +117,23 @@ def test_matrix_products_are_known_to_take_a_workspace(rand):
         "aten::mm",
         "aten::addmm",
     }
+
+
+def reading_fan(x):
+    y = fan(x)
+    return fan(y * 2) if y.abs().sum() > 1e-3 else x
+
+
+def test_branches_join_at_a_read_of_the_device(rand, monkeypatch):
+    monkeypatch.setattr(optimize, "time_ratio", lambda *_: 0.5)
+    fast = ug.graphed(reading_fan, optimize=True)
+    assert all(torch.equal(fast(x), reading_fan(x)) for x in rand(4, 8))
+    assert fast.stats().replays == 3 and fast.stats().parallel_bytes > 0
+
+
+def test_a_capturing_call_that_takes_another_path_is_not_tried(rand, passes_must_work):
+    def program(wrap):
+        fast = wrap(reading_fan)
+        yield [fast(rand(8) * scale) for scale in (1, 0, 1, 1)]
+
+    assert as_eager(program, replays=2, optimize=True).fused

@@ -70,6 +70,9 @@ def busy_thread():
 def company(request, gpu):
     if request.param == "busy" and is_cupti_taken():
         pytest.skip("A profiler has taken CUPTI in this process.")
+    with strays.detector(ug.get_backend().device(0)) as detector:
+        if isinstance(detector, str):
+            pytest.skip("A profiler has taken CUPTI, and an earlier test has left a thread.")
     with busy_thread() if request.param == "busy" else contextlib.nullcontext():
         yield
 

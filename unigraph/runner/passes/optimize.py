@@ -63,7 +63,18 @@ class Optimizer:
         executable = captured.executable
         is_unseen = executable.uses_raw_pointers or executable.program.guests
         is_undoable = captured.trace.is_undoable and not is_unseen
-        return is_undoable and not self._plain.executable.entangled(self._call)
+        return is_undoable and not self._plain.executable.entangled(self._call) and self._is_on_path
+
+    @cached_property
+    def _is_on_path(self) -> bool:
+        """Whether this call passes the checks of a graph that went by a warm-up's values."""
+        if not self._program.has_breaks:
+            return True
+        try:
+            with self._program.fence.lock, self._dry_run.replayed(self._plain.executable):
+                return True
+        except Exception:  # also for want of memory, which a graph can be fused without
+            return False
 
     def best(self) -> Executable:
         best = self._plain

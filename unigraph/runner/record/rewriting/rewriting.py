@@ -10,12 +10,13 @@ from unigraph.backend.memory import Ranges
 from unigraph.capture import Pool
 from unigraph.capture.ops import Buffer, Op, buffers_of, operators_in
 from unigraph.capture.pool import resources_of
-from unigraph.capture.program import Program
+from unigraph.capture.program import Program, Step
 from unigraph.capture.segment import Segment
 from unigraph.capture.session import Capture
 from unigraph.fusion.dataflow import Dataflow
 from unigraph.fusion.expression import Target
 from unigraph.runner.fallback import Code, refusal
+from unigraph.runner.host.steps import HostStep
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.rewriting.branches import STREAMS, Branches
 from unigraph.runner.record.rewriting.fusing import Fuser
@@ -85,7 +86,7 @@ class Rewriting:
         # Passes tell blocks apart by their extents, which fails if two blocks overlap.
         are_apart = len(Ranges(kept).extents) == sum(stop > start for start, stop in kept)
         is_movable = are_apart and len(operators_in(trace.ops)) > 1 and _is_all_seen(observer)
-        is_movable &= not (program.has_breaks or executable.backward)
+        is_movable &= not executable.backward and all(map(_is_graph_or_read, program.steps))
         fusion = plan.fusion  # which the next capture has to follow too
         if not plan.is_rewritten:
             fusion = Fusion(self.flow, feeds=self.fuser.feeds.count if executable.playback else 0)
@@ -108,6 +109,11 @@ def _closed(trace: Trace, targets: Sequence[Target | None], executable: Executab
         return None
     ops = (op._replace(target=target) for op, target in zip(trace.ops, targets, strict=True))
     return replace(trace, ops=tuple(ops), is_closed=True)
+
+
+def _is_graph_or_read(step: Step) -> bool:
+    """A read of the device is only a barrier. An eager call could not be made on trial."""
+    return isinstance(step, Segment) or (isinstance(step, HostStep) and bool(step.example))
 
 
 def _is_all_seen(observer: CallObserver) -> bool:
