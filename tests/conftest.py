@@ -1,3 +1,4 @@
+import importlib
 from types import SimpleNamespace
 
 import pytest
@@ -51,6 +52,8 @@ def torch_device(request, choose):
     """Where PyTorch's tensors go: recorded on the host, or on the GPU."""
     choose(request.param)
     torch = pytest.importorskip("torch")
+    # PyTorch imports this in its first seeded backward, which would cost one test a warm-up.
+    importlib.import_module("torch.fx.experimental.symbolic_shapes")
     torch.manual_seed(0)
     return torch.device("cpu" if request.param == "cpu" else "cuda")
 

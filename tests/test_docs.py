@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import unigraph as ug
-from processes import python
+from processes import NO_GPU, python
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,6 +45,13 @@ def test_the_tutorial_prints_what_it_quotes(torch_device, tmp_path):
     quoted = " ".join("".join(blocks(TUTORIAL, "text")).split())
     assert printed[: len(quoted)] == quoted  # The graph's kernels follow, and differ by device.
     assert (tmp_path / "step.html").exists()
+
+
+def test_the_architecture_page_quotes_its_trace(tmp_path):
+    pytest.importorskip("torch")
+    page = ROOT / "docs" / "architecture.md"
+    (script := tmp_path / "step.py").write_text(*blocks(page, "python"))
+    assert [python(script, **NO_GPU, UNIGRAPH_BACKEND="cpu").stdout] == blocks(page, "text")
 
 
 def test_the_formats_example_opens(tmp_path):

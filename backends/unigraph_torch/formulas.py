@@ -31,7 +31,7 @@ _MEAN = 1  # as a loss's `reduction`
 @functools.cache
 def install() -> object:
     """Register the overrides, once. The cache keeps their library alive."""
-    return overrides.register(_OVERRIDES)
+    return overrides.register(_OVERRIDES, _FILTERS)
 
 
 # Running one operator eagerly
@@ -231,6 +231,14 @@ def _always(*_: Any, **__: Any) -> bool:
     return True
 
 
+def _are_batches(left: Tensor, right: Tensor) -> bool:
+    return left.ndim == right.ndim == 3
+
+
+def _has_other_bias(features: Tensor, _: Tensor, bias: Tensor | None = None) -> bool:
+    return bias is not None and bias.dtype != features.dtype
+
+
 def _needs_no_vectors(*args: Any, **kwargs: Any) -> bool:
     """Eager computes eigenvalues and singular values alone, unless a backward needs the vectors."""
     return not _is_differentiated(*args, **kwargs) and private.dual_level() < 0
@@ -280,4 +288,10 @@ _OVERRIDES: dict[Any, overrides.Override] = {
     **dict.fromkeys((aten.masked_fill.Tensor, aten.masked_fill_.Tensor), _masked_fill),
     aten.linear.default: _linear,
     aten.cross_entropy_loss.default: _cross_entropy,
+}
+# Models call these hundreds of times, and hardly any call needs its override.
+_FILTERS: dict[Any, Condition] = {
+    aten.matmul.default: _are_batches,
+    aten.matmul.out: _are_batches,
+    aten.linear.default: _has_other_bias,
 }

@@ -17,6 +17,7 @@ Identities = dict[int, int | None]
 """The driver's id of the allocation at each address."""
 
 _LARGE_POOL = 64 << 20
+_LARGE_CACHE = 256 << 20
 _HEADROOM = 2  # the free memory that a capture should find, as a multiple of the cache
 _MOST_STRANDED = 2 << 30
 _MOST_DEAD_POOLS = 128  # each holds some 47 KB of the host's until the pinned cache is emptied
@@ -56,13 +57,25 @@ def is_short(device: int) -> bool:
 
     A warm-up leaves about as much in the cache as its capture takes, in a pool that is apart.
     """
-    stats = torch.cuda.memory_stats_as_nested_dict(device)
-    reserved, used = (stats[f"{kind}_bytes"]["all"]["current"] for kind in ("reserved", "active"))
+    reserved, used = _reserved_and_used(device)
     if reserved - used < _LARGE_POOL:
         return False
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device) - reserved
     return bool(_HEADROOM * (reserved - used) > min(free, allowed))
+
+
+def trim_cache(device: int) -> None:
+    """Free a large cache. A graph's pool takes as much again, and its replays use none of that."""
+    reserved, used = _reserved_and_used(device)
+    if reserved - used >= _LARGE_CACHE:
+        with suppress(RuntimeError):  # a capture outside unigraph is open
+            torch.cuda.empty_cache()
+
+
+def _reserved_and_used(device: int) -> tuple[int, int]:
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    return stats["reserved_bytes"]["all"]["current"], stats["active_bytes"]["all"]["current"]
 
 
 def reclaim(nbytes: int) -> None:

@@ -25,21 +25,34 @@ _LAYER = "PythonTLSSnapshot"
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-def register(overrides: Mapping[Any, Override]) -> torch.library.Library:
-    """Register the overrides, which last as long as the library that is returned."""
+def register(
+    overrides: Mapping[Any, Override], filters: Mapping[Any, Callable[..., bool]]
+) -> torch.library.Library:
+    """Register the overrides, which last as long as the library that is returned.
+
+    An operator's filter, if it has one, picks the calls that may need it, by their arguments.
+    """
     library = torch.library.Library("aten", "IMPL")
     private.skip_frames(_kernel.__code__)
     for operator, override in overrides.items():
         usual = torch.library.get_kernel(operator, _LAYER)
-        library.impl(
-            operator, partial(_kernel, operator, override, usual), _LAYER, with_keyset=True
-        )
+        kernel = partial(_kernel, operator, override, filters.get(operator), usual)
+        library.impl(operator, kernel, _LAYER, with_keyset=True)
     return library
 
 
 def _kernel(
-    operator: Any, override: Override, usual: Any, keys: Any, /, *args: Any, **kwargs: Any
+    operator: Any,
+    override: Override,
+    picks: Callable[..., bool] | None,
+    usual: Any,
+    keys: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
+    if picks and not picks(*args):
+        return usual.call_boxed(keys, *args, **kwargs)
     proceed = partial(usual.call_boxed, keys)
     # Autocast calls the operator again with its casts, and that is the call to override.
     if own_modes() and not is_autocast_pending(keys) and _are_plain(args, kwargs):

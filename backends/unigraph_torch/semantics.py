@@ -31,6 +31,7 @@ from unigraph_torch import (
     kept,
     leaves,
     libraries,
+    memory,
     private,
 )
 from unigraph_torch.autograd import TorchAutograd
@@ -163,6 +164,10 @@ class TorchSemantics(Semantics):
 
     def drawing_from(self, generators: Sequence[Any]) -> AbstractContextManager[object]:
         return with_generators(generators)
+
+    def trim_cache(self, device: int) -> None:
+        if self._type == "cuda":
+            memory.trim_cache(device)
 
     def emitting(self) -> AbstractContextManager[object]:
         self._expect_workspaces()

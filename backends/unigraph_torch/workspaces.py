@@ -73,16 +73,13 @@ def hazard_of(
     own = stream.owner if isinstance(stream.owner, OwnStream) else None
     if own is not None and len(streams) == 1 and not (own.has_workspace or own.is_suspect):
         return None
+    candidates = _candidates(memory.segments(None), streams | OwnStream.all.keys())
+    if not (outside := [each for each in candidates if each.pool != pool]):
+        return None
     words = graph.argument_words(
         lambda name: not (name.startswith(_PYTORCHS_KERNELS) or name in device.own_kernels)
     )
-    if not words:
-        return None
-    used = [
-        each
-        for each in _candidates(memory.segments(None), streams | OwnStream.all.keys())
-        if each.pool != pool and any(each.block.start <= word < each.block.stop for word in words)
-    ]
+    used = [x for x in outside if any(x.block.start <= word < x.block.stop for word in words)]
     # PyTorch may hand these to tensors, which the driver would not show.
     exposed = [x for x in used if x.pool == _DEFAULT_POOL or x.stream not in OwnStream.all]
     canary = _canary(device) if exposed else {}

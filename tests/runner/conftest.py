@@ -32,9 +32,14 @@ def in_another_order(graph):
 
 
 def pytest_generate_tests(metafunc):
-    """Both launchers, and optimizing passes that always win, for each test that reaches those."""
+    """Both launchers, and optimizing passes that always win, for each test that reaches those.
+
+    With UNIGRAPH_TEST_QUICK set, each test runs on the first of its paths alone.
+    """
     chosen = metafunc.definition.get_closest_marker("paths")
     paths = chosen.args if chosen else ("native", "python", "parallel")
+    if os.environ.get("UNIGRAPH_TEST_QUICK"):
+        paths = paths[:1]
     metafunc.parametrize("path", paths, indirect=True)
 
 

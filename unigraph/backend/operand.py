@@ -35,6 +35,11 @@ class FixedOperand(Operand):
 
     @classmethod
     def of(cls, array: Any) -> Operand:
-        operand = cls(*(plain := Operand.of(array)))
-        operand.storage = plain.storage
+        if isinstance(array, Array):
+            operand = cls(array, array.backend, array.layout)
+            operand.storage = array.storage
+        else:
+            backend = backend_of(array)
+            operand = cls(array, backend, backend.layout(array))
+            operand.storage = backend.storage(array)
         return operand

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from unigraph.backend import pressure
+from unigraph.backend.capture_lock import capture_lock
 from unigraph.capture import Pool
 from unigraph.capture.failure import is_out_of_memory
 from unigraph.capture.inspecting import dump_folder, dump_into
@@ -303,6 +304,9 @@ class Builder:
         """A `Ready` or `Eager` entry; or None, if the call should be another warm-up."""
         state = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
         self.cache.make_room()
+        if not (self._report.captures or line.failures):
+            with capture_lock:  # no memory can be freed during another thread's capture
+                subject.place.backend.semantics.trim_cache(subject.place.device)
         known = entry.guards if entry else GuardSet()
         for findings in (state.findings, *state.earlier * bool(subject.call.traced)):
             outcome, guards, has_tracers, blamed, was_asked = self._with_room(

@@ -113,6 +113,9 @@ class Watching:
         """Surrounds a capture, whose replays are to advance these owners of `device_random`."""
         return nullcontext()
 
+    def trim_cache(self, device: int) -> None:
+        """Before a function's first capture: free the allocator's cache, if that is large."""
+
     def emitting(self) -> AbstractContextManager[object]:
         """Surrounds a capture that runs operators again, through their `Target`s."""
         return nullcontext()
