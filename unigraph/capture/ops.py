@@ -52,13 +52,13 @@ class Op(NamedTuple):
     results: tuple[Value, ...] = ()
     step: int = 0
     nodes: range = range(0)
-    """Those that it added to its step. The nodes of one inside another op count as that op's."""
+    """The graph nodes that it added to its segment. Those of an inner op count as the outer's."""
     allocations: Sequence[Extent] = ()
     """The blocks that were allocated since the last op that had nodes."""
     stream: int | None = None
     """The branch that a pass has put it on."""
     target: Target | None = None
-    """What runs it again. Only a trace that is to be optimized has these."""
+    """Runs the op again on other memory. It is set only in a closed trace."""
 
     @property
     def new_buffers(self) -> set[Buffer]:

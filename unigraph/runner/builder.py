@@ -273,12 +273,12 @@ class Builder:
             guards = self.cache.adopt(key, line, guards)
             self.cache.transition(line, entry or CacheEntry(guards, state), state, guards)
 
-    def borrow(self, key: CallKey, call: Call, sibling: Sibling) -> None:
+    def share_warm_up(self, key: CallKey, call: Call, sibling: Sibling) -> None:
         """Enter a new size as warm, with the findings of another."""
         if key not in self.cache.lines:  # or another thread has been quicker
             line, state = (
                 self.cache.add_line(key, call),
-                Warming(sibling.findings, 1, is_borrowed=True),
+                Warming(sibling.findings, 1, is_shared=True),
             )
             guards = self.cache.adopt(key, line, sibling.guards)
             self.cache.transition(line, CacheEntry(guards, state), state)
@@ -322,10 +322,10 @@ class Builder:
             ready = Ready(outcome.executable, state)
             entry = self.cache.transition(line, entry or CacheEntry(guards, ready), ready, guards)
             self.packing.note_capture(ready)
-            self.siblings.note_capture(state.is_borrowed)
+            self.siblings.note_capture(state.is_shared)
             return entry
         self.pools.drop_idle()  # the eager call that follows may need what the attempt has taken
-        if state.is_borrowed:
+        if state.is_shared:
             self._report.retry(f"another size's findings do not suit it: {outcome.summary}")
             self.siblings.note_failure()
             return None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from unigraph import config
 from unigraph.backend import GpuDevice, pressure
@@ -68,12 +68,18 @@ _UNTIMED = nullcontext()
 _INLINE = "it is called inside a capture, a graphed function or a transform, and so runs inline"
 
 
+class _Again(NamedTuple):
+    """A call has not been made, and is to be looked up again, unless its entry is known."""
+
+    entry: CacheEntry | None
+
+
 class Dispatcher:
     """Takes a call that the fast path has not served.
 
     1. `dispatch` finds the call's device, and runs it eagerly if no graph could serve it.
     2. `_run` finds the entry whose key, guards and path match, and does what its state says.
-    3. `_try_for_graph` asks the policy about a call that has none, and warms it up or captures it.
+    3. `_without_graph` asks the policy about a call that has none, and warms it up or captures it.
 
     It leaves what a warm-up or a capture leads to with `Builder`, and the way in with `Runner`.
     """
@@ -193,50 +199,60 @@ class Dispatcher:
                     return self._run_off_path(request, off_path)
                 case None if not request.line and (again := self.keying.note_new_key(call)):
                     call = self._rekeyed(request, again)
-                case _ if self.frozen and not self.policy.owes(_case(request, key)):
-                    return self._run_frozen(request)
-                case _ if builder.relief.is_waiting():
-                    return self._run_short_of_memory(request, place)
-                case None if sibling := self._sibling(request, builder, key, call):
-                    if not self._borrow(builder, key, call, sibling):
-                        return self._run_new_size(request, builder, place)
                 case _:
-                    subject = self._subject(builder, call, place)
-                    with shield, builder.locked():
-                        entry, wait = self._try_for_graph(request, builder, key, subject)
-                        if not wait and (not entry or isinstance(entry.settled, Warming)):
-                            return self._warm_up(request, builder, key, entry, subject)
-                    if wait and not request.taken.side_exit:
-                        raise Refusal(wait)
-                    if wait:
-                        return self._run_off_path(request, wait)
+                    outcome = self._without_graph(request, builder, key, call, place)
+                    if not isinstance(outcome, _Again):
+                        return outcome
+                    entry = outcome.entry
 
-    def _sibling(
-        self, request: Request, builder: Builder, key: CallKey, call: Call
-    ) -> Sibling | None:
-        """Return what a new signature can take over from another size. Padding needs a watcher."""
-        is_plain = self.options.warmup == 1 and not self.options.buckets
-        return builder.siblings.find(key, call) if is_plain and not request.line else None
+    def _without_graph(
+        self, request: Request, builder: Builder, key: CallKey, call: Call, place: Placement
+    ) -> Any:
+        """Make a call that has no graph and return its result, or enter it and return `_Again`."""
+        if self.frozen and not self.policy.owes(_case(request, key)):
+            return self._run_frozen(request)
+        if builder.relief.is_waiting():
+            return self._run_short_of_memory(request, place)
+        # With `buckets=`, or a `warmup=` of the user's, every size has its own watched warm-up.
+        may_share = self.options.warmup == 1 and not (self.options.buckets or request.line)
+        if may_share and (sibling := builder.siblings.find(key, call)):
+            return self._new_size(request, builder, key, call, place, sibling)
+        subject = self._subject(builder, call, place)
+        with shield, builder.locked():
+            entry, wait = self._try_for_graph(request, builder, key, subject)
+            if not wait and (not entry or isinstance(entry.settled, Warming)):
+                return self._warm_up(request, builder, key, entry, subject)
+        if wait and not request.taken.side_exit:
+            raise Refusal(wait)
+        return self._run_off_path(request, wait) if wait else _Again(entry)
 
-    def _borrow(self, builder: Builder, key: CallKey, call: Call, sibling: Sibling) -> bool:
-        """Enter a size as warm if it has had a call, and return whether it has."""
+    def _new_size(
+        self,
+        request: Request,
+        builder: Builder,
+        key: CallKey,
+        call: Call,
+        place: Placement,
+        sibling: Sibling,
+    ) -> Any:
+        """Make a size's first call with no watcher. At its next, enter it as warm."""
         untraced = self.keying.varying.refusals(call.arguments)
         with shield, builder.locked():
             self._timings.collect()
-            has_come = self.policy.has_come(case_of(key, None))
-            if wait := self._admission.for_signature(key, call, untraced, has_sibling=True):
-                raise Refusal(wait)
-            if has_come:
-                builder.borrow(key, call, sibling)
-        return has_come
-
-    def _run_new_size(self, request: Request, builder: Builder, place: Placement) -> Any:
-        """Make the first call of a size whose code is known. It is a warm-up with no watcher."""
+            has_run = builder.siblings.has_run(key)
+            wait = self._admission.for_signature(key, call, untraced, has_run, is_free=not has_run)
+            if has_run and not wait:
+                builder.share_warm_up(key, call, sibling)
+                return _Again(None)
+        request.is_first = not has_run
         device = place.backend.device(place.device)
-        with inline(), builder.relief.own_call():
-            if isinstance(device, GpuDevice) and device.is_half_full():
-                return self._run_short_of_memory(request, place)
-            return self.run_eagerly(request, None)
+        with nullcontext() if wait else inline(), builder.relief.own_call():
+            if not wait and isinstance(device, GpuDevice) and device.is_half_full():
+                result = self._run_short_of_memory(request, place)
+            else:
+                result = self.run_eagerly(request, wait)
+        builder.siblings.note_run(key)
+        return result
 
     def _run_frozen(self, request: Request) -> Any:
         remedy = "Make such a call before freeze()"
@@ -435,17 +451,25 @@ class Dispatcher:
             if request.may_bypass and self._loses_no_replays():
                 self._bypass.after_fallback(fallback, is_final)
         with self._splitting():
-            return self._timed(request.eager_arguments().call, self.function)
+            arguments = request.eager_arguments()
+            return self._timed(arguments.call, (self.function,), {}, request.is_first)
 
-    def _timed(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Make an eager call that is not watched, and so shows what a replay would save."""
+    def _timed(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, is_first: bool = False
+    ) -> Any:
+        """Make an eager call that is not watched.
+
+        It shows what a replay would save, unless it raises or `is_first` and sets libraries up.
+        """
         self.report.eager_calls += 1
-        start = self.policy.clock()
+        start, is_typical = self.policy.clock(), False
         try:
             with lending.kept_off:
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
+            is_typical = not is_first
+            return result
         finally:
-            self.policy.note_eager_call(seconds := self.policy.clock() - start)
+            self.policy.note_eager_call(seconds := self.policy.clock() - start, is_typical)
             self.report.charge(seconds)
 
     def _loses_no_replays(self) -> bool:

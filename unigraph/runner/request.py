@@ -22,6 +22,8 @@ class Request:
         self.taken = TakenPath(arguments.leaves)
         self.may_bypass = True
         """Whether a plain call of the function is all that a fallback would amount to."""
+        self.is_first = False
+        """Whether it is known to be the first call of its size."""
         self.line: CacheLine | None = None
         self.guards: GuardSet | None = None
         self.written: Collection[int] | None = None

@@ -153,7 +153,7 @@ class Runner(Dispatcher):
 
     def _call_plainly(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.report.count(reason)
-        return self._timed(self.function, *args, **kwargs)
+        return self._timed(self.function, args, kwargs)
 
     def _call_on_trial(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         eagerly = partial(self._call_plainly, "it is being timed against its replays", args, kwargs)

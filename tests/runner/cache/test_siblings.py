@@ -2,6 +2,7 @@
 
 import functools
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -156,3 +157,29 @@ def test_an_effect_that_only_a_new_size_has_is_never_lost(rand, capsys):
 )
 def test_traffic_with_the_host_at_new_sizes(rand, function):
     as_eager(lambda wrap: iter([sizes(rand, wrap(function), calls=4)]), replays=13)
+
+
+def test_an_eager_function_that_goes_by_the_size_has_its_own_warm_up(rand):
+    @ug.eager
+    def extend(x, found):
+        if len(x) > 5:
+            found.append(x + 1)
+
+    def function(x):
+        extend(x * 1, found := [x * 1])
+        return found[-1] * 2
+
+    as_eager(lambda wrap: iter([sizes(rand, wrap(function))]), replays=8, fallback="silent")
+
+
+def test_a_first_call_that_raises_is_no_warm_up(rand):
+    fast = ug.graphed(lambda x, index: x[index])
+    index = torch.zeros(1, dtype=torch.long, device=rand(1).device)
+    assert all(torch.equal(fast(x, index), x[:1]) for x in rand(3, 4, 4))
+    interrupted = mock.patch.object(dispatch.Dispatcher, "_timed", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        fast(rand(5, 4), index)
+    fast(rand(5, 4), index)
+    assert fast.stats().captures == 1
+    fast(rand(5, 4), index)
+    assert fast.stats().captures == 2

@@ -121,7 +121,7 @@ def test_matrix_products_are_known_to_take_a_workspace(rand):
 
 def reading_fan(x):
     y = fan(x)
-    return fan(y * 2) if y.abs().sum() > 1e-3 else x
+    return fan(y * 2) if x.abs().sum() > 1e-3 else x
 
 
 def test_branches_join_at_a_read_of_the_device(rand, monkeypatch):

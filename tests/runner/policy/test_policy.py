@@ -146,3 +146,13 @@ def test_a_back_off_doubles_and_returns_to_its_shortest_wait():
         waits.append(backoff.wait)
     assert waits == [0, 2, 4, 8, 16, 32, 64, 128, 256, 256, 256, 256]
     assert [backoff.succeed() or backoff.wait for _ in range(2)] == [2, 0]
+
+
+def test_one_slow_call_does_not_change_what_past_replays_have_saved():
+    function = Function()
+    for _ in range(1000):
+        function("size")
+    saved = function.policy.seconds_saved
+    function.policy.note_eager_call(5.0, is_typical=False)
+    function.policy.note_eager_call(0.5)
+    assert function.policy.seconds_saved == saved > 0

@@ -58,9 +58,14 @@ class Admission:
             self._insisting -= 1
 
     def for_signature(
-        self, key: CallKey, call: Call, untraced: dict[int, Fallback], has_sibling: bool = False
+        self,
+        key: CallKey,
+        call: Call,
+        untraced: dict[int, Fallback],
+        is_warm: bool = False,
+        is_free: bool = False,
     ) -> Fallback | None:
-        """Ask about a new signature. If it `has_sibling`, any eager call serves as its warm-up.
+        """Ask about a new signature. Its warm-up `is_free` if that is a plain eager call.
 
         `untraced` says why changing numbers are among its parts.
         """
@@ -68,8 +73,7 @@ class Admission:
         changes.add(key, call)
         least = 2 if changes.numbers_in_a_row >= thresholds.NEW_NUMBERS else 1
         self._note_objects(case := case_of(key, None), call)
-        is_new = not (has_sibling and self._policy.has_come(case))
-        if not (delay := self._delay(case, is_new, least, is_free=has_sibling and is_new)):
+        if not (delay := self._delay(case, not is_warm, least, is_free=is_free)):
             return None
         reason = f"{changes.commonest} keeps changing, so only calls that come again are captured"
         fallback = Fallback(Code.LIMIT, reason, _CHANGING_REMEDY)

@@ -28,7 +28,7 @@ class Warming:
     """Where its calls leave the paths that other entries have graphs for."""
     earlier: tuple[Findings, ...] = ()
     """Of the warm-ups before, which a traced number may have led down other paths."""
-    is_borrowed: bool = False
+    is_shared: bool = False
     """Whether the findings are those of another size."""
 
 

@@ -29,17 +29,18 @@ class Relief:
         """Whether graphs may be dropped: not from a user's pool, nor after `freeze()`."""
         self._cache, self._pools, self._lock, self._report = cache, pools, lock, report
         self._backoff = Backoff(free=2)
-        self._wait = self._own_calls = self._replays_at_drop = 0
+        self._wait = self._replays_at_drop = 0
+        self._own_calls: list[int] = []  # the thread of each
         pressure.add_holder(self)
 
     @contextmanager
     def own_call(self) -> Iterator[None]:
         """Surround a warm-up or a capture. Graphs that go for its sake bring no wait."""
-        self._own_calls += 1
+        self._own_calls.append(threading.get_ident())
         try:
             yield
         finally:
-            self._own_calls -= 1
+            self._own_calls.remove(threading.get_ident())
 
     def give_way(self, device: int) -> int:
         if not (self.is_allowed and self._lock.acquire(blocking=False)):
@@ -57,7 +58,7 @@ class Relief:
         if not self._evict(device):
             return 0
         self._pools.drop_idle()
-        if not self._own_calls:
+        if threading.get_ident() not in self._own_calls:
             replays = self._report.replays
             if replays - self._replays_at_drop >= thresholds.REPAYING_REPLAYS:
                 self._backoff.failures = 0

@@ -1,8 +1,8 @@
 """Finds the graph of another size, whose warm-up can stand in for that of a new size.
 
 Once 20 tokens have a graph, the first call with 30 runs as plain eager code, which sets the
-libraries up. The second is captured with the guards and the findings of 20. That is safe because a
-capture stays on known ground. If it fails, that call becomes an ordinary warm-up.
+libraries up. The second is captured with the guards and the findings of 20. A capture stays on
+known ground, so it fails if this size needs other code. The call is then an ordinary warm-up.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ class Siblings:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._backoff = Backoff(thresholds.FREE_FAILURES)
+        self._run: dict[CallKey, None] = {}  # the new sizes that have had an eager call
         self._own_captures = 0  # since a sibling last failed
 
     def find(self, key: CallKey, call: Call) -> Sibling | None:
@@ -51,8 +52,16 @@ class Siblings:
                 failed.add(guards)
         return None
 
-    def note_capture(self, is_borrowed: bool) -> None:
-        if is_borrowed:
+    def has_run(self, key: CallKey) -> bool:
+        return key in self._run
+
+    def note_run(self, key: CallKey) -> None:
+        self._run[key] = None
+        if len(self._run) > 2 * thresholds.MOST_REMEMBERED:
+            self._run = dict.fromkeys(list(self._run)[-thresholds.MOST_REMEMBERED :])
+
+    def note_capture(self, is_shared: bool) -> None:
+        if is_shared:
             self._backoff.succeed()
         self._own_captures += 1
 
@@ -62,11 +71,15 @@ class Siblings:
 
 
 def _suits_any_size(findings: Findings) -> bool:
-    """Return whether nothing that the host has read or computed is tied to the call's sizes."""
+    """Return whether nothing that the host has read or computed is tied to the call's sizes.
+
+    Known ground does not cover an eager function of the user's, which no capture runs.
+    """
     shapes = (shape for site in findings.host.outcomes for shape, _ in site.operands)
     results = (source for each in findings.breaks for source in each.outcome.sources)
     return (
         not findings.reveals_capture
         and all(math.prod(each) == 1 for each in shapes)
+        and all(each.is_method for each in findings.breaks)
         and all(type(each) is Value and each.value is None for each in results)
     )

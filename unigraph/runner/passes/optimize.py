@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 from unigraph.capture import Pool
@@ -19,6 +19,7 @@ from unigraph.runner.passes.dry_run import DryRun, Reading
 from unigraph.runner.passes.feeds import fuse_with_feeds
 from unigraph.runner.passes.fusion import fuse
 from unigraph.runner.passes.streams import spread_over_streams
+from unigraph.runner.policy import thresholds
 from unigraph.runner.record.capture import Captured, Recorder
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.signature.call import Call
@@ -26,8 +27,6 @@ from unigraph.runner.stats import Report, log
 from unigraph.runner.trace.trace import Trace
 
 _ROUNDS = 9
-_NO_SLOWER = 1.02  # within the timing's noise
-_WORTH_ITS_MEMORY = 0.97
 
 
 class PoolKeeper(Protocol):
@@ -113,7 +112,7 @@ class Optimizer:
         may_try = self._may_try or self._is_triable(fused)  # its only steps may have been feeds
         if may_try:
             ratio = time_ratio(plain.executable, fused.executable, self._dry_run, True)
-            outcome += f" take {_accepted(ratio, _NO_SLOWER):.2f} of the time"
+            outcome += f" take {_accepted(ratio, thresholds.FUSED_RATIO):.2f} of the time"
         fused = self._captured(self._pool, trace) if is_bounded else fused
         self._report.optimized(outcome, 0)
         self._may_try = may_try
@@ -127,7 +126,9 @@ class Optimizer:
             raise UnsupportedError("each operator needs the one before")
         parallel = self._on_trial(trace)
         ratio = time_ratio(serial.executable, parallel.executable, self._dry_run)
-        outcome = f"parallel branches take {_accepted(ratio, _WORTH_ITS_MEMORY):.2f} of the time"
+        outcome = (
+            f"parallel branches take {_accepted(ratio, thresholds.PARALLEL_RATIO):.2f} of the time"
+        )
         before = self._pool.reserved_bytes
         if not self._pools.replace_if_unused(self._pool, parallel.executable.pool):
             del parallel
@@ -148,6 +149,15 @@ class Optimizer:
             raise UnsupportedError("it would exceed max_bytes")
         return captured
 
+    @cached_property
+    def _can_compare(self) -> bool:
+        """Whether a trial will check every result, as an emitted graph needs. Atomics may vary."""
+        if not self._may_try:
+            return False
+        with self._program.fence.lock:
+            first, second = (_bits(self._plain.executable, self._dry_run) for _ in range(2))
+        return first == second
+
     def _emitted(self, pool: Pool, trace: Trace) -> Captured:
         plain, kernels = self._plain, trace.fusion.kernels or {}
         executable = emit(trace, plain.executable, plain.guards, pool, self._mode)
@@ -158,7 +168,7 @@ class Optimizer:
         return plain._replace(executable=executable, trace=trace)
 
     def _captured(self, pool: Pool, trace: Trace) -> Captured:
-        if trace.is_closed and self._may_try:  # so that the bits are compared
+        if trace.is_closed and self._can_compare:
             try:
                 return self._emitted(pool, trace)
             except Exception:
@@ -187,12 +197,7 @@ def time_ratio(
 
     `allows_noise` leaves out results that the old graph does not repeat, as sums by atomics.
     """
-
-    def bits(executable: Executable) -> list[bytes]:
-        with dry_run.replayed(executable) as result:
-            readings = dry_run.read(result).values()
-        return [each.values.tobytes() for each in readings if isinstance(each, Reading)]
-
+    bits = partial(_bits, dry_run=dry_run)
     with old.program.fence.lock:
         expected, got = bits(old), bits(new)
         if expected != got:
@@ -211,3 +216,9 @@ def time_ratio(
                     device.synchronize(stream)
                     samples.append(time.perf_counter() - start)
     return statistics.median(times[new]) / statistics.median(times[old])
+
+
+def _bits(executable: Executable, dry_run: DryRun) -> list[bytes]:
+    with dry_run.replayed(executable) as result:
+        readings = dry_run.read(result).values()
+    return [each.values.tobytes() for each in readings if isinstance(each, Reading)]

@@ -22,11 +22,15 @@ class Budget:
         """What the latest attempt of each kind cost."""
         self._in_eager_calls = 0.0
         self._eager: deque[float] = deque(maxlen=thresholds.EAGER_SAMPLES)
+        self._settled, self._settled_replays = 0.0, 0
         self._graphs, self._nodes, self._replay_total = 0, 0, 0.0
 
-    def note_eager_call(self, seconds: float) -> None:
+    def note_eager_call(self, seconds: float, is_typical: bool, replays: int) -> None:
         self._in_eager_calls += seconds
-        self._eager.append(seconds)
+        if is_typical:
+            if replays > self._settled_replays:  # a new sample does not change what is past
+                self._settled, self._settled_replays = self.saved(replays), replays
+            self._eager.append(seconds)
 
     def note_graph(self, nodes: int, replay_seconds: float) -> None:
         self._graphs += 1
@@ -46,7 +50,8 @@ class Budget:
             return 0.0
         modelled = self._nodes / self._graphs * thresholds.EAGER_SECONDS_A_NODE
         eager = min(self._eager.copy(), default=modelled)  # other threads may be adding to it
-        return replays * max(eager - self._replay_total / self._graphs, 0)
+        gain = max(eager - self._replay_total / self._graphs, 0)
+        return self._settled + max(replays - self._settled_replays, 0) * gain
 
     def left(self, replays: int) -> float:
         """Return what further attempts may cost."""

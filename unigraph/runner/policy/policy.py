@@ -116,15 +116,12 @@ class Policy:
         cost, is_common = sum(costs.values()), 2 * seen >= max(self._waiting.values(), default=0)
         return cost * (1 if is_common else 2) <= left
 
-    def has_come(self, case: Hashable) -> bool:
-        return case in self._waiting or case in self._open or case in self._owed
-
     def forget(self, case: Hashable) -> None:
         """Take a case for one that has never come, since its objects' addresses were reused."""
         self._waiting.pop(case, None)
 
     def freeze(self) -> None:
-        """Keep a claim for each case that has come twice, and so would have had a graph by now."""
+        """Let cases that have come twice, but were delayed, still be captured after `freeze()`."""
         due = (case for case, seen in self._waiting.items() if seen + (case in self._open) > 1)
         self._owed |= dict.fromkeys(due, thresholds.ATTEMPTS_AFTER_FREEZE)
         self._waiting.clear()
@@ -160,9 +157,10 @@ class Policy:
         if self._starts > 1 and self._modelled.spent:
             self._modelled.spent += _MODELLED[kind]
 
-    def note_eager_call(self, seconds: float) -> None:
-        self._measured.note_eager_call(seconds)
-        self._modelled.note_eager_call(thresholds.MODELLED_EAGER)
+    def note_eager_call(self, seconds: float, is_typical: bool = True) -> None:
+        """Note a call's time. Only a typical one stands for the calls that replays have spared."""
+        self._measured.note_eager_call(seconds, is_typical, self._replays())
+        self._modelled.note_eager_call(thresholds.MODELLED_EAGER, True, 0)
 
     def note_capture(self, case: Hashable) -> None:
         self._close(case)

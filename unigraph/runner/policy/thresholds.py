@@ -67,6 +67,10 @@ REPLAYS_BEFORE_TIMING = 256
 TIMED_CALLS = 15  # of each kind
 TOLERATED_SLOWDOWN = 1.1
 
+# The most that an optimized graph's time may be, as a ratio to that of the graph before
+FUSED_RATIO = 1.02  # within the timing's noise
+PARALLEL_RATIO = 0.97  # its branches cost memory
+
 # Memory
 TOLERATED_POOL_RATIO = 1.25  # of a pool to what its largest graph needs
 TOLERATED_POOL_BYTES = 32 << 20  # of the difference. Beyond both, the graphs move to a new pool

@@ -87,7 +87,7 @@ class CapturedCall:
         self.watch = watch = Watch(self._walk, self._footing)
         host.unmonitored = watch.monitor.paused
         watch.on_upload = partial(uploads.in_capture, capture, observer)
-        if is_warm:  # a warm-up has seen any code that runs inside an operator
+        if is_warm:  # a warm-up, if only of another size, has seen the code inside operators
             observer.unmonitored = watch.monitor.paused
 
     def run(self, on_error: Callable[[BaseException], None]) -> Any:
