@@ -36,6 +36,7 @@ def one_rank_recaptures_and_falls_back():
         y = functional.wait_tensor(functional.all_reduce(y, "sum", dist.group.WORLD))
         return y + 0 * ug.to_numpy(y).item(0) if state["reads"] else y
 
+    function(torch.ones(8, device=device))  # its imports would cost the first call's warm-up
     fast = ug.graphed(function, fallback="silent")
     for call in range(12):
         if rank == 0:

@@ -219,7 +219,8 @@ class Gates:
         seeds = tuple([progress.seed(at, each) for at, each in enumerate(gradients)])
         asked = sorted({*progress.placeholders, *progress.retained})
         hooked = {at: self._inner[at].hooks for at in progress.reached if self._inner[at].hooks}
-        hooks = [(at, _for_tape(each)) for at, each in hooked.items()]
+        after_hooks: dict[int, Tensor] = {}  # `retain_grad` sees these, and `autograd.grad` not
+        hooks = [(at, _for_tape(each, after_hooks, at)) for at, each in hooked.items()]
         found = self._run(self._node(), seeds, Wanted(leaves, asked, hooks))
         count = len(found) - len(asked)
         for at, total in zip(asked, found[count:], strict=True):
@@ -228,6 +229,7 @@ class Gates:
             result = self._inner[at].tensor()
             if total is not None and at in progress.retained and result is not None:
                 before = progress.retained[at]
+                total = after_hooks[at].detach() if at in after_hooks else total
                 result.grad = _copy_of(total) if before is None else before + total
         return found[:count]
 
@@ -246,14 +248,24 @@ class _Gate(torch.autograd.Function):
         return None, *gradients, *ctx.gates.pass_through(ctx.members, ctx.sources, gradients)
 
 
-def _for_tape(hooks: Mapping[int, Hook]) -> Hook:
-    """Return one hook that calls these. The tape's backward is not the one that the caller ran."""
+def _for_tape(hooks: Mapping[int, Hook], results: dict[int, Tensor], at: int) -> Hook:
+    """Return one hook that calls these, and stores any gradient that they put in place of its own.
+
+    The tape's backward is not the one that the caller ran.
+    """
     if any(map(private.is_multi_grad_hook, hooks.values())):  # which counts calls by backward
         raise UnsupportedError(
             "A result of a graphed function has a multi-grad hook, and other results are computed "
             "from it. Use register_hook, or end the graphed function at that tensor."
         )
-    return partial(_call_hooks, hooks)
+
+    def hook(gradient: Tensor) -> Any:
+        result = _call_hooks(hooks, gradient)
+        if result is not gradient:
+            results[at] = result
+        return result
+
+    return hook
 
 
 def _call_hooks(hooks: Mapping[int, Hook], gradient: Any) -> Any:

@@ -358,6 +358,8 @@ class Dispatcher:
                 self._admission.note_capture(case, ready)
             case Eager(fallback):
                 self._admission.note_failure(case, fallback)
+            case _:
+                self.policy.note_retry(case)
         return decided
 
     @contextmanager

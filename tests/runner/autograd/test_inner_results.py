@@ -228,3 +228,18 @@ def test_dropped_results_free_the_graph_without_a_collection(rand):
     finally:
         gc.enable()
     assert (fast.stats().captures, fast.stats().replays) == (1, 4)
+
+
+def test_a_retained_gradient_is_the_one_that_a_hook_leaves(rand):
+    def program(wrap):
+        fast = wrap(Stack().to(rand(1).device))
+        with torch.enable_grad():
+            for _ in range(4):
+                _, score, _, low, _ = fast(rand(8, 16))
+                low.register_hook(lambda gradient: gradient * 3)
+                low.retain_grad()
+                score.backward()
+                yield low.grad
+
+    with pytest.warns(ug.UnigraphWarning, match="a result has a hook"):
+        as_eager(program, replays=3)

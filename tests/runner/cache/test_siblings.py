@@ -1,6 +1,8 @@
 """A new size of known code has no watched warm-up and no walk, and is as right as any other."""
 
+import contextvars
 import functools
+import itertools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -183,3 +185,47 @@ def test_a_first_call_that_raises_is_no_warm_up(rand):
     assert fast.stats().captures == 1
     fast(rand(5, 4), index)
     assert fast.stats().captures == 2
+
+
+def test_a_mode_that_only_a_new_size_leaves_switched(rand):
+    def function(x):
+        was_enabled = torch.is_grad_enabled()
+        torch.set_grad_enabled(len(x) > 3)
+        return x * 2, was_enabled
+
+    def program(wrap):
+        fast = wrap(function)
+        for rows in [2] * 3 + [5] * 6:
+            with torch.no_grad():
+                yield fast(rand(rows, 4)), torch.is_grad_enabled()
+
+    as_eager(program, replays=2, fallback="silent")
+
+
+def test_a_new_branch_while_a_context_variable_is_set(rand):
+    scale = contextvars.ContextVar("scale", default=1)
+
+    def function(x):
+        token = scale.set(3)
+        y = (x + 1 if len(x) > 4 else x) * scale.get()
+        scale.reset(token)
+        return y * scale.get()
+
+    as_eager(lambda wrap: iter([sizes(rand, wrap(function))]), replays=10)
+
+
+def test_an_iterator_that_only_a_new_size_advances(rand):
+    def program(wrap):
+        counter = itertools.count(1)
+        yield sizes(rand, wrap(lambda x: x + sum(itertools.islice(counter, len(x) // 5))))
+
+    as_eager(program, replays=6, fallback="silent")
+
+
+def test_two_calls_of_each_size_are_enough_before_a_freeze(rand):
+    fast = ug.graphed(lambda x: x + 1 if len(x) > 4 else x * 2, fallback="raise")
+    sizes(rand, fast, calls=2)
+    fast.freeze()
+    before = fast.stats().replays
+    sizes(rand, fast, calls=2)
+    assert fast.stats().replays == before + 12

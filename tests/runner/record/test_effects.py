@@ -348,3 +348,13 @@ def test_another_threads_draws_never_repeat(rand, source):
     finally:
         done.set(), thread.join(), sys.setswitchinterval(interval)
     assert len(set(drawn)) == len(drawn) and fast.stats().replays == 4
+
+
+def test_a_warning_that_the_function_itself_silences(rand):
+    def step(x):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.warn("old", stacklevel=1)
+            return x.sin()
+
+    as_eager(lambda wrap: map(wrap(step), batches(rand)), replays=6)

@@ -46,8 +46,9 @@ class Siblings:
         for _, entry, ready in sorted(graphs, key=lambda each: distance(each[0])):
             findings, guards = ready.warming.findings, entry.guards
             if guards not in failed and findings and _suits_any_size(findings):
-                # Compiled code is not held to known ground.
-                if not guards.usage.assumes_all and guards.check():
+                # Compiled code is not held to known ground, and no iterator could be put back.
+                is_safe = not guards.usage.assumes_all and guards.caches is not None
+                if is_safe and guards.check():
                     return Sibling(guards, findings)
                 failed.add(guards)
         return None

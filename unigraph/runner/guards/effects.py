@@ -67,6 +67,7 @@ class EffectFinder:
         self._frameworks = frozenset((*packages, *map(origin.package_of, walk.guests)))
         self._conditions = {key: each for one in every for key, each in one.effectful.items()}
         self._effectful = (*self._conditions, *purity.NUMPY_FILES)
+        self._filters = _filters()  # from before any `catch_warnings` in the call
         self._pure: dict[int, Any] = {}
         self.unsettled: set[int] = set()
         """The ids of code each of whose starts has to be reported."""
@@ -206,7 +207,9 @@ class EffectFinder:
             raise
 
     def _guard_filters(self) -> None:
-        self._walk.add_setting("warnings", Cell("the list of warning filters", _filters))
+        self._walk.add_setting(
+            "warnings", Cell("the list of warning filters", _filters), self._filters
+        )
 
     def _report(self, name: str, frame: FrameType | None) -> None:
         frames, has_begun = list(_stack(frame)), name.endswith(".__exit__")

@@ -12,6 +12,7 @@ import enum
 import functools
 import hashlib
 import io
+import zlib
 from collections.abc import Container
 from types import (
     BuiltinFunctionType,
@@ -76,8 +77,8 @@ _IMPURE_FUNCTIONS = {
 _PURE_FUNCTIONS = {
     "gc": _names("collect get_referents is_tracked isenabled"),
     "io": _names("BytesIO StringIO text_encoding"),
-    "nt": _names("fspath getpid _path_normpath _path_splitroot_ex"),
-    "posix": _names("fspath getpid _path_normpath _path_splitroot_ex"),
+    "nt": _names("cpu_count fspath getpid _path_normpath _path_splitroot_ex"),
+    "posix": _names("cpu_count fspath getpid _path_normpath _path_splitroot_ex"),
     "random": _names("Random"),
     "sys": _names(
         """_getframe _getframemodulename audit exc_info exception getdefaultencoding
@@ -93,7 +94,13 @@ _SAVING = _names("getstate setstate")
 _HASHING = _names("blake2 hashlib md5 sha1 sha2 sha256 sha3 sha512")
 # Their methods touch only the object itself, so they are pure if the call has made that.
 _SELF_CONTAINED: tuple[type, ...] = (
-    *(io.BytesIO, io.StringIO, _random.Random),
+    *(
+        io.BytesIO,
+        io.StringIO,
+        _random.Random,
+        type(zlib.compressobj()),
+        type(zlib.decompressobj()),
+    ),
     *(np.random.RandomState, np.random.Generator, np.random.BitGenerator),
     *{type(hashlib.new(name, usedforsecurity=False)) for name in ("sha256", "blake2b", "blake2s")},
 )

@@ -57,7 +57,7 @@ class Rewalk(Walk):
     def add_names(self, names: Iterable[str]) -> None:
         self.is_outgrown |= not self.usage.names.issuperset(names)
 
-    def add_setting(self, key: Hashable, cell: Cell) -> None:
+    def add_setting(self, key: Hashable, cell: Cell, before: Any = MISSING) -> None:
         self.is_outgrown |= key not in self.usage.settings
 
     def open(self, value: Any) -> None:

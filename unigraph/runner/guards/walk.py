@@ -189,10 +189,11 @@ class Walk:
             if is_looked_up or sites_of(code).operands.get(name, 0) >= questions[name].operands:
                 self.usage.questions.add(name)
 
-    def add_setting(self, key: Hashable, cell: Cell) -> None:
+    def add_setting(self, key: Hashable, cell: Cell, before: Any = MISSING) -> None:
+        """Guard a setting. `before` is its value from before the call, if that may have changed."""
         if key not in self.usage.settings:
             self.usage.settings[key] = cell
-            self.add_cell(cell)
+            self._add_value(ValueGuard(cell, cell.get() if before is MISSING else before))
 
     def open(self, value: Any) -> None:
         """Count all of an object's attributes, and those of its class."""

@@ -177,6 +177,10 @@ class Policy:
         """Note that a graph has served a call after the one that captured it."""
         self._captures.succeed()
 
+    def note_retry(self, case: Hashable) -> None:
+        """Note that a case was due for its graph, and needs another warm-up first."""
+        _remember(self._waiting, case, 1)
+
     def note_failure(self, case: Hashable) -> None:
         self._close(case)
         self._failures.fail()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import sys
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
@@ -98,19 +99,22 @@ class Recorder:
     def _run(self) -> Captured | Fallback:
         restore_modes = self._subject.place.backend.semantics.mode_restorer()
         arrays = [(e, e.backend.semantics.restorer(e.array)) for e in self.guards.arrays]
+        context = contextvars.copy_context()  # which takes any change to a context variable along
         try:
-            return self._attempt()
+            return context.run(self._attempt)
         except Refusal as refused:
             failures.release_frames(refused)
             fallback = refused.fallback
             # A library may have swallowed an error, as cuDNN's search for an algorithm does.
             self._subject.place.backend.semantics.forget_errors()
+            restore_modes()
             if self._has_stopped:  # perhaps between lines that switch something, and switch it back
-                restore_modes()
                 for restore in [restore for guard, restore in arrays if guard.change()]:
                     restore()
         except BaseException:
             if self._before_exception:
+                for variable, value in context.items():
+                    variable.set(value)
                 self._before_exception.replay(self._subject.call)
             else:
                 self._restore()
@@ -151,6 +155,7 @@ class Recorder:
         pool = saved_tensor_pool_of(self._pool) if findings.is_differentiable else self._pool
         suspects, detector = strays.suspects(self.guards, findings), None
         is_seen = self._is_warm and backend.capabilities.watches_operators
+        modes = backend.semantics.modes()
         with ExitStack() as self._cleanup:
             self._cleanup.enter_context(backend.semantics.drawing_from(self.guards.generators))
             self._cleanup.enter_context(capture_lock)  # other captures take over generators too
@@ -163,6 +168,8 @@ class Recorder:
                 raise refusal(Code.CAPTURE, str(error)) from error
             self._cleanup.callback(capture.abort)
             captured = self._record(self._begin(capture, detector))
+        if backend.semantics.modes() != modes:
+            raise Refusal(failures.changed_state(Change("the framework's mode", "changed")))
         kept = captured.executable.program.kept
         for each in [each for each in self._walk.mark if each.cell.kind == "gradient"]:
             if _block_of(backend, each.value) in kept or each.change():
