@@ -101,11 +101,13 @@ class WithGuests(Semantics):
         return self._leader.unwatched()
 
 
-def _modes_of(guest: Semantics) -> object:
-    # In a rehearsal, the guest's operators are recorded by what would look like a tracer.
-    is_rehearsed = (capture := current_capture()) and capture.device.is_host
-    return guest.modes(), not is_rehearsed and guest.is_transformed()
+def _modes_of(guest: Semantics) -> tuple[object, object]:
+    """Return its switches, and then all of its modes, with any that watch its operators."""
+    return (guest.local_modes(), guest.fixed_modes()), (guest.modes(), guest.is_transformed())
 
 
-def _has_modes(guest: Semantics, modes: object) -> bool:
-    return _modes_of(guest) == modes
+def _has_modes(guest: Semantics, modes: tuple[object, object]) -> bool:
+    if (capture := current_capture()) and capture.device.is_host:
+        # A rehearsal records the guest's operators through modes of its own.
+        return (guest.local_modes(), guest.fixed_modes()) == modes[0]
+    return (guest.modes(), guest.is_transformed()) == modes[1]
