@@ -307,8 +307,10 @@ def test_another_thread_pins_memory_during_a_capture(gpu):
     assert (len(pinned) >= 20, x[0].item()) == (True, 1)
 
 
-def test_small_captures_do_not_flush_the_cache(gpu):
+def test_small_captures_do_not_flush_the_cache(gpu, monkeypatch):
     x = torch.zeros(4, device=gpu)
+    gc.collect()  # the pools of earlier tests count towards a flush
+    monkeypatch.setattr("unigraph_torch.memory._stranded", 0)
     torch.cuda.empty_cache()
     address = torch.empty(50 * MIB, device=gpu).data_ptr()
     for _ in range(200):
