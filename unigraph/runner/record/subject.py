@@ -105,7 +105,13 @@ class Subject(NamedTuple):
 
     def _raw_access(self, guards: GuardSet) -> Fallback | None:
         """On a host device, C code can use a recorded array's memory, which has no values yet."""
-        ran = guards.usage.code.values()
+        # Around a compiler all code in reach is assumed to run, which takes in whole packages.
+        entered = {code for code, _ in guards.entered}
+        ran = (
+            code
+            for key, code in guards.usage.code.items()
+            if key in entered or "-packages/" not in code.co_filename
+        )
         names = {
             name for code in ran if not is_library_file(code.co_filename) for name in code.co_names
         }
