@@ -72,7 +72,7 @@ def test_kernels_compile_with_the_packages_that_pytorch_pins(release, clone, tmp
     scripts = tmp_path / "env" / "bin"
     report = json.loads(run(scripts / "unigraph", "doctor", "--json", cwd=tmp_path))
     assert (report["nvrtc"]["error"], report["launcher"]["path"]) == (None, "native")
-    summary = run(scripts / "pytest", "-q", clone / "tests" / "test_nvrtc.py", cwd=tmp_path)
+    summary = run(scripts / "pytest", "-q", clone / "tests/driver/test_nvrtc.py", cwd=tmp_path)
     assert int(re.search(r"(\d+) passed", summary)[1]) >= 12
 
 
