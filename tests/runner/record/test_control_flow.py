@@ -207,7 +207,7 @@ def test_a_training_step_may_skip_its_update_on_the_device(torch_device):
 
     (ours, step), (theirs, eager) = trainer(), trainer()
     fast = ug.graphed(step, fallback="raise")
-    for value in (1, 0.5, torch.inf, 0.25, torch.nan, 1):
+    for value in (1.0, 0.5, torch.inf, 0.25, torch.nan, 1.0):
         for each in (fast, eager):
             each(torch.full((4,), value, device=torch_device))
         assert torch.equal(ours, theirs)

@@ -38,14 +38,20 @@ def logger_into(stream, level=logging.INFO):
     return log
 
 
-def world(folder):
+@pytest.fixture
+def database():
+    with contextlib.closing(sqlite3.connect(":memory:")) as connection:
+        yield connection
+
+
+def world(folder, database):
     """Things to have effects on, and `seen`, which tells what has happened to them."""
     (file := folder / "file").write_text("")
     w = SimpleNamespace(out=io.StringIO(), queue=queue.SimpleQueue(), digest=hashlib.sha256())
-    w.file, w.log, w.db = file, logger_into(w.out), sqlite3.connect(":memory:")
+    w.file, w.log, w.db = file, logger_into(w.out), database
     w.say, w.rng = functools.partial(print, file=w.out), np.random.default_rng(0)
     w.lines = io.StringIO("a\n" * 99)
-    w.db.execute("create table rows (at)")
+    w.db.executescript("drop table if exists rows; create table rows (at)")
     rows = lambda: len(w.db.execute("select * from rows").fetchall())  # noqa: E731
     w.seen = lambda: (
         repr((w.out.getvalue(), w.queue.qsize(), w.digest.hexdigest(), file.read_text(), rows()))
@@ -85,9 +91,9 @@ EFFECTS = {
 
 @pytest.mark.parametrize("warmup", [0, 1])
 @pytest.mark.parametrize("effect", EFFECTS.values(), ids=EFFECTS)
-def test_at_each_call(rand, tmp_path, effect, warmup):
+def test_at_each_call(rand, tmp_path, database, effect, warmup):
     def program(wrap):
-        w = world(tmp_path)
+        w = world(tmp_path, database)
         fast = wrap(lambda x: (effect(w), x.sin())[1])
         for x in batches(rand):
             yield fast(x)
@@ -99,9 +105,9 @@ def test_at_each_call(rand, tmp_path, effect, warmup):
 
 @pytest.mark.parametrize("signs", ["+-" * 12, "-++" * 8, "++++--++-+++---+-+++-+++"])
 @pytest.mark.parametrize("name", ["print", "log", "file", "random"])
-def test_on_one_path(rand, tmp_path, name, signs):
+def test_on_one_path(rand, tmp_path, database, name, signs):
     def program(wrap):
-        w, effect = world(tmp_path), EFFECTS[name]
+        w, effect = world(tmp_path, database), EFFECTS[name]
 
         def step(x):
             if x.sum() < 0:
@@ -223,7 +229,7 @@ def test_a_warning_that_a_capture_meets_first_is_shown(rand):
     with warnings.catch_warnings(record=True) as shown:
         warnings.simplefilter("default")
         assert all(torch.equal(fast(x), x.sin()) for x in batches(rand))
-    assert len(shown) == 1 and fast.stats().replays
+    assert [str(each.message) for each in shown].count("old") == 1 and fast.stats().replays
 
 
 def test_profiler_ranges(rand):
