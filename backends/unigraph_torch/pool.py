@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -31,24 +31,22 @@ _other_pools: ContextVar[list[memory.PoolId] | None] = ContextVar("other_pools",
 
 
 @contextmanager
-def noting_other_pools(found: list[memory.PoolId]) -> Iterator[None]:
+def _holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    previous = variable.get()
+    variable.set(value)
+    try:
+        yield
+    finally:
+        variable.set(previous)  # a token would not do: the block may end on another thread
+
+
+def noting_other_pools(found: list[memory.PoolId]) -> AbstractContextManager[None]:
     """Add to the list the pools that the block's captures use through `torch.cuda.use_mem_pool`."""
-    previous = _other_pools.get()
-    _other_pools.set(found)
-    try:
-        yield
-    finally:
-        _other_pools.set(previous)
+    return _holding(_other_pools, found)
 
 
-@contextmanager
-def with_pool_id(pool_id: memory.PoolId | None) -> Iterator[None]:
-    previous = _pool_id.get()
-    _pool_id.set(pool_id)
-    try:
-        yield
-    finally:
-        _pool_id.set(previous)
+def with_pool_id(pool_id: memory.PoolId | None) -> AbstractContextManager[None]:
+    return _holding(_pool_id, pool_id)
 
 
 class TorchPool:

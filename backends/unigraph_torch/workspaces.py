@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import NamedTuple
@@ -79,7 +80,12 @@ def hazard_of(
     words = graph.argument_words(
         lambda name: not (name.startswith(_PYTORCHS_KERNELS) or name in device.own_kernels)
     )
-    used = [x for x in outside if any(x.block.start <= word < x.block.stop for word in words)]
+    ordered = sorted(words)
+    used = [
+        x
+        for x in outside
+        if bisect_left(ordered, x.block.start) < bisect_left(ordered, x.block.stop)
+    ]
     # PyTorch may hand these to tensors, which the driver would not show.
     exposed = [x for x in used if x.pool == _DEFAULT_POOL or x.stream not in OwnStream.all]
     canary = _canary(device) if exposed else {}

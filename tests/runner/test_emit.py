@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from twins import as_eager, mlp
+from twins import as_eager, calls, mlp, signed
 from unigraph.runner.record.capture import Recorder
 from unigraph.testing.programs import affine
 
@@ -80,6 +80,25 @@ def test_a_training_step_is_closed(rand, runs):
     assert stats.fused and len(runs) == stats.captures
 
 
+def test_reads_of_one_number_are_closed(rand, runs):
+    def program(wrap):
+        total = rand(4)
+
+        @wrap
+        def step(x):
+            total.mul_(0.5).add_(x)
+            y = branches(x + torch.rand_like(x))
+            if x.sum() > 0 and x[0] > 0:
+                return (y.sin() * 2 + total).exp(), (y * y).sum().item(), total[1].item()
+            return y.cos() - 1
+
+        yield from calls(step, signed(rand, "++++-+--+-++--"), total)
+
+    stats = as_eager(program, replays=10)
+    # Each capture among tracers is confirmed by a plain one.
+    assert stats.fused and stats.graphs == 2 and len(runs) == stats.captures + 1
+
+
 def unseen_kernel(x):
     affine(y := branches(x), z := x.clone(), 2)
     return y.sin() * 2 + z
@@ -94,12 +113,12 @@ def changes_a_switch(x):
     return branches(x) + ones
 
 
-def reads_the_device(x):
+def reads_a_list(x):
     y = branches(x)
-    return y.sin() * 2 if y.abs().sum() > 0 else y
+    return y.sin() * 2, y[:2].tolist()
 
 
-@pytest.mark.parametrize("function", [unseen_kernel, changes_a_switch, reads_the_device])
+@pytest.mark.parametrize("function", [unseen_kernel, changes_a_switch, reads_a_list])
 def test_an_open_trace_is_fused_by_running_its_python_again(rand, runs, function):
     def program(wrap):
         fast = wrap(function)

@@ -15,6 +15,14 @@ T = TypeVar("T")
 ALIGNMENT = 16  # what kernels and compilers specialise on
 
 
+def alignment_of(layout: Layout) -> int:
+    """Return the modulus of an array's address that kernels may go by.
+
+    One element is read alike wherever it lies, so the items of `for t in timesteps` share a graph.
+    """
+    return 1 if layout.nbytes == layout.itemsize < ALIGNMENT else ALIGNMENT
+
+
 def overlapping(extents: dict[int, Extent]) -> list[tuple[Extent, list[int]]]:
     """The numbers in groups that share memory, each with the range that it covers."""
     groups: list[tuple[Extent, list[int]]] = []
@@ -35,9 +43,17 @@ class Ranges:
     """A set of addresses."""
 
     def __init__(self, extents: Iterable[Extent] = ()) -> None:
-        merged = overlapping(dict(enumerate(set(extents))))
-        self.extents = [extent for extent, _ in merged if extent.stop > extent.start]
-        self._stops = [extent.stop for extent in self.extents]
+        self.extents: list[Extent] = []
+        self._stops: list[int] = []
+        merged, stops = self.extents, self._stops
+        for extent in sorted(set(extents)):
+            start, stop = extent
+            if stops and start < stops[-1]:
+                if stop > stops[-1]:
+                    merged[-1], stops[-1] = Extent(merged[-1].start, stop), stop
+            elif stop > start:
+                merged.append(extent)
+                stops.append(stop)
 
     def overlaps(self, extent: Extent) -> bool:
         at = bisect.bisect_right(self._stops, extent.start)

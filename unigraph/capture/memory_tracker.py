@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 from unigraph.backend import Extent, Recording
 from unigraph.backend.operand import Operand
@@ -13,6 +14,18 @@ from unigraph.capture.program import Program
 from unigraph.capture.visits import Visits
 from unigraph.interrupts import shield
 from unigraph.location import Location, model_line
+
+
+class Begun(NamedTuple):
+    """An op that has yet to end."""
+
+    reads: Sequence[Operand]
+    writes: Sequence[Operand]
+    values: tuple[tuple[Value, ...], tuple[Value, ...]]
+    nodes: int | None
+    """How many its segment had before it."""
+    is_inner: bool
+    """Whether it is part of another op, which owns its nodes."""
 
 
 class MemoryTracker:
@@ -80,6 +93,48 @@ class MemoryTracker:
         values = self.values_of(reads), self.values_of(writes)
         self._program.ops.append(Op(kind, name, where, *values, step=len(self._program.steps)))
 
+    def begin_work(
+        self, is_named: bool, reads: Sequence[Operand], writes: Sequence[Operand]
+    ) -> Begun:
+        """Note the start of an op. `end_work` or `drop_work` has to follow."""
+        given = self.values_of(reads), self.values_of(writes)
+        if self._is_recording and not self._is_tracing:
+            shield.deliver()
+        begun = Begun(
+            reads, writes, given, self._node_count() if is_named else None, self._is_tracing
+        )
+        self._is_tracing = True
+        return begun
+
+    def drop_work(self, begun: Begun) -> None:
+        self._is_tracing = begun.is_inner
+
+    def end_work(
+        self,
+        begun: Begun,
+        name: str | None,
+        stream: int | None,
+        results: Sequence[Operand],
+        kind: Kind,
+    ) -> None:
+        """Record the op, and keep its arrays from outside the capture alive.
+
+        Work with no `name` is one node. Work with no `stream` keeps nothing alive.
+        """
+        reads, writes, given, before, self._is_tracing = begun
+        count = self._node_count()
+        self.latest_nodes = nodes = range(count - 1 if before is None else before, count)
+        where, since = None, []
+        if begun.is_inner or not self._is_recording:
+            nodes = range(count, count)
+        elif nodes:
+            where, since = shared(model_line()), self.allocations[self._traced_allocations :]
+            self._traced_allocations = len(self.allocations)
+        made, step = self.values_of(results), len(self._program.steps)
+        self._program.ops.append(Op(kind, shared(name), where, *given, made, step, nodes, since))
+        if stream is not None:
+            self._keep((*reads, *writes), stream)
+
     @contextmanager
     def work(
         self,
@@ -90,33 +145,13 @@ class MemoryTracker:
         results: Sequence[Operand] = (),
         kind: Kind = Kind.KERNEL,
     ) -> Iterator[None]:
-        """Record the block's work as an op, and keep its arrays from outside the capture alive.
-
-        `results` is filled in by the end of the block. Work with no `name` is one node. Work with
-        no `stream` is only recorded, and keeps nothing alive.
-        """
-        given = self.values_of(reads), self.values_of(writes)
-        was_tracing = self._is_tracing
-        if owns_nodes := self._is_recording and not was_tracing:
-            shield.deliver()
-        before = self._node_count() if name else None
-        self._is_tracing = True
+        """Record the block's work as an op. `results` is filled in by the end of the block."""
+        begun = self.begin_work(bool(name), reads, writes)
         try:
             yield
         finally:
-            self._is_tracing = was_tracing
-        count = self._node_count()
-        self.latest_nodes = nodes = range(count - 1 if before is None else before, count)
-        where, since = None, []
-        if not owns_nodes:
-            nodes = range(count, count)
-        elif nodes:
-            where, since = shared(model_line()), self.allocations[self._traced_allocations :]
-            self._traced_allocations = len(self.allocations)
-        made, step = self.values_of(results), len(self._program.steps)
-        self._program.ops.append(Op(kind, shared(name), where, *given, made, step, nodes, since))
-        if stream is not None:
-            self._keep((*reads, *writes), stream)
+            self.drop_work(begun)
+        self.end_work(begun, name, stream, results, kind)
 
     def _keep(self, operands: Sequence[Operand], stream: int) -> None:
         for operand in operands:

@@ -29,13 +29,13 @@ class OperatorLog:
         self.host: Host | None = None
         self.fusion: Any = None
         self.unmonitored: Callable[[], AbstractContextManager[object]] = nullcontext
-        self._capture = capture
+        self.capture = capture
         if capture:
             capture.flow.is_watched = True
 
     @property
     def is_in_body(self) -> bool:
-        return bool(self._capture and self._capture.flow.construct)
+        return bool(self.capture and self.capture.flow.construct)
 
     def reveals_capture(self) -> bool:
         return True
@@ -44,25 +44,30 @@ class OperatorLog:
         pass
 
     def refuse_in_body(self, cause: str, remedy: str) -> None:
-        if self._capture:
-            self._capture.refuse_in_body(cause, remedy)
+        if self.capture:
+            self.capture.refuse_in_body(cause, remedy)
 
-    @contextmanager
     def operator(
         self, name: str, reads: Sequence[Any], writes: Sequence[Any], is_trusted: bool
+    ) -> AbstractContextManager[list[Any]]:
+        return self._logged(name, reads, writes, is_trusted)
+
+    @contextmanager
+    def _logged(
+        self, name: str, reads: Sequence[Any], writes: Sequence[Any], is_trusted: bool
     ) -> Iterator[list[Any]]:
-        capture = self._capture
+        capture = self.capture
         assert capture
-        given = self._operands(reads)
+        given = self.operands(reads)
         known = {each.storage.extent for each in given}
         tracker, results = capture.memory_tracker, list[Operand]()
-        with tracker.work(name, None, given, self._operands(writes), results, kind_of(is_trusted)):
+        with tracker.work(name, None, given, self.operands(writes), results, kind_of(is_trusted)):
             made: list[Any] = []
             yield made
-            results += self._operands(made)
+            results += self.operands(made)
             tracker.allocations += {each.storage.extent for each in results} - known
 
-    def _operands(self, arrays: Sequence[Any]) -> list[Operand]:
+    def operands(self, arrays: Sequence[Any]) -> list[Operand]:
         operands = []
         for array in arrays:
             try:

@@ -88,7 +88,7 @@ class Audit(OperatorLog):
     ) -> Iterator[list[Any]]:
         stream = self._place.backend.stream_handle(self._place.device)
         writer = name if is_trusted else f"{name}, for all that is known"
-        self.work(writer, stream, self._operands(reads), self._operands(writes))
+        self.work(writer, stream, self.operands(reads), self.operands(writes))
         yield []
 
     def work(

@@ -27,7 +27,7 @@ _SOURCE = """
 struct Transfer { char* to; const char* from; unsigned long long nbytes; };
 template <int N> struct Batch { Transfer each[N]; };
 
-// One row of blocks for each transfer, whose two ends are misaligned by the same amount.
+// One row of blocks for each transfer. From 16 bytes on, its two ends are misaligned alike.
 template <int N> __device__ void transfer(const Batch<N>& batch) {
     const Transfer job = batch.each[blockIdx.y];
     const unsigned nbytes = job.nbytes, thread = blockIdx.x * blockDim.x + threadIdx.x;

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from unigraph.driver import driver_dot, nodes, pointers
 from unigraph.driver.api import bindings, call, error_for
 from unigraph.driver.context import Context
+from unigraph.driver.kernels import parameter_spans
 from unigraph.driver.protocol import Move, Topology
 
 # As PyTorch instantiates: memory nodes may be relaunched unfreed, and stream priorities hold.
@@ -91,13 +92,19 @@ class GpuGraph:
 
     def argument_words(self, is_chosen: Callable[[str], bool]) -> set[int]:
         """Each 8 bytes of the arguments of the kernels chosen by name: all that may be pointers."""
-        words: set[int] = set()
+        arguments: set[bytes] = set()
+        spans: dict[int, list[tuple[int, int]] | None] = {}  # by function; None if not chosen
         with self._context.entered():
             for launch in nodes.launches(self.handle):
-                if is_chosen(nodes.kernel_name(launch)):
-                    for each in nodes.kernel_arguments(launch) or nodes.packed_arguments(launch):
-                        words.update(memoryview(each)[: len(each) // 8 * 8].cast("Q"))
-        return words
+                function = nodes.function_of(launch)
+                if (key := int(function)) not in spans:
+                    is_wanted = is_chosen(nodes.kernel_name(launch))
+                    spans[key] = parameter_spans(function) if is_wanted else None
+                if spans[key] is not None:
+                    listed = nodes.kernel_arguments(launch, spans[key])
+                    arguments.update(listed or nodes.packed_arguments(launch))
+        whole = b"".join(each[: len(each) // 8 * 8] for each in arguments)
+        return set(memoryview(whole).cast("Q"))
 
     def modules(self, is_chosen: Callable[[str], bool]) -> set[tuple[int, str]]:
         """The module's handle and the name of each kernel that is chosen by name."""

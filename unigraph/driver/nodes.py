@@ -114,9 +114,11 @@ def module_of(parameters: Any) -> int:
     return 0 if status else int(module)
 
 
-def kernel_arguments(parameters: Any) -> list[bytes] | None:
+def kernel_arguments(
+    parameters: Any, spans: list[tuple[int, int]] | None = None
+) -> list[bytes] | None:
     """Each argument's bytes, or None if they were launched as one packed buffer."""
-    spans = parameter_spans(function_of(parameters))
+    spans = spans or parameter_spans(function_of(parameters))
     table = int(parameters.kernelParams or 0)
     if not table:
         return None if spans else []

@@ -145,6 +145,10 @@ It is given the block and the layout of each array that it reads, and then of ea
 class Fusion(Protocol):
     """The core's side. Use it inside `Observer.operator`."""
 
+    @property
+    def wants_targets(self) -> bool:
+        """Whether the trace may yet be closed. If not, `note_target` is of no use."""
+
     def deferred_results(self) -> Sequence[Layout]:
         """If a fused kernel is to do the operator's work: the layouts of results to allocate."""
 
@@ -158,31 +162,27 @@ class Fusion(Protocol):
         """For an operator that can be run again without the code that called it."""
 
 
-def reads_in(expression: Expression) -> Iterator[Read | RowSum | RowMoments]:
+def _leaves_of(expression: Expression) -> Iterator[Expression]:
+    """Yield what a formula is computed from. Of several formulas, the first stands for all."""
     match expression:
-        case Read() | RowSum() | RowMoments():
-            yield expression
         case Apply(operands=operands):
             for each in operands:
-                yield from reads_in(each)
+                yield from _leaves_of(each)
         case Select(inside=inside, outside=outside):
-            yield from reads_in(inside)
-            yield from reads_in(outside)
+            yield from _leaves_of(inside)
+            yield from _leaves_of(outside)
         case OneOf(formulas):
-            yield from reads_in(formulas[0])
+            yield from _leaves_of(formulas[0])
+        case _:
+            yield expression
+
+
+def reads_in(expression: Expression) -> Iterator[Read | RowSum | RowMoments]:
+    return (each for each in _leaves_of(expression) if isinstance(each, Read | RowSum | RowMoments))
 
 
 def scalars_in(expression: Expression) -> Iterator[Scalar]:
-    """Yields the scalars of one formula."""
-    match expression:
-        case Scalar():
-            yield expression
-        case Apply(operands=operands):
-            for each in operands:
-                yield from scalars_in(each)
-        case Select(inside=inside, outside=outside):
-            yield from scalars_in(inside)
-            yield from scalars_in(outside)
+    return (each for each in _leaves_of(expression) if isinstance(each, Scalar))
 
 
 def formulas_in(expression: Expression) -> list[Expression]:

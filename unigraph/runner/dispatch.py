@@ -6,7 +6,6 @@ import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,7 +24,6 @@ from unigraph.runner.cache.bypass import Bypass
 from unigraph.runner.cache.entry import (
     AwaitingBackward,
     CacheEntry,
-    CacheLine,
     Eager,
     Ready,
     Warming,
@@ -34,6 +32,7 @@ from unigraph.runner.cache.install import install
 from unigraph.runner.cache.judge import Judge, is_doubtful
 from unigraph.runner.cache.siblings import Sibling
 from unigraph.runner.cache.timings import Timings
+from unigraph.runner.checker import Checker
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.ground import Ground
 from unigraph.runner.guards.guard_set import GuardSet, Usage
@@ -43,9 +42,7 @@ from unigraph.runner.guards.slot import Slot
 from unigraph.runner.host.script import GuardFailure
 from unigraph.runner.nesting import inline, nesting
 from unigraph.runner.options import Options, Parameters
-from unigraph.runner.passes.verify import mismatch_error, mismatch_fallback, verify
 from unigraph.runner.policy import Attempt, Policy, thresholds
-from unigraph.runner.record.failures import other_path_fallback
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.resume import resume
 from unigraph.runner.record.subject import Subject, arrays_in_reach, roots_of, survey
@@ -101,7 +98,8 @@ class Dispatcher:
         self._extension, _ = native.load()
         self.fast_path = self._extension.FastPath() if self._extension else native.NoFastPath()
         self.report = Report(name, options.fallback, self.fast_path)
-        self._on_mismatch, self._seed, self._slots = on_mismatch, seed or Usage(), slots
+        self._checker = Checker(function, options, self.report, on_mismatch)
+        self._seed, self._slots = seed or Usage(), slots
         self._disabled = config.switch("UNIGRAPH_DISABLE", default=False)
         self._fast_path_lock, self._slots_lock = threading.RLock(), threading.RLock()
         self.clear()
@@ -236,11 +234,9 @@ class Dispatcher:
         sibling: Sibling,
     ) -> Any:
         """Make a size's first call with no watcher. At its next, enter it as warm."""
-        untraced = self.keying.varying.refusals(call.arguments)
         with shield, builder.locked():
-            self._timings.collect()
             has_run = builder.siblings.has_run(key)
-            wait = self._admission.for_signature(key, call, untraced, has_run, is_free=not has_run)
+            wait = self._wait_as_new(key, call, is_warm=has_run, is_free=not has_run)
             if has_run and not wait:
                 builder.share_warm_up(key, call, sibling)
                 return _Again(None)
@@ -331,14 +327,20 @@ class Dispatcher:
         entry: CacheEntry | None,
         subject: Subject,
     ) -> Fallback | None:
-        self._timings.collect()
         self.policy.is_modelled |= has_modelled_costs(subject.place)
         if not (line := request.line):
-            untraced = self.keying.varying.refusals(subject.call.arguments)
-            return self._admission.for_signature(key, subject.call, untraced)
+            return self._wait_as_new(key, subject.call)
+        self._timings.collect()
         is_new = not (entry or line.moving_calls)
         wait = self._admission.for_line(key, line, request.taken.side_exit, is_new)
         return wait and builder.advised(line, wait)
+
+    def _wait_as_new(
+        self, key: CallKey, call: Call, is_warm: bool = False, is_free: bool = False
+    ) -> Fallback | None:
+        self._timings.collect()
+        untraced = self.keying.varying.refusals(call.arguments)
+        return self._admission.for_signature(key, call, untraced, is_warm, is_free)
 
     def _capture(
         self,
@@ -440,7 +442,7 @@ class Dispatcher:
         if line.entries and isinstance(state := line.entries[0].settled, Eager):
             self._admission.note_failure(case, state.fallback)
         else:
-            self._admission.note_warm_up(case, done.fault, is_first)
+            self._admission.note_warm_up(case, done, is_first)
         return done.result
 
     def run_eagerly(
@@ -512,9 +514,9 @@ class Dispatcher:
         line.trusted = entry if self._trusts(entry) and not has_paths else None
         ready.last_used = report.replays
         if executable.may_differ:
-            return self._compare_bits(request, builder, entry, ready, call)
+            return self._checker.compare_bits(builder, line, entry, executable, call)
         if every and (report.replays + 1) % every == 0:
-            return self._verify(builder, line, entry, executable, call)
+            return self._checker.verify(builder, line, entry, executable, call)
         stop = None
         try:
             with _UNTIMED if ready.is_timed else self._timings.first_replay(ready):
@@ -546,44 +548,6 @@ class Dispatcher:
     def _trusts(self, entry: CacheEntry) -> bool:
         """Whether its guards are skipped. A guest's modes are among them, and not in the key."""
         return self.frozen and not entry.guards.usage.guests
-
-    def _compare_bits(
-        self, request: Request, builder: Builder, entry: CacheEntry, ready: Ready, call: Call
-    ) -> Any:
-        """Make the first call of a graph whose code knew of the capture, and so may differ."""
-        assert request.line
-        exact = replace(self.options, rtol=0, atol=0)
-        if not ready.executable.can_be_undone:
-            fallback = other_path_fallback("cannot be compared with eager")
-            builder.give_up(request.line, fallback, entry.guards)
-            raise Refusal(fallback)
-        with inline(), lending.kept_off:
-            verdict = verify(ready.executable, call, entry.guards, self.function, exact)
-        if verdict.mismatch:
-            self.report.eager_calls += 1
-            builder.give_up_after(request.line, other_path_fallback("gives other bits"), None)
-        else:
-            self.fast_path.replays += 1
-            ready.executable.may_differ = False
-        return verdict.eager
-
-    def _verify(
-        self,
-        builder: Builder,
-        line: CacheLine,
-        entry: CacheEntry,
-        executable: Executable,
-        call: Call,
-    ) -> Any:
-        with inline(), lending.kept_off:
-            verdict = verify(executable, call, entry.guards, self.function, self.options)
-        self.fast_path.replays += 1
-        if verdict.mismatch and self.options.on_verify:
-            self._on_mismatch(verdict.eager, verdict.graph)
-        elif verdict.mismatch:
-            builder.give_up(line, mismatch_fallback(), entry.guards)
-            raise mismatch_error(self.report.name, verdict.mismatch)
-        return verdict.eager
 
     def resume(self, stop: ReplayDiverged, arguments: Arguments) -> Any:
         """Finish a call whose replay has stopped at an eager call."""

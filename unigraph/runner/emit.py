@@ -1,8 +1,9 @@
 """Captures a closed trace, with none of the user's Python and no watcher.
 
 Each op's target is called in turn, on new buffers. A buffer is allocated by the op that makes it,
-or when a fused kernel first needs it, and is freed after its last use. The executable is the old
-one with a new graph, and with its inputs and outputs at their new addresses.
+or when a fused kernel first needs it, and is freed after its last use. A read of one number
+ends a segment. The executable is the old one with new graphs, and with its inputs and outputs at
+their new addresses.
 """
 
 from __future__ import annotations
@@ -11,17 +12,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from unigraph.backend import Array, Layout, Storage
 from unigraph.backend.capture_lock import capture_lock
+from unigraph.backend.operand import Operand
 from unigraph.capture import Pool
-from unigraph.capture.ops import Buffer, Op, Value, buffers_of
+from unigraph.capture.ops import Buffer, Kind, Op, Value, buffers_of
 from unigraph.capture.pool import resources_of
-from unigraph.capture.program import Program
+from unigraph.capture.program import Program, Step
 from unigraph.capture.session import Capture
 from unigraph.errors import UnsupportedError
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.host.steps import HostStep, post
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.rewriting.branches import STREAMS, Branches
 from unigraph.runner.replay.executable import Executable
@@ -33,6 +36,7 @@ def emit(trace: Trace, old: Executable, guards: GuardSet, pool: Pool, mode: str)
     """Return an executable for `trace`, which a pass has made from that of `old`."""
     assert trace.is_closed and old.outputs
     semantics = old.program.backend.semantics
+    playback = old.playback
     with ExitStack() as stack:
         stack.enter_context(semantics.drawing_from(guards.generators))
         stack.enter_context(capture_lock)
@@ -44,19 +48,29 @@ def emit(trace: Trace, old: Executable, guards: GuardSet, pool: Pool, mode: str)
         for value in trace.inputs.values():
             memory.array(value)
         written = (trace.inputs[each.leaf] for each in old.inputs if each.may_be_written)
-        _run(trace, capture, pool, memory, buffers_of([*written, *trace.outputs.values()]))
+        lasting = buffers_of([*written, *trace.outputs.values()])
+        _run(trace, capture, pool, memory, lasting, old.program.steps)
         program = capture.end()
+        playback = playback and playback.for_other(program, pool)
         borrowed = {
             at: memory.view(trace.outputs[at], each) for at, each in old.outputs.arrays.items()
         }
     if program.caveat:
         raise UnsupportedError(program.caveat)
-    pairs = zip(program.ops, trace.ops, strict=True)
-    program.ops[:] = [new._replace(where=op.where) for new, op in pairs]
+    lines = (op.where for op in trace.ops)
+    program.ops[:] = [op._replace(where=next(lines)) if op.name else op for op in program.ops]
     inputs = [each._replace(buffer=memory.placed(trace.inputs[each.leaf])) for each in old.inputs]
     layouts = {at: memory.placed(each) for at, each in trace.outputs.items()}
     outputs = old.outputs.moved(layouts, borrowed)
-    executable = replace(old, program=program, pool=pool, inputs=inputs, outputs=outputs, replays=0)
+    executable = replace(
+        old,
+        program=program,
+        pool=pool,
+        inputs=inputs,
+        outputs=outputs,
+        playback=playback,
+        replays=0,
+    )
     add_rollback(executable, program.ops, guards)
     return executable
 
@@ -67,7 +81,14 @@ def _any_array(old: Executable, guards: GuardSet) -> Any:
     return next(results, guards.arrays[0].array if guards.arrays else None)
 
 
-def _run(trace: Trace, capture: Capture, pool: Pool, memory: _Memory, lasting: set[Buffer]) -> None:
+def _run(
+    trace: Trace,
+    capture: Capture,
+    pool: Pool,
+    memory: _Memory,
+    lasting: set[Buffer],
+    steps: Sequence[Step],
+) -> None:
     """Run the ops. Any buffer but the `lasting` ones is freed once no later op uses it."""
     last_use = dict.fromkeys(buffers_of(trace.inputs.values()), 0)
     for at, op in enumerate(trace.ops):
@@ -80,7 +101,10 @@ def _run(trace: Trace, capture: Capture, pool: Pool, memory: _Memory, lasting: s
         branches = Branches(capture, resources_of(pool).branch_streams(STREAMS), trace)
     observer = CallObserver(capture, branches)
     for at, op in enumerate(trace.ops):
-        _launch(op, observer, memory)
+        if op.kind is Kind.HOST_CALL:
+            _read(op, cast(HostStep, steps[op.step]), capture, memory)
+        else:
+            _launch(op, observer, memory)
         memory.free(sorted(dying[at], key=lambda each: each.extent))
     if branches:
         branches.join()
@@ -92,6 +116,17 @@ def _launch(op: Op, observer: CallObserver, memory: _Memory) -> None:
     with observer.operator(op.name, reads, writes, True) as results:
         results += op.target([(each.storage.extent, each.layout) for each in (*reads, *writes)])
     memory.take_results(op, results)
+
+
+def _read(op: Op, old: HostStep, capture: Capture, memory: _Memory) -> None:
+    """End the segment, and add a step that reads the same number as `old`."""
+    (value,), semantics = op.reads, capture.backend.semantics
+    operand = Operand.of(memory.array(value))
+    mailbox = post(capture, operand)
+    with capture.between_segments(old.name, runs=False), semantics.unwatched():
+        capture.memory_tracker.add_call(Kind.HOST_CALL, old.name, op.where, [operand], [])
+        step = old.reading(lambda array: semantics.unowned(memory.view(value, array)), mailbox)
+        capture.program.steps.append(step)
 
 
 class _Memory:
@@ -131,7 +166,7 @@ class _Memory:
                 raise UnsupportedError(f"{op.name} gave another layout when it was run again")
 
     def view(self, value: Value, old: Any) -> Any:
-        """Return a borrowed output as the framework's array. `old` is that of the first capture."""
+        """Return a value as the framework's array. `old` is that of the first capture."""
         if value.buffer not in self._bases or not value.layout.nbytes:
             return old
         return self._backend.semantics.view(self._bases[value.buffer], self.placed(value))

@@ -55,7 +55,7 @@ def call(
         result = tuple(made) if made[1:] else made[0]
     else:
         result = func(*args, **kwargs)
-    if target := target_of(func, args, kwargs, device_type):
+    if fusion.wants_targets and (target := target_of(func, args, kwargs, device_type)):
         fusion.note_target(target)
     first, *others = _results_in(result)
     if (rule := RULES.get(_name_of(func))) and isinstance(first, Tensor):

@@ -156,3 +156,24 @@ def test_one_slow_call_does_not_change_what_past_replays_have_saved():
     function.policy.note_eager_call(5.0, is_typical=False)
     function.policy.note_eager_call(0.5)
     assert function.policy.seconds_saved == saved > 0
+
+
+def test_sizes_that_never_return_get_one_free_warm_up():
+    function = Function(eager=0.5, warm_up=1.5)
+    assert [function(size) for size in "abcde"] == [None] + [Delay.BUDGET] * 4
+    assert [function("f") for _ in range(5)] == [Delay.BUDGET] * 2 + [None] * 3
+    assert function.replays == 2
+
+
+def test_a_first_try_that_fails_uses_up_the_grace():
+    function = Function(warm_up=0.1, capture=0.95)
+    function("a", "fails"), function("a", "fails")
+    function.costs[Attempt.CAPTURE] = 0.1
+    assert function("b") is Delay.BUDGET
+
+
+def test_a_library_that_sets_itself_up_in_the_first_call_delays_no_other_size():
+    function = Function(warm_up=8)
+    function("a"), function("a")
+    function.costs[Attempt.WARM_UP] = 0.2
+    assert [function("b") for _ in range(2)] == [None] * 2 and "b" in function.uses

@@ -266,3 +266,13 @@ def test_a_forward_can_be_graphed_in_place(device, rand):
         yield [layer(rand(3)) for _ in range(3)]
 
     as_eager(program, replays=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8, torch.float64])
+def test_single_elements_share_a_graph_wherever_they_lie(rand, path, dtype):
+    def program(wrap):
+        fast, steps = wrap(lambda x, t: x * t.add_(1)), (rand(20) * 9).to(dtype)
+        yield [fast(rand(4), t) for t in steps], steps
+
+    stats = as_eager(program, replays=19)
+    assert stats.graphs == 1 and stats.native_replays == (path != "python") * 18

@@ -12,6 +12,7 @@ from unigraph.runner.cache.entry import CacheLine, Ready
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.host.script import SideExit
 from unigraph.runner.policy import Delay, Policy, thresholds
+from unigraph.runner.record.warmup import WarmUp
 from unigraph.runner.signature.arguments import REBOUND
 from unigraph.runner.signature.call import Call, CallKey
 from unigraph.runner.stats import Report
@@ -159,8 +160,11 @@ class Admission:
         self._policy.note_failure(case)
         self._failure, self._faults = fallback, 0
 
-    def note_warm_up(self, case: Hashable, fault: Fallback | None, is_first: bool) -> None:
+    def note_warm_up(self, case: Hashable, done: WarmUp, is_first: bool) -> None:
         """Count a run of new signatures whose first warm-ups changed state as a failure."""
+        fault = done.fault
+        if done.findings.host.reads > thresholds.MOST_READS:
+            self._policy.note_setback()
         if is_first or not fault:
             self._faults = self._faults + 1 if fault else 0
         if fault and self._faults >= thresholds.FAULTS_A_FAILURE:

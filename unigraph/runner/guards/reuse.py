@@ -1,7 +1,7 @@
-"""Lets a capture use the guards of an earlier capture, in place of a new walk.
+"""Lets a capture use the guards of a warm-up or an earlier capture, in place of a new walk.
 
 A walk of BERT takes as long as twenty eager calls, and finds the same state for every size. So a
-later capture only checks that its code stays within what those guards cover. If it names a new
+capture only checks that its code stays within what those guards cover. If it names a new
 attribute or runs a new function, it has outgrown them, and is made again with a walk of its own.
 """
 
@@ -21,7 +21,7 @@ from unigraph.runner.policy import thresholds
 
 
 def can_reuse(guards: GuardSet, roots: Roots) -> bool:
-    """Return whether guards that have covered a capture still hold, for a call with these roots."""
+    """Return whether guards that have covered a whole call hold for one with these roots."""
     if guards.caches is None or guards.times_outgrown >= thresholds.MOST_OUTGROWN:
         return False
     # A cache's new results would be unguarded.
@@ -88,7 +88,7 @@ class Rewalk(Walk):
     def change(self) -> Change | None:
         return None if self.guards.check() else self.guards.change()
 
-    def note_capture(self) -> None:
+    def note_complete(self) -> None:
         pass
 
     def finish(self) -> GuardSet:

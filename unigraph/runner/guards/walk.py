@@ -238,8 +238,8 @@ class Walk:
         """Return one thing that the call has changed so far, if there is any."""
         return self.guards.change()
 
-    def note_capture(self) -> None:
-        """Note that the guards have covered a whole capture, so that another may reuse them."""
+    def note_complete(self) -> None:
+        """Note that the guards cover a call that changed nothing, so captures may reuse them."""
         if not self.iterators:  # whose places are not among the guards
             self.guards.caches = self.caches
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-from unigraph.backend import Backend, Layout, Stream
+from unigraph.backend import Backend, GpuDevice, Layout, Stream
 from unigraph.backend.memory import without_broadcast
+from unigraph.backend.operand import Operand
 from unigraph.capture.outcome import Outcome
+from unigraph.capture.session import Capture
 from unigraph.driver.api import DriverError
-from unigraph.driver.mailbox import Mailbox
+from unigraph.driver.mailbox import FORMATS, Mailbox, has_mailboxes
 from unigraph.errors import CaptureError, UnsupportedError
 from unigraph.location import Location
 from unigraph.runner.host.script import Frame, Site
@@ -46,8 +49,19 @@ class HostStep:
         self._outline: Hashable = ()
         self._backend, self._function = backend, function
         self._get_args, self._get_kwargs = getter(args), getter(kwargs)
-        self._args = () if self._get_args else examples_in(args)
+        self._args: tuple[Any, ...] = () if self._get_args else examples_in(args)
         self._kwargs = {} if self._get_kwargs else kwargs
+
+    @property
+    def reads_item(self) -> bool:
+        """Whether all that it does is read one number."""
+        return bool(self.example) and self._backend.semantics.reads_item(self._function)
+
+    def reading(self, alias: Callable[[Any], Any], mailbox: Mailbox | None) -> HostStep:
+        """Return the same read of one number, from the array that `alias` gives for its own."""
+        step = copy.copy(self)
+        step._args, step.mailbox = (alias(self._args[0]),), mailbox
+        return step
 
     def set_buffers(self, buffers: dict[int, Layout]) -> None:
         self.buffers, self._outline = buffers, outline(buffers.values())
@@ -84,15 +98,27 @@ class HostStep:
         layouts = [self._backend.layout(arrays[at]) for at in self.buffers]
         found = outline(layouts)
         if found == self._outline:
-            for copy, layout in zip(self._copies, layouts, strict=True):
-                source = copy._replace(address=layout.address)
-                self._backend.device(copy.device).copy(copy, source, stream.handle)
+            for target, layout in zip(self._copies, layouts, strict=True):
+                source = target._replace(address=layout.address)
+                self._backend.device(target.device).copy(target, source, stream.handle)
         elif self.register is None:
             raise CaptureError(
                 f"{self.name} ({self.where}) gave an array of another type than at the capture. "
                 "Keep the numbers that it is given of one type."
             )
         return found
+
+
+def post(capture: Capture, operand: Operand) -> Mailbox | None:
+    """Have the open segment write an array's one number to a mailbox, if that is possible."""
+    device, stream = capture.device, capture.backend.stream_handle(capture.device.index)
+    is_possible = operand.layout.dtype in FORMATS and stream == capture.stream.handle
+    if not (is_possible and isinstance(device, GpuDevice) and has_mailboxes(device)):
+        return None
+    with capture.memory_tracker.work(None, stream, [operand], []):
+        mailbox = Mailbox(device, operand.layout, stream)
+    capture.program.retained.append(mailbox)
+    return mailbox
 
 
 def arrays_of(result: Any) -> Any:

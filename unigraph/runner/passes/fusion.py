@@ -43,7 +43,12 @@ def _fused_ops(
 ) -> Iterator[Op]:
     """Yield a closed trace's ops, with each kernel in place of the last op of its group."""
     buffers: dict[int, Buffer] = {}  # by their numbers in the flow
-    for at, (op, step) in enumerate(zip(ops, flow.steps, strict=True)):
+    steps = enumerate(flow.steps)
+    for op in ops:
+        if op.kind is Kind.HOST_CALL:
+            yield op
+            continue
+        at, step = next(steps)
         values = (*op.reads, *dict.fromkeys((*op.writes, *op.results)))
         used = (each.buffer for each in values if each.layout.nbytes)
         buffers.update(
@@ -61,7 +66,9 @@ def _fused_ops(
                 for views in (kernel.loaded, kernel.stored)
             )
             target = partial(_launch, kernel)
-            yield Op(Kind.OPERATOR, kernel.title, op.where, reads, writes, target=target)
+            yield Op(
+                Kind.OPERATOR, kernel.title, op.where, reads, writes, step=op.step, target=target
+            )
 
 
 def _launch(kernel: FusedKernel, values: Sequence[tuple[Extent, Layout]]) -> list[Any]:

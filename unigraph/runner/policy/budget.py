@@ -21,6 +21,7 @@ class Budget:
         self.estimates = dict.fromkeys(Attempt, 0.0)
         """What the latest attempt of each kind cost."""
         self._in_eager_calls = 0.0
+        self._excused: list[float] = []  # the attempts at a first graph
         self._eager: deque[float] = deque(maxlen=thresholds.EAGER_SAMPLES)
         self._settled, self._settled_replays = 0.0, 0
         self._graphs, self._nodes, self._replay_total = 0, 0, 0.0
@@ -40,10 +41,18 @@ class Budget:
     def note_attempt(self, attempt: Attempt, seconds: float, is_free: bool) -> None:
         # A warm-up also pays for a library's set-up, as an eager call would. A capture does not,
         # and it does all else that a warm-up does.
-        if attempt is Attempt.WARM_UP:
-            seconds = min(seconds, self.estimates[Attempt.CAPTURE] or seconds)
-        self.estimates[attempt] = seconds
-        self.spent += 0 if is_free else seconds
+        estimates = self.estimates
+        estimates[attempt] = seconds
+        if estimates[Attempt.CAPTURE]:
+            estimates[Attempt.WARM_UP] = min(estimates.values())
+        if is_free:
+            self._excused.append(estimates[attempt])
+        else:
+            self.spent += estimates[attempt]
+
+    def charge_first_try(self) -> None:
+        """Take a first try that has led nowhere out of the grace, apart from its first call."""
+        self.spent += min(sum(self._excused[1:]), thresholds.GRACE)
 
     def saved(self, replays: int) -> float:
         if not self._graphs:

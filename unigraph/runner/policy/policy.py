@@ -58,7 +58,7 @@ class Policy:
         self._open: dict[Hashable, bool] = {}  # whether each may go on; not if it raised
         self._owed: dict[Hashable, int] = {}  # the attempts that each has left
         self._starts = 0
-        self._has_tried = False  # whether any case has been captured or given up
+        self._has_tried = False  # whether the try for a first graph has ended, either way
 
     @property
     def seconds_saved(self) -> float:
@@ -105,7 +105,8 @@ class Policy:
         return Delay.UNREPEATED if seen < max(least, *waits) else None
 
     def _can_afford(self, seen: int, is_start: bool) -> bool:
-        is_for_first_graph = not is_start or self._starts < thresholds.FIRST_STARTS
+        is_likely = seen >= thresholds.FIRST_RECURRENCES and self._starts < thresholds.FIRST_STARTS
+        is_for_first_graph = not (is_start and self._starts) or is_likely
         if self.ignores_budget or (is_for_first_graph and not self._has_tried):
             return True
         budget = self._modelled if self.is_modelled else self._measured
@@ -180,8 +181,17 @@ class Policy:
     def note_retry(self, case: Hashable) -> None:
         """Note that a case was due for its graph, and needs another warm-up first."""
         _remember(self._waiting, case, 1)
+        self.note_setback()
+
+    def note_setback(self) -> None:
+        """End the try for a first graph. Further attempts have to fit into the budget."""
+        if not self._has_tried:
+            self._has_tried = True
+            self._measured.charge_first_try()
+            self._modelled.charge_first_try()
 
     def note_failure(self, case: Hashable) -> None:
+        self.note_setback()
         self._close(case)
         self._failures.fail()
 

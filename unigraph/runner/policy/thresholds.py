@@ -3,7 +3,8 @@
 # The budget: spent <= saved + SHARE * time in calls + GRACE
 SHARE = 0.1
 GRACE = 1.0  # seconds
-FIRST_STARTS = 4  # signatures that are warmed up for a first graph, whatever they cost
+FIRST_STARTS = 4  # signatures that may be warmed up for a first graph, whatever they cost
+FIRST_RECURRENCES = 3  # times that each of those but the first has to come
 EAGER_SAMPLES = 16  # of the latest plain calls, whose quickest stands for eager's time
 EAGER_SECONDS_A_NODE = 8e-6  # stands in for that, until a call has run unwatched
 REPLAY_SECONDS_A_NODE = 1.5e-6  # the least that a replay is taken to need
@@ -57,6 +58,7 @@ MOST_WIDENINGS = 16  # of the carried state, each of which drops all graphs
 # Giving a signature up
 MOST_MOVING_CALLS = 3  # warm-ups in a row that change state which cannot be carried
 MOST_FAILURES = 3  # captures
+MOST_READS = 256  # of the device, in one call
 MOST_OUTGROWN = 3  # captures that needed more than one set of guards, before each walks anew
 REPLAYS_A_STOP = 16  # finishing a call that stopped at a break costs about what these save
 LOCK_SECONDS = 2.0  # that a call waits for another thread's capture, before it runs eagerly

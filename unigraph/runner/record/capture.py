@@ -179,7 +179,7 @@ class Recorder:
             raise Refusal(failures.changed_state(Change("a gradient", "was read or set")))
         if self._walk.is_outgrown:
             raise Refusal(failures.needs_warm_up("it reaches other state"))
-        self._walk.note_capture()
+        self._walk.note_complete()
         return captured
 
     def _begin(self, capture: Capture, detector: Detector | None) -> CapturedCall:

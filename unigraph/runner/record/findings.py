@@ -36,6 +36,10 @@ class HostFindings(NamedTuple):
     reads_numbers: bool = False
     may_be_traced: bool = True
 
+    @property
+    def reads(self) -> int:
+        return sum(map(len, self.outcomes.values()))
+
 
 @dataclass(frozen=True)
 class Findings:

@@ -9,24 +9,25 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from unigraph.backend import Extent, GpuDevice, Layout
+from unigraph.backend import Extent, Layout
 from unigraph.backend.arena import Allocation
 from unigraph.backend.operand import Operand
 from unigraph.capture.ops import Kind
 from unigraph.capture.outcome import Outcome
 from unigraph.capture.session import Capture
-from unigraph.driver.mailbox import FORMATS, Mailbox, has_mailboxes
+from unigraph.driver.mailbox import Mailbox
 from unigraph.location import calling_line, model_line, with_inner_line
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.host.script import Site
-from unigraph.runner.host.steps import HostStep, arrays_of, outline
+from unigraph.runner.host.steps import HostStep, arrays_of, outline, post
 from unigraph.runner.host.tracers import ListCopy, ListTracer, NumberTracer, Tracer, is_tracer
 from unigraph.runner.host.tracing import Tracing, examples_in, identity, replaced
+from unigraph.runner.policy.thresholds import MOST_READS
 from unigraph.runner.record import failures
 from unigraph.runner.record.findings import Findings
 from unigraph.runner.record.observer import CallObserver
-from unigraph.runner.record.reads import MOST_READS, arrays_in, digest, site_of
+from unigraph.runner.record.reads import arrays_in, digest, site_of
 from unigraph.runner.record.rewriting.feeds import Feeds, numbers_in
 
 _MOST_STEPS = 1024
@@ -164,16 +165,8 @@ class HostCapture:
         return result, step
 
     def _post(self, array: Any) -> Mailbox | None:
-        capture, operand = self._capture, Operand.of(array)
-        device, stream = capture.device, self._backend.stream_handle(capture.device.index)
-        is_possible = operand.layout.dtype in FORMATS and stream == capture.stream.handle
         with self.unmonitored(), self._observer.unchecked():
-            if not (is_possible and isinstance(device, GpuDevice) and has_mailboxes(device)):
-                return None
-            with capture.memory_tracker.work(None, stream, [operand], []):
-                mailbox = Mailbox(device, operand.layout, stream)
-        capture.program.retained.append(mailbox)
-        return mailbox
+            return post(self._capture, Operand.of(array))
 
     def _outcome_at(self, site: Site, default: Any) -> Outcome:
         if outcome := next(self._outcomes.get(site, iter(())), None):

@@ -13,10 +13,9 @@ from unigraph.backend import Backend
 from unigraph.capture.outcome import Outcome
 from unigraph.location import model_line
 from unigraph.runner.host.script import Reads, Site
+from unigraph.runner.policy.thresholds import MOST_READS
 from unigraph.runner.record.findings import HostFindings
 from unigraph.values import is_number
-
-MOST_READS = 256
 
 
 def arrays_in(backend: Backend, *values: Any) -> list[Any]:

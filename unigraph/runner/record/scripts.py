@@ -13,7 +13,7 @@ from unigraph.runner.host.steps import HostStep
 from unigraph.runner.record.host import HostCapture, Progress
 from unigraph.runner.replay.breaks import CheckedBreak
 from unigraph.runner.replay.outputs import Outputs
-from unigraph.runner.replay.playback import Playback
+from unigraph.runner.replay.playback import SIDE_EXITS, Playback
 from unigraph.runner.replay.snapshot import Snapshot, device_generators
 
 _MOST_UNDONE = 1 << 30
@@ -42,7 +42,7 @@ def playback_of(
         )
         if written or draws:
             generators = device_generators(guards) if draws else []
-            snapshot = Snapshot.for_replays(program, pool, "side exits", written, generators)
+            snapshot = Snapshot.for_replays(program, pool, SIDE_EXITS, written, generators)
     return Playback(program, script, snapshot, host.traces_reads)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from unigraph import trees
@@ -94,10 +95,8 @@ class Subject(NamedTuple):
                 reason = f"each call changes state: {slot.path} grew, and is also reached otherwise"
                 return Fallback(Code.STATE, reason, "Add to it through one name")
         for each in guards.arrays:
-            if found := placement.misplaced(
-                readable(each.path), each.backend, each.array, self.place
-            ):
-                return found
+            if found := placement.misplaced(each.path, each.backend, each.array, self.place):
+                return replace(found, reason=readable(found.reason))
         for needs in guards.needs:
             if needs.never and self.place.backend.semantics.gradients_enabled():
                 return Fallback(Code.GRADIENTS, needs.never, "Turn that off")

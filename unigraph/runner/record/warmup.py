@@ -11,7 +11,7 @@ from unigraph.runner.autograd.results import judge
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.ground import Exploring
 from unigraph.runner.guards.guard import Change
-from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.guards.guard_set import GuardSet, Usage, first_change
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.host.script import Reads
@@ -137,6 +137,8 @@ class WarmupTracer:
         gradients = {key: each.value for key, each in walk.gradients.items()}
         is_early = breaks.early_gradients in (None, len(gradients))
         is_conclusive = is_early or not guards.usage.reads_gradients
+        if is_conclusive and not (mutation or fallback or first_change(walk.caches)):
+            walk.note_complete()
         replaced = (
             pair for pair in edit_watch.replacements() if all(map(self._backend.owns, pair))
         )

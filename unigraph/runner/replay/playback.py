@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from unigraph.backend import Stream
+from unigraph.capture import Pool
 from unigraph.capture.program import Program, Step
 from unigraph.capture.segment import Segment
 from unigraph.runner.host.number_table import NumberTable
@@ -16,6 +17,8 @@ from unigraph.runner.host.steps import HostStep
 from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged
 from unigraph.runner.replay.snapshot import Snapshot
 
+SIDE_EXITS = "side exits"
+"""The purpose of a playback's snapshot."""
 _SCRIPTED = (HostStep, CheckedBreak)
 Substitutes = Mapping[Segment, Callable[[int], None]]
 """What to launch in place of a segment's own executable graph."""
@@ -39,6 +42,11 @@ class Playback:
         between = [each for each in program.steps if not isinstance(each, Segment)]
         self._stages: dict[Step, int] = {step: stage for stage, step in enumerate(between, 1)}
         self.is_plain = all(isinstance(each, HostStep) and each.modes is None for each in between)
+
+    def for_other(self, program: Program, pool: Pool) -> Playback:
+        """Return the playback of another graph with the same steps. It needs `capture_lock`."""
+        snapshot = self._snapshot and self._snapshot.for_other(program, pool, SIDE_EXITS)
+        return Playback(program, self.script, snapshot, self.traces_reads)
 
     def take_numbers(self, table: NumberTable) -> None:
         if table:

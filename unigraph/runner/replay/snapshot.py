@@ -63,6 +63,11 @@ class Snapshot:
             snapshot._capture_saver(program, pool, extents, room.address)
         return snapshot
 
+    def for_other(self, program: Program, pool: Pool, purpose: str) -> Snapshot:
+        """Return one like this, which `for_replays` has made, for another graph of the call."""
+        extents = [region.extent for region, _ in self._copies]
+        return Snapshot.for_replays(program, pool, purpose, extents, self._generators)
+
     def _capture_saver(
         self, program: Program, pool: Pool, extents: Sequence[Extent], address: int
     ) -> None:

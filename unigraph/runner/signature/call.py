@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unigraph import trees
-from unigraph.backend.memory import ALIGNMENT, overlapping
+from unigraph.backend.memory import alignment_of, overlapping
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
 from unigraph.runner.fallback import Code, refusal
@@ -124,7 +124,7 @@ class Call:
                 "Pass a plain array, or name the argument in static=",
             )
         self.copied[number] = operand
-        return layout[1:], layout.address % ALIGNMENT, traits
+        return layout[1:], layout.address % alignment_of(layout), traits
 
     def with_pinned(self, numbers: Collection[int]) -> Call:
         pinned = {*self.pinned, *numbers}

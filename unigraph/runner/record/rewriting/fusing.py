@@ -66,6 +66,10 @@ class Fuser:
         """The one that stands in for the next step."""
         return self._kernels.get(len(self._steps))
 
+    @property
+    def wants_targets(self) -> bool:
+        return not self._kernels
+
     def deferred_results(self) -> Sequence[Layout]:
         if self.kernel:
             return [each.layout for each in self._planned[len(self._steps)].writes]

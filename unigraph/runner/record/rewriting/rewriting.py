@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
+from itertools import zip_longest
 
 from unigraph.backend.memory import Ranges
 from unigraph.capture import Pool
-from unigraph.capture.ops import Buffer, Op, buffers_of, operators_in
+from unigraph.capture.ops import Buffer, Kind, Op, buffers_of, operators_in
 from unigraph.capture.pool import resources_of
 from unigraph.capture.program import Program, Step
 from unigraph.capture.segment import Segment
@@ -99,16 +100,33 @@ class Rewriting:
 def _closed(trace: Trace, targets: Sequence[Target | None], executable: Executable) -> Trace | None:
     """Return the trace with its ops' targets, if those make all that a replay needs."""
     program = executable.program
-    if executable.playback or program.guests or program.events:
+    between = [each for each in program.steps if not isinstance(each, Segment)]
+    if not all(isinstance(each, HostStep) and each.reads_item for each in between):
         return None
-    if program.has_untraced_nodes() or len(targets) != len(trace.ops) or not all(targets):
+    # Emitting a read posts its number again, and checks stay in the script.
+    ops = [
+        op
+        for op, later in zip_longest(trace.ops, trace.ops[1:])
+        if op.kind is not Kind.CHECK and not _is_post(op, later, program)
+    ]
+    operators = [op for op in ops if op.kind is not Kind.HOST_CALL]
+    if program.guests or program.events or program.has_untraced_nodes():
+        return None
+    if len(targets) != len(operators) or not all(targets):
         return None
     used = buffers_of([*trace.outputs.values(), *(each for op in trace.ops for each in op.reads)])
     made = buffers_of(trace.inputs.values()).union(*(op.new_buffers for op in trace.ops))
     if not used <= made | set(map(Buffer, program.kept)):
         return None
-    ops = (op._replace(target=target) for op, target in zip(trace.ops, targets, strict=True))
+    remaining = iter(targets)
+    ops = [op if op.kind is Kind.HOST_CALL else op._replace(target=next(remaining)) for op in ops]
     return replace(trace, ops=tuple(ops), is_closed=True)
+
+
+def _is_post(op: Op, later: Op | None, program: Program) -> bool:
+    """Return whether an op writes a number to the mailbox of the read that follows it."""
+    is_before_read = later and later.kind is Kind.HOST_CALL and op.kind is Kind.KERNEL
+    return bool(later and is_before_read and getattr(program.steps[later.step], "mailbox", None))
 
 
 def _is_graph_or_read(step: Step) -> bool:

@@ -3,10 +3,10 @@
 
 #include <structmember.h>
 
-enum { ALIGNMENT = 16, ON_STACK = 64 };
+enum { ON_STACK = 64 };
 
 typedef struct {
-    uint64_t leaf, buffer, nbytes, may_be_written;
+    uint64_t leaf, buffer, nbytes, alignment, may_be_written;
 } Input;
 
 typedef struct {
@@ -51,8 +51,8 @@ static bool list_inputs(const Launcher *self, Leaves *leaves) {
         const Input *input = &self->inputs[count];
         uint64_t start = leaves->addresses[input->leaf], stop = start + input->nbytes;
         Ranges closed = input->may_be_written ? self->closed_to_writers : self->closed_to_readers;
-        if (!start || (start ^ input->buffer) % ALIGNMENT || overlaps(closed, start, stop))
-            return false;
+        bool is_misaligned = (start ^ input->buffer) & (input->alignment - 1);
+        if (!start || is_misaligned || overlaps(closed, start, stop)) return false;
         Py_ssize_t at = count;
         for (; at && sorted[at - 1].from > start; at--) sorted[at] = sorted[at - 1];
         sorted[at] = (Transfer){input->buffer, start, input->nbytes};

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from unigraph.backend import Extent, GpuDevice
-from unigraph.backend.memory import ALIGNMENT, Ranges
+from unigraph.backend.memory import ALIGNMENT, Ranges, alignment_of
 from unigraph.backend.selection import setting_in_force
 from unigraph.capture import session
 from unigraph.driver import entry_points
@@ -78,7 +78,7 @@ def _build(
         modes=_modes(executable, guards, veto),
         guards=None if frozen else guards.native,
         inputs=_pack(
-            (leaf, buffer.address, buffer.nbytes, written)
+            (leaf, buffer.address, buffer.nbytes, alignment_of(call.copied[leaf].layout), written)
             for leaf, buffer, written in executable.inputs
         ),
         closed_to_readers=_ranges(executable.written.extents, executable.buffers.extents, in_place),
