@@ -30,7 +30,7 @@ class Checker:
         on_mismatch: Callable[[Any, Any], object],
     ) -> None:
         self._function, self._options = function, options
-        self._report, self._on_mismatch = report, on_mismatch
+        self._report, self.on_mismatch = report, on_mismatch
 
     def compare_bits(
         self,
@@ -66,7 +66,7 @@ class Checker:
         verdict = self._verdict(entry, executable, call, self._options)
         self._report.fast_path.replays += 1
         if verdict.mismatch and self._options.on_verify:
-            self._on_mismatch(verdict.eager, verdict.graph)
+            self.on_mismatch(verdict.eager, verdict.graph)
         elif verdict.mismatch:
             builder.give_up(line, mismatch_fallback(), entry.guards)
             raise mismatch_error(self._report.name, verdict.mismatch)
