@@ -33,6 +33,7 @@ from unigraph_torch import (
     libraries,
     memory,
     private,
+    scripted,
 )
 from unigraph_torch.autograd import TorchAutograd
 from unigraph_torch.dispatch import is_operator
@@ -297,8 +298,8 @@ class TorchSemantics(Semantics):
             return [Cell("'s hooks", partial(private.step_hook_count, value))]
         if isinstance(value, torch.Generator):
             return [self._random("", value)]
-        if isinstance(value, torch.jit.ScriptModule):
-            return [Cell("", partial(_script_state, value))]
+        if (module := private.script_module_of(value)) is not None:
+            return list(scripted.attribute_cells(module))
         if isinstance(value, torch.fx.Graph):
             return [Cell("'s nodes", partial(_graph_state, value), needs_name="nodes")]
         return []
@@ -437,12 +438,6 @@ def under_modes(device_type: str, modes: Any) -> Iterator[None]:
         torch.autocast(device_type, dtype, autocast),
     ):
         yield
-
-
-def _script_state(module: Any) -> tuple[object, ...]:
-    return tuple(
-        (each.training, *each.parameters(False), *each.buffers(False)) for each in module.modules()
-    )
 
 
 def _graph_state(graph: torch.fx.Graph) -> tuple[object, ...]:

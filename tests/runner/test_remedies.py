@@ -135,10 +135,11 @@ def test_dense_state(wrap, rand, follows):
     yield calls(wrap(lambda x: x + table.to_dense()), rand)
 
 
-@remedy("Make it read-only with setflags(write=False)")
+@remedy("Make it immutable with np.frombuffer(array.tobytes(), array.dtype)")
 def test_a_read_only_table(wrap, rand, follows):
     table = np.ones(64 * MIB, "uint8")
-    table.setflags(write=not follows)
+    if follows:
+        table = np.frombuffer(table.tobytes(), table.dtype)
     yield calls(wrap(lambda x: x * int(table[0])), rand)
 
 

@@ -365,7 +365,7 @@ def test_eager_function_steps_a_scheduler_that_seldom_acts(rand):
     assert "which the graph uses" in str(as_eager(program, replays=4).reasons)
 
 
-@pytest.mark.parametrize(("size", "is_frozen_again"), [(2, True), (4096, False)])
+@pytest.mark.parametrize(("size", "is_frozen_again"), [(2, True), (4096, False), (4096, True)])
 def test_a_read_only_array_that_is_thawed(rand, size, is_frozen_again):
     def program(wrap):
         table = np.ones(size)

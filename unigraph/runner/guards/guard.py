@@ -255,15 +255,24 @@ class ArrayGuard(NamedTuple):
 class HostArrayGuard(NamedTuple):
     path: str
     view: Callable[[], np.ndarray[Any, Any]]
-    copy: np.ndarray[Any, Any]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    contents: bytes
+
+    @classmethod
+    def of(cls, path: str, view: Callable[[], np.ndarray[Any, Any]]) -> HostArrayGuard:
+        now = view()
+        return cls(path, view, now.shape, now.dtype, now.tobytes())
 
     def change(self) -> Change | None:
-        now, then = self.view(), self.copy
-        alike = (now.shape, now.dtype) == (then.shape, then.dtype)
-        return None if alike and now.tobytes() == then.tobytes() else Change(self.path, "changed")
+        now: Any = self.view()
+        is_alike = now.shape == self.shape and now.dtype == self.dtype
+        # Unlike `==`, `startswith` takes the array's memory as it is, and so spares a copy.
+        is_intact = is_alike and self.contents.startswith(np.ascontiguousarray(now))  # type: ignore[arg-type]
+        return None if is_intact else Change(self.path, "changed")
 
     def restore(self) -> None:
-        self.view()[...] = self.copy
+        self.view()[...] = np.ndarray(self.shape, self.dtype, self.contents)
 
 
 class InstanceGuard(NamedTuple):
@@ -341,17 +350,27 @@ class ThreadLocalGuard:
 
 
 class EvictionGuard:
-    """The results of a bounded `lru_cache`. It reuses its links, so its table does not tell."""
+    """The results of a bounded `lru_cache`. It reuses its links, so its table does not tell.
 
-    def __init__(self, path: str, cache: Any, results: list[Any]) -> None:
-        self._path, self._cache, self._results = path, cache, results
-        self._misses = cache.cache_info().misses
+    Once it is full, their order counts too, as that decides which goes next. A call whose hits
+    change the order has then changed state.
+    """
+
+    def __init__(self, path: str, cache: Any) -> None:
+        self._path, self._cache = path, cache
+        self._held, self._counts = gc.get_referents(cache), cache.cache_info()
 
     def change(self) -> Change | None:
-        if (misses := self._cache.cache_info().misses) != self._misses:
-            if not set(map(id, gc.get_referents(self._cache))).issuperset(map(id, self._results)):
-                return Change(f"a result in {self._path}'s cache", "was dropped", True)
-            self._misses = misses
+        if (counts := self._cache.cache_info()) != self._counts:
+            is_full = counts.currsize == counts.maxsize
+            if is_full or counts.misses != self._counts.misses:
+                now, then = (list(map(id, e)) for e in (gc.get_referents(self._cache), self._held))
+                if not set(now).issuperset(then):
+                    return Change(f"a result in {self._path}'s cache", "was dropped", True)
+                if is_full and now != then:
+                    remedy = "Give it a larger maxsize"
+                    return Change(f"the full cache of {self._path}", "was reordered", remedy=remedy)
+            self._counts = counts
         return None
 
     def restore(self) -> None:

@@ -6,6 +6,7 @@ import abc
 import builtins
 import contextvars
 import ctypes
+import decimal
 import functools
 import gc
 import io
@@ -15,6 +16,7 @@ import queue
 import random
 import types
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -25,8 +27,9 @@ from unigraph.backend import Cell
 from unigraph.backend.registry import find_owner
 from unigraph.class_cache import per_class
 from unigraph.driver import events
+from unigraph.location import is_library
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
-from unigraph.runner.guards import cells, origin
+from unigraph.runner.guards import cells, contexts, origin
 from unigraph.runner.guards.bytecode import LOOKUPS
 from unigraph.runner.guards.guard import (
     ArrayGuard,
@@ -44,7 +47,7 @@ if TYPE_CHECKING:
     from unigraph.runner.guards.walk import Walk
 
 _MOST_HOST_BYTES = 16 << 20
-_MOST_CONSTANT_BYTES = 4096  # so few are compared even if read-only, which may not last
+_MOST_CONSTANT_BYTES = 4096  # so few are compared even in a mapped file, which others may write
 _PICKLER = "_pickle"  # its C code reads all attributes, and names none
 _HEADER = object.__basicsize__
 _CACHE = type(functools.cache(id))
@@ -70,6 +73,7 @@ class OpaqueState:
         del self._walk
 
     def note_class(self, kind: type) -> None:
+        self._walk.add_settings_of(contexts.package_with_settings(kind))
         if origin.module_of(kind) == _PICKLER:
             self._walk.open_all()
         is_guests = self._walk.meet(origin.package_of(origin.module_of(kind)))
@@ -100,9 +104,10 @@ class OpaqueState:
         elif kind is types.BuiltinFunctionType or kind.__name__.startswith(("cython_f", "nb_")):
             if any(value is vars(builtins)[name] for name in LOOKUPS):
                 walk.open_all()  # it is called under another name, with unknown arguments
-            if getattr(value, "__module__", None) == _PICKLER:
+            if (module := getattr(value, "__module__", None)) == _PICKLER:
                 walk.open_all()
-            self.note_native([origin.native_package(getattr(value, "__module__", None))])
+            walk.add_settings_of(origin.package_of(module))
+            self.note_native([origin.native_package(module)])
             if not issubclass(type(owner := getattr(value, "__self__", None)), types.ModuleType):
                 walk.follow(path, owner)
         elif issubclass(kind, _HOLDERS):
@@ -136,6 +141,13 @@ class OpaqueState:
                     if name == "__wrapped__" or type(member) is types.FunctionType:
                         walk.follow(path, member)
 
+    def add_fields(self, path: str, value: Any) -> None:
+        """Guard the attributes that a class in C keeps in its own struct, once code names them."""
+        for name in _fields_of(type(value)):
+            holder = cells.weakly(value) if id(value) in self._walk.weak else value
+            make_cell = partial(cells.attribute, f"{path}.{name}", holder, name)
+            self._walk.add_when_named(None, name, make_cell)
+
     def _follow_weakly(self, path: str, value: Any) -> None:
         if value is not None and id(value) not in self._guards.ids and not find_owner(value):
             self._walk.weak.add(id(value))
@@ -162,7 +174,7 @@ class OpaqueState:
         table = next(each for each in reversed(held) if type(each) is dict)
         self._guards.namespaces.append(CacheGuard(f"{path}'s cache.", table, cache))
         if cache.cache_info().maxsize:
-            self._guards.others.append(EvictionGuard(path, cache, held))
+            self._guards.others.append(EvictionGuard(path, cache))
         for each in (*held, *table.values()):
             if each is not table and each is not _CACHE:
                 walk.follow(f"{path}(...)", each)
@@ -220,18 +232,17 @@ class OpaqueState:
             return True
         if view is not None and view.dtype.hasobject:
             walk.add_cell(Cell(path, lambda: tuple(np.asarray(value).flat)))
-        elif view is not None and view.nbytes > _MOST_CONSTANT_BYTES and _is_constant(view):
-            walk.add_cell(Cell(f"whether {path} is read-only", partial(_is_constant, view)))
-        elif view is not None:
+        elif view is not None and (view.nbytes <= _MOST_CONSTANT_BYTES or not _is_constant(view)):
             if self._host_bytes + view.nbytes > _MOST_HOST_BYTES:
                 raise refusal(
                     Code.STATE,
                     f"{readable(path)} is a host array too large to check at each call",
-                    "Make it read-only with setflags(write=False), or keep it out of reach",
+                    "Make it immutable with np.frombuffer(array.tobytes(), array.dtype), or keep "
+                    "it out of reach",
                 )
             self._host_bytes += view.nbytes
             reader = partial(_host_view, semantics.host_view, value)
-            self._guards.host_arrays.append(HostArrayGuard(path, reader, view.copy()))
+            self._guards.host_arrays.append(HostArrayGuard.of(path, reader))
         return view is not None
 
     def _host_view(self, value: Any) -> Any:
@@ -267,11 +278,27 @@ def _cell_of(path: str, value: Any) -> Cell | None:
         return Cell(f"{path}'s length", value.qsize)
     if kind is contextvars.ContextVar:
         return cells.context_variable(path, value)
+    if issubclass(kind, decimal.Context):
+        return contexts.decimal_context(path, value)
     if kind is types.CellType:
         return cells.closure(path, value)
     if issubclass(kind, _RANDOM) and not issubclass(kind, random.SystemRandom):
         return cells.random_state(path, value)
     return None
+
+
+@per_class
+def _fields_of(kind: type) -> tuple[str, ...]:
+    """Return the names of the plain fields that a class has in C, and that programs can set."""
+    bases = [
+        base
+        for base in kind.__mro__
+        if "__slots__" not in vars(base)
+        if issubclass(base, defaultdict | BaseException) or not is_library(origin.module_of(base))
+    ]
+    members = (pair for base in bases for pair in vars(base).items() if pair[0][:2] != "__")
+    fields = [name for name, member in members if type(member) is types.MemberDescriptorType]
+    return (*fields, "args") if issubclass(kind, BaseException) else tuple(fields)
 
 
 @per_class
@@ -302,8 +329,12 @@ def _host_view(framework_view: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _is_constant(view: Any) -> bool:
-    while isinstance(view, np.ndarray):
-        if view.flags.writeable:
+    """Return whether an array's memory is lent read-only. One that owns it can be thawed."""
+    while isinstance(view, np.ndarray | memoryview):
+        if isinstance(view, np.ndarray) and view.flags.writeable:
             return False
-        view = view.base
-    return True
+        view = view.base if isinstance(view, np.ndarray) else view.obj
+    try:
+        return memoryview(view).readonly
+    except TypeError:  # NumPy thaws no array whose owner does not offer a buffer
+        return view is not None

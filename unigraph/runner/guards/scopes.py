@@ -85,6 +85,7 @@ class Scopes:
     def add_function(self, path: str, function: FunctionType) -> None:
         module = function.__globals__.get("__name__")
         self._walk.meet(origin.package_of(module))
+        self._walk.add_settings_of(origin.package_of(module))
         if self._walk.semantics.is_compiled(function):
             self.assume_all()
         if origin.is_machinery(module, self._machinery):

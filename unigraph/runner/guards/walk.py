@@ -24,7 +24,7 @@ from unigraph.backend.memory import Ranges
 from unigraph.capture.eager_calls import is_eager
 from unigraph.class_cache import per_class
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
-from unigraph.runner.guards import cells, origin
+from unigraph.runner.guards import cells, contexts, origin
 from unigraph.runner.guards.attributes import Attributes
 from unigraph.runner.guards.bytecode import reads_of
 from unigraph.runner.guards.guard import (
@@ -59,7 +59,7 @@ class Roots(NamedTuple):
 
     objects: list[tuple[str, Any]]
     classes: Collection[type]
-    """Of the containers among its arguments."""
+    """Of the containers among its arguments, and of numbers whose arithmetic has settings."""
     weak: Collection[Any]
     """Objects that the guards must not keep alive."""
     split_ops: Collection[Any] | None
@@ -139,6 +139,7 @@ class Walk:
         ):
             self.follow(path, value)
         for kind in roots.classes:
+            self.add_settings_of(contexts.package_with_settings(kind))
             self._add_class(kind)
         for code, namespace in usage.scopes.values():
             self.scopes.read_globals(code, namespace)
@@ -179,6 +180,8 @@ class Walk:
         self._attributes.count_names(new)
         if new & GRADIENT_NAMES:
             self.read_gradients()
+        for package in new & contexts.SETTINGS.keys():  # as in an import, or `x.numpy()`
+            self.add_settings_of(package)
 
     def add_questions(self, code: CodeType) -> None:
         """Note what the user's code may ask of an array that a copy could answer otherwise."""
@@ -194,6 +197,11 @@ class Walk:
         if key not in self.usage.settings:
             self.usage.settings[key] = cell
             self._add_value(ValueGuard(cell, cell.get() if before is MISSING else before))
+
+    def add_settings_of(self, package: str) -> None:
+        """Guard what a package's arithmetic reads unnamed, if there is anything."""
+        if cell := contexts.SETTINGS.get(package):
+            self.add_setting(package, cell)
 
     def open(self, value: Any) -> None:
         """Count all of an object's attributes, and those of its class."""
@@ -282,6 +290,8 @@ class Walk:
                 guards.empty_paths[key] = path
             else:
                 self._queue.append((path, value))
+        elif package := contexts.package_with_settings(kind):
+            self.add_settings_of(package)
 
     def add_cell(self, cell: Cell, owner: Any = None) -> None:
         guard = ValueGuard(cell, cell.get())
@@ -335,6 +345,7 @@ class Walk:
                 self._add_container(path, value)
             else:
                 self._opaque.add(path, value)
+            self._opaque.add_fields(path, value)
             is_bare = type(value) is OrderedDict and not _has_attributes(value)
             if not is_bare and not origin.is_machine(kind, self._machinery):
                 self._add_instance(path, value)
@@ -442,6 +453,7 @@ class Walk:
         namespace = namespace_of(module) or {}
         name = namespace.get("__name__")
         self._add_class(type(module))
+        self.add_settings_of(origin.package_of(name))
         if not origin.is_machinery(name, self._machinery):
             self.add_namespace(module, f"{name}.", namespace)
 

@@ -10,6 +10,7 @@ from unigraph import trees
 from unigraph.backend import Backend
 from unigraph.location import is_library_file
 from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards.contexts import package_with_settings
 from unigraph.runner.guards.ground import Ground
 from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet, Usage
@@ -35,7 +36,8 @@ def roots_of(
     numbers += (at for at, leaf in enumerate(arguments.leaves) if issubclass(type(leaf), enum.Enum))
     paths = arguments.paths() if numbers else []
     objects = [(paths[number], arguments.leaves[number]) for number in numbers]
-    classes = dict.fromkeys(trees.kinds_in(arguments.spec))
+    numeric = filter(package_with_settings, map(type, arguments.leaves))
+    classes = dict.fromkeys((*trees.kinds_in(arguments.spec), *numeric))
     rebound: dict[int, set[Any]] = {}
     for each in carried.slots:
         rebound.setdefault(id(each.holder), set()).add(each.key)

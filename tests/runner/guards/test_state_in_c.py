@@ -1,0 +1,199 @@
+"""State that no `__dict__` shows: scripted modules, arithmetic's settings, fields and caches."""
+
+import collections
+import decimal
+import functools
+import io
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from twins import around, as_eager, batches, beside, calls, falls_back, replays, setting
+
+pytestmark = pytest.mark.paths("native", "python")
+needs_script = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="PyTorch has removed torch.jit.script"
+)
+
+
+class Bounds:
+    def __init__(self, most: float):
+        self.most = most
+
+
+class Scale(nn.Module):
+    offsets: dict[str, float]
+
+    def __init__(self, shift):
+        super().__init__()
+        self.temperature, self.gains, self.offsets = 2.0, [1.0], {"a": 0.5}
+        self.shift, self.bounds = shift, Bounds(9.0)
+
+    def forward(self, x):
+        y = x / self.temperature * self.gains[0] + self.offsets["a"] + self.shift
+        return y.clamp(max=self.bounds.most)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+def reloaded(module):
+    return torch.jit.load(io.BytesIO(module.save_to_buffer()))
+
+
+@needs_script
+@pytest.mark.parametrize("name", ["temperature", "gains", "offsets", "shift", "bounds"])
+def test_an_attribute_of_a_scripted_submodule(rand, name):
+    def program(wrap):
+        model = torch.jit.script(nn.Sequential(Scale(rand(4))))
+        values = {"temperature": 0.5, "gains": [3.0], "offsets": {"a": 2.0}}
+        values |= {"shift": rand(4), "bounds": Bounds(0.0)}
+        yield from around(rand, wrap(model), setting(getattr(model, "0"), name, values[name]))
+
+    with torch.jit.optimized_execution(False):
+        as_eager(program, replays=6)
+
+
+@needs_script
+@replays(6)
+def test_a_method_of_a_loaded_module(wrap, rand):
+    model = reloaded(torch.jit.script(Scale(rand(4))))
+    forward = model.forward
+    with torch.jit.optimized_execution(False):
+        yield from around(rand, wrap(lambda x: forward(x)), setting(model, "temperature", 0.5))
+
+
+@needs_script
+@pytest.mark.parametrize("warmup", [0, 1])
+def test_a_scripted_modules_counter(rand, warmup):
+    def program(wrap):
+        model = torch.jit.script(Counting())
+        yield list(map(wrap(lambda x: model(x)), batches(rand))), model.calls
+
+    stats = as_eager(program, replays=0, warmup=warmup, fallback="silent")
+    assert "model.calls changed" in str(stats.reasons)
+
+
+COUNTS, TINY = np.zeros(1), np.float64(1e-300)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, _: x * float(COUNTS[0] / (COUNTS[0] + 1e300) + (COUNTS[0] + 1e-300) ** 2),
+        lambda x, _: x * float(TINY * TINY),
+        lambda x, _: x * float(np.exp(-1e4)),
+        lambda x, tiny: x * float(tiny * tiny),
+    ],
+    ids=["array", "scalar", "function", "argument"],
+)
+def test_numpys_error_state(rand, function):
+    def program(wrap):
+        fast, given = wrap(function), TINY if "tiny" in function.__code__.co_varnames else None
+        yield from calls(fast, beside(rand, [given] * 4))
+        with np.errstate(under="raise"):
+            yield from calls(fast, beside(rand, [given] * 2))
+        yield from calls(fast, beside(rand, [given] * 4))
+
+    as_eager(program, replays=6)
+
+
+@replays(7)
+def test_an_error_state_that_the_call_sets_for_itself(wrap, rand):
+    def step(x):
+        with np.errstate(divide="ignore"):
+            return x * float(min(1 / COUNTS[0], 3))
+
+    yield from around(rand, wrap(step))
+
+
+ONE = decimal.Decimal(1)
+
+
+@pytest.mark.parametrize("one", [lambda: ONE, lambda: decimal.Decimal(1)], ids=["held", "made"])
+def test_decimals_context(rand, one):
+    def program(wrap):
+        fast = wrap(lambda x: x * float(one() / 3))
+        with decimal.localcontext() as context:
+            yield from around(rand, fast, setting(context, "prec", 2))
+            with decimal.localcontext(rounding=decimal.ROUND_UP):
+                yield from around(rand, fast)
+            context.clear_flags()
+            yield fast(rand(4)), context.flags[decimal.Inexact]
+
+    as_eager(program, replays=10)
+
+
+@replays(5)
+def test_a_decimal_context_of_the_programs_own(wrap, rand):
+    context = decimal.Context(prec=5)
+    fast = wrap(lambda x: x * float(context.divide(1, 3)))
+    yield from around(rand, fast, setting(context, "prec", 1))
+
+
+@replays(6)
+def test_a_default_factory(wrap, rand):
+    table = collections.defaultdict(int)
+    fast = wrap(lambda x: x + table.default_factory())
+    yield from around(rand, fast, setting(table, "default_factory", lambda: 5))
+
+
+@replays(6)
+def test_an_exceptions_arguments(wrap, rand):
+    error = ValueError(1.0)
+    yield from around(rand, wrap(lambda x: x * error.args[0]), setting(error, "args", (3.0,)))
+
+
+@replays(6)
+def test_a_read_only_view_of_a_bytearray(wrap, rand):
+    memory = bytearray(8192)
+    table = np.frombuffer(memoryview(memory).toreadonly(), np.uint8)
+    change = functools.partial(memory.__setitem__, -1, 7)
+    yield from around(rand, wrap(lambda x: x + int(table[-1])), change)
+
+
+@pytest.mark.parametrize("dtype", ["datetime64[s]", "i4,f8", "U3"])
+def test_a_strided_host_array_of_any_dtype(rand, dtype):
+    def program(wrap):
+        whole = np.zeros(8, dtype)
+        table = whole[::2]
+        fast = wrap(lambda x: x + table.tobytes().count(0))
+        yield from around(rand, fast, lambda: np.copyto(whole, np.ones(8, dtype)))
+
+    as_eager(program, replays=6)
+
+
+def test_hits_decide_what_a_full_cache_evicts(rand):
+    def program(wrap):
+        projection = functools.lru_cache(maxsize=2)(lambda name: rand(4))
+        fast = wrap(lambda x: x * projection("own"))
+        yield from around(rand, fast)
+        for name in "abc":
+            yield projection(name), fast(rand(4))
+
+    as_eager(program, replays=5, fallback="silent")
+
+
+@falls_back("the full cache of projection was reordered")
+def test_a_full_cache_that_each_call_reorders(wrap, rand):
+    projection = functools.lru_cache(maxsize=2)(lambda name: rand(4))
+    fast = wrap(lambda x: x * projection("own"))
+    projection("own")
+    for x in batches(rand):
+        yield projection("other"), fast(x)
+
+
+@replays(12)
+def test_sizes_that_take_turns_in_a_cache_with_room(wrap, rand):
+    table = functools.lru_cache(maxsize=8)(rand)
+    fast = wrap(lambda x: x * table(len(x)))
+    yield from (fast(rand(size)) for size in (3, 4) * 9)
