@@ -264,9 +264,9 @@ def test_many_checks_beside_busy_threads_and_then_the_profiler(gpu):
 import ctypes, sys, torch, unigraph as ug
 sys.path[:0] = sys.argv[1:]
 from test_strays import busy_thread
-absolute, x = ctypes.CDLL(None).abs, torch.ones(8, device="cuda")
+one, x = ctypes.pythonapi.Py_IsInitialized, torch.ones(8, device="cuda")
 with busy_thread(), busy_thread(), busy_thread():
-    functions = [ug.graphed(lambda x: x + absolute(-1)) for _ in range(25)]
+    functions = [ug.graphed(lambda x: x + one()) for _ in range(25)]
     assert all(fast(x).tolist() == [2] * 8 for fast in functions for _ in range(3))
 with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
     assert all(fast(x).tolist() == [2] * 8 for fast in functions)
@@ -286,9 +286,9 @@ def test_many_checks_lose_little_memory_and_replays_then_detach_cupti(gpu):
     code = """
 import ctypes, torch, unigraph as ug
 from unigraph.driver import cupti
-absolute, x = ctypes.CDLL(None).abs, torch.ones(8, device="cuda")
+one, x = ctypes.pythonapi.Py_IsInitialized, torch.ones(8, device="cuda")
 for _ in range(40):
-    fast = ug.graphed(lambda x: x + absolute(-1), fallback="raise")
+    fast = ug.graphed(lambda x: x + one(), fallback="raise")
     assert all(fast(x).tolist() == [2] * 8 for _ in range(3))
 tracer = cupti.lingering
 detaches = tracer._detaches

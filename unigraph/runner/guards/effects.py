@@ -106,7 +106,7 @@ class EffectFinder:
             if self._is_programs(frame):
                 self._guard_filters()
             return
-        if name := purity.native_effect(function, first, self._walk.guards.ids):
+        if name := purity.native_effect(function, first, self._walk.guards.ids, self._frameworks):
             self._report_if_programs(name, frame)
         elif purity.is_always_alike(function):
             self._pure[id(function)] = function
@@ -144,9 +144,10 @@ class EffectFinder:
             is_lasting = id(loaded.value) in self._walk.guards.ids
             is_source = is_lasting and not loaded.value.closed and loaded.value.readable()
             return f"a method of {kind.__name__}" if is_source else None
-        if issubclass(kind, type) or not callable(loaded.value):
+        used = loaded.owner if loaded.value is None else loaded.value  # as by its `__getattr__`
+        if issubclass(type(used), type):
             return None
-        return purity.native_effect(loaded.value, loaded.owner, self._walk.guards.ids)
+        return purity.native_effect(used, loaded.owner, self._walk.guards.ids, self._frameworks)
 
     def _is_programs(self, frame: FrameType | None) -> bool:
         """Return whether the frame's calls are the program's, and not trusted code's own."""

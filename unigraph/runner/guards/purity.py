@@ -29,7 +29,7 @@ from typing import Any
 import numpy as np
 
 from unigraph.location import is_standard
-from unigraph.runner.guards import origin
+from unigraph.runner.guards import extensions, origin
 
 
 class Role(enum.Enum):
@@ -127,11 +127,13 @@ def role_of(module: object, frameworks: frozenset[str]) -> Role:
     return Role.HELPER if name in _COMPUTING or name in _MIXED else Role.EFFECTFUL
 
 
-def native_effect(function: Any, first: Any, lasting: Container[int]) -> str | None:
+def native_effect(
+    function: Any, first: Any, lasting: Container[int], frameworks: frozenset[str]
+) -> str | None:
     """Return the name of a callable that is written in C, unless it is known to be pure.
 
     `first` is its first argument, and `lasting` has the ids of objects from before the call.
-    An extension's functions count as pure, since nothing tells them from kernel launches.
+    An extension's function counts as pure only if it may be a kernel launch.
     """
     while type(function) is functools.partial:
         function, first = function.func, next(iter(function.args), first)
@@ -141,9 +143,13 @@ def native_effect(function: Any, first: Any, lasting: Container[int]) -> str | N
         kind = type(function)
     if kind is FunctionType:
         return None
+    if issubclass(kind, type) and (
+        issubclass(function, BaseException) or not _is_made_in_c(function)
+    ):
+        return None
+    if on_host := extensions.host_code(function, first, frameworks):
+        return on_host
     if issubclass(kind, type):
-        if issubclass(function, BaseException) or not _is_made_in_c(function):
-            return None
         return _unless_pure(origin.module_of(function), function.__name__)
     is_cython = kind.__name__.startswith(("cython_f", "fused_cython_f"))
     if not (kind in _UNBOUND or kind in _BOUND or is_cython):

@@ -1,0 +1,111 @@
+"""A call into compiled code has effects, unless that code could be launching kernels."""
+
+import ctypes
+import functools
+import importlib.util
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import unigraph as ug
+from twins import around, as_eager, batches, falls_back, replays
+
+pytestmark = pytest.mark.paths("native")
+
+
+def build(library, *flags):
+    if not shutil.which("cc"):
+        pytest.skip("There is no C compiler.")
+    source, headers = Path(__file__).with_name("tally.c"), sysconfig.get_path("include")
+    command = ["cc", "-shared", "-fPIC", f"-I{headers}", "-o", library, source, *flags]
+    subprocess.run(command, check=True)
+    return library
+
+
+def load(library):
+    spec = importlib.util.spec_from_file_location("tally", library)
+    module, raw = importlib.util.module_from_spec(spec), ctypes.CDLL(library)
+    objects = {name.lower(): getattr(module, name)() for name in ("Counter", "Table", "Callable")}
+    return SimpleNamespace(module=module, raw=raw, bound=objects["counter"].next, **objects)
+
+
+@pytest.fixture(scope="module")
+def tally(tmp_path_factory):
+    loaded = load(build(tmp_path_factory.mktemp("host") / "tally.so"))
+    sys.modules["tally"] = loaded.module
+    yield loaded
+    del sys.modules["tally"]
+
+
+USES = {
+    "function": lambda tally: tally.module.next(),
+    "ctypes": lambda tally: tally.raw.tally_next(),
+    "method": lambda tally: tally.counter.next(),
+    "bound method": lambda tally: tally.bound(),
+    "new object": lambda tally: tally.module.Counter().next(),
+    "property": lambda tally: tally.counter.fresh,
+    "subscript": lambda tally: tally.table[0],
+    "call": lambda tally: tally.callable(),
+    "partial": lambda tally: functools.partial(tally.module.next)(),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_a_counter_in_c(rand, tally, use):
+    def program(wrap):
+        tally.raw.tally_reset()
+        yield from map(wrap(lambda x: x * use(tally)), batches(rand))
+
+    with pytest.warns(ug.UnigraphWarning, match="of tally, whose effect a replay would skip"):
+        as_eager(program, replays=0)
+
+
+def test_only_the_path_with_the_call_runs_eagerly(rand, tally):
+    def program(wrap):
+        tally.raw.tally_reset()
+        fast = wrap(lambda x, counts: x * (tally.counter.next() if counts else 1))
+        yield from (fast(rand(4), at % 4 == 3) for at in range(24))
+
+    as_eager(program, replays=16, fallback="silent")
+
+
+@pytest.mark.parametrize("is_direct", [True, False], ids=["itself", "through another"])
+def test_a_library_that_loads_cuda_replays(rand, tmp_path, is_direct):
+    launcher = build(tmp_path / f"liblauncher{is_direct}.so", "-DLAUNCHES")
+    flags = ["-DLAUNCHES"] if is_direct else ["-Wl,--no-as-needed", launcher]
+    library = build(tmp_path / "tally.so", *flags)
+    one, raw = load(library).counter.one, ctypes.CDLL(library).tally_one
+
+    def program(wrap):
+        yield from around(rand, wrap(lambda x: x * one() * raw()))
+
+    as_eager(program, replays=7)
+
+
+@falls_back("rand of libc")
+def test_the_c_librarys_generator(wrap, rand):
+    libc = ctypes.CDLL(None)
+    libc.srand(1)
+    yield from map(wrap(lambda x: x * (libc.rand() % 100)), batches(rand))
+
+
+@replays(7)
+def test_ctypes_own_helpers_replay(wrap, rand):
+    def step(x):
+        word = ctypes.c_int(3)
+        return x * ctypes.cast(ctypes.byref(word), ctypes.POINTER(ctypes.c_int))[0]
+
+    yield from around(rand, wrap(step))
+
+
+@falls_back("of tokenizers")
+def test_a_compiled_tokenizer(wrap, rand):
+    tokenizers = pytest.importorskip("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    fast = wrap(lambda x: x * tokenizer.get_vocab_size())
+    yield from around(rand, fast, lambda: tokenizer.add_tokens(["word"]))
