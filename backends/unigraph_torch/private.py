@@ -232,7 +232,7 @@ def script_module_of(value: object) -> Any:
 
 def script_attributes(module: Any) -> list[tuple[str, Any]]:
     """Return all of a C++ module's attributes. Public methods list only tensors and submodules."""
-    listed = torch._C._jit_debug_module_iterators(module)  # type: ignore[attr-defined]
+    listed = torch._C._jit_debug_module_iterators(module)
     return list(listed["named_attributes"])
 
 

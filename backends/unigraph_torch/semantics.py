@@ -83,6 +83,7 @@ class TorchSemantics(Semantics):
     native_packages = ("torch", "triton", "optree")
     array_properties = MappingProxyType({private.VERSION: private.version_of})
     array_questions = QUESTIONS
+    address_names = (*Semantics.address_names, "is_set_to")
     patchable = (Tensor,)
 
     def __init__(self, backend: Backend, device_type: str) -> None:

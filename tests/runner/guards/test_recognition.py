@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+import torch
 
 import unigraph as ug
 from twins import as_eager, batches, falls_back, replays
@@ -133,5 +134,97 @@ def test_views_replay_if_their_place_changes_no_answer(rand):
     def program(wrap):
         fast = wrap(lambda x: x.as_strided((3, 2), (1, 1)) + x.data_ptr() % 16)
         yield from (fast(rand(64)[4 * at :][:4]) for at in range(8))
+
+    assert as_eager(program, replays=7).captures == 1
+
+
+def test_a_frameworks_own_test_of_identity(rand):
+    """Self-attention projects with one matrix product, and any other attention with several."""
+
+    def program(wrap):
+        attention = torch.nn.MultiheadAttention(64, 4, batch_first=True).to(rand(1).device).eval()
+        memory = rand(2, 9, 64)
+        fast = wrap(lambda query: attention(query, memory, memory, need_weights=False)[0])
+        yield from map(fast, [*(rand(2, 9, 64) for _ in range(4)), *[memory] * 4, rand(2, 9, 64)])
+
+    as_eager(program, replays=7)
+
+
+def in_a_framework(source):
+    return eval(source, {"__name__": "torch.nn.own"})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "lambda x, y: x * (2 if x is y else 3)",
+        "lambda x, y: x * (2 if x.data_ptr() == y.data_ptr() else 3)",
+        "lambda x, y: x * (2 if x.is_set_to(y) else 3)",
+        "lambda x, y: x + x.storage_offset()",
+        "lambda x, y: x + x.untyped_storage().nbytes()",
+        "lambda x, y: x + (x._base is None)",
+    ],
+)
+def test_a_question_in_a_frameworks_code(rand, source):
+    def program(wrap):
+        ask, state = in_a_framework(source), rand(12)[8:]
+        fast = wrap(lambda x: ask(x, state))
+        yield from map(fast, [*batches(rand, 4), *[state] * 4, *batches(rand, 2)])
+
+    as_eager(program, replays=8)
+
+
+@pytest.mark.parametrize("has_array", [False, True])
+@pytest.mark.parametrize("order", [[0] * 4 + [1] * 4 + [0, 1], [1] * 4 + [0] * 4 + [1, 0]])
+def test_one_tuple_as_two_arguments(rand, has_array, order):
+    def program(wrap):
+        pair = (rand(4) if has_array else 1, 2)
+        fast = wrap(lambda x, one, other: x * (2 if one is other else 3) + one[0])
+        yield from (fast(rand(4), pair, pair if is_same else (*pair, 0)[:2]) for is_same in order)
+
+    as_eager(program, replays=7)
+
+
+def through_a_variable(x):
+    address = x.data_ptr() + 4
+    return x + (address & 63)
+
+
+ARITHMETIC = {
+    "remainder": lambda x: x + x.data_ptr() % 64,
+    "large remainder": lambda x: x + x.data_ptr() % 4096,
+    "odd remainder": lambda x: x + x.data_ptr() % 7,
+    "shift": lambda x: x + (x.data_ptr() >> 4) % 8,
+    "variable": through_a_variable,
+    "id": lambda x: x + id(x) % 1009,
+    "hash": lambda x: x + hash(x) % 1009,
+}
+
+
+@pytest.mark.parametrize("function", ARITHMETIC.values(), ids=ARITHMETIC)
+def test_arithmetic_on_an_address_or_an_id(rand, function):
+    fast, whole = ug.graphed(function), rand(64)
+    for x in [whole[4 * at :][:4] for at in range(3)] * 5:
+        assert torch.equal(fast(x), function(x))
+    assert fast.stats().replays >= 9
+
+
+def test_arithmetic_on_a_containers_id(rand):
+    function = lambda batch: batch["x"] + id(batch) % 1009  # noqa: E731
+    fast = ug.graphed(function)
+    for batch in [{"x": x} for x in batches(rand, 2)] * 6:
+        assert torch.equal(fast(batch), function(batch))
+    assert fast.stats().replays >= 7
+
+
+def test_new_arrays_share_a_graph_if_arithmetic_cannot_tell_them_apart(rand):
+    def program(wrap):
+        def step(x, name, alignment=64):
+            assert x.data_ptr() % alignment == 0 and x.data_ptr() + 4 * len(x) > 0
+            return x + hash(name) % 5 + (ring.ptr + 1) % 3 + (id(ring) % 8)
+
+        ring, fast = Batch(None), wrap(step)
+        ring.ptr = 0
+        yield from (fast(x, "train") for x in list(batches(rand)))
 
     assert as_eager(program, replays=7).captures == 1

@@ -27,9 +27,9 @@ class Arrays:
     backend: Backend
 
     array_questions: Mapping[str, Question] = MappingProxyType({})
-    """By name. If the user's code has one, an argument that is unlike its copy is used in place."""
+    """By name. If the code has one, an argument that is unlike its copy is used in place."""
     address_names: tuple[str, ...] = ("data_ptr", "ptr")
-    """The attributes and methods that give an array's address."""
+    """The attributes and methods that give an array's address, or compare two arrays' addresses."""
 
     def restorer(self, array: Any) -> Callable[[], None]:
         """For `explain`: puts back all that can change about an array, but for its contents."""

@@ -68,6 +68,8 @@ class Reads(NamedTuple):
     compares_identity: bool
     identity_operands: tuple[Variable | None, ...]
     """What stands on the right of each `is`, other than a constant."""
+    compares_variables: bool
+    """Whether an `is` may have arguments on both sides, or an argument and an attribute."""
     tests_type: bool
     """Whether it may go by what `type` gives, which is another class for a tracer."""
     converts: bool
@@ -121,7 +123,7 @@ def _analyse(code: CodeType) -> Reads:
     lookups: dict[int, Lookup] = {}
     opened: list[Variable | None] = []
     identity_operands: list[Variable | None] = []
-    names_id = False
+    names_id = compares_variables = False
     for at, step in enumerate(steps):
         operation, name = step.opname, step.argval
         if operation in _GLOBAL_LOADS:
@@ -138,6 +140,7 @@ def _analyse(code: CodeType) -> Reads:
             names.update(name.split("."))
         elif operation == "IS_OP" and steps[at - 1].opname not in _CONSTANTS:
             identity_operands.append(_variable_before(steps, at))
+            compares_variables |= _compares_variables(steps, at)
         elif operation == "MATCH_CLASS":
             opened += [None] * bool(step.arg)  # by position, through __match_args__
         elif step.opcode in dis.hasname:
@@ -159,6 +162,7 @@ def _analyse(code: CodeType) -> Reads:
         is_opaque or not settled.issuperset(opened),
         names_id or bool(identity_operands),
         tuple(identity_operands),
+        compares_variables,
         any(_tests_type(steps, at) for at, each in enumerate(steps) if each.argval == "type"),
         *_conversions(steps),
         tuple(each for each in code.co_consts if isinstance(each, CodeType)),
@@ -178,6 +182,23 @@ def _loads(steps: Sequence[dis.Instruction]) -> dict[Variable, list[int]]:
                 variable = loaded[-1]._replace(attributes=attributes)
                 found.setdefault(variable, []).append(step.offset)
     return found
+
+
+def _compares_variables(steps: Sequence[dis.Instruction], at: int) -> bool:
+    """Return False for an `is` with a global on its right, as a sentinel or an enum's member is.
+
+    Likewise for one that compares classes.
+    """
+    if (right := _variable_before(steps, at)) and right.is_global:
+        return False
+    operands = itertools.takewhile(
+        lambda each: not each.opname.startswith((*_TESTS, "STORE", "POP_TOP", "COMPARE_OP")),
+        reversed(steps[max(at - 6, 0) : at]),
+    )
+    return not any(
+        each.argval == ("type" if each.opname in _GLOBAL_LOADS else "__class__")
+        for each in operands
+    )
 
 
 def _tests_type(steps: Sequence[dis.Instruction], at: int) -> bool:

@@ -50,9 +50,15 @@ class Usage:
     """Whether the user's code counts once it is reached, since a compiler may have inlined it."""
     reads_gradients: bool = False
     compares_identity: bool = False
+    """Whether the user's code has an `is` or an `id`."""
+    compares_variables: bool = False
+    """Whether any code, a framework's too, has an `is` such as `query is key`."""
+    computes_with_ids: bool = False
     asks_address: bool = False
+    address_moduli: set[int] = field(default_factory=set)
+    """Those of the code's arithmetic on addresses, each a power of two, or 0 for any other use."""
     questions: set[str] = field(default_factory=set)
-    """Those of the backends' `array_questions` that the user's own code may ask."""
+    """Those of the backends' `array_questions` that the code may ask."""
     tells_tracers: bool = False
     """Whether the user's own code may, by `type` or `is`. A second capture checks a library's."""
 
@@ -102,7 +108,7 @@ class GuardSet:
         self.identities: set[int] = set()
         """The ids of arrays that the call may tell from equal ones, as it does a dict's key."""
         self.addresses = Ranges()
-        """If the user's code asks for addresses: those that it could compare with an argument's."""
+        """If the code asks for addresses: those that it could compare with an argument's."""
         self.volatile: list[ValueGuard] = []
         """Random states and gradients: they move between calls, and that is no change."""
         self.gradient_owners: list[Any] = []
@@ -236,6 +242,8 @@ class GuardSet:
         self.entered |= twin.entered
         self.caches = self.caches if twin.caches is None else twin.caches
         self.usage.tells_tracers |= twin.usage.tells_tracers
+        self.usage.computes_with_ids |= twin.usage.computes_with_ids
+        self.usage.address_moduli |= twin.usage.address_moduli
 
     def pins_more_than(self, newer: GuardSet) -> bool:
         """Whether it keeps device memory alive that the state has let go of."""

@@ -1,24 +1,35 @@
 """Finds the arguments that a function could tell from a capture's copies, which are used in place.
 
-`mode is TRAIN` is false for a copy of `TRAIN`. So if the user's code has an `is`, and `TRAIN` is in
+`mode is TRAIN` is false for a copy of `TRAIN`. So if the code has an `is`, and `TRAIN` is in
 its state, a call with that very object is keyed by its identity, and its capture gets the object
 itself. Any other `mode` is still keyed by its contents. Addresses, offsets and bases go likewise.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable
+from functools import partial
 from typing import Any
 
-from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.backend import Backend
+from unigraph.backend.memory import ALIGNMENT
+from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.signature.arguments import CARRIED, Arguments
 from unigraph.runner.signature.call import Call
-from unigraph.values import is_plain_type, same
+from unigraph.values import is_number, is_plain_type, same, token
+
+Test = tuple[int, Callable[[Any], bool]]
+"""A leaf's number, and a test of whether a copy would answer as that array does."""
+_BLOCK_ALIGNMENT = {False: 256, True: 64}  # what allocators give at least, by whether on the host
 
 
 def with_arrays_in_place(call: Call, guards: GuardSet) -> Call | None:
     """Return the call with the arrays in place that its code could recognise, if there are any."""
-    questions = guards.usage.questions
+    usage = guards.usage
+    questions, given = usage.questions, _given(call)
+    if usage.computes_with_ids and given:
+        return call.with_identical(given)
     if guards.identities and (known := call.among(guards.identities)):
         return call.with_identical(known)
     if questions and (views := unlike_their_copies(call, questions)):
@@ -27,7 +38,33 @@ def with_arrays_in_place(call: Call, guards: GuardSet) -> Call | None:
         extents = ((number, each.layout.extent) for number, each in call.copied.items())
         if known := [number for number, extent in extents if guards.addresses.overlaps(extent)]:
             return call.with_pinned(_with_groups(call, known))
+    tests = _address_tests(call, usage.address_moduli)
+    if known := [number for number, test in tests if not test(call.arguments.leaves[number])]:
+        return call.with_pinned(_with_groups(call, known))
     return None
+
+
+def _given(call: Call) -> list[int]:
+    """Return the copied arrays that the caller has passed."""
+    return [number for number in call.copied if call.arguments.owners[number] not in CARRIED]
+
+
+def _address_tests(call: Call, moduli: Collection[int]) -> list[Test]:
+    """Return tests of whether a copy's address leaves the same remainders as the array's."""
+    if all(0 < each <= ALIGNMENT for each in moduli):  # those are in the key
+        return []
+    modulus = 0 if 0 in moduli else max(moduli)
+    tests: list[Test] = []
+    for number in _given(call):
+        _, backend, layout = call.copied[number]
+        is_kept = 0 < modulus <= _BLOCK_ALIGNMENT[backend.device(layout.device).is_host]
+        tests.append((number, partial(_starts_a_block, backend, modulus if is_kept else 0)))
+    return tests
+
+
+def _starts_a_block(backend: Backend, modulus: int, array: Any) -> bool:
+    """Return whether an array lies where its copy will, just past a multiple of the modulus."""
+    return bool(modulus) and backend.layout(array).extent.start % modulus < ALIGNMENT
 
 
 def _with_groups(call: Call, numbers: list[int]) -> list[int]:
@@ -35,8 +72,12 @@ def _with_groups(call: Call, numbers: list[int]) -> list[int]:
     return [number for _, group in call.groups if set(group) & set(numbers) for number in group]
 
 
-def copy_tests(call: Call, questions: Collection[str]) -> list[tuple[int, Callable[[Any], bool]]]:
-    """Return pairs of a leaf's number and a test of whether a copy would answer as it does."""
+def copy_tests(call: Call, usage: Usage) -> list[Test]:
+    """Return all that another call's arrays have to pass, to be copied as this call's are."""
+    return _question_tests(call, usage.questions) + _address_tests(call, usage.address_moduli)
+
+
+def _question_tests(call: Call, questions: Collection[str]) -> list[Test]:
     gradients = set(call.arguments.gradient_leaves())
     return [
         (number, question.is_as_copy)
@@ -48,17 +89,48 @@ def copy_tests(call: Call, questions: Collection[str]) -> list[tuple[int, Callab
 
 def unlike_their_copies(call: Call, questions: Collection[str]) -> list[int]:
     leaves = call.arguments.leaves
-    return [number for number, test in copy_tests(call, questions) if not test(leaves[number])]
+    return [number for number, test in _question_tests(call, questions) if not test(leaves[number])]
 
 
 def known_containers(arguments: Arguments, guards: GuardSet) -> set[int]:
     """Return the ids of the containers among the arguments that the code could recognise."""
-    return {
+    given = (*arguments.containers, *arguments.tuples)
+    known = {
         id(each)
-        for each in (*arguments.containers, *arguments.tuples)
+        for each in given
         if id(each) in guards.ids or id(each) in guards.identities
         if _goes_by_identity(type(each), guards)
     }
+    if guards.usage.computes_with_ids:
+        known.update(map(id, arguments.passed()))
+    elif _compares_tuples(guards.usage) and len(arguments.tuples) > 1:
+        # a capture would get a copy for each place
+        counts = Counter(id(each) for each in arguments.passed() if isinstance(each, tuple))
+        known.update(key for key, count in counts.items() if count > 1)
+    return known
+
+
+def _compares_tuples(usage: Usage) -> bool:
+    return usage.compares_identity and usage.compares_variables
+
+
+def has_twin_tuples(call: Call, usage: Usage) -> bool:
+    """Return whether a call that fits this signature could pass one tuple twice, and tell."""
+    if not (_compares_tuples(usage) and len(call.arguments.tuples) > 1):
+        return False
+    tuples = [each for each in call.arguments.passed() if isinstance(each, tuple)]
+    forms = [_form_of(each, bool(call.traced)) for each in tuples]
+    return len(set(forms)) < len(forms)
+
+
+def _form_of(value: Any, has_traced: bool) -> Hashable:
+    """Return what a signature fixes of a value. It shows whether two arrays or lists are one."""
+    kind: type = type(value)
+    if issubclass(kind, tuple):
+        return kind, *(_form_of(each, has_traced) for each in value)
+    if not is_plain_type(kind):
+        return id(value)
+    return kind if has_traced and is_number(value) else token(value)
 
 
 def _goes_by_identity(kind: Any, guards: GuardSet) -> bool:

@@ -21,12 +21,13 @@ from typing import Any, NamedTuple
 from unigraph.backend import Backend, Cell, Extent, Needs, Semantics
 from unigraph.backend.guests import guests_of
 from unigraph.backend.memory import Ranges
+from unigraph.backend.registry import find_owner
 from unigraph.capture.eager_calls import is_eager
 from unigraph.class_cache import per_class
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
-from unigraph.runner.guards import cells, contexts, origin
+from unigraph.runner.guards import arithmetic, cells, contexts, origin
 from unigraph.runner.guards.attributes import Attributes
-from unigraph.runner.guards.bytecode import reads_of
+from unigraph.runner.guards.bytecode import evaluate, reads_of
 from unigraph.runner.guards.guard import (
     MISSING,
     Change,
@@ -184,13 +185,26 @@ class Walk:
             self.add_settings_of(package)
 
     def add_questions(self, code: CodeType) -> None:
-        """Note what the user's code may ask of an array that a copy could answer otherwise."""
+        """Note what code may ask of an array that a copy could answer otherwise."""
         reads, questions = reads_of(code), self.semantics.array_questions
         self.usage.asks_address |= not reads.names.isdisjoint(self.semantics.address_names)
+        self.usage.compares_variables |= reads.compares_variables
         for name in reads.names & questions.keys():
             is_looked_up = any(each.name == name for each in reads.lookups.values())
             if is_looked_up or sites_of(code).operands.get(name, 0) >= questions[name].operands:
                 self.usage.questions.add(name)
+
+    def add_arithmetic(self, frame: FrameType) -> None:
+        """Note what a starting frame may compute from an argument's address or id."""
+        for use in arithmetic.uses_in(frame.f_code):
+            if use.source == arithmetic.ADDRESS:
+                self.usage.address_moduli.add(use.power_of_two(frame))
+                continue
+            value = evaluate(use.operand, frame) if use.operand else MISSING
+            is_new = id(value) not in self.guards.ids and has_state(type(value))
+            # Most hashes are those of text and of tuples, which a copy has too.
+            if find_owner(value) or (use.source == "id" and (value is MISSING or is_new)):
+                self.usage.computes_with_ids = True
 
     def add_setting(self, key: Hashable, cell: Cell, before: Any = MISSING) -> None:
         """Guard a setting. `before` is its value from before the call, if that may have changed."""
@@ -255,7 +269,7 @@ class Walk:
         guards = self.guards
         self.usage.opened &= guards.ids.keys() | self._classes
         guards.needs_warm_up |= bool(self.iterators)
-        if self.usage.compares_identity:
+        if self.usage.compares_identity or self.usage.compares_variables:
             guards.identities.update(id(each.array) for each in guards.arrays)
         if self.usage.asks_address:
             named = (Extent(each, each + 1) for each in self._addresses)

@@ -195,6 +195,9 @@ class Watch:
         self._started[id(code), id(namespace)] = code
         if walk.enter(frame):
             self._hidden.add(id(code))
+        if not is_standard(namespace.get("__name__")):
+            walk.add_questions(code)
+            walk.add_arithmetic(frame)
         is_users = not is_library(namespace.get("__name__"))
         if is_users:
             self._note_habits(code, reads)
@@ -226,7 +229,7 @@ class Watch:
         """Libraries have all of these, on their own objects."""
         walk = self.walk
         walk.usage.compares_identity |= reads.compares_identity
-        walk.add_questions(code)
+        walk.usage.compares_variables |= ("id",) in reads.globals
         walk.add_names(map(property_name, reads.names & walk.semantics.array_properties.keys()))
         if reads.converts:
             walk.open_records()

@@ -61,6 +61,14 @@ class Arguments:
         """All that a result may refer to."""
         return self.leaves + self.containers
 
+    def passed(self) -> list[Any]:
+        """Return the containers and tuples that the caller has passed, without what is carried."""
+        flattener = trees.Flattener(self.closed, kinds=self.opened)
+        for name, value in zip(self.names, (*self.args, *self.kwargs.values()), strict=True):
+            if name not in CARRIED:
+                flattener.add(value)
+        return flattener.containers + flattener.tuples
+
     def records(self) -> list[Any]:
         """The objects that were opened."""
         return (

@@ -15,7 +15,7 @@ from unigraph.capture import session
 from unigraph.driver import entry_points
 from unigraph.errors import UnigraphError
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.guards.recognition import copy_tests, lookalikes
+from unigraph.runner.guards.recognition import copy_tests, has_twin_tuples, lookalikes
 from unigraph.runner.host.script import Frame
 from unigraph.runner.nesting import nesting
 from unigraph.runner.replay.executable import Executable
@@ -217,9 +217,9 @@ def _start(executable: Executable, call: Call, guards: GuardSet) -> Any:
     start = executable.playback.script.start if executable.playback else None
     is_shared = sharing_check(executable, call, guards)
     is_copied = executable.edits_arguments or call.arguments.records()
-    known, tests = lookalikes(call, guards), copy_tests(call, guards.usage.questions)
-    if any(isinstance(each, tuple) for each in known):  # tuples are not among the parts
-        raise NotNativeError
+    known, tests = lookalikes(call, guards), copy_tests(call, guards.usage)
+    if any(isinstance(each, tuple) for each in known) or has_twin_tuples(call, guards.usage):
+        raise NotNativeError  # tuples are not among the parts
     if not (is_copied or is_shared or known or tests):
         return start
     state = {*guards.ids, *guards.identities} if is_copied else set(map(id, known))
