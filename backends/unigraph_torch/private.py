@@ -223,22 +223,22 @@ def impl_address(wrapper: Any) -> int:
     return int(wrapper._cdata)
 
 
-def script_module_of(value: object) -> Any:
+def script_module_of(value: Any) -> Any:
     """Return the C++ module behind a scripted module or method, which has no public name."""
-    if isinstance(value, torch.ScriptMethod):
+    if isinstance(value, getattr(torch, "ScriptMethod", ())):
         return value.owner
     return value._c if isinstance(value, torch.jit.ScriptModule) else None
 
 
 def script_attributes(module: Any) -> list[tuple[str, Any]]:
     """Return all of a C++ module's attributes. Public methods list only tensors and submodules."""
-    listed = torch._C._jit_debug_module_iterators(module)
+    listed = torch._C._jit_debug_module_iterators(module)  # type: ignore[attr-defined]
     return list(listed["named_attributes"])
 
 
 def is_script_class(kind: type) -> bool:
     """Return whether TorchScript has compiled a class, and so copies its instances at each read."""
-    is_compiled = torch.jit._state._get_script_class(kind) is not None  # type: ignore[no-untyped-call]
+    is_compiled = torch.jit._state._get_script_class(kind) is not None
     return is_compiled and not issubclass(kind, enum.Enum)
 
 

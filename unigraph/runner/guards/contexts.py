@@ -7,6 +7,8 @@ settings count once a call reaches anything of that package, so that other calls
 from __future__ import annotations
 
 import decimal
+import functools
+import sys
 from operator import attrgetter
 from typing import Any
 
@@ -19,17 +21,24 @@ from unigraph.runner.guards import origin
 _FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 _SIGNALS = tuple(decimal.DefaultContext.traps)
 _fields_of = attrgetter(*_FIELDS)
+# NumPy 2 gives this private variable a new object at each change. To ask is ten times as slow.
+_ERROR_STATE = getattr(sys.modules.get("numpy._core.umath"), "_extobj_contextvar", None)
+
+
+def _read_error_state(_: object = None) -> tuple[Any, ...]:
+    return tuple(np.geterr().values()), np.geterrcall()
+
+
+_error_state_for = functools.lru_cache(maxsize=8)(_read_error_state)
 
 
 def _error_state() -> tuple[Any, ...]:
-    modes = tuple(np.geterr().values())
-    return modes, np.geterrcall() if "call" in modes or "log" in modes else None
+    return _error_state_for(_ERROR_STATE.get()) if _ERROR_STATE else _read_error_state()
 
 
 def _set_error_state(state: tuple[Any, ...]) -> None:
     np.seterr(**dict(zip(np.geterr(), state[0], strict=True)))
-    if state[1]:
-        np.seterrcall(state[1])
+    np.seterrcall(state[1])
 
 
 def decimal_context(path: str, context: decimal.Context | None) -> Cell:
