@@ -226,7 +226,7 @@ def impl_address(wrapper: Any) -> int:
 def script_module_of(value: Any) -> Any:
     """Return the C++ module behind a scripted module or method, which has no public name."""
     if isinstance(value, getattr(torch, "ScriptMethod", ())):
-        return value.owner
+        return value.owner  # type: ignore[union-attr]
     return value._c if isinstance(value, torch.jit.ScriptModule) else None
 
 

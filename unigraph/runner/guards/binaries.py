@@ -1,8 +1,8 @@
 """Finds the shared library that holds an address, and tells whether that could launch device work.
 
-To launch anything, a library has to load CUDA, or pass a stream on to code that does. Either leaves
-a name among its constants, or among those of a library that it loads: `libcuda.so.1`, also with a
-static runtime, or `__cuda_stream__`. One that has no such name works on the host alone.
+To launch anything, a library has to load CUDA, or pass a stream or a graph on to code that does.
+Either leaves a name among its constants, or among those of a library that it loads: `libcuda.so.1`,
+also with a static runtime, or `__cuda_stream__`. One with no such name stays on the host.
 """
 
 from __future__ import annotations
@@ -15,7 +15,9 @@ import re
 from typing import NamedTuple
 
 # One pattern each, since a search for a fixed prefix is many times quicker than for a choice.
-_SIGNS = [re.compile(each) for each in (b"libcuda", b"cuda_stream", b"cudaStream", b"CUDAStream")]
+_SIGNS = [
+    re.compile(each) for each in b"libcuda cuda_stream cudaStream CUDAStream CudaGraph".split()
+]
 _LIBRARY = re.compile(rb"lib[\w.+-]{1,200}\.so")
 
 
