@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -69,7 +70,7 @@ class WarmupTracer:
     def run(self, reads: Reads) -> WarmUp:
         subject, arguments, walk = self._subject, self._arguments, self._walk
         call, semantics = subject.call, self._backend.semantics
-        footing = Exploring(subject.ground, semantics)
+        footing, modules = Exploring(subject.ground, semantics), len(sys.modules)
         observer, watch = CallObserver(), Watch(walk, footing)
         breaks = BreakTracer(watch, *subject.place, subject.carried.slots)
         log = ReadLog(self._backend)
@@ -137,7 +138,9 @@ class WarmupTracer:
         gradients = {key: each.value for key, each in walk.gradients.items()}
         is_early = breaks.early_gradients in (None, len(gradients))
         is_conclusive = is_early or not guards.usage.reads_gradients
-        if is_conclusive and not (mutation or fallback or first_change(walk.caches)):
+        # What the call has cached or imported was not there to be walked.
+        has_new_state = first_change(walk.caches) or len(sys.modules) != modules
+        if is_conclusive and not (mutation or fallback or has_new_state):
             walk.note_complete()
         replaced = (
             pair for pair in edit_watch.replacements() if all(map(self._backend.owns, pair))
