@@ -308,7 +308,7 @@ class Dispatcher:
         if entry and not isinstance(entry.settled, Warming):  # another thread has decided
             return entry, None
         if not can_monitor():
-            reason = "it is called at a debugger's prompt, where its code cannot be watched"
+            reason = "a debugger, a profiler or a coverage tool keeps its code from being watched"
             raise refusal(Code.STATE, reason)
         if wait := self._wait(request, builder, key, entry, subject):
             return None, wait

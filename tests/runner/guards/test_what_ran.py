@@ -229,7 +229,8 @@ def test_an_attribute_that_no_code_names(rand, read, under):
         def change():
             settings.gain = settings.inner.gain = 2.0
 
-        with cProfile.Profile() if under == "a profiler" else contextlib.nullcontext():
+        is_profiled = under == "a profiler" and sys.version_info >= (3, 12)
+        with cProfile.Profile() if is_profiled else contextlib.nullcontext():
             yield from around(rand, wrap(lambda x: x * read(settings)), change)
 
     as_eager(program, replays=5)

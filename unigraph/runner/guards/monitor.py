@@ -40,8 +40,8 @@ class Listener(Protocol):
 
 
 class Monitor:
-    sees_calls = True
-    """If not, `report_calls` has no effect."""
+    """Surrounds a call. This base class reports nothing, and says that it was displaced."""
+
     writes_back = True
     """Whether a change to `frame.f_locals`, during an event, changes the frame's variables."""
 
@@ -67,17 +67,16 @@ class Monitor:
         self._with_calls.add(_key(code))
 
     def report_instructions(self, code: CodeType, but: Collection[int]) -> None:
-        """On Python 3.11, this has no effect under a debugger, a coverage tool or a C profiler."""
         self._passed[_key(code)] = set(but)
 
     def paused(self) -> AbstractContextManager[object]:
         return _Pause(self)
 
     def __enter__(self) -> None:
-        raise NotImplementedError
+        self.was_displaced = True
 
     def __exit__(self, *_: object) -> None:
-        raise NotImplementedError
+        pass
 
 
 class _Pause:
@@ -96,9 +95,10 @@ class _Pause:
 def monitor_for(listener: Listener) -> Monitor:
     if _tool.claim():
         return _EventMonitor(listener)
-    # A profiler written in C can neither be called from a hook nor be put back afterwards.
-    is_free = sys.getprofile() is None or callable(sys.getprofile())
-    return _ProfileHook(listener) if is_free else _TraceHook(listener)
+    # A profiler written in C can neither be called from a hook nor be put back afterwards. A
+    # debugger or a coverage tool has the only hook that reports instructions.
+    is_profiled = not (sys.getprofile() is None or callable(sys.getprofile()))
+    return Monitor(listener) if is_profiled or sys.gettrace() else _ProfileHook(listener)
 
 
 class _Canary:
@@ -123,7 +123,11 @@ class _Canary:
 
 
 def can_monitor() -> bool:
-    """Python reports nothing from inside a tool's own callback, as at a debugger's prompt."""
+    """Return whether a call could be watched now.
+
+    Python reports nothing from inside a tool's own callback, as at a debugger's prompt. Before
+    3.12, another tool may also hold a hook that is needed.
+    """
     canary = _Canary()
     with monitor_for(canary):
         canary.sing()
@@ -140,7 +144,7 @@ class _ProfileHook(Monitor):
     def __enter__(self) -> None:
         listener, with_calls, previous = self._listener, self._with_calls, sys.getprofile()
         settled, passed = listener.settled, self._passed
-        self._tracer, self._has_stopped = sys.gettrace(), False
+        self._has_stopped = False
         self._removed: Any = None  # this hook, or one that passes its events on to it
         self._repeats: Counter[int] = Counter()
         self._caller: FrameType | None = sys._getframe(1)
@@ -157,7 +161,7 @@ class _ProfileHook(Monitor):
                 elif event == "call":
                     if id(frame.f_code) not in settled:
                         listener.started(frame)
-                    if not self._tracer and _key(frame.f_code) in passed:
+                    if _key(frame.f_code) in passed:
                         self._trace(frame)
                 elif event == "c_call" and _key(frame.f_code) in with_calls:
                     listener.calling(frame, frame.f_lasti, argument, None)
@@ -167,8 +171,7 @@ class _ProfileHook(Monitor):
                 raise
 
         self._hooks = previous, hook
-        if not self._tracer:
-            sys.settrace(_ignore)
+        sys.settrace(_ignore)
         sys.setprofile(hook)
 
     def _trace(self, frame: FrameType) -> None:
@@ -208,39 +211,12 @@ class _ProfileHook(Monitor):
         if not self.was_displaced:
             sys.setprofile(self._hooks[0])
         if self._has_stopped or sys.gettrace() is _ignore:
-            sys.settrace(self._tracer)
+            sys.settrace(None)
         del self._hooks
 
 
 def _ignore(*_: object) -> None:
     """A global trace function, without which Python calls no frame's own."""
-
-
-class _TraceHook(Monitor):
-    """For Python 3.11 under a profiler."""
-
-    sees_calls = False
-
-    def __enter__(self) -> None:
-        self._previous = sys.gettrace()
-        sys.settrace(self._on_call)
-
-    def _on_call(self, frame: FrameType, event: Any, argument: Any) -> Any:
-        if self._muted_by is None and id(frame.f_code) not in self._listener.settled:
-            self._listener.started(frame)
-            if frame is self._muted_by:
-                return self._on_muted
-        return self._previous(frame, event, argument) if self._previous else None
-
-    def _on_muted(self, frame: FrameType, event: str, result: Any) -> Any:
-        if event == "return":
-            self._unmute(result)
-        return self._on_muted
-
-    def __exit__(self, *_: object) -> None:
-        self.was_displaced = sys.gettrace() != self._on_call
-        if not self.was_displaced:
-            sys.settrace(self._previous)
 
 
 class _EventMonitor(Monitor):

@@ -204,8 +204,6 @@ class Watch:
                     walk.note_number_test()
         if reads.lookups or not ENTROPY.isdisjoint(code.co_names):
             self.monitor.report_calls(code)
-            if not self.monitor.sees_calls:
-                self._assume_calls(code, reads)
         varies = reads.opened or id(code) in self._hidden or code is _IMPORT
         if not (varies or code.co_flags & _IS_GENERATOR or code.co_name == "<module>"):
             self._settle(code)
@@ -280,13 +278,6 @@ class Watch:
                 with self.walk.semantics.unwatched():
                     self.walk.add_names([attribute])
                     self.walk.drain()
-
-    def _assume_calls(self, code: CodeType, reads: Reads) -> None:
-        if any(type(each.name) is not str for each in reads.lookups.values()):
-            self.walk.open_all()
-        is_seeding = code is random.Random.seed.__code__
-        if is_seeding or not (ENTROPY - {"seed"}).isdisjoint(code.co_names):
-            self._entropy = code.co_name
 
     def _open(self, value: Any) -> None:
         walk = self.walk
