@@ -17,6 +17,7 @@ aten = torch.ops.aten
 _NO_GRADIENT = {aten.detach, aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
 _NO_GRADIENT |= {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full}
 _FROM_HOST = aten.lift_fresh.default
+PRINT = aten._print.default
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,5 +60,5 @@ def traits_of(operator: Any, device_type: str) -> Traits:
         operators.may_write(operator),
         seeds.has_seeds(operator),
         may_need_host,
-        is_builtin and not (may_need_host or is_seeded),
+        is_builtin and not (may_need_host or is_seeded or operator is PRINT),
     )

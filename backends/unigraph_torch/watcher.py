@@ -31,7 +31,7 @@ from unigraph_torch.operators import (
 )
 from unigraph_torch.pressure import with_second_try
 from unigraph_torch.traffic import OTHER, Traffic
-from unigraph_torch.traits import Traits, traits_of
+from unigraph_torch.traits import PRINT, Traits, traits_of
 
 aten = torch.ops.aten
 _TRAITS: dict[str, dict[int, Traits]] = {"cpu": {}, "cuda": {}}
@@ -186,6 +186,8 @@ class Watcher(DispatchMode):
         self, func: Any, args: Any, kwargs: Any, given: list[Any], on_device: list[Any]
     ) -> None:
         refuse = self.observer.refuse
+        if func is PRINT:
+            refuse("it calls torch._print, which a replay would skip", "Print outside the function")
         if is_collective(func):
             self.observer.uses_collectives = True
             group = group_of(func, args, kwargs)

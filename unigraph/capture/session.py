@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import gc
 import os
 import sys
 import threading
@@ -23,6 +22,7 @@ from unigraph.capture.pool import Pool, resources_of
 from unigraph.capture.program import Program, replay_inside_capture
 from unigraph.capture.segment import FlowSegment, Segment
 from unigraph.capture.visits import Visits
+from unigraph.collector import collector_paused
 from unigraph.errors import CaptureError, GraphStateError, UnigraphError
 from unigraph.location import calling_line
 
@@ -88,10 +88,7 @@ class Capture:
             scope.enter_context(capture_lock)
             # Garbage may hold a stream, a generator or a plan. Destroying one would fail the
             # capture, and on Paddle end the process.
-            self.pauses_collector = gc.isenabled()
-            if self.pauses_collector:
-                scope.callback(gc.enable)
-                gc.disable()
+            scope.enter_context(collector_paused())
             caller = self.backend.current_stream(index)
             self.stream = stream if stream and stream.handle > 0 else resources.capture_stream()
             if any(self.device.capture_status(each.handle) for each in (caller, self.stream)):
@@ -347,8 +344,6 @@ def _forget_in_child() -> None:
     if active and not active.device.is_host:
         active.is_open = False
     if active and not (active.is_open and active.thread is threading.current_thread()):
-        if active.pauses_collector:
-            gc.enable()
         active = None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import threading
 from collections import Counter
@@ -15,6 +16,7 @@ from unigraph.backend.capture_lock import capture_lock
 from unigraph.capture import Pool
 from unigraph.capture.failure import is_out_of_memory
 from unigraph.capture.inspecting import dump_folder, dump_into
+from unigraph.collector import collector_paused
 from unigraph.interrupts import signals_held
 from unigraph.location import warn
 from unigraph.runner.autograd.backward import Child
@@ -404,8 +406,12 @@ class Builder:
             if not is_free:
                 return _Attempt(None, GuardSet.empty())
             pool = pool or self.pools.on(subject.place)
-            recorder = Recorder(subject, pool, findings, known)
-            outcome = recorder.run()
+            # What a finalizer wrote meanwhile would be undone, as one of the capture's writes.
+            if "collect" in known.usage.names:
+                gc.collect()
+            with collector_paused():
+                recorder = Recorder(subject, pool, findings, known)
+                outcome = recorder.run()
             tracers = recorder.has_tracers, recorder.untraceable
             attempt = _Attempt(outcome, recorder.guards, *tracers, recorder.was_asked)
             del recorder  # it holds the tracers

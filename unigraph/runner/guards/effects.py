@@ -3,6 +3,8 @@
 In `log.info("loss %s", x)` the program calls `Logger.info`, which asks for its level. If that is
 off, the answer is guarded and the call is pure. If it is on, the start of `Logger._log` is the
 effect: the outermost call that is not known to be pure. What that calls in turn is part of it.
+
+A framework's code is trusted to be pure, apart from its output: what it prints, logs and warns.
 """
 
 from __future__ import annotations
@@ -12,16 +14,18 @@ import itertools
 import logging
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import CodeType, FrameType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
 
 from unigraph.backend import Cell
+from unigraph.errors import UnigraphWarning
 from unigraph.location import DeepLocation, Location, is_library
 from unigraph.runner.guards import origin, purity
 from unigraph.runner.guards.bytecode import Variable, evaluate, reads_of
-from unigraph.runner.guards.guard import MISSING, Change
+from unigraph.runner.guards.guard import MISSING, Change, readable
 from unigraph.runner.guards.instructions import is_in_finally
 from unigraph.runner.guards.purity import Role
 from unigraph.runner.guards.walk import Walk
@@ -37,6 +41,7 @@ _ASKING = frozenset(("isEnabledFor", "getEffectiveLevel"))
 _LOOKING_UP = frozenset(("getLogger", "getChild", "getLevelName", "process", "__repr__"))
 _FILE = io.IOBase.__mro__[1]  # the class in C, whose test runs no Python code
 _WARNINGS = ("warnings", "_py_warnings")
+_PRINTING = frozenset(("print", "stdout", "stderr"))
 
 
 class Effect(Change):
@@ -45,10 +50,10 @@ class Effect(Change):
     where: Location | None
     stack: int
     """A hash of the lines that led to it."""
-    is_cleanup: bool
-    """Whether it is part of leaving a `with` or a `try`, which a stop would cut short."""
+    is_unstoppable: bool
+    """Whether a capture could not stop before it: it is cleanup, or comes from an operator."""
     has_begun: bool
-    """Whether it ends what has been done unseen, as a lock's `__exit__` does. It has to be made."""
+    """Whether it has to be made, as a lock's `__exit__` has, and whatever a finalizer does."""
 
 
 class _Loaded(NamedTuple):
@@ -91,7 +96,7 @@ class EffectFinder:
             if self._is_programs(caller) and self._is_active(f"{name}."):
                 self._report(name, caller)
         elif code.co_name in origin.OUTPUT and origin.is_output(frame):
-            self._report_if_programs(code.co_qualname, frame.f_back)
+            self._report_output(code.co_qualname, frame.f_back)
         elif role is Role.HELPER and not self._is_programs(frame.f_back):
             self.unsettled.add(id(code))  # the program may yet call it
         else:
@@ -102,18 +107,48 @@ class EffectFinder:
         """Judge a call into C."""
         if id(function) in self._pure:
             return
-        if function is warnings.warn:
+        if function is warnings.warn or _prints(function, first):
+            self.calling_in_framework(frame, function, first)
+        elif name := purity.native_effect(function, first, self._walk.guards.ids):
             if self._is_programs(frame):
-                self._guard_filters()
-            return
-        if name := purity.native_effect(function, first, self._walk.guards.ids):
-            self._report_if_programs(name, frame)
+                self._report(name, frame)
         elif purity.is_always_alike(function):
             self._pure[id(function)] = function
 
-    def _report_if_programs(self, name: str, frame: FrameType | None) -> None:
-        if self._is_programs(frame):
-            self._report(name, frame)
+    def may_have_output(self, frame: FrameType, with_warnings: bool) -> bool:
+        """Return whether a frame is a framework's, and its calls into C may print or warn."""
+        names = frame.f_code.co_names
+        is_named = not _PRINTING.isdisjoint(names) or (with_warnings and "warn" in names)
+        return is_named and self._is_frameworks(frame)
+
+    def calling_in_framework(self, frame: FrameType, function: Any, first: Any) -> None:
+        """Judge a call into C by its output alone."""
+        if function is warnings.warn and self._is_heard(frame):
+            self._guard_filters()
+        elif _prints(function, first):
+            self._report_output(function.__qualname__, frame)
+
+    def holder_of_print(self) -> str | None:
+        """Return the path of a table of callbacks that has `print`, which may be called unseen."""
+        guards = self._walk.guards
+        for table in guards.containers if id(print) in guards.ids else ():
+            if any((each.func if type(each) is partial else each) is print for each in table.items):
+                return readable(table.path)
+        return None
+
+    def _report_output(self, name: str, frame: FrameType | None) -> None:
+        if self._is_heard(frame):
+            self._report(name, frame, is_output=True)
+
+    def _is_frameworks(self, frame: FrameType) -> bool:
+        package = origin.package_of(frame.f_globals.get("__name__"))
+        return package == "numpy" or package in self._frameworks
+
+    def _is_heard(self, frame: FrameType | None) -> bool:
+        """Return whether the frame's output is the call's, as a framework's is too."""
+        while frame and (self._role_of(frame) is Role.HELPER or is_asking_first(frame)):
+            frame = frame.f_back
+        return bool(frame and self._is_frameworks(frame)) or self._is_programs(frame)
 
     def loads(self, frame: FrameType, writes_back: bool) -> dict[int, str]:
         """Name what has effects among the values that a starting frame may load, by offset.
@@ -144,9 +179,21 @@ class EffectFinder:
             is_lasting = id(loaded.value) in self._walk.guards.ids
             is_source = is_lasting and not loaded.value.closed and loaded.value.readable()
             return f"a method of {kind.__name__}" if is_source else None
-        if issubclass(kind, type) or not callable(loaded.value):
+        if issubclass(kind, type):
+            return self._finalizer_of(loaded.value)
+        if not callable(loaded.value):
             return None
         return purity.native_effect(loaded.value, loaded.owner, self._walk.guards.ids)
+
+    def _finalizer_of(self, kind: type) -> str | None:
+        """Name what runs as an instance dies, which a capture would do once more than eager."""
+        if kind is weakref.finalize:
+            return "weakref.finalize"
+        found = (vars(each)["__del__"] for each in kind.__mro__ if "__del__" in vars(each))
+        if type(method := next(found, None)) is not FunctionType:
+            return None
+        role = purity.role_of(method.__globals__.get("__name__"), self._frameworks)
+        return f"{kind.__name__}.__del__" if role is Role.PROGRAM else None
 
     def _is_programs(self, frame: FrameType | None) -> bool:
         """Return whether the frame's calls are the program's, and not trusted code's own."""
@@ -179,10 +226,10 @@ class EffectFinder:
         code = frame.f_code
         if is_asking_first(frame) or code.co_name in _LOOKING_UP:
             return
-        if not self._is_programs(frame.f_back):
+        if not self._is_heard(frame.f_back):
             return
         if code.co_name not in _ASKING:
-            self._report(f"logging.{code.co_qualname}", frame.f_back)
+            self._report(f"logging.{code.co_qualname}", frame.f_back, is_output=True)
             return
         logger, level = frame.f_locals["self"], frame.f_locals.get("level")
         while issubclass(type(logger), logging.LoggerAdapter):
@@ -192,18 +239,30 @@ class EffectFinder:
         self._walk.add_setting((id(logger), level), Cell(f"the level of {logger.name}'s log", ask))
 
     def _on_warning(self, frame: FrameType) -> None:
-        """A warning is an effect only if it gets past the filters, and is shown."""
-        if frame.f_code.co_name != "_showwarnmsg" or not self._is_programs(frame.f_back):
+        """A warning is an effect only if it gets past the filters, and is shown.
+
+        A framework's counts only if it is to be shown each time. Its line may be one of unigraph's,
+        which differs in a capture, so Python would take it for new there.
+        """
+        if frame.f_code.co_name != "_showwarnmsg":
+            return
+        shown = frame.f_locals["msg"]
+        key = str(shown.message), shown.category, shown.lineno
+        forms = key, key[:2], (*key[:2], 0)
+        notes = [
+            each.f_globals.get("__warningregistry__", {}) for each in _stack(frame, up_to=None)
+        ]
+        notes.append(vars(warnings)["onceregistry"])
+        is_once = any(form in each for each in notes for form in forms)
+        is_own = issubclass(shown.category, UnigraphWarning)
+        if not self._is_programs(frame.f_back) and (is_once or is_own):
             return
         try:
-            self._report("warnings.warn", frame.f_back)
+            self._guard_filters()
+            self._report("warnings.warn", frame.f_back, is_output=True)
         except BaseException:  # it has been noted as shown, and the real call has yet to show it
-            shown = frame.f_locals["msg"]
-            key = str(shown.message), shown.category, shown.lineno
-            for each in _stack(frame, up_to=None):
-                for form in (key, key[:2], (*key[:2], 0)):
-                    each.f_globals.get("__warningregistry__", {}).pop(form, None)
-            vars(warnings)["onceregistry"].pop(key[:2], None)
+            for each, form in itertools.product(notes, forms):
+                each.pop(form, None)
             raise
 
     def _guard_filters(self) -> None:
@@ -211,19 +270,27 @@ class EffectFinder:
             "warnings", Cell("the list of warning filters", _filters), self._filters
         )
 
-    def _report(self, name: str, frame: FrameType | None) -> None:
-        frames, has_begun = list(_stack(frame)), name.endswith(".__exit__")
-        if is_finalizing(frames) or self._serves_framework(frames):
+    def _report(self, name: str, frame: FrameType | None, is_output: bool = False) -> None:
+        frames = list(_stack(frame))
+        if frames and origin.is_collection(frames[0]):
             return
+        if not is_output and self._serves_framework(frames):
+            return
+        has_begun = name.endswith(".__exit__") or is_finalizing(frames)
         remedy = "Seed the generator outside the function" if "seed" in name else _REMEDY
         effect = Effect(name, "was called", remedy=remedy)
         effect.where, effect.has_begun = self._where(frames), has_begun
         effect.stack = hash(tuple((each.f_code.co_filename, each.f_lineno) for each in frames))
-        effect.is_cleanup = has_begun or any(
+        is_in_operator = is_output and bool(frames) and self._is_plumbing(frames[0])
+        is_cleanup = any(
             each.f_code.co_name == "__exit__" or is_in_finally(each.f_code, each.f_lasti)
             for each in frames
         )
+        effect.is_unstoppable = has_begun or is_in_operator or is_cleanup
         self._on_effect(effect)
+
+    def _is_plumbing(self, frame: FrameType) -> bool:
+        return origin.is_plumbing(frame, self._walk.semantics.dispatchers)
 
     def _serves_framework(self, frames: list[FrameType]) -> bool:
         """Return whether the frames are those of a package that trusted code imports and calls."""
@@ -263,7 +330,7 @@ def frames_of_call(frame: FrameType) -> list[FrameType]:
 
 
 def is_finalizing(frames: list[FrameType]) -> bool:
-    """Return whether these frames free an object, which is no part of the call and runs once."""
+    """Return whether these frames free an object, which happens once and cannot be stopped."""
     return any(
         each.f_code.co_name == "__del__" or each.f_code.co_qualname == "finalize.__call__"
         for each in frames
@@ -280,6 +347,15 @@ def _is_outermost(frame: FrameType) -> bool:
     """Return whether a watcher has entered the function here, and no nested graphed function."""
     caller = frame.f_back.f_globals.get("__name__") if frame.f_back else ""
     return str(caller).startswith(("unigraph.runner.record.", "unigraph.runner.probe"))
+
+
+def _prints(function: Any, first: Any) -> bool:
+    """Return whether a callable in C is `print`, or writes to a standard stream."""
+    if type(function) not in (BuiltinFunctionType, MethodDescriptorType):
+        return False
+    owner = getattr(function, "__self__", first)
+    is_stream = owner is not None and (owner is sys.stdout or owner is sys.stderr)
+    return function is print or (is_stream and function.__name__ in origin.OUTPUT)
 
 
 def _filters() -> tuple[object, ...]:

@@ -82,8 +82,8 @@ class Exploring(Footing):
 
     def on_effect(self, effect: Effect) -> None:
         self._stacks.add(effect.stack)
-        # To stop before it would skip cleanup, or leave a mode that cannot be switched back.
-        is_unsafe = effect.is_cleanup or self._semantics.fixed_modes() != self._modes
+        # To stop before it could also leave a mode that cannot be switched back.
+        is_unsafe = effect.is_unstoppable or self._semantics.fixed_modes() != self._modes
         if not self.habit and (is_unsafe or effect.stack in self._ground.effects):
             self.habit = effect
 

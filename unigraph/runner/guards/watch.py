@@ -28,7 +28,7 @@ from unigraph.runner.guards.bytecode import (
 )
 from unigraph.runner.guards.eager_methods import EagerMethods
 from unigraph.runner.guards.effects import EffectFinder, is_asking_first
-from unigraph.runner.guards.ground import Footing
+from unigraph.runner.guards.ground import Exploring, Footing
 from unigraph.runner.guards.guard import MISSING, Change, Guard, ValueGuard
 from unigraph.runner.guards.monitor import monitor_for
 from unigraph.runner.guards.opaque import property_name
@@ -101,6 +101,9 @@ class Watch:
             reason = "a profiler or a debugger took the hook that shows which code runs"
             remedy = "Start and stop those outside the function"
             self.walk.refuse(Fallback(Code.STATE, reason, remedy))
+        if path := self._effects.holder_of_print():
+            reason = f"it may call print, which {path} holds, and a replay would skip that"
+            self.walk.refuse(Fallback(Code.EFFECT, reason, "Wrap print in a function of your own"))
         del self.monitor
 
     def started(self, frame: FrameType) -> None:
@@ -122,6 +125,8 @@ class Watch:
             self._on_call(frame, offset, function)
             if id(frame.f_code) in self._followed:
                 self._effects.calling(frame, function, first)
+            else:
+                self._effects.calling_in_framework(frame, function, first)
         except Exception as error:
             self._give_up(frame, error)
         if self.walk.is_outgrown and id(frame.f_code) in self._followed:
@@ -137,7 +142,12 @@ class Watch:
 
     def _follow(self, frame: FrameType, role: Role) -> None:
         """Have the calls of a starting frame reported, and the instructions of the program's."""
-        if role is Role.TRUSTED or id(code := frame.f_code) in self._followed:
+        if role is Role.TRUSTED:
+            # A capture has the guard on the warning filters from its warm-up.
+            if self._effects.may_have_output(frame, type(self._footing) is Exploring):
+                self.monitor.report_calls(frame.f_code)
+            return
+        if id(code := frame.f_code) in self._followed:
             return
         self._followed[id(code)] = code
         self.monitor.report_calls(code)
