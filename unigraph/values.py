@@ -21,6 +21,9 @@ _NUMBERS = frozenset((int, float, np.float64, np.float32, np.int64, np.int32))
 class Traced:
     """Stands, in a capture, for a value that changes from call to call."""
 
+    example: Any
+    """The value in this call."""
+
     def feed(self, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """Make this call now, and again in each replay, with the values of the time."""
         raise NotImplementedError

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import heapq
+import logging
 import operator
 import signal
 import threading
@@ -61,9 +62,12 @@ def during(monkeypatch):
 
     def in_capture(self, arrays):
         if self.capturing and pending and pending[0][0] is CallObserver:
-            pending.pop()[1]()
+            with watches[-1].monitor.paused():
+                pending.pop()[1]()
         return operands(self, arrays)
 
+    watches, start = [], Watch.__init__
+    monkeypatch.setattr(Watch, "__init__", lambda *args: watches.append(args[0]) or start(*args))
     monkeypatch.setattr(CallObserver, "_operands", in_capture)
 
     def call(fast, x, event, place=CallObserver):
@@ -126,6 +130,164 @@ def test_another_threads_write_is_kept(rand, during, event):
         yield from map(fast, batches(rand))
 
     as_eager(program, replays=5)
+
+
+def writing_alike(step):
+    """Add writes like those of `EVENTS`, to objects that the call makes."""
+
+    def scribble(table, items, tags, host, other):
+        table[str(len(table))], other.gain, other.training = 1, 2.0, False
+        table.update(gain=2.0), items.append(2.0), tags.add("new"), host.fill(np.sqrt(2))
+
+    return lambda x: scribble({}, [], set(), np.ones(2), SimpleNamespace()) or step(x)
+
+
+@pytest.mark.parametrize("name", EVENTS)
+def test_it_is_kept_though_the_code_could_have_made_it(rand, during, name):
+    def program(wrap):
+        s, step = shared_state(rand)
+        fast = wrap(writing_alike(step))
+        fast(rand(4))
+        during(fast, rand(4), lambda: on_a_thread(lambda: EVENTS[name](s)))
+        yield from map(fast, batches(rand))
+
+    as_eager(program, replays=5)
+
+
+def test_it_is_kept_beside_another_librarys_c_code(rand, during):
+    escape = pytest.importorskip("markupsafe._speedups")._escape_inner
+
+    def program(wrap):
+        s = SimpleNamespace(gain=1.0)
+        fast = wrap(lambda x: x * s.gain * len(escape("<")))
+        fast(rand(4))
+        during(fast, rand(4), lambda: on_a_thread(lambda: setattr(s, "gain", 2.0)))
+        yield from map(fast, batches(rand))
+
+    # A rehearsal runs all such calls eagerly, and a GPU does if it cannot check for stray work.
+    as_eager(program, replays=None, fallback="silent")
+
+
+def test_it_is_kept_while_an_operator_works_in_place(rand, during):
+    def program(wrap):
+        items = [1.0]
+
+        def step(x):
+            x += len(items)
+            return x
+
+        fast = wrap(step)
+        fast(rand(4))
+        during(fast, rand(4), lambda: on_a_thread(lambda: items.append(1.0)))
+        yield from map(fast, batches(rand))
+
+    as_eager(program, replays=5)
+
+
+def test_a_loggers_level_that_another_thread_sets(rand, during):
+    def program(wrap):
+        (log := logging.getLogger("test_undo")).setLevel(logging.ERROR)
+        fast = wrap(lambda x: x * log.isEnabledFor(logging.INFO))
+        fast(rand(4))
+        during(fast, rand(4), lambda: on_a_thread(lambda: log.setLevel(logging.INFO)))
+        yield from map(fast, batches(rand))
+
+    as_eager(program, replays=5)
+
+
+def count_in_table(s, who):
+    s.table["calls"] += 1
+
+
+def count_in_array(s, who):
+    s.host[who] += 1
+
+
+SHARED_WRITES = {
+    "counter": count_in_table,
+    "list": lambda s, who: s.items.append(who),
+    "deque": lambda s, who: s.queue.append(who),
+    "set": lambda s, who: s.tags.add(who),
+    "keys": lambda s, who: s.table.setdefault(who, len(s.host)),
+    "defaults": lambda s, who: s.groups[who],
+    "host array": count_in_array,
+}
+
+
+@pytest.mark.parametrize("place", [CallObserver, Watch], ids=["theirs first", "own first"])
+@pytest.mark.parametrize("write", SHARED_WRITES.values(), ids=SHARED_WRITES)
+def test_both_make_the_same_write(rand, during, write, place):
+    def program(wrap):
+        s = SimpleNamespace(table={"calls": 0}, items=[], tags=set(), host=np.zeros(2))
+        s.queue, s.groups = collections.deque(), collections.defaultdict(int)
+        fast = wrap(lambda x: (x + 1, write(s, 0))[0])
+        during(fast, rand(4), lambda: on_a_thread(lambda: write(s, 1)), place)
+        yield repr([sorted(map(str, each)) for each in vars(s).values()] + [s.table["calls"]])
+
+    as_eager(program, replays=None, warmup=0, fallback="silent")
+
+
+@pytest.mark.parametrize("is_first", [False, True], ids=["theirs first", "own first"])
+def test_both_count_in_a_carried_slot(rand, during, is_first):
+    def program(wrap):
+        s = SimpleNamespace(count=0)
+        fast = wrap(lambda x: (is_first and counting(s), x + 1, is_first or counting(s))[1])
+        yield from map(fast, batches(rand))
+        fast(rand(5))
+        during(fast, rand(5), lambda: on_a_thread(lambda: counting(s)))
+        yield from ((fast(rand(5)), s.count) for _ in range(4))
+
+    as_eager(program, replays=5)
+
+
+def test_a_carried_array_that_another_thread_resets(rand, during):
+    s, fresh = SimpleNamespace(h=rand(4)), rand(4)
+    fast = ug.graphed(lambda x: setattr(s, "h", s.h + x.sum()))
+    for x in batches(rand):
+        fast(x)
+    fast(rand(5))
+    during(fast, x := rand(5), lambda: on_a_thread(lambda: setattr(s, "h", fresh)))
+    expected, before = fresh + x.sum(), fast.stats().replays
+    for x in [rand(5) for _ in range(4)]:
+        fast(x)
+        assert torch.equal(s.h, expected := expected + x.sum())
+    assert fast.stats().replays > before
+
+
+def test_writes_around_a_stop_happen_once_beside_a_thread(rand):
+    def program(wrap):
+        s = SimpleNamespace(depth=0, stack=[], last=4)
+
+        def step(x):
+            s.depth += 1
+            s.stack.append(1)
+            try:
+                return x + 1 if len(x) == 4 else x - 1
+            finally:
+                s.depth -= 1
+                s.stack.pop()
+
+        fast = wrap(step)
+        with idle_thread():
+            yield from ((fast(rand(n)), s.depth, s.stack) for n in (4, 4, 4, 5, 5, 5, 5))
+
+    as_eager(program, replays=3)
+
+
+def test_compiled_code_writes_once_beside_a_thread(rand):
+    def program(wrap):
+        s = Holder()
+        s.h = rand(4)
+
+        @torch.compile(backend="eager")
+        def step(x):
+            s.h = s.h + x
+
+        fast = wrap(step)
+        with idle_thread():
+            yield from ((fast(x), s.h) for x in batches(rand, 12))
+
+    as_eager(program, replays=3)
 
 
 def test_another_threads_gradient_is_kept(rand, during):

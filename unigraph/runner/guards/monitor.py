@@ -5,12 +5,15 @@ from __future__ import annotations
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
 OnExit = Callable[[Any], None] | None
+
+UNREPORTED = -1
+"""In place of a site's offset: the frame is about to run instructions that are not reported."""
 
 _key = object.__hash__  # `id` would run any audit hook, and filelock has one
 _PAUSED: Any = object()
@@ -35,6 +38,9 @@ class Listener(Protocol):
     def stepping(self, frame: FrameType, offset: int) -> None:
         """Before the first run of an instruction, in code given to `report_instructions`."""
 
+    def at_site(self, frame: FrameType, offset: int) -> None:
+        """Before each run of an instruction that was given to `report_sites`."""
+
     def is_unwanted(self, frame: FrameType) -> bool:
         """Whether no listener will ever want the frame's code, so that its events can stay off."""
 
@@ -53,6 +59,7 @@ class Monitor:
         self._on_exit: OnExit = None
         self._with_calls: set[int] = set()
         self._passed: dict[int, set[int]] = {}
+        self._sites: dict[int, Container[int]] = {}
 
     def mute_until_exit(self, frame: FrameType, on_exit: OnExit = None) -> None:
         """`on_exit` gets what the frame returns; if that raises, anything else."""
@@ -68,6 +75,9 @@ class Monitor:
 
     def report_instructions(self, code: CodeType, but: Collection[int]) -> None:
         self._passed[_key(code)] = set(but)
+
+    def report_sites(self, code: CodeType, offsets: Container[int]) -> None:
+        self._sites[_key(code)] = offsets
 
     def paused(self) -> AbstractContextManager[object]:
         return _Pause(self)
@@ -118,6 +128,9 @@ class _Canary:
     def stepping(self, frame: FrameType, offset: int) -> None:
         pass
 
+    def at_site(self, frame: FrameType, offset: int) -> None:
+        pass
+
     def is_unwanted(self, frame: FrameType) -> bool:
         return False
 
@@ -143,7 +156,7 @@ class _ProfileHook(Monitor):
 
     def __enter__(self) -> None:
         listener, with_calls, previous = self._listener, self._with_calls, sys.getprofile()
-        settled, passed = listener.settled, self._passed
+        settled, passed, sites = listener.settled, self._passed, self._sites
         self._has_stopped = False
         self._removed: Any = None  # this hook, or one that passes its events on to it
         self._repeats: Counter[int] = Counter()
@@ -161,7 +174,7 @@ class _ProfileHook(Monitor):
                 elif event == "call":
                     if id(frame.f_code) not in settled:
                         listener.started(frame)
-                    if _key(frame.f_code) in passed:
+                    if _key(frame.f_code) in passed or (sites and _key(frame.f_code) in sites):
                         self._trace(frame)
                 elif event == "c_call" and _key(frame.f_code) in with_calls:
                     listener.calling(frame, frame.f_lasti, argument, None)
@@ -176,7 +189,7 @@ class _ProfileHook(Monitor):
 
     def _trace(self, frame: FrameType) -> None:
         frame.f_trace, frame.f_trace_lines = self._on_trace, False
-        frame.f_trace_opcodes = _key(frame.f_code) in self._passed
+        frame.f_trace_opcodes = (key := _key(frame.f_code)) in self._passed or key in self._sites
 
     def _trace_stack(self, frame: FrameType | None) -> None:
         sys.settrace(_ignore)
@@ -193,17 +206,21 @@ class _ProfileHook(Monitor):
         if event != "opcode" or self._muted_by is not None:
             return
         key, offset = _key(frame.f_code), frame.f_lasti
-        if offset in self._passed[key]:
+        passed, sites = self._passed.get(key), self._sites.get(key)
+        if passed is not None and offset not in passed:
+            try:
+                self._listener.stepping(frame, offset)
+            except Stop:
+                self._has_stopped = True
+                self._listener.at_site(frame, UNREPORTED)  # until the other hook is next called
+                raise
+            passed.add(offset)
+        elif not sites:
             self._repeats[key] += 1
             if self._repeats[key] > _MOST_REPEATS:
                 frame.f_trace = None
-            return
-        try:
-            self._listener.stepping(frame, offset)
-        except Stop:
-            self._has_stopped = True
-            raise
-        self._passed[key].add(offset)
+        if sites and offset in sites:
+            self._listener.at_site(frame, offset)
 
     def __exit__(self, *_: object) -> None:
         self._caller = self._removed = None
@@ -241,6 +258,11 @@ class _EventMonitor(Monitor):
     def report_instructions(self, code: CodeType, but: Collection[int]) -> None:
         super().report_instructions(code, but)
         _tool.add_events(code, "INSTRUCTION")
+
+    def report_sites(self, code: CodeType, offsets: Container[int]) -> None:
+        super().report_sites(code, offsets)
+        _tool.add_events(code, "INSTRUCTION")
+        _tool.rearm_code(code)
 
     def __exit__(self, *_: object) -> None:
         _thread.monitor = self._outer
@@ -290,6 +312,9 @@ def _on_instruction(code: CodeType, offset: int) -> object:
     if (passed := monitor._passed.get(_key(code))) is not None and offset not in passed:
         monitor._listener.stepping(sys._getframe(1), offset)
         passed.add(offset)
+    if monitor._sites and offset in monitor._sites.get(_key(code), ()):
+        monitor._listener.at_site(sys._getframe(1), offset)
+        return None
     return _tool.if_alone
 
 
@@ -337,10 +362,14 @@ class _Tool:
         """Turn the instructions' events on again, from that position. Return the next one."""
         with self._lock:
             for code in self._with_events[start:]:
-                events = self.api.get_local_events(self._number, code)
-                self.api.set_local_events(self._number, code, events & ~self._events("INSTRUCTION"))
-                self.api.set_local_events(self._number, code, events)
+                self.rearm_code(code)
             return len(self._with_events)
+
+    def rearm_code(self, code: CodeType) -> None:
+        with self._lock:
+            events = self.api.get_local_events(self._number, code)
+            self.api.set_local_events(self._number, code, events & ~self._events("INSTRUCTION"))
+            self.api.set_local_events(self._number, code, events)
 
     def add_events(self, code: CodeType, *names: str) -> None:
         with self._lock:

@@ -39,6 +39,7 @@ from unigraph.runner.guards.guard import (
     readable,
 )
 from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.guards.journal import Journal
 from unigraph.runner.guards.opaque import OpaqueState, referent_of
 from unigraph.runner.guards.scopes import Scopes
 from unigraph.runner.guards.sites import sites_of
@@ -78,6 +79,8 @@ class Walk:
 
     def __init__(self, roots: Roots, backend: Backend | None, device: int, seed: Usage) -> None:
         self.had_other_threads = has_other_threads()
+        self.journal: Journal | None = None
+        """A capture's own writes, if it runs beside other threads."""
         self.usage = seed.copy()
         self.guards = GuardSet(self.usage)
         self.backend = backend

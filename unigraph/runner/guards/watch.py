@@ -140,6 +140,13 @@ class Watch:
         except Exception as error:
             self._give_up(frame, error)
 
+    def at_site(self, frame: FrameType, offset: int) -> None:
+        try:
+            if journal := self.walk.journal:
+                journal.at_site(frame, offset, self.monitor.writes_back)
+        except Exception as error:
+            self._give_up(frame, error)
+
     def _follow(self, frame: FrameType, role: Role) -> None:
         """Have the calls of a starting frame reported, and the instructions of the program's."""
         if role is Role.TRUSTED:
@@ -178,6 +185,8 @@ class Watch:
             self._open(frame.f_locals.get("instance", MISSING))
         elif origin.is_machinery(module, semantics.machinery):
             self._settle(code)
+            if self.walk.usage.assumes_all and not self.is_unwanted(frame):
+                self._log_writes(code)  # compiled code leaves its writes to such helpers
         elif origin.is_collection(frame):
             self.monitor.mute_until_exit(frame)
         elif (depth := _machinery_above(frame, semantics.machinery)) is not None:
@@ -189,6 +198,11 @@ class Watch:
                 self._on_first_start(frame, reads_of(code))
                 self.walk.drain()
             self._on_each_start(frame, reads_of(code))
+            self._log_writes(code)
+
+    def _log_writes(self, code: CodeType) -> None:
+        if journal := self.walk.journal:
+            journal.follow(code, self.monitor)
 
     def _on_upload(self, frame: FrameType, library: Backend) -> None:
         self.walk.meet(library.name)

@@ -16,6 +16,7 @@ from unigraph.errors import CaptureError
 from unigraph.runner.fallback import Fallback, Refusal
 from unigraph.runner.guards.effects import Effect
 from unigraph.runner.guards.ground import Following
+from unigraph.runner.guards.journal import Journal
 from unigraph.runner.guards.monitor import Stop
 from unigraph.runner.guards.substitution import in_users_globals
 from unigraph.runner.guards.walk import Walk
@@ -84,6 +85,8 @@ class CapturedCall:
         # Code that is told of the capture takes a path of its own, and so may compiled code.
         is_bound = is_warm and not (findings.reveals_capture or self.guards.usage.assumes_all)
         self._footing = Following(subject.ground, capture.backend.semantics, id(subject), is_bound)
+        if self._walk.had_other_threads:
+            self._walk.journal = Journal(self.guards, capture, is_bound)
         self.watch = watch = Watch(self._walk, self._footing)
         host.unmonitored = watch.monitor.paused
         watch.on_upload = partial(uploads.in_capture, capture, observer)

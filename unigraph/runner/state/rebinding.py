@@ -17,9 +17,8 @@ from unigraph.runner.guards import cells
 from unigraph.runner.guards.guard import MISSING, CacheGuard
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.slot import Slot
-from unigraph.runner.guards.undo import OwnWrites
 from unigraph.runner.guards.walk import Walk
-from unigraph.values import is_number, is_plain_type, same
+from unigraph.values import is_plain_type, same
 
 _TABLES = (dict, defaultdict, Counter)
 Left = tuple[list[Any], list[tuple[int, tuple[Any, ...]]]]
@@ -103,7 +102,9 @@ class Lent:
         lend: ListLender,
         walk: Walk,
     ) -> None:
-        self._slots, self._real, self._walk = slots, [each.get() for each in slots], walk
+        self._slots, self._real, self._journal = slots, [e.get() for e in slots], walk.journal
+        if self._journal:
+            self._journal.reach.add_slots(slots)
         self.set_by_others: list[Slot] = []
         """Once it is closed, the slots that keep a value which another thread gave them."""
         self._lists: dict[int, tuple[Any, Callable[[], list[Any]]]] = {}
@@ -115,12 +116,11 @@ class Lent:
             if slot.get() is not value:
                 slot.set(value)
         self.start = [each.get() for each in slots]
-        self._placed = self.start.copy()
 
     def store(self, at: int, value: Any) -> None:
         """Set a slot for the capture, as an eager call will in a replay."""
-        self._placed[at] = value
-        self._slots[at].set(value)
+        slot = self._slots[at]
+        self._journal.set_slot(slot, value) if self._journal else slot.set(value)
 
     def added_to(self, value: Any) -> list[Any] | None:
         """What is yet to be stored. None unless the value stands in for a list that grows."""
@@ -141,11 +141,10 @@ class Lent:
         )
 
     def close(self) -> None:
-        """Put the real values back. Only a number is ever carried though the call never sets it."""
-        own = OwnWrites(self._walk)
-        for at, (slot, real) in enumerate(zip(self._slots, self._real, strict=True)):
-            is_set = is_number(real) and (value := slot.get()) is not self._placed[at]
-            if is_set and not own.may_rebind(slot):
+        """Put the real values back, except where another thread has set a slot."""
+        for at, slot in enumerate(self._slots):
+            may_stay = self._journal and self._journal.undo_slot(slot)
+            if may_stay and (value := slot.get()) is not self.start[at]:
                 self._real[at] = value
                 self.set_by_others.append(slot)
         write(self._slots, self._real, ())
