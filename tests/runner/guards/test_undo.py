@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import heapq
+import itertools
 import logging
 import operator
 import signal
@@ -18,7 +19,9 @@ import unigraph as ug
 from twins import as_eager, batches, exactly, mlp
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.record.observer import CallObserver
+from unigraph.runner.replay.breaks import CheckedBreak
 from unigraph.runner.replay.executable import Executable
+from unigraph.runner.replay.playback import Playback
 
 pytestmark = pytest.mark.paths("native")
 
@@ -42,7 +45,7 @@ def on_a_thread(event):
 def during(monkeypatch):
     """Gives a function that makes a call with an event in it. After an eager call, that follows.
 
-    `place` is where: at a capture's first operator, after a watched function, or ending a replay.
+    `place` is where: at a capture's first operator, after a watched function, or in a replay.
     """
     pending = []
 
@@ -58,6 +61,8 @@ def during(monkeypatch):
 
     add_event(Executable, "finish")
     add_event(Watch, "close")
+    add_event(Playback, "run")
+    add_event(CheckedBreak, "_checked_call")
     operands = CallObserver._operands
 
     def in_capture(self, arrays):
@@ -68,9 +73,10 @@ def during(monkeypatch):
 
     watches, start = [], Watch.__init__
     monkeypatch.setattr(Watch, "__init__", lambda *args: watches.append(args[0]) or start(*args))
-    monkeypatch.setattr(CallObserver, "_operands", in_capture)
 
     def call(fast, x, event, place=CallObserver):
+        if place is CallObserver:  # a capture with a break would guard this hook's own state
+            monkeypatch.setattr(CallObserver, "_operands", in_capture)
         pending.append((place, event))
         with idle_thread():
             fast(x)
@@ -402,6 +408,22 @@ def test_a_counter_that_another_thread_sets_in_a_replay(rand, during, event, cou
     event(expected)
     during(fast, rand(4), lambda: on_a_thread(lambda: event(s)), Executable)
     assert (s.count, fast.stats().replays) == (expected.count + counted, before + 1)
+
+
+@pytest.mark.paths("native", "python")
+@pytest.mark.parametrize("stops", [False, True], ids=["", "stops"])
+@pytest.mark.parametrize("place", [Playback, CheckedBreak, Executable], ids=["start", "in", "end"])
+def test_a_counter_that_another_thread_sets_around_a_break(rand, during, place, stops):
+    def program(wrap):
+        s, sizes = SimpleNamespace(count=0), itertools.chain([2] * 12, [2 + stops], [2] * 4)
+        head = ug.eager(lambda x: x[: next(sizes)].clone())
+        fast = wrap(lambda x: (counting(s), head(x + 1).sum(), counting(s))[1])
+        yield from map(fast, batches(rand, 12))
+        where = Playback if stops and place is Executable else place  # it has no end
+        during(fast, rand(4), lambda: on_a_thread(lambda: counting(s)), where)
+        yield from ((fast(x), s.count) for x in batches(rand, 4))
+
+    as_eager(program, replays=10, fallback="silent")
 
 
 def test_two_functions_count_in_one_closure(rand, during):

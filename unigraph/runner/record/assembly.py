@@ -62,9 +62,11 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
         uses_collectives=observer.uses_collectives,
         edits_arguments=bool(call.given.edits),
         has_eager_calls=bool(breaks),
-        races=None if breaks else call.given.races(),
+        races=call.given.races(call.breaks.stored, call.breaks.latest),
         playback=playback,
         retained=call.given.retained(),
     )
+    if breaks:
+        executable.caller_arrays = call.breaks.finish(program, executable)
     add_rollback(executable, None if may_write_any else program.ops, guards)
     return executable

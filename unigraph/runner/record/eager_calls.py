@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from unigraph import trees
+from unigraph.backend.memory import Index, Ranges
 from unigraph.capture.breaks import name_of
+from unigraph.capture.ops import Kind
+from unigraph.capture.program import Program
 from unigraph.capture.session import Capture
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.host.script import Frame
@@ -19,8 +23,12 @@ from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.reads import arrays_in
 from unigraph.runner.record.static_inputs import StaticInputs
 from unigraph.runner.replay.breaks import CheckedBreak, eager_call, types_in
+from unigraph.runner.replay.caller_arrays import CallerArrays
+from unigraph.runner.replay.executable import Executable
+from unigraph.runner.replay.kept_containers import Contents, containers_in
+from unigraph.runner.replay.races import Store, registers_of
 from unigraph.runner.state.gradients import Carried
-from unigraph.values import is_plain_type, token
+from unigraph.values import is_number, is_plain_type, token
 
 
 class BreakRecorder:
@@ -38,7 +46,12 @@ class BreakRecorder:
         self._capture, self._observer, self._host = capture, observer, host
         self._foreseen, self._guards, self._carried = findings.breaks, guards, carried
         self._given = given
-        self._stored: dict[int, Any] = {}  # what a replay has put in each slot so far
+        self.stored: dict[int, Any] = {}
+        """What a replay has put in slots so far, by position."""
+        self.latest: dict[int, Callable[[Frame], Any]] = {}
+        """The same, from a replay's frame."""
+        self._births: list[range] = []  # of the buffers of each step's result
+        self._lent: list[tuple[CheckedBreak, Any, Contents]] = []
 
     def __call__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -51,6 +64,7 @@ class BreakRecorder:
             raise capture.fail(f"{name} was not called in the warm-up")
         is_operator = capture.backend.semantics.is_operator(function)
         fed = self._fed({**dict(enumerate(args)), **kwargs}, _no_copy if is_operator else _copier)
+        containers = containers_in(args, kwargs, self._guards.ids)
         args, kwargs = (self._plain(each) for each in (args, kwargs))
         call = eager_call(capture, self._guards, self._carried, function, args, kwargs)
         with observer.unchecked(), capture.between_segments(name, runs=False):
@@ -59,14 +73,45 @@ class BreakRecorder:
         self.steps.append(step)
         self._host.begin_stage()
         self._host.has_eager_calls = True
-        step.fed = fed
+        step.fed, step.script = fed, self._host.tracing.script
+        # One with an array in it is counted anyway, and holding it would keep that memory in use.
+        plain = (each for each in containers if not arrays_in(capture.backend, each))
+        self._lent += ((step, each, Contents.of(each)) for each in plain)
         observer.note_step(name, call.arrays)
         self._host.note_scalars(lambda: [token(e) for e in call.leaves if is_plain_type(type(e))])
         step.slots = self._carried.slots
         for at in range(len(step.slots)):
             self._share(step, at, foreseen[0])
         step.appended = [(step.slots[at], n) for at, n in self._given.lent.stored.items()]
-        return step.expect(capture, foreseen[0].outcome, call)
+        first = len(capture.program.buffers)
+        result = step.expect(capture, foreseen[0].outcome, call)
+        self._births.append(range(first, len(capture.program.buffers)))
+        return result
+
+    def finish(self, program: Program, executable: Executable) -> CallerArrays | None:
+        """Tell each step what the rest of the call has changed, which it must not start to keep."""
+        for step, container, contents in self._lent:
+            step.counts_containers |= not contents.are_in(container)
+        self._lent.clear()
+        ops = (each for each in program.ops if each.kind is not Kind.EAGER_CALL)
+        writes = Index((e.layout.extent, e.buffer.birth) for op in ops for e in op.writes)
+        for step, births in zip(self.steps, self._births, strict=True):
+            step.written_later = [
+                at
+                for at, buffer in step.buffers.items()
+                if any(each in births for each in writes.overlapping(buffer.extent))
+            ]
+        gradients = self._given.arguments.gradient_leaves()
+        buffers = {
+            each.leaf: each.buffer for each in executable.inputs if each.leaf not in gradients
+        }
+        # Among opaque kernels, the memory in which a borrowed argument is not safe is unknown.
+        versioned = executable.versioned if executable.allocations else ()
+        pool = Ranges([*(executable.allocations or ()), *executable.buffers.extents])
+        arrays = CallerArrays(program, self.steps, buffers, versioned, pool) or None
+        for step in self.steps:
+            step.caller_arrays = arrays
+        return arrays
 
     def _fed(
         self, arguments: dict[Any, Any], copier: Callable[[Any], Any]
@@ -102,10 +147,11 @@ class BreakRecorder:
         value, added = slot.get(), lent.added_to(slot.get())
         if added and all(is_plain_type(type(example_of(each))) for each in added):
             items = tuple(added)
-            step.appends.append((slot, getter(items) or (lambda _: items)))
+            step.appends.append((slot, _getter(items)))
             lent.note_stored(value, len(added))
             added = []
-        is_changed = value is not self._stored.get(at, lent.start[at])
+        old = self.stored.get(at, lent.start[at])
+        is_changed = value is not old
         is_reached, is_moved = at in seen.reached, at in seen.moved
         has_arrays = added is None and arrays_in(self._capture.backend, value)
         is_editable = added is None and _flattened(value).containers
@@ -120,12 +166,23 @@ class BreakRecorder:
                 cause = f"each call changes {slot.path}, which {step.name} could use meanwhile"
                 self._host.refuse(cause, "Update arrays in place, and add to lists after that call")
         elif is_changed:
-            step.stores.append((slot, getter(value) or (lambda _: value)))
-            self._stored[at] = value
+            # A stand-in for an array or a container does not show what the slot holds in a replay.
+            is_known = not (arrays_in(self._capture.backend, old) or _flattened(old).containers)
+            get_old = self.latest.get(at) or (_getter(old) if is_known else lambda _: slot.get())
+            self.latest[at] = _getter(value)
+            step.stores.append(Store(slot, get_old, self.latest[at], registers_of(old, value)))
+            self.stored[at] = value
+        if is_number(example_of(value)):
+            step.numbers.append(slot)
         if is_moved:
-            register, self._stored[at] = self._host.reload(examples_in(value))
+            register, self.stored[at] = self._host.reload(examples_in(value))
+            self.latest[at] = itemgetter(register)
             step.loads.append((slot, register, types_in(examples_in(value))))
-            lent.store(at, self._stored[at])
+            lent.store(at, self.stored[at])
+
+
+def _getter(value: Any) -> Callable[[Frame], Any]:
+    return getter(value) or (lambda _: value)
 
 
 def _flattened(value: Any) -> trees.Flattener:

@@ -28,6 +28,7 @@ from unigraph.runner.record.host import HostCapture
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged, eager_call
 from unigraph.runner.replay.executable import SavedIntermediates
+from unigraph.runner.replay.kept_containers import KeptContainers, containers_in
 from unigraph.runner.signature.arguments import REBOUND, Arguments
 from unigraph.runner.state import gradients
 from unigraph.runner.state.rebinding import list_at
@@ -67,6 +68,7 @@ def resume(
         raise
     finally:
         capture.abort()
+        catch_up.kept.update()
     if not catch_up.is_done:
         raise stop.error or _lost(stop)
     return result
@@ -100,6 +102,7 @@ class _CatchUp:
     ) -> None:
         self.observer = CallObserver(capture)
         self.is_done = False
+        self.kept = KeptContainers()
         self._stop, self._capture, self._guards = stop, capture, guards
         steps = stop.saved.executable.program.steps
         self._steps = (step for step in steps if isinstance(step, CheckedBreak))
@@ -114,7 +117,11 @@ class _CatchUp:
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         if self.is_done:
-            return function(*args, **kwargs)
+            self.kept.update()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.kept.update()
         stop, capture, step = self._stop, self._capture, next(self._steps)
         rest: SavedIntermediates = stop.saved
         call = eager_call(capture, self._guards, rest.executable.carried, function, args, kwargs)
@@ -140,6 +147,8 @@ class _CatchUp:
             trees.set_contents(
                 kwargs[key] if type(key) is str else args[int(key)], *trees.contents(edited)
             )
+        if stop.move_kept:  # or later replays still use them
+            self.kept.pair(stop.containers, containers_in(args, kwargs, self._guards.ids))
         owners = rest.executable.carried.owners()
         gradients.write([owners[at] for at in stop.gradients], stop.gradients.values())
         if stop.error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -16,11 +16,11 @@ from unigraph.runner.autograd.leaves import TapeLeaves
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.walk import Walk
-from unigraph.runner.host.tracers import NumberTracer
+from unigraph.runner.host.script import Frame
 from unigraph.runner.record.host import HostCapture
 from unigraph.runner.replay.executable import Input
 from unigraph.runner.replay.outputs import Outputs
-from unigraph.runner.replay.races import Races
+from unigraph.runner.replay.races import Races, registers_of
 from unigraph.runner.signature.arguments import GRADIENTS, REBOUND, Arguments
 from unigraph.runner.signature.call import Call
 from unigraph.runner.state import gradients, rebinding
@@ -151,19 +151,23 @@ class StaticInputs:
             [each for each in state if _may_be_saved(each)],
         )
 
-    def races(self) -> Races | None:
-        """Return what a replay needs if another thread sets a carried slot, if there is a slot."""
+    def races(
+        self, stored: dict[int, Any], latest: dict[int, Callable[[Frame], Any]]
+    ) -> Races | None:
+        """Return what a replay needs if another thread sets a carried slot, if there is a slot.
+
+        It takes what slots hold after the last eager call, in the capture and in a replay.
+        """
         arguments = self._call.arguments
         if not (self._slots and self.left):
             return None
         part = list(map(id, arguments.parts)).index(id(arguments.kwargs[REBOUND]))
         pairs = zip(self.lent.start, self.left[REBOUND][0], strict=True)
         registers = {
-            at: (old.register, new.register)
-            for at, (old, new) in enumerate(pairs)
-            if all(issubclass(type(each), NumberTracer) for each in (old, new))
+            at: registers_of(stored.get(at, old), new) for at, (old, new) in enumerate(pairs)
         }
-        return Races(part, self._host.tracing.script, registers)
+        by_path = {self._slots[at].path: get for at, get in latest.items()}
+        return Races(part, self._host.tracing.script, registers, by_path)
 
     def retained(self) -> list[int]:
         """The arguments that the call has told to keep their gradients."""

@@ -20,13 +20,17 @@ from unigraph.capture.breaks import Break, Diverged, EagerCall
 from unigraph.capture.session import Capture
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.slot import Slot
-from unigraph.runner.host.script import Frame
+from unigraph.runner.host.script import Frame, Script
+from unigraph.runner.replay.caller_arrays import CallerArrays
+from unigraph.runner.replay.kept_containers import containers_in
+from unigraph.runner.replay.races import Store
 from unigraph.runner.state import gradients
 from unigraph.runner.state.rebinding import replaced
 from unigraph.values import same
 
 _CHANGED_CONTAINER = "it changed a container that it was given"
-_KEPT = "it kept an array of the graph's, which replays overwrite; keep a copy"
+_KEPT = "it kept an array or a container of the graph's, which replays reuse; keep a copy"
+_KEPT_RESULT = "it kept an array that it returned, which the call goes on to write"
 _PATIENCE = 0.05  # seconds, for a library's worker thread to let go of an argument
 
 
@@ -53,6 +57,8 @@ class ReplayDiverged(Exception):
         """The slots that it has changed, each with its old and its new value."""
         self.edited: dict[int | str, Any] = {}
         """Its arguments that it has changed, which were made for this call."""
+        self.containers: list[Any] = []
+        """Those that the eager call got, if it may still hold one."""
         self.frame: Frame = []
         self.saved: Any = None
         """What the executable has saved for the rest of the call."""
@@ -103,14 +109,23 @@ class CheckedBreak(Break):
         """Its arguments that change from call to call, by position or name."""
         self.slots: Sequence[Slot] = ()
         """All that are carried."""
-        self.stores: list[tuple[Slot, Callable[[Frame], Any]]] = []
-        """Those that the call has changed by then, and their values."""
+        self.numbers: list[Slot] = []
+        """Those that hold a number, which is up to date by then."""
+        self.script = Script()
+        self.stores: list[Store] = []
+        """For those that the call has changed by then."""
         self.appends: list[tuple[Slot, Callable[[Frame], Any]]] = []
-        """The same for the lists that it has added to."""
+        """The lists that it has added to, and the new items."""
         self.appended: list[tuple[Slot, int]] = []
         """How many items that makes in each, with those before earlier eager calls."""
         self.loads: list[tuple[Slot, int, object]] = []
         """Those that it may change, with the registers that take their values, and their types."""
+        self.counts_containers = False
+        """Whether the call goes on to change a container that has no array in it."""
+        self.written_later: list[int] = []
+        """The positions in its result of the new arrays that the graph goes on to write."""
+        self.caller_arrays: CallerArrays | None = None
+        self._least_holders: int | None = None
         self.listener: BreakListener | None = None
         self._watch_arguments()
 
@@ -133,11 +148,15 @@ class CheckedBreak(Break):
         Return what moves the old ones out of the pool. If nothing can, do nothing.
         """
         semantics, old = self._backend.semantics, self.borrowed
+        if self.caller_arrays:
+            self.caller_arrays.mark_written()
         if move := semantics.mover(old, is_thorough):
             self.borrowed = list(map(semantics.unowned, old))
             new = dict(zip(map(id, old), self.borrowed, strict=True))
             self._set_arguments([new.get(id(each), each) for each in self._leaves])
             self._watch_arguments()
+            if self.caller_arrays:
+                self.caller_arrays.note_new_aliases()
         return move
 
     def launch(self, stream: Stream) -> None:
@@ -145,8 +164,8 @@ class CheckedBreak(Break):
 
     def run(self, frame: Frame, stream: Stream) -> None:
         """In a program that has a script."""
-        for slot, get in self.stores:
-            slot.set(get(frame))
+        for store in self.stores:
+            store.make(self.script, frame)
         for slot, get in self.appends:
             slot.get().extend(get(frame))
         args, kwargs = self.args, self.kwargs
@@ -159,6 +178,9 @@ class CheckedBreak(Break):
         except ReplayDiverged as stop:
             pairs = zip(self.slots, before, strict=True)
             stop.moved += ((e, old, e.get()) for e, old in pairs if e.get() is not old)
+            moved = {each.identity for each, *_ in stop.moved}
+            # Another thread may have set one, which the rerun of the call would not.
+            stop.moved += ((e, e.get(), e.get()) for e in self.numbers if e.identity not in moved)
             raise
 
     def _check(self, frame: Frame, fed: dict[Any, Any], before: list[Any], result: Any) -> None:
@@ -193,26 +215,45 @@ class CheckedBreak(Break):
     ) -> None:
         if self._counts is None:
             self._counts = self._count_holders()
+        count, counts = self._count_holders, self._counts
+        if self.counts_containers:
+            count = partial(_with_references, count, containers_in(args, kwargs, self._state))
+            counts = count()
         if self.listener:
             self.listener.calling(self)
         try:
             result = self._checked_call(args, kwargs, stream, check)
         except ReplayDiverged as diverged:
-            if self._count_holders() != self._counts:  # the result or the error may hold one
+            if count() != counts:  # the result or the error may hold one
+                diverged.containers = containers_in(args, kwargs, self._state)
                 diverged.move_kept = self._give_up_arguments(is_thorough=False)
             raise
-        if not self.listener and self._count_holders() == self._counts:
+        if not (self.listener or self.written_later) and count() == counts:
             return
         assert self.outcome
         new_arrays = self.outcome.new_arrays(result)
         del result
         if self.listener:
             self.listener.returned(self, new_arrays)
-        if is_kept(self._count_holders, self._counts, self._backend.semantics):
+        if is_kept(count, counts, self._backend.semantics):
             stop = ReplayDiverged(self, _KEPT, self.outcome.rebuilt(new_arrays, self.arrays))
+            stop.containers = containers_in(args, kwargs, self._state)
             stop.move_kept = self._give_up_arguments(is_thorough=True)
             stop.can_resume = stop.move_kept is not None
             raise stop
+        if self.written_later and self._keeps_result(new_arrays):
+            raise ReplayDiverged(self, _KEPT_RESULT, self.outcome.rebuilt(new_arrays, self.arrays))
+
+    def _keeps_result(self, new_arrays: list[Any]) -> bool:
+        backend, positions = self._backend, self.written_later
+        holders = backend.semantics.holders
+        if self._least_holders is None:
+            alone = [backend.empty((1,), "uint8", self._device.index, new_arrays[positions[0]])]
+            self._least_holders = holders(alone[0])
+        least = [self._least_holders] * len(positions)
+        return is_kept(
+            lambda: [holders(new_arrays[at]) for at in positions], least, backend.semantics
+        )
 
     def _checked_call(
         self,
@@ -221,8 +262,13 @@ class CheckedBreak(Break):
         stream: Stream,
         check: Callable[[Any], None] | None,
     ) -> Any:
+        arrays = self.caller_arrays
         try:
-            result = self.function(*args, **kwargs)
+            if arrays is None or self not in arrays.written:
+                result = self.function(*args, **kwargs)
+            else:
+                with arrays.up_to_date(self, stream):
+                    result = self.function(*args, **kwargs)
         except _GradientsSet as changed:
             stop = ReplayDiverged(self, "it set gradients", changed.args[0])
             stop.gradients = changed.args[1]
@@ -256,6 +302,10 @@ class _Holders(trees.Flattener):
         if spec and not self._arrays.isdisjoint(map(id, self.leaves[first:])):
             self.found.append(value)
         return spec
+
+
+def _with_references(count: Callable[[], list[int]], containers: list[Any]) -> list[int]:
+    return [*count(), *map(sys.getrefcount, containers)]
 
 
 def types_in(value: Any) -> object:

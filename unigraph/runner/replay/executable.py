@@ -18,6 +18,7 @@ from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.host.script import Frame, GuardFailure, Script, SideExit
 from unigraph.runner.nesting import inline
 from unigraph.runner.replay.breaks import ReplayDiverged
+from unigraph.runner.replay.caller_arrays import CallerArrays
 from unigraph.runner.replay.outputs import Outputs
 from unigraph.runner.replay.playback import NO_SUBSTITUTES, Playback, Substitutes
 from unigraph.runner.replay.races import Races
@@ -70,7 +71,9 @@ class Executable:
     edits_arguments: bool = False
     has_eager_calls: bool = False
     races: Races | None = None
-    """None if it carries no slot, or has eager calls, which may set slots themselves."""
+    """None if it carries no slot."""
+    caller_arrays: CallerArrays | None = None
+    """If there is one, a replay's frame has to end with the call's leaves."""
     may_differ: bool = False
     """Whether its code knew of the capture, and no replay has yet been compared with eager."""
     playback: Playback | None = None
@@ -121,6 +124,8 @@ class Executable:
         program, outputs = self.program, self.outputs
         backend, fence = program.backend, program.fence
         frame = self.playback.start(call.arguments.leaves) if self.playback else []
+        if self.caller_arrays:
+            frame.append(call.arguments.leaves)
         pairs = [
             (each, each.buffer._replace(address=call.copied[each.leaf].layout.address))
             for each in self.inputs
@@ -156,12 +161,18 @@ class Executable:
         if not (self.has_eager_calls or rollback):
             playback.run(frame, stream, instead) if playback else self.program.run(stream)
         else:
+            if (caller_arrays := self.caller_arrays) is not None:
+                caller_arrays.leaves = frame[-1]
             try:
                 with inline(), rollback(self, frame, stream) if rollback else nullcontext():
                     playback.run(frame, stream, instead) if playback else self.program.run(stream)
             except ReplayDiverged as raised:
                 raised.saved = raised.saved or SavedIntermediates(self, raised, stream)
                 raise
+            finally:
+                if caller_arrays is not None:
+                    caller_arrays.mark_written()
+                    caller_arrays.leaves = ()
         return self.backward.claim() if self.backward else None
 
     def mark_written(self, leaves: list[Any]) -> None:
@@ -192,7 +203,7 @@ class Executable:
         if not self.has_effects or is_dry_run:
             return result
         races = self.races
-        contested = self.carried.write(result[1], leaves[races.part] if races else None)
+        contested = self.carried.write(result[1], races.expected(leaves, frame) if races else None)
         if contested and races:
             races.settle(self.carried.slots, contested, frame)
         edits.apply(result[2])

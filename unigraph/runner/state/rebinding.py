@@ -71,7 +71,9 @@ def write(
         if given and not slot.grows:
             old = given[slot.path]
         if old is not value and not slot.replace(old, value):
-            contested.append(position)
+            now = slot.get()
+            if not (same(old, now) and slot.replace(now, value)):
+                contested.append(position)
     return contested
 
 

@@ -214,7 +214,9 @@ def _acquire_if_free(executable: Executable, blocking: bool) -> bool:
 
 def _start(executable: Executable, call: Call, guards: GuardSet) -> Any:
     """Takes the arguments' parts. Gives the script's frame, or None for a miss."""
-    start = executable.playback.script.start if executable.playback else None
+    start: Any = executable.playback.script.start if executable.playback else None
+    if executable.caller_arrays:
+        start = partial(_start_with_leaves, start)
     is_shared = sharing_check(executable, call, guards)
     is_copied = executable.edits_arguments or call.arguments.records()
     known, tests = lookalikes(call, guards), copy_tests(call, guards.usage.questions)
@@ -233,6 +235,11 @@ def _start(executable: Executable, call: Call, guards: GuardSet) -> Any:
         return start(parts) if start else []
 
     return start_unless_shared
+
+
+def _start_with_leaves(start: Any, parts: list[Any]) -> Frame | None:
+    frame = start(parts) if start else []
+    return None if frame is None else [*frame, parts]
 
 
 def _launch(executable: Executable, instead: Substitutes, frame: Frame) -> object:
