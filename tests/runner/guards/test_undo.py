@@ -19,6 +19,7 @@ import unigraph as ug
 from twins import as_eager, batches, exactly, mlp
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.record.observer import CallObserver
+from unigraph.runner.record.static_inputs import StaticInputs
 from unigraph.runner.replay.breaks import CheckedBreak
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.playback import Playback
@@ -61,6 +62,7 @@ def during(monkeypatch):
 
     add_event(Executable, "finish")
     add_event(Watch, "close")
+    add_event(StaticInputs, "in_place")
     add_event(Playback, "run")
     add_event(CheckedBreak, "_checked_call")
     operands = CallObserver._operands
@@ -241,6 +243,18 @@ def test_both_count_in_a_carried_slot(rand, during, is_first):
         yield from map(fast, batches(rand))
         fast(rand(5))
         during(fast, rand(5), lambda: on_a_thread(lambda: counting(s)))
+        yield from ((fast(rand(5)), s.count) for _ in range(4))
+
+    as_eager(program, replays=5)
+
+
+def test_a_count_between_the_calls_start_and_its_capture(rand, during):
+    def program(wrap):
+        s = SimpleNamespace(count=0)
+        fast = wrap(lambda x: (x + 1, counting(s))[0])
+        yield from map(fast, batches(rand))
+        fast(rand(5))
+        during(fast, rand(5), lambda: on_a_thread(lambda: counting(s)), StaticInputs)
         yield from ((fast(rand(5)), s.count) for _ in range(4))
 
     as_eager(program, replays=5)

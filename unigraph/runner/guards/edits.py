@@ -22,7 +22,8 @@ class Rebinding(NamedTuple):
     set: Callable[[Any], object]
     before: Any
     after: Any
-    is_sum: bool = False
+    sign: int = 0
+    """As `Write.sign`."""
 
 
 def take_back(rebindings: Sequence[Rebinding]) -> None:
@@ -37,9 +38,9 @@ def take_back(rebindings: Sequence[Rebinding]) -> None:
         value = left.pop().before
     ends = [start, *(end for each in rebindings for end in (each.before, each.after))]
     now, *numbers = plain = [e.example if issubclass(type(e), Traced) else e for e in ends]
-    if left and all(each.is_sum for each in rebindings) and all(map(is_number, plain)):
+    if left and all(each.sign for each in rebindings) and all(map(is_number, plain)):
         added = sum(numbers[1::2]) - sum(numbers[::2])
-        is_reset = (now - numbers[-1]) * added < 0
+        is_reset = (now - numbers[-1]) * rebindings[-1].sign < 0
         value = now if is_reset else now - added
     if value is not start and get() is start:
         put(value)

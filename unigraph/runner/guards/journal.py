@@ -7,6 +7,7 @@ capture's. Any other change is another thread's, also if the capture's code coul
 
 from __future__ import annotations
 
+import time
 import traceback
 from collections.abc import Iterable
 from contextlib import suppress
@@ -27,6 +28,7 @@ from unigraph.runner.guards.slot import Slot
 from unigraph.values import Traced
 
 _ANY_WRITE = Write(None, ANY)
+_TURN = 1e-6  # seconds. A thread that has just had the GIL does not take it during a write
 _MOST_READ = 1 << 16  # bytes of host arrays, for a write in a library's code
 
 
@@ -91,6 +93,8 @@ class Journal:
             self.reach.update()
             latest = running[-1]
             latest.operators = len(self._operators)
+            if self.reach.may_change(latest.write, latest.target):
+                time.sleep(_TURN)
             latest.readings = self.reach.read(latest.write, latest.target, latest.with_arrays)
 
     def _pause(self) -> None:
@@ -118,16 +122,20 @@ class Journal:
         self._add([Rebinding(slot.identity, slot.get, slot.set, slot.get(), value)])
         slot.set(value)
 
-    def undo_slot(self, slot: Slot) -> bool:
-        """Take back the writes to a slot. Return whether its value may then outlast the capture."""
+    def undo_slot(self, slot: Slot) -> Any:
+        """Take back the writes to a slot, and return what it holds then."""
         self.end()
         if rebindings := self._rebindings.pop(slot.identity, None):
             take_back(rebindings)
-        flattener = trees.Flattener(self._guards.ids)
-        flattener.add(slot.get())
-        return not any(map(self._is_captures, flattener.leaves))
+        return slot.get()
 
-    def _is_captures(self, value: Any) -> bool:
+    def is_of_capture(self, value: Any) -> bool:
+        """Return whether a value has a tracer or a captured array in it, and so must not last."""
+        flattener = trees.Flattener(self._guards.ids)
+        flattener.add(value)
+        return any(map(self._is_stand_in, flattener.leaves))
+
+    def _is_stand_in(self, value: Any) -> bool:
         if issubclass(type(value), Traced):
             return True
         backend, tracker = self._capture.backend, self._capture.memory_tracker

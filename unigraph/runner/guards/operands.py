@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 import sys
+from functools import partial
 from inspect import CO_OPTIMIZED
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -44,14 +46,15 @@ def value_of(operand: Any, frame: FrameType, writes_back: bool) -> Any:
         return MISSING
     if sys.version_info >= (3, 13):
         return _evaluate(operand, frame, frame.f_locals)
-    # Here a frame's variables are copied. The copy would keep arrays alive, and writing it back
-    # could undo another thread's write to a closure.
-    if "locals" in code.co_names or (writes_back and set(code.co_freevars) - {"__class__"}):
+    if "locals" in code.co_names:
         return MISSING
-    variables = frame.f_locals
-    value = _evaluate(operand, frame, variables)
+    # Here a frame's variables are copied, and the copy would keep arrays alive. If it is to be
+    # written back, that is done in the same step, so as not to undo another thread's write.
+    steps: list[Any] = [partial(getattr, frame, "f_locals")]
     if writes_back:
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+        steps.append(partial(ctypes.pythonapi.PyFrame_LocalsToFast, ctypes.py_object(frame), 0))
+    variables, *_ = map(operator.call, steps)
+    value = _evaluate(operand, frame, variables)
     variables.clear()
     return value
 

@@ -104,17 +104,22 @@ class Reach:
                 groups[type(each)].filled.append(each)
         return groups
 
+    def may_change(self, write: Write, target: Any) -> bool:
+        """Return whether a write could go to any container."""
+        return any(_takes(kind, write.method) for kind in self._groups_of(target))
+
     def read(self, write: Write, target: Any, with_arrays: bool) -> list[Reading]:
         """Take readings of all that a write could change. Its `target` may be MISSING."""
         _, method, key, _ = write
         readings = []
         for kind, group in self._groups_of(target).items():
-            is_table = issubclass(kind, dict)
-            if not (
-                is_table if method == SET_ATTRIBUTE else method is ANY or hasattr(kind, method)
-            ):
+            if not _takes(kind, method):
                 continue
-            if is_table and key is not ANY and method in (SET_ATTRIBUTE, "__setitem__"):
+            if (
+                issubclass(kind, dict)
+                and key is not ANY
+                and method in (SET_ATTRIBUTE, "__setitem__")
+            ):
                 readings.append(self._read_key(group.filled.copy(), write))
             else:
                 readings.append(self._read_whole(kind, group.filled.copy(), write))
@@ -191,7 +196,15 @@ class Reach:
     def _rebinding(self, table: Any, key: Any, old: Any, new: Any, write: Write) -> Rebinding:
         get = partial(dict.get, table, key, MISSING)
         put = partial(set_item, table, self._owners.get(id(table)), key)
-        return Rebinding((id(table), key), get, put, old, new, write.is_sum)
+        return Rebinding((id(table), key), get, put, old, new, write.sign)
+
+
+def _takes(kind: type, method: Any) -> bool:
+    return (
+        issubclass(kind, dict)
+        if method == SET_ATTRIBUTE
+        else method is ANY or hasattr(kind, method)
+    )
 
 
 def _split(lengths: list[int], parts: list[list[Any]]) -> Iterator[list[list[Any]]]:
@@ -203,7 +216,7 @@ def _split(lengths: list[int], parts: list[list[Any]]) -> Iterator[list[list[Any
 
 def _cell_edits(place: tuple[int, Any], cell: Cell, before: Any, write: Write) -> Iterator[Edit]:
     if cell.set and (after := cell.get()) is not before:
-        yield Rebinding(place, cell.get, cell.set, before, after, write.is_sum)
+        yield Rebinding(place, cell.get, cell.set, before, after, write.sign)
 
 
 def _array_edits(guard: HostArrayGuard, before: np.ndarray[Any, Any]) -> Iterator[Edit]:

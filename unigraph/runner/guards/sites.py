@@ -24,7 +24,8 @@ from unigraph.runner.guards.operands import Constant, Item, Local, Named
 class _Marker(enum.Enum):
     ANY = enum.auto()
     FRESH = enum.auto()  # a container that the code has just made
-    SUM = enum.auto()  # what `+=` or `-=` gives
+    SUM = enum.auto()  # what `+=` gives
+    DIFFERENCE = enum.auto()  # what `-=` gives
 
 
 ANY: Any = _Marker.ANY
@@ -64,8 +65,8 @@ class Write(NamedTuple):
     """As `operands` describes it. None where the bytecode does not show it."""
     method: Any
     key: Any = ANY
-    is_sum: bool = False
-    """Whether it stores the result of `+=` or `-=`."""
+    sign: int = 0
+    """1 if it stores the result of `+=`, and -1 for `-=`."""
 
 
 class Sites(NamedTuple):
@@ -166,14 +167,14 @@ class _Scan:
             stack += [self._callee(step, Local("self"))] * (effect + 3)
         elif verb in ("STORE", "DELETE") and place in _NAMED_STORES:
             operands = self._pop(-effect)
-            target, is_sum = operands[-1] if place == "ATTR" else None, _has_sum(operands)
+            target, sign = operands[-1] if place == "ATTR" else None, _sign_of(operands)
             self._stored.add(step.argval)
             if not (place == "DEREF" and step.argval in self._code.co_cellvars):
-                self._writes[offset] = Write(target, SET_ATTRIBUTE, step.argval, is_sum)
+                self._writes[offset] = Write(target, SET_ATTRIBUTE, step.argval, sign)
         elif verb in ("STORE", "DELETE") and place in ("SUBSCR", "SLICE"):
             *value, target, key = self._pop(-effect)[: 3 if verb == "STORE" else 2]
             key = _key_of(key if place == "SUBSCR" else None)
-            self._writes[offset] = Write(target, "__setitem__", key, _has_sum(value))
+            self._writes[offset] = Write(target, "__setitem__", key, _sign_of(value))
         elif operation == "BINARY_SUBSCR" or (operation == "BINARY_OP" and step.argrepr == "[]"):
             target, key = self._pop(2)
             self._writes[offset] = Write(target, READ_ITEM, _key_of(key))
@@ -181,7 +182,7 @@ class _Scan:
         elif operation == "BINARY_OP" and step.argrepr.endswith("="):
             method = f"__i{_IN_PLACE.get(step.argrepr, 'pow')}__"  # only arrays have the others
             self._writes[offset] = Write(self._pop(2)[0], method)
-            stack.append(_Marker.SUM if step.argrepr in ("+=", "-=") else None)
+            stack.append({"+=": _Marker.SUM, "-=": _Marker.DIFFERENCE}.get(step.argrepr))
         elif operation in ("CALL", "CALL_KW"):
             one, other, *arguments = self._pop(2 + (step.arg or 0) + (operation == "CALL_KW"))
             callee = other if type(other) is Named else one
@@ -257,5 +258,5 @@ def _key_of(value: Any) -> Any:
     return value.value if type(value) is Constant else ANY
 
 
-def _has_sum(values: list[Any]) -> bool:
-    return any(each is _Marker.SUM for each in values)
+def _sign_of(values: list[Any]) -> int:
+    return sum((each is _Marker.SUM) - (each is _Marker.DIFFERENCE) for each in values)

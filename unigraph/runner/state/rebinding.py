@@ -18,7 +18,7 @@ from unigraph.runner.guards.guard import MISSING, CacheGuard
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.guards.walk import Walk
-from unigraph.values import is_plain_type, same
+from unigraph.values import Traced, is_number, is_plain_type, same
 
 _TABLES = (dict, defaultdict, Counter)
 Left = tuple[list[Any], list[tuple[int, tuple[Any, ...]]]]
@@ -112,12 +112,14 @@ class Lent:
         self._lists: dict[int, tuple[Any, Callable[[], list[Any]]]] = {}
         self.stored: Counter[int] = Counter()
         """How many items a replay adds to each list ahead of its end, by the list's first slot."""
-        for slot, value in zip(slots, values, strict=True):
+        self.start: list[Any] = []
+        for slot, real, value in zip(slots, self._real, values, strict=True):
             if (at := list_at(value)) is not None:
                 value = (self._lists.get(at) or self._lists.setdefault(at, lend(slot)))[0]
-            if slot.get() is not value:
-                slot.set(value)
-        self.start = [each.get() for each in slots]
+            is_traced = self._journal and issubclass(type(value), Traced) and is_number(real)
+            if (is_traced and not same(real, value.example)) or not slot.replace(real, value):
+                self.set_by_others.append(slot)  # since the call began
+            self.start.append(value)
 
     def store(self, at: int, value: Any) -> None:
         """Set a slot for the capture, as an eager call will in a replay."""
@@ -144,12 +146,14 @@ class Lent:
 
     def close(self) -> None:
         """Put the real values back, except where another thread has set a slot."""
-        for at, slot in enumerate(self._slots):
-            may_stay = self._journal and self._journal.undo_slot(slot)
-            if may_stay and (value := slot.get()) is not self.start[at]:
-                self._real[at] = value
+        for slot, start, real in zip(self._slots, self.start, self._real, strict=True):
+            if not self._journal:
+                slot.replace(slot.get(), real)
+                continue
+            left = self._journal.undo_slot(slot)
+            is_own = left is start or self._journal.is_of_capture(left)
+            if not (is_own and slot.replace(left, real)):
                 self.set_by_others.append(slot)
-        write(self._slots, self._real, ())
 
 
 def _slots_of(guards: GuardSet) -> list[tuple[Slot, Any]]:
