@@ -5,12 +5,15 @@ from __future__ import annotations
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
 OnExit = Callable[[Any], None] | None
+
+UNREPORTED = -1
+"""In place of a site's offset: the frame is about to run instructions that are not reported."""
 
 _key = object.__hash__  # `id` would run any audit hook, and filelock has one
 _PAUSED: Any = object()
@@ -35,13 +38,16 @@ class Listener(Protocol):
     def stepping(self, frame: FrameType, offset: int) -> None:
         """Before the first run of an instruction, in code given to `report_instructions`."""
 
+    def at_site(self, frame: FrameType, offset: int) -> None:
+        """Before each run of an instruction that was given to `report_sites`."""
+
     def is_unwanted(self, frame: FrameType) -> bool:
         """Whether no listener will ever want the frame's code, so that its events can stay off."""
 
 
 class Monitor:
-    sees_calls = True
-    """If not, `report_calls` has no effect."""
+    """Surrounds a call. This base class reports nothing, and says that it was displaced."""
+
     writes_back = True
     """Whether a change to `frame.f_locals`, during an event, changes the frame's variables."""
 
@@ -53,6 +59,7 @@ class Monitor:
         self._on_exit: OnExit = None
         self._with_calls: set[int] = set()
         self._passed: dict[int, set[int]] = {}
+        self._sites: dict[int, Container[int]] = {}
 
     def mute_until_exit(self, frame: FrameType, on_exit: OnExit = None) -> None:
         """`on_exit` gets what the frame returns; if that raises, anything else."""
@@ -67,17 +74,19 @@ class Monitor:
         self._with_calls.add(_key(code))
 
     def report_instructions(self, code: CodeType, but: Collection[int]) -> None:
-        """On Python 3.11, this has no effect under a debugger, a coverage tool or a C profiler."""
         self._passed[_key(code)] = set(but)
+
+    def report_sites(self, code: CodeType, offsets: Container[int]) -> None:
+        self._sites[_key(code)] = offsets
 
     def paused(self) -> AbstractContextManager[object]:
         return _Pause(self)
 
     def __enter__(self) -> None:
-        raise NotImplementedError
+        self.was_displaced = True
 
     def __exit__(self, *_: object) -> None:
-        raise NotImplementedError
+        pass
 
 
 class _Pause:
@@ -96,9 +105,10 @@ class _Pause:
 def monitor_for(listener: Listener) -> Monitor:
     if _tool.claim():
         return _EventMonitor(listener)
-    # A profiler written in C can neither be called from a hook nor be put back afterwards.
-    is_free = sys.getprofile() is None or callable(sys.getprofile())
-    return _ProfileHook(listener) if is_free else _TraceHook(listener)
+    # A profiler written in C can neither be called from a hook nor be put back afterwards. A
+    # debugger or a coverage tool has the only hook that reports instructions.
+    is_profiled = not (sys.getprofile() is None or callable(sys.getprofile()))
+    return Monitor(listener) if is_profiled or sys.gettrace() else _ProfileHook(listener)
 
 
 class _Canary:
@@ -118,12 +128,19 @@ class _Canary:
     def stepping(self, frame: FrameType, offset: int) -> None:
         pass
 
+    def at_site(self, frame: FrameType, offset: int) -> None:
+        pass
+
     def is_unwanted(self, frame: FrameType) -> bool:
         return False
 
 
 def can_monitor() -> bool:
-    """Python reports nothing from inside a tool's own callback, as at a debugger's prompt."""
+    """Return whether a call could be watched now.
+
+    Python reports nothing from inside a tool's own callback, as at a debugger's prompt. Before
+    3.12, another tool may also hold a hook that is needed.
+    """
     canary = _Canary()
     with monitor_for(canary):
         canary.sing()
@@ -139,8 +156,8 @@ class _ProfileHook(Monitor):
 
     def __enter__(self) -> None:
         listener, with_calls, previous = self._listener, self._with_calls, sys.getprofile()
-        settled, passed = listener.settled, self._passed
-        self._tracer, self._has_stopped = sys.gettrace(), False
+        settled, passed, sites = listener.settled, self._passed, self._sites
+        self._has_stopped = False
         self._removed: Any = None  # this hook, or one that passes its events on to it
         self._repeats: Counter[int] = Counter()
         self._caller: FrameType | None = sys._getframe(1)
@@ -157,7 +174,7 @@ class _ProfileHook(Monitor):
                 elif event == "call":
                     if id(frame.f_code) not in settled:
                         listener.started(frame)
-                    if not self._tracer and _key(frame.f_code) in passed:
+                    if _key(frame.f_code) in passed or (sites and _key(frame.f_code) in sites):
                         self._trace(frame)
                 elif event == "c_call" and _key(frame.f_code) in with_calls:
                     listener.calling(frame, frame.f_lasti, argument, None)
@@ -167,13 +184,12 @@ class _ProfileHook(Monitor):
                 raise
 
         self._hooks = previous, hook
-        if not self._tracer:
-            sys.settrace(_ignore)
+        sys.settrace(_ignore)
         sys.setprofile(hook)
 
     def _trace(self, frame: FrameType) -> None:
         frame.f_trace, frame.f_trace_lines = self._on_trace, False
-        frame.f_trace_opcodes = _key(frame.f_code) in self._passed
+        frame.f_trace_opcodes = (key := _key(frame.f_code)) in self._passed or key in self._sites
 
     def _trace_stack(self, frame: FrameType | None) -> None:
         sys.settrace(_ignore)
@@ -190,17 +206,21 @@ class _ProfileHook(Monitor):
         if event != "opcode" or self._muted_by is not None:
             return
         key, offset = _key(frame.f_code), frame.f_lasti
-        if offset in self._passed[key]:
+        passed, sites = self._passed.get(key), self._sites.get(key)
+        if passed is not None and offset not in passed:
+            try:
+                self._listener.stepping(frame, offset)
+            except Stop:
+                self._has_stopped = True
+                self._listener.at_site(frame, UNREPORTED)  # until the other hook is next called
+                raise
+            passed.add(offset)
+        elif not sites:
             self._repeats[key] += 1
             if self._repeats[key] > _MOST_REPEATS:
                 frame.f_trace = None
-            return
-        try:
-            self._listener.stepping(frame, offset)
-        except Stop:
-            self._has_stopped = True
-            raise
-        self._passed[key].add(offset)
+        if sites and offset in sites:
+            self._listener.at_site(frame, offset)
 
     def __exit__(self, *_: object) -> None:
         self._caller = self._removed = None
@@ -208,39 +228,12 @@ class _ProfileHook(Monitor):
         if not self.was_displaced:
             sys.setprofile(self._hooks[0])
         if self._has_stopped or sys.gettrace() is _ignore:
-            sys.settrace(self._tracer)
+            sys.settrace(None)
         del self._hooks
 
 
 def _ignore(*_: object) -> None:
     """A global trace function, without which Python calls no frame's own."""
-
-
-class _TraceHook(Monitor):
-    """For Python 3.11 under a profiler."""
-
-    sees_calls = False
-
-    def __enter__(self) -> None:
-        self._previous = sys.gettrace()
-        sys.settrace(self._on_call)
-
-    def _on_call(self, frame: FrameType, event: Any, argument: Any) -> Any:
-        if self._muted_by is None and id(frame.f_code) not in self._listener.settled:
-            self._listener.started(frame)
-            if frame is self._muted_by:
-                return self._on_muted
-        return self._previous(frame, event, argument) if self._previous else None
-
-    def _on_muted(self, frame: FrameType, event: str, result: Any) -> Any:
-        if event == "return":
-            self._unmute(result)
-        return self._on_muted
-
-    def __exit__(self, *_: object) -> None:
-        self.was_displaced = sys.gettrace() != self._on_call
-        if not self.was_displaced:
-            sys.settrace(self._previous)
 
 
 class _EventMonitor(Monitor):
@@ -265,6 +258,11 @@ class _EventMonitor(Monitor):
     def report_instructions(self, code: CodeType, but: Collection[int]) -> None:
         super().report_instructions(code, but)
         _tool.add_events(code, "INSTRUCTION")
+
+    def report_sites(self, code: CodeType, offsets: Container[int]) -> None:
+        super().report_sites(code, offsets)
+        _tool.add_events(code, "INSTRUCTION")
+        _tool.rearm_code(code)
 
     def __exit__(self, *_: object) -> None:
         _thread.monitor = self._outer
@@ -314,6 +312,9 @@ def _on_instruction(code: CodeType, offset: int) -> object:
     if (passed := monitor._passed.get(_key(code))) is not None and offset not in passed:
         monitor._listener.stepping(sys._getframe(1), offset)
         passed.add(offset)
+    if monitor._sites and offset in monitor._sites.get(_key(code), ()):
+        monitor._listener.at_site(sys._getframe(1), offset)
+        return None
     return _tool.if_alone
 
 
@@ -361,10 +362,14 @@ class _Tool:
         """Turn the instructions' events on again, from that position. Return the next one."""
         with self._lock:
             for code in self._with_events[start:]:
-                events = self.api.get_local_events(self._number, code)
-                self.api.set_local_events(self._number, code, events & ~self._events("INSTRUCTION"))
-                self.api.set_local_events(self._number, code, events)
+                self.rearm_code(code)
             return len(self._with_events)
+
+    def rearm_code(self, code: CodeType) -> None:
+        with self._lock:
+            events = self.api.get_local_events(self._number, code)
+            self.api.set_local_events(self._number, code, events & ~self._events("INSTRUCTION"))
+            self.api.set_local_events(self._number, code, events)
 
     def add_events(self, code: CodeType, *names: str) -> None:
         with self._lock:

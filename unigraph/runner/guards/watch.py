@@ -28,7 +28,7 @@ from unigraph.runner.guards.bytecode import (
 )
 from unigraph.runner.guards.eager_methods import EagerMethods
 from unigraph.runner.guards.effects import EffectFinder, is_asking_first
-from unigraph.runner.guards.ground import Footing
+from unigraph.runner.guards.ground import Exploring, Footing
 from unigraph.runner.guards.guard import MISSING, Change, Guard, ValueGuard
 from unigraph.runner.guards.monitor import monitor_for
 from unigraph.runner.guards.opaque import property_name
@@ -101,6 +101,9 @@ class Watch:
             reason = "a profiler or a debugger took the hook that shows which code runs"
             remedy = "Start and stop those outside the function"
             self.walk.refuse(Fallback(Code.STATE, reason, remedy))
+        if path := self._effects.holder_of_print():
+            reason = f"it may call print, which {path} holds, and a replay would skip that"
+            self.walk.refuse(Fallback(Code.EFFECT, reason, "Wrap print in a function of your own"))
         del self.monitor
 
     def started(self, frame: FrameType) -> None:
@@ -122,6 +125,8 @@ class Watch:
             self._on_call(frame, offset, function)
             if id(frame.f_code) in self._followed:
                 self._effects.calling(frame, function, first)
+            else:
+                self._effects.calling_in_framework(frame, function, first)
         except Exception as error:
             self._give_up(frame, error)
         if self.walk.is_outgrown and id(frame.f_code) in self._followed:
@@ -135,9 +140,21 @@ class Watch:
         except Exception as error:
             self._give_up(frame, error)
 
+    def at_site(self, frame: FrameType, offset: int) -> None:
+        try:
+            if journal := self.walk.journal:
+                journal.at_site(frame, offset, self.monitor.writes_back)
+        except Exception as error:
+            self._give_up(frame, error)
+
     def _follow(self, frame: FrameType, role: Role) -> None:
         """Have the calls of a starting frame reported, and the instructions of the program's."""
-        if role is Role.TRUSTED or id(code := frame.f_code) in self._followed:
+        if role is Role.TRUSTED:
+            # A capture has the guard on the warning filters from its warm-up.
+            if self._effects.may_have_output(frame, type(self._footing) is Exploring):
+                self.monitor.report_calls(frame.f_code)
+            return
+        if id(code := frame.f_code) in self._followed:
             return
         self._followed[id(code)] = code
         self.monitor.report_calls(code)
@@ -168,6 +185,8 @@ class Watch:
             self._open(frame.f_locals.get("instance", MISSING))
         elif origin.is_machinery(module, semantics.machinery):
             self._settle(code)
+            if self.walk.usage.assumes_all and not self.is_unwanted(frame):
+                self._log_writes(code)  # compiled code leaves its writes to such helpers
         elif origin.is_collection(frame):
             self.monitor.mute_until_exit(frame)
         elif (depth := _machinery_above(frame, semantics.machinery)) is not None:
@@ -179,6 +198,11 @@ class Watch:
                 self._on_first_start(frame, reads_of(code))
                 self.walk.drain()
             self._on_each_start(frame, reads_of(code))
+            self._log_writes(code)
+
+    def _log_writes(self, code: CodeType) -> None:
+        if journal := self.walk.journal:
+            journal.follow(code, self.monitor)
 
     def _on_upload(self, frame: FrameType, library: Backend) -> None:
         self.walk.meet(library.name)
@@ -207,8 +231,6 @@ class Watch:
                     walk.note_number_test()
         if reads.lookups or not ENTROPY.isdisjoint(code.co_names):
             self.monitor.report_calls(code)
-            if not self.monitor.sees_calls:
-                self._assume_calls(code, reads)
         varies = reads.opened or id(code) in self._hidden or code is _IMPORT
         if not (varies or code.co_flags & _IS_GENERATOR or code.co_name == "<module>"):
             self._settle(code)
@@ -283,13 +305,6 @@ class Watch:
                 with self.walk.semantics.unwatched():
                     self.walk.add_names([attribute])
                     self.walk.drain()
-
-    def _assume_calls(self, code: CodeType, reads: Reads) -> None:
-        if any(type(each.name) is not str for each in reads.lookups.values()):
-            self.walk.open_all()
-        is_seeding = code is random.Random.seed.__code__
-        if is_seeding or not (ENTROPY - {"seed"}).isdisjoint(code.co_names):
-            self._entropy = code.co_name
 
     def _open(self, value: Any) -> None:
         walk = self.walk

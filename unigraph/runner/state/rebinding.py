@@ -17,9 +17,8 @@ from unigraph.runner.guards import cells
 from unigraph.runner.guards.guard import MISSING, CacheGuard
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.slot import Slot
-from unigraph.runner.guards.undo import OwnWrites
 from unigraph.runner.guards.walk import Walk
-from unigraph.values import is_number, is_plain_type, same
+from unigraph.values import Traced, is_number, is_plain_type, same
 
 _TABLES = (dict, defaultdict, Counter)
 Left = tuple[list[Any], list[tuple[int, tuple[Any, ...]]]]
@@ -72,7 +71,9 @@ def write(
         if given and not slot.grows:
             old = given[slot.path]
         if old is not value and not slot.replace(old, value):
-            contested.append(position)
+            now = slot.get()
+            if not (same(old, now) and slot.replace(now, value)):
+                contested.append(position)
     return contested
 
 
@@ -103,24 +104,27 @@ class Lent:
         lend: ListLender,
         walk: Walk,
     ) -> None:
-        self._slots, self._real, self._walk = slots, [each.get() for each in slots], walk
+        self._slots, self._real, self._journal = slots, [e.get() for e in slots], walk.journal
+        if self._journal:
+            self._journal.reach.add_slots(slots)
         self.set_by_others: list[Slot] = []
         """Once it is closed, the slots that keep a value which another thread gave them."""
         self._lists: dict[int, tuple[Any, Callable[[], list[Any]]]] = {}
         self.stored: Counter[int] = Counter()
         """How many items a replay adds to each list ahead of its end, by the list's first slot."""
-        for slot, value in zip(slots, values, strict=True):
+        self.start: list[Any] = []
+        for slot, real, value in zip(slots, self._real, values, strict=True):
             if (at := list_at(value)) is not None:
                 value = (self._lists.get(at) or self._lists.setdefault(at, lend(slot)))[0]
-            if slot.get() is not value:
-                slot.set(value)
-        self.start = [each.get() for each in slots]
-        self._placed = self.start.copy()
+            is_traced = self._journal and issubclass(type(value), Traced) and is_number(real)
+            if (is_traced and not same(real, value.example)) or not slot.replace(real, value):
+                self.set_by_others.append(slot)  # since the call began
+            self.start.append(value)
 
     def store(self, at: int, value: Any) -> None:
         """Set a slot for the capture, as an eager call will in a replay."""
-        self._placed[at] = value
-        self._slots[at].set(value)
+        slot = self._slots[at]
+        self._journal.set_slot(slot, value) if self._journal else slot.set(value)
 
     def added_to(self, value: Any) -> list[Any] | None:
         """What is yet to be stored. None unless the value stands in for a list that grows."""
@@ -141,14 +145,15 @@ class Lent:
         )
 
     def close(self) -> None:
-        """Put the real values back. Only a number is ever carried though the call never sets it."""
-        own = OwnWrites(self._walk)
-        for at, (slot, real) in enumerate(zip(self._slots, self._real, strict=True)):
-            is_set = is_number(real) and (value := slot.get()) is not self._placed[at]
-            if is_set and not own.may_rebind(slot):
-                self._real[at] = value
+        """Put the real values back, except where another thread has set a slot."""
+        for slot, start, real in zip(self._slots, self.start, self._real, strict=True):
+            if not self._journal:
+                slot.replace(slot.get(), real)
+                continue
+            left = self._journal.undo_slot(slot)
+            is_own = left is start or self._journal.is_of_capture(left)
+            if not (is_own and slot.replace(left, real)):
                 self.set_by_others.append(slot)
-        write(self._slots, self._real, ())
 
 
 def _slots_of(guards: GuardSet) -> list[tuple[Slot, Any]]:
