@@ -113,6 +113,9 @@ def version_of(tensor: torch.Tensor) -> int:
 
 VERSION = "_version"
 
+# The public context manager costs more than the allocation of a result that it would surround.
+inference_mode: Callable[[bool], AbstractContextManager[object]] = torch._C._InferenceMode
+
 
 @contextmanager
 def without_modes() -> Iterator[None]:

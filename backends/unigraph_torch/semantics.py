@@ -342,6 +342,11 @@ class TorchSemantics(Semantics):
             return True
         return type(array) is Tensor and all(name.startswith("_dynamo") for name in vars(array))
 
+    def mode_for(self, array: Any) -> Callable[[], AbstractContextManager[object]] | None:
+        if isinstance(array, Tensor) and array.is_inference() != torch.is_inference_mode_enabled():
+            return partial(private.inference_mode, array.is_inference())
+        return None
+
     def view(self, base: Any, layout: Layout) -> Any:
         if not isinstance(base, Tensor):
             return super().view(base, layout)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -41,6 +42,10 @@ class Arrays:
     def can_copy(self, array: Any) -> bool:
         """Whether `empty` and a copy of its memory make an array that behaves the same."""
         return True
+
+    def mode_for(self, array: Any) -> Callable[[], AbstractContextManager[object]] | None:
+        """Return the mode in which new arrays are of this one's kind. None for the present one."""
+        return None
 
     def view(self, base: Any, layout: Layout) -> Any:
         """Another array over `base`'s storage."""

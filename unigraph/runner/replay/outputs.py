@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from unigraph import trees
 from unigraph.backend import Array, Backend, Extent, Layout
@@ -26,6 +28,8 @@ from unigraph.runner.host.script import Frame
 from unigraph.runner.host.tracers import Tracer
 from unigraph.runner.state import gradients
 from unigraph.values import is_plain_type
+
+T = TypeVar("T")
 
 
 class Constant(NamedTuple):
@@ -127,6 +131,10 @@ class Outputs:
             for extent, positions in overlapping({at: each.extent for at, each in layouts.items()})
         ]
         self.copies = {at: without_broadcast(each) for at, each in layouts.items() if each.nbytes}
+        self._modes = {
+            first: imitation.backend.semantics.mode_for(self.arrays[first])
+            for (first, *_), imitation in self.groups
+        }
 
     def _owner(self, value: Any) -> Backend | None:
         return next((each for each in self._libraries if each.owns(value)), None)
@@ -233,11 +241,16 @@ class Outputs:
         ]
         return min(views, key=lambda view: view.family is not None, default=None)
 
+    def in_mode_of(self, position: int, allocate: Callable[[], T]) -> Callable[[], T]:
+        """Return an allocator that runs in the mode in which the call made a group of arrays."""
+        mode = self._modes[position]
+        return partial(_within, mode, allocate) if mode else allocate
+
     def allocate(self, copy: Callable[[Layout, Layout], None]) -> dict[int, Any]:
         """The caller's own copies of the graph's outputs."""
         arrays: dict[int, Any] = {}
         for positions, imitation in self.groups:
-            made, shift = imitation.allocate()
+            made, shift = self.in_mode_of(positions[0], imitation.allocate)()
             arrays.update(zip(positions, made, strict=True))
             for layout in filter(None, map(self.copies.get, positions)):
                 copy(layout._replace(address=layout.address + shift), layout)
@@ -263,6 +276,11 @@ class Outputs:
                     layout = layout._replace(address=address)
                     leaves[position] = _view(backend, arguments[leaf], layout, family, bases)
         return leaves
+
+
+def _within(mode: Callable[[], AbstractContextManager[object]], allocate: Callable[[], T]) -> T:
+    with mode():
+        return allocate()
 
 
 def _view(

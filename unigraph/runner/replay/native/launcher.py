@@ -199,6 +199,7 @@ def _outputs(extension: Any, results: Outputs, positions: list[int]) -> Iterator
             raise NotNativeError
         backend = imitation.backend
         allocate = backend.semantics.allocator(imitation.like, layout) or imitation.allocate_one
+        allocate = results.in_mode_of(position, allocate)
         description = describe(extension, backend, allocate(), is_argument=False)
         yield allocate, (*description[:3], (), b""), (0, layout.address, layout.nbytes)
 
