@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,11 +12,13 @@ import torch
 from unigraph.backend import Link
 from unigraph.errors import UnsupportedError
 from unigraph_torch import private
+from unigraph_torch.history import leaf_at, meeting, nodes_behind, with_history
 from unigraph_torch.inner import Gates, Gradients, Levels, Wanted
 from unigraph_torch.seeds import for_backward
 from unigraph_torch.shares import Uses, out_of_turn
 
 Tensor = torch.Tensor
+aten = torch.ops.aten
 
 _DIFFERENTIATED = "it is itself differentiated (create_graph=True)"
 _LEAVES = Wanted()
@@ -27,16 +29,20 @@ class TorchAutograd:
     def tape(self) -> Tape:
         return Tape()
 
-    def leaf(self, array: Tensor) -> Tensor:
-        leaf = array.data
+    def kind(self, array: Tensor) -> Hashable:
+        is_view = private.is_view(array)
+        # Autocast casts a leaf that is no view once in a block, and any other tensor at each use.
+        return "computed" if self.has_history(array) else "view" if is_view else "leaf"
+
+    def leaf(self, array: Tensor, like: Tensor) -> Tensor:
+        leaf: Tensor = aten.alias(array.data) if self.kind(like) == "view" else array.data
         if isinstance(array, torch.nn.Parameter):
             leaf = torch.nn.Parameter.__new__(type(array), leaf)
         vars(leaf).update(vars(array))
         return leaf.requires_grad_()
 
     def with_history(self, leaf: Tensor) -> Any:
-        with torch.inference_mode(False), torch.enable_grad():
-            return torch.ops.aten.alias(leaf)
+        return with_history(leaf)
 
     def retains_gradient(self, array: Tensor) -> bool:
         return array.retains_grad
@@ -57,22 +63,12 @@ class TorchAutograd:
             return False
 
     def history(self, array: Tensor) -> Iterable[Hashable]:
-        return map(private.node_number, _nodes_behind([array]))
+        return map(private.node_number, nodes_behind([array]))
 
     def obstacle(self) -> str | None:
         if private.saved_tensor_hooks() is None:
             return None
         return "it is called under checkpointing, or other hooks on saved tensors"
-
-
-def _nodes_behind(tensors: Sequence[Tensor]) -> Iterator[Any]:
-    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
-    seen = {None}
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            yield node
-            waiting += (earlier for earlier, _ in node.next_functions)
 
 
 def is_tape_hook(pack: object) -> bool:
@@ -85,30 +81,6 @@ class _Part(NamedTuple):
     tape: Tape
     outputs: list[int]
     leaves: list[int]
-
-
-def _meeting(outputs: Sequence[Tensor]) -> list[list[int]]:
-    parent = list(range(len(outputs)))
-
-    def root(at: int) -> int:
-        while parent[at] != at:
-            parent[at] = parent[parent[at]]
-            at = parent[at]
-        return at
-
-    reached_from: dict[Any, int] = {}
-    for at, output in enumerate(outputs):
-        waiting: list[Any] = [output.grad_fn]
-        while waiting:
-            if (node := waiting.pop()) in reached_from:
-                parent[root(reached_from[node])] = at
-            elif node is not None and node.next_functions:
-                reached_from[node] = at
-                waiting += (earlier for earlier, _ in node.next_functions)
-    groups: dict[int, list[int]] = {}
-    for at in range(len(outputs)):
-        groups.setdefault(root(at), []).append(at)
-    return list(groups.values())
 
 
 class Tape:
@@ -127,7 +99,7 @@ class Tape:
 
     def close(self, outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[int]:
         numbers, used = {id(leaf): number for number, leaf in enumerate(leaves)}, []
-        for node in _nodes_behind(outputs):
+        for node in nodes_behind(outputs):
             if node.name() == "CheckpointFunctionBackward":
                 raise UnsupportedError("it uses reentrant checkpointing")
             if node.name() == "CompiledFunctionBackward" and private.donates_buffers():
@@ -135,30 +107,30 @@ class Tape:
                     "its compiled backward overwrites saved tensors "
                     "(torch._functorch.config.donated_buffer is on)"
                 )
-            if node.name() == "torch::autograd::AccumulateGrad":
-                if id(node.variable) not in numbers:
+            if (leaf := leaf_at(node)) is not None:
+                if id(leaf) not in numbers:
                     raise UnsupportedError(
                         "it needs the gradient of a tensor that is not an argument, an attribute "
                         "or an item, as a scripted module's are not"
                     )
-                used.append(numbers[id(node.variable)])
+                used.append(numbers[id(leaf)])
         used.sort()
         self._outputs, self._leaves = list(outputs), [leaves[number] for number in used]
         if any(output.retains_grad for output in outputs):
             raise UnsupportedError("it calls retain_grad() on a result")
-        self._uses = Uses.of(_nodes_behind(outputs), self._leaves)
+        self._uses = Uses.of(nodes_behind(outputs), self._leaves)
         places = {id(leaf): at for at, leaf in enumerate(self._leaves)}
         # Autograd runs later nodes first, so the parts are attached as they were computed.
         order = [private.node_number(y.grad_fn) if y.grad_fn else 0 for y in outputs]
-        groups = sorted(_meeting(outputs), key=lambda group: max(order[at] for at in group))
+        groups = sorted(meeting(outputs), key=lambda group: max(order[at] for at in group))
         self._parts = [self._part(group, places) for group in groups]
         self._out_of_turn = out_of_turn([(each.tape._uses, each.leaves) for each in self._parts])
         return used
 
     def _part(self, group: list[int], places: dict[int, int]) -> _Part:
         outputs = [self._outputs[at] for at in group]
-        nodes = list(_nodes_behind(outputs))
-        leaves = sorted(places[id(node.variable)] for node in nodes if hasattr(node, "variable"))
+        nodes = list(nodes_behind(outputs))
+        leaves = sorted(places[id(leaf)] for leaf in map(leaf_at, nodes) if leaf is not None)
         tape = Tape(outputs, [self._leaves[at] for at in leaves])
         tape._saved, tape._uses = self._saved, self._uses.within(nodes, leaves)
         tape._levels = Levels(outputs)

@@ -227,6 +227,7 @@ def impl_address(wrapper: Any) -> int:
 
 # Nothing public tells whether a tensor is a view, or of what, so programs use these.
 VIEW_QUESTIONS = ("_base", "_is_view")
+VIEW_PROBE: Callable[[torch.Tensor], bool] = torch.Tensor._is_view
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -290,6 +291,11 @@ def apply(function: Any, *args: Any) -> Any:
     if are_transforms_active():
         return function.apply(*args)
     return super(torch.autograd.Function, function).apply(*args)
+
+
+def node_class(function: Any) -> Any:
+    """Return the class of a custom Function's nodes, which has no public name."""
+    return function._backward_cls
 
 
 def node_number(node: Any) -> int:

@@ -392,7 +392,7 @@ class TorchSemantics(Semantics):
             return ()
         lazy: list[Any] = [Tensor.is_neg, *[Tensor.is_conj] * array.is_complex()]
         if not self.is_parameter(array):  # a gradient would make it one
-            lazy += [Tensor.is_leaf] * array.requires_grad
+            lazy += [Tensor.is_leaf, private.VIEW_PROBE] * array.requires_grad
             lazy += [Tensor.grad if leaves.keeps_gradient(array) else Tensor.retains_grad]
         return [Tensor.requires_grad, *(lazy if is_argument else ())]
 

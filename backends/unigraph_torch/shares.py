@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from unigraph_torch import private
+from unigraph_torch.history import edges_of, leaf_at
 
 Tensor = torch.Tensor
 Edge = tuple[Any, int]
@@ -51,9 +52,9 @@ class Uses:
         numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
         edges: dict[int, list[Edge]] = {}
         for node in nodes:
-            for slot, (earlier, _) in enumerate(node.next_functions):
-                if hasattr(earlier, "variable"):
-                    edges.setdefault(numbers[id(earlier.variable)], []).append((node, slot))
+            for slot, (earlier, _) in enumerate(edges_of(node)):
+                if (leaf := leaf_at(earlier)) is not None:
+                    edges.setdefault(numbers[id(leaf)], []).append((node, slot))
         chosen, count, nbytes = {}, 0, 0
         for number, found in sorted(edges.items(), key=lambda item: (len(item[1]), item[0])):
             more = len(found) * leaves[number].nbytes

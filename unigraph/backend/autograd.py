@@ -48,8 +48,14 @@ class Autograd(Protocol):
 
     def tape(self) -> Tape: ...
 
-    def leaf(self, array: Any) -> Any:
-        """An array over the same memory that needs gradients, and has no history or hooks."""
+    def kind(self, array: Any) -> Hashable:
+        """Return what, besides its values, decides how an array's gradient is computed."""
+
+    def leaf(self, array: Any, like: Any) -> Any:
+        """Return an array over the same memory that needs gradients, and has no history or hooks.
+
+        It is of the kind of `like`, unless that has a history.
+        """
 
     def with_history(self, leaf: Any) -> Any:
         """An array over the same memory that is no leaf, and passes its gradient on to `leaf`."""

@@ -199,7 +199,7 @@ def test_retain_grad_on_an_argument(wrap, rand):
     yield from retaining(wrap, rand, lambda h: (h.retain_grad(), head(h))[1])
 
 
-@replays(5)
+@replays(4)
 def test_retain_grad_on_an_argument_that_is_a_leaf_at_first(wrap, rand):
     function = lambda h: (torch.Tensor.retain_grad(h), h.sin())[1]  # noqa: E731
     yield from retaining(wrap, rand, function, is_leaf=lambda at: at < 3)
@@ -215,10 +215,19 @@ def test_retain_grad_on_something_else(wrap, rand):
     yield from retaining(wrap, rand, lambda h: ((y := h.sin()).retain_grad(), y * 2)[1])
 
 
-@falls_back("asks whether an array is a leaf")
+@replays(3)
 def test_retain_grad_unless_it_is_a_leaf(wrap, rand):
     function = lambda h: (h.is_leaf or h.retain_grad(), h.sin())[1]  # noqa: E731
     yield from retaining(wrap, rand, function, is_leaf=lambda at: at < 3)
+
+
+@falls_back("puts a hook on an argument")
+def test_a_hook_on_the_node_of_an_argument(wrap, rand):
+    function = lambda h: (h.grad_fn.register_prehook(lambda g: (g[0] * 2,)), h.sin())[1]  # noqa: E731
+    fast = wrap(function)
+    for _ in range(4):
+        x = rand(4).requires_grad_()
+        yield torch.autograd.grad((fast(h := x * 3) + h).sum(), x)
 
 
 @falls_back("its backward reaches an argument")

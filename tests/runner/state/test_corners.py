@@ -143,8 +143,7 @@ def test_state_with_a_history_is_no_leaf_in_a_capture(device, rand):
             fast = wrap(lambda x: weight @ x * (2 if weight.is_leaf else 3))
             yield from [fast(rand(3)).detach() for _ in range(4)]
 
-    with pytest.warns(ug.UnigraphWarning, match="is a leaf"):
-        as_eager(program, replays=None)
+    as_eager(program, replays=3)
 
 
 # Eager breaks

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from unigraph.backend import Backend
+from unigraph.backend import Autograd, Backend
 from unigraph.errors import UnsupportedError
 from unigraph.runner.autograd.backward import Backward
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
@@ -18,7 +18,7 @@ from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.substitution import substituted
 from unigraph.runner.signature.call import Call
 
-_RETAIN = "retain_grad"
+_HOOK_METHODS = ("register_hook", "register_prehook")
 _WHOLE_STEP = "Graph the whole training step, from zero_grad to the optimizer's step"
 
 
@@ -36,6 +36,10 @@ def with_grad_fn(
     return list(live.values()), list(dead.values())
 
 
+def _last_step(autograd: Autograd, array: Any) -> Hashable:
+    return next(iter(autograd.history(array)), None)
+
+
 class TapeLeaves:
     def __init__(
         self, backend: Backend, call: Call, leaves: list[Any], guards: GuardSet, is_taped: bool
@@ -49,27 +53,33 @@ class TapeLeaves:
         self._passed_hooks: list[Any] = []
         self.originals: dict[int, Any] = {}
         """By the stand-in's id, wherever the function gets to see that."""
-        self._hides_history = False
-        self._with_history: dict[int, Any] = {}  # by the argument's number
+        self._with_history: dict[int, Any] = {}  # copied arguments' stand-ins, by their numbers
+        self._origins: list[tuple[Any, Hashable]] = []  # each stand-in with a history, and its step
         if not autograd:
             return
         lasting: list[tuple[Any, Any]] = []
         for number in call.differentiable:
             if number in call.copied:
-                leaves[number] = autograd.leaf(leaves[number])
-                self._sources.append((leaves[number], number))
-                if _RETAIN in guards.usage.names:  # on a leaf, that call would leave no mark
-                    leaves[number] = autograd.with_history(leaves[number])
+                real = call.arguments.leaves[number]
+                leaves[number] = self._stand_in(autograd, leaves[number], real, number)
+                if autograd.has_history(real):
                     self._with_history[number] = leaves[number]
             else:
                 lasting.append((leaves[number], number))
         lasting += ((each.array, each.array) for each in guards.arrays)
         for real, source in lasting if is_taped else ():
             if id(real) not in self._pairs and backend.semantics.requires_gradient(real):
-                self._pairs[id(real)] = real, autograd.leaf(real)
-                self._sources.append((self._pairs[id(real)][1], source))
-        reals = [call.arguments.leaves[n] if type(n) is int else n for _, n in self._sources]
-        self._hides_history = is_taped and any(map(autograd.has_history, reals))
+                self._pairs[id(real)] = real, self._stand_in(autograd, real, real, source)
+
+    def _stand_in(self, autograd: Autograd, memory: Any, real: Any, source: Any) -> Any:
+        """Return an array of the real one's kind, whose gradient goes to a new leaf."""
+        leaf = autograd.leaf(memory, real)
+        self._sources.append((leaf, source))
+        if not autograd.has_history(real):
+            return leaf
+        stand_in = autograd.with_history(leaf)
+        self._origins.append((stand_in, _last_step(autograd, stand_in)))
+        return stand_in
 
     @contextmanager
     def lent(self) -> Iterator[Callable[[Any], Any]]:
@@ -101,20 +111,18 @@ class TapeLeaves:
         autograd, stand_ins = self._backend.semantics.autograd, self._with_history.items()
         return [n for n, each in stand_ins if autograd and autograd.retains_gradient(each)]
 
-    def _require_retention_followed(self) -> None:
-        """Refuse a call whose replays could miss a `retain_grad()` on an argument."""
-        call, names = self._call, self._guards.usage.names
-        if _RETAIN not in names or not self._backend.semantics.autograd:
+    def _require_followed(self) -> None:
+        """Refuse a call that does to a stand-in what its replays would not do to the real array."""
+        call, autograd = self._call, self._backend.semantics.autograd
+        if not autograd:
             return
-        if any(number in call.pinned for number in call.differentiable):
+        is_pinned = any(number in call.pinned for number in call.differentiable)
+        if is_pinned and "retain_grad" in self._guards.usage.names:
             reason = "it may retain the gradient of an argument that shares memory with its state"
             raise refusal(Code.GRADIENTS, reason, "Do that outside the function")
-        if any(n in call.copied and n not in self._with_history for n in call.differentiable):
-            reason = "it retains a gradient in the capture, and not in the warm-up"
-            raise Refusal(Fallback(Code.UNFORESEEN, reason, "Make its calls alike", may_pass=True))
-        if self._with_history and not names.isdisjoint(("is_leaf", "grad_fn")):
-            reason = "it retains a gradient, and asks whether an array is a leaf"
-            raise refusal(Code.GRADIENTS, reason, "Call retain_grad() in either case")
+        if any(_last_step(autograd, each) != step for each, step in self._origins):
+            reason = "it writes in place to an argument that needs gradients"
+            raise refusal(Code.GRADIENTS, reason, "Write to a new array")
 
     def backward(
         self,
@@ -124,7 +132,7 @@ class TapeLeaves:
         spent: set[Hashable],
     ) -> Backward | None:
         """What differentiates the arrays that the call has `made`, if any of them needs it."""
-        self._require_retention_followed()
+        self._require_followed()
         leaves = [leaf for leaf, _ in self._sources]
         retaining = map(self._with_history.__getitem__, self.retained())
         if any(each.grad is not None for each in (*leaves, *retaining)):
@@ -133,7 +141,9 @@ class TapeLeaves:
                 "its backward reaches an argument that needs gradients",
                 "Compute that argument inside the function, or detach it",
             )
-        if any(map(self._backend.semantics.has_hooks, (*leaves, *self._with_history.values()))):
+        computed, names = [each for each, _ in self._origins], self._guards.usage.names
+        hooks_nodes = computed and "grad_fn" in names and not names.isdisjoint(_HOOK_METHODS)
+        if hooks_nodes or any(map(self._backend.semantics.has_hooks, (*leaves, *computed))):
             raise refusal(
                 Code.GRADIENTS,
                 "it puts a hook on an argument or a parameter",
@@ -144,9 +154,6 @@ class TapeLeaves:
                 "it takes the gradient of a parameter that has a hook, and its results need more"
             )
             raise refusal(Code.GRADIENTS, reason, _WHOLE_STEP)
-        if self._hides_history and "is_leaf" in self._guards.usage.names:
-            reason = "it asks whether an array with a history is a leaf"
-            raise refusal(Code.GRADIENTS, reason, "Decide that outside the function")
         outputs, _ = with_grad_fn(self._backend, made, (), spent)
         if not outputs:
             return None

@@ -13,7 +13,7 @@ from unigraph.backend.memory import ALIGNMENT, overlapping
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
 from unigraph.runner.fallback import Code, refusal
-from unigraph.runner.signature.arguments import GRADIENTS, Arguments
+from unigraph.runner.signature.arguments import Arguments
 from unigraph.values import is_number, is_plain_type, token
 
 
@@ -107,8 +107,7 @@ class Call:
         traits: tuple[object, ...] = (backend, type(leaf), semantics.requires_gradient(leaf))
         if traits[-1]:
             self.differentiable.append(number)
-        if traits[-1] and GRADIENTS in self.arguments.kwargs:  # a backward may go on into it
-            traits += (semantics.autograd and semantics.autograd.has_history(leaf),)
+            traits += (semantics.autograd and semantics.autograd.kind(leaf),)
         if is_pinned:
             self.in_place[number] = operand
             return layout, traits
