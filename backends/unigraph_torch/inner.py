@@ -5,7 +5,8 @@ autograd would know only those shares of h's gradient that come from the caller'
 
 - `score` passes through a *gate*, a node that computes nothing and has an edge to `h`.
 - If a gate has *reached* `h`, the caller's hooks on `h` are put off, and the tape calls them when
-  it gets there. That backward runs eagerly.
+  it gets there. That backward runs eagerly. So it does if `h.grad_fn` has hooks, which go to the
+  node that made `h` in the tape.
 - If `h` retains its gradient, the tape returns that too.
 - `autograd.grad(score, h)` keeps the tensor that arrives at `h`, and tells no node that it has. So
   in such a backward the gate sends a placeholder, and what arrives is filled in afterwards. If no
@@ -18,19 +19,22 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial, partialmethod
 from graphlib import TopologicalSorter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from unigraph.errors import UnsupportedError
 from unigraph_torch import private
+from unigraph_torch.history import add_hook
 
 Tensor = torch.Tensor
 Gradients = Sequence[Tensor | None]
 Hook = Callable[[Any], Any]
+T = TypeVar("T")
 
 
 class Wanted(NamedTuple):
@@ -39,7 +43,12 @@ class Wanted(NamedTuple):
     leaves: bool = True
     results: Sequence[int] = ()
     """Their gradients are returned, after any of the leaves'."""
-    hooks: Sequence[tuple[int, Hook]] = ()
+    hooks: Sequence[tuple[int, Callable[[Tensor], Any]]] = ()
+    """Each registers a hook, given the tape's own result, and returns its handle."""
+    starts: Sequence[tuple[Any, Tensor]] = ()
+    """Nodes of the tape, each with the gradient that its sum starts from."""
+    skipped: Collection[int] = ()
+    """The leaves that need no gradient, though `leaves` is true."""
 
 
 Run = Callable[[Any, Gradients, Wanted], Gradients]
@@ -59,7 +68,11 @@ class _Placeholder(NamedTuple):
         options = {"dtype": result.dtype, "device": result.device}
         return cls(result.shape, None if is_usual else result.stride(), options)
 
-    def make(self) -> Tensor:
+    def make(self, batched: Tensor | None) -> Tensor:
+        """Given a gradient that stands for several, make as many."""
+        if batched is not None:
+            strides = self.strides or torch.empty(self.shape, device="meta").stride()
+            return batched.new_empty_strided(self.shape, strides, **self.options).zero_().neg_()
         if self.strides is None:
             return torch.zeros((), **self.options).neg_().expand(self.shape).detach()
         return torch.empty_strided(self.shape, self.strides, **self.options).zero_().neg_()
@@ -71,6 +84,7 @@ class Levels:
     def __init__(self, outputs: Sequence[Tensor] = ()) -> None:
         places = {(y.grad_fn, y.output_nr): at for at, y in enumerate(outputs)}
         self.sources = [_nearest(y.grad_fn, places) for y in outputs]
+        self.nodes = [y.grad_fn for y in outputs]
         self.inner = frozenset(at for each in self.sources for at in each)
         self.placeholders = {at: _Placeholder.of(outputs[at]) for at in self.inner}
         levels: dict[int, int] = {}
@@ -116,12 +130,14 @@ class _Progress:
         """What the caller's own code has sent to each result, plus any placeholder."""
         self.retained: dict[int, Tensor | None] = {}
         """The reached results that retain their gradients, each with its `.grad` from before."""
+        self.batched: Tensor | None = None
         self.wants_leaves: bool | None = None
         self.is_finished = False
 
     def finish(self) -> None:
         """Let go of the gradients, whose histories could hold this in a cycle."""
-        self.placeholders, self.arrived, self.retained, self.is_finished = {}, {}, {}, True
+        self.placeholders, self.arrived, self.retained = {}, {}, {}
+        self.batched, self.is_finished = None, True
 
     def seed(self, at: int, otherwise: Tensor | None) -> Tensor | None:
         arrived = self.arrived.get(at, otherwise)
@@ -139,6 +155,8 @@ class Gates:
         self._levels, self._node, self._run = levels, weakref.ref(node), run
         self._inner: dict[int, _Inner] = {}
         self._backwards: dict[int, _Progress] = {}
+        self._node_hooks: dict[tuple[int, str], OrderedDict[int, Any]] = {}  # by result and method
+        self._unplaced: list[tuple[list[int], RemovableHandle]] = []
 
     def attach(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         """Return the replayed node's outputs, each with a history that leads to its sources."""
@@ -157,6 +175,32 @@ class Gates:
             )
         return results
 
+    def add_node_hook(self, node: Any, method: str, hook: Callable[..., Any]) -> Any:
+        """Register a hook on a result's node. The tape calls it, if that is an inner result."""
+        if not (inner := [at for at, each in self._inner.items() if each.node() is node]):
+            return add_hook(node, method, hook)
+        members = next(each for each, _ in self._levels.members if inner[0] in each)
+        if len({self._levels.nodes[at] for at in members}) > 1:  # nothing tells which is meant
+            self._unplaced.append((inner, add_hook(node, method, hook)))
+            return self._unplaced[-1][1]
+        hooks = self._node_hooks.setdefault((inner[0], method), OrderedDict())
+        handle = RemovableHandle(hooks)
+        hooks[handle.id] = hook
+        return handle
+
+    def _hooks_for_nodes(self, reached: set[int]) -> list[tuple[int, Callable[[Tensor], Any]]]:
+        for inner, handle in self._unplaced:
+            if handle.id in (handle.hooks_dict_ref() or ()) and not reached.isdisjoint(inner):
+                raise UnsupportedError(
+                    "Several results of a graphed function share a grad_fn that has a hook, and "
+                    "other results are computed from them. Use the tensor's own register_hook."
+                )
+        return [
+            (at, partial(_hook_node, method, hook))
+            for (at, method), hooks in self._node_hooks.items()
+            for hook in hooks.values()
+        ]
+
     def _progress(self) -> _Progress:
         if (number := private.backward_number()) not in self._backwards:
             self._backwards[number] = _Progress()
@@ -174,13 +218,16 @@ class Gates:
             progress.arrived.setdefault(at, gradient)
             if gradient is not None or at in progress.reached:
                 progress.reached.update(levels.sources[at])
+            if gradient is not None and private.is_batched(gradient):
+                progress.batched = gradient
         if not private.backward_is_selective():
             progress.wants_leaves = True
-        elif not any(map(private.is_batched, gradients)):
+        else:
             for slot, at in enumerate(sources):
                 is_due = at in progress.reached and at not in progress.placeholders
                 if is_due and private.will_run(self._inner[at].node()):
-                    sent[slot] = progress.placeholders[at] = levels.placeholders[at].make()
+                    placeholder = levels.placeholders[at].make(progress.batched)
+                    sent[slot] = progress.placeholders[at] = placeholder
         return sent
 
     def _arrive(self, at: int, gradient: Tensor | None) -> Tensor | None:
@@ -221,6 +268,7 @@ class Gates:
         hooked = {at: self._inner[at].hooks for at in progress.reached if self._inner[at].hooks}
         after_hooks: dict[int, Tensor] = {}  # `retain_grad` sees these, and `autograd.grad` not
         hooks = [(at, _for_tape(each, after_hooks, at)) for at, each in hooked.items()]
+        hooks += self._hooks_for_nodes(progress.reached)
         found = self._run(self._node(), seeds, Wanted(leaves, asked, hooks))
         count = len(found) - len(asked)
         for at, total in zip(asked, found[count:], strict=True):
@@ -234,6 +282,22 @@ class Gates:
         return found[:count]
 
 
+def with_node_hooks(function: T) -> T:
+    """Have the nodes of a Function leave their hooks to their `gates`, if they have any."""
+    for method in ("register_prehook", "register_hook"):
+        setattr(private.node_class(function), method, partialmethod(_add_node_hook, method))
+    return function
+
+
+def _add_node_hook(node: Any, method: str, hook: Callable[..., Any]) -> Any:
+    return (node.gates.add_node_hook if node.gates else add_hook)(node, method, hook)
+
+
+def _hook_node(method: str, hook: Callable[..., Any], result: Tensor) -> Any:
+    return getattr(result.grad_fn, method)(hook)
+
+
+@with_node_hooks
 class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -248,10 +312,13 @@ class _Gate(torch.autograd.Function):
         return None, *gradients, *ctx.gates.pass_through(ctx.members, ctx.sources, gradients)
 
 
-def _for_tape(hooks: Mapping[int, Hook], results: dict[int, Tensor], at: int) -> Hook:
-    """Return one hook that calls these, and stores any gradient that they put in place of its own.
+def _for_tape(
+    hooks: Mapping[int, Hook], results: dict[int, Tensor], at: int
+) -> Callable[[Tensor], Any]:
+    """Return what gives the tape's result one hook that calls these.
 
-    The tape's backward is not the one that the caller ran.
+    That stores any gradient that they put in place of its own, since the tape's backward is not the
+    one that the caller ran.
     """
     if any(map(private.is_multi_grad_hook, hooks.values())):  # which counts calls by backward
         raise UnsupportedError(
@@ -265,7 +332,7 @@ def _for_tape(hooks: Mapping[int, Hook], results: dict[int, Tensor], at: int) ->
             results[at] = result
         return result
 
-    return hook
+    return partial(Tensor.register_hook, hook=hook)
 
 
 def _call_hooks(hooks: Mapping[int, Hook], gradient: Any) -> Any:
@@ -277,7 +344,9 @@ def _call_hooks(hooks: Mapping[int, Hook], gradient: Any) -> Any:
 
 def _fill(arrived: Any, total: Tensor) -> None:
     """Give a tensor that autograd holds the values, the layout and any history of another."""
-    if total.requires_grad:
+    if private.is_batched(arrived):
+        arrived.copy_(total)
+    elif total.requires_grad:
         arrived.data = torch.empty_like(total)
         arrived.copy_(total)
     else:

@@ -11,6 +11,7 @@ import torch
 
 from unigraph.backend import Cell
 from unigraph_torch import footprint, private
+from unigraph_torch.history import add_hook
 
 Tensor = torch.Tensor
 
@@ -49,7 +50,10 @@ def watch_backward(tensors: Sequence[Tensor]) -> Iterator[list[Any]]:
     passed: list[Any] = []
     with ExitStack() as stack:
         for tensor in tensors:
-            register = tensor.grad_fn.register_prehook if tensor.grad_fn else tensor.register_hook
+            node = tensor.grad_fn
+            register: Any = (
+                partial(add_hook, node, "register_prehook") if node else tensor.register_hook
+            )
             stack.enter_context(register(lambda _: passed.append(True)))
         yield passed
 

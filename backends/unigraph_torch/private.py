@@ -11,6 +11,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 # The documented way to walk what make_graphed_callables takes, again with an underscore.
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -111,6 +112,14 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Return the same for several tensors, at half the cost."""
+    try:
+        return [each._version for each in tensors]
+    except RuntimeError:  # an inference tensor has no counter
+        return list(map(version_of, tensors))
+
+
 VERSION = "_version"
 
 # The public context manager costs more than the allocation of a result that it would surround.
@@ -122,6 +131,19 @@ def without_modes() -> Iterator[None]:
     """Nothing public suspends the modes that are active."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
+
+
+@contextmanager
+def with_modes_set_aside() -> Iterator[None]:
+    """Suspend the modes that are active, but not a subclass's `__torch_dispatch__`."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def unrecorded_mm(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """Multiply with no history, inference mode or `__torch_function__`; the last is not public."""
+    with torch._C.DisableTorchFunction(), inference_mode(False), torch.no_grad():
+        return torch.mm(first, second)
 
 
 def function_modes() -> list[Any]:
@@ -150,6 +172,15 @@ def is_compiled(function: Any) -> bool:
 # The public swap_tensors refuses a tensor that has a weak reference or a live history.
 swap_insides: Callable[[torch.Tensor, torch.Tensor], None] = torch._C._swap_tensor_impl
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
+def is_any_weakly_held(tensors: Sequence[torch.Tensor]) -> bool:
+    """Return whether C++ has a weak reference to one of these. Only a refused swap tells."""
+    try:
+        list(map(swap_insides, tensors, tensors))
+    except RuntimeError:
+        return True
+    return False
 
 
 def global_hook_getters() -> list[Callable[[], object]]:

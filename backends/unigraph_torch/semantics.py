@@ -25,16 +25,18 @@ from unigraph.backend import (
 )
 from unigraph_torch import (
     capture_query,
+    casts,
     dropout,
     formulas,
     higher_order,
     kept,
+    latecomers,
     leaves,
     libraries,
     memory,
     private,
 )
-from unigraph_torch.autograd import TorchAutograd
+from unigraph_torch.autograd import TorchAutograd, note_casts
 from unigraph_torch.dispatch import is_operator
 from unigraph_torch.errors import classify
 from unigraph_torch.footprint import flag_offsets, footprint_of
@@ -110,6 +112,8 @@ class TorchSemantics(Semantics):
             )
             with torch.autograd.set_multithreading_enabled(False), uploads, answers, watcher:
                 yield
+            if observer.capturing:
+                note_casts(self._type)
         finally:
             torch.set_autocast_cache_enabled(cached)
             if observer.capturing:
@@ -419,6 +423,12 @@ class TorchSemantics(Semantics):
 
     def exchanged(self, pairs: Sequence[tuple[Any, Any]]) -> AbstractContextManager[object] | None:
         return leaves.exchanged(pairs)
+
+    def keeping_sums(self) -> AbstractContextManager[object]:
+        return casts.kept(self._type)
+
+    def after_eager_call(self) -> None:
+        latecomers.after_eager_call()
 
     def has_hooks(self, array: Any) -> bool:
         return leaves.has_hooks(array)

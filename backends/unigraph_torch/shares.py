@@ -8,14 +8,19 @@ each use, and returns the shares apart.
 
 Results with separate histories get a node each. If their uses of a tensor alternate, no order of
 those nodes is eager's. Then each share passes through an alias of its own, made in the uses' order.
+
+Under autocast, the uses of a weight add up at its cast, which the whole block shares. If other code
+may use that, the replayed node's edges lead to the cast in autocast's cache.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,38 +34,58 @@ Turn = tuple[int, int]
 """Sorts edges in the order in which autograd adds their shares."""
 Shares = list[Tensor | None]
 """One for each edge to a leaf, in turn. None if no gradient came that way."""
+Casts = Mapping[Any, torch.dtype]
+"""The nodes of the casts that autocast has cached, and the type that each casts to."""
 
-# Each share costs a copy and an eager addition, and all are held at once. A weight that a long loop
-# uses would lose what the graph gains, so beyond these the graph adds a leaf's shares itself.
+# Each share costs a copy and an eager addition. A weight that a long loop uses would lose what the
+# graph gains, so beyond this count the graph adds a leaf's shares itself, if nothing else does.
 _MOST_SHARES = 64
-_MOST_BYTES = 1 << 29
+_MOST_BYTES = 1 << 29  # all shares are held at once, so beyond this it always adds them
+
+
+class Detour(NamedTuple):
+    """A node between a replayed node and an input. It is an alias, or else autocast's cast."""
+
+    part: int
+    edge: int
+    dtype: torch.dtype | None
 
 
 class Uses:
     """The edges to those leaves of a tape whose shares are kept apart, by each leaf's number."""
 
     def __init__(
-        self, edges: dict[int, list[Edge]], places: dict[int, list[int]] | None = None
+        self,
+        edges: dict[int, list[Edge]],
+        places: dict[int, list[int]] | None = None,
+        casts: Casts | None = None,
     ) -> None:
-        self._edges = edges
+        self._edges, self._casts = edges, casts or {}
         self._places = places or {}  # of a part's edges, among those of the whole tape
         self.further = [number for number, found in edges.items() for _ in found[1:]]
         """The leaf of each edge that a replayed node has after its first one for every leaf."""
 
     @classmethod
-    def of(cls, nodes: Iterable[Any], leaves: Sequence[Tensor]) -> Uses:
+    def of(cls, nodes: Iterable[Any], leaves: Sequence[Tensor], casts: Casts | None = None) -> Uses:
+        """Given `casts`, keep all shares apart that memory allows, also those of these casts."""
+        most, casts = _MOST_SHARES if casts is None else math.inf, casts or {}
         numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
+        ends = {node: node.next_functions[0][0] for node in casts}
         edges: dict[int, list[Edge]] = {}
         for node in nodes:
-            for slot, (earlier, _) in enumerate(edges_of(node)):
-                if (leaf := leaf_at(earlier)) is not None:
+            for slot, (earlier, _) in enumerate(() if node in casts else edges_of(node)):
+                if (leaf := leaf_at(ends.get(earlier, earlier))) is not None:
                     edges.setdefault(numbers[id(leaf)], []).append((node, slot))
         chosen, count, nbytes = {}, 0, 0
         for number, found in sorted(edges.items(), key=lambda item: (len(item[1]), item[0])):
-            more = len(found) * leaves[number].nbytes
-            if 1 < len(found) <= _MOST_SHARES - count and more <= _MOST_BYTES - nbytes:
+            is_cast = any(_end(edge) in casts for edge in found)
+            more = (len(found) - is_cast) * leaves[number].nbytes
+            if 1 - is_cast < len(found) <= most - count and more <= _MOST_BYTES - nbytes:
                 chosen[number], count, nbytes = found, count + len(found), nbytes + more
-        return cls({number: sorted(found, key=_turn) for number, found in chosen.items()})
+        return cls({n: sorted(found, key=_turn) for n, found in chosen.items()}, None, casts)
+
+    def __contains__(self, leaf: int) -> bool:
+        return leaf in self._edges
 
     def within(self, nodes: Iterable[Any], leaves: Sequence[int]) -> Uses:
         """Return the uses in one part of the tape, which has these nodes and these leaves."""
@@ -70,7 +95,7 @@ class Uses:
             if found := self._edges.get(number):
                 places[at] = [place for place, (node, _) in enumerate(found) if node in own]
                 edges[at] = [found[place] for place in places[at]]
-        return Uses(edges, places)
+        return Uses(edges, places, self._casts)
 
     def own_shares(self, gradients: Sequence[Any]) -> list[Any]:
         """Cut a part's gradients, which the whole tape gave, down to this part's shares."""
@@ -79,11 +104,18 @@ class Uses:
             for at, each in enumerate(gradients)
         ]
 
-    def turns(self, leaves: int) -> list[Turn | None]:
-        """Return the turn of each edge of a replayed node. None is for a leaf's whole sum."""
-        first = [self._edges[at][0] if at in self._edges else None for at in range(leaves)]
-        further = [edge for found in self._edges.values() for edge in found[1:]]
-        return [edge and _turn(edge) for edge in first + further]
+    def sums(self, leaves: int) -> dict[tuple[int, Any], list[tuple[int, Turn]]]:
+        """Return the edges of a replayed node that carry shares, each with its turn.
+
+        They are filed by where they are added up: a leaf's number, and its cast's node or None.
+        """
+        sums: dict[tuple[int, Any], list[tuple[int, Turn]]] = {}
+        further = itertools.count(leaves)
+        for number, found in self._edges.items():
+            for edge, at in zip(found, itertools.chain([number], further), strict=False):
+                cast = _end(edge) if _end(edge) in self._casts else None
+                sums.setdefault((number, cast), []).append((at, _turn(edge)))
+        return sums
 
     @contextmanager
     def diverted(self) -> Iterator[dict[int, Shares]]:
@@ -112,19 +144,28 @@ def _turn(edge: Edge) -> Turn:
     return -private.node_number(edge[0]), edge[1]
 
 
-def out_of_turn(parts: Sequence[tuple[Uses, list[int]]]) -> list[tuple[int, int]]:
-    """Return the edges that need an alias, earliest use first, each as a part and a position.
+def _end(edge: Edge) -> Any:
+    return edge[0].next_functions[edge[1]][0]
+
+
+def detours(parts: Sequence[tuple[Uses, list[int]]]) -> list[Detour]:
+    """Return the nodes that put shares in eager's order, in the order in which to make them.
 
     `parts` has the uses and the leaves of each replayed node, in the order in which they are made.
     """
-    arrivals: dict[int, list[tuple[Turn, int, int]]] = {}
+    arrivals: dict[int, list[tuple[Turn, Detour]]] = {}
     for part, (uses, leaves) in reversed(list(enumerate(parts))):
-        numbers = [*leaves, *map(leaves.__getitem__, uses.further)]
-        for at, turn in enumerate(uses.turns(len(leaves))):
-            if turn:
-                arrivals.setdefault(numbers[at], []).append((turn, part, at))
-    mixed = (each for found in arrivals.values() if found != sorted(found) for each in found)
-    return [(part, at) for _, part, at in sorted(mixed, reverse=True)]
+        for (number, cast), edges in uses.sums(len(leaves)).items():
+            arrivals.setdefault(leaves[number], []).extend(
+                (_turn((cast, 0)) if cast else turn, Detour(part, at, uses._casts.get(cast)))
+                for at, turn in edges
+            )
+    needed = (
+        found
+        for found in arrivals.values()
+        if any(each.dtype for _, each in found) or found != sorted(found)
+    )
+    return [each for _, each in sorted(itertools.chain.from_iterable(needed), reverse=True)]
 
 
 def _divert(

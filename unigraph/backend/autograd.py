@@ -14,6 +14,8 @@ class Link(NamedTuple):
     """The caller's arrays, for the leaves that `Tape.close` chose."""
     saved: Sequence[Any]
     """Arrays that the backward reads in place, and that must not change before it."""
+    copies: Sequence[tuple[Any, Any]]
+    """The tape's own copy of each argument that the backward reads, and that argument."""
     backward: Callable[..., Sequence[Any]]
     """`Tape.differentiate`, graphed."""
     eagerly: Callable[[str], AbstractContextManager[object]]
@@ -25,7 +27,8 @@ class Link(NamedTuple):
 class Tape(Protocol):
     """The history of one captured forward pass. After a replay, it holds that call's values."""
 
-    def recording(self) -> AbstractContextManager[object]: ...
+    def recording(self, stand_ins: Sequence[Any]) -> AbstractContextManager[object]:
+        """Surround the call, which sees these in place of the arrays that need gradients."""
 
     def close(self, outputs: Sequence[Any], leaves: Sequence[Any]) -> list[int]:
         """Which leaves the outputs depend on. `UnsupportedError` if the tape cannot be reused."""

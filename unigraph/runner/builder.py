@@ -400,7 +400,9 @@ class Builder:
         if findings and not self._varying.traces_reads:
             findings = replace(findings, host=findings.host._replace(may_be_traced=False))
         lease = lending.borrowed() if is_taped else nullcontext(True)
-        with lease as is_free, inline(), pressure.withheld(), signals_held():
+        is_step = findings and findings.tracks_gradients and not is_taped  # old histories must go
+        sums = nullcontext() if is_step else subject.place.backend.semantics.keeping_sums()
+        with lease as is_free, inline(), pressure.withheld(), signals_held(), sums:
             if not is_free:
                 return _Attempt(None, GuardSet.empty())
             pool = pool or self.pools.on(subject.place)

@@ -123,3 +123,32 @@ def test_a_gradient_that_keeps_its_history(rand, make):
                 yield from torch.autograd.grad(loss, [x, *model.parameters()], create_graph=True)
 
     as_eager(program, replays=2, fallback="silent")
+
+
+class Long(Recurrent):
+    def forward(self, x):
+        h = x
+        for _ in range(70):
+            h = self.cell(h).tanh() + x
+        return h
+
+
+@pytest.mark.parametrize("name", ["alone", "a residual", "two calls", "a penalty"])
+def test_more_uses_than_are_always_kept_apart(rand, name):
+    stats = as_eager(training(rand, Long, LOSSES[name]), replays=5)
+    assert stats.backward_replays >= 3 and not stats.reasons
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_many_uses_are_summed_in_the_graph_if_there_are_no_others(rand, is_asked):
+    def program(wrap):
+        model = Long().to(rand(1).device)
+        fast, weight = wrap(model), model.cell.weight
+        with torch.enable_grad():
+            for step in range(5):
+                y = fast(rand(16, 32))
+                assert fast is model or step < 2 or len(y.grad_fn.next_functions) == 2
+                yield torch.autograd.grad(y.sum(), weight) if is_asked else y.sum().backward()
+                yield weight.grad
+
+    assert as_eager(program, replays=4).captures == 1

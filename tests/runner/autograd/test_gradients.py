@@ -56,7 +56,7 @@ def test_training_with_micro_batches(device, rand, warmup, autocast, set_to_none
         yield model.state_dict()
 
     stats = as_eager(program, replays=7, warmup=warmup)
-    assert (stats.captures, stats.backward_replays, stats.reasons) == (1, 6, {})
+    assert (stats.captures, stats.backward_replays, stats.reasons) == (1, 6 - autocast, {})
 
 
 def test_kept_gradients_and_other_outputs(device, rand):

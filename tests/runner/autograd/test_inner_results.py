@@ -243,3 +243,57 @@ def test_a_retained_gradient_is_the_one_that_a_hook_leaves(rand):
 
     with pytest.warns(ug.UnigraphWarning, match="a result has a hook"):
         as_eager(program, replays=3)
+
+
+BATCHED = {
+    "the nearest": lambda model, r: (r[1], r[2:3]),
+    "both": lambda model, r: (r[1], r[2:4]),
+    "with uses outside": lambda model, r: (outside(r), r[2:4]),
+    "with a parameter": lambda model, r: (outside(r), [r[3], model.tied.weight]),
+}
+
+
+@pytest.mark.parametrize("name", BATCHED)
+def test_batched_gradients_of_inner_results(rand, name):
+    def use(model, results):
+        return grad(*BATCHED[name](model, results), rand(2), is_grads_batched=True)
+
+    using(rand, use, fallback="silent")
+
+
+@pytest.mark.parametrize("way", ["backward", "result"])
+@pytest.mark.parametrize("kind", ["register_prehook", "register_hook"])
+def test_a_hook_on_the_node_of_an_inner_result(rand, kind, way):
+    def program(wrap):
+        layer = nn.Linear(4, 4).to(rand(1).device)
+        fast = wrap(lambda x: (h := layer(x).sin(), g := h.cos(), (g * h).sum()))
+        with torch.enable_grad():
+            for _ in range(4):
+                (h, g, score), seen = fast(rand(3, 4)), []
+
+                def hook(*gradients, seen=seen):
+                    seen.append(gradients)
+                    return (gradients[0][0].clamp(-0.5, 0.5),)
+
+                for each in (h, g):
+                    getattr(each.grad_fn, kind)(lambda *_: 1 / 0).remove()
+                    getattr(each.grad_fn, kind)(hook)
+                loss = score + (h * g).sum()
+                yield loss.backward() if way == "backward" else grad(loss, h)
+                yield seen, layer.weight.grad
+
+    with pytest.warns(ug.UnigraphWarning, match="has a hook"):
+        as_eager(program, replays=2)
+
+
+def test_a_hook_on_a_node_that_stands_for_several_is_an_error(rand):
+    fast = ug.graphed(lambda x: (a := x.sin(), b := x.cos(), (a * b).sum()))
+    with torch.enable_grad():
+        fast(rand(4).requires_grad_())
+        a, _, score = fast(rand(4).requires_grad_())
+        with a.grad_fn.register_prehook(lambda _: None):
+            a.sum().backward(retain_graph=True)
+            with pytest.raises(ug.UnsupportedError, match="grad_fn"):
+                score.backward(retain_graph=True)
+        score.backward()
+    assert fast.stats().replays == 1

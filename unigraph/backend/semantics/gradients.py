@@ -30,6 +30,13 @@ class Gradients:
         """For a while, gives each array the insides of its stand-in. None if it cannot."""
         return None
 
+    def keeping_sums(self) -> AbstractContextManager[object]:
+        """Surround captures, so that they do not change how other code's gradients are summed."""
+        return nullcontext()
+
+    def after_eager_call(self) -> None:
+        """Let earlier replays, which await their backward, see what a call has shared with them."""
+
     def has_hooks(self, array: Any) -> bool:
         """Whether anything is to happen when the array's gradient is computed."""
         return False

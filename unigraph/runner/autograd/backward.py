@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -30,17 +30,21 @@ class _Lease:
 
 
 class Backward:
-    """An int among `inputs` and `saved` is an argument's leaf; anything else is state."""
+    """An int among `inputs` and `saved` is an argument's leaf; anything else is state.
+
+    `copies` has the buffers of the copied arguments that the backward reads, by their leaves.
+    """
 
     def __init__(
         self,
         tape: Tape,
         inputs: Sequence[Any],
         saved: Sequence[Any],
+        copies: Mapping[int, Any],
         positions: Sequence[int],
         objects: Sequence[int],
     ) -> None:
-        self._tape, self._inputs, self._saved = tape, inputs, saved
+        self._tape, self._inputs, self._saved, self._copies = tape, inputs, saved, copies
         self._positions, self._objects = positions, objects
         self._lease: Callable[[], object] = lambda: None
 
@@ -66,7 +70,9 @@ class Backward:
             for arrays in (self._inputs, self._saved)
         )
         objects = tuple([arguments[number] for number in self._objects])
-        link = Link(inputs, saved, partial(self._replay, objects), self._eagerly, [self._lease()])
+        copies = [(buffer, arguments[number]) for number, buffer in self._copies.items()]
+        backward = partial(self._replay, objects)
+        link = Link(inputs, saved, copies, backward, self._eagerly, [self._lease()])
         outputs = [results[position] for position in self._positions]
         with lending.kept_off:
             attached = dict(zip(map(id, outputs), self._tape.attach(outputs, link), strict=True))
@@ -75,9 +81,12 @@ class Backward:
     def _replay(self, objects: tuple[Any, ...], gradients: tuple[Any, ...], *options: Any) -> Any:
         return self.child.call((gradients, objects, *options), {})
 
-    def _eagerly(self, reason: str) -> AbstractContextManager[object]:
+    @contextmanager
+    def _eagerly(self, reason: str) -> Iterator[None]:
+        with self._exclusive():
+            yield
+        # Not before: a backward that raises as eager's does needs no warning beside that.
         self.child.report.fall_back(Fallback(Code.GRADIENTS, reason))
-        return self._exclusive()
 
 
 def _differentiate(

@@ -55,6 +55,9 @@ class TapeLeaves:
         """By the stand-in's id, wherever the function gets to see that."""
         self._with_history: dict[int, Any] = {}  # copied arguments' stand-ins, by their numbers
         self._origins: list[tuple[Any, Hashable]] = []  # each stand-in with a history, and its step
+        carried = call.arguments.gradient_leaves()
+        self._buffers = {n: leaves[n] for n in call.copied if self._tape and n not in carried}
+        self._given: list[Any] = []  # the stand-ins for copied arguments
         if not autograd:
             return
         lasting: list[tuple[Any, Any]] = []
@@ -62,6 +65,7 @@ class TapeLeaves:
             if number in call.copied:
                 real = call.arguments.leaves[number]
                 leaves[number] = self._stand_in(autograd, leaves[number], real, number)
+                self._given.append(leaves[number])
                 if autograd.has_history(real):
                     self._with_history[number] = leaves[number]
             else:
@@ -101,7 +105,8 @@ class TapeLeaves:
                 self.originals |= {id(leaf): real for real, leaf in pairs}
                 stack.enter_context(substituted(self._guards, swaps))
             if self._tape:
-                stack.enter_context(self._tape.recording())
+                lasting = (swaps.get(id(real), real) for real, _ in pairs)
+                stack.enter_context(self._tape.recording([*self._given, *lasting]))
             stand_ins = [swaps.get(id(each), each) for each in hooked]
             self._passed_hooks = stack.enter_context(semantics.watch_backward(stand_ins))
             yield lambda array: swaps.get(id(array), array)
@@ -177,6 +182,7 @@ class TapeLeaves:
             self._tape,
             inputs=[self._sources[number][1] for number in used],
             saved=[source for array, source in in_place if self._tape.saves(array)],
+            copies={n: each for n, each in self._buffers.items() if self._tape.saves(each)},
             positions=places,
             objects=self._call.objects,
         )

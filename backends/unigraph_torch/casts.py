@@ -1,0 +1,106 @@
+"""Autocast's cache, which holds one cast of each leaf until the outermost block ends.
+
+All uses of the leaf in that block add their gradients at this cast, in the lower precision. So it
+matters to the last bit which uses share one. PyTorch has no way to look into the cache, but hands
+its entry to any operator that it casts for.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import compress
+from typing import Any
+
+import torch
+
+from unigraph_torch import private
+
+Tensor = torch.Tensor
+
+
+class _Probe(Tensor):
+    """The second operand of a product that computes nothing, and returns the first in `.cast`."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
+        result = torch.empty(0, device="cpu")
+        vars(result)["cast"] = args[0]
+        return result
+
+
+@functools.cache
+def _probe(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # of integers, which autocast leaves alone
+        return torch.empty(0, 0, dtype=torch.int8, device=device).as_subclass(_Probe)
+
+
+def in_block() -> bool:
+    """Return whether a cast that is made now would stay in the cache."""
+    depth = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    return bool(depth) or torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+
+
+def has_any(*leaves: Tensor) -> bool:
+    """Return whether the cache has a cast of any of these. A profiler's hold looks the same."""
+    return private.is_any_weakly_held(leaves)
+
+
+def cast_of(leaf: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the cache's cast of a leaf. If it has none, it is given one of this type.
+
+    Autocast gives its casts a history in any mode.
+    """
+    device = leaf.device
+    is_on = torch.is_autocast_enabled(device.type) and torch.is_autocast_cache_enabled()
+    is_on = is_on and torch.get_autocast_dtype(device.type) is dtype
+    with nullcontext() if is_on else torch.autocast(device.type, dtype, cache_enabled=True):
+        cast: Tensor = vars(private.unrecorded_mm(leaf, _probe(device)))["cast"]
+    return cast
+
+
+def cached(tensors: Iterable[Tensor], device_type: str) -> list[tuple[Tensor, Tensor]]:
+    """Return those of the tensors that have a cast in the cache, each with that cast."""
+    dtype = torch.get_autocast_dtype(device_type)
+    with private.with_modes_set_aside():
+        leaves = (e for e in tensors if e.requires_grad and e.is_leaf and not private.is_view(e))
+        plain = (
+            e for e in leaves if e.dtype is torch.float32 and not private.dispatches_in_python(e)
+        )
+        return [
+            (e, cast_of(e, dtype)) for e in plain if e.device.type == device_type and has_any(e)
+        ]
+
+
+@contextmanager
+def kept(device_type: str) -> Iterator[None]:
+    """Surround a capture, which empties the cache, so that later uses join the earlier ones."""
+    pairs = cached(_all_tensors(), device_type) if in_block() else []
+    try:
+        yield
+    finally:
+        if pairs:
+            _put_back(pairs)
+
+
+def _put_back(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Fill the cache with casts that have the old ones' values, and pass gradients on to them."""
+    torch.clear_autocast_cache()
+    with torch.inference_mode(False), torch.enable_grad(), private.with_modes_set_aside():
+        while pairs:
+            leaf, old = pairs.pop()
+            cast_of(leaf, old.dtype).detach_().copy_(old)
+
+
+def is_successor(node: Any) -> bool:
+    """Return whether a cast's node is from `kept`, and so passes its sum on to an earlier cast."""
+    return bool(node.name().endswith("CopyBackwards"))
+
+
+def _all_tensors() -> list[Tensor]:
+    objects = gc.get_objects()
+    kinds = {each for each in set(map(type, objects)) if issubclass(each, Tensor)}
+    return list(compress(objects, map(kinds.__contains__, map(type, objects))))

@@ -1,0 +1,61 @@
+"""Finds out whether code outside a tape adds to the sums that the tape could make by itself.
+
+Some sums are too dear to take apart at every call: those at autocast's casts, since each would
+cost two eager kernels, and those of very many shares. A tape that makes them itself has eager's
+bits only if nothing else adds to them. So its first replays do take them apart, until a backward
+has shown that each sum consists of the tape's shares alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+
+from unigraph_torch import private
+from unigraph_torch.history import add_hook
+
+Tensor = torch.Tensor
+
+
+class Company:
+    """What the backwards of one tape have shown so far."""
+
+    def __init__(self) -> None:
+        self.is_present = False
+        self._backward: int | None = None
+        self._is_finite = False  # of that backward's sums; an infinity would hide other shares
+
+    @property
+    def is_absent(self) -> bool:
+        return not self.is_present and self._is_finite
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the running backward has nothing left to show."""
+        return self.is_present or (self._is_finite and self._backward != private.backward_number())
+
+    def look_at(self, end: Tensor | tuple[Any, int], shares: Sequence[Tensor | None]) -> None:
+        """Compare the shares, in turn, with what this backward brings to a leaf or an edge."""
+        given = [each for each in shares if each is not None]
+        if not given or any(map(private.is_batched, given)):
+            return
+        backward = private.backward_number()
+
+        def compare(arrived: Tensor | None) -> None:
+            handle.remove()
+            if arrived is not None and private.backward_number() == backward:
+                self._compare(backward, arrived, reduce(torch.add, given))
+
+        if isinstance(end, Tensor):  # `autograd.grad` runs its hooks, and not those of its node
+            handle = end.register_hook(compare)
+        else:
+            handle = add_hook(end[0], "register_prehook", lambda found: compare(found[end[1]]))
+
+    def _compare(self, backward: int, arrived: Tensor, own: Tensor) -> None:
+        is_finite = bool(arrived.to_dense().isfinite().all())
+        self.is_present |= is_finite and not torch.equal(arrived.to_dense(), own.to_dense())
+        self._is_finite = is_finite and (self._is_finite or backward != self._backward)
+        self._backward = backward

@@ -1,0 +1,196 @@
+"""Autocast casts a leaf once in a block, and its gradient is summed in the lower precision."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import unigraph as ug
+from twins import as_eager
+
+pytestmark = pytest.mark.paths("native", "python")
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(32, 32) for _ in range(3))
+
+    def forward(self, x):
+        return (self.q(x) @ self.k(x).T).softmax(-1) @ self.v(x)
+
+
+class Tied(nn.Module):
+    """A weight that is used as it is, then cast three times, and then used as it is again."""
+
+    def __init__(self):
+        super().__init__()
+        self.q = nn.Linear(32, 32)
+
+    def forward(self, x):
+        x = x * self.q.weight[0]
+        for _ in range(3):
+            x = self.q(x).tanh()
+        return x * self.q.weight[1]
+
+
+def autocast(rand):
+    return torch.autocast(rand(1).device.type, torch.bfloat16)
+
+
+ARGUMENTS = {
+    "a leaf": lambda x: x.requires_grad_(),
+    "a history": lambda x: x.requires_grad_() * 2,
+    "a leaf that is a view": lambda x: x.view(16, 32).requires_grad_(),
+}
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+@pytest.mark.parametrize("first", range(3))
+def test_only_a_plain_leaf_is_cast_once(rand, first, is_inside):
+    def program(wrap):
+        model, kinds = Attention().to(rand(1).device), list(ARGUMENTS.values()) * 2
+        fast = wrap(autocast(rand)(lambda x: model(x)) if is_inside else model)
+        with torch.enable_grad():
+            for make in kinds[first : first + 3]:
+                for _ in range(4):
+                    x = make(rand(16, 32))
+                    with torch.enable_grad() if is_inside else autocast(rand):
+                        y = fast(x)
+                    yield torch.autograd.grad((y + x).sin().sum(), [x, *model.parameters()])
+
+    as_eager(program, replays=8)
+
+
+def test_state_with_a_history_is_cast_at_each_use(rand):
+    def program(wrap):
+        model = Attention().to(rand(1).device)
+        with torch.enable_grad():
+            memory = rand(16, 32).requires_grad_() * 2
+            fast = wrap(lambda x: model(memory) * x)
+            for _ in range(5):
+                with autocast(rand):
+                    y = fast(rand(16, 32))
+                yield torch.autograd.grad(y.sum(), memory)
+
+    as_eager(program, replays=4)
+
+
+def training(rand, make, loss, steps=7):
+    def program(wrap):
+        model = make().to(rand(1).device)
+        fast, optimizer = wrap(model), torch.optim.SGD(model.parameters(), 0.001)
+        with torch.enable_grad():
+            for step in range(steps):
+                optimizer.zero_grad()
+                x = rand(16, 32).requires_grad_()
+                with autocast(rand):
+                    total = loss(fast, model, x, step).float().sin().sum()
+                (total + model.q.weight.square().sum()).backward()
+                yield x.grad, [each.grad for each in model.parameters()]
+                optimizer.step()
+
+    return program
+
+
+LOSSES = {
+    "alone": lambda fast, model, x, step: fast(x),
+    "two calls": lambda fast, model, x, step: fast(x) * fast(x.flip(0)),
+    "three in a row": lambda fast, model, x, step: fast(fast(fast(x))),
+    "an earlier use": lambda fast, model, x, step: model.q(x) * fast(x),
+    "a later use": lambda fast, model, x, step: functional.linear(fast(x), model.q.weight),
+    "a later use of the argument": lambda fast, model, x, step: fast(x) @ x.T + x.T[0] @ x[:, :16],
+    "uses on both sides": lambda fast, model, x, step: model.q(fast(model.q(x))),
+    "an earlier use at times": lambda fast, model, x, step: (
+        model.q(x) * fast(x) if step > 4 else fast(x)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("make", [Attention, Tied])
+def test_a_cast_is_shared_with_the_rest_of_the_block(rand, make, name):
+    stats = as_eager(training(rand, make, LOSSES[name]), replays=6)
+    assert stats.backward_replays >= 3 and not stats.reasons
+
+
+SECOND_CALLS = {
+    "a warm-up": lambda fast, other, x: fast(x.flip(0)),
+    "a new size": lambda fast, other, x: fast(x[:8]),
+    "a replay": lambda fast, other, x: other(x.flip(0)),
+}
+
+
+@pytest.mark.parametrize("name", SECOND_CALLS)
+@pytest.mark.parametrize("make", [Attention, Tied])
+def test_a_second_call_that_comes_late(rand, make, name):
+    def program(wrap):
+        model = make().to(rand(1).device)
+        fast, other = wrap(model), wrap(model)
+        with torch.enable_grad():
+            for step in range(12):
+                x = rand(16, 32).requires_grad_() * 2
+                with autocast(rand):
+                    total = (other if step < 3 else fast)(x).float().sin().sum()
+                    if step > 6:
+                        total = total + SECOND_CALLS[name](fast, other, x).float().cos().sum()
+                yield torch.autograd.grad(total, [x, *model.parameters()])
+
+    with pytest.warns(ug.UnigraphWarning, match="same autocast block"):
+        stats = as_eager(program, replays=8)
+    assert stats.backward_replays >= 4 and sum(stats.reasons.values()) == 1
+
+
+def test_calls_in_separate_blocks_share_nothing(rand):
+    def program(wrap):
+        model = Tied().to(rand(1).device)
+        fast = autocast(rand)(wrap(model).__call__)
+        with torch.enable_grad():
+            for _ in range(6):
+                y = fast(rand(16, 32)) * fast(rand(16, 32))
+                yield torch.autograd.grad(y.sum(), list(model.parameters()))
+
+    assert not as_eager(program, replays=10).reasons
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_capture_leaves_other_casts_in_the_cache(rand, mode):
+    def program(wrap):
+        model, other = Attention().to(rand(1).device), nn.Linear(32, 32).to(rand(1).device)
+        fast = wrap(model)
+        with torch.enable_grad():
+            for _ in range(4):
+                with autocast(rand):
+                    y = other(other(rand(16, 32)))
+                    with mode():
+                        z = fast(y)
+                    y = other(other(y + z))
+                yield torch.autograd.grad(y.float().sin().sum(), other.weight)
+
+    as_eager(program, replays=3)
+
+
+def test_a_module_that_is_alone_casts_only_in_its_graph(rand):
+    def loss(fast, model, x, step):
+        y = fast(x)
+        edges = [node.name() for node, _ in y.grad_fn.next_functions]
+        assert fast is model or step < 2 or not any("ToCopy" in name for name in edges)
+        return y
+
+    as_eager(training(rand, Attention, loss), replays=6)
+
+
+def test_an_overflow_does_not_hide_a_later_use(rand):
+    def loss(fast, model, x, step):
+        return model.q(fast(x)) * (float("inf") if step < 3 else 1)
+
+    def program(wrap):
+        model = Attention().to(rand(1).device)
+        fast = wrap(model)
+        with torch.enable_grad():
+            for step in range(6):
+                with autocast(rand):
+                    y = loss(fast, model, rand(16, 32), step)
+                yield torch.autograd.grad(y.float().sum(), list(model.parameters()))
+
+    as_eager(program, replays=5)
