@@ -101,6 +101,8 @@ def is_successor(node: Any) -> bool:
 
 
 def _all_tensors() -> list[Tensor]:
+    kinds: list[type] = [Tensor]
+    for kind in kinds:  # which grows
+        kinds += type.__subclasses__(kind)
     objects = gc.get_objects()
-    kinds = {each for each in set(map(type, objects)) if issubclass(each, Tensor)}
-    return list(compress(objects, map(kinds.__contains__, map(type, objects))))
+    return list(compress(objects, map(set(kinds).__contains__, map(type, objects))))

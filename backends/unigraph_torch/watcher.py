@@ -12,7 +12,7 @@ import torch
 from torch import Generator
 
 from unigraph.backend import Observer
-from unigraph_torch import fusion, higher_order, private, seeds
+from unigraph_torch import casts, fusion, higher_order, private, seeds
 from unigraph_torch.autograd import is_tape_hook
 from unigraph_torch.dispatch import (
     DispatchMode,
@@ -104,6 +104,8 @@ class Watcher(DispatchMode):
         if is_recorded and any(tensor.requires_grad for tensor in given):
             if traits.operator is not aten._to_copy.default:  # autocast turns gradients on for it
                 observer.refuse_in_body("autograd records an operator", _NO_GRAD)
+            elif casts.in_block() and torch.is_autocast_cache_enabled():
+                observer.shares_casts = True
             observer.tracks_gradients = True
         is_spending = node not in (None, self._outer_node) and not private.backward_keeps_graph()
         if is_spending and node.next_functions:  # a leaf's node is never used up

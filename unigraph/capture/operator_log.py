@@ -24,6 +24,7 @@ class OperatorLog:
     def __init__(self, capture: Capture | None = None) -> None:
         self.capturing = capture is not None
         self.uses_libraries = self.uses_collectives = self.tracks_gradients = self.is_blind = False
+        self.shares_casts = False
         self.uses_extensions = False
         self.spent: set[Hashable] = set()
         self.host: Host | None = None

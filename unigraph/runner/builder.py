@@ -400,8 +400,10 @@ class Builder:
         if findings and not self._varying.traces_reads:
             findings = replace(findings, host=findings.host._replace(may_be_traced=False))
         lease = lending.borrowed() if is_taped else nullcontext(True)
-        is_step = findings and findings.tracks_gradients and not is_taped  # old histories must go
-        sums = nullcontext() if is_step else subject.place.backend.semantics.keeping_sums()
+        semantics = subject.place.backend.semantics
+        # A whole step cannot be captured while an older history holds its parameters.
+        is_step = findings and findings.tracks_gradients and semantics.gradients_enabled()
+        sums = nullcontext() if is_step and not is_taped else semantics.keeping_sums()
         with lease as is_free, inline(), pressure.withheld(), signals_held(), sums:
             if not is_free:
                 return _Attempt(None, GuardSet.empty())

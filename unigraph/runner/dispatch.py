@@ -166,8 +166,10 @@ class Dispatcher:
     def _run(self, request: Request, builder: Builder, call: Call, place: Placement) -> Any:
         modes, device = place.backend.semantics.modes(), place.backend.device(place.device)
         awaiting, entry, has_moved = 0, None, False
+        kinds: tuple[Hashable, ...] = ()
         while True:
             key = call.key(modes, device, awaiting)
+            key = key._replace(kinds=kinds) if kinds else key
             entry = entry or self._find(request, builder, key)
             if entry and (told := with_arrays_in_place(call, entry.guards)):
                 call, entry = told, None
@@ -182,6 +184,8 @@ class Dispatcher:
                 case AwaitingBackward():
                     builder.require_room_to_await(key)
                     awaiting, entry = awaiting + 1, None
+                case Ready(executable) if executable.kinds and executable.kinds != call.kinds():
+                    kinds, entry = call.kinds(), None
                 case Ready(executable) if entangled := executable.entangled(call):
                     call, entry = call.with_pinned(entangled), None
                 case Ready(is_due=True) as ready if not (has_moved or self.frozen):

@@ -79,7 +79,7 @@ def test_several_forwards_before_one_backward(device, rand, count):
         cell = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(device)
         fast = wrap(cell)
         for _ in range(3):
-            h = rand(2, 4).requires_grad_() * 1
+            h = rand(2, 4).requires_grad_()
             for _ in range(count):
                 h = fast(h)
                 with torch.no_grad():

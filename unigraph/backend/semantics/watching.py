@@ -24,6 +24,8 @@ class Observer(Protocol):
     uses_collectives: bool
     uses_extensions: bool
     """Set it for an operator whose kernel may be anyone's, also in a warm-up."""
+    shares_casts: bool
+    """Whether an array that needs gradients was cast where the cast of a leaf would be reused."""
     tracks_gradients: bool
     """Set it for an operator that autograd records."""
     spent: set[Hashable]

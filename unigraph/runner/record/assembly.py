@@ -45,6 +45,7 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
     is_undoable = playback and program.has_breaks
     must_own = is_undoable or subject.carried or call.given.edits or findings.is_differentiable
     is_resumable = breaks and not is_opaque
+    asks_kinds = not guards.usage.names.isdisjoint(("is_leaf", "grad_fn", "retain_grad"))
     executable = Executable(
         program,
         pool,
@@ -65,6 +66,7 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
         races=None if breaks else call.given.races(),
         playback=playback,
         retained=call.given.retained(),
+        kinds=subject.call.kinds() if asks_kinds or observer.shares_casts else (),
     )
     add_rollback(executable, None if may_write_any else program.ops, guards)
     return executable

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -77,6 +77,8 @@ class Executable:
     backward: Backward | None = None
     retained: Sequence[int] = ()
     """The arguments that the call tells to keep their gradients."""
+    kinds: tuple[Hashable, ...] = ()
+    """`Call.kinds` at the capture, if the graph depends on them."""
     rollback: Callable[[Executable, Frame, Stream], AbstractContextManager[object]] | None = None
     """Surrounds a launch whose operators may raise."""
     fused: tuple[str, ...] = ()

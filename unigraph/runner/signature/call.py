@@ -13,7 +13,7 @@ from unigraph.backend.memory import ALIGNMENT, overlapping
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
 from unigraph.runner.fallback import Code, refusal
-from unigraph.runner.signature.arguments import Arguments
+from unigraph.runner.signature.arguments import GRADIENTS, Arguments
 from unigraph.values import is_number, is_plain_type, token
 
 
@@ -27,6 +27,8 @@ class CallKey(NamedTuple):
     device: object
     awaiting: int
     """How many earlier calls of this kind, each with a graph, still await their backward."""
+    kinds: tuple[Hashable, ...] = ()
+    """`Call.kinds`, if the usual graph depends on them and was captured with others."""
 
 
 class Call:
@@ -107,7 +109,8 @@ class Call:
         traits: tuple[object, ...] = (backend, type(leaf), semantics.requires_gradient(leaf))
         if traits[-1]:
             self.differentiable.append(number)
-            traits += (semantics.autograd and semantics.autograd.kind(leaf),)
+        if traits[-1] and GRADIENTS in self.arguments.kwargs:  # a backward may go on into it
+            traits += (semantics.autograd and semantics.autograd.has_history(leaf),)
         if is_pinned:
             self.in_place[number] = operand
             return layout, traits
@@ -163,6 +166,11 @@ class Call:
             traits = tokens[number][-1]  # type: ignore[index]
             tokens[number] = len(layout.shape), layout.dtype, layout.device, traits
         return key._replace(tokens=tuple(tokens))
+
+    def kinds(self) -> tuple[Hashable, ...]:
+        """Return what autograd makes of each copied argument that needs gradients."""
+        given = (self.copied[number] for number in self.differentiable if number in self.copied)
+        return tuple([a.kind(e.array) for e in given if (a := e.backend.semantics.autograd)])
 
     def sizes(self) -> tuple[int, ...]:
         return tuple([size for each in self.copied.values() for size in each.layout.shape])
