@@ -61,7 +61,7 @@ def after_eager_call() -> None:
 
 
 def _awaiting(references: Iterable[weakref.ref[Any] | None]) -> list[Any]:
-    nodes = [each() for each in set(references) if each]
+    nodes = dict.fromkeys([each() for each in references if each])
     return [each for each in nodes if each and not each.is_spent and each.handed is None]
 
 

@@ -194,3 +194,24 @@ def test_an_overflow_does_not_hide_a_later_use(rand):
                 yield torch.autograd.grad(y.float().sum(), list(model.parameters()))
 
     as_eager(program, replays=5)
+
+
+@pytest.mark.parametrize("is_one_backward", [False, True])
+def test_a_stack_of_layers_with_several_batches_in_a_block(rand, is_one_backward):
+    def program(wrap):
+        layers = [
+            nn.TransformerEncoderLayer(16, 2, 32, 0, norm_first=True).to(rand(1).device)
+            for _ in range(2)
+        ]
+        first, second = map(wrap, layers)
+        with torch.enable_grad():
+            for step in range(8):
+                batches = [rand(5, 2, 16) for _ in range(1 if step < 3 else 2)]
+                with autocast(rand):
+                    losses = (second(first(x)).square().mean() for x in batches)
+                    for loss in [sum(losses)] if is_one_backward else losses:
+                        loss.backward()
+                        del loss
+                yield [each.grad for layer in layers for each in layer.parameters()]
+
+    assert as_eager(program, replays=11, fallback="silent").backward_replays >= 6
