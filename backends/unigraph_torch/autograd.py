@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
 
 from unigraph_torch import casts, private
-from unigraph_torch.history import nodes_behind, with_history
+from unigraph_torch.history import add_hook, nodes_behind, with_history
 from unigraph_torch.saved import Saved
 from unigraph_torch.tape import Tape
 
@@ -55,6 +55,9 @@ class TorchAutograd:
 
     def history(self, array: Tensor) -> Iterable[Hashable]:
         return map(private.node_number, nodes_behind([array]))
+
+    def before_backward(self, array: Tensor, callback: Callable[[], None]) -> None:
+        add_hook(array.grad_fn, "register_prehook", lambda _: callback())
 
     def obstacle(self) -> str | None:
         if private.saved_tensor_hooks() is None:

@@ -79,5 +79,8 @@ class Autograd(Protocol):
     def history(self, array: Any) -> Iterable[Hashable]:
         """The steps that led to an array, as `Observer.spent` has them."""
 
+    def before_backward(self, array: Any, callback: Callable[[], None]) -> None:
+        """Have each backward call back as it gets to an array that has a history."""
+
     def obstacle(self) -> str | None:
         """Why autograd's operators cannot be replayed for this caller, if they cannot."""

@@ -17,6 +17,7 @@ from unigraph.capture.eager_calls import call_eagerly
 from unigraph.capture.session import current_capture
 from unigraph.driver.api import DriverError
 from unigraph.interrupts import shield
+from unigraph.runner.autograd import second_order
 from unigraph.runner.autograd.backward import Child
 from unigraph.runner.autograd.lending import lending
 from unigraph.runner.builder import Builder
@@ -184,6 +185,9 @@ class Dispatcher:
                 case AwaitingBackward():
                     builder.require_room_to_await(key)
                     awaiting, entry = awaiting + 1, None
+                case Ready(executable) if executable.is_second_order and request.line:
+                    with builder.locked():
+                        entry = builder.give_up(request.line, second_order.FALLBACK, None)
                 case Ready(executable) if executable.kinds and executable.kinds != call.kinds():
                     kinds, entry = call.kinds(), None
                 case Ready(executable) if entangled := executable.entangled(call):

@@ -117,10 +117,12 @@ def test_a_gradient_that_keeps_its_history(rand, make):
         model = make().to(rand(1).device)
         fast = wrap(model)
         with torch.enable_grad():
-            for _ in range(4):
+            for call in range(3):
                 x = rand(16, 32).requires_grad_()
                 loss = (fast(x) + x).sin().sum() + sum(p.square().sum() for p in model.parameters())
-                yield from torch.autograd.grad(loss, [x, *model.parameters()], create_graph=True)
+                yield from torch.autograd.grad(
+                    loss, [x, *model.parameters()], create_graph=call == 2
+                )
 
     as_eager(program, replays=2, fallback="silent")
 

@@ -119,19 +119,36 @@ def test_a_graph_that_saved_nothing_is_differentiated_again(device, rand):
     assert (stats.captures, stats.backward_replays) == (1, 5)
 
 
-def test_a_double_backward(device, rand):
-    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).to(device).double()
-    fast = ug.graphed(model)
+def penalty(function, model, x):
+    y = function(x).square().sum()
+    (slope,) = torch.autograd.grad(y, x, create_graph=True)
+    return torch.autograd.grad(y + slope.square().sum(), [x, *model.parameters()])
 
-    def penalty(function, x):
-        y = function(x).square().sum()
-        (slope,) = torch.autograd.grad(y, x, create_graph=True)
-        return torch.autograd.grad(y + slope.square().sum(), [x, *model.parameters()])
+
+def deep(device):
+    layers = nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1)
+    return nn.Sequential(*layers).to(device)
+
+
+def test_a_double_backward_runs_eagerly(device, rand):
+    def program(wrap):
+        fast = wrap(model := deep(device))
+        # On autograd's own thread, eager's order would depend on how many nodes that has made.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield [penalty(fast, model, rand(9, 4).requires_grad_()) for _ in range(4)]
 
     with pytest.warns(ug.UnigraphWarning, match="create_graph"):
-        for _ in range(4):
+        as_eager(program, replays=0)
+
+
+def test_a_double_backward_after_a_replay_is_the_last(device, rand):
+    fast = ug.graphed(model := deep(device).double())
+    for _ in range(3):
+        fast(rand(3, 4).double().requires_grad_()).sum().backward()
+    with pytest.warns(ug.UnigraphWarning, match="create_graph"):
+        for _ in range(3):
             x = rand(3, 4).double().requires_grad_()
-            torch.testing.assert_close(penalty(fast, x), penalty(model, x))
+            torch.testing.assert_close(penalty(fast, model, x), penalty(model, model, x))
     assert fast.stats().replays == 3
 
 

@@ -196,12 +196,11 @@ def test_a_penalty_on_an_inner_gradient(rand, with_leaves, loss):
         return [each.detach() for each in slopes], grad(total, parameters[:3])
 
     with torch.enable_grad():
-        for _ in range(4):
-            x = rand(8, 16).double()
-            got, expected = penalty(fast, x), penalty(model, x)
-            assert all(map(torch.equal, got[0], expected[0]))
-            torch.testing.assert_close(got[1], expected[1])
-    assert fast.stats().replays == 3
+        fast(x := rand(8, 16).double())
+        got, expected = penalty(fast, x), penalty(model, x)
+    assert all(map(torch.equal, got[0], expected[0]))
+    torch.testing.assert_close(got[1], expected[1])
+    assert fast.stats().replays == 1
 
 
 def test_batched_gradients_pass_inner_results(rand):

@@ -19,12 +19,14 @@ def outcome(function, *args, **options):
         return "raised"
 
 
-def program_of(rand, use, make=lambda x: x):
+def program_of(rand, use, make=lambda x: x, start=0):
     def program(wrap):
         first, second = (nn.Linear(4, 4).to(rand(1).device) for _ in range(2))
         fast = wrap(lambda x, unsaved: second(first(x).tanh() + unsaved).exp())
         with torch.enable_grad():
-            for _ in range(6):
+            for _ in range(start):
+                fast(make(rand(3, 4)), rand(3, 4))
+            for _ in range(6 - start):
                 x, unsaved = make(rand(3, 4)), rand(3, 4)
                 yield outcome(use, x, unsaved, fast(x, unsaved), first.weight, second.weight)
 
@@ -55,7 +57,7 @@ def test_any_other_write_is_an_error(rand, written, create_graph):
         (x if written == "argument" else y).mul_(2)
         return grad(y.sum(), [first, second], create_graph=create_graph)
 
-    assert not as_eager(program_of(rand, use), replays=5).reasons
+    assert not as_eager(program_of(rand, use, start=5 * create_graph), replays=5).reasons
 
 
 def test_a_write_before_a_second_derivative_is_an_error(rand):
@@ -65,7 +67,7 @@ def test_a_write_before_a_second_derivative_is_an_error(rand):
             second.mul_(0.5)
         return grad(slope.square().sum(), first)
 
-    as_eager(program_of(rand, use), replays=5, fallback="silent")
+    as_eager(program_of(rand, use, start=5), replays=5, fallback="silent")
 
 
 def test_a_write_that_the_backward_does_not_get_to_is_no_error(rand):

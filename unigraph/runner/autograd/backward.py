@@ -13,6 +13,7 @@ from unigraph.backend.capture_lock import capture_lock
 from unigraph.capture.program import Program
 from unigraph.capture.session import current_capture
 from unigraph.runner.autograd.lending import lending
+from unigraph.runner.autograd.second_order import SecondOrder
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.stats import Report
 
@@ -52,6 +53,7 @@ class Backward:
         self, program: Program, forward: Callable[..., Any], make_child: Callable[[Any], Child]
     ) -> None:
         self._exclusive = partial(_exclusive, program)
+        self.second_order = SecondOrder(program.backend.semantics)
         self.child = make_child(partial(_differentiate, self._tape, self._exclusive, forward))
 
     @property
@@ -83,6 +85,7 @@ class Backward:
 
     @contextmanager
     def _eagerly(self, reason: str) -> Iterator[None]:
+        self.second_order.note_backward()
         with self._exclusive():
             yield
         # Not before: a backward that raises as eager's does needs no warning beside that.

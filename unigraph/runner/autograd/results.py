@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from unigraph import trees
 from unigraph.backend import Backend
 from unigraph.runner.autograd.leaves import with_grad_fn
+from unigraph.runner.autograd.second_order import SecondOrder
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.signature.arguments import Arguments
@@ -20,6 +21,7 @@ class Judgement(NamedTuple):
     result: Any
     is_differentiable: bool = False
     fallback: Fallback | None = None
+    second_order: SecondOrder | None = None
 
 
 def judge(
@@ -52,4 +54,8 @@ def judge(
         causes.insert(0, ("it sets gradients, and its results need more", _WHOLE_STEP))
     if (live or is_tracked) and (obstacle := autograd.obstacle()):
         causes.insert(0, (obstacle, "Graph a function that includes the checkpoint"))
-    return Judgement(result, bool(live), Fallback(Code.GRADIENTS, *causes[0]) if causes else None)
+    second_order = SecondOrder(semantics)
+    for array in live:
+        autograd.before_backward(array, second_order.note_backward)
+    fallback = Fallback(Code.GRADIENTS, *causes[0]) if causes else None
+    return Judgement(result, bool(live), fallback, second_order)

@@ -19,6 +19,7 @@ from unigraph.driver.strays import Detector
 from unigraph.errors import CaptureError, UnigraphError
 from unigraph.fusion.dataflow import Dataflow
 from unigraph.location import raised_by_user
+from unigraph.runner.autograd import second_order
 from unigraph.runner.autograd.holders import Holdings
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard import Change
@@ -151,6 +152,8 @@ class Recorder:
     def _attempt(self) -> Captured:
         subject, findings = self._subject, self._findings
         backend = subject.place.backend
+        if findings.second_order and findings.second_order.is_seen:
+            raise Refusal(second_order.FALLBACK)
         # What a forward pass saves must outlast other replays, until its backward.
         pool = saved_tensor_pool_of(self._pool) if findings.is_differentiable else self._pool
         suspects, detector = strays.suspects(self.guards, findings), None

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import NamedTuple
 
 from unigraph.capture.outcome import Outcome
+from unigraph.runner.autograd.second_order import SecondOrder
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.host.script import Site
@@ -50,6 +51,7 @@ class Findings:
     may_edit: bool = False
     """Whether a replay can repeat changes to the containers among its arguments."""
     is_differentiable: bool = False
+    second_order: SecondOrder | None = field(default=None, compare=False)
     tracks_gradients: bool = False
     uses_extensions: bool = False
     """Whether it ran operators whose kernels may be anyone's."""

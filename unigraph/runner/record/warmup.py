@@ -98,7 +98,7 @@ class WarmupTracer:
             walk.read_gradients()
             walk.drain()
         guards = walk.finish()
-        result, is_differentiable, fallback = judge(
+        result, is_differentiable, fallback, second_order = judge(
             self._backend,
             result,
             arguments,
@@ -132,6 +132,7 @@ class WarmupTracer:
             moved_by_methods=tuple(subject.carried.lacks_slots(breaks.moves)),
             may_edit=may_edit,
             is_differentiable=is_differentiable,
+            second_order=second_order,
             tracks_gradients=observer.tracks_gradients or is_differentiable,
             uses_extensions=observer.uses_extensions,
         )

@@ -99,6 +99,11 @@ class Executable:
         return self.backward is not None and self.backward.is_awaited
 
     @property
+    def is_second_order(self) -> bool:
+        """Whether a replay's backward has been differentiated, which ends its use."""
+        return self.backward is not None and self.backward.second_order.is_seen
+
+    @property
     def can_be_undone(self) -> bool:
         """Whether a dry run could take back all that a replay does."""
         return not (self.uses_raw_pointers or self.uses_collectives or self.has_eager_calls)

@@ -208,7 +208,7 @@ def _acquire_if_free(executable: Executable, blocking: bool) -> bool:
     lock = executable.program.fence.lock
     if not lock.acquire(blocking):
         return False
-    if is_taken := executable.awaits_backward:
+    if is_taken := executable.awaits_backward or executable.is_second_order:
         lock.release()
     return not is_taken
 
