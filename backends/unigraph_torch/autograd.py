@@ -9,7 +9,7 @@ import torch
 
 from unigraph_torch import casts, private
 from unigraph_torch.history import add_hook, nodes_behind, with_history
-from unigraph_torch.saved import Saved
+from unigraph_torch.saved import Saved, note_borrowed
 from unigraph_torch.tape import Tape
 
 Tensor = torch.Tensor
@@ -58,6 +58,10 @@ class TorchAutograd:
 
     def before_backward(self, array: Tensor, callback: Callable[[], None]) -> None:
         add_hook(array.grad_fn, "register_prehook", lambda _: callback())
+
+    def note_borrowed(self, array: Any) -> None:
+        if isinstance(array, Tensor):
+            note_borrowed(array)
 
     def obstacle(self) -> str | None:
         if private.saved_tensor_hooks() is None:

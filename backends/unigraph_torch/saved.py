@@ -8,6 +8,7 @@ error for the node that reads that tensor.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
@@ -26,6 +27,14 @@ MODIFIED = (
     "one of the variables needed for gradient computation has been modified by an inplace "
     "operation: an argument, a result or a parameter of a graphed function."
 )
+
+
+_borrowed: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The storages of results that later replays overwrite, which eager's calls would not do."""
+
+
+def note_borrowed(tensor: Tensor) -> None:
+    _borrowed.add(tensor.untyped_storage())
 
 
 class Saved:
@@ -75,6 +84,8 @@ class Originals:
 
     def __init__(self, in_place: Sequence[Tensor], copies: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Each of the `copies` is one of the tape's tensors, and the caller's with its values."""
+        if _borrowed:
+            copies = [each for each in copies if each[1].untyped_storage() not in _borrowed]
         self._in_place, self._copies = in_place, copies
         self._versions = self._present_versions()
 

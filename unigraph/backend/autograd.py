@@ -82,5 +82,8 @@ class Autograd(Protocol):
     def before_backward(self, array: Any, callback: Callable[[], None]) -> None:
         """Have each backward call back as it gets to an array that has a history."""
 
+    def note_borrowed(self, array: Any) -> None:
+        """Keep tapes from reading an array again after their forward: a replay may overwrite it."""
+
     def obstacle(self) -> str | None:
         """Why autograd's operators cannot be replayed for this caller, if they cannot."""

@@ -77,3 +77,16 @@ def test_a_write_that_the_backward_does_not_get_to_is_no_error(rand):
 
     with pytest.warns(ug.UnigraphWarning, match="has been written"):
         as_eager(program_of(rand, use), replays=5)
+
+
+def test_a_borrowed_argument_may_expire_before_the_backward(rand):
+    def program(wrap):
+        fast = wrap(layer := nn.Linear(4, 4).to(rand(1).device))
+        encode = wrap(torch.sin, outputs="borrowed")
+        with torch.enable_grad():
+            for _ in range(6):
+                y = fast(encode(rand(3, 4))[1:])
+                encode(rand(3, 4))
+                yield grad(y.sum(), layer.weight)
+
+    as_eager(program, replays=5)

@@ -93,6 +93,9 @@ class Executable:
         self.buffers = Ranges(each.buffer.extent for each in self.inputs)
         if self.outputs and not self.borrows:
             self.outputs.arrays.clear()
+        elif self.outputs and (autograd := self.program.backend.semantics.autograd):
+            for array in self.outputs.arrays.values():
+                autograd.note_borrowed(array)
 
     @property
     def awaits_backward(self) -> bool:
