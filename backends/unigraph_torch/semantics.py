@@ -25,17 +25,19 @@ from unigraph.backend import (
 )
 from unigraph_torch import (
     capture_query,
+    casts,
     dropout,
     formulas,
     higher_order,
     kept,
+    latecomers,
     leaves,
     libraries,
     memory,
     private,
     scripted,
 )
-from unigraph_torch.autograd import TorchAutograd
+from unigraph_torch.autograd import TorchAutograd, note_casts
 from unigraph_torch.dispatch import is_operator
 from unigraph_torch.errors import classify
 from unigraph_torch.footprint import flag_offsets, footprint_of
@@ -112,6 +114,8 @@ class TorchSemantics(Semantics):
             )
             with torch.autograd.set_multithreading_enabled(False), uploads, answers, watcher:
                 yield
+            if observer.capturing:
+                note_casts(self._type)
         finally:
             torch.set_autocast_cache_enabled(cached)
             if observer.capturing:
@@ -344,6 +348,11 @@ class TorchSemantics(Semantics):
             return True
         return type(array) is Tensor and all(name.startswith("_dynamo") for name in vars(array))
 
+    def mode_for(self, array: Any) -> Callable[[], AbstractContextManager[object]] | None:
+        if isinstance(array, Tensor) and array.is_inference() != torch.is_inference_mode_enabled():
+            return partial(private.inference_mode, array.is_inference())
+        return None
+
     def view(self, base: Any, layout: Layout) -> Any:
         if not isinstance(base, Tensor):
             return super().view(base, layout)
@@ -389,7 +398,7 @@ class TorchSemantics(Semantics):
             return ()
         lazy: list[Any] = [Tensor.is_neg, *[Tensor.is_conj] * array.is_complex()]
         if not self.is_parameter(array):  # a gradient would make it one
-            lazy += [Tensor.is_leaf] * array.requires_grad
+            lazy += [Tensor.is_leaf, private.VIEW_PROBE] * array.requires_grad
             lazy += [Tensor.grad if leaves.keeps_gradient(array) else Tensor.retains_grad]
         return [Tensor.requires_grad, *(lazy if is_argument else ())]
 
@@ -416,6 +425,12 @@ class TorchSemantics(Semantics):
 
     def exchanged(self, pairs: Sequence[tuple[Any, Any]]) -> AbstractContextManager[object] | None:
         return leaves.exchanged(pairs)
+
+    def keeping_sums(self) -> AbstractContextManager[object]:
+        return casts.kept(self._type)
+
+    def after_eager_call(self) -> None:
+        latecomers.after_eager_call()
 
     def has_hooks(self, array: Any) -> bool:
         return leaves.has_hooks(array)

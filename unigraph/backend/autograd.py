@@ -14,6 +14,8 @@ class Link(NamedTuple):
     """The caller's arrays, for the leaves that `Tape.close` chose."""
     saved: Sequence[Any]
     """Arrays that the backward reads in place, and that must not change before it."""
+    copies: Sequence[tuple[Any, Any]]
+    """The tape's own copy of each argument that the backward reads, and that argument."""
     backward: Callable[..., Sequence[Any]]
     """`Tape.differentiate`, graphed."""
     eagerly: Callable[[str], AbstractContextManager[object]]
@@ -25,7 +27,8 @@ class Link(NamedTuple):
 class Tape(Protocol):
     """The history of one captured forward pass. After a replay, it holds that call's values."""
 
-    def recording(self) -> AbstractContextManager[object]: ...
+    def recording(self, stand_ins: Sequence[Any]) -> AbstractContextManager[object]:
+        """Surround the call, which sees these in place of the arrays that need gradients."""
 
     def close(self, outputs: Sequence[Any], leaves: Sequence[Any]) -> list[int]:
         """Which leaves the outputs depend on. `UnsupportedError` if the tape cannot be reused."""
@@ -48,8 +51,14 @@ class Autograd(Protocol):
 
     def tape(self) -> Tape: ...
 
-    def leaf(self, array: Any) -> Any:
-        """An array over the same memory that needs gradients, and has no history or hooks."""
+    def kind(self, array: Any) -> Hashable:
+        """Return what, besides its values, decides how an array's gradient is computed."""
+
+    def leaf(self, array: Any, like: Any) -> Any:
+        """Return an array over the same memory that needs gradients, and has no history or hooks.
+
+        It is of the kind of `like`, unless that has a history.
+        """
 
     def with_history(self, leaf: Any) -> Any:
         """An array over the same memory that is no leaf, and passes its gradient on to `leaf`."""
@@ -69,6 +78,12 @@ class Autograd(Protocol):
 
     def history(self, array: Any) -> Iterable[Hashable]:
         """The steps that led to an array, as `Observer.spent` has them."""
+
+    def before_backward(self, array: Any, callback: Callable[[], None]) -> None:
+        """Have each backward call back as it gets to an array that has a history."""
+
+    def note_borrowed(self, array: Any) -> None:
+        """Keep tapes from reading an array again after their forward: a replay may overwrite it."""
 
     def obstacle(self) -> str | None:
         """Why autograd's operators cannot be replayed for this caller, if they cannot."""

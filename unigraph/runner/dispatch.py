@@ -16,6 +16,7 @@ from unigraph.capture.eager_calls import call_eagerly
 from unigraph.capture.session import current_capture
 from unigraph.driver.api import DriverError
 from unigraph.interrupts import shield
+from unigraph.runner.autograd import second_order
 from unigraph.runner.autograd.backward import Child
 from unigraph.runner.autograd.lending import lending
 from unigraph.runner.builder import Builder
@@ -164,8 +165,10 @@ class Dispatcher:
     def _run(self, request: Request, builder: Builder, call: Call, place: Placement) -> Any:
         modes, device = place.backend.semantics.modes(), place.backend.device(place.device)
         awaiting, entry, has_moved = 0, None, False
+        kinds: tuple[Hashable, ...] = ()
         while True:
             key = call.key(modes, device, awaiting)
+            key = key._replace(kinds=kinds) if kinds else key
             entry = entry or self._find(request, builder, key)
             if entry and (told := with_arrays_in_place(call, entry.guards)):
                 call, entry = told, None
@@ -180,6 +183,11 @@ class Dispatcher:
                 case AwaitingBackward():
                     builder.require_room_to_await(key)
                     awaiting, entry = awaiting + 1, None
+                case Ready(executable) if executable.is_second_order and request.line:
+                    with builder.locked():
+                        entry = builder.give_up(request.line, second_order.FALLBACK, None)
+                case Ready(executable) if executable.kinds and executable.kinds != call.kinds():
+                    kinds, entry = call.kinds(), None
                 case Ready(executable) if entangled := executable.entangled(call):
                     call, entry = call.with_pinned(entangled), None
                 case Ready(is_due=True) as ready if not (has_moved or self.frozen):
@@ -248,6 +256,7 @@ class Dispatcher:
             else:
                 result = self.run_eagerly(request, wait)
         builder.siblings.note_run(key)
+        place.backend.semantics.after_eager_call()
         return result
 
     def _run_frozen(self, request: Request) -> Any:

@@ -45,6 +45,7 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
     is_undoable = playback and program.has_breaks
     must_own = is_undoable or subject.carried or call.given.edits or findings.is_differentiable
     is_resumable = breaks and not is_opaque
+    asks_kinds = not guards.usage.names.isdisjoint(("is_leaf", "grad_fn", "retain_grad"))
     executable = Executable(
         program,
         pool,
@@ -65,6 +66,7 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
         races=call.given.races(call.breaks.stored, call.breaks.latest),
         playback=playback,
         retained=call.given.retained(),
+        kinds=subject.call.kinds() if asks_kinds or observer.shares_casts else (),
     )
     if breaks:
         executable.caller_arrays = call.breaks.finish(program, executable)

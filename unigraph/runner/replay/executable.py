@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -80,6 +80,8 @@ class Executable:
     backward: Backward | None = None
     retained: Sequence[int] = ()
     """The arguments that the call tells to keep their gradients."""
+    kinds: tuple[Hashable, ...] = ()
+    """`Call.kinds` at the capture, if the graph depends on them."""
     rollback: Callable[[Executable, Frame, Stream], AbstractContextManager[object]] | None = None
     """Surrounds a launch whose operators may raise."""
     fused: tuple[str, ...] = ()
@@ -94,10 +96,18 @@ class Executable:
         self.buffers = Ranges(each.buffer.extent for each in self.inputs)
         if self.outputs and not self.borrows:
             self.outputs.arrays.clear()
+        elif self.outputs and (autograd := self.program.backend.semantics.autograd):
+            for array in self.outputs.arrays.values():
+                autograd.note_borrowed(array)
 
     @property
     def awaits_backward(self) -> bool:
         return self.backward is not None and self.backward.is_awaited
+
+    @property
+    def is_second_order(self) -> bool:
+        """Whether a replay's backward has been differentiated, which ends its use."""
+        return self.backward is not None and self.backward.second_order.is_seen
 
     @property
     def can_be_undone(self) -> bool:

@@ -27,6 +27,8 @@ class CallKey(NamedTuple):
     device: object
     awaiting: int
     """How many earlier calls of this kind, each with a graph, still await their backward."""
+    kinds: tuple[Hashable, ...] = ()
+    """`Call.kinds`, if the usual graph depends on them and was captured with others."""
 
 
 class Call:
@@ -164,6 +166,11 @@ class Call:
             traits = tokens[number][-1]  # type: ignore[index]
             tokens[number] = len(layout.shape), layout.dtype, layout.device, traits
         return key._replace(tokens=tuple(tokens))
+
+    def kinds(self) -> tuple[Hashable, ...]:
+        """Return what autograd makes of each copied argument that needs gradients."""
+        given = (self.copied[number] for number in self.differentiable if number in self.copied)
+        return tuple([a.kind(e.array) for e in given if (a := e.backend.semantics.autograd)])
 
     def sizes(self) -> tuple[int, ...]:
         return tuple([size for each in self.copied.values() for size in each.layout.shape])

@@ -199,6 +199,7 @@ def _outputs(extension: Any, results: Outputs, positions: list[int]) -> Iterator
             raise NotNativeError
         backend = imitation.backend
         allocate = backend.semantics.allocator(imitation.like, layout) or imitation.allocate_one
+        allocate = results.in_mode_of(position, allocate)
         description = describe(extension, backend, allocate(), is_argument=False)
         yield allocate, (*description[:3], (), b""), (0, layout.address, layout.nbytes)
 
@@ -207,7 +208,7 @@ def _acquire_if_free(executable: Executable, blocking: bool) -> bool:
     lock = executable.program.fence.lock
     if not lock.acquire(blocking):
         return False
-    if is_taken := executable.awaits_backward:
+    if is_taken := executable.awaits_backward or executable.is_second_order:
         lock.release()
     return not is_taken
 
