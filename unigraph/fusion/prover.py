@@ -9,6 +9,7 @@ would have lost its formula, and the steps on each side of it would still fuse.
 
 from __future__ import annotations
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Hashable
@@ -81,14 +82,14 @@ def prove_rules(flow: Dataflow, backend: Backend, device: Device, flags: tuple[s
 
 
 def _choosing(flow: Dataflow, choice: Callable[[int], int | None]) -> Dataflow:
-    steps = list(flow.steps)
+    steps, formulas = list(flow.steps), functools.cache(formulas_in)  # layers repeat themselves
     for at, step in enumerate(steps):
         if not step.formula:
             continue
         if (chosen := choice(at)) is None:
             steps[at] = step._replace(formula=None)
         else:
-            expression = formulas_in(step.formula.expression)[chosen]
+            expression = formulas(step.formula.expression)[chosen]
             steps[at] = step._replace(formula=step.formula._replace(expression=expression))
     return flow.with_steps(steps)
 

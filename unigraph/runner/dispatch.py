@@ -29,7 +29,7 @@ from unigraph.runner.cache.entry import (
     Ready,
     Warming,
 )
-from unigraph.runner.cache.install import install
+from unigraph.runner.cache.install import install, install_guards
 from unigraph.runner.cache.judge import Judge, is_doubtful
 from unigraph.runner.cache.siblings import Sibling
 from unigraph.runner.cache.timings import Timings
@@ -446,6 +446,8 @@ class Dispatcher:
         if done.findings.rebound and line.moving_calls and not may_carry:
             self.keying.structures.note_changes(subject.call)
         builder.file(key, line, entry, done, counts is True, side_exit, may_carry)
+        if self._extension and done.guards.caches is not None:  # a capture checks them many times
+            install_guards(self._extension, done.guards)
         if builder.missing.slots:
             self._carrying.note_slots(subject.call)
         if line.entries and isinstance(state := line.entries[0].settled, Eager):

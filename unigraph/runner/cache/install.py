@@ -6,10 +6,20 @@ from typing import Any
 
 from unigraph.runner.cache.cache import Cache
 from unigraph.runner.cache.entry import CacheEntry, Ready
+from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.replay.breaks import CheckedBreak
 from unigraph.runner.replay.native.guards import build_guards
 from unigraph.runner.replay.native.launcher import Veto, build_launcher
 from unigraph.runner.signature.call import Call, CallKey
+
+
+def install_guards(extension: Any, guards: GuardSet) -> bool:
+    """Have the extension check guards that hold now. Return whether it does."""
+    if not guards.native:
+        native = build_guards(extension, guards)
+        if guards.check():  # or another thread got in between
+            guards.native = native
+    return bool(guards.native)
 
 
 def install(
@@ -23,11 +33,8 @@ def install(
     veto: Veto,
 ) -> None:
     guards, executable = entry.guards, ready.executable
-    if not (frozen or guards.native):
-        native = build_guards(extension, guards)
-        if guards.change():  # another thread got in between
-            return
-        guards.native = native
+    if not (frozen or install_guards(extension, guards)):
+        return
     checked = None if frozen else guards.native
     if checked not in ready.launchers:
         for step in executable.program.steps:

@@ -271,8 +271,12 @@ class HostArrayGuard(NamedTuple):
         is_intact = is_alike and self.contents.startswith(np.ascontiguousarray(now))  # type: ignore[arg-type]
         return None if is_intact else Change(self.path, "changed")
 
+    @property
+    def array(self) -> np.ndarray[Any, Any]:
+        return np.ndarray(self.shape, self.dtype, self.contents)
+
     def restore(self) -> None:
-        self.view()[...] = np.ndarray(self.shape, self.dtype, self.contents)
+        self.view()[...] = self.array
 
 
 class InstanceGuard(NamedTuple):

@@ -85,7 +85,7 @@ class Journal:
             running[:] = [each for each in running if each.frame in callers]
         write = _ANY_WRITE if offset == UNREPORTED else sites_of(frame.f_code).writes.get(offset)
         if write:
-            is_small = sum(each.copy.nbytes for each in self._guards.host_arrays) <= _MOST_READ
+            is_small = sum(len(each.contents) for each in self._guards.host_arrays) <= _MOST_READ
             with_arrays = is_small or not is_library(frame.f_globals.get("__name__"))
             target = value_of(write.target, frame, writes_back)
             running.append(_Running(id(frame), write, target, with_arrays))

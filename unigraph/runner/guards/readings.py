@@ -131,7 +131,7 @@ class Reach:
         is_part = method == SET_ATTRIBUTE and key in ("flat", "real", "imag", "value")
         may_fill = method is ANY or (method != SET_ATTRIBUTE and hasattr(np.ndarray, method))
         for each in self._guards.host_arrays if with_arrays and (is_part or may_fill) else ():
-            readings.append(partial(_array_edits, each, each.view().copy()))
+            readings.append(partial(_array_edits, HostArrayGuard.of(each.path, each.view)))
         return readings
 
     def _read_key(self, tables: list[Any], write: Write) -> Reading:
@@ -219,6 +219,6 @@ def _cell_edits(place: tuple[int, Any], cell: Cell, before: Any, write: Write) -
         yield Rebinding(place, cell.get, cell.set, before, after, write.sign)
 
 
-def _array_edits(guard: HostArrayGuard, before: np.ndarray[Any, Any]) -> Iterator[Edit]:
-    if guard._replace(copy=before).change():
-        yield Overwrite(guard.view, before, guard.view().copy())
+def _array_edits(before: HostArrayGuard) -> Iterator[Edit]:
+    if before.change():
+        yield Overwrite(before.view, before.array, before.view().copy())

@@ -13,7 +13,7 @@ from typing import Any
 
 from unigraph.backend import Backend, Cell
 from unigraph.runner.fallback import Fallback
-from unigraph.runner.guards.guard import MISSING, Change
+from unigraph.runner.guards.guard import MISSING
 from unigraph.runner.guards.guard_set import GuardSet, first_change
 from unigraph.runner.guards.opaque import referent_of
 from unigraph.runner.guards.walk import Roots, Walk, has_state
@@ -42,7 +42,7 @@ class Rewalk(Walk):
         self.gradients = dict(zip(map(id, guards.gradient_owners), gradients, strict=True))
         version = self.semantics.version
         self.versions = [(each.array, version(each.array)) for each in guards.arrays]
-        self._met = set(self.usage.guests)
+        self._met, self._is_compiled = set(self.usage.guests), True
 
     def enter(self, frame: FrameType) -> bool:
         is_hidden = self.guards.entered.get((id(frame.f_code), id(frame.f_globals)))
@@ -84,9 +84,6 @@ class Rewalk(Walk):
 
     def note_number_test(self) -> None:
         self.is_outgrown |= not self.usage.tells_tracers
-
-    def change(self) -> Change | None:
-        return None if self.guards.check() else self.guards.change()
 
     def note_complete(self) -> None:
         pass

@@ -39,6 +39,8 @@ class Slot(NamedTuple):
         thread comes between the two.
         """
         holder, key, is_filled = self.holder, self.key, old is not MISSING and new is not MISSING
+        if old is new:
+            return self.get() is old
         try:
             if is_filled and type(holder) is dict:
                 if is_old := holder[key] is old:

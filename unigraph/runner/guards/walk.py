@@ -116,7 +116,7 @@ class Walk:
         self._classes: set[int] = set()
         self._unfollowed: set[int] = set()  # namespaces, which may yet be met as dicts
         self._records: list[Any] = []
-        self._items = 0
+        self._items, self._is_compiled = 0, False
         self._addresses: set[int] = set()  # integers in the state that are large enough to be one
         self._opaque = OpaqueState(self)
         self.scopes = Scopes(self)
@@ -261,7 +261,7 @@ class Walk:
 
     def change(self) -> Change | None:
         """Return one thing that the call has changed so far, if there is any."""
-        return self.guards.change()
+        return None if self._is_compiled and self.guards.check() else self.guards.change()
 
     def note_complete(self) -> None:
         """Note that the guards cover a call that changed nothing, so captures may reuse them."""
@@ -279,6 +279,7 @@ class Walk:
             guards.addresses = Ranges([*named, *(each.storage.extent for each in guards.arrays)])
         guards.namespaces = [each for each in guards.namespaces if each.counts or each.expected]
         guards.compile()
+        self._is_compiled = True
         self._close()
         return guards
 

@@ -9,15 +9,15 @@ from unigraph.capture.ops import Op, buffers_of, operators_in
 from unigraph.runner.record.rewriting.branches import STREAMS, Dependencies
 from unigraph.runner.trace.trace import Trace
 
-_WORKSPACE_COUNTS = (2, 4, STREAMS)
-_TOLERATED_DEPTH = 1.25  # of the shallowest schedule's, to save workspaces
+_WORKSPACE_COUNTS = (2, 4)
+_TOLERATED_DEPTH = 1.25  # of the widest schedule's, to save workspaces
 
 
 def spread_over_streams(trace: Trace, takes_workspace: Callable[[str], bool]) -> Trace:
     """Each stream that runs certain operators costs a workspace, so few are given those."""
-    schedules = [_schedule(trace, takes_workspace, count) for count in _WORKSPACE_COUNTS]
-    limit = _TOLERATED_DEPTH * min(depth for _, depth in schedules)
-    return next(scheduled for scheduled, depth in schedules if depth <= limit)
+    widest, least = _schedule(trace, takes_workspace, STREAMS)
+    narrower = (_schedule(trace, takes_workspace, count) for count in _WORKSPACE_COUNTS)
+    return next((each for each, depth in narrower if depth <= _TOLERATED_DEPTH * least), widest)
 
 
 def _schedule(

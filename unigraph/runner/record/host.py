@@ -337,7 +337,7 @@ class HostCapture:
         capture, backend, semantics = self._capture, self._backend, self._semantics
         program, operands = capture.program, list(map(Operand.of, arrays))
         for extent, owner in (each.storage for each in operands):
-            if not capture.memory_tracker.allocated(extent.start):
+            if extent in program.kept or not capture.memory_tracker.allocated(extent.start):
                 program.keep(extent, owner)
         where, written = model_line(), list(map(Operand.of, writes))
         capture.memory_tracker.add_call(Kind.HOST_CALL, name, where, operands, written)
