@@ -105,6 +105,13 @@ def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> Location | None:
     return None
 
 
+def users_frame() -> FrameType | None:
+    """Return the user's innermost frame on this thread's stack."""
+    return next(
+        (frame for frame, _ in traceback.walk_stack(sys._getframe()) if _is_users(frame)), None
+    )
+
+
 def calling_line() -> Location | None:
     """The user's innermost line on this thread's stack."""
     return _first_of_user(traceback.walk_stack(sys._getframe()))

@@ -26,6 +26,7 @@ from unigraph.backend import (
 from unigraph_torch import (
     capture_query,
     casts,
+    copies,
     dropout,
     formulas,
     higher_order,
@@ -78,6 +79,7 @@ class TorchSemantics(Semantics):
             **dict.fromkeys(("torch.utils.tensorboard.", "torch.distributed.checkpoint.")),
             **dict.fromkeys(("torch.profiler.", "torch.futures.Future.done.")),
             **dict.fromkeys(("torch.random.manual_seed.", "torch.random.seed.")),
+            "torch.cuda.synchronize.": None,
             **dict.fromkeys(("torch.cuda.random.manual_seed", "torch.cuda.random.seed")),
             "torch.autograd.profiler.": Cell("whether a profiler runs", private.is_profiling),
         }
@@ -153,6 +155,13 @@ class TorchSemantics(Semantics):
 
     def reads_item(self, function: Callable[..., Any]) -> bool:
         return function is Tensor.item
+
+    def scalar_of(self, array: Any) -> Any:
+        is_scalar = type(array) is Tensor and not (array.ndim or array.is_complex())
+        return array.item() if is_scalar else None
+
+    def copier(self, array: Any) -> Callable[[Any], Any] | None:
+        return copies.copier(array) if type(array) is Tensor and self.can_copy(array) else None
 
     def is_host_array(self, value: object) -> bool:
         if type(value) is not Tensor:

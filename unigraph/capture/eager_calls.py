@@ -35,6 +35,11 @@ def listening(listener: Listener | None) -> Iterator[None]:
         _thread.listener = previous
 
 
+def is_listening() -> bool:
+    """Return whether this thread is in a watched call, and not in one of its eager functions."""
+    return _thread.listener is not None
+
+
 def eager(function: Callable[P, R]) -> Callable[P, R]:
     """Keep a function out of graphs: a capture ends a segment here, and each replay calls it.
 

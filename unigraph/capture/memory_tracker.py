@@ -58,6 +58,10 @@ class MemoryTracker:
         self._recordings.clear()
         del self._program
 
+    @property
+    def is_in_op(self) -> bool:
+        return self._is_tracing
+
     def allocated(self, storage: int) -> bool:
         """Whether the live block at an address is known to come from this capture."""
         return storage in self._allocated or any(

@@ -7,7 +7,7 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -63,6 +63,19 @@ class _Attempt(NamedTuple):
     """The arguments that cannot be traced."""
     was_asked: bool = False
     """Whether any code asked if a capture is running."""
+
+
+@contextmanager
+def _locks_of(findings: Findings | None) -> Iterator[bool]:
+    """Hold the user's locks, so that no thread which takes one finds a capture's stand-ins."""
+    locks = dict.fromkeys(each.lock for each in (findings.host_calls if findings else ()))
+    with ExitStack() as held:
+        for lock in filter(None, locks):
+            if not lock.acquire(timeout=thresholds.USER_LOCK_SECONDS):
+                yield False
+                return
+            held.callback(lock.release)
+        yield True
 
 
 class Builder:
@@ -202,25 +215,38 @@ class Builder:
         self._report.count(fallback.summary)
         self._report.tell(state.fallback)
 
-    def note_stop(self, stop: ReplayDiverged) -> GuardSet | None:
-        """Gives the stopped graph's guards. If it stops often, its use also ends."""
-        with self.lock:
-            for line, entry, ready in self.cache.graphs():
-                if ready.executable is stop.saved.executable:
-                    guards, step = entry.guards, stop.step
-                    reason = f"after the eager call of {step.name}, {stop.cause}"
-                    remedy = "Move the work that depends on this into that function"
-                    fallback = Fallback(Code.BREAK, reason, remedy, step.where)
-                    last, line.last_stop = line.last_stop, self._report.replays
-                    is_rare = last is None or line.last_stop - last >= thresholds.REPLAYS_A_STOP
-                    if stop.error:
-                        line.last_stop = last
-                    elif is_rare and stop.saved.blocks is not None:
-                        self._report.count(fallback.summary)
-                    else:
-                        self.give_up_after(line, fallback, guards)
-                    return guards
-        return None
+    def stopped(self, stop: ReplayDiverged) -> tuple[CacheLine, CacheEntry] | None:
+        """Return where the graph is whose replay has stopped."""
+        graphs = self.cache.graphs()
+        found = (
+            (line, e) for line, e, ready in graphs if ready.executable is stop.saved.executable
+        )
+        return next(found, None)
+
+    def note_stop(self, stop: ReplayDiverged, line: CacheLine, entry: CacheEntry) -> None:
+        """Drop a graph that stops often. If it only took a rare path, another is captured."""
+        step, replays = stop.step, self._report.replays
+        reason = f"after the eager call of {step.name}, {stop.cause}"
+        remedy = "Move the work that depends on this into that function"
+        if stop.is_check:
+            reason = f"after something that cannot be undone, {stop.cause}"
+            remedy = "Decide that earlier in the function, or on the device, as with torch.where"
+        fallback = Fallback(Code.BREAK, reason, remedy, step.where)
+        if stop.error or not self.lock.acquire(timeout=thresholds.LOCK_SECONDS):
+            return
+        try:
+            last, line.last_stop = line.last_stop, replays
+            is_rare = last is None or replays - last >= thresholds.REPLAYS_A_STOP
+            if is_rare and stop.saved.blocks is not None:
+                self._report.count(fallback.summary)
+            elif stop.is_check and line.rewarms < thresholds.MOST_REWARMS:
+                self._report.count(fallback.summary)
+                line.rewarms, line.last_stop = line.rewarms + 1, None
+                self.cache.transition(line, entry, None)
+            else:
+                self.give_up_after(line, fallback, entry.guards)
+        finally:
+            self.lock.release()
 
     # Warm-up
 
@@ -245,7 +271,10 @@ class Builder:
     ) -> None:
         """Enter what a warm-up has shown."""
         findings, guards = done.findings, done.guards
-        if done.fallback:
+        if done.is_outdated:
+            self._report.retry("its effects are to be intercepted")
+            line.moving_calls, line.seed = 0, None
+        elif done.fallback:
             self.give_up_after(line, done.fallback, guards, side_exit)
         elif findings.moved_by_methods and may_carry:
             self.missing.slots += findings.moved_by_methods
@@ -291,6 +320,8 @@ class Builder:
         state = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
         if state.calls < max(self._options.warmup, bool(line.moving_calls or state.findings)):
             return False
+        if state.findings and state.findings.hooks != subject.ground.hooks.generation:
+            return False
         if line.failures and threading.get_ident() not in state.threads:
             return False  # libraries set themselves up for each thread, which may fail a capture
         guards = entry.guards if entry else survey(subject.roots, subject.place)
@@ -309,12 +340,14 @@ class Builder:
         if not (self._report.captures or line.failures):
             with capture_lock:  # no memory can be freed during another thread's capture
                 subject.place.backend.semantics.trim_cache(subject.place.device)
-        known = entry.guards if entry else GuardSet()
+        known, hooks = entry.guards if entry else GuardSet(), subject.ground.hooks
+        generation = hooks.generation
         for findings in (state.findings, *state.earlier * bool(subject.call.traced)):
             outcome, guards, has_tracers, blamed, was_asked = self._with_room(
                 subject, findings, known
             )
-            if not (isinstance(outcome, Fallback) and outcome.code is Code.UNFORESEEN):
+            is_unforeseen = isinstance(outcome, Fallback) and outcome.code is Code.UNFORESEEN
+            if not is_unforeseen or hooks.generation != generation:
                 break
         if outcome is None:
             return None
@@ -327,6 +360,9 @@ class Builder:
             self.siblings.note_capture(state.is_shared)
             return entry
         self.pools.drop_idle()  # the eager call that follows may need what the attempt has taken
+        if hooks.generation != generation:
+            self._report.retry(f"it is to be hooked in another way: {outcome.summary}")
+            return None
         if state.is_shared:
             self._report.retry(f"another size's findings do not suit it: {outcome.summary}")
             self.siblings.note_failure()
@@ -406,8 +442,16 @@ class Builder:
         # A whole step cannot be captured while an older history holds its parameters.
         is_step = findings and findings.tracks_gradients and semantics.gradients_enabled()
         sums = nullcontext() if is_step and not is_taped else semantics.keeping_sums()
-        with lease as is_free, inline(), pressure.withheld(), signals_held(), sums:
-            if not is_free:
+        with (
+            lease as is_free,
+            _locks_of(findings) as has_locks,
+            inline(),
+            pressure.withheld(),
+            signals_held(),
+            sums,
+            subject.ground.hooks.installed(),
+        ):
+            if not (is_free and has_locks):
                 return _Attempt(None, GuardSet.empty())
             pool = pool or self.pools.on(subject.place)
             # What a finalizer wrote meanwhile would be undone, as one of the capture's writes.

@@ -65,6 +65,8 @@ from unigraph.runner.stats import Report
 _UNTIMED = nullcontext()
 _INLINE = "it is called inside a capture, a graphed function or a transform, and so runs inline"
 
+_OUTDATED = Fallback(Code.LIMIT, "another thread has found more state to carry", may_pass=True)
+
 
 class _Again(NamedTuple):
     """A call has not been made, and is to be looked up again, unless its entry is known."""
@@ -112,7 +114,8 @@ class Dispatcher:
             self.policy = Policy(partial(getattr, self.fast_path, "replays"), parent=self._forward)
             self.policy.ignores_budget |= is_raising
             self._admission = Admission(self.policy, self.report, is_raising)
-            self.ground = Ground()
+            # Neither `verify` nor a bucket's check could make an effect only once.
+            self.ground = Ground(makes_host_calls=not (self.options.verify or self.options.buckets))
             self._timings = Timings(self.policy)
             finder = partial(arrays_in_reach, self.report.name, self.function, self.options)
             self.keying = Keying(self.options, self.parameters, finder)
@@ -225,6 +228,9 @@ class Dispatcher:
             return self._new_size(request, builder, key, call, place, sibling)
         subject = self._subject(builder, call, place)
         with shield, builder.locked():
+            is_due = builder.missing.slots and self._carrying.may_widen and not self.frozen
+            if is_due or builder is not self.builder:
+                raise Refusal(_OUTDATED)
             entry, wait = self._try_for_graph(request, builder, key, subject)
             if not wait and (not entry or isinstance(entry.settled, Warming)):
                 return self._warm_up(request, builder, key, entry, subject)
@@ -360,7 +366,7 @@ class Dispatcher:
         subject: Subject,
     ) -> CacheEntry | None:
         assert request.line
-        case = _case(request, key)
+        case, hooks = _case(request, key), self.ground.hooks.generation
         with self._attempt(Attempt.CAPTURE, case):
             decided = builder.capture(key, request.line, entry, subject)
         match decided and decided.settled:
@@ -370,7 +376,7 @@ class Dispatcher:
             case Eager(fallback):
                 self._admission.note_failure(case, fallback)
             case _:
-                self.policy.note_retry(case)
+                self.policy.note_retry(case, is_setback=hooks == self.ground.hooks.generation)
         return decided
 
     @contextmanager
@@ -561,9 +567,18 @@ class Dispatcher:
         return self.frozen and not entry.guards.usage.guests
 
     def resume(self, stop: ReplayDiverged, arguments: Arguments) -> Any:
-        """Finish a call whose replay has stopped at an eager call."""
+        """Finish a call whose replay has stopped after an eager call."""
         self.report.eager_calls += 1
-        return resume(stop, self.function, arguments, self.builder.note_stop(stop), self.options)
+        builder = self.builder
+        found = builder.stopped(stop)
+        try:
+            with self.ground.hooks.installed():
+                return resume(
+                    stop, self.function, arguments, found and found[1].guards, self.options
+                )
+        finally:  # only now, since the replay may hold a lock that a warm-up is waiting for
+            if found:
+                builder.note_stop(stop, *found)
 
 
 def has_modelled_costs(place: Placement) -> bool:

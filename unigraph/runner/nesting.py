@@ -9,6 +9,7 @@ from typing import Any
 
 from unigraph.backend import Observer, Semantics
 from unigraph.capture.eager_calls import Listener, call_eagerly, listening
+from unigraph.runner.hooks.site import Handler, handling
 
 
 class _Nesting(threading.local):
@@ -33,12 +34,17 @@ def inline(semantics: Semantics | None = None) -> Iterator[None]:
 
 @contextmanager
 def watched(
-    semantics: Semantics, observer: Observer, split_ops: Collection[Any], on_break: Listener
+    semantics: Semantics,
+    observer: Observer,
+    split_ops: Collection[Any],
+    on_break: Listener,
+    handler: Handler | None = None,
 ) -> Iterator[None]:
     with (
         inline(semantics),
         semantics.watch(observer),
         semantics.splitting(split_ops, call_eagerly),
         listening(on_break),
+        handling(handler),
     ):
         yield

@@ -21,6 +21,7 @@ from unigraph.runner.host.script import GuardFailure
 from unigraph.runner.nesting import nesting
 from unigraph.runner.options import Options
 from unigraph.runner.policy import Policy, thresholds
+from unigraph.runner.replay import stalls
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.request import Request
 from unigraph.runner.signature.arguments import Arguments
@@ -131,7 +132,7 @@ class Runner(Dispatcher):
         if not builder.carried.slots:
             return self._call_carrying(builder, args, kwargs)
         # One call at a time reads the slots and writes them back, or a count would be lost.
-        is_locked = self._slots_lock.acquire(timeout=thresholds.LOCK_SECONDS)
+        is_locked = stalls.acquire(self._slots_lock, thresholds.LOCK_SECONDS)
         try:
             return self._call_carrying(builder, args, kwargs)
         finally:

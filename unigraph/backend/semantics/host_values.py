@@ -36,6 +36,14 @@ class HostValues(Breaks):
         """Whether it only gives the one element of its array, as a Python number."""
         return False
 
+    def scalar_of(self, array: Any) -> Any:
+        """Read the one real number that `float` or `format` would take of an array, if any."""
+        return None
+
+    def copier(self, array: Any) -> Callable[[Any], Any] | None:
+        """Return what makes a copy for a host call, which prints as the array does; or None."""
+        return None
+
     def operator_modes(self) -> Hashable:
         """The local modes that matter to one operator on arrays that need no gradients."""
         return self.local_modes()

@@ -40,6 +40,8 @@ def install(
         for step in executable.program.steps:
             if isinstance(step, CheckedBreak) and step.shared and not step.shared.native:
                 step.shared.native = build_guards(extension, step.shared)
+            if isinstance(step, CheckedBreak) and step.rechecked:
+                step.rechecked = guards  # its own may be their twin, which the extension lacks
         if ready.launchers:
             cache.launchers.clear()
         ready.launchers = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dis
 import itertools
+import queue
 import re
 import weakref
 from collections.abc import Iterator, Sequence
@@ -12,12 +13,16 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from unigraph.runner.guards.guard import MISSING, namespace_of
+from unigraph.runner.hooks.rewrite import original_of
 
 LOOKUPS = frozenset(("getattr", "hasattr", "setattr", "delattr", "vars", "dir"))
 """The builtins that take an object, and perhaps a name."""
 
 ENTROPY = frozenset(("urandom", "_urandom", "getrandom", "seed"))
 """C functions that draw from the system, or may."""
+
+QUEUE_INSIDES = "a queue's insides"
+"""Stands among the names of code that may look into a `queue.Queue`, past its methods."""
 
 # Code that names one of these hands objects to C, which reads attributes that nothing names.
 _OPAQUE_READERS = frozenset(("attrgetter", "methodcaller", "__reduce_ex__", "__getstate__"))
@@ -78,7 +83,7 @@ class Reads(NamedTuple):
     """Whether it has a format string in a variable, whose fields may name attributes."""
     nested: tuple[CodeType, ...]
     loads: dict[Variable, list[int]]
-    """The offsets at which it loads each expression, other than to test it."""
+    """The offsets at which it loads each expression, other than to test it or use it as a key."""
     rebound: frozenset[str]
     """The parameters that it assigns to or deletes."""
 
@@ -88,7 +93,10 @@ _known: dict[int, Reads] = {}
 
 def reads_of(code: CodeType) -> Reads:
     if (reads := _known.get(id(code))) is None:
-        reads = _known[id(code)] = _analyse(code)
+        reads = _analyse(code)
+        if (original := original_of(code)) is not code:  # hooks pass on what it only formats
+            reads = reads._replace(tests_type=reads_of(original).tests_type)
+        _known[id(code)] = reads
         weakref.finalize(code, _known.pop, id(code), None).atexit = False
     return reads
 
@@ -145,6 +153,8 @@ def _analyse(code: CodeType) -> Reads:
             opened += [None] * bool(step.arg)  # by position, through __match_args__
         elif step.opcode in dis.hasname:
             names.add(name)
+            if _looks_into_queue(steps, at):
+                names.add(QUEUE_INSIDES)
             if name == "__dict__" and not _has_constant_key(steps, at):
                 opened.append(_variable_before(steps, at))
             elif name in _OWN_LOOKUPS:
@@ -171,6 +181,13 @@ def _analyse(code: CodeType) -> Reads:
     )
 
 
+def _looks_into_queue(steps: Sequence[dis.Instruction], at: int) -> bool:
+    """Return False for `self.queue.put(...)`, where `queue` cannot be a queue's own attribute."""
+    if steps[at].argval == "queue":
+        return next(_attributes_after(steps, at), None) not in vars(queue.Queue)
+    return bool(steps[at].argval == "unfinished_tasks")
+
+
 def _loads(steps: Sequence[dis.Instruction]) -> dict[Variable, list[int]]:
     found: dict[Variable, list[int]] = {}
     for at, step in enumerate(steps):
@@ -178,7 +195,8 @@ def _loads(steps: Sequence[dis.Instruction]) -> dict[Variable, list[int]]:
             attributes = tuple(_attributes_after(steps, at))
             end = at + 1 + len(attributes)
             after = [each.opname for each in steps[end : end + 2]]
-            if not (after[0].startswith(_TESTS) or "IS_OP" in after):
+            is_key = after[0] == "BINARY_SUBSCR" or steps[end].argrepr == "[]"  # as to a site
+            if not (after[0].startswith(_TESTS) or "IS_OP" in after or is_key):
                 variable = loaded[-1]._replace(attributes=attributes)
                 found.setdefault(variable, []).append(step.offset)
     return found

@@ -29,6 +29,7 @@ from unigraph.runner.guards.guard import MISSING, Change, readable
 from unigraph.runner.guards.instructions import is_in_finally
 from unigraph.runner.guards.purity import Role
 from unigraph.runner.guards.walk import Walk
+from unigraph.runner.hooks.hooks import Place, Sighting
 from unigraph.runner.signature.arguments import Arguments
 
 _ENTRY = Arguments.call.__code__
@@ -41,6 +42,8 @@ _ASKING = frozenset(("isEnabledFor", "getEffectiveLevel"))
 _LOOKING_UP = frozenset(("getLogger", "getChild", "getLevelName", "process", "__repr__"))
 _FILE = io.IOBase.__mro__[1]  # the class in C, whose test runs no Python code
 _WARNINGS = ("warnings", "_py_warnings")
+# These move the device's generators, or look at the real stack.
+_NEVER_REPEATED = ("seed", "set_state", "set_offset", "breakpoint", "settrace", "set_trace", "pdb.")
 _PRINTING = frozenset(("print", "stdout", "stderr"))
 
 
@@ -54,6 +57,10 @@ class Effect(Change):
     """Whether a capture could not stop before it: it is cleanup, or comes from an operator."""
     has_begun: bool
     """Whether it has to be made, as a lock's `__exit__` has, and whatever a finalizer does."""
+    sighting: Sighting | None
+    """Where it could become a host call, if anywhere."""
+    obstacle: str | None = None
+    """Why it has not."""
 
 
 class _Loaded(NamedTuple):
@@ -72,6 +79,7 @@ class EffectFinder:
         self._frameworks = frozenset((*packages, *map(origin.package_of, walk.guests)))
         self._conditions = {key: each for one in every for key, each in one.effectful.items()}
         self._effectful = (*self._conditions, *purity.NUMPY_FILES)
+        self._passing = tuple(name for name, cell in self._conditions.items() if cell)
         self._filters = _filters()  # from before any `catch_warnings` in the call
         self._pure: dict[int, Any] = {}
         self.unsettled: set[int] = set()
@@ -124,7 +132,7 @@ class EffectFinder:
     def calling_in_framework(self, frame: FrameType, function: Any, first: Any) -> None:
         """Judge a call into C by its output alone."""
         if function is warnings.warn and self._is_heard(frame):
-            self._guard_filters()
+            self.guard_filters()
         elif _prints(function, first):
             self._report_output(function.__qualname__, frame)
 
@@ -259,14 +267,14 @@ class EffectFinder:
         if not self._is_programs(frame.f_back) and (is_once or is_own):
             return
         try:
-            self._guard_filters()
+            self.guard_filters()
             self._report("warnings.warn", frame.f_back, is_output=True)
         except BaseException:  # it has been noted as shown, and the real call has yet to show it
             for each, form in itertools.product(notes, forms):
                 each.pop(form, None)
             raise
 
-    def _guard_filters(self) -> None:
+    def guard_filters(self) -> None:
         self._walk.add_setting(
             "warnings", Cell("the list of warning filters", _filters), self._filters
         )
@@ -288,7 +296,27 @@ class EffectFinder:
             for each in frames
         )
         effect.is_unstoppable = has_begun or is_in_operator or is_cleanup
+        is_repeatable = not (is_finalizing(frames) or name.startswith(self._passing))
+        is_repeatable &= not any(word in name for word in _NEVER_REPEATED)
+        effect.sighting = self._sighting(frames, name) if is_repeatable else None
         self._on_effect(effect)
+
+    def _sighting(self, frames: list[FrameType], name: str) -> Sighting | None:
+        """Pick the user's innermost call, or failing that a package's."""
+        roles = list(map(self._role_of, frames))
+        program = [at for at, role in enumerate(roles) if role is Role.PROGRAM]
+        own = (at for at in program if not origin.is_installed(frames[at].f_globals))
+        if (at := next(own, program[0] if program else None)) is None:
+            return None
+        is_direct = Role.PROGRAM not in roles[:at] and not any(
+            map(self._is_frameworks, frames[:at])
+        )
+        return Sighting(Place.of(frames[at]), is_direct, name.endswith(".__exit__") and not at)
+
+    def is_native_effect(self, function: Any) -> bool:
+        ids = self._walk.guards.ids
+        name = purity.native_effect(function, None, ids, self._frameworks)
+        return bool(name) and not any(word in str(name) for word in _NEVER_REPEATED)
 
     def _is_plumbing(self, frame: FrameType) -> bool:
         return origin.is_plumbing(frame, self._walk.semantics.dispatchers)

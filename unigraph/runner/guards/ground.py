@@ -19,11 +19,20 @@ from unigraph.runner.guards import origin
 from unigraph.runner.guards.effects import Effect, frames_of_call, is_finalizing
 from unigraph.runner.guards.instructions import is_new_step, starts_handler
 from unigraph.runner.guards.monitor import Stop
+from unigraph.runner.hooks.hooks import Hooks, Sighting
 
-# A graphed function that another one calls is reached through these.
+# The program's code is reached through these: a graphed function's, and a hooked callee's.
 _INLINING = tuple(
     f"unigraph.runner.{name}."
-    for name in ("api", "buckets", "dispatch", "runner", "signature.arguments", "wrapper")
+    for name in (
+        "api",
+        "buckets",
+        "dispatch",
+        "record.interception",
+        "runner",
+        "signature.arguments",
+        "wrapper",
+    )
 )
 
 
@@ -35,7 +44,8 @@ class Instruction(NamedTuple):
 class Ground:
     """What the watched calls of one graphed function have shown, for all of its signatures."""
 
-    def __init__(self) -> None:
+    def __init__(self, makes_host_calls: bool = True) -> None:
+        self.hooks = Hooks(makes_host_calls)
         self.known: dict[CodeType, frozenset[int]] = {}
         """The offsets that were run by calls that changed nothing. Equal code shares them."""
         self.forks: set[Instruction] = set()
@@ -61,6 +71,10 @@ class Footing:
     def on_unguarded(self, frame: FrameType) -> None:
         """Called before the program goes on, once it has reached state that no guard covers."""
 
+    def is_passed(self, code: CodeType, offset: int) -> bool:
+        """Return whether an instruction loads a variable only to give it to a host call."""
+        return False
+
 
 class Exploring(Footing):
     """The footing of a real call, which notes what it runs."""
@@ -70,6 +84,8 @@ class Exploring(Footing):
         self._modes = self._semantics.fixed_modes()
         self._new: dict[int, tuple[CodeType, set[int]]] = {}
         self._stacks: set[int] = set()
+        self._sightings: set[Sighting] = set()
+        self.is_passed = ground.hooks.is_passed  # type: ignore[method-assign]
         self.habit: Effect | None = None
         """An effect that rules out a capture. One that is made for the first time may be set-up."""
 
@@ -82,6 +98,7 @@ class Exploring(Footing):
 
     def on_effect(self, effect: Effect) -> None:
         self._stacks.add(effect.stack)
+        self._sightings.update(filter(None, [effect.sighting]))
         # To stop before it could also leave a mode that cannot be switched back.
         is_unsafe = effect.is_unstoppable or self._semantics.fixed_modes() != self._modes
         if not self.habit and (is_unsafe or effect.stack in self._ground.effects):
@@ -92,6 +109,7 @@ class Exploring(Footing):
         ground, ran = self._ground, dict(self._new.values())
         stops, ground.stops = ground.stops, []
         ground.effects |= self._stacks
+        ground.hooks.note_effects(self._sightings)
         for stopped, at in stops:
             if stopped == call and at.offset not in ran.get(at.code, ()):
                 ground.forks.add(at)
@@ -111,6 +129,7 @@ class Following(Footing):
         """`call` is an id for `Exploring.finish`. Only effects stop one that is not `is_bound`."""
         self._ground, self._call, self._is_bound = ground, call, is_bound
         self._semantics = semantics
+        self.is_passed = ground.hooks.is_passed  # type: ignore[method-assign]
         self._modes, self._outer_error = self._semantics.fixed_modes(), sys.exception()
         self.cause: Effect | Location | None = None
         """The first reason to stop: an effect, or the line of an unknown instruction."""

@@ -17,6 +17,7 @@ import numpy as np
 
 from unigraph.backend import Backend, Cell, Storage
 from unigraph.class_cache import per_class
+from unigraph.runner.hooks.rewrite import original_of
 from unigraph.values import is_plain_type, same
 
 
@@ -211,7 +212,7 @@ class FunctionGuard(NamedTuple):
 
     def change(self) -> Change | None:
         function = self.function
-        now = function.__code__, function.__defaults__, function.__kwdefaults__
+        now = original_of(function.__code__), function.__defaults__, function.__kwdefaults__
         intact = all(map(same, now, self[1:]))
         return None if intact else Change(function.__name__, "has other code or defaults")
 

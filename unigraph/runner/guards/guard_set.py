@@ -215,6 +215,9 @@ class GuardSet:
             elif change := guard.change():
                 yield change
 
+    def reached_functions(self) -> list[Any]:
+        return [each.function for each in self.functions]
+
     def first_path(self) -> str:
         paths = [each.path for each in self.containers] + list(self.empty_paths.values())
         paths += (each.path_to(key) for each in self.namespaces for key in each.expected)

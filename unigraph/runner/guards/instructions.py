@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 import itertools
 from collections.abc import Collection
-from types import CodeType
+from types import CodeType, FrameType
 
 # These only move between blocks. Some lie outside the `try` or `with` that they belong to.
 _PLUMBING = frozenset(
@@ -46,3 +46,9 @@ def starts_handler(code: CodeType, offset: int) -> bool:
     earlier = itertools.takewhile(lambda each: each.offset < offset, dis.get_instructions(code))
     names = [each.opname for each in earlier if each.opcode not in _PLUMBING]
     return names[-2:-1] == ["CHECK_EXC_MATCH"]
+
+
+def is_guarded(frame: FrameType) -> bool:
+    """Return whether a frame is inside a `try` or a `with`, which an exception would run."""
+    handlers = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
+    return any(each.start <= frame.f_lasti < each.end for each in handlers)

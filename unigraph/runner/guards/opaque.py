@@ -12,7 +12,6 @@ import gc
 import io
 import itertools
 import operator
-import queue
 import random
 import types
 import weakref
@@ -274,8 +273,6 @@ def referent_of(value: Any) -> Any:
 
 def _cell_of(path: str, value: Any) -> Cell | None:
     kind: type = type(value)
-    if issubclass(kind, queue.SimpleQueue):
-        return Cell(f"{path}'s length", value.qsize)
     if kind is contextvars.ContextVar:
         return cells.context_variable(path, value)
     if issubclass(kind, decimal.Context):

@@ -14,6 +14,7 @@ from unigraph.location import is_library, is_standard
 from unigraph.runner.guards import cells, origin
 from unigraph.runner.guards.bytecode import Import, reads_of, with_nested
 from unigraph.runner.guards.guard import MISSING, FunctionGuard, NamespaceGuard, namespace_of
+from unigraph.runner.hooks.rewrite import original_of
 
 if TYPE_CHECKING:
     from unigraph.runner.guards.walk import Walk
@@ -124,7 +125,9 @@ class Scopes:
             return
         self._entered.add(id(function))
         code, name, walk = function.__code__, function.__name__, self._walk
-        guard = FunctionGuard(function, code, function.__defaults__, function.__kwdefaults__)
+        guard = FunctionGuard(
+            function, original_of(code), function.__defaults__, function.__kwdefaults__
+        )
         self._guards.functions.append(guard)
         walk.follow(f"{name}.__defaults__", guard.defaults)
         walk.follow(f"{name}.__kwdefaults__", guard.keyword_defaults)

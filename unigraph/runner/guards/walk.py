@@ -10,6 +10,7 @@ from __future__ import annotations
 import copyreg
 import enum
 import gc
+import queue
 import sys
 import threading
 from collections import OrderedDict, deque
@@ -27,7 +28,7 @@ from unigraph.class_cache import per_class
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards import arithmetic, cells, contexts, origin
 from unigraph.runner.guards.attributes import Attributes
-from unigraph.runner.guards.bytecode import evaluate, reads_of
+from unigraph.runner.guards.bytecode import QUEUE_INSIDES, evaluate, reads_of
 from unigraph.runner.guards.guard import (
     MISSING,
     Change,
@@ -53,6 +54,7 @@ _IMMUTABLE_TYPE = 1 << 8
 _LEAST_ADDRESS, _ADDRESS_LIMIT = 1 << 22, 1 << 62
 GRADIENT_NAMES = frozenset(("grad", "_grad", "backward"))
 _PLAIN_CONTAINERS = (dict, OrderedDict, set)
+_QUEUE_ATTRIBUTES = frozenset(vars(queue.Queue())) - {"maxsize"}
 _READ_BY_C = ("__array_interface__", "__cuda_array_interface__")
 
 
@@ -434,6 +436,10 @@ class Walk:
         needs = self.semantics.needs_of(value)
         self.guards.needs += [needs] if needs else []
         scratch = needs.scratch if needs else frozenset()
+        if issubclass(kind, queue.Queue):  # `put` is a host call, and may change these
+            scratch |= _QUEUE_ATTRIBUTES
+            insides = partial(Cell, f"what {path} holds", partial(_insides_of, value))
+            self.add_when_named(None, QUEUE_INSIDES, insides)
         if needs and self._roots.diverts > 1:
             needs = needs._replace(eager_methods=needs.eager_methods + needs.spare_methods)
         if needs and needs.eager_methods and self._roots.diverts:
@@ -489,6 +495,10 @@ def _members_of(kind: type) -> dict[str, Any]:
     """Return a class's dict itself, which only the collector is shown."""
     members: dict[str, Any] = gc.get_referents(type.__getattribute__(kind, "__dict__"))[0]
     return members
+
+
+def _insides_of(items: queue.Queue[Any]) -> tuple[Any, ...]:
+    return items.unfinished_tasks, *items.queue
 
 
 def _is_method(name: Any, value: Any) -> bool:

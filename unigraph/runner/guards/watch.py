@@ -52,7 +52,7 @@ class Watch:
     def __init__(self, walk: Walk, footing: Footing | None = None) -> None:
         """`footing` is told of unknown instructions, and of effects."""
         self.walk, self._footing = walk, footing or Footing()
-        self._effects = EffectFinder(walk, self._footing.on_effect)
+        self.effects = EffectFinder(walk, self._footing.on_effect)
         self._followed: dict[int, CodeType] = {}  # whose calls and instructions are reported
         self._loads: dict[CodeType, dict[int, str]] = {}
         self.settled: set[int] = set()
@@ -101,7 +101,7 @@ class Watch:
             reason = "a profiler or a debugger took the hook that shows which code runs"
             remedy = "Start and stop those outside the function"
             self.walk.refuse(Fallback(Code.STATE, reason, remedy))
-        if path := self._effects.holder_of_print():
+        if path := self.effects.holder_of_print():
             reason = f"it may call print, which {path} holds, and a replay would skip that"
             self.walk.refuse(Fallback(Code.EFFECT, reason, "Wrap print in a function of your own"))
         del self.monitor
@@ -111,7 +111,7 @@ class Watch:
             return
         try:
             is_new = id(frame.f_code) not in self._followed or frame.f_code.co_name in origin.OUTPUT
-            role = self._effects.started(frame) if is_new else None
+            role = self.effects.started(frame) if is_new else None
             self._on_start(frame)
             if role:  # once the walk has reached what this code names
                 self._follow(frame, role)
@@ -124,9 +124,9 @@ class Watch:
         try:
             self._on_call(frame, offset, function)
             if id(frame.f_code) in self._followed:
-                self._effects.calling(frame, function, first)
+                self.effects.calling(frame, function, first)
             else:
-                self._effects.calling_in_framework(frame, function, first)
+                self.effects.calling_in_framework(frame, function, first)
         except Exception as error:
             self._give_up(frame, error)
         if self.walk.is_outgrown and id(frame.f_code) in self._followed:
@@ -136,7 +136,7 @@ class Watch:
         try:
             self._footing.on_unknown(frame, offset)
             if self._loads and (name := self._loads.get(frame.f_code, {}).get(offset)):
-                self._effects.loading(frame, name)
+                self.effects.loading(frame, name)
         except Exception as error:
             self._give_up(frame, error)
 
@@ -151,7 +151,7 @@ class Watch:
         """Have the calls of a starting frame reported, and the instructions of the program's."""
         if role is Role.TRUSTED:
             # A capture has the guard on the warning filters from its warm-up.
-            if self._effects.may_have_output(frame, type(self._footing) is Exploring):
+            if self.effects.may_have_output(frame, type(self._footing) is Exploring):
                 self.monitor.report_calls(frame.f_code)
             return
         if id(code := frame.f_code) in self._followed:
@@ -159,7 +159,8 @@ class Watch:
         self._followed[id(code)] = code
         self.monitor.report_calls(code)
         if role is Role.PROGRAM:
-            if loads := self._effects.loads(frame, self.monitor.writes_back):
+            found = self.effects.loads(frame, self.monitor.writes_back).items()
+            if loads := {at: name for at, name in found if not self._footing.is_passed(code, at)}:
                 self._loads[code] = loads
             self.monitor.report_instructions(code, self._footing.known(code).difference(loads))
 
@@ -210,7 +211,7 @@ class Watch:
             self.monitor.mute_until_exit(frame, self.on_upload(library))
 
     def _settle(self, code: CodeType) -> None:
-        if id(code) not in self._effects.unsettled:
+        if id(code) not in self.effects.unsettled:
             self.settled.add(id(code))
         self._kept.append(code)
 

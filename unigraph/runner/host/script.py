@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from unigraph.location import Location
 from unigraph.values import same, token
 
@@ -34,6 +36,8 @@ class Instruction(NamedTuple):
     operands: tuple[int, ...]
     expected: Any
     where: Location | None
+    is_rare: bool = False
+    """Whether it checks only what hardly ever changes, such as the type of a result."""
 
 
 class SideExit(NamedTuple):
@@ -58,6 +62,8 @@ class Script:
         self.constants: Frame = []
         self.arguments: list[tuple[int, int]] = []
         """Each traced argument's register and leaf."""
+        self.entered: int | None = None
+        """The register for the locks and files that the replay has entered, and not yet left."""
         self.stages: list[list[Instruction]] = [[]]
         self.reads: dict[int, tuple[Site, int]] = {}
         """By stage, with the register that takes the value."""
@@ -67,6 +73,11 @@ class Script:
         """The last stage in which the call may take another path; -1 if it cannot."""
         checked = (at for at, stage in enumerate(self.stages) if any(map(_is_checked, stage)))
         return max(checked, default=-1)
+
+    def last_branch(self, before: int) -> int:
+        """Return the last stage ahead of another that has a check which is not rare, or else 0."""
+        stages = enumerate(self.stages[:before])
+        return max((at for at, each in stages if any(map(_is_branch, each))), default=0)
 
     def check_at(self, stage: int) -> Location | None:
         return next(each.where for each in self.stages[stage] if _is_checked(each))
@@ -102,7 +113,7 @@ class Script:
 
 
 def run(stage: list[Instruction], frame: Frame, may_exit: bool) -> SideExit | None:
-    for target, function, operands, expected, where in stage:
+    for target, function, operands, expected, where, _ in stage:
         try:
             frame[target] = value = function(*map(frame.__getitem__, operands))
         except Exception as error:
@@ -116,3 +127,16 @@ def run(stage: list[Instruction], frame: Frame, may_exit: bool) -> SideExit | No
 
 def _is_checked(instruction: Instruction) -> bool:
     return instruction.expected is not UNCHECKED
+
+
+def _is_branch(instruction: Instruction) -> bool:
+    return _is_checked(instruction) and not instruction.is_rare
+
+
+def types_in(value: Any) -> object:
+    """Return all that the stand-ins for a value rely on: its types, lengths and shapes."""
+    if type(value) is dict:
+        return dict, *((key, types_in(each)) for key, each in value.items())
+    if type(value) is np.ndarray:
+        return np.ndarray, value.shape, value.strides, value.dtype
+    return (type(value), *map(types_in, value)) if type(value) in (list, tuple) else type(value)

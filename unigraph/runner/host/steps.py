@@ -45,6 +45,8 @@ class HostStep:
         """Where the next segment reads those arrays, by their place in the result."""
         self.mailbox: Mailbox | None = None
         """For a read of one number: where the segment before has posted it."""
+        self.allocations = 0
+        """How many blocks the capture had allocated before it."""
         self._copies: list[Layout] = []
         self._outline: Hashable = ()
         self._backend, self._function = backend, function

@@ -48,6 +48,10 @@ class Tracer(Traced):
     def feed(self, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         return self.tracing.feed(name, function, args, {})
 
+    def combines_with(self, other: Any) -> bool:
+        """Return whether its operators can be recorded with this operand, which is no number."""
+        return False
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.tracing.specialize(self).__reduce_ex__(protocol)
 
@@ -203,12 +207,14 @@ def _binary(name: str, is_reflected: bool = False) -> Callable[[Tracer, Any], An
 
     def method(self: Tracer, other: Any) -> Any:
         tracing, operands = self.tracing, (other, self) if is_reflected else (self, other)
-        if not _is_host(other):
+        if not (_is_host(other) or self.combines_with(other)):
             if tracing.is_operand(other) and not is_reflected:
                 return NotImplemented  # the array's own method hands the tracer to the backend
             if other is None and name in ("eq", "ne"):
                 return name == "ne"
             return function(*tracing.specialized(operands))
+        if not is_number(self.example) and self.combines_with(self.example):
+            return tracing.compute(function, *operands, may_fail=True)
         if name == "add" and tracing.is_open and _is_in_sum(sys._getframe(1)):
             return _add_to_sum(tracing, *operands)
         divides = name in ("truediv", "floordiv", "mod") and is_tracer(operands[1])

@@ -6,13 +6,15 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from operator import getitem
 from typing import Any, NamedTuple, NoReturn
 
 from unigraph.backend import Backend
 from unigraph.location import calling_line, with_inner_line
-from unigraph.runner.host.script import UNCHECKED, Frame, Instruction, Script, Site
+from unigraph.runner.host.script import UNCHECKED, Frame, Instruction, Script, Site, types_in
 from unigraph.runner.host.tracers import HostArrayTracer, NumberTracer, Tracer, is_tracer
+from unigraph.runner.host.value_tracers import VALUE_TYPES, Handle, Unknown, ValueTracer
 from unigraph.values import is_number
 
 Feed = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -33,6 +35,7 @@ class Tracing:
 
     def __init__(self, backend: Backend, feed: Feed, refuse: Refuse) -> None:
         self.script = Script()
+        self.before_specializing: Callable[[], None] = lambda: None
         self._thread: int | None = threading.get_ident()
         self._backend, self._feed, self._refuse = backend, feed, refuse
         self._origins: list[_Origin] = []
@@ -59,7 +62,7 @@ class Tracing:
 
     def close(self) -> None:
         self.stop()
-        del self._feed, self._refuse
+        del self._feed, self._refuse, self.before_specializing
         for kind in self._kinds.values():
             for name in self._members:
                 delattr(kind, name)
@@ -79,9 +82,18 @@ class Tracing:
         return len(self._origins) - 1
 
     def argument(self, leaf: int, value: Any) -> Any:
-        register = self._register(_Origin(0, frozenset([leaf])))
-        self.script.arguments.append((register, leaf))
-        return self.stand_in(register, value)
+        return self.stand_in(self.leaf(leaf), value)
+
+    def leaf(self, number: int) -> int:
+        """Return a register that holds one of the call's arguments."""
+        register = self._register(_Origin(0, frozenset([number])))
+        self.script.arguments.append((register, number))
+        return register
+
+    def entered(self) -> int:
+        if self.script.entered is None:
+            self.script.entered = self._register(_Origin(), ())
+        return self.script.entered
 
     def begin_stage(self) -> None:
         """For a step between two segments."""
@@ -95,23 +107,32 @@ class Tracing:
             self.script.reads[stage] = site, register
         return register
 
-    def stand_in(self, register: int, value: Any) -> Any:
-        """A tracer, or a container of them. A value that has none is specialized."""
-        if type(value) in (list, tuple):
+    def stand_in(self, register: int, value: Any, with_text: bool = False) -> Any:
+        """Return a tracer, or a container of them. A value that has none is specialized."""
+        if type(value) in (list, tuple, dict):
             if len(self._made) + len(value) > _MOST_ITEMS:
                 cause = f"it follows over {_MOST_ITEMS} changing numbers"
                 self._refuse(cause, "Return an array in place of a list", _NO_LEAVES)
-            items = (self._emit(getitem, (register, self._operand(at))) for at in range(len(value)))
-            return type(value)(map(self.stand_in, items, value))
-        if type(value) is dict:
-            items = (self._emit(getitem, (register, self._operand(key))) for key in value)
-            return dict(zip(value, map(self.stand_in, items, value.values()), strict=True))
+            keys = list(value if type(value) is dict else range(len(value)))
+            registers = [self.emit(getitem, (register, self._operand(key))) for key in keys]
+            items = map(
+                partial(self.stand_in, with_text=with_text), registers, map(value.__getitem__, keys)
+            )
+            return (
+                dict(zip(keys, items, strict=True)) if type(value) is dict else type(value)(items)
+            )
         if is_number(value):
             return self._tracer(NumberTracer, register, value)
+        if with_text and type(value) in VALUE_TYPES:
+            return self._tracer(ValueTracer, register, value)
         if self._backend.semantics.is_host_array(value):
             return self._tracer(HostArrayTracer, register, value)
         self.expect(register, identity, value)
         return value
+
+    def handle(self, register: int, kind: type) -> Tracer:
+        """Return the stand-in for an object that a host call gives."""
+        return self._tracer(Handle, register, Unknown(kind))
 
     def _tracer(self, base: type[Tracer], register: int, value: Any) -> Tracer:
         if base not in self._kinds:
@@ -126,7 +147,15 @@ class Tracing:
     # What is done with them
 
     def _operand(self, value: Any) -> int:
-        return value.register if self.owns(value) else self._register(_Origin(), value)
+        if self.owns(value):
+            return int(value.register)
+        if type(value) in (list, tuple, dict) and getter(value):
+            items = value.values() if type(value) is dict else value
+            pack = partial(_packed, type(value), tuple(value) if type(value) is dict else None)
+            return self.emit(pack, tuple(map(self._operand, items)))
+        return self._register(
+            _Origin(), examples_in(value) if type(value) in (list, dict) else value
+        )
 
     def owns(self, value: Any) -> bool:
         return is_tracer(value) and value.tracing is self and self.is_open
@@ -142,23 +171,29 @@ class Tracing:
         """Whether its value is known before any launch."""
         return not self._origins[tracer.register].stage
 
-    def _emit(
+    def emit(
         self,
         function: Callable[..., Any],
         operands: tuple[int, ...],
         expected: Any = UNCHECKED,
         is_coarse: bool = False,
+        is_rare: bool = False,
     ) -> int:
         origins = [self._origins[each] for each in operands]
         leaves = _NO_LEAVES.union(*(each.leaves for each in origins if not is_coarse))
         origin = _Origin(max(each.stage for each in origins), leaves)
         where = None if expected is UNCHECKED else with_inner_line(calling_line())
-        instruction = Instruction(self._register(origin), function, operands, expected, where)
+        instruction = Instruction(
+            self._register(origin), function, operands, expected, where, is_rare
+        )
         self.script.stages[origin.stage].append(instruction)
         return instruction.target
 
     def expect(self, register: int, function: Callable[[Any], Any], value: Any) -> None:
-        self._emit(function, (register,), function(value))
+        self.emit(function, (register,), function(value))
+
+    def expect_types(self, register: int, value: Any) -> None:
+        self.emit(types_in, (register,), types_in(value), is_rare=True)
 
     def compute(
         self,
@@ -168,19 +203,20 @@ class Tracing:
         is_coarse: bool = False,
     ) -> Any:
         """One that `may_fail` may raise, or give another type, for other values."""
-        plain = tuple(map(example_of, operands))
+        plain = examples_in(operands)
         if not self.is_open:
             return function(*plain)
         registers = tuple(map(self._operand, operands))
         try:
             value = function(*plain)
         except Exception:  # the function may catch this, and go on
-            self._emit(_always, registers, False)
+            self.emit(_always, registers, False)
             raise
-        if may_fail:
-            self._emit(lambda *given: type(function(*given)), registers, type(value))
         is_coarse |= type(value) is int and not all(type(each) is int for each in plain)
-        return self.stand_in(self._emit(function, registers, is_coarse=is_coarse), value)
+        register = self.emit(function, registers, is_coarse=is_coarse)
+        if may_fail:
+            self.expect_types(register, value)
+        return self.stand_in(register, value, with_text=True)
 
     def check(self, function: Callable[[Any], Any], tracer: Tracer) -> Any:
         if self.is_open:
@@ -190,7 +226,11 @@ class Tracing:
     def specialize(self, tracer: Tracer) -> Any:
         """The value, which then holds for every replay."""
         if self.is_open:
+            self.before_specializing()
             leaves = self._origins[tracer.register].leaves
+            if issubclass(type(tracer), Handle):
+                kind = tracer.example.kind.__name__
+                self.refuse(f"it looks into a {kind} that a host call gives", "Do that outside it")
             if issubclass(type(tracer), HostArrayTracer):
                 cause = "it works on the contents of a host array"
                 self._refuse(cause, "Do that on the device, or outside the function", leaves)
@@ -255,6 +295,10 @@ def getter(value: Any) -> Callable[[Frame], Any] | None:
         return tuple(made) if kind is tuple else made
 
     return fill if getters else None
+
+
+def _packed(kind: type, keys: tuple[Any, ...] | None, *items: Any) -> Any:
+    return kind(items) if keys is None else dict(zip(keys, items, strict=True))
 
 
 def identity(value: Any) -> Any:

@@ -178,10 +178,11 @@ class Policy:
         """Note that a graph has served a call after the one that captured it."""
         self._captures.succeed()
 
-    def note_retry(self, case: Hashable) -> None:
+    def note_retry(self, case: Hashable, is_setback: bool = True) -> None:
         """Note that a case was due for its graph, and needs another warm-up first."""
         _remember(self._waiting, case, 1)
-        self.note_setback()
+        if is_setback:
+            self.note_setback()
 
     def note_setback(self) -> None:
         """End the try for a first graph. Further attempts have to fit into the budget."""

@@ -53,6 +53,7 @@ VALUES_IN_ALL = 12  # the same, with other calls in between
 OUTSIDE_CHANGES = 2  # of a number in the state, as a scheduler makes, before it is carried
 FRESH_CALLS = 3  # with a new object of one class, before such objects are keyed by structure
 MOST_COPIED_BACK = 64 << 20  # bytes; a larger object is better served by a graph of its own
+MOST_HOOKINGS = 256  # functions and calls that are hooked, each of which takes a warm-up
 MOST_WIDENINGS = 16  # of the carried state, each of which drops all graphs
 
 # Giving a signature up
@@ -60,8 +61,11 @@ MOST_MOVING_CALLS = 3  # warm-ups in a row that change state which cannot be car
 MOST_FAILURES = 3  # captures
 MOST_READS = 256  # of the device, in one call
 MOST_OUTGROWN = 3  # captures that needed more than one set of guards, before each walks anew
+MOST_REWARMS = 2  # graphs that were dropped since their replays kept leaving its path late
 REPLAYS_A_STOP = 16  # finishing a call that stopped at a break costs about what these save
+USER_LOCK_SECONDS = 0.25  # that a capture waits for a lock which the function takes
 LOCK_SECONDS = 2.0  # that a call waits for another thread's capture, before it runs eagerly
+STALL_SECONDS = 5e-3  # in a host call, after which other threads stop waiting for that replay
 
 # Replays that need the host between few operators are timed against eager calls
 OPERATORS_A_STEP = 12  # a step costs the host about as much as three eager operators

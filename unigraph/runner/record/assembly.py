@@ -30,9 +30,10 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
     checks.require_self_contained(program)
     breaks, host = call.breaks.steps, call.host
     checks.require_device_work(program, subject.call, guards)
-    playback = playback_of(program, pool, host, guards, outputs)
-    host.upload_constants()
     is_opaque = program.has_untraced_nodes() or capture.uses_raw_pointers or observer.is_blind
+    is_resumable = bool(breaks) and not is_opaque
+    playback = playback_of(program, pool, host, guards, outputs, is_resumable)
+    host.upload_constants()
     writes = Ranges(written_by(program.ops))
     uses = Ranges(each.buffer.extent for op in program.ops for each in (*op.reads, *op.writes))
     checks.require_safe_breaks(program, breaks, findings, guards, is_opaque)
@@ -44,7 +45,6 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
     # A replay that is undone could have overwritten a borrowed result among its arguments.
     is_undoable = playback and program.has_breaks
     must_own = is_undoable or subject.carried or call.given.edits or findings.is_differentiable
-    is_resumable = breaks and not is_opaque
     asks_kinds = not guards.usage.names.isdisjoint(("is_leaf", "grad_fn", "retain_grad"))
     executable = Executable(
         program,

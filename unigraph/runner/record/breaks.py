@@ -96,11 +96,7 @@ class BreakTracer:
                 self._kept.append((call.name, call.containers[at], _ids_in(call.containers[at])))
         self._kept += ((call.name, each, _ids_in(each)) for each in self._held_results(box))
         self.given.update(map(id, call.containers))
-        for at, (cell, _) in enumerate(walk.mark):
-            if cell.kind == "host_random":  # it may draw from those
-                walk.mark[at] = ValueGuard(cell, cell.get())
-        for iterator in walk.iterators.values():
-            iterator.refresh()
+        self._excuse_draws()
         if any(each.change() for each in mark if each.cell.kind == "gradient"):
             self._object(call.name, "sets gradients", "Do that outside it")
         try:
@@ -118,6 +114,15 @@ class BreakTracer:
             result = EagerResult(call.name, outcome, held, moved, slots, moves is not None)
             self.results.append(result)
         return box[0]
+
+    def _excuse_draws(self) -> None:
+        """Forget what an eager call has drawn on the host, or taken from iterators."""
+        walk = self._watch.walk
+        for at, (cell, _) in enumerate(walk.mark):
+            if cell.kind == "host_random":  # it may draw from those
+                walk.mark[at] = ValueGuard(cell, cell.get())
+        for iterator in walk.iterators.values():
+            iterator.refresh()
 
     def _held_results(self, box: list[Any]) -> list[Any]:
         """The containers in a result that something else holds too."""

@@ -13,32 +13,36 @@ from unigraph.capture.failure import involves_default_stream
 from unigraph.capture.session import Capture
 from unigraph.driver.strays import Detector, Stray
 from unigraph.errors import CaptureError
+from unigraph.location import users_frame
 from unigraph.runner.fallback import Fallback, Refusal
 from unigraph.runner.guards.effects import Effect
 from unigraph.runner.guards.ground import Following
 from unigraph.runner.guards.journal import Journal
 from unigraph.runner.guards.monitor import Stop
+from unigraph.runner.guards.origin import is_installed
 from unigraph.runner.guards.substitution import in_users_globals
 from unigraph.runner.guards.walk import Walk
 from unigraph.runner.guards.watch import Watch
+from unigraph.runner.hooks.hooks import Place
 from unigraph.runner.nesting import watched
 from unigraph.runner.record import failures, strays, uploads
 from unigraph.runner.record.bodies import BodyChecks
-from unigraph.runner.record.eager_calls import BreakRecorder
 from unigraph.runner.record.findings import Findings
 from unigraph.runner.record.host import HostCapture
+from unigraph.runner.record.host_calls import HostCallRecorder
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.outline import Outline
 from unigraph.runner.record.rewriting.rewriting import Rewriting
 from unigraph.runner.record.static_inputs import StaticInputs
 from unigraph.runner.record.subject import Subject, survey
+from unigraph.values import is_number
 
 
 class CapturedCall:
     """One run of the function on static inputs, with all that records it."""
 
     given: StaticInputs
-    breaks: BreakRecorder
+    breaks: HostCallRecorder
     watch: Watch
     _footing: Following
 
@@ -75,10 +79,10 @@ class CapturedCall:
         except Exception as raised:
             raise self.failed(raised, None) from raised
         cleanup.callback(given.grad_buffers.close)
-        self.breaks = BreakRecorder(
+        self.breaks = HostCallRecorder(
             capture, observer, host, findings, self.guards, subject.carried, given
         )
-        if subject.call.traced or subject.carried.slots or host.traces_reads:
+        if subject.call.traced or subject.carried.slots or host.traces_reads or findings.host_calls:
             observer.outline = Outline(capture.program.kept)
             observer.outline.add_blocks(capture.memory_tracker.allocations)
         capture.memory_tracker.allocations.clear()
@@ -89,6 +93,9 @@ class CapturedCall:
             self._walk.journal = Journal(self.guards, capture, is_bound)
         self.watch = watch = Watch(self._walk, self._footing)
         host.unmonitored = watch.monitor.paused
+        self.breaks.intercept(subject.ground.hooks, watch, self._footing)
+        if not self._is_plain:
+            host.tracing.before_specializing = self._hook_value
         watch.on_upload = partial(uploads.in_capture, capture, observer)
         if is_warm:  # a warm-up, if only of another size, has seen the code inside operators
             observer.unmonitored = watch.monitor.paused
@@ -97,15 +104,23 @@ class CapturedCall:
         """Call the function. `on_error` gets its exception, and may raise another."""
         subject, capture, detector, watch = self.subject, self.capture, self.detector, self.watch
         semantics, state = capture.backend.semantics, Ranges(capture.program.kept).extents
-        host, has_arrays = self.host, bool(subject.call.host_arrays())
-        follows_values = host.traces_reads or (has_arrays and self.findings.host.may_be_traced)
+        host, returned = self.host, [each.example for each in self.findings.host_calls]
+        has_arrays = bool(subject.call.host_arrays()) or any(map(semantics.is_host_array, returned))
+        has_values = has_arrays or any(map(is_number, returned))
+        follows_values = host.traces_reads or (has_values and self.findings.host.may_be_traced)
         swaps = semantics.stand_ins(host) if has_arrays and not self._is_plain else {}
         try:
             with (
                 in_users_globals(self.guards, swaps) if swaps else nullcontext(),
                 self.given.in_place() as arguments,
                 detector.armed(capture.stream.handle, state) if detector else nullcontext(),
-                watched(semantics, self.observer, subject.options.split_ops, self.breaks),
+                watched(
+                    semantics,
+                    self.observer,
+                    subject.options.split_ops,
+                    self.breaks,
+                    self.breaks.interceptor,
+                ),
                 semantics.watch_host_values(host) if follows_values else nullcontext(),
                 watch.monitor,
             ):
@@ -130,6 +145,18 @@ class CapturedCall:
             raise self._stopped()
         return result
 
+    def _hook_value(self) -> None:
+        """Give the capture up if the user's code asks for a value that hooks could follow."""
+        hooks, frame = self.subject.ground.hooks, users_frame()
+        generation = hooks.generation
+        if frame and not is_installed(frame.f_globals) and not self.rewriting.is_planned:
+            with self.watch.monitor.paused():
+                hooks.hook_value(Place.of(frame), self.guards.reached_functions())
+        if hooks.generation != generation:
+            cause = "it formats or looks up a changing value"
+            self.observer.fallback = self.observer.fallback or failures.needs_warm_up(cause)
+            raise self.capture.fail(cause)
+
     def _stopped(self) -> Refusal:
         """Explain a stop, unless it came of handling a failure, which is then to blame."""
         cause, handled, self._footing.handled = self._footing.cause, self._footing.handled, None
@@ -143,6 +170,11 @@ class CapturedCall:
             )
             if error:
                 return self.failed(handled or error, error)
+        if isinstance(cause, Effect):
+            hooks = self.subject.ground.hooks
+            hooks.note_effects(filter(None, [cause.sighting]))
+            hooks.hook_effects(self.guards.reached_functions())
+            failures.with_cause(cause, hooks)
         return Refusal(failures.stopped(cause))
 
     def close(self) -> None:

@@ -53,6 +53,8 @@ def require_device_work(program: Program, call: Call, guards: GuardSet) -> None:
     if arrays := call.host_arrays():
         reason = f"{call.arguments.labels()[arrays[0]]} is a host array, and is not uploaded"
         raise refusal(Code.ARGUMENT, reason, "Move it to the device first, as with ug.asarray")
+    if any(getattr(each, "host_call", None) for each in program.steps):
+        raise refusal(Code.EFFECT, "it has effects, and does no work on the device")
     if guards.eager_methods and program.has_breaks:
         raise refusal(Code.BREAK, "it does nothing but call methods that cannot be captured")
 
@@ -70,7 +72,8 @@ def require_safe_breaks(
     reach = EagerReach(guards, program.backend, program.device.index)
     writers = Index((each, at) for at, op in enumerate(program.ops) for each in written_by([op]))
     for step, (name, outcome, held, *_) in zip(steps, findings.breaks, strict=False):
-        step.shared = reach.shared(reach.of(step.function, step.objects))
+        step.shared = reach.shared(step.reach or reach.of(step.function, step.objects))
+        step.reach = None
         later = (at for each in held for at in writers.overlapping(step.buffers[each].extent))
         if held and (is_opaque or any(at >= step.next_op for at in later)):
             raise refusal(

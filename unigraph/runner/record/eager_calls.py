@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any
+from typing import Any, NoReturn
 
 from unigraph import trees
 from unigraph.backend.memory import Index, Ranges
@@ -13,7 +13,7 @@ from unigraph.capture.ops import Kind
 from unigraph.capture.program import Program
 from unigraph.capture.session import Capture
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.host.script import Frame
+from unigraph.runner.host.script import Frame, types_in
 from unigraph.runner.host.tracers import HostArrayTracer, ListTracer
 from unigraph.runner.host.tracing import example_of, examples_in, getter
 from unigraph.runner.record import failures
@@ -22,7 +22,7 @@ from unigraph.runner.record.host import HostCapture
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.reads import arrays_in
 from unigraph.runner.record.static_inputs import StaticInputs
-from unigraph.runner.replay.breaks import CheckedBreak, eager_call, types_in
+from unigraph.runner.replay.breaks import CheckedBreak, eager_call
 from unigraph.runner.replay.caller_arrays import CallerArrays
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.kept_containers import Contents, containers_in
@@ -60,8 +60,7 @@ class BreakRecorder:
         capture.refuse_in_body(f"the eager function {name} is called")
         foreseen = self._foreseen[len(self.steps) : len(self.steps) + 1]
         if not foreseen or foreseen[0].name != name:
-            observer.fallback = observer.fallback or failures.needs_warm_up(f"it calls {name}")
-            raise capture.fail(f"{name} was not called in the warm-up")
+            self._miss(name)
         is_operator = capture.backend.semantics.is_operator(function)
         fed = self._fed({**dict(enumerate(args)), **kwargs}, _no_copy if is_operator else _copier)
         containers = containers_in(args, kwargs, self._guards.ids)
@@ -86,7 +85,13 @@ class BreakRecorder:
         first = len(capture.program.buffers)
         result = step.expect(capture, foreseen[0].outcome, call)
         self._births.append(range(first, len(capture.program.buffers)))
+        step.allocations_after = len(capture.memory_tracker.allocations)
         return result
+
+    def _miss(self, name: str) -> NoReturn:
+        observer = self._observer
+        observer.fallback = observer.fallback or failures.needs_warm_up(f"it calls {name}")
+        raise self._capture.fail(f"{name} was not called in the warm-up")
 
     def finish(self, program: Program, executable: Executable) -> CallerArrays | None:
         """Tell each step what the rest of the call has changed, which it must not start to keep."""
@@ -158,6 +163,7 @@ class BreakRecorder:
         if type(value) is ListTracer and (is_reached or not seen.is_method):
             value.seen_by_others = len(value.appended)
         if added is not None or has_arrays or is_editable:  # only the end of a replay sets these
+            step.is_behind |= bool(added or is_changed)
             is_behind = (added or is_changed) and (is_reached or not seen.is_method)
             is_open = (has_arrays and (is_reached or is_moved)) or (
                 is_editable and (is_reached or is_moved) > (is_moved and seen.is_method)

@@ -14,6 +14,7 @@ from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.effects import Effect
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.hooks.hooks import Hooks
 
 
 def needs_warm_up(cause: str) -> Fallback:
@@ -33,9 +34,17 @@ def stopped(cause: Effect | Location) -> Fallback:
     return replace(needs_warm_up("it takes a branch"), where=cause)
 
 
+def with_cause(effect: Effect | None, hooks: Hooks) -> Effect | None:
+    """Add to an effect why it has not become a host call, if that is known."""
+    if effect and effect.sighting:
+        effect.obstacle = hooks.obstacle_at(effect.sighting.place)
+    return effect
+
+
 def moving_state(change: Change) -> Fallback:
     if isinstance(change, Effect):
-        reason = f"it calls {change.path}, whose effect a replay would skip"
+        reason = f"it calls {change.path}, whose effect a replay cannot repeat"
+        reason += f": {change.obstacle}" if change.obstacle else ""
         return Fallback(Code.EFFECT, reason, change.remedy, change.where)
     return Fallback(Code.STATE, f"each call changes state: {change}", change.remedy)
 

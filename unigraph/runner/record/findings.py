@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unigraph.capture.outcome import Outcome
 from unigraph.runner.autograd.second_order import SecondOrder
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.host.script import Site
+
+
+class Returned(NamedTuple):
+    """What a host call returned."""
+
+    site: Hashable
+    example: Any = None
+    kind: type | None = None
+    """Its class, if it is an object of which no example is kept, such as a file."""
+    lock: Any = None
+    """The lock that the call takes or releases, if any."""
 
 
 class EagerResult(NamedTuple):
@@ -26,6 +37,9 @@ class EagerResult(NamedTuple):
     reached: frozenset[int] = frozenset()
     """Those that it could reach. For an eager method, that is all that it is taken to read."""
     is_method: bool = False
+    """Whether its reach is all that it uses, as for an eager method and most host calls."""
+    returned: Returned | None = None
+    """Set for a host call."""
 
 
 class HostFindings(NamedTuple):
@@ -59,5 +73,11 @@ class Findings:
     tracks_gradients: bool = False
     uses_extensions: bool = False
     """Whether it ran operators whose kernels may be anyone's."""
+    hooks: int = 0
+    """The generation of the hooks that it was made with."""
     reveals_capture: bool = False
     """Whether libraries that ask are told of the capture, since their eager path failed in one."""
+
+    @property
+    def host_calls(self) -> list[Returned]:
+        return [each.returned for each in self.breaks if each.returned]

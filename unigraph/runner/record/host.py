@@ -71,12 +71,15 @@ class HostCapture:
         """Arrays, and the number of the first op that must not write to each."""
         self.unmonitored: Callable[[], AbstractContextManager[object]] = nullcontext
         self.untraceable: Collection[int] = ()
+        self.before_read: Callable[[], None] = lambda: None
+        """It may end the capture, and the read is then made for real."""
         self.tracing = Tracing(capture.backend, self.feed, self.refuse)
         self.tracing.add_members(self._semantics.tracer_members(self))
         observer.host = self
 
     def close(self) -> None:
         self._observer.host, self.unmonitored = None, nullcontext
+        del self.before_read
         self.tracing.close()
         self.unwritten.clear()
 
@@ -98,7 +101,7 @@ class HostCapture:
         kwargs: dict[str, Any],
         writes: Sequence[Any] = (),
     ) -> Any:
-        if not self._observer.capturing:
+        if not self._is_recording_read():
             return function(*args, **kwargs)
         result, step = self._read(name, function, args, kwargs, writes, None)
         is_copy = self._semantics.is_host_array(result)
@@ -108,6 +111,8 @@ class HostCapture:
             elif is_copy and result.nbytes > _MOST_SPECIALIZED_BYTES:
                 self.refuse("it works on an array's copy on the host", "Do that on the device")
             else:
+                if self.traces_reads:
+                    self.tracing.before_specializing()
                 contents = partial(_contents, self._semantics.host_view)
                 self.tracing.expect(step.register, contents if is_copy else identity, result)
         with self._semantics.unwatched():
@@ -116,12 +121,17 @@ class HostCapture:
     def read_traced(
         self, name: str, function: Callable[[Any], Any], array: Any, default: Any = None
     ) -> Any:
-        if not self._observer.capturing:
+        if not self._is_recording_read():
             return function(array)
         result, step = self._read(name, function, (array,), {}, (), default)
         if step and step.register is not None:
             return self.tracing.stand_in(step.register, result)
         return result
+
+    def _is_recording_read(self) -> bool:
+        if self._observer.capturing:
+            self.before_read()
+        return self._observer.capturing
 
     def saw_other_size(self, name: str, array: Any) -> bool:
         site = site_of(self._backend, name, [array])
@@ -184,6 +194,10 @@ class HostCapture:
         """A register for what the latest step leaves in a slot, and the stand-in for that."""
         register = self.tracing.result_of_step()
         return register, value if self._is_plain else self.tracing.stand_in(register, value)
+
+    def result(self, register: int, value: Any) -> Any:
+        """Return the stand-in for what a host call gives."""
+        return value if self._is_plain else self.tracing.stand_in(register, value, with_text=True)
 
     def growing_list(self, slot: Slot) -> tuple[Any, Callable[[], list[Any]]]:
         """Its stand-in, and a way to get what has been added to that."""
@@ -346,6 +360,7 @@ class HostCapture:
         modes = semantics.operator_modes()
         modes = None if modes == self._modes else modes
         step = HostStep(backend, name, where, modes, function, *_swap((args, kwargs), aliases))
+        step.allocations = len(capture.memory_tracker.allocations)
         program.steps.append(step)
         self.begin_stage()
         return step

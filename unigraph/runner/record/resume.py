@@ -1,19 +1,20 @@
-"""Finishes a call whose replay stopped at an eager call, and repeats none of its effects.
+"""Finishes a call whose replay stopped after an eager call, and repeats none of its effects.
 
 The function is called again under a capture that is thrown away, so that its Python catches up
-and no work runs. At the eager call, the replay's memory is copied into the arrays that it has made,
-block for block, and any argument that the eager function has kept is moved there too. From there on
-it runs eagerly.
+and no work runs. At the step that stopped, the replay's memory is copied into the arrays that it
+has made, block for block, and any argument that an eager function has kept is moved there too.
+From there on it runs eagerly.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 from unigraph import trees
 from unigraph.capture import Pool
+from unigraph.capture.breaks import EagerCall
 from unigraph.capture.outcome import Outcome
 from unigraph.capture.session import Capture
 from unigraph.errors import CaptureError
@@ -23,15 +24,19 @@ from unigraph.runner.host.script import Site
 from unigraph.runner.host.steps import HostStep
 from unigraph.runner.nesting import watched
 from unigraph.runner.options import Options
+from unigraph.runner.policy import thresholds
 from unigraph.runner.record.findings import Findings, HostFindings
 from unigraph.runner.record.host import HostCapture
+from unigraph.runner.record.interception import Interceptor
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged, eager_call
 from unigraph.runner.replay.executable import SavedIntermediates
+from unigraph.runner.replay.host_calls import HostCall, leave_all
 from unigraph.runner.replay.kept_containers import KeptContainers, containers_in
 from unigraph.runner.signature.arguments import REBOUND, Arguments
 from unigraph.runner.state import gradients
 from unigraph.runner.state.rebinding import list_at
+from unigraph.values import is_number
 
 
 def resume(
@@ -41,24 +46,59 @@ def resume(
     guards: GuardSet | None,
     options: Options,
 ) -> Any:
+    playback = stop.saved.executable.playback
+    entered = playback.script.entered if playback else None
+    try:
+        with ExitStack() as locks:
+            _take_locks(stop, entered, locks)
+            return _resume(stop, function, arguments, guards, options, locks)
+    finally:
+        leave_all(stop.frame, entered)
+
+
+def _take_locks(stop: ReplayDiverged, entered: int | None, held: ExitStack) -> None:
+    """Take the function's locks until it has caught up, since that sets its state back."""
+    own = stop.frame[entered] if entered is not None else ()
+    for lock in dict.fromkeys(each.lock for each in _host_calls(stop)):
+        if lock and lock not in own and lock.acquire(timeout=thresholds.LOCK_SECONDS):
+            held.callback(lock.release)
+
+
+def _host_calls(stop: ReplayDiverged) -> list[HostCall]:
+    steps = stop.saved.executable.program.steps
+    return [e.host_call for e in steps if isinstance(e, CheckedBreak) and e.host_call]
+
+
+def _resume(
+    stop: ReplayDiverged,
+    function: Callable[..., Any],
+    arguments: Arguments,
+    guards: GuardSet | None,
+    options: Options,
+    locks: ExitStack,
+) -> Any:
     rest: SavedIntermediates = stop.saved
     program = rest.executable.program
     rest.write_back(arguments.leaves)
+    real = [each.get() for each in rest.executable.carried.slots]
     for slot, old, _ in stop.moved:
         slot.set(old)
-    if not (rest.blocks is not None and guards and guards.check()):
+    # Only an eager function's own change to the state would have to be hidden from the rerun.
+    may_have_changed = stop.is_check or getattr(stop.step, "host_call", None)
+    if not (rest.blocks is not None and guards and (may_have_changed or guards.check())):
         for slot, _, new in stop.moved:
             slot.set(new)
         rest.executable.mark_written(arguments.leaves)  # no second call will
         raise stop.error or _lost(stop)
     capture = Capture(Pool(backend=program.backend, device=program.device.index), options.mode)
-    catch_up, semantics = _CatchUp(stop, capture, guards, arguments), program.backend.semantics
-    host = HostCapture(capture, catch_up.observer, _trace_of(stop), is_plain=True)
+    catch_up = _CatchUp(stop, capture, guards, arguments, real, locks.close)
+    host = catch_up.host
+    semantics, observer = program.backend.semantics, catch_up.observer
     try:
         with (
             closing(host),
             closing(EagerMethods(guards.eager_methods)),
-            watched(semantics, catch_up.observer, options.split_ops, catch_up),
+            watched(semantics, observer, options.split_ops, catch_up, catch_up.interceptor),
             semantics.watch_host_values(host) if host.traces_reads else nullcontext(),
         ):
             result = arguments.call(function)
@@ -97,21 +137,41 @@ def _lost(stop: ReplayDiverged) -> CaptureError:
 
 
 class _CatchUp:
+    """The listener of the rerun. `real` is what the slots held as the replay stopped."""
+
     def __init__(
-        self, stop: ReplayDiverged, capture: Capture, guards: GuardSet, arguments: Arguments
+        self,
+        stop: ReplayDiverged,
+        capture: Capture,
+        guards: GuardSet,
+        arguments: Arguments,
+        real: list[Any],
+        on_done: Callable[[], None],
     ) -> None:
         self.observer = CallObserver(capture)
+        self.host = HostCapture(capture, self.observer, _trace_of(stop), is_plain=True)
+        self.host.before_read = self._before_read
         self.is_done = False
         self.kept = KeptContainers()
-        self._stop, self._capture, self._guards = stop, capture, guards
-        steps = stop.saved.executable.program.steps
-        self._steps = (step for step in steps if isinstance(step, CheckedBreak))
+        self._stop, self._capture, self._guards, self._on_done = stop, capture, guards, on_done
+        executable = stop.saved.executable
+        steps = executable.program.steps[: executable.program.steps.index(stop.step) + 1]
+        breaks = [each for each in steps if isinstance(each, CheckedBreak)]
+        self._breaks = iter(breaks)
+        self._reads = (each for each in steps if isinstance(each, HostStep) and each.example)
+        sites = {each.site.key for each in _host_calls(stop)}
+        takes = lambda site, _: site.key in sites and not self.is_done  # noqa: E731
+        self.interceptor = Interceptor(capture.backend, guards.ids, takes)
         # The replay and its eager calls have changed these. They go back to the start for now.
-        self._lengths = [(each.get(), len(each.get()), count) for each, count in stop.step.appended]
-        slots = stop.saved.executable.carried.slots
-        for slot, value in zip(slots, arguments.kwargs.get(REBOUND, {}).values(), strict=True):
+        appended = breaks[-1].appended if breaks else ()
+        self._lengths = [(each.get(), len(each.get()), count) for each, count in appended]
+        self._slots, self._real = executable.carried.slots, real
+        for slot, value in zip(
+            self._slots, arguments.kwargs.get(REBOUND, {}).values(), strict=True
+        ):
             if list_at(value) is None and slot.get() is not value:
                 slot.set(value)
+        self._stored = [each.get() for each in self._slots]  # as the latest eager call left them
 
     def __call__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -122,35 +182,87 @@ class _CatchUp:
                 return function(*args, **kwargs)
             finally:
                 self.kept.update()
-        stop, capture, step = self._stop, self._capture, next(self._steps)
-        rest: SavedIntermediates = stop.saved
-        call = eager_call(capture, self._guards, rest.executable.carried, function, args, kwargs)
-        assert step.outcome
-        if step is not stop.step:
-            for slot, register, _ in step.loads:
-                slot.set(stop.frame[register])
-            return step.outcome.imitate(capture, call.arrays)[0]
-        if capture.diagnose(None) or not rest.fits(capture.memory_tracker.allocations):
+        stop, step = self._stop, next(self._breaks, None)
+        site = function.site.key if isinstance(function, HostCall) else None
+        if not step or site != (step.host_call and step.host_call.site.key):
             raise _lost(stop)
-        capture.stop_recording()
-        self.observer.capturing = False
-        rest.fill(capture.memory_tracker.allocations, capture.stream)
-        result = None if stop.error else step.outcome.rebased(stop.result, stop.given, call.arrays)
+        is_made = step is not stop.step or stop.is_check
+        for slot, register, _ in step.loads if is_made else ():
+            slot.set(stop.frame[register])
+        self._stored = [each.get() for each in self._slots]
+        if isinstance(function, HostCall):
+            return self._skip_host_call(step, function)
+        carried = stop.saved.executable.carried
+        call = eager_call(self._capture, self._guards, carried, function, args, kwargs)
+        assert step.outcome
+        if not is_made:
+            return self._finish_eager_call(step.outcome, call, args, kwargs)
+        result = step.outcome.imitate(self._capture, call.arrays)[0]
+        if step is stop.step:
+            self._take_over()
+        return result
+
+    def _before_read(self) -> None:
+        if next(self._reads, None) is self._stop.step:
+            self._take_over()
+
+    def _skip_host_call(self, step: CheckedBreak, call: HostCall) -> Any:
+        stop, made = self._stop, step.host_call
+        assert made
+        result = None if made.register is None else stop.frame[made.register]
+        if step is not stop.step:
+            if made.gives and result is None:  # the replay has let go of it, and so will the rerun
+                return self.host.tracing.handle(0, made.gives)
+            self.interceptor.given.add((id(result), type(result)))
+            return result
+        self._take_over()
+        for container, edited in zip(call.containers, stop.containers, strict=False):
+            trees.set_contents(container, *trees.contents(edited))
+        self._finish_step()
+        return result
+
+    def _finish_eager_call(
+        self, outcome: Outcome, call: EagerCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        stop = self._stop
+        self._take_over()
+        result = None if stop.error else outcome.rebased(stop.result, stop.given, call.arrays)
         if stop.move_kept:
             stop.move_kept(dict(zip(map(id, stop.given), call.arrays, strict=True)))
-        self.is_done = True
-        for slot, _, new in stop.moved:
-            slot.set(new)
-        for items, length, count in self._lengths:  # the replay has added these already
-            del items[length : length + count]
         for key, edited in stop.edited.items():
             trees.set_contents(
                 kwargs[key] if type(key) is str else args[int(key)], *trees.contents(edited)
             )
         if stop.move_kept:  # or later replays still use them
             self.kept.pair(stop.containers, containers_in(args, kwargs, self._guards.ids))
-        owners = rest.executable.carried.owners()
+        self._finish_step()
+        return result
+
+    def _finish_step(self) -> None:
+        stop = self._stop
+        owners = stop.saved.executable.carried.owners()
         gradients.write([owners[at] for at in stop.gradients], stop.gradients.values())
         if stop.error:
             raise stop.error
-        return result
+
+    def _take_over(self) -> None:
+        """End the capture, and give the rerun the replay's memory and state."""
+        stop, capture = self._stop, self._capture
+        rest: SavedIntermediates = stop.saved
+        if capture.diagnose(None) or not rest.fits(capture.memory_tracker.allocations):
+            raise _lost(stop)
+        capture.stop_recording()
+        self.observer.capturing = False
+        rest.fill(capture.memory_tracker.allocations, capture.stream)
+        self.is_done = True
+        # Other threads may have counted on since the replay last stored a number.
+        states = zip(self._slots, self._stored, self._real, strict=True)
+        untouched = [(e, real) for e, old, real in states if e.get() is old and is_number(real)]
+        for slot, value in (*((slot, new) for slot, _, new in stop.moved), *untouched):
+            slot.set(value)
+        for items, length, count in self._lengths:  # the replay has added these already
+            del items[length : length + count]
+        playback = rest.executable.playback
+        if playback and playback.script.entered is not None:  # the rerun will leave them
+            stop.frame[playback.script.entered] = ()
+        self._on_done()

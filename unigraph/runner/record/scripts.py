@@ -7,6 +7,8 @@ from unigraph.backend.memory import Ranges
 from unigraph.capture import Pool
 from unigraph.capture.ops import written_by
 from unigraph.capture.program import Program
+from unigraph.capture.segment import Segment
+from unigraph.location import Location
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.host.steps import HostStep
@@ -22,7 +24,12 @@ _READ_EARLIER = "Read the value before that, or keep it on the device, as with t
 
 
 def playback_of(
-    program: Program, pool: Pool, host: HostCapture, guards: GuardSet, outputs: Outputs | None
+    program: Program,
+    pool: Pool,
+    host: HostCapture,
+    guards: GuardSet,
+    outputs: Outputs | None,
+    is_resumable: bool,
 ) -> Playback | None:
     """None if the replay needs no script."""
     script = host.tracing.script
@@ -33,23 +40,33 @@ def playback_of(
     if not (host.tracing.has_tracers or has_steps):
         return None
     _require_unshared(program, host, outputs)
-    snapshot = None
-    if (stage := script.last_check) > 0:
+    snapshot, last_undone = None, _last_undone(program, host) if is_resumable else None
+    if (stage := script.last_check if last_undone is None else last_undone) > 0:
         done = host.progress[stage - 1]
-        written = _written(program, done, host)
+        written = _written(program, done, script.check_at(stage))
         draws = program.device.is_host or any(
             getattr(each, "replayer", None) for each in program.steps[: done.steps]
         )
         if written or draws:
             generators = device_generators(guards) if draws else []
             snapshot = Snapshot.for_replays(program, pool, SIDE_EXITS, written, generators)
-    return Playback(program, script, snapshot, host.traces_reads)
+    return Playback(program, script, snapshot, host.traces_reads, last_undone)
 
 
-def _written(program: Program, done: Progress, host: HostCapture) -> list[Extent]:
-    """The state that a replay may have written by its last check."""
-    script = host.tracing.script
-    where = script.check_at(script.last_check)
+def _last_undone(program: Program, host: HostCapture) -> int | None:
+    """Return the last stage that is worth a snapshot: a branch ahead of the first eager call.
+
+    It is None after a collective, which no rank may finish by itself.
+    """
+    script, between = host.tracing.script, [e for e in program.steps if not isinstance(e, Segment)]
+    first = next(at for at, each in enumerate(between, 1) if isinstance(each, CheckedBreak))
+    if script.last_check > 0 and host.progress[script.last_check - 1].uses_collectives:
+        return None
+    return script.last_branch(before=first)
+
+
+def _written(program: Program, done: Progress, where: Location | None) -> list[Extent]:
+    """Return the state that a replay may have written by a check."""
     lasting = [each.name for each in program.steps[: done.steps] if isinstance(each, CheckedBreak)]
     lasting += ["a collective"] * done.uses_collectives
     lasting += ["a kernel that takes a raw pointer"] * done.has_unknown_memory

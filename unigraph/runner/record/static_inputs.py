@@ -169,6 +169,9 @@ class StaticInputs:
         by_path = {self._slots[at].path: get for at, get in latest.items()}
         return Races(part, self._host.tracing.script, registers, by_path)
 
+    def copied_leaves(self) -> list[int]:
+        return [number for number in self.operands if number in self._call.copied]
+
     def retained(self) -> list[int]:
         """The arguments that the call has told to keep their gradients."""
         return self._leaves.retained()

@@ -17,10 +17,10 @@ from unigraph.runner.guards.slot import Slot
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.host.script import Reads
 from unigraph.runner.nesting import watched
-from unigraph.runner.record import uploads
-from unigraph.runner.record.breaks import BreakTracer
+from unigraph.runner.record import failures, uploads
 from unigraph.runner.record.failures import moving_state, with_advice
 from unigraph.runner.record.findings import Findings
+from unigraph.runner.record.host_calls import HostCallTracer
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.reads import ReadLog
 from unigraph.runner.record.static_inputs import change_to_arguments
@@ -42,22 +42,27 @@ class WarmUp(NamedTuple):
     """If not, an eager function may have set gradients before those were known of."""
     needs_identity: bool
     """Whether its objects grow their arrays or meet an eager function, which no copy would suit."""
+    is_outdated: bool
+    """Whether the next call will be hooked in another way, so that this one shows nothing."""
 
     @property
     def fault(self) -> Fallback | None:
         """What would rule out a capture, if every call were like this one."""
-        if self.fallback or self.is_promising:
+        if self.is_promising:
+            return None
+        if self.fallback:
             return self.fallback
         return with_advice(moving_state(self.findings.mutations[0]), self.guards)
 
     @property
     def is_promising(self) -> bool:
-        return not self.fallback and (bool(self.findings.rebound) or not self.findings.mutations)
+        is_steady = bool(self.findings.rebound) or not self.findings.mutations
+        return self.is_outdated or (is_steady and not self.fallback)
 
 
 def warm_up(subject: Subject, arguments: Arguments, seed: Usage, reads: Reads) -> WarmUp:
     """`arguments` may differ from the subject's, by padding. `reads` are a stopped replay's."""
-    with lending.kept_off:
+    with lending.kept_off, subject.ground.hooks.installed():
         return WarmupTracer(subject, arguments, seed).run(reads)
 
 
@@ -72,7 +77,9 @@ class WarmupTracer:
         call, semantics = subject.call, self._backend.semantics
         footing, modules = Exploring(subject.ground, semantics), len(sys.modules)
         observer, watch = CallObserver(), Watch(walk, footing)
-        breaks = BreakTracer(watch, *subject.place, subject.carried.slots)
+        hooks = subject.ground.hooks
+        generation = hooks.generation
+        breaks = HostCallTracer(watch, *subject.place, subject.carried.slots, hooks)
         log = ReadLog(self._backend)
         observer.host, watch.on_upload = cast(Host, log), partial(uploads.in_warm_up, observer)
         lengths = rebinding.lengths(subject.carried.slots)
@@ -84,7 +91,7 @@ class WarmupTracer:
         try:
             with (
                 semantics.watch_backward(grad_fns) as passed,
-                watched(semantics, observer, subject.options.split_ops, breaks),
+                watched(semantics, observer, subject.options.split_ops, breaks, breaks.interceptor),
                 watch.monitor,
             ):
                 result = arguments.call(subject.function)
@@ -124,7 +131,9 @@ class WarmupTracer:
         if semantics.modes() != modes:
             change = change or Change("the framework's mode", "changed")
         footing.finish(id(subject), is_repeatable=not (change or fallback or footing.habit))
-        mutation = footing.habit or change
+        mutation = failures.with_cause(footing.habit, hooks) or change
+        if mutation:
+            hooks.hook_effects(guards.reached_functions())
         findings = Findings(
             breaks=tuple(breaks.results),
             host=log.findings(reads),
@@ -136,6 +145,7 @@ class WarmupTracer:
             second_order=second_order,
             tracks_gradients=observer.tracks_gradients or is_differentiable,
             uses_extensions=observer.uses_extensions,
+            hooks=generation,
         )
         gradients = {key: each.value for key, each in walk.gradients.items()}
         is_early = breaks.early_gradients in (None, len(gradients))
@@ -150,7 +160,17 @@ class WarmupTracer:
         grows = any(old.shape != new.shape and 0 not in old.shape for old, new in replaced)
         is_shown = not (breaks.touched | breaks.given).isdisjoint(map(id, arguments.records()))
         needs_identity = grows or is_shown
-        return WarmUp(result, findings, guards, fallback, gradients, is_conclusive, needs_identity)
+        is_outdated = hooks.generation != generation
+        return WarmUp(
+            result,
+            findings,
+            guards,
+            fallback,
+            gradients,
+            is_conclusive,
+            needs_identity,
+            is_outdated,
+        )
 
     def _rebound(self, guards: GuardSet, watch: Watch) -> tuple[Slot, ...]:
         subject = self._subject

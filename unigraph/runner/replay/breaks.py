@@ -20,8 +20,10 @@ from unigraph.capture.breaks import Break, Diverged, EagerCall
 from unigraph.capture.session import Capture
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.slot import Slot
-from unigraph.runner.host.script import Frame, Script
+from unigraph.runner.host.script import Frame, Script, types_in
+from unigraph.runner.host.steps import HostStep
 from unigraph.runner.replay.caller_arrays import CallerArrays
+from unigraph.runner.replay.host_calls import Edited, HostCall
 from unigraph.runner.replay.kept_containers import containers_in
 from unigraph.runner.replay.races import Store
 from unigraph.runner.state import gradients
@@ -35,11 +37,11 @@ _PATIENCE = 0.05  # seconds, for a library's worker thread to let go of an argum
 
 
 class ReplayDiverged(Exception):
-    """A replay cannot go on after an eager call, which gave `result` or raised `error`."""
+    """A replay cannot go on after a step, which gave `result` or raised `error`."""
 
     def __init__(
         self,
-        step: CheckedBreak,
+        step: CheckedBreak | HostStep,
         cause: str,
         result: Any = None,
         error: Exception | None = None,
@@ -47,7 +49,9 @@ class ReplayDiverged(Exception):
     ) -> None:
         self.step, self.cause, self.result, self.error = step, cause, result, error
         self.can_resume = can_resume
-        self.given = step.arrays
+        self.is_check = False
+        """Whether the step itself went as planned, and a check of its value did not."""
+        self.given = step.arrays if isinstance(step, CheckedBreak) else []
         """The arrays that the eager call got."""
         self.move_kept: Callable[[Mapping[int, Any]], None] | None = None
         """Moves those that it still holds out of the pool. See `Semantics.mover`."""
@@ -127,6 +131,15 @@ class CheckedBreak(Break):
         self.caller_arrays: CallerArrays | None = None
         self._least_holders: int | None = None
         self.listener: BreakListener | None = None
+        self.allocations_after = self.allocations
+        """How many blocks the capture had allocated, with those of the result."""
+        self.is_behind = False
+        """Whether the call has changed a slot by then, which only a replay's end will set."""
+        self.host_call: HostCall | None = None
+        self.reach: GuardSet | None = None
+        """All that a host call could reach, until `shared` is known."""
+        self.rechecked: GuardSet | None = None
+        """All the guards, if other threads may have changed the state while it waited."""
         self._watch_arguments()
 
     def _watch_arguments(self) -> None:
@@ -273,10 +286,18 @@ class CheckedBreak(Break):
             stop = ReplayDiverged(self, "it set gradients", changed.args[0])
             stop.gradients = changed.args[1]
             raise stop from None
+        except Edited as changed:
+            stop = ReplayDiverged(self, _CHANGED_CONTAINER)
+            stop.containers = list(changed.args)
+            raise stop from None
         except Exception as error:
             raise ReplayDiverged(self, "it raised", error=error) from None
         if self.shared and not self.shared.check():
             raise self._stop_at_shared_state(self.shared, result)
+        if self.rechecked and not self.rechecked.check():
+            stop = self._stop_at_shared_state(self.rechecked, result)
+            stop.can_resume = True  # as if the other thread had written before the call began
+            raise stop
         if self._given and self._given.changed_containers():
             raise ReplayDiverged(self, _CHANGED_CONTAINER, can_resume=False)
         if check:
@@ -308,12 +329,6 @@ def _with_references(count: Callable[[], list[int]], containers: list[Any]) -> l
     return [*count(), *map(sys.getrefcount, containers)]
 
 
-def types_in(value: Any) -> object:
-    if type(value) is dict:
-        return {key: types_in(each) for key, each in value.items()}
-    return (type(value), *map(types_in, value)) if type(value) in (list, tuple) else type(value)
-
-
 def _parts(container: Any) -> tuple[object, list[int], bool]:
     """Its structure, its leaves, and whether a list or dict lies within it."""
     flattener = trees.Flattener()
@@ -331,7 +346,8 @@ def eager_call(
     kwargs: dict[str, Any],
 ) -> EagerCall:
     """In a training step, the gradients so far are passed as well, to be put in place."""
-    if carried.has_gradients and not capture.backend.semantics.is_operator(function):
+    is_blind = isinstance(function, HostCall) and not function.sees_gradients
+    if carried.has_gradients and not (is_blind or capture.backend.semantics.is_operator(function)):
         kwargs = kwargs | {"unigraph_gradients": tuple(gradients.read(carried.owners()))}
         function = update_wrapper(partial(_with_gradients, carried, function), function, updated=())
     return EagerCall(function, args, kwargs, capture.backend, guards.ids, opens_objects=True)

@@ -17,14 +17,18 @@ from unigraph.runner.autograd.backward import Backward
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.host.script import Frame, GuardFailure, Script, SideExit
 from unigraph.runner.nesting import inline
-from unigraph.runner.replay.breaks import ReplayDiverged
+from unigraph.runner.replay import stalls
+from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged
 from unigraph.runner.replay.caller_arrays import CallerArrays
+from unigraph.runner.replay.host_calls import leave_all
 from unigraph.runner.replay.outputs import Outputs
 from unigraph.runner.replay.playback import NO_SUBSTITUTES, Playback, Substitutes
 from unigraph.runner.replay.races import Races
 from unigraph.runner.replay.snapshot import Snapshot
 from unigraph.runner.signature.call import Call
 from unigraph.runner.state import edits, gradients
+
+_STALLED = Fallback(Code.LIMIT, "another thread's replay is waiting in a host call", may_pass=True)
 
 
 class Input(NamedTuple):
@@ -140,7 +144,9 @@ class Executable:
             (each, each.buffer._replace(address=call.copied[each.leaf].layout.address))
             for each in self.inputs
         ]
-        with fence.lock:
+        if not stalls.acquire(fence.lock):
+            raise Refusal(_STALLED)
+        try:
             if self.awaits_backward:
                 raise refusal(Code.GRADIENTS, "another thread's call awaits its backward")
             stream = backend.current_stream(program.device.index)
@@ -163,6 +169,8 @@ class Executable:
                     if each.may_be_written and not self._is_borrowed(argument):
                         copy(argument, each.buffer)
             self.replays += 1
+        finally:
+            fence.lock.release()
         return self.finish(call.arguments.parts, arrays, frame, is_dry_run)
 
     def launch(self, stream: Stream, frame: Frame, instead: Substitutes = NO_SUBSTITUTES) -> object:
@@ -178,6 +186,9 @@ class Executable:
                     playback.run(frame, stream, instead) if playback else self.program.run(stream)
             except ReplayDiverged as raised:
                 raised.saved = raised.saved or SavedIntermediates(self, raised, stream)
+                raise
+            except BaseException:
+                leave_all(frame, playback.script.entered if playback else None)
                 raise
             finally:
                 if caller_arrays is not None:
@@ -242,8 +253,10 @@ class SavedIntermediates:
 
     def __init__(self, executable: Executable, stop: ReplayDiverged, stream: Stream) -> None:
         self.executable = executable
+        is_after = stop.is_check and isinstance(stop.step, CheckedBreak)
+        count = stop.step.allocations_after if is_after else stop.step.allocations  # type: ignore[union-attr]
         is_known = stop.can_resume and executable.allocations is not None
-        self.blocks = (executable.allocations or [])[: stop.step.allocations] if is_known else None
+        self.blocks = (executable.allocations or [])[:count] if is_known else None
         self._inputs = [each for each in executable.inputs if each.may_be_written]
         self._device = executable.program.device.index
         self._snapshot = Snapshot(executable.program.backend, self._device)

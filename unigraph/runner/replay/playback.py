@@ -27,16 +27,26 @@ NO_SUBSTITUTES: Substitutes = MappingProxyType({})
 
 class Playback:
     def __init__(
-        self, program: Program, script: Script, snapshot: Snapshot | None, traces_reads: bool
+        self,
+        program: Program,
+        script: Script,
+        snapshot: Snapshot | None,
+        traces_reads: bool,
+        last_undone: int | None = None,
     ) -> None:
         """The snapshot covers the state that is written up to the script's last check.
 
         Arguments need no undoing, since a graph works on copies of them, and Python's state is set
-        only at the end.
+        only at the end. With `last_undone`, it covers that stage, and a check that fails later has
+        the call finish eagerly.
         """
         self.script, self._program, self._snapshot = script, program, snapshot
         self.traces_reads = traces_reads
-        self.last_check = script.last_check
+        self._resumes = last_undone is not None
+        self.last_check = (
+            script.last_check if last_undone is None else min(last_undone, script.last_check)
+        )
+        """The last stage from which a call can go to another graph."""
         self.numbers: NumberTable | None = None
         """If there is one, no launch may bypass `run`."""
         between = [each for each in program.steps if not isinstance(each, Segment)]
@@ -87,14 +97,27 @@ class Playback:
             raise
         except Exception as error:
             if stage > self.last_check:
+                if self._resumes and isinstance(step, HostStep) and step.example:
+                    raise _stop_after(step, "it raised", frame) from None
                 raise
             side_exit: SideExit | None = SideExit(-stage, step.where, type(error).__name__)
             stage -= 1  # it has read nothing, and an eager call raises that again
         else:
-            side_exit = run(self.script.stages[stage], frame, stage <= self.last_check)
+            side_exit = run(
+                self.script.stages[stage], frame, self._resumes or stage <= self.last_check
+            )
+            if side_exit and stage > self.last_check:
+                at = f" at {side_exit.where}" if side_exit.where else ""
+                raise _stop_after(step, f"the call went another way{at}", frame)
         if side_exit:
             if self._snapshot:
                 self._snapshot.restore(stream)
             raise GuardFailure(self.script, side_exit, self.script.read_so_far(frame, stage))
         if self.numbers is not None:
             self.numbers.write(stage, frame, stream.handle)
+
+
+def _stop_after(step: HostStep | CheckedBreak, cause: str, frame: Frame) -> ReplayDiverged:
+    stop = ReplayDiverged(step, cause)
+    stop.is_check, stop.frame = True, frame
+    return stop

@@ -113,7 +113,7 @@ class _Checkpoint:
             if isinstance(error, UnsupportedError):  # the eager call will not raise this
                 return ReplayFailed(Fallback(Code.HOST, str(error)))
             return ReplayFailed(Fallback(Code.LIMIT, "an operator raised", may_pass=True))
+        assert isinstance(stop.step, CheckedBreak) and stop.step.outcome
         outcome = stop.step.outcome
-        assert outcome
         stop.result, stop.frame = outcome.rebuilt(self._new_arrays, stop.given), frame
         return stop

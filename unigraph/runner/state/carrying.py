@@ -40,12 +40,16 @@ class Carrying:
         self.is_stale = False
         """Whether an object has died, whose attributes the slots keep alive."""
 
+    @property
+    def may_widen(self) -> bool:
+        return self._widenings < thresholds.MOST_WIDENINGS
+
     def wider(self, carried: Carried, missing: Missing) -> Carried | None:
         """Return what calls should carry from now on, or None if that stays as it is."""
         if self.is_stale:
             self.is_stale, self._holders, self._deaths = False, set(), []
             return Carried(carried.owners(), (), carried.diverts_all)
-        if not missing or self._widenings >= thresholds.MOST_WIDENINGS:
+        if not (missing and self.may_widen):
             return None
         self._widenings += 1
         owners, slots = [*carried.owners(), *missing.gradients], [*carried.slots, *missing.slots]
@@ -54,7 +58,7 @@ class Carrying:
     def may_add_slots(self, call: Call) -> bool:
         """For one set of objects among the arguments, since each would add slots of its own."""
         is_same = not call.objects or self._holders in (None, set(map(id, call.by_identity)))
-        return is_same and self._widenings < thresholds.MOST_WIDENINGS
+        return is_same and self.may_widen
 
     def note_slots(self, call: Call) -> None:
         if call.objects and self._holders is None:

@@ -35,7 +35,7 @@ class Rewriting:
         self.fuser: Fuser | None = None
         self._node_fuser: NodeFuser | None = None
         self.flow: Dataflow | None = None
-        self._has_returned = False
+        self._has_returned, self.is_planned = False, plan.is_rewritten
         if plan.is_scheduled:
             self.branches = Branches(capture, resources_of(pool).branch_streams(STREAMS), plan)
         if optimizes and not capture.backend.semantics.read_kernel:

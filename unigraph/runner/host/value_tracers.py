@@ -1,0 +1,109 @@
+"""Stand-ins for what is no number: text and dates, and the objects that host calls give."""
+
+from __future__ import annotations
+
+import datetime
+import operator
+from functools import partial
+from typing import Any, NamedTuple
+
+from unigraph.runner.host.tracers import Tracer
+from unigraph.values import is_plain_type
+
+VALUE_TYPES = frozenset((str, bytes, datetime.datetime, datetime.date, datetime.timedelta))
+
+
+class ValueTracer(Tracer):
+    """A value that cannot be changed, so that all of its operators and methods are recorded."""
+
+    def combines_with(self, other: Any) -> bool:
+        return is_plain_type(type(other))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(self.example, name):
+            raise AttributeError(name)
+        if callable(getattr(self.example, name)):
+            return partial(self._call_method, name)
+        return self.tracing.compute(operator.attrgetter(name), self)
+
+    def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if not all(map(is_computable, (*args, *kwargs.values()))):
+            return getattr(self.tracing.specialize(self), name)(*args, **kwargs)
+        return self.tracing.compute(_call, self, name, args, kwargs, may_fail=True)
+
+    def __len__(self) -> int:
+        return int(self.tracing.check(len, self))
+
+    def __bool__(self) -> bool:
+        return bool(self.tracing.check(bool, self))
+
+    def __getitem__(self, index: Any) -> Any:
+        index = self.tracing.specialized(index)
+        return self.tracing.compute(operator.itemgetter(index), self, may_fail=True)
+
+    def __contains__(self, part: Any) -> bool:
+        return bool(self.tracing.compute(operator.contains, self, part))
+
+    def __iter__(self) -> Any:
+        return iter(self.tracing.specialize(self))
+
+
+def _call(value: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return getattr(value, name)(*args, **kwargs)
+
+
+def is_computable(value: Any) -> bool:
+    """Return whether a script could make a value: it is plain, traced, or a container of those."""
+    kind: type = type(value)
+    if kind is dict:
+        return all(is_plain_type(type(k)) and is_computable(each) for k, each in value.items())
+    if kind is list or kind is tuple:
+        return all(map(is_computable, value))
+    return not issubclass(kind, Handle) if issubclass(kind, Tracer) else is_plain_type(kind)
+
+
+class Unknown:
+    """The example of a `Handle`. A capture makes no host call, so it has no such object."""
+
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+
+
+class Method(NamedTuple):
+    handle: Handle
+    name: str
+
+    def __call__(self, *_: Any, **__: Any) -> Any:
+        """Refuse the capture. Only a host call can be made of it."""
+        return self.handle.tracing.specialize(self.handle)
+
+
+class Handle(Tracer):
+    """An object such as an open file. It can only be returned, or go into other host calls."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self.example.kind
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if not callable(getattr(self.example.kind, name, None)):
+            self.tracing.specialize(self)
+        return Method(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "example" in vars(self):
+            self.tracing.specialize(self)
+        vars(self)[name] = value
+
+    def __bool__(self) -> bool:
+        return bool(self.tracing.specialize(self))
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self)
+
+    def __ne__(self, other: object) -> bool:
+        return bool(self)
+
+    __hash__ = Tracer.__hash__
