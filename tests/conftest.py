@@ -1,4 +1,6 @@
+import gc
 import importlib
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +17,18 @@ def empty_kernel_cache(tmp_path_factory):
         patch.setenv("UNIGRAPH_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         patch.delenv("UNIGRAPH_CACHE", raising=False)
         yield
+
+
+_frozen_modules = 0
+
+
+def pytest_runtest_setup():
+    """Hide what imports have made from the collector, whose runs took a sixth of the tests' time."""
+    global _frozen_modules
+    if len(sys.modules) > _frozen_modules + 100:
+        _frozen_modules = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

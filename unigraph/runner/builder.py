@@ -284,7 +284,9 @@ class Builder:
             self._report.retry(f"the call changed state: {findings.mutations[0]}")
             line.moving_calls, line.seed = line.moving_calls + 1, None
             is_habit = line.moving_calls == thresholds.MOST_MOVING_CALLS - 1  # once is set-up
-            if findings.rebound and is_habit and may_carry:
+            rebound = {each.identity for each in findings.rebound}
+            is_again, line.rebound = not rebound.isdisjoint(line.rebound), rebound
+            if findings.rebound and (is_habit or is_again) and may_carry:
                 self.missing.slots += findings.rebound
             elif is_habit and self.try_methods(guards):
                 return
@@ -360,8 +362,8 @@ class Builder:
             self.siblings.note_capture(state.is_shared)
             return entry
         self.pools.drop_idle()  # the eager call that follows may need what the attempt has taken
-        if hooks.generation != generation:
-            self._report.retry(f"it is to be hooked in another way: {outcome.summary}")
+        if hooks.generation != generation or (outcome.code is Code.LIMIT and outcome.may_pass):
+            self._report.retry(outcome.summary)  # the function is not to blame
             return None
         if state.is_shared:
             self._report.retry(f"another size's findings do not suit it: {outcome.summary}")

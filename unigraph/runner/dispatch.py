@@ -376,7 +376,9 @@ class Dispatcher:
             case Eager(fallback):
                 self._admission.note_failure(case, fallback)
             case _:
-                self.policy.note_retry(case, is_setback=hooks == self.ground.hooks.generation)
+                # There is only so much new code to meet, or to hook.
+                has_learnt = self.ground.stops or hooks != self.ground.hooks.generation
+                self.policy.note_retry(case, is_setback=not has_learnt)
         return decided
 
     @contextmanager

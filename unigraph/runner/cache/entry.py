@@ -109,6 +109,8 @@ class CacheLine:
     trusted: CacheEntry | None = None
     """After `freeze`, the entry that needs no more checking."""
     moving_calls: int = 0
+    rebound: set[tuple[int, Any]] = field(default_factory=set)
+    """The slots that the latest such call rebound. It may do so only on some of its paths."""
     failures: int = 0
     last_stop: int | None = None
     """How many replays there had been when one last stopped at an eager call."""

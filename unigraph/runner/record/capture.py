@@ -221,6 +221,9 @@ class Recorder:
         if guards.if_used and observer.is_blind:
             raise Refusal(guards.if_used)
         rewriting.after_call(observer)
+        if raced := given.lent.set_by_others:
+            reason = f"another thread has set {raced[0].path} during its capture"
+            raise Refusal(Fallback(Code.LIMIT, reason, may_pass=True))
         if (
             change := watch.moved()
             or first_change(self._walk.caches)

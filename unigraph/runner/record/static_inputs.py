@@ -138,8 +138,6 @@ class StaticInputs:
                 raise refusal(Code.RESULT, cause, "Name it in static=")
 
     def change(self, may_edit: bool) -> Change | None:
-        if self.lent.set_by_others:
-            return Change(self.lent.set_by_others[0].path, "was set by another thread")
         return change_to_arguments(self._call, self.arguments, self.operands, may_edit)
 
     def versioned(self) -> tuple[list[int], list[Any]]:
