@@ -23,7 +23,7 @@ _frozen_modules = 0
 
 
 def pytest_runtest_setup():
-    """Hide what imports have made from the collector, whose runs took a sixth of the tests' time."""
+    """Hide what imports have made from the collector, which would walk it at each run."""
     global _frozen_modules
     if len(sys.modules) > _frozen_modules + 100:
         _frozen_modules = len(sys.modules)

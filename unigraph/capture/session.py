@@ -314,7 +314,8 @@ class Capture:
             stream = self.stream.handle
             if self.device.capture_status(stream) is not CaptureStatus.NONE:
                 with suppress(UnigraphError):
-                    self.device.end_capture(stream).close()
+                    # It may own memory, which the rest of the call may use.
+                    self._scope.callback(self.device.end_capture(stream).close)
             try:
                 self.device.begin_capture(stream, self._mode)
                 self.program.steps.append(Segment(recording.end()))

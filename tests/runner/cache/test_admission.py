@@ -1,9 +1,9 @@
 """Calls that cannot be replayed cost little, and do not keep later ones from it."""
 
 import math
-import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -35,7 +35,7 @@ def test_a_float_in_the_key_gets_a_reason_soon_and_replays_once_it_settles(
     rand, monkeypatch, static, first, watched
 ):
     warm_ups = count_calls(monkeypatch, "warm_up")
-    fast, x = ug.graphed(lambda x, dt: x * math.sqrt(dt), static=static), rand(4)
+    fast, x = ug.graphed(lambda x, dt: x * float(np.sqrt(np.array(dt))), static=static), rand(4)
     with pytest.warns(ug.UnigraphWarning, match="argument dt keeps changing"):
         for call in range(first):
             fast(x, call / 7)
@@ -255,7 +255,7 @@ def test_eager_calls_skip_the_key_beside_a_rare_one_that_replays(rand, monkeypat
     )
 
     def program(wrap):
-        fast = wrap(lambda x: x * random.random() if len(x) > 1 else x * 2)
+        fast = wrap(lambda x: (np.random.seed(0), x * 3)[1] if len(x) > 1 else x * 2)
         yield [fast(rand(4 if call % 10 else 1)) for call in range(600)]
 
     assert as_eager(program, fallback="silent").replays == 59 and len(requests) < 120

@@ -143,8 +143,7 @@ def test_an_effect_that_only_a_new_size_has_is_never_lost(rand, capsys):
             print("five")
         return x * 2
 
-    with pytest.warns(ug.UnigraphWarning, match="print"):
-        as_eager(lambda wrap: iter([sizes(rand, wrap(function), calls=6)]), replays=25)
+    as_eager(lambda wrap: iter([sizes(rand, wrap(function), calls=6)]), replays=26)
     assert capsys.readouterr().out == "five\n" * 12
 
 

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 import unigraph as ug
-from twins import around, as_eager, batches, falls_back, replays
+from twins import around, as_eager, batches, replays
 
 pytestmark = pytest.mark.paths("native")
 
@@ -55,14 +55,21 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_a_counter_in_c(rand, tally, use):
+@pytest.mark.parametrize("name", USES)
+def test_a_counter_in_c(rand, tally, name):
+    use = USES[name]
+
     def program(wrap):
         tally.raw.tally_reset()
         yield from map(wrap(lambda x: x * use(tally)), batches(rand))
 
-    with pytest.warns(ug.UnigraphWarning, match="of tally, whose effect a replay would skip"):
-        as_eager(program, replays=0)
+    if name in ("new object", "property", "subscript", "partial"):
+        with pytest.warns(
+            ug.UnigraphWarning, match="of tally, whose effect a replay cannot repeat"
+        ):
+            as_eager(program, replays=0)
+    else:
+        as_eager(program, replays=4)
 
 
 def test_only_the_path_with_the_call_runs_eagerly(rand, tally):
@@ -87,7 +94,7 @@ def test_a_library_that_loads_cuda_replays(rand, tmp_path, is_direct):
     as_eager(program, replays=7)
 
 
-@falls_back("rand of libc")
+@replays(4)
 def test_the_c_librarys_generator(wrap, rand):
     libc = ctypes.CDLL(None)
     libc.srand(1)
@@ -103,7 +110,7 @@ def test_ctypes_own_helpers_replay(wrap, rand):
     yield from around(rand, wrap(step))
 
 
-@falls_back("of tokenizers")
+@replays(4)
 def test_a_compiled_tokenizer(wrap, rand):
     tokenizers = pytest.importorskip("tokenizers")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())

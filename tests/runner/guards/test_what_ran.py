@@ -286,9 +286,9 @@ def test_a_generator_that_the_call_makes_and_seeds(wrap, rand):
     ],
 )
 def test_fresh_randomness_is_never_frozen(rand, draw):
-    fast, x = ug.graphed(lambda x: x * draw()), rand(1)
-    with pytest.warns(ug.UnigraphWarning, match="random state|urandom"):
-        assert len({fast(x).item() for _ in range(6)}) == 6
+    fast, x = ug.graphed(lambda x: x * draw(), fallback="silent"), rand(1)
+    assert len({fast(x).item() for _ in range(8)}) == 8
+    assert fast.stats().replays or fast.stats().reasons
 
 
 @replays(6)

@@ -1,5 +1,8 @@
-"""Seeded programs that read, branch, count, log, raise and train, each against its eager twin."""
+"""Seeded programs that read, branch, count, print, raise and train, each against its eager twin."""
 
+import io
+import json
+import math
 import random
 import textwrap
 from types import SimpleNamespace
@@ -38,6 +41,15 @@ TRAINING = [
     "(s.weight * y).sin().sum().backward()",
     "((s.weight * y).cos().sum() * t).backward()",
 ]
+EFFECTS = [
+    "print(f'{s.calls}: {y.sum().item():.3f} at {t}', file=s.out)",
+    "s.out.write(json.dumps({'count': s.count, 'y': round(y[1].item(), 2)}))",
+    "print(s.total, math.isnan(y[0].item()), file=s.out)",
+    "if s.calls % 5 == 0: print(y[2].item(), file=s.out)",
+    "y = y * s.draws.random()",
+    "y = y + s.draws.uniform(0, t)",
+    "y = y * (0.5, 1.5, 2.0)[s.calls % 3]",
+]
 TESTS = ["x[0] > 0", "x[0].item() > 0", "(x > 0).all()", "s.calls % 2", "s.calls > 20", "t > 1"]
 RARE = [
     "if s.calls % 17 == 0: y = y * len(s.log)",
@@ -48,15 +60,19 @@ RARE = [
 ]
 
 
-def source_of(chance, trains):
+def source_of(chance, trains, effects):
     def work(most):
-        return chance.choices(WORK + TRAINING * 2 * trains, k=chance.randint(1, most))
+        return chance.choices(
+            WORK + TRAINING * 2 * trains + EFFECTS * effects, k=chance.randint(1, most)
+        )
 
     def branch():
         arms = [textwrap.indent("\n".join(work(2)), "    ") for _ in range(2)]
         return f"if {chance.choice(TESTS)}:\n{arms[0]}\nelse:\n{arms[1]}"
 
     body = [*work(5), *(branch() for _ in range(chance.randint(1, 2))), *chance.sample(RARE, 2)]
+    if effects:
+        body += chance.sample(EFFECTS, 3)
     chance.shuffle(body)
     # Each place moves in every call, so that one set of graphs serves the whole run.
     start = ["s.calls += 1", "s.count += 1", "s.total += t", "s.hidden = s.hidden * 0.5"]
@@ -66,31 +82,36 @@ def source_of(chance, trains):
     return f"def step(x, t):\n{textwrap.indent(lines, '    ')}"
 
 
-def arguments(chance, rand):
+def arguments(chance, rand, effects):
+    """After an effect, a branch on data that often goes another way would end the replays."""
     for at in range(CALLS):
-        scale = chance.choice([1, -1]) * (1000 if at == 37 else 1)
+        sign = (-1 if at == 24 else 1) if effects else chance.choice([1, -1])
+        scale = sign * (1000 if at == 37 else 1)
         yield (rand(4).abs() + 1) * scale, chance.uniform(0.5, 1.5)
 
 
 @pytest.mark.paths("native", "parallel")
-@pytest.mark.parametrize("seed", range(16))
-def test_a_generated_program(rand, monkeypatch, seed):
+@pytest.mark.parametrize("seed", range(24))
+def test_a_generated_program(rand, monkeypatch, tmp_path, seed):
     monkeypatch.setenv("UNIGRAPH_NATIVE", str(seed // 4 % 2))
-    trains = seed % 4 == 3
-    source = source_of(random.Random(seed), trains)
-    print(source)
+    trains, effects = seed % 4 == 3, seed >= 16
+    print(source := source_of(random.Random(seed), trains, effects))
+    (path := tmp_path / "step.py").write_text(source)
 
     def program(wrap):
         state = SimpleNamespace(calls=0, count=0, total=0.0, gain=1.0, log=[])
         state.buffer, state.hidden, state.mask = rand(4), rand(4), rand(4) > 0
         state.weight = nn.Parameter(rand(4))
         optimizer = (torch.optim.Adam if seed % 8 == 3 else torch.optim.SGD)([state.weight], 0.1)
-        state.optimizer, names = optimizer, {"torch": torch, "nn": nn, "s": state}
-        exec(source, names)
+        state.optimizer = optimizer
+        state.out, state.draws = io.StringIO(), random.Random(0)
+        names = {"torch": torch, "nn": nn, "json": json, "math": math, "s": state}
+        exec(compile(source, str(path), "exec"), names)
         with torch.set_grad_enabled(trains):
-            for each in calls(wrap(names["step"]), arguments(random.Random(seed), rand)):
+            for each in calls(wrap(names["step"]), arguments(random.Random(seed), rand, effects)):
                 yield each
-                yield exactly(vars(state) | {"optimizer": optimizer.state_dict()})
+                world = {"out": state.out.getvalue(), "draws": hash(state.draws.getstate()[1])}
+                yield exactly(vars(state) | world | {"optimizer": optimizer.state_dict()})
         yield rand(4)
 
     as_eager(program, replays=CALLS // 3, fallback="silent")

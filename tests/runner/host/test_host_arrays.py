@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import unigraph as ug
-from twins import as_eager, batches, calls, exactly, falls_back, replays
+from twins import as_eager, batches, calls, exactly, replays
 
 pytestmark = pytest.mark.paths("native")
 
@@ -53,7 +53,7 @@ def test_a_table_that_the_caller_changes(wrap, rand):
     yield from calls(fast, batches(rand, 4))
 
 
-@falls_back("it calls RandomState.randn")
+@replays(4)
 def test_an_upload_of_fresh_draws(wrap, rand):
     yield from calls(wrap(lambda x: x * upload(np.random.randn(4), x)), batches(rand))
 

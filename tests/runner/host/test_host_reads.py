@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import unigraph as ug
 from remedies import remedy
-from twins import as_eager, batches, calls, exactly, falls_back, freeze, replays, signed
+from twins import as_eager, batches, calls, exactly, freeze, replays, signed
 
 pytestmark = pytest.mark.paths("native")
 
@@ -97,16 +97,20 @@ def test_a_branch_in_a_graphed_function_that_is_called_inline(wrap, rand):
     yield from calls(outer, signed(rand, FLIPS))
 
 
-@falls_back("keeps changing")
+@replays(4)
 def test_a_float_that_is_asked_for_as_such(wrap, rand):
     yield from calls(wrap(lambda x: x * float(x.sum())), batches(rand))
 
 
-@falls_back("could not be undone")
-def test_a_branch_after_an_eager_call(wrap, rand):
-    seen = []
-    note = ug.eager(lambda x: seen.append(1) or x + 0)
-    yield from calls(wrap(lambda x: either(note(x))), signed(rand, FLIPS), seen)
+@pytest.mark.paths("native")
+def test_a_branch_that_keeps_turning_after_an_eager_call(rand):
+    def program(wrap):
+        seen = []
+        note = ug.eager(lambda x: seen.append(1) or x + 0)
+        yield from calls(wrap(lambda x: either(note(x))), signed(rand, "++++" + FLIPS), seen)
+
+    with pytest.warns(ug.UnigraphWarning, match="cannot be undone, the call went another way"):
+        as_eager(program, replays=2)
 
 
 # What comes before the read happens once

@@ -130,9 +130,15 @@ def test_a_comparison_is_a_guard(rand, function):
 
 @pytest.mark.parametrize(
     "function",
+    [lambda x, t: x * math.cos(t), lambda x, t: x * len(f"{t * 20:.2f}")],
+)
+def test_math_and_text_are_traced(rand, function):
+    same_as_eager(rand, function, [*RATES, *(each + 0.01 for each in RATES)], replays=3)
+
+
+@pytest.mark.parametrize(
+    "function",
     [
-        lambda x, t: x * math.cos(t),
-        lambda x, t: (x * 2, f"{t:.2f}"),
         lambda x, t: x * t.is_integer(),
         lambda x, t: x * np.array([t, 1]).sum(),
         lambda x, t: nn.functional.dropout(x, t / 2),

@@ -1,4 +1,4 @@
-"""A call that has effects is made as often as in eager, and only its own path runs eagerly."""
+"""A call that has effects is made as often as in eager, whether or not its path replays."""
 
 import concurrent.futures
 import contextlib
@@ -90,17 +90,20 @@ EFFECTS = {
 
 
 @pytest.mark.parametrize("warmup", [0, 1])
-@pytest.mark.parametrize("effect", EFFECTS.values(), ids=EFFECTS)
-def test_at_each_call(rand, tmp_path, database, effect, warmup):
+@pytest.mark.parametrize("name", EFFECTS)
+def test_at_each_call(rand, tmp_path, database, name, warmup):
     def program(wrap):
-        w = world(tmp_path, database)
+        w, effect = world(tmp_path, database), EFFECTS[name]
         fast = wrap(lambda x: (effect(w), x.sin())[1])
         for x in batches(rand):
             yield fast(x)
             yield w.seen()
 
-    with pytest.warns(ug.UnigraphWarning, match=r"it calls .*test_effects.py:\d+"):
-        as_eager(program, replays=0, warmup=warmup)
+    if name in ("callback from C", "iterated file", "seed"):
+        with pytest.warns(ug.UnigraphWarning, match=r"it calls .*test_effects.py:\d+"):
+            as_eager(program, replays=0, warmup=warmup)
+    else:
+        as_eager(program, replays=5, warmup=warmup)
 
 
 @pytest.mark.parametrize("signs", ["+-" * 12, "-++" * 8, "++++--++-+++---+-+++-+++"])
@@ -141,7 +144,6 @@ READS = {
     "date": datetime.datetime.now,
     "files": lambda: os.path.exists("STOP"),
     "thread": threading.current_thread,
-    "entropy": lambda: np.random.default_rng().random(),
 }
 
 
@@ -150,8 +152,7 @@ def test_reading_the_world(rand, read):
     def program(wrap):
         yield from map(wrap(lambda x: (read(), x.sin())[1]), batches(rand))
 
-    with pytest.warns(ug.UnigraphWarning):
-        as_eager(program, replays=0)
+    as_eager(program, replays=5)
 
 
 def test_pure_calls_replay_after_one_warm_up(rand):
@@ -209,7 +210,7 @@ def test_code_that_asks_for_the_level(rand):
     as_eager(program, replays=6)
 
 
-@pytest.mark.parametrize(("action", "replays"), [("always", 0), ("default", 7), ("ignore", 7)])
+@pytest.mark.parametrize(("action", "replays"), [("always", 6), ("default", 7), ("ignore", 7)])
 def test_a_warning(rand, action, replays):
     def program(wrap):
         fast = wrap(lambda x: (warnings.warn("old", FutureWarning, stacklevel=1), x.sin())[1])
@@ -248,6 +249,23 @@ def test_profiler_ranges(rand):
     as_eager(program, replays=15, fallback="silent")
 
 
+def test_a_breakpoint(rand, monkeypatch):
+    def step(x):
+        y = x.sin()
+        breakpoint()
+        return y + 1
+
+    def program(wrap):
+        seen = []
+        monkeypatch.setattr(
+            sys, "breakpointhook", lambda: seen.append(+sys._getframe(1).f_locals["y"])
+        )
+        yield from map(wrap(step), batches(rand))
+        yield seen
+
+    as_eager(program, replays=0, fallback="silent")
+
+
 def test_a_packages_logger_is_known_by_what_it_calls(rand, tmp_path):
     source = "def track(path):\n    with open(path, 'a') as file:\n        file.write('a')\n"
     (folder := tmp_path / "site-packages").mkdir()
@@ -259,8 +277,7 @@ def test_a_packages_logger_is_known_by_what_it_calls(rand, tmp_path):
             yield from map(wrap(lambda x: (track(file), x.sin())[1]), batches(rand))
         yield file.read_text()
 
-    with pytest.warns(ug.UnigraphWarning, match=r"open.*test_effects.py:\d+, through .*tracker.py"):
-        as_eager(program, replays=0)
+    as_eager(program, replays=5)
 
 
 def test_a_package_that_the_framework_itself_uses(rand):
@@ -311,7 +328,7 @@ def test_a_locked_counter_in_threads(rand):
             yield from list(pool.map(fast, [x] * 80))
         yield state.calls
 
-    assert "lock" in str(as_eager(program, replays=0, fallback="silent").reasons)
+    as_eager(program, replays=40)
 
 
 def test_a_lock_that_a_capture_meets_first_is_released(rand):
@@ -325,7 +342,7 @@ def test_a_lock_that_a_capture_meets_first_is_released(rand):
         fast = wrap(serve)
         yield from ((fast(x), lock.locked()) for x in batches(rand))
 
-    as_eager(program, replays=0, warmup=0, fallback="silent")
+    as_eager(program, replays=6, warmup=0)
 
 
 def test_work_in_a_thread_pool(rand):

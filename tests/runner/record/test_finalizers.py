@@ -51,8 +51,11 @@ def test_each_call_makes_an_object_that_has_one(rand, capsys, make):
         gc.collect()
         yield capsys.readouterr().out
 
-    with pytest.warns(ug.UnigraphWarning, match="__del__|finalize|print"):
-        as_eager(program, replays=0)
+    if make is MAKERS["a result"]:  # its constructor is a host call
+        as_eager(program, replays=6)
+    else:
+        with pytest.warns(ug.UnigraphWarning, match="__del__|finalize|print"):
+            as_eager(program, replays=0)
 
 
 def test_a_capture_with_no_warm_up_makes_none(rand, capsys):

@@ -28,8 +28,7 @@ def test_a_print(rand, capsys, source):
         yield from map(wrap(lambda x: (say(), x.sin())[1]), batches(rand))
         yield capsys.readouterr().out
 
-    with pytest.warns(ug.UnigraphWarning, match="print|write"):
-        as_eager(program, replays=0)
+    as_eager(program, replays=5)
 
 
 def test_an_operator_that_prints(rand, capfd):

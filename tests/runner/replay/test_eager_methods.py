@@ -157,7 +157,7 @@ def test_a_schedulers_state_is_taken_inside_the_step(wrap, rand):
     yield from trainer.run(fast, batches(rand))
 
 
-@falls_back("could not be undone")
+@replays(4)
 def test_a_check_after_the_step(wrap, rand):
     trainer = Trainer(rand)
 

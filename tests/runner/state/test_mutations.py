@@ -52,9 +52,6 @@ MOVING = {
     "state.last was moved": moves_data,
     "state.log grows, and is also read": lambda state, x: state.log.append(x + len(state.log)),
     "state.host changed": lambda state, x: x * float(np.add(state.host, 1, out=state.host)[0]),
-    "it calls Random.random": lambda state, x: x * random.random(),
-    "it calls RandomState.rand": lambda state, x: x * np.random.rand(),
-    "it calls Generator.random": lambda state, x: x * state.generator.random(),
     "iterator state.numbers": lambda state, x: x * next(state.numbers),
 }
 
@@ -66,7 +63,7 @@ def test_state_that_moves_at_every_call_means_eager(rand, reason, warmup):
     def program(wrap):
         state = type("State", (), {})()
         state.last, state.log, state.host = rand(3), [], np.zeros(1)
-        state.generator, state.box = np.random.default_rng(0), object()
+        state.box = object()
         state.numbers = iter(range(99)) if "iterator" in reason else None
         fast = wrap(MOVING[reason])
         for _ in range(6):

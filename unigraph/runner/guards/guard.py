@@ -26,7 +26,7 @@ class _Missing(enum.Enum):
 
 
 MISSING: Any = _Missing.MISSING
-MOVING_REMEDY = "Update device arrays in place, and keep counters and host random numbers outside"
+MOVING_REMEDY = "Update device arrays in place, and change other state outside the function"
 _REGISTRY = re.compile(r"\._(?:modules|parameters|buffers|sub_layers)\['([^']*)'\]")
 
 

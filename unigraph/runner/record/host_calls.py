@@ -120,7 +120,7 @@ class HostCallTracer(BreakTracer):
         on_host = [(each, each.tobytes()) for each in made if type(each) is np.ndarray]
         containers = [(each, Contents.of(each)) for each in call.containers]
         mark = [each for each in self._guards.mark() if each.cell.kind != "host_random"]
-        modes = semantics.modes()
+        modes, weak_references = semantics.modes(), list(map(weakref.getweakrefcount, made))
 
         def inspect() -> str | None:
             is_intact = (
@@ -130,6 +130,8 @@ class HostCallTracer(BreakTracer):
             )
             if not is_intact or (call.method in _WRITING and (on_host or containers[1:])):
                 return "it writes to what it is given"
+            if weak_references != list(map(weakref.getweakrefcount, made)):
+                return "it follows the life of what it is given, and a replay would give a copy"
             if any(each.change() for each in mark) or semantics.modes() != modes:
                 return "it sets gradients or modes, or draws on the device"
             return None
