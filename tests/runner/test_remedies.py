@@ -1,5 +1,7 @@
 """Each remedy for a function's work, arguments, results and state leads to replays."""
 
+import cmath
+import io
 import itertools
 import math
 import random
@@ -33,7 +35,7 @@ def test_a_host_read_in_a_break(wrap, rand, follows):
 
 @remedy("or read it with item(), and only compare, return or store it")
 def test_a_read_that_is_not_pinned(wrap, rand, follows):
-    yield calls(wrap(lambda x: x.sum().item() if follows else float(x.sum())), rand)
+    yield calls(wrap(lambda x: x.sum().item() if follows else complex(x.sum()).real), rand)
 
 
 @remedy("Make the generator outside it")
@@ -69,6 +71,16 @@ def test_seeding_with_no_draw_outside(wrap, rand, follows):
 
 
 @remedy("Move that out of the function, or into a ug.eager function")
+def test_an_effect_in_a_break(wrap, rand, follows):
+    def report():
+        print(deque([1]), file=out)
+
+    out, inner = io.StringIO(), ug.eager(report) if follows else report
+    yield calls(wrap(lambda x: (inner(), x * 2)[1]), rand, 10)
+    yield out.getvalue()
+
+
+@remedy("Do that outside it")
 def test_a_random_state_made_outside(wrap, rand, follows):
     def peek():
         state = random.getstate()
@@ -187,7 +199,7 @@ def test_numbers_as_arrays(wrap, rand, follows):
 
 @remedy("Keep to arithmetic and comparisons with it")
 def test_arithmetic_with_a_number(wrap, rand, follows):
-    fast = wrap(lambda x, scale: x * (scale**0.5 if follows else math.sqrt(scale)))
+    fast = wrap(lambda x, scale: x * (scale**0.5 if follows else cmath.sqrt(scale).real))
     yield [fast(rand(4), n / 7) for n in range(1, 9)]
 
 
