@@ -36,13 +36,23 @@ def test_the_code_runs(page, torch_device, tmp_path):
     assert done.returncode == 0 and "UnigraphWarning" not in done.stderr, done.stderr
 
 
+def test_the_readme_prints_each_loss_and_replays(torch_device, tmp_path):
+    (script := tmp_path / "readme.py").write_text(*blocks(ROOT / "README.md", "python"))
+    *lines, last = python(script, UNIGRAPH_BACKEND=ug.get_backend().name).stdout.splitlines()
+    steps, losses = zip(*(line.split(": loss ") for line in lines), strict=True)
+    assert list(steps) == [f"step {number}" for number in range(20)]
+    assert len(set(losses)) == 20 and int(last.split()[0]) >= 12
+
+
 def test_the_tutorial_prints_what_it_quotes(torch_device, tmp_path):
     (script := tmp_path / "tutorial.py").write_text("\n".join(blocks(TUTORIAL, "python")))
     done = python(script, cwd=tmp_path, UNIGRAPH_BACKEND=ug.get_backend().name)
     assert done.returncode == 0, done.stderr
     warnings = re.findall("UnigraphWarning: .*", done.stderr.replace(str(script), script.name))
-    printed = " ".join([*warnings, *done.stdout.split()])
     quoted = " ".join("".join(blocks(TUTORIAL, "text")).split())
+    (warning,) = warnings
+    assert warning in quoted
+    quoted, printed = quoted.replace(f"{warning} ", ""), " ".join(done.stdout.split())
     assert printed[: len(quoted)] == quoted  # The graph's kernels follow, and differ by device.
     assert (tmp_path / "step.html").exists()
 
