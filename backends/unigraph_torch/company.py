@@ -21,7 +21,7 @@ Tensor = torch.Tensor
 
 
 class Company:
-    """What the backwards of one tape have shown so far."""
+    """Whether gradients from outside a tape join its sums, as far as its backwards have shown."""
 
     def __init__(self) -> None:
         self.is_present = False

@@ -67,7 +67,10 @@ class _Attempt(NamedTuple):
 
 @contextmanager
 def _locks_of(findings: Findings | None) -> Iterator[bool]:
-    """Hold the user's locks, so that no thread which takes one finds a capture's stand-ins."""
+    """Hold the user's locks, so that no thread which takes one finds a capture's stand-ins.
+
+    Yield whether all of them could be taken in time.
+    """
     locks = dict.fromkeys(each.lock for each in (findings.host_calls if findings else ()))
     with ExitStack() as held:
         for lock in filter(None, locks):
@@ -113,7 +116,10 @@ class Builder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The holder runs the user's function, which may itself be waiting for this thread."""
+        """Hold `lock`, or refuse the call after a timeout.
+
+        The holder runs the user's function, which may itself be waiting for this thread.
+        """
         if not self.lock.acquire(timeout=thresholds.LOCK_SECONDS):
             raise Refusal(Fallback(Code.LIMIT, "another thread is capturing it", may_pass=True))
         try:
@@ -186,7 +192,7 @@ class Builder:
         guards: GuardSet | None,
         side_exit: SideExit | None = None,
     ) -> CacheEntry:
-        """On a key; or with a side exit, on that path alone."""
+        """Make a key run eagerly from now on; or with a side exit, that path alone."""
         state = Eager(with_advice(fallback, guards))
         entry = CacheEntry(GuardSet.empty(), state)
         if side_exit:
@@ -209,7 +215,7 @@ class Builder:
         guards: GuardSet | None,
         side_exit: SideExit | None = None,
     ) -> None:
-        """For a call that has been made already, whose result must not be lost."""
+        """Like `give_up`, for a call that has been made already, whose result must not be lost."""
         state = self.give_up(line, fallback, guards, side_exit).settled
         assert isinstance(state, Eager)
         self._report.count(fallback.summary)

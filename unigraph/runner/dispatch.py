@@ -114,7 +114,7 @@ class Dispatcher:
             self.policy = Policy(partial(getattr, self.fast_path, "replays"), parent=self._forward)
             self.policy.ignores_budget |= is_raising
             self._admission = Admission(self.policy, self.report, is_raising)
-            # Neither `verify` nor a bucket's check could make an effect only once.
+            # `verify` and a bucket's check run a call twice, which would double a host call.
             self.ground = Ground(makes_host_calls=not (self.options.verify or self.options.buckets))
             self._timings = Timings(self.policy)
             finder = partial(arrays_in_reach, self.report.name, self.function, self.options)
@@ -376,7 +376,7 @@ class Dispatcher:
             case Eager(fallback):
                 self._admission.note_failure(case, fallback)
             case _:
-                # There is only so much new code to meet, or to hook.
+                # Meeting new code or hooking a site is progress, of which there is a finite amount.
                 has_learnt = self.ground.stops or hooks != self.ground.hooks.generation
                 self.policy.note_retry(case, is_setback=not has_learnt)
         return decided

@@ -1,4 +1,4 @@
-"""Cells for the settings that host arithmetic reads unnamed: NumPy's, and those of `decimal`.
+"""Cells for the settings that host arithmetic reads implicitly: NumPy's and `decimal`'s.
 
 `1 / count[0]` raises under `np.errstate(divide="raise")`, though no code looks that up. A package's
 settings count once a call reaches anything of that package, so that other calls check nothing.
@@ -21,7 +21,7 @@ from unigraph.runner.guards import origin
 _FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 _SIGNALS = tuple(decimal.DefaultContext.traps)
 _fields_of = attrgetter(*_FIELDS)
-# NumPy 2 gives this private variable a new object at each change. To ask is ten times as slow.
+# NumPy 2 gives this private variable a new object at each change. `geterr` is 10 times slower.
 _ERROR_STATE = getattr(sys.modules.get("numpy._core.umath"), "_extobj_contextvar", None)
 
 

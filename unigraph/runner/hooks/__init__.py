@@ -1,8 +1,8 @@
 """Lets a watched call intercept the calls and the formatting of some of the user's functions.
 
-A monitor can stop `print(f"loss {loss:.3f}")`, but cannot skip it, and an f-string would ask a
-tracer for its plain value. So for the length of a watched call, the function has code that was
-compiled from its source as
+A watched call is a warm-up, a capture or a resumed call. Its bytecode monitor can abort before
+`print(f"loss {loss:.3f}")`, but cannot skip it, and an f-string would ask a tracer for its plain
+value. So for the length of that call, the function has "hooked" code, compiled from its source as
 
     site[print](site.join(("loss ", site.format(loss, ".3f"))))
 

@@ -20,7 +20,7 @@ class Place(NamedTuple):
     """The instruction that a frame is at."""
 
     code: CodeType
-    """The original, if the frame's is hooked."""
+    """The code as the user wrote it, also if the frame runs its hooked form."""
     span: Span
 
     @classmethod
@@ -44,16 +44,20 @@ def span_at(code: CodeType, offset: int) -> Span:
 
 
 class Hooks:
-    """A call that has had an effect twice becomes a host call, and a direct one does at once."""
+    """The functions that are hooked for one graphed function, and the sites of its host calls.
+
+    A call that is itself an effect, as `print` is, becomes a host call at once. One that only leads
+    to an effect has to do so in two calls, since the first may be set-up.
+    """
 
     def __init__(self, makes_host_calls: bool = True) -> None:
         self.makes_host_calls = makes_host_calls
         self.generation = 0
-        """It rises whenever the next watched call would be hooked in another way."""
+        """Counts changes to what is hooked. A warm-up from before the latest one is outdated."""
         self.calls: dict[Hashable, Site] = {}
         """The sites of host calls, by their keys."""
         self.declined: dict[Hashable, tuple[Site, str]] = {}
-        """Those that no replay could repeat, each with the reason."""
+        """The sites whose calls no replay could repeat, by their keys, each with the reason."""
         self._functions: weakref.WeakSet[FunctionType] = weakref.WeakSet()
         self._without_source: weakref.WeakSet[CodeType] = weakref.WeakSet()
         self._sightings: Counter[Sighting] = Counter()
@@ -82,7 +86,7 @@ class Hooks:
             self.calls[site.key] = site
 
     def hook_value(self, place: Place, functions: list[FunctionType]) -> None:
-        """Hook a place that asks for a changing value, if it may only compute with that."""
+        """Hook the innermost formatting, conversion or lookup that asked a tracer for its value."""
         holders = _holders(place.code, functions)
         sites = rewrite.sites_in(place.code.co_filename, holders[0].__globals__) if holders else ()
         around = (each for each in sites if each.takes_tracers and _computes_at(each, place.span))
@@ -134,7 +138,7 @@ class Hooks:
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Give the functions their hooked code, for the length of the block."""
-        # Meanwhile, nothing else may hold an original.
+        # The values keep the originals alive, since `rewrite` refers to them only weakly.
         functions = {each: rewrite.original_of(each.__code__) for each in self._functions}
         _count_users(functions, 1)
         try:

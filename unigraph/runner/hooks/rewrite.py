@@ -56,8 +56,8 @@ def can_hook(code: CodeType, namespace: dict[str, Any]) -> bool:
 def hook(code: CodeType, namespace: dict[str, Any], asked: Collection[Span]) -> bool:
     """Make the hooked form of some code, or add sites to it. Return whether that is possible.
 
-    Most calls and subscripts are left as they are unless they are `asked` for, since the guards
-    read much from how they are written.
+    Most calls and subscripts are left as they are unless their spans are in `asked`, since the
+    guards infer what code reads and writes from its bytecode, which a site obscures.
     """
     known = _latest.get(id(code))
     spans = frozenset(asked).union(known.asked if known else ())
@@ -76,7 +76,7 @@ def _source(file: str, namespace: dict[str, Any]) -> str:
 
 
 def _paired(code: CodeType, version: CodeType) -> CodeType:
-    """Return a copy of the hooked code whose original is `code`, and so for nested functions."""
+    """Return a copy of hooked code that `original_of` maps to `code`, nested functions included."""
     nested = iter(_nested(code))
     constants = (_paired(next(nested), e) if type(e) is CodeType else e for e in version.co_consts)
     version = version.replace(co_consts=tuple(constants))
@@ -128,12 +128,15 @@ def _span_of(node: ast.expr) -> Span:
 
 
 class _Rewriter(ast.NodeTransformer):
-    """Keeps each node's place in the source, and the order in which all is evaluated."""
+    """Routes a file's calls, formatting, subscripts and `with` statements through sites.
+
+    It keeps each node's place in the source, and the order of evaluation.
+    """
 
     def __init__(self, file: str, asked: frozenset[Span]) -> None:
         self.sites: dict[str, Site] = {}
         self._file, self._asked = file, asked
-        self._discarded: ast.expr | None = None  # the latest whose value nothing takes
+        self._discarded: ast.expr | None = None  # the latest expression statement's value
 
     def _add(self, node: ast.expr, syntax: Syntax) -> tuple[str, Site]:
         mark = f"{_MARK}{len(self.sites)}"

@@ -64,17 +64,19 @@ class Syntax(enum.Enum):
 
 
 class Site:
+    """A call, f-string, `%`, subscript or `with` in the source. It is a constant of hooked code."""
+
     def __init__(self, file: str, span: Span, syntax: Syntax, is_discarded: bool) -> None:
         self.file, self.span, self.syntax, self.is_discarded = file, span, syntax, is_discarded
         self.key: Hashable = file, span, syntax
-        """The same in each version of the code."""
+        """Identifies the site across recompilations of its function."""
         self.callee: Span | None = None
         self.arguments: list[Point] = []
-        """Where those of a call start that are a variable or an attribute."""
+        """The start of each of a call's arguments that is a variable or an attribute."""
         self.is_optional = False
-        """Whether hooked code has it only if it is asked for."""
+        """Whether it is left unhooked unless `rewrite.hook` is given its span."""
         self.takes_tracers = syntax is not Syntax.CALL
-        """Whether it may only compute with values, as `float(x)` does."""
+        """Whether it looks like a pure computation on its operands, as `float(x)` does."""
 
     def __getitem__(self, function: Any) -> Any:
         handler = _thread.handler

@@ -1,4 +1,4 @@
-"""Stand-ins for what is no number: text and dates, and the objects that host calls give."""
+"""Tracers for strings, bytes and dates, and for the opaque objects that host calls return."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ VALUE_TYPES = frozenset((str, bytes, datetime.datetime, datetime.date, datetime.
 
 
 class ValueTracer(Tracer):
-    """A value that cannot be changed, so that all of its operators and methods are recorded."""
+    """A tracer for a string, bytes or a date. They are immutable, so methods can be recorded."""
 
     def combines_with(self, other: Any) -> bool:
         return is_plain_type(type(other))
@@ -63,23 +63,28 @@ def is_computable(value: Any) -> bool:
 
 
 class Unknown:
-    """The example of a `Handle`. A capture makes no host call, so it has no such object."""
+    """A `Handle`'s example value: only a class, since a capture never has the real object."""
 
     def __init__(self, kind: type) -> None:
         self.kind = kind
 
 
 class Method(NamedTuple):
+    """A bound method of a `Handle`."""
+
     handle: Handle
     name: str
 
     def __call__(self, *_: Any, **__: Any) -> Any:
-        """Refuse the capture. Only a host call can be made of it."""
+        """Refuse the capture. At a hooked site this is not reached, and a host call is recorded."""
         return self.handle.tracing.specialize(self.handle)
 
 
 class Handle(Tracer):
-    """An object such as an open file. It can only be returned, or go into other host calls."""
+    """A tracer for an opaque object that a host call returns, such as an open file.
+
+    It can only be returned, or passed to other host calls.
+    """
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:

@@ -21,7 +21,7 @@ class Budget:
         self.estimates = dict.fromkeys(Attempt, 0.0)
         """What the latest attempt of each kind cost."""
         self._in_eager_calls = 0.0
-        self._excused: list[float] = []  # the attempts at a first graph
+        self._excused: list[float] = []  # seconds of each free attempt at a first graph
         self._eager: deque[float] = deque(maxlen=thresholds.EAGER_SAMPLES)
         self._settled, self._settled_replays = 0.0, 0
         self._graphs, self._nodes, self._replay_total = 0, 0, 0.0
@@ -51,7 +51,7 @@ class Budget:
             self.spent += estimates[attempt]
 
     def charge_first_try(self) -> None:
-        """Take a first try that has led nowhere out of the grace, apart from its first call."""
+        """Charge the free attempts that led to no graph, except the first, up to `GRACE` in all."""
         self.spent += min(sum(self._excused[1:]), thresholds.GRACE)
 
     def saved(self, replays: int) -> float:

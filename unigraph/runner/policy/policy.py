@@ -58,7 +58,7 @@ class Policy:
         self._open: dict[Hashable, bool] = {}  # whether each may go on; not if it raised
         self._owed: dict[Hashable, int] = {}  # the attempts that each has left
         self._starts = 0
-        self._has_tried = False  # whether the try for a first graph has ended, either way
+        self._has_tried = False  # whether the free attempts at a first graph are over
 
     @property
     def seconds_saved(self) -> float:
@@ -185,7 +185,7 @@ class Policy:
             self.note_setback()
 
     def note_setback(self) -> None:
-        """End the try for a first graph. Further attempts have to fit into the budget."""
+        """End the free attempts at a first graph. Further ones have to fit into the budget."""
         if not self._has_tried:
             self._has_tried = True
             self._measured.charge_first_try()

@@ -4,7 +4,7 @@
 SHARE = 0.1
 GRACE = 1.0  # seconds
 FIRST_STARTS = 4  # signatures that may be warmed up for a first graph, whatever they cost
-FIRST_RECURRENCES = 3  # times that each of those but the first has to come
+FIRST_RECURRENCES = 3  # calls that a signature after the first needs for such a warm-up
 EAGER_SAMPLES = 16  # of the latest plain calls, whose quickest stands for eager's time
 EAGER_SECONDS_A_NODE = 8e-6  # stands in for that, until a call has run unwatched
 REPLAY_SECONDS_A_NODE = 1.5e-6  # the least that a replay is taken to need
@@ -61,7 +61,7 @@ MOST_MOVING_CALLS = 3  # warm-ups in a row that change state which cannot be car
 MOST_FAILURES = 3  # captures
 MOST_READS = 256  # of the device, in one call
 MOST_OUTGROWN = 3  # captures that needed more than one set of guards, before each walks anew
-MOST_REWARMS = 2  # graphs that were dropped since their replays kept leaving its path late
+MOST_REWARMS = 2  # times that a signature warms up anew after its replays kept stopping midway
 REPLAYS_A_STOP = 16  # finishing a call that stopped at a break costs about what these save
 USER_LOCK_SECONDS = 0.25  # that a capture waits for a lock which the function takes
 LOCK_SECONDS = 2.0  # that a call waits for another thread's capture, before it runs eagerly

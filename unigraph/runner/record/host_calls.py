@@ -65,7 +65,10 @@ def _reach_of(reach: EagerReach, call: HostCall, opens_all: bool = False) -> Gua
 
 
 class HostCallTracer(BreakTracer):
-    """The listener of a warm-up. A call that proves to be more than a host call is declined."""
+    """Makes a warm-up's host calls, and notes what they return.
+
+    It declines one that writes to its arguments, to gradients or to modes, or returns device data.
+    """
 
     def __init__(
         self, watch: Watch, backend: Backend, device: int, slots: list[Slot], hooks: Hooks
@@ -86,7 +89,7 @@ class HostCallTracer(BreakTracer):
         semantics = self._backend.semantics
         if call.function is warnings.warn:
             self._watch.effects.guard_filters()
-        self.moved = self.moved or self._watch.moved()  # a replay would not set that for the call
+        self.moved = self.moved or self._watch.moved()  # a replay writes such state only as it ends
         with semantics.unwatched():
             self.touched.update(_reach_of(self.reach, call).ids)
             reach = _reach_of(self.reach, call, opens_all=True) if self._slots else None
@@ -113,7 +116,7 @@ class HostCallTracer(BreakTracer):
         return box[0]
 
     def _inspector(self, call: HostCall) -> Callable[[], str | None]:
-        """Return what tells, after the call, whether it has done more than a host call may."""
+        """Return a function that gives, after the call, the reason to decline it, if any."""
         backend, semantics = self._backend, self._backend.semantics
         made = [each for each in call.leaves if id(each) not in self._guards.ids]
         arrays = [(each, semantics.version(each)) for each in made if backend.owns(each)]
@@ -139,6 +142,10 @@ class HostCallTracer(BreakTracer):
         return inspect
 
     def _returned(self, call: HostCall, box: list[Any]) -> Returned | None:
+        """Describe the result in `box`, which keeps its reference count comparable.
+
+        Return None if it holds a device array.
+        """
         key, kind, lock, alone = call.site.key, type(box[0]), call.lock, [[0]]
         is_shared = kind in (list, dict) and sys.getrefcount(box[0]) > sys.getrefcount(alone[0])
         if id(box[0]) in self._guards.ids or is_plain_type(kind):
@@ -163,12 +170,12 @@ def _is_data(value: Any) -> bool:
 
 
 class HostCallRecorder(BreakRecorder):
-    """The listener of a capture."""
+    """Records a capture's host calls as steps for replays to make, and makes none itself."""
 
     interceptor: Interceptor
 
     def intercept(self, hooks: Hooks, watch: Watch, footing: Following) -> None:
-        """Prepare for hooked code."""
+        """Create `interceptor`. This has to be called before the function runs."""
         backend, device = self._capture.backend, self._capture.device.index
         self.interceptor = Interceptor(backend, self._guards.ids, partial(_takes, hooks, watch))
         self._hooks, self._footing, self._unmonitored = hooks, footing, watch.monitor.paused

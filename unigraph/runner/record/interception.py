@@ -30,15 +30,18 @@ _NEVER_FAILING = frozenset(map(id, (format, str, repr, ascii, join)))
 _SCALAR = frozenset(map(id, _NUMERIC))
 
 Takes = Callable[[Site, Any], bool]
-"""Tells whether a site is to make a host call of a callee. True stands for any effect."""
+"""Tells whether a site is to make a host call. The callee is `True` if it is known to need one."""
 
 
 class Interceptor:
-    """The handler of a warm-up, a capture or a resumed call. Its listener gets the host calls."""
+    """The `site.Handler` of a warm-up, a capture or a resumed call.
+
+    It passes each host call to `call_eagerly`, whose listener makes, records or skips it.
+    """
 
     def __init__(self, backend: Backend, state: Container[int], takes: Takes) -> None:
         self.given: set[tuple[int, type]] = set()
-        """The real objects that host calls have given, by id and type."""
+        """The id and type of each object that a host call returned. Its methods are host calls."""
         self._backend, self._state, self._takes = backend, state, takes
 
     def callee(self, site: Site, function: Any) -> Any:
@@ -111,7 +114,7 @@ class Interceptor:
 
 
 class _Block:
-    """A `with` whose two ends are host calls."""
+    """A context manager whose `__enter__` and `__exit__` are host calls."""
 
     def __init__(self, interceptor: Interceptor, site: Site, manager: Any) -> None:
         self._interceptor, self._site, self._manager = interceptor, site, manager
@@ -145,7 +148,7 @@ def _is_method_of_text(function: Any, name: str | None = None) -> bool:
 
 
 def _is_lookup(table: Any, key: Any) -> bool:
-    """Return whether a changing key picks from values that the call could not go on to change."""
+    """Return whether a tracer indexes a list, tuple or dict whose items are all immutable."""
 
     def is_value(item: Any) -> bool:
         kind: type = type(item)

@@ -1,7 +1,7 @@
-"""Records each operator of a capture as an op: on its branch, or left to a fused kernel.
+"""Context managers that record each operator of a capture, with its stream and its memory.
 
-A capture enters these blocks thousands of times. They are classes, since Python would report each
-of contextlib's frames to the watch.
+A capture enters them thousands of times. They are classes, not generators, since Python would
+report each of contextlib's frames to the bytecode monitor.
 """
 
 from __future__ import annotations
@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 
 class Launch:
-    """Surrounds what an op launches. `made` is filled in by the end."""
+    """Records the kernels that are launched in its block as one op, on a branch's stream if any.
+
+    `made` is read only on exit, so the caller may add the results to it in the block.
+    """
 
     def __init__(
         self,
@@ -71,7 +74,7 @@ class Launch:
 
 
 class Operator:
-    """Surrounds one of the framework's operators, which adds its results to the list."""
+    """Records one framework operator. The caller adds its results to the list from `__enter__`."""
 
     def __init__(
         self,
@@ -96,7 +99,7 @@ class Operator:
             capture.require_stream(stream)
             observer.has_own_streams = True
         self._follows_barrier = bool(fuser and fuser.follows_barrier())
-        if not (fuser and fuser.kernel):  # which would do its work later
+        if not (fuser and fuser.kernel):  # a fused kernel would launch its work later
             work = self._name, self._given, self._written, self._made, self._is_trusted
             self._launch = Launch(observer, *work)
             self._launch.__enter__()

@@ -57,7 +57,7 @@ def resume(
 
 
 def _take_locks(stop: ReplayDiverged, entered: int | None, held: ExitStack) -> None:
-    """Take the function's locks until it has caught up, since that sets its state back."""
+    """Hold the user's locks, so that no thread sees the state that the rerun rewinds."""
     own = stop.frame[entered] if entered is not None else ()
     for lock in dict.fromkeys(each.lock for each in _host_calls(stop)):
         if lock and lock not in own and lock.acquire(timeout=thresholds.LOCK_SECONDS):
@@ -115,7 +115,7 @@ def _resume(
 
 
 def _trace_of(stop: ReplayDiverged) -> Findings:
-    """With what this replay has read, in place of the warm-up's values."""
+    """Return findings that have the values which this replay read, in place of the warm-up's."""
     program, playback = stop.saved.executable.program, stop.saved.executable.playback
     outcomes: dict[Site, list[Outcome]] = {}
     for step in program.steps[: program.steps.index(stop.step)]:
@@ -137,7 +137,10 @@ def _lost(stop: ReplayDiverged) -> CaptureError:
 
 
 class _CatchUp:
-    """The listener of the rerun. `real` is what the slots held as the replay stopped."""
+    """Skips the rerun's eager calls and host calls, up to the step at which the replay stopped.
+
+    `real` is what the slots held as it stopped.
+    """
 
     def __init__(
         self,
@@ -263,6 +266,6 @@ class _CatchUp:
         for items, length, count in self._lengths:  # the replay has added these already
             del items[length : length + count]
         playback = rest.executable.playback
-        if playback and playback.script.entered is not None:  # the rerun will leave them
+        if playback and playback.script.entered is not None:  # the rerun exits its locks and files
             stop.frame[playback.script.entered] = ()
         self._on_done()

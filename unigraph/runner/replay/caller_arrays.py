@@ -19,7 +19,7 @@ from unigraph.capture.program import Program
 
 
 class CallerArrays:
-    """It is false if no eager call has anything to do with an argument."""
+    """The arguments to synchronize around one graph's eager calls. It is false if there is none."""
 
     def __init__(
         self,

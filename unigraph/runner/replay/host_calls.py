@@ -42,14 +42,18 @@ class Bracket(enum.Enum):
 
 
 class InReplay(NamedTuple):
+    """The first argument of a `HostCall` that a replay makes, with that replay's registers."""
+
     frame: Frame
 
 
 class Edited(Exception):
-    """A host call has changed containers among its arguments, which are this one's."""
+    """Raised if a host call has changed a container that it was given. `args` has them all."""
 
 
 class HostCall:
+    """One call at a site, flattened so that each replay can make it with its own arguments."""
+
     def __init__(
         self,
         site: Site,
@@ -77,22 +81,24 @@ class HostCall:
         """Whether the function has a handler or a cleanup for an error from it."""
         self.is_discarded = site.is_discarded or self.bracket is Bracket.LEAVES
         self.sees_gradients = True
+        """Whether the gradients so far have to be put in place for it."""
         flattener = trees.Flattener(state)
         self._build = trees.builder(flattener.add((owner, args, kwargs)))
         self.leaves, self.containers = flattener.leaves, flattener.containers
-        """Those of its object, which comes first, and of its arguments."""
+        """The leaves and containers of its receiver or callee, and then of its arguments."""
         self._real: tuple[Any, ...] = callee, args, kwargs
         self.register: int | None = None
-        """Takes its result."""
+        """The register that takes its result."""
         self.gives: type | None = None
         """The class of its result, if a capture has only a `Handle` for that."""
         self.fed: list[tuple[int, Callable[[Frame], Any]]] = []
         """The leaves that each replay makes from its frame, by position."""
         self.copied: list[tuple[int, Callable[[Any], Any]]] = []
-        """Likewise, from the call's device arrays, in order."""
+        """The leaves that each replay copies from the step's device arrays, in their order."""
         self.dropped: list[int] = []
-        """The registers of objects that the function has let go of by then, as of a file."""
+        """The registers to clear before the call, so that a dropped file closes as in eager."""
         self.entered: int | None = None
+        """`Script.entered`, if the call enters or leaves a lock or a `with`."""
         self._state, self._may_be_edited = state, False
 
     def forget_arguments(self) -> None:

@@ -17,7 +17,10 @@ waiting_since: dict[int, float] = {}
 
 
 def acquire(lock: Any, seconds: float = math.inf) -> bool:
-    """Take a lock that replays hold. Return False after some time, or once a replay is stalled."""
+    """Take a lock that replays hold, and return whether that succeeded.
+
+    It gives up after `seconds`, or once any thread's host call has lasted `STALL_SECONDS`.
+    """
     if lock.acquire(False):
         return True
     start = time.perf_counter()
