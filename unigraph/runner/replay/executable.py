@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 from unigraph.backend import Extent, Layout, Stream, backend_of
 from unigraph.backend.memory import Ranges
 from unigraph.capture import Pool
-from unigraph.capture.program import Program
+from unigraph.capture.program import Program, Step
 from unigraph.driver import events
 from unigraph.runner.autograd.backward import Backward
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
@@ -76,6 +76,8 @@ class Executable:
     has_eager_calls: bool = False
     races: Races | None = None
     """None if it carries no slot."""
+    outlived: Mapping[int, Container[Step]] = field(default_factory=dict)
+    """The gradients that the call drops, by leaf, each with the steps at which it is still held."""
     caller_arrays: CallerArrays | None = None
     """If there is one, a replay's frame has to end with the call's leaves."""
     may_differ: bool = False
@@ -257,7 +259,12 @@ class SavedIntermediates:
         count = stop.step.allocations_after if is_after else stop.step.allocations  # type: ignore[union-attr]
         is_known = stop.can_resume and executable.allocations is not None
         self.blocks = (executable.allocations or [])[:count] if is_known else None
-        self._inputs = [each for each in executable.inputs if each.may_be_written]
+        self._inputs = [
+            each
+            for each in executable.inputs
+            # The rest of the call may keep a gradient that the captured path goes on to drop.
+            if each.may_be_written or stop.step in executable.outlived.get(each.leaf, ())
+        ]
         self._device = executable.program.device.index
         self._snapshot = Snapshot(executable.program.backend, self._device)
         wanted = Ranges([*(self.blocks or ()), *(each.buffer.extent for each in self._inputs)])

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from unigraph.backend import Layout
+from unigraph.capture.program import Step
 from unigraph.capture.session import Capture
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard import readable
@@ -112,6 +113,8 @@ class GradBuffers:
         self.buffers: dict[int, Layout] = {}
         self.dropped: dict[int, bool] = {}
         """Those whose memory the call gave up, and whether any work had been recorded by then."""
+        self.outlived: dict[int, frozenset[Step]] = {}
+        """For each of those, the steps that came first."""
         self._watches = []
         for number in filter(call.copied.__contains__, self._numbers):
             self.buffers[number] = capture.backend.layout(leaves[number])
@@ -133,3 +136,4 @@ class GradBuffers:
     def _note_drop(self, number: int, _: object) -> None:
         if (capture := self._capture).is_open:
             self.dropped[number] = bool(capture.program.steps or capture.node_count())
+            self.outlived[number] = frozenset(capture.program.steps)

@@ -1,0 +1,48 @@
+"""Host calls beside shared objects, and calls that leave their path after one."""
+
+import io
+import queue
+
+import torch
+
+from twins import calls, exactly, mlp, replays, signed
+
+FLIPS = "++++++++-++--+"
+
+
+@replays(4)
+def test_gradients_that_only_the_captured_path_drops(wrap, rand):
+    out, model = io.StringIO(), mlp(rand)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    @wrap
+    def step(x):
+        model(x).square().mean().backward()
+        print("backward", file=out)
+        if x.sum() > 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def accumulate_and_step():
+        for x in signed(rand, FLIPS):
+            model(x).sum().backward()
+            yield x
+
+    yield from calls(step, accumulate_and_step(), list(model.parameters()))
+    yield out.getvalue()
+
+
+@replays(4)
+def test_a_full_queue_refuses_an_array(wrap, rand):
+    results = queue.Queue(9)
+
+    @wrap
+    def step(x, at):
+        try:
+            results.put_nowait({"at": at, "y": [x * 2]})
+        except queue.Full:
+            results.get()
+        return x + 1
+
+    yield from calls(step, ((rand(4), at) for at in range(16)))
+    yield exactly(list(results.queue))
