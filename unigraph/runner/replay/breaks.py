@@ -237,7 +237,8 @@ class CheckedBreak(Break):
         try:
             result = self._checked_call(args, kwargs, stream, check)
         except ReplayDiverged as diverged:
-            if count() != counts:  # the result or the error may hold one
+            # The result or the error may hold one. A host call has been given only copies.
+            if count() != counts and not self.host_call:
                 diverged.containers = containers_in(args, kwargs, self._state)
                 diverged.move_kept = self._give_up_arguments(is_thorough=False)
             raise
