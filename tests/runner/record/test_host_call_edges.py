@@ -1,6 +1,7 @@
 """Host calls beside shared objects, and calls that leave their path after one."""
 
 import io
+import json
 import queue
 
 import torch
@@ -46,3 +47,19 @@ def test_a_full_queue_refuses_an_array(wrap, rand):
 
     yield from calls(step, ((rand(4), at) for at in range(16)))
     yield exactly(list(results.queue))
+
+
+@replays(4)
+def test_text_shows_a_nested_list_as_it_was(wrap, rand):
+    out = io.StringIO()
+
+    @wrap
+    def step(x, at):
+        stages = (["forward"],)
+        line = json.dumps([at, stages])
+        stages[0].append("backward")
+        print(line, file=out)
+        return x * 2
+
+    yield from calls(step, ((rand(4), at) for at in range(10)))
+    yield out.getvalue()

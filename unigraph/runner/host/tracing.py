@@ -153,9 +153,7 @@ class Tracing:
             items = value.values() if type(value) is dict else value
             pack = partial(_packed, type(value), tuple(value) if type(value) is dict else None)
             return self.emit(pack, tuple(map(self._operand, items)))
-        return self._register(
-            _Origin(), examples_in(value) if type(value) in (list, dict) else value
-        )
+        return self._register(_Origin(), examples_in(value))  # a copy, which no later edit reaches
 
     def owns(self, value: Any) -> bool:
         return is_tracer(value) and value.tracing is self and self.is_open
