@@ -3,10 +3,13 @@
 import io
 import json
 import queue
+import random
 
+import numpy as np
+import pytest
 import torch
 
-from twins import calls, exactly, mlp, replays, signed
+from twins import as_eager, batches, calls, exactly, mlp, replays, signed
 
 FLIPS = "++++++++-++--+"
 
@@ -63,3 +66,22 @@ def test_text_shows_a_nested_list_as_it_was(wrap, rand):
 
     yield from calls(step, ((rand(4), at) for at in range(10)))
     yield out.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "kind"), [(random.shuffle, list), (np.random.shuffle, np.array)]
+)
+def test_a_shuffle_of_state_that_warm_ups_leave_in_order(rand, shuffle, kind):
+    def program(wrap, seed):
+        random.seed(seed), np.random.seed(seed)
+        order = kind([1.0, 2.0])
+
+        @wrap
+        def step(x):
+            shuffle(order)
+            return x * float(order[0])
+
+        yield from calls(step, batches(rand, 20), order)
+
+    for seed in range(4):
+        as_eager(lambda wrap, seed=seed: program(wrap, seed), replays=None, fallback="silent")

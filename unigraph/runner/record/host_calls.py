@@ -50,7 +50,7 @@ from unigraph.values import is_plain_type, same, token
 
 _IN_C = (BuiltinFunctionType, MethodDescriptorType)
 _MOST_COPIED = 64 << 20  # bytes of the arrays that one call is given
-# A warm-up may not show that these write to an argument, which a replay would make anew.
+# A warm-up may not show that these write to an argument, since they may leave it as it was.
 _WRITING = frozenset(("shuffle", "readinto", "recv_into"))
 
 
@@ -128,7 +128,7 @@ class HostCallTracer(BreakTracer):
                 and all(each.tobytes() == old for each, old in on_host)
                 and all(contents.are_in(each) for each, contents in containers)
             )
-            if not is_intact or (call.method in _WRITING and (on_host or containers[1:])):
+            if not is_intact or call.method in _WRITING:
                 return "it writes to what it is given"
             if any(each.change() for each in mark) or semantics.modes() != modes:
                 return "it sets gradients or modes, or draws on the device"
