@@ -2,8 +2,10 @@
 
 import io
 import json
+import logging
 import queue
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -85,3 +87,64 @@ def test_a_shuffle_of_state_that_warm_ups_leave_in_order(rand, shuffle, kind):
 
     for seed in range(4):
         as_eager(lambda wrap, seed=seed: program(wrap, seed), replays=None, fallback="silent")
+
+
+def logger_that_adds(out, describe):
+    def add(record):
+        record.msg += f" {describe()}"
+        return True
+
+    log, handler = logging.getLogger("test_host_call_edges"), logging.StreamHandler(out)
+    log.handlers, log.propagate = [handler], False
+    handler.addFilter(add)
+    return log
+
+
+@replays(4)
+def test_a_log_filter_that_reads_gradients(wrap, rand):
+    out, model = io.StringIO(), mlp(rand)
+    log = logger_that_adds(out, lambda: model[0].bias.grad)
+
+    @wrap
+    def step(x):
+        model(x).sum().backward()
+        log.warning("gradient")
+        model.zero_grad()
+
+    yield from calls(step, batches(rand, 10))
+    yield out.getvalue()
+
+
+def test_a_log_filter_that_reads_a_rebound_array(rand):
+    def program(wrap):
+        out, state = io.StringIO(), SimpleNamespace(last=rand(4))
+        log = logger_that_adds(out, lambda: state.last)
+
+        @wrap
+        def step(x):
+            state.last = x * 2
+            log.warning("last")
+
+        yield from calls(step, batches(rand, 10))
+        yield out.getvalue()
+
+    as_eager(program, replays=None, fallback="silent")
+
+
+@replays(4)
+def test_a_log_filter_that_counts_now_and_then(wrap, rand):
+    out, state = io.StringIO(), SimpleNamespace(alarms=0)
+    log = logger_that_adds(out, str)
+
+    def count(record):
+        state.alarms += record.args[0] < 0
+        return True
+
+    log.handlers[0].addFilter(count)
+
+    @wrap
+    def step(x):
+        log.warning("%s", x.sum().item())
+        return x * state.alarms
+
+    yield from calls(step, signed(rand, FLIPS), state)

@@ -6,11 +6,13 @@ do for this: each replay may take it down another path.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterator, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
 from unigraph.backend import Backend
+from unigraph.location import is_library
 from unigraph.runner.guards.cells import closure_cell_of
 from unigraph.runner.guards.guard import NamespaceGuard, ValueGuard
 from unigraph.runner.guards.guard_set import GuardSet, Usage
@@ -27,7 +29,7 @@ class EagerReach:
         self._known: dict[tuple[int, ...], tuple[list[Any], GuardSet]] = {}
         self._shared: dict[int, GuardSet | None] = {}
 
-    def of(self, function: Any, leaves: Iterable[Any], opens_all: bool = False) -> GuardSet:
+    def of(self, function: Any, leaves: Sequence[Any], opens_all: bool = False) -> GuardSet:
         """`opens_all` also counts the attributes that only a library's code names."""
         guards = self._guards
         is_method = type(function) is MethodType
@@ -37,6 +39,7 @@ class EagerReach:
         roots += (
             each for each in leaves if id(each) in guards.ids and not self._backend.owns(each)
         )
+        roots += (each for given in (function, *leaves) for each in _log_callbacks(given))
         if (key := (opens_all, *map(id, roots))) not in self._known:
             named = Roots([("", each) for each in roots], (), (), None)
             usage = Usage(assumes_all=True, opens_all=opens_all)
@@ -74,6 +77,25 @@ class EagerReach:
                     moved.namespaces.append(NamespaceGuard(each.prefix, each.namespace))
                     moved.namespaces[-1].expected = dict.fromkeys(keys)
         return _common(self._guards, moved) if any(True for _ in moved) else None
+
+
+def _log_callbacks(value: Any) -> Iterator[Any]:
+    """Yield the user's handlers, filters and formatters behind a logger, where a walk stops."""
+    while issubclass(type(value), logging.LoggerAdapter):
+        value = value.logger
+    if type(value) is FunctionType and value.__module__ == "logging":
+        value = logging.root
+    if not issubclass(type(value), logging.Logger):
+        return
+    parts = [logging.getLogRecordFactory(), *value.filters]
+    while value:
+        for handler in value.handlers:
+            parts += (handler, handler.formatter, *handler.filters)
+        value = value.propagate and value.parent
+    for each in filter(None, parts):
+        module = getattr(each, "__module__", None)
+        if not (is_library(module) or is_third_party(module)):
+            yield each
 
 
 def _common(guards: GuardSet, reach: GuardSet) -> GuardSet | None:
