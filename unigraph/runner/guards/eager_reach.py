@@ -92,10 +92,15 @@ def _log_callbacks(value: Any) -> Iterator[Any]:
         for handler in value.handlers:
             parts += (handler, handler.formatter, *handler.filters)
         value = value.propagate and value.parent
-    for each in filter(None, parts):
-        module = getattr(each, "__module__", None)
-        if not (is_library(module) or is_third_party(module)):
-            yield each
+    for part in filter(_is_users, parts):
+        yield part
+        for base in filter(_is_users, type(part).__mro__):  # only `logging` names their methods
+            yield from (each for each in vars(base).values() if type(each) is FunctionType)
+
+
+def _is_users(value: Any) -> bool:
+    module = getattr(value, "__module__", None)
+    return bool(module) and not (is_library(module) or is_third_party(module))
 
 
 def _common(guards: GuardSet, reach: GuardSet) -> GuardSet | None:
