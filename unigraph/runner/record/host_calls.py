@@ -73,6 +73,7 @@ class HostCallTracer(BreakTracer):
         super().__init__(watch, backend, device, slots)
         self.interceptor = Interceptor(backend, self._guards.ids, partial(_takes, hooks, watch))
         self._hooks = hooks
+        self._handed: list[tuple[Site, Any, Callable[[], bool]]] = []
 
     def __call__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -92,7 +93,7 @@ class HostCallTracer(BreakTracer):
             reach = _reach_of(self.reach, call, opens_all=True) if self._slots else None
         reached = frozenset(at for at, e in enumerate(self._slots) if reach and is_within(e, reach))
         before, inspect = [each.get() for each in self._slots], self._inspector(call)
-        box = [call()]
+        box = [self._call_noting_holders(call)]
         self._excuse_draws()
         moved = frozenset(
             at
@@ -111,6 +112,30 @@ class HostCallTracer(BreakTracer):
         name, is_contained = call.__qualname__, not call.is_signal
         self.results.append(EagerResult(name, nothing, [], moved, reached, is_contained, returned))
         return box[0]
+
+    def _call_noting_holders(self, call: HostCall) -> Any:
+        made = (each for each in call.leaves if id(each) not in self._guards.ids)
+        given = [*call.containers, *(each for each in made if type(each) is np.ndarray)]
+        checks, counts = list(map(_change_check, given)), list(map(sys.getrefcount, given))
+        result = call()
+        for at, count in enumerate(list(map(sys.getrefcount, given))):
+            if call.is_signal or count > counts[at]:  # another thread may be done with it already
+                self._handed.append((call.site, given[at], checks[at]))
+        return result
+
+    def decline_sharing(self, left: Any) -> None:
+        """Decline the host calls that keep what the call goes on to use, since they get copies.
+
+        `left` is all that the call leaves behind, such as its result.
+        """
+        flattener = trees.Flattener(self._guards.ids, objects=True)
+        flattener.add(left if self._handed else None)
+        used = set(map(id, (*flattener.containers, *flattener.leaves)))
+        for site, value, is_changed in self._handed:
+            if id(value) in used or is_changed():
+                self._hooks.decline(site, "it keeps an object that the function goes on to use")
+            used.add(id(value))
+        self._handed.clear()
 
     def _inspector(self, call: HostCall) -> Callable[[], str | None]:
         """Return what tells, after the call, whether it has done more than a host call may."""
@@ -149,6 +174,15 @@ class HostCallTracer(BreakTracer):
             return Returned(key, copy.deepcopy(box[0]), lock=lock)
         self.interceptor.given.add((id(box[0]), kind))
         return Returned(key, kind=kind, lock=lock)
+
+
+def _change_check(value: Any) -> Callable[[], bool]:
+    """Return what tells whether a container or a host array has changed since."""
+    if type(value) is np.ndarray:
+        old = value.tobytes()
+        return lambda: bool(value.tobytes() != old)
+    contents = Contents.of(value)
+    return lambda: not contents.are_in(value)
 
 
 def _is_data(value: Any) -> bool:

@@ -106,11 +106,13 @@ class WarmupTracer:
             walk.read_gradients()
             walk.drain()
         guards = walk.finish()
+        effects = edit_watch.edits(), rebinding.left_since(subject.carried.slots, lengths)
+        breaks.decline_sharing((result, effects))
         result, is_differentiable, fallback, second_order = judge(
             self._backend,
             result,
             arguments,
-            (edit_watch.edits(), rebinding.left_since(subject.carried.slots, lengths)),
+            effects,
             guards,
             observer.spent,
             observer.tracks_gradients,
