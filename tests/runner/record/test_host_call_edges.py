@@ -131,20 +131,78 @@ def test_a_log_filter_that_reads_a_rebound_array(rand):
     as_eager(program, replays=None, fallback="silent")
 
 
-@replays(4)
-def test_a_log_filter_that_counts_now_and_then(wrap, rand):
-    out, state = io.StringIO(), SimpleNamespace(alarms=0)
-    log = logger_that_adds(out, str)
+def test_a_log_handler_that_counts_now_and_then(rand):
+    def program(wrap):
+        log, state = logger_that_adds(io.StringIO(), str), SimpleNamespace(alarms=0)
 
-    def count(record):
-        state.alarms += record.args[0] < 0
-        return True
+        class Alarms(logging.Handler):
+            def emit(self, record):
+                state.alarms += record.args[0] < 0
 
-    log.handlers[0].addFilter(count)
+        log.addHandler(Alarms())
+
+        @wrap
+        def step(x):
+            log.warning("%s", x.sum().item())
+            return x * state.alarms
+
+        yield from calls(step, signed(rand, FLIPS), state)
+
+    as_eager(program, replays=4, fallback="silent")
+
+
+def queues_twice(x, w):
+    row = [1]
+    w.queue.put(row)
+    w.queue.put(row)
+
+
+def queues_and_returns(x, w):
+    w.queue.put(row := [1])
+    return row
+
+
+def queues_and_records(x, w):
+    w.queue.put(row := [1])
+    w.history.append(row)
+
+
+def queues_and_extends(x, w):
+    w.queue.put(row := [x * 2])
+    row.append(x * 3)
+
+
+def queues_and_fills(x, w):
+    w.queue.put([counts := np.zeros(2)])
+    counts[0] = 1
+
+
+@pytest.mark.parametrize(
+    "hand_over",
+    [queues_twice, queues_and_returns, queues_and_records, queues_and_extends, queues_and_fills],
+)
+def test_what_a_queue_keeps_is_the_functions_own_object(rand, hand_over):
+    def program(wrap):
+        w, results = SimpleNamespace(queue=queue.Queue(), history=[]), []
+        step = wrap(lambda x: (x + 1, hand_over(x, w)))
+        for x in batches(rand, 10):
+            results.append(step(x))
+            w.queue.queue[-1].append("seen")
+        yield exactly((results, w.history, list(w.queue.queue)))
+
+    as_eager(program, replays=None, fallback="silent")
+
+
+@replays(6)
+def test_a_branch_after_a_draw_from_a_generator_of_the_state(wrap, rand):
+    out, device = io.StringIO(), rand(1).device
+    generator = torch.Generator(device).manual_seed(1)
 
     @wrap
     def step(x):
-        log.warning("%s", x.sum().item())
-        return x * state.alarms
+        noise = torch.rand(4, generator=generator, device=device)
+        print("drawn", file=out)
+        return noise if x.sum() > 0 else noise + torch.rand(4, generator=generator, device=device)
 
-    yield from calls(step, signed(rand, FLIPS), state)
+    yield from calls(step, signed(rand, FLIPS))
+    yield out.getvalue()

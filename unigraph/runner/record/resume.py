@@ -48,8 +48,9 @@ def resume(
 ) -> Any:
     playback = stop.saved.executable.playback
     entered = playback.script.entered if playback else None
+    semantics = stop.saved.executable.program.backend.semantics
     try:
-        with ExitStack() as locks:
+        with semantics.drawing_from(guards.generators if guards else ()), ExitStack() as locks:
             _take_locks(stop, entered, locks)
             return _resume(stop, function, arguments, guards, options, locks)
     finally:
