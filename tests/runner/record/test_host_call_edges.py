@@ -206,3 +206,17 @@ def test_a_branch_after_a_draw_from_a_generator_of_the_state(wrap, rand):
 
     yield from calls(step, signed(rand, FLIPS))
     yield out.getvalue()
+
+
+@replays(6)
+def test_a_branch_after_a_selection_that_has_been_freed(wrap, rand):
+    out = io.StringIO()
+
+    @wrap
+    def step(x):
+        total = x[x.abs() > 0].sum()
+        print("selected", file=out)
+        return total if x.sum() > 0 else total * 2
+
+    yield from calls(step, signed(rand, FLIPS))
+    yield out.getvalue()

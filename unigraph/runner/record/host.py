@@ -167,6 +167,10 @@ class HostCapture:
             step.example, step.mailbox = (site, outcome), mailbox
         older = len(capture.memory_tracker.allocations)
         result, buffers = outcome.imitate(capture, arrays)
+        if buffers and capture.device.is_host:
+            # Inside an operator they come from the heap. A replay or a resumed call writes there.
+            made = arrays_in(backend, result)
+            capture.program.retained += (backend.storage(each).owner for each in made)
         if self._observer.outline:
             self._observer.outline.add_blocks(capture.memory_tracker.allocations[older:])
         if step:
