@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import queue
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,9 @@ from unigraph.class_cache import per_class
 from unigraph.location import is_library
 
 EXACT = frozenset((int, bool, str, bytes, type(None), type(...)))
+C_FUNCTIONS = (types.BuiltinFunctionType, type(queue.SimpleQueue().get))
+"""The classes of functions and bound methods in C. Python has no name for the second."""
+BOUND_TYPES = (*C_FUNCTIONS, types.MethodType, types.MethodWrapperType)
 _SINGLETONS = ("dtype", "layout", "memory_format", "DataType", "VarType")
 
 _NUMBERS = frozenset((int, float, np.float64, np.float32, np.int64, np.int32))

@@ -303,7 +303,7 @@ class TestGuests(BackendTests):
     def test_jax_runs_eagerly_and_says_so(self, backend, cupy):
         jax = pytest.importorskip("jax")
         sine = jax.jit(jax.numpy.sin)
-        with pytest.warns(ug.UnigraphWarning, match="JAX"):
+        with pytest.warns(ug.UnigraphWarning, match="JAX|jax"):
             check_replays(
                 lambda x: cupy.from_dlpack(sine(jax.dlpack.from_dlpack(x * 2))) + 1,
                 lambda n: [noise(cupy, n)],

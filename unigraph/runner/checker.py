@@ -43,12 +43,14 @@ class Checker:
         """Make the first call of a graph whose code knew of the capture, and so may differ."""
         if not executable.can_be_undone:
             fallback = other_path_fallback("cannot be compared with eager")
-            builder.give_up(line, fallback, entry.guards)
+            with builder.locked():
+                builder.give_up(line, fallback, entry.guards)
             raise Refusal(fallback)
         verdict = self._verdict(entry, executable, call, replace(self._options, rtol=0, atol=0))
         if verdict.mismatch:
             self._report.eager_calls += 1
-            builder.give_up_after(line, other_path_fallback("gives other bits"), None)
+            with builder.lock:  # with no time limit, since a refusal would make the call again
+                builder.give_up_after(line, other_path_fallback("gives other bits"), None)
         else:
             self._report.fast_path.replays += 1
             executable.may_differ = False
@@ -68,7 +70,8 @@ class Checker:
         if verdict.mismatch and self._options.on_verify:
             self.on_mismatch(verdict.eager, verdict.graph)
         elif verdict.mismatch:
-            builder.give_up(line, mismatch_fallback(), entry.guards)
+            with builder.lock:
+                builder.give_up(line, mismatch_fallback(), entry.guards)
             raise mismatch_error(self._report.name, verdict.mismatch)
         return verdict.eager
 

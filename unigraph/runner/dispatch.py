@@ -544,7 +544,8 @@ class Dispatcher:
             if executable.replays or executable.program.has_breaks:  # or some of it may have run
                 raise
             fallback = Fallback(Code.CAPTURE, f"the driver refused its graph. {error}")
-            builder.give_up(line, fallback, entry.guards)
+            with builder.locked():
+                builder.give_up(line, fallback, entry.guards)
             raise Refusal(fallback) from error
         except ReplayDiverged as raised:
             stop = raised

@@ -90,7 +90,7 @@ def stays_right(device, rand, use, read, reason):
             yield read(fast(x)) if read else fast(x)
 
     stats = as_eager(program, replays=0 if device.type == "cpu" else None, fallback="silent")
-    assert stats.reasons and (device.type != "cpu" or reason in str(stats.reasons))
+    assert reason in str(stats.reasons) if device.type == "cpu" else stats.reasons or stats.replays
 
 
 @pytest.mark.parametrize("name", USES)

@@ -11,6 +11,7 @@ import functools
 import gc
 import io
 import itertools
+import mmap
 import operator
 import random
 import types
@@ -41,6 +42,7 @@ from unigraph.runner.guards.guard import (
     namespace_of,
     readable,
 )
+from unigraph.values import C_FUNCTIONS
 
 if TYPE_CHECKING:
     from unigraph.runner.guards.walk import Walk
@@ -100,7 +102,7 @@ class OpaqueState:
         if kind is types.MethodType:
             walk.follow("self" if "." not in path else f"{path}.__self__", value.__self__)
             walk.follow(path, value.__func__)
-        elif kind is types.BuiltinFunctionType or kind.__name__.startswith(("cython_f", "nb_")):
+        elif kind in C_FUNCTIONS or kind.__name__.startswith(("cython_f", "nb_")):
             if any(value is vars(builtins)[name] for name in LOOKUPS):
                 walk.open_all()  # it is called under another name, with unknown arguments
             if (module := getattr(value, "__module__", None)) == _PICKLER:
@@ -326,12 +328,12 @@ def _host_view(framework_view: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _is_constant(view: Any) -> bool:
-    """Return whether an array's memory is lent read-only. One that owns it can be thawed."""
+    """Return whether an array's memory cannot change. An owner can thaw it, and a file change."""
     while isinstance(view, np.ndarray | memoryview):
         if isinstance(view, np.ndarray) and view.flags.writeable:
             return False
         view = view.base if isinstance(view, np.ndarray) else view.obj
     try:
-        return memoryview(view).readonly
+        return memoryview(view).readonly and not isinstance(view, mmap.mmap)
     except TypeError:  # NumPy thaws no array whose owner does not offer a buffer
         return view is not None

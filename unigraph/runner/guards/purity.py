@@ -20,7 +20,6 @@ from types import (
     FunctionType,
     MethodDescriptorType,
     MethodType,
-    MethodWrapperType,
     ModuleType,
     WrapperDescriptorType,
 )
@@ -30,6 +29,7 @@ import numpy as np
 
 from unigraph.location import is_standard
 from unigraph.runner.guards import extensions, origin
+from unigraph.values import BOUND_TYPES
 
 
 class Role(enum.Enum):
@@ -105,7 +105,6 @@ _SELF_CONTAINED: tuple[type, ...] = (
     *{type(hashlib.new(name, usedforsecurity=False)) for name in ("sha256", "blake2b", "blake2s")},
 )
 _UNBOUND = (MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorType)
-_BOUND = (BuiltinFunctionType, MethodWrapperType, MethodType)
 
 PURE_IN_PYTHON = _names("threading.RLock threading.Event.is_set")
 """The exceptions among the Python functions of modules that have effects."""
@@ -152,10 +151,10 @@ def native_effect(
     if issubclass(kind, type):
         return _unless_pure(origin.module_of(function), function.__name__)
     is_cython = kind.__name__.startswith(("cython_f", "fused_cython_f"))
-    if not (kind in _UNBOUND or kind in _BOUND or is_cython):
+    if not (kind in _UNBOUND or kind in BOUND_TYPES or is_cython):
         return None
-    name, owner = function.__name__, function.__self__ if kind in _BOUND else first
-    if kind in _BOUND and (owner is None or issubclass(type(owner), ModuleType)):
+    name, owner = function.__name__, function.__self__ if kind in BOUND_TYPES else first
+    if kind in BOUND_TYPES and (owner is None or issubclass(type(owner), ModuleType)):
         return _unless_pure(function.__module__ or getattr(owner, "__name__", ""), name)
     is_method = not is_cython or "." in function.__qualname__
     if is_method and issubclass(type(owner), _SELF_CONTAINED) and not hasattr(object, name):
@@ -185,7 +184,7 @@ def is_always_alike(function: Any) -> bool:
 def _is_made_in_c(kind: type) -> bool:
     """Return whether a class has a constructor of its own in C."""
     members = vars(kind)
-    return type(members.get("__new__")) in _BOUND or type(members.get("__init__")) in _UNBOUND
+    return type(members.get("__new__")) in BOUND_TYPES or type(members.get("__init__")) in _UNBOUND
 
 
 def _class_with(owner: Any, name: str) -> type:

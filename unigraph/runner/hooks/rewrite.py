@@ -6,6 +6,7 @@ import ast
 import functools
 import linecache
 import math
+import warnings
 import weakref
 from collections.abc import Collection, Iterator
 from types import CodeType
@@ -91,6 +92,9 @@ def _rewritten(
 ) -> tuple[dict[CodeType, CodeType], list[Site]]:
     """Return the hooked code of each function in a file, by its original; and all the sites."""
     rewriter = _Rewriter(file, asked)
+    # The import has shown the file's warnings. `catch_warnings` would have all others shown again.
+    filters: Any = warnings.filters
+    filters.insert(0, ignored := ("ignore", None, Warning, file.removesuffix(".py"), 0))
     try:
         original = compile(tree := ast.parse(source, file), file, "exec", dont_inherit=True)
         tree = ast.fix_missing_locations(rewriter.visit(tree))
@@ -98,6 +102,9 @@ def _rewritten(
         return dict(_pairs(original, rewritten)), list(rewriter.sites.values())
     except (SyntaxError, ValueError, RecursionError):
         return {}, []
+    finally:
+        if ignored in filters:
+            filters.remove(ignored)
 
 
 def _nested(code: CodeType) -> list[CodeType]:

@@ -14,7 +14,13 @@ from unigraph.backend import Backend
 from unigraph.location import calling_line, with_inner_line
 from unigraph.runner.host.script import UNCHECKED, Frame, Instruction, Script, Site, types_in
 from unigraph.runner.host.tracers import HostArrayTracer, NumberTracer, Tracer, is_tracer
-from unigraph.runner.host.value_tracers import VALUE_TYPES, Handle, Unknown, ValueTracer
+from unigraph.runner.host.value_tracers import (
+    VALUE_TYPES,
+    Handle,
+    Unknown,
+    ValueTracer,
+    handle_type,
+)
 from unigraph.values import is_number
 
 Feed = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -132,7 +138,7 @@ class Tracing:
 
     def handle(self, register: int, kind: type) -> Tracer:
         """Return the stand-in for an object that a host call gives."""
-        return self._tracer(Handle, register, Unknown(kind))
+        return self._tracer(handle_type(kind), register, Unknown(kind))
 
     def _tracer(self, base: type[Tracer], register: int, value: Any) -> Tracer:
         if base not in self._kinds:

@@ -7,10 +7,21 @@ import operator
 from functools import partial
 from typing import Any, NamedTuple
 
+from unigraph.class_cache import per_class
 from unigraph.runner.host.tracers import Tracer
 from unigraph.values import is_plain_type
 
 VALUE_TYPES = frozenset((str, bytes, datetime.datetime, datetime.date, datetime.timedelta))
+_DEEPEST = 16  # a container may hold itself
+# Python looks these up in an object's class, so `__getattr__` never hears of them.
+_SPECIAL_METHODS = [
+    f"__{name}__"
+    for names in (
+        "len getitem setitem delitem contains iter next reversed",
+        "call enter exit fspath",
+    )
+    for name in names.split()
+]
 
 
 class ValueTracer(Tracer):
@@ -52,13 +63,14 @@ def _call(value: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return getattr(value, name)(*args, **kwargs)
 
 
-def is_computable(value: Any) -> bool:
+def is_computable(value: Any, depth: int = 0) -> bool:
     """Return whether a script could make a value: it is plain, traced, or a container of those."""
     kind: type = type(value)
-    if kind is dict:
-        return all(is_plain_type(type(k)) and is_computable(each) for k, each in value.items())
-    if kind is list or kind is tuple:
-        return all(map(is_computable, value))
+    if kind is dict and not all(map(is_plain_type, map(type, value))):
+        return False
+    if kind in (dict, list, tuple):
+        items = value.values() if kind is dict else value
+        return depth < _DEEPEST and all(is_computable(each, depth + 1) for each in items)
     return not issubclass(kind, Handle) if issubclass(kind, Tracer) else is_plain_type(kind)
 
 
@@ -91,9 +103,10 @@ class Handle(Tracer):
         return self.example.kind
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        is_special = name.startswith("__")
+        if is_special and not hasattr(self.example.kind, name):
             raise AttributeError(name)
-        if not callable(getattr(self.example.kind, name, None)):
+        if is_special or not callable(getattr(self.example.kind, name, None)):
             self.tracing.specialize(self)
         return Method(self, name)
 
@@ -112,3 +125,14 @@ class Handle(Tracer):
         return bool(self)
 
     __hash__ = Tracer.__hash__
+
+
+@per_class
+def handle_type(kind: Any) -> type[Handle]:
+    """Return a class of handles with the special methods of `kind`, each of which refuses."""
+
+    def refuse(self: Handle, *_: Any, **__: Any) -> Any:
+        return self.tracing.specialize(self)
+
+    names = (name for name in _SPECIAL_METHODS if hasattr(kind, name))
+    return type(Handle.__name__, (Handle,), dict.fromkeys(names, refuse))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Collection
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from unigraph import trees
@@ -23,7 +23,7 @@ from unigraph.runner.guards.watch import Watch
 from unigraph.runner.record.findings import EagerResult
 from unigraph.runner.replay.breaks import is_kept
 from unigraph.runner.state.rebinding import is_within
-from unigraph.values import is_plain_type, same
+from unigraph.values import BOUND_TYPES, is_plain_type, same
 
 
 class BreakTracer:
@@ -213,7 +213,7 @@ class BreakTracer:
             parts = list(value)
         elif kind is partial:
             parts = [value.func, *value.args, *value.keywords.values()]
-        elif kind in (MethodType, BuiltinFunctionType):
+        elif kind in BOUND_TYPES:
             parts = [value.__self__]
         elif kind is FunctionType and is_library(value.__globals__.get("__name__")):
             parts = [vars(value).get("__wrapped__")]

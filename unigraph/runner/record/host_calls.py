@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import logging
+import random
 import sys
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Container
@@ -12,7 +14,7 @@ from functools import partial
 from itertools import chain
 from operator import itemgetter
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -46,9 +48,10 @@ from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.host_calls import Bracket, HostCall, InReplay
 from unigraph.runner.replay.kept_containers import Contents
 from unigraph.runner.state.rebinding import is_within
-from unigraph.values import is_plain_type, same, token
+from unigraph.values import C_FUNCTIONS, is_plain_type, same, token
 
-_IN_C = (BuiltinFunctionType, MethodDescriptorType)
+# They give a float whatever they are given, so a replay need not check the type.
+_GIVING_FLOATS = (time.time, time.perf_counter, time.monotonic, random.Random.random)
 _MOST_COPIED = 64 << 20  # bytes of the arrays that one call is given
 # A warm-up may not show that these write to an argument, since they may leave it as it was.
 _WRITING = frozenset(("shuffle", "readinto", "recv_into"))
@@ -76,6 +79,7 @@ class HostCallTracer(BreakTracer):
         super().__init__(watch, backend, device, slots)
         self.interceptor = Interceptor(backend, self._guards.ids, partial(_takes, hooks, watch))
         self._hooks = hooks
+        self._handed_arrays: list[tuple[Site, Any]] = []
         self._handed: list[tuple[Site, Any, Callable[[], bool]]] = []
 
     def __call__(
@@ -117,13 +121,18 @@ class HostCallTracer(BreakTracer):
         return box[0]
 
     def _call_noting_holders(self, call: HostCall) -> Any:
-        made = (each for each in call.leaves if id(each) not in self._guards.ids)
+        made = [each for each in call.leaves if id(each) not in self._guards.ids]
+        arrays, holders = list(filter(self._backend.owns, made)), self._backend.semantics.holders
+        holder_counts = list(map(holders, arrays))
         given = [*call.containers, *(each for each in made if type(each) is np.ndarray)]
         checks, counts = list(map(_change_check, given)), list(map(sys.getrefcount, given))
         result = call()
         for at, count in enumerate(list(map(sys.getrefcount, given))):
             if call.is_signal or count > counts[at]:  # another thread may be done with it already
                 self._handed.append((call.site, given[at], checks[at]))
+        for at, count in enumerate(list(map(holders, arrays))):
+            if call.is_signal or count > holder_counts[at]:
+                self._handed_arrays.append((call.site, arrays[at]))
         return result
 
     def decline_sharing(self, left: Any) -> None:
@@ -132,13 +141,19 @@ class HostCallTracer(BreakTracer):
         `left` is all that the call leaves behind, such as its result.
         """
         flattener = trees.Flattener(self._guards.ids, objects=True)
-        flattener.add(left if self._handed else None)
+        flattener.add(left if self._handed or self._handed_arrays else None)
         used = set(map(id, (*flattener.containers, *flattener.leaves)))
         for site, value, is_changed in self._handed:
             if id(value) in used or is_changed():
                 self._hooks.decline(site, "it keeps an object that the function goes on to use")
             used.add(id(value))
+        block_of = lambda array: self._backend.storage(array).extent  # noqa: E731
+        blocks = set(map(block_of, filter(self._backend.owns, flattener.leaves)))
+        for site, array in self._handed_arrays:
+            if block_of(array) in blocks:
+                self._hooks.decline(site, "it keeps an array that the caller has too")
         self._handed.clear()
+        self._handed_arrays.clear()
 
     def _inspector(self, call: HostCall) -> Callable[[], str | None]:
         """Return a function that gives, after the call, the reason to decline it, if any."""
@@ -326,7 +341,7 @@ class HostCallRecorder(BreakRecorder):
         if id(value) in self._guards.ids and not is_plain_type(type(value)):
             tracing.expect(register, identity, value)
             return value
-        if not (type(value) is float and type(call.function) in _IN_C):  # a clock, or a draw
+        if not any(call.function is each for each in _GIVING_FLOATS):
             tracing.expect_types(register, value)
         return self._host.result(register, copy.deepcopy(value))
 
@@ -372,11 +387,13 @@ def _is_lasting(value: Any, state: Container[int]) -> bool:
     if id(value) in state or is_plain_type(kind):
         return True
     if kind is FunctionType:
-        is_global = "<locals>" not in value.__qualname__
+        is_global = "<locals>" not in value.__code__.co_qualname
         return is_global or not (value.__closure__ or value.__defaults__ or value.__kwdefaults__)
-    if kind is BuiltinFunctionType:
+    if kind in C_FUNCTIONS:
         return _is_lasting(value.__self__, state)
-    return issubclass(kind, type | ModuleType | PurePath | logging.Logger)
+    if issubclass(kind, type):
+        return "<locals>" not in value.__qualname__
+    return issubclass(kind, ModuleType | PurePath | logging.Logger)
 
 
 def _copy_of(array: Any, _: object) -> Any:

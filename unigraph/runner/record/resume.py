@@ -217,7 +217,8 @@ class _CatchUp:
         if step is not stop.step:
             if made.gives and result is None:  # the replay has let go of it, and so will the rerun
                 return self.host.tracing.handle(0, made.gives)
-            self.interceptor.given.add((id(result), type(result)))
+            if made.gives:
+                self.interceptor.given.add((id(result), type(result)))
             return result
         self._take_over()
         for container, edited in zip(call.containers, stop.containers, strict=False):

@@ -107,7 +107,7 @@ class WarmupTracer:
             walk.drain()
         guards = walk.finish()
         effects = edit_watch.edits(), rebinding.left_since(subject.carried.slots, lengths)
-        breaks.decline_sharing((result, effects))
+        breaks.decline_sharing((result, effects, subject.call.arguments.leaves))
         result, is_differentiable, fallback, second_order = judge(
             self._backend,
             result,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -183,14 +183,18 @@ class Executable:
         else:
             if (caller_arrays := self.caller_arrays) is not None:
                 caller_arrays.leaves = frame[-1]
+            entered = playback.script.entered if playback else None
             try:
                 with inline(), rollback(self, frame, stream) if rollback else nullcontext():
                     playback.run(frame, stream, instead) if playback else self.program.run(stream)
             except ReplayDiverged as raised:
-                raised.saved = raised.saved or SavedIntermediates(self, raised, stream)
+                with ExitStack() as on_failure:
+                    on_failure.callback(leave_all, frame, entered)
+                    raised.saved = raised.saved or SavedIntermediates(self, raised, stream)
+                    on_failure.pop_all()
                 raise
             except BaseException:
-                leave_all(frame, playback.script.entered if playback else None)
+                leave_all(frame, entered)
                 raise
             finally:
                 if caller_arrays is not None:

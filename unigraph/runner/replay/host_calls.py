@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
-from types import BuiltinFunctionType, FrameType, MethodType, MethodWrapperType, ModuleType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from unigraph import trees
@@ -24,6 +24,7 @@ from unigraph.runner.host.script import Frame
 from unigraph.runner.host.value_tracers import Method
 from unigraph.runner.replay.kept_containers import Contents
 from unigraph.runner.replay.stalls import waiting_since
+from unigraph.values import BOUND_TYPES
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 # Their calls are how threads tell each other that state is ready.
@@ -31,7 +32,6 @@ _SIGNALLING = frozenset(
     ("thread", "threading", "queue", "multiprocessing", "concurrent", "asyncio")
 )
 _MOST_FRAMES = 8  # that a callee can tell apart, as by `stacklevel`
-_BOUND = (MethodType, BuiltinFunctionType, MethodWrapperType)
 
 
 class Bracket(enum.Enum):
@@ -124,7 +124,8 @@ class HostCall:
         if self.bracket is Bracket.LEAVES and self.entered is not None:
             frame[self.entered] = _without(frame[self.entered], owner)
         result = self._timed(getattr(owner, self.method) if self.method else owner, args, kwargs)
-        if self.bracket is Bracket.ENTERS and self.entered is not None and result is not False:
+        has_entered = self.bracket is Bracket.ENTERS and not (self.lock and result is False)
+        if has_entered and self.entered is not None:
             frame[self.entered] += (owner,)
         if self.register is not None:
             frame[self.register] = result
@@ -159,7 +160,7 @@ def _parts_of(callee: Any) -> tuple[Any, str | None]:
     """Return a method's object and its name, or any other callable and None."""
     if type(callee) is Method:
         return callee
-    owner = callee.__self__ if type(callee) in _BOUND else None
+    owner = callee.__self__ if type(callee) in BOUND_TYPES else None
     if owner is None or issubclass(type(owner), ModuleType):
         return callee, None
     name = getattr(callee, "__name__", "")
