@@ -220,3 +220,21 @@ def test_a_branch_after_a_selection_that_has_been_freed(wrap, rand):
 
     yield from calls(step, signed(rand, FLIPS))
     yield out.getvalue()
+
+
+def test_a_request_whose_sender_holds_its_reply(rand):
+    def program(wrap):
+        requests, replies = queue.Queue(), [{} for _ in range(10)]
+
+        @wrap
+        def step(x):
+            factor, reply = requests.get()
+            reply["done"] = True
+            return x * factor
+
+        for reply in replies:
+            requests.put((1.5, reply))
+            yield step(rand(4))
+        yield exactly(replies)
+
+    as_eager(program, replays=None, fallback="silent")

@@ -162,12 +162,13 @@ class HostCallTracer(BreakTracer):
         return inspect
 
     def _returned(self, call: HostCall, box: list[Any]) -> Returned | None:
-        key, kind, lock, alone = call.site.key, type(box[0]), call.lock, [[0]]
-        is_shared = kind in (list, dict) and sys.getrefcount(box[0]) > sys.getrefcount(alone[0])
+        key, kind, lock = call.site.key, type(box[0]), call.lock
         if id(box[0]) in self._guards.ids or is_plain_type(kind):
             return Returned(key, box[0], lock=lock)
+        is_shared = bool(self._held_results(box))
         flattener = trees.Flattener(self._guards.ids, objects=True)
         flattener.add(box[0])
+        is_shared |= any(type(each) in (list, dict) for each in flattener.leaves)  # of the state
         if any(find_owner(each) for each in flattener.leaves):
             return None
         if _is_data(box[0]) and not is_shared:
