@@ -14,7 +14,7 @@ from unigraph.class_cache import per_class
 from unigraph.location import is_library
 
 EXACT = frozenset((int, bool, str, bytes, type(None), type(...)))
-C_FUNCTIONS = (types.BuiltinFunctionType, type(queue.SimpleQueue().get))
+C_FUNCTIONS: tuple[type, ...] = (types.BuiltinFunctionType, type(queue.SimpleQueue().get))
 """The classes of functions and bound methods in C. Python has no name for the second."""
 BOUND_TYPES = (*C_FUNCTIONS, types.MethodType, types.MethodWrapperType)
 _SINGLETONS = ("dtype", "layout", "memory_format", "DataType", "VarType")

@@ -350,7 +350,7 @@ def test_work_in_a_thread_pool(rand):
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             yield from map(wrap(lambda x: pool.submit(torch.sin, x).result() + 1), batches(rand))
 
-    with pytest.warns(ug.UnigraphWarning, match="submit"):
+    with pytest.warns(ug.UnigraphWarning, match="submit|Future.result"):
         as_eager(program, replays=0)
 
 

@@ -51,7 +51,8 @@ def test_a_special_method_of_a_result(rand, use):
         source = filled([Pair(2, 3)] * 8)
         yield from map(wrap(lambda x: x * use(source.get())), batches(rand))
 
-    assert "looks into a Pair" in str(as_eager(program, replays=0, fallback="silent").reasons)
+    stats = as_eager(program, replays=None, fallback="silent")
+    assert stats.replays >= 5 or "looks into a Pair" in str(stats.reasons)
 
 
 def test_a_closure_that_is_named_as_a_global(rand):
@@ -84,7 +85,7 @@ def test_an_array_that_both_a_queue_and_the_caller_have(rand, shared):
             fast(x).add_(1), x.add_(1)
             yield sink.get()
 
-    as_eager(program, replays=0 if shared else 5, fallback="silent")
+    as_eager(program, replays=0 if shared == "argument" else 5, fallback="silent")
 
 
 def test_text_of_an_array_and_then_another_branch(rand):

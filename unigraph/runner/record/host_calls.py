@@ -41,6 +41,7 @@ from unigraph.runner.record.breaks import BreakTracer
 from unigraph.runner.record.eager_calls import BreakRecorder
 from unigraph.runner.record.findings import EagerResult, Returned
 from unigraph.runner.record.interception import Interceptor
+from unigraph.runner.record.kept_arrays import KeptArray, share_with_result
 from unigraph.runner.record.reads import arrays_in
 from unigraph.runner.replay.breaks import CheckedBreak
 from unigraph.runner.replay.caller_arrays import CallerArrays
@@ -79,7 +80,6 @@ class HostCallTracer(BreakTracer):
         super().__init__(watch, backend, device, slots)
         self.interceptor = Interceptor(backend, self._guards.ids, partial(_takes, hooks, watch))
         self._hooks = hooks
-        self._handed_arrays: list[tuple[Site, Any]] = []
         self._handed: list[tuple[Site, Any, Callable[[], bool]]] = []
 
     def __call__(
@@ -100,7 +100,10 @@ class HostCallTracer(BreakTracer):
             reach = _reach_of(self.reach, call, opens_all=True) if self._slots else None
         reached = frozenset(at for at, e in enumerate(self._slots) if reach and is_within(e, reach))
         before, inspect = [each.get() for each in self._slots], self._inspector(call)
+        arrays = list(filter(self._backend.owns, call.leaves))
+        holders = list(map(semantics.holders, arrays))
         box = [self._call_noting_holders(call)]
+        keeps_arrays = call.is_signal or holders != list(map(semantics.holders, arrays))
         self._excuse_draws()
         moved = frozenset(
             at
@@ -115,24 +118,20 @@ class HostCallTracer(BreakTracer):
         )
         if cause := inspect() or (not returned and "it returns a device array"):
             self._hooks.decline(call.site, cause)
+        returned = returned and returned._replace(keeps_arrays=keeps_arrays)
         nothing = Outcome(self._backend, None, ())
         name, is_contained = call.__qualname__, not call.is_signal
         self.results.append(EagerResult(name, nothing, [], moved, reached, is_contained, returned))
         return box[0]
 
     def _call_noting_holders(self, call: HostCall) -> Any:
-        made = [each for each in call.leaves if id(each) not in self._guards.ids]
-        arrays, holders = list(filter(self._backend.owns, made)), self._backend.semantics.holders
-        holder_counts = list(map(holders, arrays))
+        made = (each for each in call.leaves if id(each) not in self._guards.ids)
         given = [*call.containers, *(each for each in made if type(each) is np.ndarray)]
         checks, counts = list(map(_change_check, given)), list(map(sys.getrefcount, given))
         result = call()
         for at, count in enumerate(list(map(sys.getrefcount, given))):
             if call.is_signal or count > counts[at]:  # another thread may be done with it already
                 self._handed.append((call.site, given[at], checks[at]))
-        for at, count in enumerate(list(map(holders, arrays))):
-            if call.is_signal or count > holder_counts[at]:
-                self._handed_arrays.append((call.site, arrays[at]))
         return result
 
     def decline_sharing(self, left: Any) -> None:
@@ -141,19 +140,13 @@ class HostCallTracer(BreakTracer):
         `left` is all that the call leaves behind, such as its result.
         """
         flattener = trees.Flattener(self._guards.ids, objects=True)
-        flattener.add(left if self._handed or self._handed_arrays else None)
+        flattener.add(left if self._handed else None)
         used = set(map(id, (*flattener.containers, *flattener.leaves)))
         for site, value, is_changed in self._handed:
             if id(value) in used or is_changed():
                 self._hooks.decline(site, "it keeps an object that the function goes on to use")
             used.add(id(value))
-        block_of = lambda array: self._backend.storage(array).extent  # noqa: E731
-        blocks = set(map(block_of, filter(self._backend.owns, flattener.leaves)))
-        for site, array in self._handed_arrays:
-            if block_of(array) in blocks:
-                self._hooks.decline(site, "it keeps an array that the caller has too")
         self._handed.clear()
-        self._handed_arrays.clear()
 
     def _inspector(self, call: HostCall) -> Callable[[], str | None]:
         """Return a function that gives, after the call, the reason to decline it, if any."""
@@ -186,12 +179,13 @@ class HostCallTracer(BreakTracer):
 
         Return None if it holds a device array.
         """
-        key, kind, lock, alone = call.site.key, type(box[0]), call.lock, [[0]]
-        is_shared = kind in (list, dict) and sys.getrefcount(box[0]) > sys.getrefcount(alone[0])
+        key, kind, lock = call.site.key, type(box[0]), call.lock
         if id(box[0]) in self._guards.ids or is_plain_type(kind):
             return Returned(key, box[0], lock=lock)
+        is_shared = bool(self._held_results(box))
         flattener = trees.Flattener(self._guards.ids, objects=True)
         flattener.add(box[0])
+        is_shared |= any(type(each) in (list, dict) for each in flattener.leaves)  # of the state
         if any(find_owner(each) for each in flattener.leaves):
             return None
         if _is_data(box[0]) and not is_shared:
@@ -232,6 +226,7 @@ class HostCallRecorder(BreakRecorder):
         self._outer_error = sys.exception()
         self._handles: dict[int, weakref.ref[Any]] = {}  # by register
         self._containers: list[tuple[Site, Any, Contents]] = []
+        self._kept: list[tuple[Site, KeptArray]] = []
         self._versions: list[tuple[int, int]] | None = None
 
     def __call__(
@@ -274,6 +269,10 @@ class HostCallRecorder(BreakRecorder):
         step, ops = self.steps[-1], capture.program.ops
         ops[-1] = ops[-1]._replace(kind=Kind.HOST_CALL, writes=())
         step.host_call, step.fed[0], step.reach = call, InReplay, reach
+        if arrays and seen.keeps_arrays:
+            call.leaves_register = register = tracing.result_of_step()
+            for value, array, (leaf, _) in zip(ops[-1].reads, arrays, call.copied, strict=False):
+                self._kept.append((call.site, KeptArray(value, id(array), register, leaf)))
         call.forget_arguments()
         call.dropped = [register for register, each in self._handles.items() if each() is None]
         self._handles = {at: each for at, each in self._handles.items() if each() is not None}
@@ -357,6 +356,11 @@ class HostCallRecorder(BreakRecorder):
             if not contents.are_in(container)
         ]
         self._containers.clear()
+        causes += (
+            (site, "it keeps an array that the caller has too")
+            for site, kept in self._kept
+            if not share_with_result(kept, program, executable)
+        )
         for step in self.steps:
             if (call := step.host_call) and (cause := _objection(step, call, program, executable)):
                 causes.append((call.site, cause))

@@ -97,6 +97,8 @@ class HostCall:
         """The leaves that each replay copies from the step's device arrays, in their order."""
         self.dropped: list[int] = []
         """The registers to clear before the call, so that a dropped file closes as in eager."""
+        self.leaves_register: int | None = None
+        """Takes the leaves of its arguments, if the function's result may share an array."""
         self.entered: int | None = None
         """`Script.entered`, if the call enters or leaves a lock or a `with`."""
         self._state, self._may_be_edited = state, False
@@ -119,6 +121,8 @@ class HostCall:
             leaves[at] = make(frame)
         for (at, copy), array in zip(self.copied, arrays, strict=True):
             leaves[at] = copy(array)
+        if self.leaves_register is not None:
+            frame[self.leaves_register] = leaves
         owner, args, kwargs = made = self._build(leaves)
         given = _contents_of(made, self._state) if self._may_be_edited else ()
         if self.bracket is Bracket.LEAVES and self.entered is not None:

@@ -72,6 +72,14 @@ class Computed(NamedTuple):
     register: int
 
 
+class Handed(NamedTuple):
+    """Where a replay has the copy of a `Fresh` array that it has given to a host call."""
+
+    register: int
+    leaf: int
+    is_same: bool  # or the result is another array over that memory
+
+
 Source = Computed | Constant | Argument | ArgumentView | StateView | Earlier | Fresh
 
 
@@ -101,6 +109,8 @@ class Outputs:
         """The graph's own output arrays, by position. Holding them keeps their memory its own."""
         self.positions: dict[int, int] = {}
         """Where each array first stands, by its id in the capture."""
+        self.handed: dict[int, Handed] = {}
+        """The results that share memory with what a host call keeps, by position."""
         self._made: list[Any] = []
         inputs = {n: Operand.of(leaf) for n, leaf in enumerate(leaves) if self._owner(leaf)}
         self._inputs = Index((each.storage.extent, (n, each)) for n, each in inputs.items())
@@ -260,6 +270,9 @@ class Outputs:
         leaves = self._template.copy()
         for position, array in arrays.items():
             leaves[position] = array
+        for position, (register, leaf, is_same) in self.handed.items():
+            array = frame[register][leaf]
+            leaves[position] = array if is_same else apart(self._leader, array)
         bases: dict[int, Any] = {}
         for position, source in self._others:
             match source:
