@@ -5,6 +5,7 @@ import json
 import logging
 import queue
 import random
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -238,3 +239,30 @@ def test_a_request_whose_sender_holds_its_reply(rand):
         yield exactly(replies)
 
     as_eager(program, replays=None, fallback="silent")
+
+
+def test_a_number_that_a_worker_sets_before_it_answers(rand):
+    def program(wrap):
+        jobs, answers, state = queue.Queue(), queue.Queue(), SimpleNamespace(factor=0.0)
+        busy = rand(300, 300)
+
+        def serve():
+            for job in iter(jobs.get, None):
+                state.factor = job * 0.5
+                answers.put(job)
+
+        @wrap
+        def step(x, at):
+            jobs.put(at)
+            work = busy @ busy @ busy  # the worker has its turn meanwhile
+            answers.get()
+            return x * state.factor, work.sum()
+
+        (worker := threading.Thread(target=serve)).start()
+        try:
+            yield from (step(rand(4), at) for at in range(1, 20))
+        finally:
+            jobs.put(None)
+            worker.join()
+
+    as_eager(program, replays=8, fallback="silent")

@@ -99,7 +99,7 @@ class HostCallTracer(BreakTracer):
             at
             for at, (slot, old) in enumerate(zip(self._slots, before, strict=True))
             if (at in reached and not same(old, slot.get()))
-            or (call.takes_lock and is_plain_type(type(old)))  # another thread may have set it
+            or (call.listens and is_plain_type(type(old)))  # another thread may have set it
         )
         returned = (
             Returned(call.site.key, lock=call.lock)

@@ -30,6 +30,7 @@ LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _SIGNALLING = frozenset(
     ("thread", "threading", "queue", "multiprocessing", "concurrent", "asyncio")
 )
+_TELLING = frozenset(("put", "put_nowait", "task_done", "set", "notify", "notify_all", "submit"))
 _MOST_FRAMES = 8  # that a callee can tell apart, as by `stacklevel`
 _BOUND = (MethodType, BuiltinFunctionType, MethodWrapperType)
 
@@ -68,11 +69,13 @@ class HostCall:
         self.lock = owner if type(owner) in LOCKS else None
         is_paired = self.lock or site.syntax is Syntax.WITH
         self.bracket = _BRACKETS.get(self.method) if is_paired else None
-        self.takes_lock = bool(self.lock) and self.bracket is Bracket.ENTERS
         homes = kind.__mro__ if self.method else [callee]
         packages = {package_of(getattr(each, "__module__", None)).lstrip("_") for each in homes}
         self.is_signal = not _SIGNALLING.isdisjoint(packages)
         """Whether other threads may go on after it, or it may wait for them."""
+        only_tells = self.bracket is Bracket.LEAVES or self.method in _TELLING
+        self.listens = self.is_signal and not only_tells
+        """Whether the function may rely, after it, on what other threads have done."""
         self.is_guarded = any(map(is_guarded, frames))
         """Whether the function has a handler or a cleanup for an error from it."""
         self.is_discarded = site.is_discarded or self.bracket is Bracket.LEAVES
