@@ -1,7 +1,6 @@
 """What it costs to need the host: a guarded read, a call that stays eager, and `generate`."""
 
 import itertools
-import random
 import statistics
 import time
 
@@ -53,12 +52,15 @@ def guarded_read():
 def staying_eager():
     layer, x = torch.nn.Linear(16, 16, device="cuda"), torch.randn(4, 16, device="cuda")
 
+    factors = itertools.count()
+
     def noisy(x):
-        return layer(x).tanh() * random.random()
+        return layer(x).tanh() * next(factors)  # no replay can advance an iterator
 
     fast = ug.graphed(noisy, fallback="silent")
     ways = {"graphed": lambda: fast(x), "eager": lambda: noisy(x)}
     ours, eager = (each[0] for each in compare(ways, torch.cuda.synchronize, calls=400).values())
+    assert not fast.stats().replays
     met = verdict(ours <= 1.05 * eager + 10)
     print(f"A call that stays eager: {ours:.1f} us, and eager's own {eager:.1f} {met}")
 

@@ -31,12 +31,12 @@ from unigraph_torch import (
     formulas,
     higher_order,
     kept,
-    latecomers,
     leaves,
     libraries,
     memory,
     private,
     scripted,
+    shared_casts,
 )
 from unigraph_torch.autograd import TorchAutograd, note_casts
 from unigraph_torch.dispatch import is_operator
@@ -80,6 +80,7 @@ class TorchSemantics(Semantics):
             **dict.fromkeys(("torch.profiler.", "torch.futures.Future.done.")),
             **dict.fromkeys(("torch.random.manual_seed.", "torch.random.seed.")),
             "torch.cuda.synchronize.": None,
+            **dict.fromkeys(f"torch._tensor_str.{each}printoptions." for each in ("", "set_")),
             **dict.fromkeys(("torch.cuda.random.manual_seed", "torch.cuda.random.seed")),
             "torch.autograd.profiler.": Cell("whether a profiler runs", private.is_profiling),
         }
@@ -439,7 +440,7 @@ class TorchSemantics(Semantics):
         return casts.kept(self._type)
 
     def after_eager_call(self) -> None:
-        latecomers.after_eager_call()
+        shared_casts.after_eager_call()
 
     def has_hooks(self, array: Any) -> bool:
         return leaves.has_hooks(array)

@@ -12,11 +12,11 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from unigraph.backend import Link
 from unigraph.errors import UnsupportedError
-from unigraph_torch import casts, latecomers, private
-from unigraph_torch.company import Company
+from unigraph_torch import casts, private, shared_casts
 from unigraph_torch.contexts import Contexts
 from unigraph_torch.history import leaf_at, meeting, nodes_behind
 from unigraph_torch.inner import Gates, Gradients, Levels, Wanted, with_node_hooks
+from unigraph_torch.outside_gradients import OutsideGradients
 from unigraph_torch.saved import MODIFIED, Originals, Saved
 from unigraph_torch.shares import Casts, Detour, Uses, detours
 
@@ -59,7 +59,7 @@ class Tape:
         self._reread: list[int] = []  # the outputs that the backward reads
         self._doubtful: list[tuple[int | None, list[int]]] = []
         """The sums that only a twin takes apart: a leaf, or None for a cast, and the edges."""
-        self.company = Company()
+        self.outside = OutsideGradients()
         self.casts: list[tuple[int, Any, torch.dtype]] = []
         """The cached casts whose sums it makes itself, each as a leaf, a node and a type."""
 
@@ -120,7 +120,7 @@ class Tape:
     def _sharing(self, outputs: Sequence[Tensor], leaves: Sequence[Tensor], uses: Uses) -> Tape:
         """Return a tape over some of this one's history."""
         tape = Tape(outputs, leaves)
-        tape._saved, tape._contexts, tape.company = self._saved, self._contexts, self.company
+        tape._saved, tape._contexts, tape.outside = self._saved, self._contexts, self.outside
         tape._uses = uses
         return tape
 
@@ -216,7 +216,7 @@ class Tape:
         edges = zip(numbers, node.next_functions, strict=True)
         return set(numbers) - {number for number, (end, _) in edges if private.will_run(end)}
 
-    def _look_for_company(self, node: Any, found: Gradients) -> None:
+    def _look_outside(self, node: Any, found: Gradients) -> None:
         ends = node.next_functions
         for leaf, edges in self._doubtful:
             end = ends[edges[0]]
@@ -225,7 +225,7 @@ class Tape:
             if leaf is not None:
                 given = node.link.inputs[leaf]
                 end = given if given.is_leaf else get_gradient_edge(given)[:2]
-            self.company.look_at(end, [found[at] for at in edges])
+            self.outside.look_at(end, [found[at] for at in edges])
 
     def _spread(self, found: Sequence[Any], wanted: Wanted) -> list[Tensor | None]:
         count = len(self._leaves)
@@ -239,17 +239,17 @@ class Tape:
         self._saved.replays += 1
         for each in self._contexts:
             each.changes.clear()
-        if self._twin and self._may_have_company(link):
+        if self._twin and self._may_share_sums(link):
             backward = partial(_backward_of_twin, link.backward)
             return self._twin._attach_parts(outputs, link._replace(backward=backward))
         return self._attach_parts(outputs, link)
 
-    def _may_have_company(self, link: Link) -> bool:
+    def _may_share_sums(self, link: Link) -> bool:
         if not (self.casts and casts.in_block()):
-            return self._has_long_sums and not self.company.is_absent
+            return self._has_long_sums and not self.outside.is_absent
         leaves = [link.inputs[at] for at, _, _ in self.casts]
-        latecomers.before_casting(leaves)
-        return not self.company.is_absent or casts.has_any(*leaves)
+        shared_casts.before_casting(leaves)
+        return not self.outside.is_absent or casts.has_any(*leaves)
 
     def _attach_parts(self, outputs: Sequence[Tensor], link: Link) -> Sequence[Tensor]:
         if len(self._parts) == 1 and not self._detours:
@@ -283,7 +283,7 @@ class Tape:
             attached = private.apply(_Replayed, (self, link, outputs), *edges)
             if self.casts and casts.in_block():
                 leaves = [link.inputs[at] for at, _, _ in self.casts]
-                latecomers.expect(attached[0].grad_fn, leaves, self.casts[0][2])
+                shared_casts.expect(attached[0].grad_fn, leaves, self.casts[0][2])
             if self._levels.inner:
                 node = attached[0].grad_fn
                 node.gates = Gates(self._levels, node, _run)
@@ -332,7 +332,7 @@ class _Replayed(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Tape, Link, Sequence[Tensor]], *_: Tensor) -> Any:
         ctx.tape, ctx.link, outputs = call
         ctx.gates, ctx.is_spent, ctx.replay = None, False, ctx.tape._saved.replays
-        ctx.handed = ctx.last_backward = None  # for latecomers
+        ctx.handed = ctx.last_backward = None  # for `shared_casts`
         ctx.set_materialize_grads(False)
         results = [(ctx.tape._outputs[at], outputs[at]) for at in ctx.tape._reread]
         ctx.originals = Originals(ctx.link.saved, [*ctx.link.copies, *results])
@@ -380,8 +380,8 @@ def _run(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
         raise RuntimeError(MODIFIED)
     if not (reason := _WRITTEN if written else tape._obstacle(wanted)):
         found = tape._replay(gradients, wanted, node.link)
-        if tape._doubtful and wanted.leaves and not tape.company.is_known:
-            tape._look_for_company(node, found)
+        if tape._doubtful and wanted.leaves and not tape.outside.is_known:
+            tape._look_outside(node, found)
         return found
     wanted = wanted._replace(skipped=tape._unwanted(node))
     with node.link.eagerly(reason), tape._saved.without(written):

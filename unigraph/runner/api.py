@@ -227,8 +227,8 @@ def _with_keywords_of(_: Callable[Keywords, object]) -> Callable[[Any], _Decorat
 def graphed(fn: Any = None, **options: Any) -> Any:
     """Wrap a function, method or module so that its calls replay CUDA graphs.
 
-    N calls give the results, and the effects on arrays, of N calls of `fn`. Where a graph cannot
-    keep that promise, the call is captured again, or runs eagerly with a warning that says why.
+    N calls give the results and the effects of N calls of `fn`. Where a graph cannot keep that
+    promise, the call is captured again, or runs eagerly with a warning that says why.
     Without `fn`, this gives a decorator.
 
     Options, with their defaults:

@@ -4,12 +4,15 @@ import collections
 import functools
 import io
 import queue
+import sys
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
-from twins import Project, as_eager, batches, calls, signed
+from twins import Project, as_eager, batches, calls, exactly, signed
 
 pytestmark = pytest.mark.paths("native")
 
@@ -140,3 +143,56 @@ def test_a_mapped_file_that_changes(rand, tmp_path):
             yield from map(fast, batches(rand))
 
     as_eager(program, replays=10, fallback="silent")
+
+
+def test_a_rare_branch_changes_what_is_queued(rand):
+    def program(wrap):
+        sink = queue.Queue()
+
+        def step(x):
+            sink.put(item := {"y": (y := x * 2)})
+            if x.sum().item() < 0:
+                item["is_negative"] = True
+                y.zero_()
+            return x + 1
+
+        for each in map(wrap(step), signed(rand, "++++++-++")):
+            yield exactly((each, sink.get()))
+
+    as_eager(program, replays=4, fallback="silent")
+
+
+@pytest.mark.parametrize("way", ["block", "calls"])
+def test_print_options_that_the_call_sets(rand, capsys, way):
+    def in_a_block(x):
+        with torch._tensor_str.printoptions(precision=1):
+            print(x * 2)
+
+    def by_calls(x):
+        torch.set_printoptions(precision=1), print(x * 2), torch.set_printoptions(precision=4)
+
+    def program(wrap):
+        yield from map(wrap(in_a_block if way == "block" else by_calls), batches(rand))
+        yield capsys.readouterr().out
+
+    stats = as_eager(program, replays=None, fallback="silent")
+    assert stats.replays or stats.reasons
+
+
+def test_an_exit_in_a_host_call_runs_the_cleanup(rand):
+    def program(wrap):
+        lines = iter(range(9))
+        out = SimpleNamespace(write=lambda _: next(lines) == 6 and sys.exit(3))
+        total = rand(4)
+
+        def step(x):
+            try:
+                total.add_(x)
+                print(end="a", file=out)
+            except SystemExit:
+                total.zero_()
+
+        for _ in map(wrap(step), batches(rand, 7)):
+            yield total
+
+    as_eager(program, replays=3, fallback="silent")

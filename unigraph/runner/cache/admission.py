@@ -22,8 +22,8 @@ _CHANGING_REMEDY = (
     "objects, or raise max_graphs"
 )
 _STATE_REMEDY = (
-    "Keep changing values in device arrays and update those in place, and keep counters and logs "
-    "out of the function"
+    "Keep changing values in device arrays and update those in place, and change other state "
+    "outside the function"
 )
 _VALUE_REMEDY = (
     "Keep that on the device, as with torch.where; or read it with item(), and only compare, "

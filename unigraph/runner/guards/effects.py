@@ -29,7 +29,7 @@ from unigraph.runner.guards.guard import MISSING, Change, readable
 from unigraph.runner.guards.instructions import is_in_finally
 from unigraph.runner.guards.purity import Role
 from unigraph.runner.guards.walk import Walk
-from unigraph.runner.hooks.hooks import Place, Sighting
+from unigraph.runner.hooks.hooks import EffectSite, Place
 from unigraph.runner.signature.arguments import Arguments
 
 _ENTRY = Arguments.call.__code__
@@ -57,7 +57,7 @@ class Effect(Change):
     """Whether a capture could not stop before it: it is cleanup, or comes from an operator."""
     has_begun: bool
     """Whether it has to be made, as a lock's `__exit__` has, and whatever a finalizer does."""
-    sighting: Sighting | None
+    site: EffectSite | None
     """Where it could become a host call, if anywhere."""
     obstacle: str | None = None
     """Why it has not."""
@@ -298,10 +298,10 @@ class EffectFinder:
         effect.is_unstoppable = has_begun or is_in_operator or is_cleanup
         is_repeatable = not (is_finalizing(frames) or name.startswith(self._passing))
         is_repeatable &= not any(word in name for word in _NEVER_REPEATED)
-        effect.sighting = self._sighting(frames, name) if is_repeatable else None
+        effect.site = self._site_of(frames, name) if is_repeatable else None
         self._on_effect(effect)
 
-    def _sighting(self, frames: list[FrameType], name: str) -> Sighting | None:
+    def _site_of(self, frames: list[FrameType], name: str) -> EffectSite | None:
         """Pick the user's innermost call, or failing that a package's."""
         roles = list(map(self._role_of, frames))
         program = [at for at, role in enumerate(roles) if role is Role.PROGRAM]
@@ -311,7 +311,7 @@ class EffectFinder:
         is_direct = Role.PROGRAM not in roles[:at] and not any(
             map(self._is_frameworks, frames[:at])
         )
-        return Sighting(Place.of(frames[at]), is_direct, name.endswith(".__exit__") and not at)
+        return EffectSite(Place.of(frames[at]), is_direct, name.endswith(".__exit__") and not at)
 
     def is_native_effect(self, function: Any) -> bool:
         ids = self._walk.guards.ids

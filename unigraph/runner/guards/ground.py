@@ -19,7 +19,7 @@ from unigraph.runner.guards import origin
 from unigraph.runner.guards.effects import Effect, frames_of_call, is_finalizing
 from unigraph.runner.guards.instructions import is_new_step, starts_handler
 from unigraph.runner.guards.monitor import Stop
-from unigraph.runner.hooks.hooks import Hooks, Sighting
+from unigraph.runner.hooks.hooks import EffectSite, Hooks
 
 # The program's code is reached through these: a graphed function's, and a hooked callee's.
 _INLINING = tuple(
@@ -84,7 +84,7 @@ class Exploring(Footing):
         self._modes = self._semantics.fixed_modes()
         self._new: dict[int, tuple[CodeType, set[int]]] = {}
         self._stacks: set[int] = set()
-        self._sightings: set[Sighting] = set()
+        self._effect_sites: set[EffectSite] = set()
         self.is_passed = ground.hooks.is_passed  # type: ignore[method-assign]
         self.habit: Effect | None = None
         """An effect that rules out a capture. One that is made for the first time may be set-up."""
@@ -98,7 +98,7 @@ class Exploring(Footing):
 
     def on_effect(self, effect: Effect) -> None:
         self._stacks.add(effect.stack)
-        self._sightings.update(filter(None, [effect.sighting]))
+        self._effect_sites.update(filter(None, [effect.site]))
         # To stop before it could also leave a mode that cannot be switched back.
         is_unsafe = effect.is_unstoppable or self._semantics.fixed_modes() != self._modes
         if not self.habit and (is_unsafe or effect.stack in self._ground.effects):
@@ -109,7 +109,7 @@ class Exploring(Footing):
         ground, ran = self._ground, dict(self._new.values())
         stops, ground.stops = ground.stops, []
         ground.effects |= self._stacks
-        ground.hooks.note_effects(self._sightings)
+        ground.hooks.note_effects(self._effect_sites)
         for stopped, at in stops:
             if stopped == call and at.offset not in ran.get(at.code, ()):
                 ground.forks.add(at)

@@ -28,7 +28,7 @@ class Place(NamedTuple):
         return cls(rewrite.original_of(frame.f_code), span_at(frame.f_code, frame.f_lasti))
 
 
-class Sighting(NamedTuple):
+class EffectSite(NamedTuple):
     """An effect, and the place in the program that has led to it."""
 
     place: Place
@@ -60,24 +60,24 @@ class Hooks:
         """The sites whose calls no replay could repeat, by their keys, each with the reason."""
         self._functions: weakref.WeakSet[FunctionType] = weakref.WeakSet()
         self._without_source: weakref.WeakSet[CodeType] = weakref.WeakSet()
-        self._sightings: Counter[Sighting] = Counter()
+        self._effect_sites: Counter[EffectSite] = Counter()
 
-    def note_effects(self, sightings: Iterable[Sighting]) -> None:
+    def note_effects(self, effect_sites: Iterable[EffectSite]) -> None:
         """Count the effects of one call."""
-        self._sightings.update(set(sightings) if self.makes_host_calls else ())
+        self._effect_sites.update(set(effect_sites) if self.makes_host_calls else ())
 
     def hook_effects(self, functions: list[FunctionType]) -> None:
         """Hook the effects that have been noted, in whichever of the functions they lie."""
-        for sighting, count in list(self._sightings.items()):
-            if not (sighting.is_direct or count > 1):
+        for effect_site, count in list(self._effect_sites.items()):
+            if not (effect_site.is_direct or count > 1):
                 continue
-            del self._sightings[sighting]
-            holders = _holders(sighting.place.code, functions)
-            if holders and not rewrite.can_hook(sighting.place.code, holders[0].__globals__):
-                self._without_source.add(sighting.place.code)
-            elif sighting.leaves_block:
+            del self._effect_sites[effect_site]
+            holders = _holders(effect_site.place.code, functions)
+            if holders and not rewrite.can_hook(effect_site.place.code, holders[0].__globals__):
+                self._without_source.add(effect_site.place.code)
+            elif effect_site.leaves_block:
                 self._hook(holders, None)
-            elif holders and (site := _call_at(sighting.place, holders[0])):
+            elif holders and (site := _call_at(effect_site.place, holders[0])):
                 self._add_call(holders, site)
 
     def _add_call(self, holders: list[FunctionType], site: Site) -> None:

@@ -172,7 +172,7 @@ class CapturedCall:
                 return self.failed(handled or error, error)
         if isinstance(cause, Effect):
             hooks = self.subject.ground.hooks
-            hooks.note_effects(filter(None, [cause.sighting]))
+            hooks.note_effects(filter(None, [cause.site]))
             hooks.hook_effects(self.guards.reached_functions())
             failures.with_cause(cause, hooks)
         return Refusal(failures.stopped(cause))

@@ -36,8 +36,8 @@ def stopped(cause: Effect | Location) -> Fallback:
 
 def with_cause(effect: Effect | None, hooks: Hooks) -> Effect | None:
     """Add to an effect why it has not become a host call, if that is known."""
-    if effect and effect.sighting:
-        effect.obstacle = hooks.obstacle_at(effect.sighting.place)
+    if effect and effect.site:
+        effect.obstacle = hooks.obstacle_at(effect.site.place)
     return effect
 
 

@@ -23,7 +23,7 @@ class Returned(NamedTuple):
     """Its class, if it is an object of which no example is kept, such as a file."""
     lock: Any = None
     """The lock that the call takes or releases, if any."""
-    keeps_arrays: bool = False
+    keeps_arguments: bool = False
 
 
 class EagerResult(NamedTuple):

@@ -40,12 +40,12 @@ class Interceptor:
     """
 
     def __init__(self, backend: Backend, state: Container[int], takes: Takes) -> None:
-        self.given: set[tuple[int, type]] = set()
+        self.returned: set[tuple[int, type]] = set()
         """The id and type of each object that a host call returned. Its methods are host calls."""
         self._backend, self._state, self._takes = backend, state, takes
 
     def callee(self, site: Site, function: Any) -> Any:
-        if type(function) is Method or self._is_given(getattr(function, "__self__", None)):
+        if type(function) is Method or self._is_returned(getattr(function, "__self__", None)):
             return partial(self._host_call, site, function) if self._takes(site, True) else function
         if id(function) in _COMPUTING or _is_method_of_text(function):
             return partial(self._compute, site, function)
@@ -53,11 +53,11 @@ class Interceptor:
 
     def context(self, site: Site, manager: Any) -> Any:
         kind: type = type(manager)
-        has_effects = kind in LOCKS or issubclass(kind, Handle) or self._is_given(manager)
+        has_effects = kind in LOCKS or issubclass(kind, Handle) or self._is_returned(manager)
         return _Block(self, site, manager) if has_effects and self._takes(site, True) else manager
 
-    def _is_given(self, value: Any) -> bool:
-        return (id(value), type(value)) in self.given
+    def _is_returned(self, value: Any) -> bool:
+        return (id(value), type(value)) in self.returned
 
     def _host_call(self, site: Site, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.call_from(sys._getframe(1), site, callee, args, kwargs)

@@ -20,7 +20,7 @@ class KeptArray(NamedTuple):
     identity: int
     """Its id in the capture."""
     register: int
-    """Holds the leaves of the host call's arguments, in a replay."""
+    """Holds the host call's `MadeArguments`, in a replay."""
     leaf: int
 
 

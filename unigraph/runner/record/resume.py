@@ -33,6 +33,7 @@ from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged, eager_ca
 from unigraph.runner.replay.executable import SavedIntermediates
 from unigraph.runner.replay.host_calls import HostCall, leave_all
 from unigraph.runner.replay.kept_containers import KeptContainers, containers_in
+from unigraph.runner.replay.kept_copies import KeptCopies
 from unigraph.runner.signature.arguments import REBOUND, Arguments
 from unigraph.runner.state import gradients
 from unigraph.runner.state.rebinding import list_at
@@ -110,6 +111,8 @@ def _resume(
     finally:
         capture.abort()
         catch_up.kept.update()
+        if catch_up.is_done:
+            catch_up.copies.update()
     if not catch_up.is_done:
         raise stop.error or _lost(stop)
     return result
@@ -156,7 +159,7 @@ class _CatchUp:
         self.host = HostCapture(capture, self.observer, _trace_of(stop), is_plain=True)
         self.host.before_read = self._before_read
         self.is_done = False
-        self.kept = KeptContainers()
+        self.kept, self.copies = KeptContainers(), KeptCopies(capture.backend, guards.ids)
         self._stop, self._capture, self._guards, self._on_done = stop, capture, guards, on_done
         executable = stop.saved.executable
         steps = executable.program.steps[: executable.program.steps.index(stop.step) + 1]
@@ -214,11 +217,13 @@ class _CatchUp:
         stop, made = self._stop, step.host_call
         assert made
         result = None if made.register is None else stop.frame[made.register]
+        if made.given_register is not None:
+            self.copies.pair(stop.frame[made.given_register], call)
         if step is not stop.step:
             if made.gives and result is None:  # the replay has let go of it, and so will the rerun
                 return self.host.tracing.handle(0, made.gives)
             if made.gives:
-                self.interceptor.given.add((id(result), type(result)))
+                self.interceptor.returned.add((id(result), type(result)))
             return result
         self._take_over()
         for container, edited in zip(call.containers, stop.containers, strict=False):

@@ -20,7 +20,7 @@ from unigraph.runner.nesting import watched
 from unigraph.runner.record import failures, uploads
 from unigraph.runner.record.failures import moving_state, with_advice
 from unigraph.runner.record.findings import Findings
-from unigraph.runner.record.host_calls import HostCallTracer
+from unigraph.runner.record.host_call_log import HostCallLog
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.reads import ReadLog
 from unigraph.runner.record.static_inputs import change_to_arguments
@@ -79,7 +79,7 @@ class WarmupTracer:
         observer, watch = CallObserver(), Watch(walk, footing)
         hooks = subject.ground.hooks
         generation = hooks.generation
-        breaks = HostCallTracer(watch, *subject.place, subject.carried.slots, hooks)
+        breaks = HostCallLog(watch, *subject.place, subject.carried.slots, hooks)
         log = ReadLog(self._backend)
         observer.host, watch.on_upload = cast(Host, log), partial(uploads.in_warm_up, observer)
         lengths = rebinding.lengths(subject.carried.slots)

@@ -44,7 +44,7 @@ class ReplayDiverged(Exception):
         step: CheckedBreak | HostStep,
         cause: str,
         result: Any = None,
-        error: Exception | None = None,
+        error: BaseException | None = None,
         can_resume: bool = True,
     ) -> None:
         self.step, self.cause, self.result, self.error = step, cause, result, error
@@ -291,7 +291,9 @@ class CheckedBreak(Break):
             stop = ReplayDiverged(self, _CHANGED_CONTAINER)
             stop.containers = list(changed.args)
             raise stop from None
-        except Exception as error:
+        except BaseException as error:
+            if not (self.host_call or isinstance(error, Exception)):
+                raise
             raise ReplayDiverged(self, "it raised", error=error) from None
         if self.shared and not self.shared.check():
             raise self._stop_at_shared_state(self.shared, result)

@@ -48,6 +48,13 @@ class InReplay(NamedTuple):
     frame: Frame
 
 
+class MadeArguments(NamedTuple):
+    """What one replay has made for a host call: its object and arguments, and their leaves."""
+
+    arguments: Any
+    leaves: list[Any]
+
+
 class Edited(Exception):
     """Raised if a host call has changed a container that it was given. `args` has them all."""
 
@@ -80,7 +87,7 @@ class HostCall:
         only_tells = self.bracket is Bracket.LEAVES or self.method in _TELLING
         self.listens = self.is_signal and not only_tells
         """Whether the function may rely, after it, on what other threads have done."""
-        self.is_guarded = any(map(is_guarded, frames))
+        self.has_handler = any(map(is_guarded, frames))
         """Whether the function has a handler or a cleanup for an error from it."""
         self.is_discarded = site.is_discarded or self.bracket is Bracket.LEAVES
         self.sees_gradients = True
@@ -100,8 +107,8 @@ class HostCall:
         """The leaves that each replay copies from the step's device arrays, in their order."""
         self.dropped: list[int] = []
         """The registers to clear before the call, so that a dropped file closes as in eager."""
-        self.leaves_register: int | None = None
-        """Takes the leaves of its arguments, if the function's result may share an array."""
+        self.given_register: int | None = None
+        """Takes its `MadeArguments`, if it may keep that."""
         self.entered: int | None = None
         """`Script.entered`, if the call enters or leaves a lock or a `with`."""
         self._state, self._may_be_edited = state, False
@@ -124,9 +131,9 @@ class HostCall:
             leaves[at] = make(frame)
         for (at, copy), array in zip(self.copied, arrays, strict=True):
             leaves[at] = copy(array)
-        if self.leaves_register is not None:
-            frame[self.leaves_register] = leaves
         owner, args, kwargs = made = self._build(leaves)
+        if self.given_register is not None:
+            frame[self.given_register] = MadeArguments(made, leaves)
         given = _contents_of(made, self._state) if self._may_be_edited else ()
         if self.bracket is Bracket.LEAVES and self.entered is not None:
             frame[self.entered] = _without(frame[self.entered], owner)

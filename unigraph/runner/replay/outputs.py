@@ -271,7 +271,7 @@ class Outputs:
         for position, array in arrays.items():
             leaves[position] = array
         for position, (register, leaf, is_same) in self.handed.items():
-            array = frame[register][leaf]
+            array = frame[register].leaves[leaf]
             leaves[position] = array if is_same else apart(self._leader, array)
         bases: dict[int, Any] = {}
         for position, source in self._others:

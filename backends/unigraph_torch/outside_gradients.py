@@ -20,7 +20,7 @@ from unigraph_torch.history import add_hook
 Tensor = torch.Tensor
 
 
-class Company:
+class OutsideGradients:
     """Whether gradients from outside a tape join its sums, as far as its backwards have shown."""
 
     def __init__(self) -> None:

@@ -66,7 +66,7 @@ def _awaiting(references: Iterable[weakref.ref[Any] | None]) -> list[Any]:
 
 
 def _share(node: Any) -> None:
-    node.handed, node.tape.company.is_present = {}, True
+    node.handed, node.tape.outside.is_present = {}, True
     for at, own, dtype in node.tape.casts:
         cast: Any = casts.cast_of(node.link.inputs[at], dtype)
         cast.grad_fn.register_prehook(partial(_hand_over, weakref.ref(node), own))
