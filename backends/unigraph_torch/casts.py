@@ -17,24 +17,28 @@ from typing import Any
 import torch
 
 from unigraph_torch import private
+from unigraph_torch.dispatch import DispatchMode
 
 Tensor = torch.Tensor
 
 
-class _Probe(Tensor):
-    """The second operand of a product that computes nothing, and returns the first in `.cast`."""
+class _Probe(DispatchMode):
+    """Skips a product, and keeps its first operand in `.cast`.
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
-        result = torch.empty(0, device="cpu")
-        vars(result)["cast"] = args[0]
-        return result
+    A subclass of tensors could do that too, but PyTorch takes seconds to import DTensor for one.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.ops.aten.mm.default:
+            return func(*args, **kwargs or {})
+        self.cast = args[0]
+        return torch.empty(0, device="cpu")
 
 
 @functools.cache
-def _probe(device: torch.device) -> Tensor:
+def _operand(device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # of integers, which autocast leaves alone
-        return torch.empty(0, 0, dtype=torch.int8, device=device).as_subclass(_Probe)
+        return torch.empty(0, 0, dtype=torch.int8, device=device)
 
 
 def in_block() -> bool:
@@ -58,7 +62,10 @@ def cast_of(leaf: Tensor, dtype: torch.dtype) -> Tensor:
     is_on = torch.is_autocast_enabled(device.type) and torch.is_autocast_cache_enabled()
     is_on = is_on and torch.get_autocast_dtype(device.type) is dtype
     with nullcontext() if is_on else torch.autocast(device.type, dtype, cache_enabled=True):
-        cast: Tensor = vars(private.unrecorded_mm(leaf, _probe(device)))["cast"]
+        operand = _operand(device)
+        with _Probe() as probe:
+            private.unrecorded_mm(leaf, operand)
+    cast: Tensor = probe.cast
     return cast
 
 

@@ -1,5 +1,8 @@
 """Autocast casts a leaf once in a block, and its gradient is summed in the lower precision."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -215,3 +218,16 @@ def test_a_stack_of_layers_with_several_batches_in_a_block(rand, is_one_backward
                 yield [each.grad for layer in layers for each in layer.parameters()]
 
     assert as_eager(program, replays=11, fallback="silent").backward_replays >= 6
+
+
+def test_looking_into_the_cache_imports_nothing_large():
+    code = """if True:
+        import sys, torch, unigraph as ug
+        layer = torch.nn.Linear(4, 4)
+        fast = ug.graphed(layer, backend="cpu")
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+            for _ in range(4):
+                fast(torch.ones(2, 4))
+        assert fast.stats().replays and "torch.distributed.tensor" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
