@@ -33,8 +33,11 @@ def test_a_print_is_not_lost(rand, capsys, tool):
             yield from list(map(wrap(lambda x: print("a") or x.sin()), batches(rand)))
         yield capsys.readouterr().out
 
-    with pytest.warns(ug.UnigraphWarning, match="profiler" if IS_BLIND else "print"):
-        as_eager(program, replays=0)
+    if IS_BLIND:
+        with pytest.warns(ug.UnigraphWarning, match="profiler"):
+            as_eager(program, replays=0)
+    else:
+        as_eager(program, replays=5)
 
 
 @tools
