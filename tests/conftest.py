@@ -68,6 +68,7 @@ def torch_device(request, choose):
     torch = pytest.importorskip("torch")
     # PyTorch imports this in its first seeded backward, which would cost one test a warm-up.
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
+    importlib.import_module("torch.nested._internal.nested_tensor")  # likewise, in 2.16
     torch.manual_seed(0)
     return torch.device("cpu" if request.param == "cpu" else "cuda")
 

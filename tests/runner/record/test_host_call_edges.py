@@ -1,5 +1,6 @@
 """Host calls beside shared objects, and calls that leave their path after one."""
 
+import functools
 import io
 import json
 import logging
@@ -87,7 +88,8 @@ def test_a_shuffle_of_state_that_warm_ups_leave_in_order(rand, shuffle, kind):
         yield from calls(step, batches(rand, 20), order)
 
     for seed in range(4):
-        as_eager(lambda wrap, seed=seed: program(wrap, seed), replays=None, fallback="silent")
+        stats = as_eager(functools.partial(program, seed=seed), replays=0, fallback="silent")
+        assert "it calls Random" in str(stats.reasons)
 
 
 def logger_that_adds(out, describe):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Container
 from pathlib import PurePath
 from types import FunctionType, ModuleType
@@ -10,6 +11,7 @@ from typing import Any
 
 from unigraph.capture.ops import Kind, buffers_of
 from unigraph.capture.program import Program
+from unigraph.runner.guards import origin
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.hooks.hooks import Hooks
 from unigraph.runner.hooks.site import Site
@@ -21,9 +23,19 @@ from unigraph.values import C_FUNCTIONS, is_plain_type
 
 def takes(hooks: Hooks, watch: Watch, site: Site, callee: Any) -> bool:
     """Return whether a site makes a host call of a callee. True stands for any effect."""
-    if not hooks.makes_host_calls or site.key in hooks.declined:
-        return False
-    return callee is True or site.key in hooks.calls or watch.effects.is_native_effect(callee)
+    is_open = hooks.makes_host_calls and site.key not in hooks.declined
+    if is_open and (
+        callee is True or site.key in hooks.calls or watch.effects.is_native_effect(callee)
+    ):
+        return True
+    if sys.version_info < (3, 12) and callee is not True:
+        # No call of a Cython function is reported there, and a hooked site hides its load too.
+        frame = sys._getframe()
+        while frame.f_back and origin.is_own(frame.f_globals.get("__name__")):
+            frame = frame.f_back
+        with watch.monitor.paused():
+            watch.effects.calling(frame, callee, None)
+    return False
 
 
 def objection(
