@@ -127,6 +127,11 @@ def outcome(form, operator, sample):
         return "replayed" if wrapped[0].stats().replays else "eager"
     if any(eagerly() != expected for _ in range(NOISE_RUNS)):
         return "noisy"
+    # Autograd orders nodes by numbers that each thread counts for itself. So eager's own sums in a
+    # second derivative depend on which thread has made more nodes in the process so far.
+    with torch.autograd.set_multithreading_enabled(False):
+        if form is twice and found == eagerly():
+            return "noisy"
     return f"differs at calls {[at for at in range(CALLS) if found[at] != expected[at]]}"
 
 

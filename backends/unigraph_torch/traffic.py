@@ -144,7 +144,7 @@ def _normal(mean: Any, deviations: Tensor, generator: torch.Generator | None = N
     if deviations.numel() and not deviations.min().ge(0):
         raise RuntimeError("normal expects all elements of std >= 0.0")
     like = mean if isinstance(mean, Tensor) else deviations
-    noise = like.new_empty(torch.broadcast_shapes(like.shape, deviations.shape))
+    noise = like.new_empty(np.broadcast_shapes(like.shape, deviations.shape))  # torch's loads SymPy
     return noise.normal_(generator=generator).mul_(deviations).add_(mean)
 
 

@@ -341,7 +341,8 @@ class TestGuests(BackendTests):
             x += 1
             ug.eager(lambda: seen.append(float(x[0])))()
             x *= 2
-        graph.replay(new_stream(backend))
+        graph.replay(stream := new_stream(backend))
+        backend.device(backend.current_device()).synchronize(stream.handle)
         assert (seen, float(x[0])) == ([1, 3], 6)
 
     def test_explain_finds_no_blocker_and_leaves_no_trace(self, backend, torch, cupy):

@@ -197,6 +197,8 @@ class Capture:
             self._scope.enter_context(fence.passed_by(self.stream))
             self._scope.enter_context(fence.reserved())
             self._is_running = True
+            for guest in self.guests.values():  # an eager function may use any, unseen
+                self.program.add_guest(guest)
         if self.before_next_segment:
             self.before_next_segment(self.stream)
             self.before_next_segment = None

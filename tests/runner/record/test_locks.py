@@ -12,6 +12,7 @@ import torch
 
 import unigraph as ug
 from twins import as_eager, batches, signed
+from unigraph.runner import dispatch
 
 pytestmark = pytest.mark.paths("native", "python")
 
@@ -48,7 +49,9 @@ def test_a_locked_counter_in_eight_threads(rand, backend, kind, is_around_work):
     as_eager(program, replays=100)
 
 
-def test_a_reporter_resets_the_counter_under_the_lock(rand):
+def test_a_reporter_resets_the_counter_under_the_lock(rand, monkeypatch):
+    monkeypatch.setattr(dispatch, "is_doubtful", lambda _: False)  # or a GPU's clock would decide
+
     def program(wrap):
         state, lock, done = SimpleNamespace(calls=0), threading.Lock(), threading.Event()
 
@@ -71,8 +74,10 @@ def test_a_reporter_resets_the_counter_under_the_lock(rand):
         yield [serve(x) for x in batches(rand, 10)]
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             reported = pool.submit(report)
-            yield [serve(x) for x in batches(rand, 400)]
-            done.set()
+            try:
+                yield [serve(x) for x in batches(rand, 400)]
+            finally:
+                done.set()
         yield reported.result() + state.calls
 
     as_eager(program, replays=300)

@@ -102,11 +102,12 @@ class HostCallRecorder(BreakRecorder):
         )
         super().__call__(call, (None, *arrays), {})
         step, ops = self.steps[-1], capture.program.ops
-        ops[-1] = ops[-1]._replace(kind=Kind.HOST_CALL, writes=())
+        at = step.next_op - 1  # the framework may add ops of its own as it begins a segment
+        ops[at] = ops[at]._replace(kind=Kind.HOST_CALL, writes=())
         step.host_call, step.fed[0], step.reach = call, InReplay, reach
         if seen.keeps_arguments:
             call.given_register = register = tracing.result_of_step()
-            for value, array, (leaf, _) in zip(ops[-1].reads, arrays, call.copied, strict=False):
+            for value, array, (leaf, _) in zip(ops[at].reads, arrays, call.copied, strict=True):
                 self._kept.append((call.site, KeptArray(value, id(array), register, leaf)))
         call.forget_arguments()
         call.dropped = [register for register, each in self._handles.items() if each() is None]

@@ -36,7 +36,7 @@ def share_with_result(kept: KeptArray, program: Program, executable: Executable)
     is_alike = is_dense and outputs.sources[position] == Fresh(layout)
     if len(positions) > 1 or position in outputs.handed or not is_alike:
         return False
-    is_same = outputs.positions.get(kept.identity) == position and not executable.backward
+    is_same = outputs.positions.get(kept.identity) == position
     outputs.handed[position] = Handed(kept.register, kept.leaf, is_same)
     return True
 
