@@ -107,7 +107,8 @@ class HostCallRecorder(BreakRecorder):
         step.host_call, step.fed[0], step.reach = call, InReplay, reach
         if seen.keeps_arguments:
             call.given_register = register = tracing.result_of_step()
-            for value, array, (leaf, _) in zip(ops[at].reads, arrays, call.copied, strict=True):
+            values = ops[at].reads[: len(arrays)]
+            for value, array, (leaf, _) in zip(values, arrays, call.copied, strict=True):
                 self._kept.append((call.site, KeptArray(value, id(array), register, leaf)))
         call.forget_arguments()
         call.dropped = [register for register, each in self._handles.items() if each() is None]
