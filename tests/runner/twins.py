@@ -81,6 +81,15 @@ def mlp(rand):
     return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).to(rand(1).device)
 
 
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(32, 32) for _ in range(3))
+
+    def forward(self, x):
+        return (self.q(x) @ self.k(x).T).softmax(-1) @ self.v(x)
+
+
 def setting(owner, name, value=2.0):
     return lambda: setattr(owner, name, value)
 

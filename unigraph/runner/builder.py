@@ -222,7 +222,7 @@ class Builder:
         self._report.tell(state.fallback)
 
     def stopped(self, stop: ReplayDiverged) -> tuple[CacheLine, CacheEntry] | None:
-        """Return where the graph is whose replay has stopped."""
+        """Return the cache line and entry of the graph whose replay has stopped."""
         graphs = self.cache.graphs()
         found = (
             (line, e) for line, e, ready in graphs if ready.executable is stop.saved.executable

@@ -9,18 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 import unigraph as ug
-from twins import as_eager
+from twins import Attention, as_eager
 
 pytestmark = pytest.mark.paths("native", "python")
-
-
-class Attention(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.q, self.k, self.v = (nn.Linear(32, 32) for _ in range(3))
-
-    def forward(self, x):
-        return (self.q(x) @ self.k(x).T).softmax(-1) @ self.v(x)
 
 
 class Tied(nn.Module):

@@ -4,19 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from twins import as_eager
+from twins import Attention, as_eager
 from unigraph_torch import shares
 
 pytestmark = pytest.mark.paths("native", "python")
-
-
-class Attention(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.q, self.k, self.v = (nn.Linear(32, 32) for _ in range(3))
-
-    def forward(self, x):
-        return (self.q(x) @ self.k(x).T).softmax(-1) @ self.v(x)
 
 
 class Recurrent(nn.Module):

@@ -72,7 +72,7 @@ class HostCapture:
         self.unmonitored: Callable[[], AbstractContextManager[object]] = nullcontext
         self.untraceable: Collection[int] = ()
         self.before_read: Callable[[], None] = lambda: None
-        """It may end the capture, and the read is then made for real."""
+        """A callback ahead of each device read. If it ends the capture, the read is real."""
         self.tracing = Tracing(capture.backend, self.feed, self.refuse)
         self.tracing.add_members(self._semantics.tracer_members(self))
         observer.host = self

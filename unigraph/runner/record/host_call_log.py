@@ -92,9 +92,13 @@ class HostCallLog(BreakTracer):
         self.results.append(EagerResult(name, nothing, [], moved, reached, is_contained, returned))
         return box[0]
 
-    def _call_noting_holders(self, call: HostCall) -> Any:
+    def _on_host(self, call: HostCall) -> list[Any]:
+        """Return the containers and host arrays that a host call is given, other than state."""
         made = (each for each in call.leaves if id(each) not in self._guards.ids)
-        given = [*call.containers, *(each for each in made if type(each) is np.ndarray)]
+        return [*call.containers, *(each for each in made if type(each) is np.ndarray)]
+
+    def _call_noting_holders(self, call: HostCall) -> Any:
+        given = self._on_host(call)
         checks, counts = list(map(_change_check, given)), list(map(sys.getrefcount, given))
         result = call()
         for at, count in enumerate(list(map(sys.getrefcount, given))):
@@ -121,18 +125,13 @@ class HostCallLog(BreakTracer):
         backend, semantics = self._backend, self._backend.semantics
         made = [each for each in call.leaves if id(each) not in self._guards.ids]
         arrays = [(each, semantics.version(each)) for each in made if backend.owns(each)]
-        on_host = [(each, each.tobytes()) for each in made if type(each) is np.ndarray]
-        containers = [(each, Contents.of(each)) for each in call.containers]
+        changes = list(map(_change_check, self._on_host(call)))
         mark = [each for each in self._guards.mark() if each.cell.kind != "host_random"]
         modes, weak_references = semantics.modes(), list(map(weakref.getweakrefcount, made))
 
         def inspect() -> str | None:
-            is_intact = (
-                all(semantics.version(each) == old for each, old in arrays)
-                and all(each.tobytes() == old for each, old in on_host)
-                and all(contents.are_in(each) for each, contents in containers)
-            )
-            if not is_intact or call.method in _WRITING:
+            is_written = any(semantics.version(each) != old for each, old in arrays)
+            if is_written or any(is_changed() for is_changed in changes) or call.method in _WRITING:
                 return "it writes to what it is given"
             if weak_references != list(map(weakref.getweakrefcount, made)):
                 return "it follows the life of what it is given, and a replay would give a copy"

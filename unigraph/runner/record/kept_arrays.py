@@ -18,9 +18,9 @@ class KeptArray(NamedTuple):
 
     value: Value
     identity: int
-    """Its id in the capture."""
+    """The array's id in the capture."""
     register: int
-    """Holds the host call's `MadeArguments`, in a replay."""
+    """The register that holds the host call's `MadeArguments`, in a replay."""
     leaf: int
 
 
@@ -32,8 +32,8 @@ def share_with_result(kept: KeptArray, program: Program, executable: Executable)
     if not outputs or not (positions := _results_in(buffer, program, outputs)):
         return True
     position, layout = positions[0], kept.value.layout
-    is_dense = layout.extent.stop - layout.extent.start == layout.nbytes  # so is its copy
-    is_alike = is_dense and outputs.sources[position] == Fresh(layout)
+    # Only a dense array's copy has its strides.
+    is_alike = layout.is_dense and outputs.sources[position] == Fresh(layout)
     if len(positions) > 1 or position in outputs.handed or not is_alike:
         return False
     is_same = outputs.positions.get(kept.identity) == position
@@ -43,9 +43,7 @@ def share_with_result(kept: KeptArray, program: Program, executable: Executable)
 
 def _results_in(buffer: Buffer, program: Program, outputs: Outputs) -> list[int]:
     """Return the positions of the results that lie in a buffer, and not in a later one there."""
-    later = (
-        program.buffers[program.buffers.index(buffer) + 1 :] if buffer in program.buffers else ()
-    )
+    later = () if buffer.birth is None else program.buffers[buffer.birth + 1 :]
     if any(each.extent.overlaps(buffer.extent) for each in later):
         return []
     return [

@@ -108,9 +108,9 @@ class HostCall:
         self.dropped: list[int] = []
         """The registers to clear before the call, so that a dropped file closes as in eager."""
         self.given_register: int | None = None
-        """Takes its `MadeArguments`, if it may keep that."""
+        """The register that takes each replay's `MadeArguments`, if the callee may keep them."""
         self.entered: int | None = None
-        """`Script.entered`, if the call enters or leaves a lock or a `with`."""
+        """The register of the open locks and `with` blocks, if the call enters or leaves one."""
         self._state, self._may_be_edited = state, False
 
     def forget_arguments(self) -> None:

@@ -15,6 +15,8 @@ from unigraph.runner.replay.kept_containers import Contents
 
 
 class KeptCopies:
+    """Pairs the copies that host calls have kept with the resumed call's own objects."""
+
     def __init__(self, backend: Backend, state: Container[int]) -> None:
         self._backend, self._state = backend, state
         self._containers: list[tuple[Any, Any, Contents]] = []
