@@ -346,9 +346,15 @@ def test_a_lock_that_a_capture_meets_first_is_released(rand):
 
 
 def test_work_in_a_thread_pool(rand):
+    """The warm-up starts again if a future turns out to be filled before `submit` has returned.
+
+    That is the scheduler's choice, and can put the verdict off until the tenth call.
+    """
+
     def program(wrap):
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            yield from map(wrap(lambda x: pool.submit(torch.sin, x).result() + 1), batches(rand))
+            fast = wrap(lambda x: pool.submit(torch.sin, x).result() + 1)
+            yield from map(fast, batches(rand, 32))
 
     with pytest.warns(ug.UnigraphWarning, match="submit|Future.result"):
         as_eager(program, replays=0)
