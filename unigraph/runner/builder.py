@@ -30,6 +30,7 @@ from unigraph.runner.cache.relief import Relief
 from unigraph.runner.cache.siblings import Sibling, Siblings
 from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.hooks.hooks import Hooks
 from unigraph.runner.host.script import SideExit
 from unigraph.runner.nesting import inline
 from unigraph.runner.options import Options
@@ -229,8 +230,10 @@ class Builder:
         )
         return next(found, None)
 
-    def note_stop(self, stop: ReplayDiverged, line: CacheLine, entry: CacheEntry) -> None:
-        """Drop a graph that stops often. If it only took a rare path, another is captured."""
+    def note_stop(
+        self, stop: ReplayDiverged, line: CacheLine, entry: CacheEntry, hooks: Hooks
+    ) -> None:
+        """Drop a graph that stops often. Another is captured, if that may stop less."""
         step, replays = stop.step, self._report.replays
         reason = f"after the eager call of {step.name}, {stop.cause}"
         remedy = "Move the work that depends on this into that function"
@@ -245,8 +248,10 @@ class Builder:
             is_rare = last is None or replays - last >= thresholds.REPLAYS_A_STOP
             if is_rare and stop.saved.blocks is not None:
                 self._report.count(fallback.summary)
-            elif stop.is_check and line.rewarms < thresholds.MOST_REWARMS:
+            elif (stop.is_check or stop.contested) and line.rewarms < thresholds.MOST_REWARMS:
                 self._report.count(fallback.summary)
+                if stop.contested:
+                    hooks.contested.add(stop.contested.key)
                 line.rewarms, line.last_stop = line.rewarms + 1, None
                 self.cache.transition(line, entry, None)
             else:

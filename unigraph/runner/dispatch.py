@@ -581,7 +581,7 @@ class Dispatcher:
                 )
         finally:  # only now, since the replay may hold a lock that a warm-up is waiting for
             if found:
-                builder.note_stop(stop, *found)
+                builder.note_stop(stop, *found, self.ground.hooks)
 
 
 def has_modelled_costs(place: Placement) -> bool:

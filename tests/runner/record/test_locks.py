@@ -1,6 +1,8 @@
 """A function's locks and signals mean to other threads what they would in eager."""
 
 import concurrent.futures
+import itertools
+import logging
 import math
 import queue
 import threading
@@ -214,3 +216,31 @@ def test_a_result_is_stored_before_its_signal(rand):
         yield seen
 
     as_eager(program, replays=0, fallback="silent")
+
+
+def test_a_number_that_another_thread_often_sets_during_an_effect(rand):
+    """The warm-ups do not show it, so replays stop at the effect until it reads the number anew."""
+
+    def program(wrap):
+        state, records = SimpleNamespace(calls=0), itertools.count()
+
+        def reset():
+            state.calls = 0
+
+        def let_a_thread_in(record):
+            if (at := next(records)) >= 16 and at % 8 == 0:
+                (thread := threading.Thread(target=reset)).start()
+                thread.join()
+
+        log = logging.Logger("serve")
+        log.addFilter(let_a_thread_in)
+
+        @wrap
+        def serve(x):
+            state.calls += 1
+            log.warning("call %d", state.calls)
+            return x * state.calls
+
+        yield from ((serve(x), state.calls) for x in batches(rand, 100))
+
+    as_eager(program, replays=85)

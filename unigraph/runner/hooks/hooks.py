@@ -58,6 +58,9 @@ class Hooks:
         """The sites of host calls, by their keys."""
         self.declined: dict[Hashable, tuple[Site, str]] = {}
         """The sites whose calls no replay could repeat, by their keys, each with the reason."""
+        self.contested: set[Hashable] = set()
+        """The keys of the sites after which replays read carried values again, since those often
+        change during the call. Elsewhere they are known ahead, and so are branches on them."""
         self._functions: weakref.WeakSet[FunctionType] = weakref.WeakSet()
         self._without_source: weakref.WeakSet[CodeType] = weakref.WeakSet()
         self._effect_sites: Counter[EffectSite] = Counter()

@@ -73,11 +73,12 @@ class HostCallLog(BreakTracer):
         keeps = holders != (len(self._handed), *map(semantics.holders, arrays))
         keeps |= bool(call.is_signal and arrays)
         self._excuse_draws()
+        listens = call.listens or call.site.key in self._hooks.contested
         moved = frozenset(
             at
             for at, (slot, old) in enumerate(zip(self._slots, before, strict=True))
             if (at in reached and not same(old, slot.get()))
-            or (call.listens and is_plain_type(type(old)))  # another thread may have set it
+            or (listens and is_plain_type(type(old)))  # another thread may have set it
         )
         returned = (
             Returned(call.site.key, lock=call.lock)

@@ -20,6 +20,7 @@ from unigraph.capture.breaks import Break, Diverged, EagerCall
 from unigraph.capture.session import Capture
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.slot import Slot
+from unigraph.runner.hooks.site import Site
 from unigraph.runner.host.script import Frame, Script, types_in
 from unigraph.runner.host.steps import HostStep
 from unigraph.runner.replay.caller_arrays import CallerArrays
@@ -28,7 +29,7 @@ from unigraph.runner.replay.kept_containers import containers_in
 from unigraph.runner.replay.races import Store
 from unigraph.runner.state import gradients
 from unigraph.runner.state.rebinding import replaced
-from unigraph.values import same
+from unigraph.values import is_plain_type, same
 
 _CHANGED_CONTAINER = "it changed a container that it was given"
 _KEPT = "it kept an array or a container of the graph's, which replays reuse; keep a copy"
@@ -51,6 +52,8 @@ class ReplayDiverged(Exception):
         self.can_resume = can_resume
         self.is_check = False
         """Whether the step itself went as planned, and a check of its value did not."""
+        self.contested: Site | None = None
+        """The site of a host call during which a carried value has changed unforeseen."""
         self.given = step.arrays if isinstance(step, CheckedBreak) else []
         """The arrays that the eager call got."""
         self.move_kept: Callable[[Mapping[int, Any]], None] | None = None
@@ -209,7 +212,10 @@ class CheckedBreak(Break):
                 raise ReplayDiverged(self, f"{slot.path} has another type", result)
         for slot, old in zip(self.slots, before, strict=True):
             if not same(old, slot.get()) and not any(each is slot for each, *_ in self.loads):
-                raise ReplayDiverged(self, f"{slot.path} changed, which the graph uses", result)
+                stop = ReplayDiverged(self, f"{slot.path} changed, which the graph uses", result)
+                if self.host_call and is_plain_type(type(old)):
+                    stop.contested = self.host_call.site
+                raise stop
 
     def _stop_at_shared_state(self, shared: GuardSet, result: Any) -> ReplayDiverged:
         moved = [(slot, old, slot.get()) for slot, old in replaced(shared)]
