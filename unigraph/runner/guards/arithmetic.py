@@ -12,12 +12,14 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from unigraph.runner.guards.bytecode import Variable, evaluate
+from unigraph.runner.guards.stack_scan import NO_EFFECT, StackScan, local_moves
 
 ADDRESS = "address"
 _NAMING = ("id", "hash")
 _SOURCES = frozenset((*_NAMING, "data_ptr", "ptr"))
 _UNKNOWN = Variable("", False)
-_NO_EFFECT = ("EXTENDED_ARG", "NOP", "KW_NAMES", "NOT_TAKEN", "PRECALL", "RESUME")
+# A negated address is still one, as in `-address % 128`, the distance to a boundary.
+_KEEPING_STACK = ("UNARY_NEGATIVE", "DELETE_FAST")
 
 
 class Use(NamedTuple):
@@ -44,27 +46,24 @@ def uses_in(code: CodeType) -> list[Use]:
     if code not in _known:
         scan = _Scan()
         for step in dis.get_instructions(code):
-            if step.opname not in _NO_EFFECT:
+            if step.opname not in NO_EFFECT:
                 scan.run(step)
         _known[code] = scan.uses
     return _known[code]
 
 
-class _Scan:
+class _Scan(StackScan):
     """Runs code from top to bottom. Its stack has variables, integers, `Use`s to be, and None."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.uses: list[Use] = []
-        self._stack: list[Any] = []
         self._locals: dict[str, Use | Variable] = {}
-
-    def _pop(self, count: int) -> list[Any]:
-        return [self._stack.pop() if self._stack else None for _ in range(count)][::-1]
 
     def run(self, step: dis.Instruction) -> None:
         operation, stack = step.opname, self._stack
         effect = dis.stack_effect(step.opcode, step.arg)
-        if "_FAST" in operation or operation in ("LOAD_DEREF", "STORE_DEREF"):
+        if operation.startswith(("LOAD_FAST", "STORE_FAST", "LOAD_DEREF", "STORE_DEREF")):
             self._move_locals(step)
         elif operation in ("LOAD_CONST", "LOAD_SMALL_INT"):
             stack.append(step.argval if type(step.argval) in (int, str) else None)
@@ -79,20 +78,13 @@ class _Scan:
             left, right = self._pop(2)
             symbol = step.argval if operation == "COMPARE_OP" else step.argrepr.rstrip("=")
             stack.append(self._compute(left, symbol, right))
-        elif operation in ("COPY", "SWAP"):
-            top = self._pop(step.arg or 0)
-            stack += [*top, top[0]] if operation == "COPY" else [top[-1], *top[1:-1], top[0]]
         elif operation == "PUSH_NULL":
             stack.append(None)
-        elif operation != "UNARY_NEGATIVE":  # as in `-address % 128`, the distance to a boundary
-            self._pop(1 - min(effect, 0))
-            stack += [None] * (1 + max(effect, 0))
+        elif operation not in _KEEPING_STACK:
+            self._run_other(step, effect)
 
     def _move_locals(self, step: dis.Instruction) -> None:
-        """Load or store. From 3.13 on, one instruction may do two of those."""
-        names = step.argval if type(step.argval) is tuple else (step.argval,)
-        verbs = [each for each in step.opname.split("_") if each in ("LOAD", "STORE")]
-        for verb, name in zip(verbs, names, strict=False):
+        for verb, name in local_moves(step):
             if verb == "LOAD":
                 self._stack.append(self._locals.get(name) or Variable(name, False))
             elif type(value := self._pop(1)[0]) is Use:

@@ -46,9 +46,14 @@ def take_back(rebindings: Sequence[Rebinding]) -> None:
         put(value)
 
 
+def _base_of(table: dict[Any, Any]) -> Any:
+    """Return the class whose methods change a dict without running a subclass's code."""
+    return OrderedDict if issubclass(type(table), OrderedDict) else dict
+
+
 def set_item(table: dict[Any, Any], owner: type | None, key: Any, value: Any) -> None:
     """Set or remove an entry. `owner` is the class, if these are its members."""
-    base: Any = OrderedDict if issubclass(type(table), OrderedDict) else dict
+    base = _base_of(table)
     if owner:
         type.__delattr__(owner, key) if value is MISSING else type.__setattr__(owner, key, value)
     else:
@@ -63,8 +68,7 @@ class Reordering(NamedTuple):
 
     def take_back(self) -> None:
         """Sort the dict as it was, once its items are back. Newer keys come last."""
-        table = self.table
-        base: Any = OrderedDict if issubclass(type(table), OrderedDict) else dict
+        table, base = self.table, _base_of(self.table)
         places, now = {key: at for at, key in enumerate(self.keys)}, list(base.keys(table))
         wanted = sorted(now, key=lambda key: places.get(key, len(places)))
         for key in () if are_same(wanted, now) else wanted:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unigraph.runner.guards.operands import Constant, Item, Local, Named
+from unigraph.runner.guards.stack_scan import NO_EFFECT, StackScan, local_moves
 
 
 class _Marker(enum.Enum):
@@ -56,7 +57,6 @@ _INTO_ARRAY = "fill"  # stands for any write that only an array takes
 _NAMED_STORES = ("ATTR", "GLOBAL", "NAME", "DEREF")
 _BUILDERS = ("BUILD_LIST", "BUILD_MAP", "BUILD_SET", "BUILD_CONST_KEY_MAP")
 _FILLERS = ("LIST_EXTEND", "LIST_APPEND", "SET_UPDATE", "DICT_UPDATE", "DICT_MERGE", "MAP_ADD")
-_NO_EFFECT = ("EXTENDED_ARG", "NOP", "KW_NAMES", "NOT_TAKEN", "PRECALL", "RESUME")
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 
 
@@ -91,12 +91,17 @@ def sites_of(code: CodeType) -> Sites:
     return sites
 
 
-class _Scan:
+def is_in_place_name(name: str) -> bool:
+    """Return whether a name is like those of arrays' in-place methods, such as `add_`."""
+    return name.endswith("_") and not name.endswith("__")
+
+
+class _Scan(StackScan):
     """Runs the code once from top to bottom, on a stack of descriptions. A jump empties that."""
 
     def __init__(self, code: CodeType) -> None:
+        super().__init__()
         self._code = code
-        self._stack: list[Any] = []
         self._stored: set[str] = set()
         self._writes: dict[int, Write] = {}
         self._loaded: dict[int, Write] = {}  # methods that are yet to be called
@@ -113,7 +118,7 @@ class _Scan:
         for step in steps:
             if step.is_jump_target:
                 self._stack.clear()
-            if step.opname not in _NO_EFFECT:
+            if step.opname not in NO_EFFECT:
                 self._run(step)
         found = {at: each for at, each in self._writes.items() if not self._is_own(each.target)}
         if unseen := self._unseen_write():
@@ -143,9 +148,6 @@ class _Scan:
             values = self._locals.get(value.name, [None])
             return all(self._is_own(each, (*met, value.name)) for each in values)
         return value is _Marker.FRESH or type(value) is Constant
-
-    def _pop(self, count: int) -> list[Any]:
-        return [self._stack.pop() if self._stack else None for _ in range(count)][::-1]
 
     def _run(self, step: dis.Instruction) -> None:
         operation, stack, offset = step.opname, self._stack, step.offset
@@ -193,9 +195,6 @@ class _Scan:
             if type(callee) is Named and (write := self._loaded.pop(callee.offset, None)):
                 self._writes[offset] = write
             stack.append(None)
-        elif operation in ("COPY", "SWAP"):
-            top = self._pop(step.arg or 0)
-            stack += [*top, top[0]] if operation == "COPY" else [top[-1], *top[1:-1], top[0]]
         elif operation in _BUILDERS or operation == "PUSH_NULL":
             self._pop(1 - effect)
             stack.append(_Marker.FRESH)
@@ -204,14 +203,10 @@ class _Scan:
         elif step.opcode in dis.hasjrel or verb in ("RETURN", "RAISE", "RERAISE"):
             stack.clear()
         else:
-            self._pop(1 - min(effect, 0))
-            stack += [None] * (1 + max(effect, 0))
+            self._run_other(step, effect)
 
     def _move_locals(self, step: dis.Instruction) -> None:
-        """Load or store. From 3.13 on, one instruction may do two of those."""
-        names = step.argval if type(step.argval) is tuple else (step.argval,)
-        verbs = [each for each in step.opname.split("_") if each in ("LOAD", "STORE")]
-        for verb, name in zip(verbs, names, strict=True):
+        for verb, name in local_moves(step):
             if verb == "LOAD":
                 self._stack.append(Local(name))
             else:
@@ -220,7 +215,7 @@ class _Scan:
     def _callee(self, step: dis.Instruction, owner: Any, is_global: bool = False) -> Named:
         """Note what it may do when it is called."""
         name, offset = step.argval, step.offset
-        is_in_place = name.endswith("_") and not name.endswith("__")  # as arrays' methods are named
+        is_in_place = is_in_place_name(name)
         if name in _SETTERS:
             self._loaded[offset] = Write(None, SET_ATTRIBUTE)
         elif name in FUNCTIONS:

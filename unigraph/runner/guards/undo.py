@@ -28,7 +28,7 @@ from unigraph.runner.guards.guard import (
     namespace_of,
 )
 from unigraph.runner.guards.guard_set import GuardSet, put_back
-from unigraph.runner.guards.sites import FUNCTIONS, METHODS, sites_of
+from unigraph.runner.guards.sites import FUNCTIONS, METHODS, is_in_place_name, sites_of
 from unigraph.runner.guards.walk import GRADIENT_NAMES, Walk
 
 _ARRAY_ATTRIBUTES = ("data", "requires_grad", "stop_gradient", "shape", "strides", "dtype")
@@ -75,7 +75,7 @@ class _UnloggedWrites:
         if isinstance(guard, InstanceGuard):
             return not stored.isdisjoint(("__class__", "__dict__"))
         if isinstance(guard, ArrayGuard):
-            is_in_place = any(each.endswith("_") and not each.endswith("__") for each in names)
+            is_in_place = any(map(is_in_place_name, names))
             is_named = not names.isdisjoint(_ARRAY_FUNCTIONS)
             return is_in_place or is_named or not stored.isdisjoint(_ARRAY_ATTRIBUTES)
         return True
