@@ -30,7 +30,6 @@ from unigraph.runner.cache.relief import Relief
 from unigraph.runner.cache.siblings import Sibling, Siblings
 from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet, Usage
-from unigraph.runner.hooks.hooks import Hooks
 from unigraph.runner.host.script import SideExit
 from unigraph.runner.nesting import inline
 from unigraph.runner.options import Options
@@ -42,7 +41,6 @@ from unigraph.runner.record.failures import moving_state, with_advice
 from unigraph.runner.record.findings import Findings
 from unigraph.runner.record.subject import Subject, survey
 from unigraph.runner.record.warmup import WarmUp
-from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.request import Request
 from unigraph.runner.signature.arguments import REBOUND
@@ -221,43 +219,6 @@ class Builder:
         assert isinstance(state, Eager)
         self._report.count(fallback.summary)
         self._report.tell(state.fallback)
-
-    def stopped(self, stop: ReplayDiverged) -> tuple[CacheLine, CacheEntry] | None:
-        """Return the cache line and entry of the graph whose replay has stopped."""
-        graphs = self.cache.graphs()
-        found = (
-            (line, e) for line, e, ready in graphs if ready.executable is stop.saved.executable
-        )
-        return next(found, None)
-
-    def note_stop(
-        self, stop: ReplayDiverged, line: CacheLine, entry: CacheEntry, hooks: Hooks
-    ) -> None:
-        """Drop a graph that stops often. Another is captured, if that may stop less."""
-        step, replays = stop.step, self._report.replays
-        reason = f"after the eager call of {step.name}, {stop.cause}"
-        remedy = "Move the work that depends on this into that function"
-        if stop.is_check:
-            reason = f"after something that cannot be undone, {stop.cause}"
-            remedy = "Decide that earlier in the function, or on the device, as with torch.where"
-        fallback = Fallback(Code.BREAK, reason, remedy, step.where)
-        if stop.error or not self.lock.acquire(timeout=thresholds.LOCK_SECONDS):
-            return
-        try:
-            last, line.last_stop = line.last_stop, replays
-            is_rare = last is None or replays - last >= thresholds.REPLAYS_A_STOP
-            if is_rare and stop.saved.blocks is not None:
-                self._report.count(fallback.summary)
-            elif (stop.is_check or stop.contested) and line.rewarms < thresholds.MOST_REWARMS:
-                self._report.count(fallback.summary)
-                if stop.contested:
-                    hooks.contested.add(stop.contested.key)
-                line.rewarms, line.last_stop = line.rewarms + 1, None
-                self.cache.transition(line, entry, None)
-            else:
-                self.give_up_after(line, fallback, entry.guards)
-        finally:
-            self.lock.release()
 
     # Warm-up
 

@@ -61,6 +61,7 @@ from unigraph.runner.signature.placement import Placement
 from unigraph.runner.state import gradients
 from unigraph.runner.state.carrying import Carrying
 from unigraph.runner.stats import Report
+from unigraph.runner.stops import find_stopped, note_stop
 
 _UNTIMED = nullcontext()
 _INLINE = "it is called inside a capture, a graphed function or a transform, and so runs inline"
@@ -573,7 +574,7 @@ class Dispatcher:
         """Finish a call whose replay has stopped after an eager call."""
         self.report.eager_calls += 1
         builder = self.builder
-        found = builder.stopped(stop)
+        found = find_stopped(stop, builder.cache)
         try:
             with self.ground.hooks.installed():
                 return resume(
@@ -581,7 +582,7 @@ class Dispatcher:
                 )
         finally:  # only now, since the replay may hold a lock that a warm-up is waiting for
             if found:
-                builder.note_stop(stop, *found, self.ground.hooks)
+                note_stop(stop, *found, builder, self.report, self.ground.hooks)
 
 
 def has_modelled_costs(place: Placement) -> bool:
