@@ -23,7 +23,7 @@ Tensor = torch.Tensor
 
 
 class _Probe(DispatchMode):
-    """Skips a product, and keeps its first operand in `.cast`.
+    """A dispatch mode that skips a product, and keeps its first operand in `.cast`.
 
     A subclass of tensors could do that too, but PyTorch takes seconds to import DTensor for one.
     """

@@ -14,7 +14,7 @@ Tensor = torch.Tensor
 
 
 class _Earlier(torch.autograd.Function):
-    """Stands for all the history that a tensor has from before the call."""
+    """A node that stands for all the history that a tensor has from before the call."""
 
     @staticmethod
     def forward(ctx: Any, leaf: Tensor) -> Tensor:

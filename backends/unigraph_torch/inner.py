@@ -44,7 +44,7 @@ class Wanted(NamedTuple):
     results: Sequence[int] = ()
     """Their gradients are returned, after any of the leaves'."""
     hooks: Sequence[tuple[int, Callable[[Tensor], Any]]] = ()
-    """Each registers a hook, given the tape's own result, and returns its handle."""
+    """Results' positions, each with what hooks the tape's own result and returns the handle."""
     starts: Sequence[tuple[Any, Tensor]] = ()
     """Nodes of the tape, each with the gradient that its sum starts from."""
     skipped: Collection[int] = ()
@@ -69,7 +69,7 @@ class _Placeholder(NamedTuple):
         return cls(result.shape, None if is_usual else result.stride(), options)
 
     def make(self, batched: Tensor | None) -> Tensor:
-        """Given a gradient that stands for several, make as many."""
+        """Make a placeholder gradient, batched like `batched` if that is given."""
         if batched is not None:
             strides = self.strides or torch.empty(self.shape, device="meta").stride()
             return batched.new_empty_strided(self.shape, strides, **self.options).zero_().neg_()

@@ -114,7 +114,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Return the same for several tensors, at half the cost."""
+    """Return the version counters of several tensors, at half the cost of `version_of`."""
     try:
         return [each._version for each in tensors]
     except RuntimeError:  # an inference tensor has no counter

@@ -45,7 +45,7 @@ class Saved:
         self.replays = 0
         self.stand_ins: Sequence[Tensor] = ()
         self.casts: dict[Any, torch.dtype] = {}
-        """While it is recorded: its leaves, and the nodes of their casts in autocast's cache."""
+        """The nodes of the stand-ins' casts in autocast's cache, while the tape is recorded."""
         self._addresses: set[int] = set()
         self._written: Sequence[Extent] = ()
 

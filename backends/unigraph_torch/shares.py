@@ -67,7 +67,10 @@ class Uses:
 
     @classmethod
     def of(cls, nodes: Iterable[Any], leaves: Sequence[Tensor], casts: Casts | None = None) -> Uses:
-        """Given `casts`, keep all shares apart that memory allows, also those of these casts."""
+        """Find the uses of each leaf whose shares of the gradient are to be returned apart.
+
+        Given `casts`, keep all shares apart that memory allows, also those of these casts.
+        """
         most, casts = _MOST_SHARES if casts is None else math.inf, casts or {}
         numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
         ends = {node: node.next_functions[0][0] for node in casts}

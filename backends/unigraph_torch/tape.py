@@ -41,7 +41,9 @@ class _Part(NamedTuple):
 
 
 class Tape:
-    """A whole tape is attached part by part, and each part is a tape too.
+    """The autograd history of one captured forward pass, which all its replays share.
+
+    A whole tape is attached part by part, and each part is a tape too.
 
     A whole tape has a twin if it makes sums that other code might add to. The twin has the same
     history, and returns those shares apart.
@@ -291,7 +293,7 @@ class Tape:
         return tuple(attached)
 
     def _with_history(self, gradients: Gradients, wanted: Wanted, link: Link) -> Gradients:
-        """For a double backward: the gradients are the outputs of a further tape."""
+        """Run the backward so that it can be differentiated: its results are a further tape's."""
         tracked = [each for each in gradients if each is not None and each.requires_grad]
         seeds = {id(each): each.detach().requires_grad_() for each in tracked}
         given = [seeds.get(id(each), each) for each in gradients]

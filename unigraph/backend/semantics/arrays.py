@@ -28,7 +28,7 @@ class Arrays:
     backend: Backend
 
     array_questions: Mapping[str, Question] = MappingProxyType({})
-    """By name. If the code has one, an argument that is unlike its copy is used in place."""
+    """What code can ask that tells an argument from its copy, by name. It is then used in place."""
     address_names: tuple[str, ...] = ("data_ptr", "ptr")
     """The attributes and methods that give an array's address, or compare two arrays' addresses."""
 

@@ -31,7 +31,9 @@ class _Lease:
 
 
 class Backward:
-    """An int among `inputs` and `saved` is an argument's leaf; anything else is state.
+    """The backward of one captured forward pass, which is attached to each replay's results.
+
+    An int among `inputs` and `saved` is an argument's leaf; anything else is state.
 
     `copies` has the buffers of the copied arguments that the backward reads, by their leaves.
     """

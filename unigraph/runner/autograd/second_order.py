@@ -24,5 +24,5 @@ class SecondOrder:
         self.is_seen, self._semantics = False, semantics
 
     def note_backward(self) -> None:
-        """Call it within a backward, where gradients are on only if it is to be differentiated."""
+        """Note whether the running backward is differentiated, which it is if gradients are on."""
         self.is_seen |= self._semantics.gradients_enabled()

@@ -115,7 +115,7 @@ class CacheLine:
     last_stop: int | None = None
     """How many replays there had been when one last stopped at an eager call."""
     rewarms: int = 0
-    """How often a graph has made way for one of another path, which could not have its own."""
+    """How often it has warmed up anew because its replays kept stopping midway."""
     seed: Usage | None = None
     """What the next warm-up should guard from its start."""
     failed_paths: dict[SideExit, Fallback] = field(default_factory=dict)

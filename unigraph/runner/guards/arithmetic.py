@@ -23,12 +23,14 @@ _KEEPING_STACK = ("UNARY_NEGATIVE", "DELETE_FAST")
 
 
 class Use(NamedTuple):
+    """A computation with an address, an id or a hash."""
+
     source: str
-    """`ADDRESS`, "id" or "hash"."""
+    """Where the number comes from: `ADDRESS`, "id" or "hash"."""
     operand: Variable | None = None
     """What `id` or `hash` is given, if that shows."""
     modulus: Variable | int | None = None
-    """If only a remainder is used, what it is divided by."""
+    """The divisor, if only a remainder is used."""
 
     def power_of_two(self, frame: FrameType) -> int:
         """Return the modulus as a starting frame has it, or 0 unless that is a power of two."""
@@ -53,7 +55,7 @@ def uses_in(code: CodeType) -> list[Use]:
 
 
 class _Scan(StackScan):
-    """Runs code from top to bottom. Its stack has variables, integers, `Use`s to be, and None."""
+    """A scan for `Use`s. Its stack has variables, integers, `Use`s to be, and None."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -109,7 +111,10 @@ class _Scan(StackScan):
 
 
 def _attribute(owner: Any, name: str) -> Variable | Use:
-    """Only `data.ptr` is taken for an address. Many a ring buffer has a `ptr`, and wraps it."""
+    """Describe an attribute of a value on the stack, which may be an address.
+
+    Only `data.ptr` is taken for an address. Many a ring buffer has a `ptr`, and wraps it.
+    """
     base = owner if type(owner) is Variable else _UNKNOWN
     if name == "ptr" and base.attributes[-1:] == ("data",):
         return Use(ADDRESS)

@@ -182,7 +182,10 @@ def _analyse(code: CodeType) -> Reads:
 
 
 def _looks_into_queue(steps: Sequence[dis.Instruction], at: int) -> bool:
-    """Return False for `self.queue.put(...)`, where `queue` cannot be a queue's own attribute."""
+    """Return whether an instruction may name one of a queue's own attributes.
+
+    Not so in `self.queue.put(...)`, where `queue` cannot be a queue's own attribute.
+    """
     if steps[at].argval == "queue":
         return next(_attributes_after(steps, at), None) not in vars(queue.Queue)
     return bool(steps[at].argval == "unfinished_tasks")
@@ -203,7 +206,9 @@ def _loads(steps: Sequence[dis.Instruction]) -> dict[Variable, list[int]]:
 
 
 def _compares_variables(steps: Sequence[dis.Instruction], at: int) -> bool:
-    """Return False for an `is` with a global on its right, as a sentinel or an enum's member is.
+    """Return whether an `is` may compare an argument with another variable.
+
+    Not so if it has a global on its right, as a sentinel or an enum's member is.
 
     Likewise for one that compares classes.
     """

@@ -62,7 +62,7 @@ SETTINGS = {
     "numpy": Cell("NumPy's error state", _error_state, _set_error_state),
     "decimal": decimal_context("decimal's context", None),
 }
-"""By package."""
+"""The cell of each package's settings, by the package's name."""
 
 
 @per_class

@@ -17,13 +17,13 @@ class Rebinding(NamedTuple):
     """A new value for an attribute, an item of a dict, or a closure's variable."""
 
     place: tuple[int, Any]
-    """As `Slot.identity`."""
+    """The id of what holds the value, and the key there."""
     get: Callable[[], Any]
     set: Callable[[Any], object]
     before: Any
     after: Any
     sign: int = 0
-    """As `Write.sign`."""
+    """The direction of a count: 1 for `+=`, -1 for `-=`, and 0 for any other write."""
 
 
 def take_back(rebindings: Sequence[Rebinding]) -> None:

@@ -56,9 +56,9 @@ class Usage:
     computes_with_ids: bool = False
     asks_address: bool = False
     address_moduli: set[int] = field(default_factory=set)
-    """Those of the code's arithmetic on addresses, each a power of two, or 0 for any other use."""
+    """The moduli that the code takes of addresses, each a power of two, or 0 for any other use."""
     questions: set[str] = field(default_factory=set)
-    """Those of the backends' `array_questions` that the code may ask."""
+    """The names among the backends' `array_questions` that the code may ask."""
     tells_tracers: bool = False
     """Whether the user's own code may, by `type` or `is`. A second capture checks a library's."""
 
@@ -108,7 +108,7 @@ class GuardSet:
         self.identities: set[int] = set()
         """The ids of arrays that the call may tell from equal ones, as it does a dict's key."""
         self.addresses = Ranges()
-        """If the code asks for addresses: those that it could compare with an argument's."""
+        """The addresses that the code could compare with an argument's, if it asks for any."""
         self.volatile: list[ValueGuard] = []
         """Random states and gradients: they move between calls, and that is no change."""
         self.gradient_owners: list[Any] = []

@@ -48,7 +48,9 @@ class Journal:
     """The writes of one capture."""
 
     def __init__(self, guards: GuardSet, capture: Capture, is_bound: bool) -> None:
-        """If the capture `is_bound` to known ground, what runs an operator writes no state itself.
+        """Start an empty log of the capture's writes.
+
+        If the capture `is_bound` to known ground, what runs an operator writes no state itself.
 
         So `h += x` does not claim what other threads add to a list while the GIL is released.
         """

@@ -40,7 +40,7 @@ class _Group:
     def __init__(self) -> None:
         self.filled: list[Any] = []
         self.empty: list[Any] = []
-        """Those that the guards found empty, as most of a model's are."""
+        """The containers that the guards found empty, as most of a model's are."""
 
 
 class Reach:

@@ -41,7 +41,7 @@ METHODS = {
     *("__setitem__", "__delitem__", "__iadd__", "__ior__", "fill", "resize"),
     *("partition", "byteswap", "setfield", "setflags", "itemset", "set_value"),
 }
-"""Those by which containers and host arrays change."""
+"""The methods by which containers and host arrays change."""
 _KEYED = ("pop", "setdefault", "__setitem__", "__delitem__")
 FUNCTIONS = {
     *("heappush", "heappop", "heapify", "heapreplace", "heappushpop", "shuffle", "methodcaller"),
@@ -49,7 +49,7 @@ FUNCTIONS = {
     *("copyto", "put", "place", "putmask", "fill_diagonal", "at", "pack_into", "readinto"),
     *("_count_elements", "swap_tensors"),
 }
-"""Those in C that write to an argument."""
+"""The functions in C that write to an argument."""
 # Each with the number of arguments that follow the attribute's name.
 _SETTERS = {"setattr": 1, "__setattr__": 1, "delattr": 0, "__delattr__": 0}
 _IN_PLACE = {"+=": "add", "-=": "sub", "*=": "mul", "|=": "or", "&=": "and", "^=": "xor"}
@@ -62,7 +62,7 @@ _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 
 class Write(NamedTuple):
     target: Any
-    """As `operands` describes it. None where the bytecode does not show it."""
+    """The object written, as `operands` describes it. None if the bytecode does not show it."""
     method: Any
     key: Any = ANY
     sign: int = 0
@@ -73,9 +73,9 @@ class Sites(NamedTuple):
     stored: frozenset[str]
     """The attributes, globals and enclosed variables that it sets or deletes by name."""
     writes: dict[int, Write]
-    """By the offset of the instruction."""
+    """The writes that it may make, by the offset of the instruction."""
     ends: dict[int, int]
-    """For each of those offsets, that of the next instruction."""
+    """The offset of the instruction after each write, by the write's offset."""
     operands: dict[str, float]
     """For each attribute that it takes of anything but `self`: the most operands that a call of
     that has, its object included. Infinite where that does not show."""
@@ -213,7 +213,7 @@ class _Scan(StackScan):
                 self._locals[name] += self._pop(1)
 
     def _callee(self, step: dis.Instruction, owner: Any, is_global: bool = False) -> Named:
-        """Note what it may do when it is called."""
+        """Describe a loaded name, and note what a call of it may write."""
         name, offset = step.argval, step.offset
         is_in_place = is_in_place_name(name)
         if name in _SETTERS:

@@ -49,7 +49,7 @@ class BreakRecorder:
         self.stored: dict[int, Any] = {}
         """What a replay has put in slots so far, by position."""
         self.latest: dict[int, Callable[[Frame], Any]] = {}
-        """The same, from a replay's frame."""
+        """What reads each of the `stored` values from a replay's frame, by position."""
         self._births: list[range] = []  # of the buffers of each step's result
         self._lent: list[tuple[CheckedBreak, Any, Contents]] = []
 

@@ -20,7 +20,7 @@ class Returned(NamedTuple):
     site: Hashable
     example: Any = None
     kind: type | None = None
-    """Its class, if it is an object of which no example is kept, such as a file."""
+    """The result's class, if it is an object of which no example is kept, such as a file."""
     lock: Any = None
     """The lock that the call takes or releases, if any."""
     keeps_arguments: bool = False
@@ -40,7 +40,7 @@ class EagerResult(NamedTuple):
     is_method: bool = False
     """Whether its reach is all that it uses, as for an eager method and most host calls."""
     returned: Returned | None = None
-    """Set for a host call."""
+    """What a host call returned. None for an eager function."""
 
 
 class HostFindings(NamedTuple):

@@ -65,7 +65,7 @@ class ReplayDiverged(Exception):
         self.edited: dict[int | str, Any] = {}
         """Its arguments that it has changed, which were made for this call."""
         self.containers: list[Any] = []
-        """Those that the eager call got, if it may still hold one."""
+        """The containers that the eager call got, if it may still hold one."""
         self.frame: Frame = []
         self.saved: Any = None
         """What the executable has saved for the rest of the call."""
@@ -117,10 +117,10 @@ class CheckedBreak(Break):
         self.slots: Sequence[Slot] = ()
         """All that are carried."""
         self.numbers: list[Slot] = []
-        """Those that hold a number, which is up to date by then."""
+        """The slots that hold a number, which is up to date by this step."""
         self.script = Script()
         self.stores: list[Store] = []
-        """For those that the call has changed by then."""
+        """The stores into slots that the call has changed by this step."""
         self.appends: list[tuple[Slot, Callable[[Frame], Any]]] = []
         """The lists that it has added to, and the new items."""
         self.appended: list[tuple[Slot, int]] = []

@@ -31,7 +31,7 @@ class CallerArrays:
     ) -> None:
         """`buffers` are the copies, by leaf. `pool` is the memory that a replay works in."""
         self.leaves: Sequence[Any] = ()
-        """Those of the call that is being replayed."""
+        """The arguments of the call that is being replayed."""
         self.written: dict[Break, list[int]] = {}
         """The leaves that the graph writes ahead of an eager call, and after the one before."""
         self._semantics = program.backend.semantics

@@ -75,11 +75,11 @@ class Executable:
     edits_arguments: bool = False
     has_eager_calls: bool = False
     races: Races | None = None
-    """None if it carries no slot."""
+    """What settles other threads' writes to carried slots. None if it carries no slot."""
     outlived: Mapping[int, Container[Step]] = field(default_factory=dict)
     """The gradients that the call drops, by leaf, each with the steps at which it is still held."""
     caller_arrays: CallerArrays | None = None
-    """If there is one, a replay's frame has to end with the call's leaves."""
+    """The arguments to update around eager calls. With any, a frame ends with the call's leaves."""
     may_differ: bool = False
     """Whether its code knew of the capture, and no replay has yet been compared with eager."""
     playback: Playback | None = None

@@ -25,7 +25,7 @@ class Store(NamedTuple):
     old: Callable[[Frame], Any]
     new: Callable[[Frame], Any]
     registers: tuple[int, int] | None
-    """Those of the old and the new value, if both are traced numbers."""
+    """The registers of the old and the new value, if both are traced numbers."""
 
     def make(self, script: Script, frame: Frame) -> None:
         now = self.slot.get()
@@ -34,13 +34,13 @@ class Store(NamedTuple):
 
 
 class Races(NamedTuple):
-    """What the end of a replay needs in order to notice and settle them."""
+    """What the end of a replay needs to notice and settle other threads' writes to its slots."""
 
     part: int
     """Which of a call's parts is the dict of what its slots held at the start."""
     script: Script
     registers: dict[int, tuple[int, int] | None]
-    """As a `Store`'s, by the position of each slot."""
+    """The registers of each slot's old and new value, by the slot's position."""
     latest: dict[str, Callable[[Frame], Any]]
     """What the slots that changed by the last eager call held then, by path."""
 

@@ -114,7 +114,7 @@ class GradBuffers:
         self.dropped: dict[int, bool] = {}
         """Those whose memory the call gave up, and whether any work had been recorded by then."""
         self.outlived: dict[int, frozenset[Step]] = {}
-        """For each of those, the steps that came first."""
+        """The steps that ran before each of the `dropped` gradients was given up."""
         self._watches = []
         for number in filter(call.copied.__contains__, self._numbers):
             self.buffers[number] = capture.backend.layout(leaves[number])
