@@ -80,6 +80,11 @@ def _locks_of(findings: Findings | None) -> Iterator[bool]:
         yield True
 
 
+def _warming(entry: CacheEntry | None) -> Warming:
+    """Return what an entry's warm-ups have shown, which is nothing if it has had none."""
+    return entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
+
+
 class Builder:
     """Builds one function's graphs, for one set of carried state. Its methods need `lock`."""
 
@@ -267,7 +272,7 @@ class Builder:
         else:
             counts &= done.is_conclusive
             line.moving_calls, line.seed = 0, None if done.is_conclusive else guards.usage
-            old = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
+            old = _warming(entry)
             earlier = (
                 (old.findings, *old.earlier)[: thresholds.MOST_FAILURES]
                 if old.findings and line.failures
@@ -291,7 +296,7 @@ class Builder:
     # Capture
 
     def is_warm(self, subject: Subject, line: CacheLine, entry: CacheEntry | None) -> bool:
-        state = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
+        state = _warming(entry)
         if state.calls < max(self._options.warmup, bool(line.moving_calls or state.findings)):
             return False
         if state.findings and state.findings.hooks != subject.ground.hooks.generation:
@@ -308,25 +313,24 @@ class Builder:
     def capture(
         self, key: CallKey, line: CacheLine, entry: CacheEntry | None, subject: Subject
     ) -> CacheEntry | None:
-        """A `Ready` or `Eager` entry; or None, if the call should be another warm-up."""
-        state = entry.settled if entry and isinstance(entry.settled, Warming) else Warming()
+        """Capture a call, and return its `Ready` or `Eager` entry; or None, to warm up again."""
+        state = _warming(entry)
         self.cache.make_room()
         if not (self._report.captures or line.failures):
             with capture_lock:  # no memory can be freed during another thread's capture
                 subject.place.backend.semantics.trim_cache(subject.place.device)
         known, hooks = entry.guards if entry else GuardSet(), subject.ground.hooks
         generation = hooks.generation
-        for findings in (state.findings, *state.earlier * bool(subject.call.traced)):
-            outcome, guards, has_tracers, blamed, was_asked = self._with_room(
-                subject, findings, known
-            )
+        for findings in (state.findings, *(state.earlier if subject.call.traced else ())):
+            attempt = self._with_room(subject, findings, known)
+            outcome = attempt.outcome
             is_unforeseen = isinstance(outcome, Fallback) and outcome.code is Code.UNFORESEEN
             if not is_unforeseen or hooks.generation != generation:
                 break
         if outcome is None:
             return None
         if isinstance(outcome, Captured):
-            guards, line.failures = self.cache.adopt(key, line, guards), 0
+            guards, line.failures = self.cache.adopt(key, line, attempt.guards), 0
             self._report.captures += 1
             ready = Ready(outcome.executable, state)
             entry = self.cache.transition(line, entry or CacheEntry(guards, ready), ready, guards)
@@ -341,15 +345,29 @@ class Builder:
             self._report.retry(f"another size's findings do not suit it: {outcome.summary}")
             self.siblings.note_failure()
             return None
+        return self._after_failure(key, line, entry, subject, attempt)
+
+    def _after_failure(
+        self,
+        key: CallKey,
+        line: CacheLine,
+        entry: CacheEntry | None,
+        subject: Subject,
+        attempt: _Attempt,
+    ) -> CacheEntry | None:
+        """Find another way to capture a call whose own attempt has failed, or else give it up."""
+        state = _warming(entry)
+        outcome, guards, has_tracers, blamed, was_asked = attempt
+        assert isinstance(outcome, Fallback)
         self.missing.gradients += subject.missing_gradients(guards)
         line.failures += 1
         line.seed = Usage(reads_gradients=guards.usage.reads_gradients)
-        if any(subject.call.arguments.owners[at] == REBOUND for at in blamed) and self.try_methods(
-            guards
-        ):
+        is_state_blamed = any(subject.call.arguments.owners[at] == REBOUND for at in blamed)
+        if is_state_blamed and self.try_methods(guards):
             return None
-        # Whatever fails twice among tracers is tried without them, if no other path needs them.
-        tries = thresholds.MOST_FAILURES if outcome.code is Code.UNFORESEEN else 2
+        # Whatever keeps failing among tracers is tried without them, if no other path needs them.
+        is_unforeseen = outcome.code is Code.UNFORESEEN
+        tries = thresholds.MOST_FAILURES if is_unforeseen else thresholds.FAILURES_AMONG_TRACERS
         is_suspect = outcome.code is Code.HOST or line.failures >= tries
         if (
             has_tracers

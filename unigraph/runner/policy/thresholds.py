@@ -59,6 +59,7 @@ MOST_WIDENINGS = 16  # of the carried state, each of which drops all graphs
 # Giving a signature up
 MOST_MOVING_CALLS = 3  # warm-ups in a row that change state which cannot be carried
 MOST_FAILURES = 3  # captures
+FAILURES_AMONG_TRACERS = 2  # captures, before the next does without tracers
 MOST_READS = 256  # of the device, in one call
 MOST_OUTGROWN = 3  # captures that needed more than one set of guards, before each walks anew
 MOST_REWARMS = 2  # times that a signature warms up anew after its replays kept stopping midway
