@@ -30,7 +30,10 @@ def build(library, *flags):
 def load(library):
     spec = importlib.util.spec_from_file_location("tally", library)
     module, raw = importlib.util.module_from_spec(spec), ctypes.CDLL(library)
-    objects = {name.lower(): getattr(module, name)() for name in ("Counter", "Table", "Callable")}
+    names = ("Counter", "Table", "Callable", "Number")
+    objects = {name.lower(): getattr(module, name)() for name in names}
+    objects |= {f"{name}s": [each] for name, each in objects.items()}
+    objects |= {"parts": [SimpleNamespace(**objects)], "raws": [raw], "symbols": [raw.tally_next]}
     return SimpleNamespace(module=module, raw=raw, bound=objects["counter"].next, **objects)
 
 
@@ -70,6 +73,95 @@ def test_a_counter_in_c(rand, tally, name):
             as_eager(program, replays=0)
     else:
         as_eager(program, replays=4)
+
+
+def in_a_loop(tally):
+    for each in tally.counters:
+        return each.fresh
+
+
+def through_a_setter(tally):
+    tally.counter.fresh = 1
+    return 1
+
+
+def fresh_of(value):
+    return value.fresh
+
+
+def first(values):
+    return values[0]
+
+
+INDIRECT_USES = {
+    "property of an item": lambda tally: tally.counters[0].fresh,
+    "property of a result": lambda tally: first(tally.counters).fresh,
+    "property of a local": in_a_loop,
+    "property of a new object": lambda tally: tally.module.Counter().fresh,
+    "second argument": lambda tally: fresh_of(SimpleNamespace(fresh=1)) + fresh_of(tally.counter),
+    "tested property": lambda tally: 1 if tally.counter.fresh else 2,
+    "attribute of a property": lambda tally: tally.counter.fresh.real,
+    "printed property": lambda tally: print(tally.counter.fresh) or 1,
+    "setter": through_a_setter,
+    "conversion": lambda tally: float(tally.number),
+    "operator of an item": lambda tally: tally.tables[0][0],
+    "operator of a result": lambda tally: first(tally.tables)[0],
+    "operator of an item's attribute": lambda tally: tally.parts[0].table[0],
+    "operator of a new object": lambda tally: tally.module.Table()[0],
+    "operator called by C": lambda tally: sum(map(float, tally.numbers)),
+    "ctypes' subscript": lambda tally: tally.raw["tally_next"](),
+    "method called by C": lambda tally: next(iter(tally.counters[0].next, None)),
+}
+INDIRECT_CALLS = {
+    "object": lambda tally: tally.callables[0](),
+    "ctypes' function": lambda tally: tally.symbols[0](),
+    "ctypes' library": lambda tally: tally.raws[0].tally_next(),
+}
+
+
+def counting(rand, tally, use):
+    def program(wrap):
+        tally.raw.tally_reset()
+        yield from map(wrap(lambda x: x * use(tally)), batches(rand))
+        yield tally.raw.tally_next()
+
+    return program
+
+
+@pytest.mark.parametrize("warmup", [0, 1])
+@pytest.mark.parametrize("use", INDIRECT_USES.values(), ids=INDIRECT_USES)
+def test_a_use_that_no_variable_shows(rand, tally, use, warmup):
+    with pytest.warns(ug.UnigraphWarning, match="of tally, whose effect a replay cannot repeat"):
+        as_eager(counting(rand, tally, use), replays=0, warmup=warmup)
+
+
+@pytest.mark.parametrize("use", INDIRECT_CALLS.values(), ids=INDIRECT_CALLS)
+def test_a_callee_that_no_variable_shows(rand, tally, use):
+    replays = 4 if sys.version_info >= (3, 12) else 0
+    as_eager(counting(rand, tally, use), replays=replays, fallback="silent")
+
+
+def test_an_operator_of_an_item_of_an_argument(rand, tally):
+    def program(wrap):
+        tally.raw.tally_reset()
+        fast = wrap(lambda x, tables: x * tables[0][0])
+        yield from (fast(x, tally.tables) for x in batches(rand))
+
+    with pytest.warns(ug.UnigraphWarning, match="it may use __getitem__ of tally"):
+        as_eager(program, replays=0)
+
+
+HARMLESS_USES = {
+    "method of an item": lambda tally: tally.counters[0].next(),
+    "test for None": lambda tally: 1 if tally.tables is None or tally.table is None else 2,
+    "test of a class": lambda tally: 1 + isinstance(tally, tally.module.Table),
+    "out of reach": lambda tally: first([SimpleNamespace(fresh=tally.raw is not None)]).fresh,
+}
+
+
+@pytest.mark.parametrize("use", HARMLESS_USES.values(), ids=HARMLESS_USES)
+def test_an_extension_in_reach_costs_no_graph(rand, tally, use):
+    as_eager(counting(rand, tally, use), replays=4)
 
 
 def test_only_the_path_with_the_call_runs_eagerly(rand, tally):

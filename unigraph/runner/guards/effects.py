@@ -9,13 +9,15 @@ A framework's code is trusted to be pure, apart from its output: what it prints,
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import io
 import itertools
 import logging
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
@@ -23,9 +25,11 @@ from typing import Any, NamedTuple
 from unigraph.backend import Cell
 from unigraph.errors import UnigraphWarning
 from unigraph.location import DeepLocation, Location, is_library
+from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards import origin, purity
 from unigraph.runner.guards.bytecode import Variable, evaluate, reads_of
 from unigraph.runner.guards.guard import MISSING, Change, readable
+from unigraph.runner.guards.indirect import IndirectUses
 from unigraph.runner.guards.instructions import is_in_finally
 from unigraph.runner.guards.purity import Role
 from unigraph.runner.guards.walk import Walk
@@ -33,6 +37,7 @@ from unigraph.runner.hooks.hooks import EffectSite, Place
 from unigraph.runner.signature.arguments import Arguments
 
 _ENTRY = Arguments.call.__code__
+_LOOK_UP_SYMBOL = ctypes.CDLL.__getitem__.__code__
 _REMEDY = "Move that out of the function, or into a ug.eager function"
 # These functions of `logging` do nothing until they have asked for the level.
 _ASKING_FIRST = frozenset(
@@ -94,6 +99,9 @@ class EffectFinder:
         name = f"{module}.{code.co_qualname}"
         if code.co_name == "<module>" or name in purity.PURE_IN_PYTHON:
             return Role.PROGRAM if role is Role.PROGRAM else Role.TRUSTED
+        if code is _LOOK_UP_SYMBOL and sys.version_info < (3, 12):
+            self._on_symbol(frame)
+            return Role.TRUSTED
         if module == "logging":
             self._on_logging(frame)
         elif module in _WARNINGS:
@@ -143,6 +151,31 @@ class EffectFinder:
             if any((each.func if type(each) is partial else each) is print for each in table.items):
                 return readable(table.path)
         return None
+
+    def indirect_use(self, caught: Iterable[tuple[CodeType, Container[int]]]) -> Fallback | None:
+        """Return a fallback if the call, which has ended, may have used an extension unseen.
+
+        `caught` has the program's code, and the offsets of its loads that count as effects.
+        """
+        walk = self._walk
+        if walk.guards.foreign <= walk.guests.keys() and not walk.guards.needs_warm_up:
+            return None
+        uses = IndirectUses(walk.guards, walk.roots.objects, self._frameworks)
+        name, where = uses.in_arguments(), None
+        for code, offsets in caught:
+            if found := uses.in_code(code, offsets):
+                name, where = found[0], Location(code.co_filename, found[1] or code.co_firstlineno)
+                break
+        reason = f"it may use {name}, whose effect a replay cannot repeat"
+        return Fallback(Code.EFFECT, reason, _REMEDY, where) if name else None
+
+    def _on_symbol(self, frame: FrameType) -> None:
+        """Judge `library["name"]` as a call, since it makes a function that no variable holds."""
+        self.unsettled.add(id(frame.f_code))
+        if (caller := frame.f_back) and self._role_of(caller) is Role.PROGRAM:
+            library, name = map(frame.f_locals.get, frame.f_code.co_varnames[:2])
+            with contextlib.suppress(AttributeError):  # the real lookup will raise it
+                self.calling(caller, ctypes.CDLL.__getitem__(library, name), None)  # type: ignore[arg-type]
 
     def _report_output(self, name: str, frame: FrameType | None) -> None:
         if self._is_heard(frame):

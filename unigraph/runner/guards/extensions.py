@@ -32,11 +32,11 @@ _TP_NEW = 65
 _slot_of = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_int)(
     ("PyType_GetSlot", ctypes.pythonapi)
 )
-# Python calls these with no event for a monitor.
-_OPERATORS = (
-    *("__call__", "__getitem__", "__setitem__", "__delitem__", "__contains__", "__len__"),
-    *("__iter__", "__next__", "__enter__", "__getattr__", "__getattribute__", "__iadd__"),
-)
+# Python calls any other special method with no event for a monitor.
+_NO_OPERATORS = frozenset(
+    f"__{name}__"
+    for name in ("new", "init", "del", "doc", "dict", "weakref", "module", "class_getitem")
+) | {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__"}
 
 
 def host_code(value: Any, owner: Any, frameworks: frozenset[str]) -> str | None:
@@ -49,7 +49,7 @@ def host_code(value: Any, owner: Any, frameworks: frozenset[str]) -> str | None:
     if kind is property or kind.__name__ == "instancemethod":  # the second is pybind11's
         return host_code(value.fget if kind is property else value.__func__, owner, frameworks)
     if (files := _files_of(value, owner)) is None:
-        return _host_operator((kind, frameworks))
+        return host_operator(kind, frameworks)
     if not files or any(_is_known(each, frameworks) for each in files):
         return None
     if any(_is_trusted(each, frameworks) for each in _modules_of(value)):
@@ -109,16 +109,35 @@ def _extension_files(package: str) -> list[str]:
     return [os.path.realpath(each) for each in files if each.endswith(".so")]
 
 
-@per_class
-def _host_operator(question: tuple[type, frozenset[str]]) -> str | None:
+def is_property(member: Any) -> bool:
+    return type(member) in (property, GetSetDescriptorType)
+
+
+def host_operator(kind: type, frameworks: frozenset[str], but: str = "") -> str | None:
     """Return `host_code` for the first of a class's special methods that has any."""
-    kind, frameworks = question
-    for name in _OPERATORS:
-        member = next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), None)
-        is_compiled = type(member).__name__ == "instancemethod" or _files_of(member)
-        if is_compiled and (found := host_code(member, None, frameworks)):
-            return found
+    for name, member, effect in host_members((kind, frameworks)):
+        if name[:2] == "__" == name[-2:] and name != but and not is_property(member):
+            return effect
     return None
+
+
+@per_class
+def host_members(question: tuple[type, frozenset[str]]) -> list[tuple[str, Any, str]]:
+    """Return the members of a class that have `host_code`, between their names and that."""
+    kind, frameworks = question
+    found = []
+    for base in kind.__mro__:
+        members = type.__getattribute__(base, "__dict__")
+        # The second are pybind11's enums, which never change.
+        if _is_trusted(origin.module_of(base), frameworks) or "__entries" in members:
+            continue
+        for name, member in list(members.items()):
+            is_wrapper = type(member) is property or type(member).__name__ == "instancemethod"
+            is_compiled = is_wrapper or (not issubclass(type(member), type) and _files_of(member))
+            is_used = is_compiled and type(name) is str and name not in _NO_OPERATORS
+            if is_used and (effect := host_code(member, None, frameworks)):
+                found.append((name, member, effect))
+    return found
 
 
 @functools.lru_cache(maxsize=4096)
@@ -139,6 +158,8 @@ def _is_known(file: str, frameworks: frozenset[str]) -> bool:
 
 def _modules_of(function: Any) -> list[object]:
     """Return the modules that a function says it is from. Its file may be anywhere."""
+    if issubclass(type(function), type):
+        return [origin.module_of(function)]
     owner = getattr(function, "__objclass__", None) or type(getattr(function, "__self__", None))
     return [getattr(function, "__module__", None), *map(origin.module_of, owner.__mro__)]
 

@@ -29,7 +29,7 @@ from unigraph.class_cache import per_class
 from unigraph.driver import events
 from unigraph.location import is_library
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
-from unigraph.runner.guards import cells, contexts, origin
+from unigraph.runner.guards import cells, contexts, extensions, origin
 from unigraph.runner.guards.bytecode import LOOKUPS
 from unigraph.runner.guards.guard import (
     ArrayGuard,
@@ -69,15 +69,18 @@ class OpaqueState:
     def __init__(self, walk: Walk) -> None:
         self._walk, self._guards, self._semantics = walk, walk.guards, walk.semantics
         self._host_bytes = 0
+        self._frameworks = frozenset((*self._semantics.native_packages, *walk.guests))
 
     def close(self) -> None:
         del self._walk
 
     def note_class(self, kind: type) -> None:
         self._walk.add_settings_of(contexts.package_with_settings(kind))
-        if origin.module_of(kind) == _PICKLER:
+        if (module := origin.module_of(kind)) == _PICKLER:
             self._walk.open_all()
-        is_guests = self._walk.meet(origin.package_of(origin.module_of(kind)))
+        elif module == "builtins":  # an extension's may claim that, and is then not `foreign`
+            self._guards.needs_warm_up |= bool(extensions.host_members((kind, self._frameworks)))
+        is_guests = self._walk.meet(origin.package_of(module))
         if not (is_guests and origin.is_machine(kind, self._semantics.machinery)):
             self.note_native(origin.native_packages_of(kind))
 

@@ -111,7 +111,7 @@ class Walk:
         self.is_outgrown = False
         """Whether the call needs more guards than a walk that cannot add any has."""
         self.on_eager_methods: Callable[[Any, Needs], None] | None = None
-        self._roots, self._machinery = roots, self.semantics.machinery
+        self.roots, self._machinery = roots, self.semantics.machinery
         self._queue: deque[tuple[str, Any]] = deque()
         self._attributes = Attributes(self.usage, self.follow)
         self._for_backward: list[ValueGuard] = []
@@ -125,7 +125,7 @@ class Walk:
         self._start(device)
 
     def _start(self, device: int) -> None:
-        roots, usage = self._roots, self.usage
+        roots, usage = self.roots, self.usage
         usage.names.update(_READ_BY_C)
         self.guards.roots = roots.ids()
         for name, source in cells.GLOBAL_RANDOM.items():
@@ -341,7 +341,7 @@ class Walk:
 
     def _visit(self, path: str, value: Any) -> None:
         kind: type = type(value)  # not isinstance, which a proxy can fool
-        guards, split_ops = self.guards, self._roots.split_ops
+        guards, split_ops = self.guards, self.roots.split_ops
         if kind is dict:
             self._add_container(path, value)
         elif kind is FunctionType and is_eager(value) and split_ops is not None:
@@ -440,9 +440,9 @@ class Walk:
             scratch |= _QUEUE_ATTRIBUTES
             insides = partial(Cell, f"what {path} holds", partial(_insides_of, value))
             self.add_when_named(None, QUEUE_INSIDES, insides)
-        if needs and self._roots.diverts > 1:
+        if needs and self.roots.diverts > 1:
             needs = needs._replace(eager_methods=needs.eager_methods + needs.spare_methods)
-        if needs and needs.eager_methods and self._roots.diverts:
+        if needs and needs.eager_methods and self.roots.diverts:
             scratch |= set(needs.eager_methods)  # each replay looks them up
             self.guards.eager_methods.append((holder, needs))
             if self.on_eager_methods:

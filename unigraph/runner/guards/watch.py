@@ -54,7 +54,7 @@ class Watch:
         self.walk, self._footing = walk, footing or Footing()
         self.effects = EffectFinder(walk, self._footing.on_effect)
         self._followed: dict[int, CodeType] = {}  # whose calls and instructions are reported
-        self._loads: dict[CodeType, dict[int, str]] = {}
+        self._loads: dict[int, dict[int, str]] = {}  # for all of the program's own code
         self.settled: set[int] = set()
         self.resumptions: Counter[int] = Counter()
         """Of generators, by the id of the frame."""
@@ -104,7 +104,18 @@ class Watch:
         if path := self.effects.holder_of_print():
             reason = f"it may call print, which {path} holds, and a replay would skip that"
             self.walk.refuse(Fallback(Code.EFFECT, reason, "Wrap print in a function of your own"))
+        if type(self._footing) is Exploring:  # an extension in reach rules out `warmup=0`
+            self._refuse_indirect_use()
         del self.monitor
+
+    def _refuse_indirect_use(self) -> None:
+        caught = ((self._followed[key], offsets) for key, offsets in self._loads.items())
+        try:
+            fallback = self.effects.indirect_use(caught)
+        except Exception as error:  # the call has been made, and its result must not be lost
+            fallback = Fallback(Code.STATE, f"an extension's objects cannot be read: {error!r}")
+        if fallback:
+            self.walk.refuse(fallback)
 
     def started(self, frame: FrameType) -> None:
         if _callers(frame) in self._serving:
@@ -135,7 +146,7 @@ class Watch:
     def stepping(self, frame: FrameType, offset: int) -> None:
         try:
             self._footing.on_unknown(frame, offset)
-            if self._loads and (name := self._loads.get(frame.f_code, {}).get(offset)):
+            if name := self._loads.get(id(frame.f_code), {}).get(offset):
                 self.effects.loading(frame, name)
         except Exception as error:
             self._give_up(frame, error)
@@ -160,8 +171,9 @@ class Watch:
         self.monitor.report_calls(code)
         if role is Role.PROGRAM:
             found = self.effects.loads(frame, self.monitor.writes_back).items()
-            if loads := {at: name for at, name in found if not self._footing.is_passed(code, at)}:
-                self._loads[code] = loads
+            loads = {at: name for at, name in found if not self._footing.is_passed(code, at)}
+            if not is_library(frame.f_globals.get("__name__")):
+                self._loads[id(code)] = loads
             self.monitor.report_instructions(code, self._footing.known(code).difference(loads))
 
     def is_unwanted(self, frame: FrameType) -> bool:
