@@ -36,7 +36,10 @@ _REFUSED_LIBRARY = re.compile(r"calling (cu[A-Z]+) API during stream capture")
 
 class CupySemantics(Semantics):
     machinery = ("cupy.", "cupy_backends.")
-    effectful = MappingProxyType(dict.fromkeys(("cupy._io.npz.", "cupy._io.text.")))
+    effectful = MappingProxyType(
+        dict.fromkeys(("cupy._io.npz.", "cupy._io.text."))
+        | {f"cupy._creation.from_data.{e}.": None for e in ("fromfile", "genfromtxt", "loadtxt")}
+    )
     compilers = ("cupy.cuda.compiler.",)
     native_packages = ("cupy", "cupyx", "cupy_backends")
     # A copy that is not contiguous is itself made as a view.

@@ -30,7 +30,9 @@ class _GeneratorState:
 
 class PaddleSemantics(Semantics):
     machinery = ("paddle.base.", "paddle.device.", "paddle.framework.")
-    effectful = MappingProxyType(dict.fromkeys(("paddle.framework.io.", "paddle.hapi.hub.")))
+    effectful = MappingProxyType(
+        dict.fromkeys(("paddle.framework.io.", "paddle.hapi.hub.", "paddle.vision.ops.read_file."))
+    )
     native_packages = ("paddle",)
 
     @contextmanager

@@ -70,6 +70,7 @@ class State:
     """Prefixes of its Python functions that have effects, such as "torch.serialization.".
 
     With a cell, they have them only while that is true. The rest of the framework counts as pure.
+    A class in C may be listed too, by its whole name.
     """
     array_properties: Mapping[str, Callable[[Any], object]] = MappingProxyType({})
     """What is guarded of an array only if the user's code names it, such as a count of writes."""
