@@ -76,8 +76,7 @@ def test_a_counter_in_c(rand, tally, name):
 
 
 def in_a_loop(tally):
-    for each in tally.counters:
-        return each.fresh
+    return sum(each.fresh for each in tally.counters)
 
 
 def through_a_setter(tally):

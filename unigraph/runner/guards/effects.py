@@ -4,7 +4,8 @@ In `log.info("loss %s", x)` the program calls `Logger.info`, which asks for its 
 off, the answer is guarded and the call is pure. If it is on, the start of `Logger._log` is the
 effect: the outermost call that is not known to be pure. What that calls in turn is part of it.
 
-A framework's code is trusted to be pure, apart from its output: what it prints, logs and warns.
+A framework's code is trusted to be pure, apart from what it prints, logs and warns, and what its
+public code reads from files and clocks.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from unigraph.backend import Cell
 from unigraph.errors import UnigraphWarning
@@ -49,6 +52,7 @@ _FILE = io.IOBase.__mro__[1]  # the class in C, whose test runs no Python code
 _WARNINGS = ("warnings", "_py_warnings")
 # These move the device's generators, or look at the real stack.
 _NEVER_REPEATED = ("seed", "set_state", "set_offset", "breakpoint", "settrace", "set_trace", "pdb.")
+_PRESENT = ("now", "today")
 _PRINTING = frozenset(("print", "stdout", "stderr"))
 
 
@@ -106,6 +110,9 @@ class EffectFinder:
             self._on_logging(frame)
         elif module in _WARNINGS:
             self._on_warning(frame)
+        elif origin.package_of(module) in purity.OUTSIDE_MODULES and self._is_public(frame.f_back):
+            self.unsettled.add(id(code))
+            self._report(name, frame.f_back)
         elif role is Role.EFFECTFUL or f"{name}.".startswith(self._effectful):
             self.unsettled.add(id(code))
             caller = frame.f_back if role is Role.EFFECTFUL else self._past_wrappers(frame.f_back)
@@ -128,21 +135,45 @@ class EffectFinder:
         elif name := purity.native_effect(function, first, self._walk.guards.ids, self._frameworks):
             if self._is_programs(frame):
                 self._report(name, frame)
+            else:
+                self.calling_in_framework(frame, function, first)
         elif purity.is_always_alike(function):
             self._pure[id(function)] = function
 
-    def may_have_output(self, frame: FrameType, with_warnings: bool) -> bool:
-        """Return whether a frame is a framework's, and its calls into C may print or warn."""
+    def may_have_effects(self, frame: FrameType, with_warnings: bool) -> bool:
+        """Return whether a frame is a framework's, and its calls into C may print, warn or read."""
         names = frame.f_code.co_names
         is_named = not _PRINTING.isdisjoint(names) or (with_warnings and "warn" in names)
-        return is_named and self._is_frameworks(frame)
+        return (is_named or not purity.OUTSIDE.isdisjoint(names)) and self._is_frameworks(frame)
 
     def calling_in_framework(self, frame: FrameType, function: Any, first: Any) -> None:
-        """Judge a call into C by its output alone."""
+        """Judge a call into C by its output, and by whether it reads a file or a clock."""
         if function is warnings.warn and self._is_heard(frame):
             self.guard_filters()
         elif _prints(function, first):
             self._report_output(function.__qualname__, frame)
+        elif type(function) is BuiltinFunctionType and function.__name__ in purity.OUTSIDE:
+            name = purity.native_effect(function, first, (), self._frameworks)
+            if name and self._is_public(frame):
+                self._report(name, frame)
+
+    def _is_public(self, frame: FrameType | None) -> bool:
+        """Return whether a frame is a framework's, and the program has called it with no machinery.
+
+        What compilers, tuners and kernel caches read from files and clocks changes no result.
+        """
+        machinery, is_frameworks = self._walk.semantics.machinery, False
+        while frame and frame.f_code is not _ENTRY:
+            role, module = self._role_of(frame), frame.f_globals.get("__name__")
+            if role is Role.PROGRAM:
+                break
+            is_frameworks |= self._is_frameworks(frame)
+            is_plain = self._is_frameworks(frame) or role is Role.HELPER
+            is_judged = f"{module}.{frame.f_code.co_qualname}.".startswith(self._effectful)
+            if not is_plain or is_judged or origin.is_machinery(module, machinery):
+                return False
+            frame = frame.f_back
+        return is_frameworks and frame is not None
 
     def holder_of_print(self) -> str | None:
         """Return the path of a table of callbacks that has `print`, which may be called unseen."""
@@ -205,7 +236,7 @@ class EffectFinder:
         rebound = reads.rebound if sys.version_info < (3, 13) else ()
         for variable, offsets in reads.loads.items():
             is_readable = variable.is_global or not (rebound and writes_back)
-            if is_readable and (name := self._effect_of(_look_up(variable, frame))):
+            if is_readable and (name := self._effect_of(_look_up(variable, frame), frame.f_code)):
                 found.update(dict.fromkeys(offsets, name))
         if rebound and not writes_back:
             frame.f_locals.clear()
@@ -214,8 +245,14 @@ class EffectFinder:
     def loading(self, frame: FrameType, name: str) -> None:
         self._report(name, frame)
 
-    def _effect_of(self, loaded: _Loaded) -> str | None:
+    def _effect_of(self, loaded: _Loaded, code: CodeType) -> str | None:
         kind: type = type(loaded.value)
+        if loaded.value is np.datetime64 and any(each in code.co_consts for each in _PRESENT):
+            return "numpy.datetime64"
+        subject = loaded.value if loaded.owner is None else loaded.owner
+        for each in subject.__mro__ if issubclass(type(subject), type) else type(subject).__mro__:
+            if f"{origin.module_of(each)}.{each.__name__}." in self._conditions:
+                return f"a method of {each.__name__}"
         if issubclass(kind, _FILE):
             is_lasting = id(loaded.value) in self._walk.guards.ids
             is_source = is_lasting and not loaded.value.closed and loaded.value.readable()

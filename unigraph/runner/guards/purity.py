@@ -89,6 +89,7 @@ _PURE_FUNCTIONS = {
 }
 # A framework's generator that is given the same state at each call would look untouched.
 _SEEDING = _names("graphsafe_set_state manual_seed seed set_offset set_state")
+_READING = "from_file"  # a framework's function in C, for arrays and for their storage
 # Compilers put `random`'s state back around their work. A draw in between is an effect.
 _SAVING = _names("getstate setstate")
 _HASHING = _names("blake2 hashlib md5 sha1 sha2 sha256 sha3 sha512")
@@ -108,6 +109,16 @@ _UNBOUND = (MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorTy
 
 PURE_IN_PYTHON = _names("threading.RLock threading.Event.is_set")
 """The exceptions among the Python functions of modules that have effects."""
+OUTSIDE = _names(
+    """open stat lstat listdir scandir now time time_ns monotonic monotonic_ns perf_counter
+    perf_counter_ns process_time"""
+)
+"""Python's functions in C that read files and clocks. Not even a framework's call is pure."""
+OUTSIDE_MODULES = _names(
+    """bz2 genericpath glob gzip lzma pathlib shutil socket subprocess tarfile tempfile timeit
+    zipfile"""
+)
+"""The modules whose Python code does so."""
 NUMPY_FILES = ("numpy.lib._npyio_impl.", "numpy.lib.npyio.", "numpy._core.memmap.", "numpy.memmap.")
 """Prefixes of NumPy's Python functions that have effects."""
 
@@ -154,6 +165,8 @@ def native_effect(
     if not (kind in _UNBOUND or kind in BOUND_TYPES or is_cython):
         return None
     name, owner = function.__name__, function.__self__ if kind in BOUND_TYPES else first
+    if name == _READING:
+        return str(name)
     if kind in BOUND_TYPES and (owner is None or issubclass(type(owner), ModuleType)):
         return _unless_pure(function.__module__ or getattr(owner, "__name__", ""), name)
     is_method = not is_cython or "." in function.__qualname__

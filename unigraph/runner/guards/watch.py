@@ -162,7 +162,7 @@ class Watch:
         """Have the calls of a starting frame reported, and the instructions of the program's."""
         if role is Role.TRUSTED:
             # A capture has the guard on the warning filters from its warm-up.
-            if self.effects.may_have_output(frame, type(self._footing) is Exploring):
+            if self.effects.may_have_effects(frame, type(self._footing) is Exploring):
                 self.monitor.report_calls(frame.f_code)
             return
         if id(code := frame.f_code) in self._followed:
