@@ -38,7 +38,7 @@ def gradient_cells(tensor: Tensor) -> list[Cell]:
 
 def _hook_cell(tensor: Tensor, name: str) -> Cell:
     get, memory = partial(getattr, tensor, name), partial(footprint.of_hooks, tensor, name)
-    return Cell("'s hooks", get, kind="backward", footprint=memory)
+    return Cell("'s hooks", get, partial(setattr, tensor, name), "backward", footprint=memory)
 
 
 def has_hooks(tensor: Tensor) -> bool:

@@ -53,6 +53,7 @@ _MOST_ITEMS = 1_000_000
 _IMMUTABLE_TYPE = 1 << 8
 _LEAST_ADDRESS, _ADDRESS_LIMIT = 1 << 22, 1 << 62
 GRADIENT_NAMES = frozenset(("grad", "_grad", "backward"))
+_HOOKING_NAMES = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad")
 _PLAIN_CONTAINERS = (dict, OrderedDict, set)
 _QUEUE_ATTRIBUTES = frozenset(vars(queue.Queue())) - {"maxsize"}
 _READ_BY_C = ("__array_interface__", "__cuda_array_interface__")
@@ -186,6 +187,7 @@ class Walk:
         self._attributes.count_names(new)
         if new & GRADIENT_NAMES:
             self.read_gradients()
+        self._guard_backward_state()
         for package in new & contexts.SETTINGS.keys():  # as in an import, or `x.numpy()`
             self.add_settings_of(package)
 
@@ -244,7 +246,12 @@ class Walk:
 
     def read_gradients(self) -> None:
         self.usage.reads_gradients = True
-        while self._for_backward:
+        self._guard_backward_state()
+
+    def _guard_backward_state(self) -> None:
+        """Guard what only a backward reads, such as hooks, if the code may read or change that."""
+        counts = self.usage.reads_gradients or not self.usage.names.isdisjoint(_HOOKING_NAMES)
+        while counts and self._for_backward:
             self._add_value(self._for_backward.pop())
 
     def drain(self) -> None:
@@ -325,8 +332,7 @@ class Walk:
         elif cell.kind == "backward" or (cell.kind == "gradient" and not cell.set):
             # A gradient that can be set travels with each call instead.
             self._for_backward.append(guard._replace(cell=cell._replace(kind="value")))
-            if self.usage.reads_gradients:
-                self.read_gradients()
+            self._guard_backward_state()
         if cell.kind not in ("value", "backward"):
             self.guards.volatile.append(ValueGuard(cell, None))
             self.mark.append(guard)
