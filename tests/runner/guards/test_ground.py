@@ -62,6 +62,45 @@ def test_a_rare_branch(rand, rare, period):
     as_eager(program, replays=3, fallback="silent")
 
 
+@pytest.mark.parametrize("period", [4, 5])
+@pytest.mark.parametrize("rare", CANNOT_BE_UNDONE.values(), ids=CANNOT_BE_UNDONE)
+def test_a_rare_branch_beside_compiled_code(rand, rare, period):
+    def program(wrap):
+        s = SimpleNamespace(net=mlp(rand), target=mlp(rand).requires_grad_(False), steps=0)
+        s.scale, s.scales = 1.0, itertools.cycle([0.5, 2.0])
+        compiled = torch.compile(lambda x: x.sin(), backend="eager")
+
+        def step(x):
+            result = compiled(s.net(x) - s.target(x)) * s.scale
+            s.steps += 1
+            if s.steps % period == 0:
+                rare(s)
+            return result
+
+        yield from map(torch.no_grad()(wrap(step)), batches(rand, 14))
+
+    as_eager(program, replays=3, fallback="silent")
+
+
+@pytest.mark.parametrize("warmup", [0, 1])
+@pytest.mark.parametrize("period", [1, 4, 5])
+def test_a_hook_from_a_call_that_has_no_backward(rand, period, warmup):
+    def program(wrap):
+        weight, s = rand(4).requires_grad_(), SimpleNamespace(steps=0)
+
+        def step(x):
+            s.steps += 1
+            if s.steps % period == 0:
+                weight.register_hook(lambda gradient: gradient / 2)
+            return x * weight
+
+        yield from map(torch.no_grad()(wrap(step)), batches(rand, 12))
+        with torch.enable_grad():
+            yield torch.autograd.grad(weight.sum(), weight)
+
+    as_eager(program, replays=None, warmup=warmup, fallback="silent")
+
+
 def test_a_critic_that_is_frozen_at_every_third_step(rand):
     @torch.enable_grad()
     def program(wrap):

@@ -4,7 +4,8 @@ Take `if step % 100 == 0: target.data = net.data`, with a warm-up at step 99. Th
 100 stops before the assignment, which it could not undo. That call is then made for real, and
 watched. It changes state, so its instructions stay unknown, and no capture will ever run them.
 
-The frameworks' own code is left out, since it often runs other instructions in a capture.
+The frameworks' own code is left out, since it often runs other instructions in a capture. So is
+what a compiled function runs.
 """
 
 from __future__ import annotations
@@ -125,10 +126,12 @@ class Following(Footing):
     Their effects raise it again, and so does the first unknown instruction after it is swallowed.
     """
 
-    def __init__(self, ground: Ground, semantics: Semantics, call: int, is_bound: bool) -> None:
+    def __init__(
+        self, ground: Ground, semantics: Semantics, call: int, is_bound: bool, has_compiled: bool
+    ) -> None:
         """`call` is an id for `Exploring.finish`. Only effects stop one that is not `is_bound`."""
         self._ground, self._call, self._is_bound = ground, call, is_bound
-        self._semantics = semantics
+        self._semantics, self._compiling = semantics, semantics.machinery if has_compiled else ()
         self.is_passed = ground.hooks.is_passed  # type: ignore[method-assign]
         self._modes, self._outer_error = self._semantics.fixed_modes(), sys.exception()
         self.cause: Effect | Location | None = None
@@ -151,6 +154,8 @@ class Following(Footing):
         if is_finalizing(frames) or any(map(_runs_only_in_captures, frames)):
             return
         if not self.cause:
+            if any(f"{e.f_globals.get('__name__')}.".startswith(self._compiling) for e in frames):
+                return
             if self._semantics.fixed_modes() != self._modes:  # nothing might switch them back
                 return
             if (at := Instruction(code, offset)) in self._ground.forks:

@@ -87,10 +87,11 @@ class CapturedCall:
             observer.outline.add_blocks(capture.memory_tracker.allocations)
         capture.memory_tracker.allocations.clear()
         # Code that is told of the capture takes a path of its own, and so may compiled code.
-        is_bound = is_warm and not (findings.reveals_capture or self.guards.usage.assumes_all)
-        self._footing = Following(subject.ground, capture.backend.semantics, id(subject), is_bound)
+        is_bound = is_warm and not findings.reveals_capture
+        semantics, has_compiled = capture.backend.semantics, self.guards.usage.assumes_all
+        self._footing = Following(subject.ground, semantics, id(subject), is_bound, has_compiled)
         if self._walk.had_other_threads:
-            self._walk.journal = Journal(self.guards, capture, is_bound)
+            self._walk.journal = Journal(self.guards, capture, is_bound and not has_compiled)
         self.watch = watch = Watch(self._walk, self._footing)
         host.unmonitored = watch.monitor.paused
         self.breaks.intercept(subject.ground.hooks, watch, self._footing)
