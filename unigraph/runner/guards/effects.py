@@ -204,9 +204,9 @@ class EffectFinder:
         """Judge `library["name"]` as a call, since it makes a function that no variable holds."""
         self.unsettled.add(id(frame.f_code))
         if (caller := frame.f_back) and self._role_of(caller) is Role.PROGRAM:
-            library, name = map(frame.f_locals.get, frame.f_code.co_varnames[:2])
+            library, name = map(frame.f_locals.__getitem__, frame.f_code.co_varnames[:2])
             with contextlib.suppress(AttributeError):  # the real lookup will raise it
-                self.calling(caller, ctypes.CDLL.__getitem__(library, name), None)  # type: ignore[arg-type]
+                self.calling(caller, ctypes.CDLL.__getitem__(library, name), None)
 
     def _report_output(self, name: str, frame: FrameType | None) -> None:
         if self._is_heard(frame):

@@ -91,7 +91,7 @@ class IndirectUses:
     def _add_object(self, name: str, value: Any, is_inside: bool) -> None:
         if extensions.is_property(value):
             return
-        harmless = _Use.IDENTITY | _Use.KEY
+        harmless = _Use.IDENTITY | (_Use.KEY if callable(value) else _Use(0))
         if not (effect := extensions.host_code(value, None, self._frameworks)):
             return
         if not extensions.host_operator(type(value), self._frameworks, but="__call__"):
@@ -129,7 +129,8 @@ def _if_reported(function: Any) -> _Use:
 def _uses(code: CodeType, caught: Container[int]) -> Iterator[tuple[dis.Instruction, str, _Use]]:
     steps = [e for e in dis.get_instructions(code) if e.opname not in (*NO_EFFECT, "PUSH_NULL")]
     calls = {_start_of(each) for each in steps if each.opname.startswith("CALL")}
-    is_caught, names = False, ("",)
+    is_caught = False
+    names: tuple[str, ...] = ("",)
     for at, (step, after) in enumerate(itertools.pairwise(steps)):
         is_own, is_variable = names[-1] == "self", step.opname.startswith(_VARIABLES)
         is_caught = step.offset in caught or (is_caught and step.opname in _ATTRIBUTES)
@@ -174,7 +175,7 @@ def _in_reach(guards: GuardSet, roots: list[tuple[str, Any]]) -> Iterator[tuple[
     for guard in guards.namespaces:
         if not guard.counts:  # a module's globals
             waiting += ((str(key), each, False) for key, each in guard.expected.items())
-    met = set()
+    met: set[object] = set()
     for name, value, is_inside in waiting:
         key, kind = id(value), type(value)
         is_state = key in guards.ids or issubclass(kind, type)
