@@ -183,7 +183,7 @@ def test_hits_decide_what_a_full_cache_evicts(rand):
     as_eager(program, replays=5, fallback="silent")
 
 
-@falls_back("the full cache of projection was reordered")
+@falls_back("the cache of projection was reordered")
 def test_a_full_cache_that_each_call_reorders(wrap, rand):
     projection = functools.lru_cache(maxsize=2)(lambda name: rand(4))
     fast = wrap(lambda x: x * projection("own"))
@@ -192,8 +192,34 @@ def test_a_full_cache_that_each_call_reorders(wrap, rand):
         yield projection("other"), fast(x)
 
 
+def test_hits_decide_what_a_cache_with_room_evicts_later(rand):
+    def program(wrap):
+        projection = functools.lru_cache(maxsize=3)(lambda name: rand(4))
+        fast = wrap(lambda x: x * projection("own"))
+        yield from around(rand, fast, lambda: projection("a"))
+        yield projection("b"), projection("c"), fast(rand(4))
+
+    as_eager(program, replays=4)
+
+
+@replays(6)
+def test_a_cache_in_reach_that_only_others_hit(wrap, rand):
+    projection = functools.lru_cache(lambda name: rand(4))
+    fast = wrap(lambda x: x * projection("own") if len(x) > 4 else x + 1)
+    for name in "abababab":
+        yield projection(name), fast(rand(4))
+
+
+@falls_back("the cache of table was reordered")
+def test_sizes_that_take_turns_in_a_bounded_cache(wrap, rand):
+    table = functools.lru_cache(maxsize=8)(lambda size: rand(size))
+    fast = wrap(lambda x: x * table(len(x)))
+    yield table(3), table(4)
+    yield from (fast(rand(size)) for size in (3, 4) * 9)
+
+
 @replays(12)
-def test_sizes_that_take_turns_in_a_cache_with_room(wrap, rand):
-    table = functools.lru_cache(maxsize=8)(rand)
+def test_sizes_that_take_turns_in_an_unbounded_cache(wrap, rand):
+    table = functools.cache(rand)
     fast = wrap(lambda x: x * table(len(x)))
     yield from (fast(rand(size)) for size in (3, 4) * 9)

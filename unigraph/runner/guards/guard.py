@@ -357,24 +357,24 @@ class ThreadLocalGuard:
 class EvictionGuard:
     """The results of a bounded `lru_cache`. It reuses its links, so its table does not tell.
 
-    Once it is full, their order counts too, as that decides which goes next. A call whose hits
-    change the order has then changed state.
+    Their order decides which goes next, and a replay skips the hits that would change it. So the
+    order counts if the cache is full or `is_hit`, and a call that changes it has changed state.
     """
 
     def __init__(self, path: str, cache: Any) -> None:
-        self._path, self._cache = path, cache
+        self._path, self.cache, self.is_hit = path, cache, False
         self._held, self._counts = gc.get_referents(cache), cache.cache_info()
 
     def change(self) -> Change | None:
-        if (counts := self._cache.cache_info()) != self._counts:
-            is_full = counts.currsize == counts.maxsize
-            if is_full or counts.misses != self._counts.misses:
-                now, then = (list(map(id, e)) for e in (gc.get_referents(self._cache), self._held))
+        if (counts := self.cache.cache_info()) != self._counts:
+            is_ordered = self.is_hit or counts.currsize == counts.maxsize
+            if is_ordered or counts.misses != self._counts.misses:
+                now, then = (list(map(id, e)) for e in (gc.get_referents(self.cache), self._held))
                 if not set(now).issuperset(then):
                     return Change(f"a result in {self._path}'s cache", "was dropped", True)
-                if is_full and now != then:
-                    remedy = "Give it a larger maxsize"
-                    return Change(f"the full cache of {self._path}", "was reordered", remedy=remedy)
+                if is_ordered and now != then:
+                    remedy = "Give it maxsize=None"
+                    return Change(f"the cache of {self._path}", "was reordered", remedy=remedy)
             self._counts = counts
         return None
 

@@ -69,9 +69,17 @@ class OpaqueState:
     def __init__(self, walk: Walk) -> None:
         self._walk, self._guards, self._semantics = walk, walk.guards, walk.semantics
         self._host_bytes = 0
+        self._bounded: list[tuple[EvictionGuard, ValueGuard]] = []  # each with its count of hits
         self._frameworks = frozenset((*self._semantics.native_packages, *walk.guests))
 
     def close(self) -> None:
+        """Note which bounded caches the call has hit. A later capture must hit no others."""
+        for guard, hits in self._bounded:
+            guard.is_hit = bool(hits.change())
+            if guard.is_hit:
+                self._walk.usage.names.add(f"a hit of the cache {id(guard.cache)}")
+            else:
+                self._walk.caches.append(hits)
         del self._walk
 
     def note_class(self, kind: type) -> None:
@@ -178,7 +186,12 @@ class OpaqueState:
         table = next(each for each in reversed(held) if type(each) is dict)
         self._guards.namespaces.append(CacheGuard(f"{path}'s cache.", table, cache))
         if cache.cache_info().maxsize:
-            self._guards.others.append(EvictionGuard(path, cache))
+            self._guards.others.append(guard := EvictionGuard(path, cache))
+            if not is_library(cache.__module__):  # a framework's would compute the same again
+                hits = Cell(
+                    f"{path}'s count of hits", lambda: cache.cache_info()[0], lambda _: None
+                )
+                self._bounded.append((guard, ValueGuard(hits, hits.get())))
         for each in (*held, *table.values()):
             if each is not table and each is not _CACHE:
                 walk.follow(f"{path}(...)", each)
