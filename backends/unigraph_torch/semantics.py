@@ -40,6 +40,7 @@ from unigraph_torch import (
 )
 from unigraph_torch.autograd import TorchAutograd, note_casts
 from unigraph_torch.dispatch import is_operator
+from unigraph_torch.effects import EFFECTFUL
 from unigraph_torch.errors import classify
 from unigraph_torch.footprint import flag_offsets, footprint_of
 from unigraph_torch.generators import with_generators, without_draws
@@ -73,22 +74,7 @@ class TorchSemantics(Semantics):
         *("torch._ops.", "torch._library.simple_registry.", "torch._opaque_base."),
         *("torch._compile.", "torch._dynamo.eval_frame.", "torch.overrides."),
     )
-    effectful = MappingProxyType(
-        {
-            **dict.fromkeys(("torch.serialization.", "torch.jit._serialization.", "torch.hub.")),
-            **dict.fromkeys(("torch.utils.tensorboard.", "torch.distributed.checkpoint.")),
-            **dict.fromkeys(("torch.profiler.", "torch.futures.Future.done.")),
-            **dict.fromkeys(("torch.random.manual_seed.", "torch.random.seed.")),
-            **dict.fromkeys(("torch.cuda.synchronize.", "torch.cuda.streams.Event.elapsed_time.")),
-            "torch.storage.TypedStorage.from_file.": None,
-            **dict.fromkeys(("torch.PyTorchFileReader.", "torch.PyTorchFileWriter.")),
-            "torch.distributed.distributed_c10d.Store.": None,
-            **dict.fromkeys(("torchvision.io.", "torch.utils.benchmark.", "triton.testing.")),
-            **dict.fromkeys(f"torch._tensor_str.{each}printoptions." for each in ("", "set_")),
-            **dict.fromkeys(("torch.cuda.random.manual_seed", "torch.cuda.random.seed")),
-            "torch.autograd.profiler.": Cell("whether a profiler runs", private.is_profiling),
-        }
-    )
+    effectful = EFFECTFUL
     native_packages = ("torch", "triton", "optree")
     array_properties = MappingProxyType({private.VERSION: private.version_of})
     array_questions = QUESTIONS

@@ -106,3 +106,22 @@ def test_the_clocks_of_machinery_cost_no_graph(rand):
         yield from map(wrap(lambda x: x * (now(None) > 0)), batches(rand))
 
     as_eager(program, replays=7)
+
+
+def test_memory_statistics_are_read_at_each_call(rand, monkeypatch):
+    readings = []
+    monkeypatch.setattr(torch.cuda.memory, "is_initialized", lambda: True)
+    monkeypatch.setattr(
+        torch._C,
+        "_cuda_memoryStats",
+        lambda _: {"allocated_bytes": {"all": {"peak": readings[-1]}}},
+        raising=False,
+    )
+
+    def program(wrap):
+        fast = wrap(lambda x: (x + 1, torch.cuda.max_memory_allocated(0)))
+        for at, x in enumerate(batches(rand)):
+            readings.append(at)
+            yield fast(x)
+
+    as_eager(program, replays=4)
