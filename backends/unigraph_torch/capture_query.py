@@ -2,8 +2,11 @@
 
 Libraries ask so that they can avoid host reads, and the path that they take instead may round
 differently: transformers then gives attention an explicit mask. `graphed` can replay host reads,
-so such a caller is told what it would be told in an eager call. PyTorch's own callers, such as the
-optimizers and symmetric memory, are told the truth, since their eager paths are wrong in a graph.
+so such a caller is told what it would be told in an eager call. If its eager path cannot be
+captured, the call runs eagerly: no test could show that the other path agrees on all data.
+
+PyTorch's own callers, such as the optimizers and symmetric memory, are told the truth, since their
+eager paths are wrong in a graph.
 """
 
 from __future__ import annotations

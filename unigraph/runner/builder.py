@@ -60,8 +60,6 @@ class _Attempt(NamedTuple):
     has_tracers: bool = False
     blamed: Collection[int] = ()
     """The arguments that cannot be traced."""
-    was_asked: bool = False
-    """Whether any code asked if a capture is running."""
 
 
 @contextmanager
@@ -317,9 +315,7 @@ class Builder:
         known, hooks = entry.guards if entry else GuardSet(), subject.ground.hooks
         generation = hooks.generation
         for findings in (state.findings, *state.earlier * bool(subject.call.traced)):
-            outcome, guards, has_tracers, blamed, was_asked = self._with_room(
-                subject, findings, known
-            )
+            outcome, guards, has_tracers, blamed = self._with_room(subject, findings, known)
             is_unforeseen = isinstance(outcome, Fallback) and outcome.code is Code.UNFORESEEN
             if not is_unforeseen or hooks.generation != generation:
                 break
@@ -367,13 +363,6 @@ class Builder:
         if line.failures < thresholds.MOST_FAILURES and (outcome.may_pass or is_cold):
             self._report.retry(outcome.summary)
             return None
-        is_hidden = was_asked and state.findings and not state.findings.reveals_capture
-        if is_hidden and entry and state.findings and outcome.code is Code.CAPTURE:
-            self._report.retry(f"its eager path cannot be captured: {outcome.summary}")
-            state = replace(
-                state, findings=replace(state.findings, reveals_capture=True), earlier=()
-            )
-            return self.capture(key, line, self.cache.transition(line, entry, state), subject)
         return self.give_up(line, outcome, guards, state.side_exit)
 
     def _with_room(self, subject: Subject, findings: Findings | None, known: GuardSet) -> _Attempt:
@@ -435,7 +424,7 @@ class Builder:
                 recorder = Recorder(subject, pool, findings, known)
                 outcome = recorder.run()
             tracers = recorder.has_tracers, recorder.untraceable
-            attempt = _Attempt(outcome, recorder.guards, *tracers, recorder.was_asked)
+            attempt = _Attempt(outcome, recorder.guards, *tracers)
             del recorder  # it holds the tracers
             if isinstance(outcome, Fallback):
                 return attempt
@@ -455,7 +444,6 @@ class Builder:
                 captured, subject.call, recorder, self.pools, options, self._report
             )
             executable = optimizer.best()
-        executable.may_differ = captured.findings.reveals_capture
         if executable.backward:
             child = lambda function: self._make_child(executable.pool, usage, function)  # noqa: E731
             executable.backward.start(executable.program, subject.function, child)

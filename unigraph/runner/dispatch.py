@@ -533,8 +533,6 @@ class Dispatcher:
         has_paths = executable.playback and executable.playback.last_check >= 0
         line.trusted = entry if self._trusts(entry) and not has_paths else None
         ready.last_used = report.replays
-        if executable.may_differ:
-            return self._checker.compare_bits(builder, line, entry, executable, call)
         if every and (report.replays + 1) % every == 0:
             return self._checker.verify(builder, line, entry, executable, call)
         stop = None

@@ -7,7 +7,7 @@ import torch
 from torch.cuda import is_current_stream_capturing
 
 import unigraph as ug
-from twins import as_eager, batches
+from twins import as_eager, batches, signed
 
 pytestmark = pytest.mark.paths("native")
 
@@ -34,30 +34,17 @@ def test_the_eager_path_is_captured_with_its_reads(rand):
     as_eager(calling(function, rand), replays=7)
 
 
-def waits_unless_captured(factor):
+def test_code_whose_eager_path_cannot_be_captured_runs_eagerly(rand):
+    """Its two paths agree until an element is negative."""
+
     def function(x):
-        y = x.sin()
         if is_current_stream_capturing():
-            return y * factor
-        ug.to_numpy(y)
-        return y * 2
+            return x * 2
+        ug.to_numpy(x)
+        return x.abs() * 2
 
-    return function
-
-
-def test_code_whose_eager_path_cannot_be_captured_is_told_the_truth(rand):
-    as_eager(calling(waits_unless_captured(2), rand), replays=7)
-
-
-def test_a_path_for_captures_that_gives_other_bits_is_not_replayed(rand):
-    with pytest.warns(ug.UnigraphWarning, match="path for captures.*gives other bits"):
-        as_eager(calling(waits_unless_captured(2 + 1e-6), rand), replays=0)
-
-
-def test_one_that_cannot_be_compared_is_not_replayed_either(rand):
-    function, halved = waits_unless_captured(3), ug.eager(lambda x: x / 2)
-    with pytest.warns(ug.UnigraphWarning, match="cannot be compared"):
-        as_eager(calling(lambda x: function(halved(x + 1)), rand), replays=0)
+    with pytest.warns(ug.UnigraphWarning, match="to_numpy"):
+        as_eager(lambda wrap: map(wrap(function), signed(rand, "++++++--")), replays=0)
 
 
 def test_pytorch_itself_and_captures_by_hand_get_the_truth(gpu):

@@ -79,8 +79,7 @@ def _suits_any_size(findings: Findings) -> bool:
     shapes = (shape for site in findings.host.outcomes for shape, _ in site.operands)
     results = (source for each in findings.breaks for source in each.outcome.sources)
     return (
-        not findings.reveals_capture
-        and all(math.prod(each) == 1 for each in shapes)
+        all(math.prod(each) == 1 for each in shapes)
         and all(each.is_method for each in findings.breaks)
         and all(type(each) is Value and each.value is None for each in results)
     )

@@ -76,8 +76,6 @@ class Recorder:
         self.guards = walk.guards
         """They grow with any code that the capture is the first to run."""
         self.has_tracers = False
-        self.was_asked = False
-        """Whether any code asked if a capture is running."""
         self.untraceable: Collection[int] = ()
         """The arguments to blame for a failure."""
         self._outline: list[object] = []
@@ -200,7 +198,7 @@ class Recorder:
 
     def _close(self, call: CapturedCall) -> None:
         self.has_tracers, self.untraceable = call.host.tracing.has_tracers, call.host.untraceable
-        self.was_asked, self._has_stopped = call.observer.was_asked, call.has_stopped
+        self._has_stopped = call.has_stopped
         call.close()
 
     def _record(self, call: CapturedCall) -> Captured:

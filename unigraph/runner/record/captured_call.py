@@ -63,7 +63,7 @@ class CapturedCall:
         """Whether the function was stopped, before an effect or an unknown instruction."""
         self._walk, self._is_plain = walk, is_plain
         self.observer = observer = CallObserver(capture, rewriting.branches, detector)
-        observer.fusion, observer.hides_capture = rewriting.fuser, not findings.reveals_capture
+        observer.fusion = rewriting.fuser
         self.host = HostCapture(capture, observer, findings, is_plain)
 
     def prepare(self, cleanup: ExitStack, is_warm: bool) -> None:
@@ -86,8 +86,8 @@ class CapturedCall:
             observer.outline = Outline(capture.program.kept)
             observer.outline.add_blocks(capture.memory_tracker.allocations)
         capture.memory_tracker.allocations.clear()
-        # Code that is told of the capture takes a path of its own, and so may compiled code.
-        is_bound = is_warm and not (findings.reveals_capture or self.guards.usage.assumes_all)
+        # Compiled code may take a path of its own in a capture.
+        is_bound = is_warm and not self.guards.usage.assumes_all
         self._footing = Following(subject.ground, capture.backend.semantics, id(subject), is_bound)
         if self._walk.had_other_threads:
             self._walk.journal = Journal(self.guards, capture, is_bound)

@@ -49,15 +49,6 @@ def moving_state(change: Change) -> Fallback:
     return Fallback(Code.STATE, f"each call changes state: {change}", change.remedy)
 
 
-def other_path_fallback(fault: str) -> Fallback:
-    """Word why a call is not graphed whose code branches on whether a capture is running."""
-    reason = (
-        "its code asks whether a capture is running, and only the path for captures can be "
-        f"captured, which {fault}"
-    )
-    return Fallback(Code.CAPTURE, reason, "Move that code into a ug.eager function")
-
-
 def with_advice(fallback: Fallback, guards: GuardSet | None) -> Fallback:
     advice = dict.fromkeys(each.advice for each in (guards.needs if guards else ()))
     remedy = ". ".join(part.rstrip(".") for part in (fallback.remedy, *advice) if part)

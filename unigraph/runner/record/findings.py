@@ -76,8 +76,6 @@ class Findings:
     """Whether it ran operators whose kernels may be anyone's."""
     hooks: int = 0
     """The generation of the hooks that it was made with."""
-    reveals_capture: bool = False
-    """Whether libraries that ask are told of the capture, since their eager path failed in one."""
 
     @property
     def host_calls(self) -> list[Returned]:

@@ -31,9 +31,6 @@ class CallObserver(OperatorLog):
         super().__init__(capture)
         self.fallback: Fallback | None = None
         self.has_own_streams = self.has_untrusted = False
-        self.hides_capture = True
-        """Whether a library that asks if a capture is running gets eager's answer."""
-        self.was_asked = False
         self.outline: Outline | None = None
         self.fusion: Fuser | None = None
         self.branches, self.detector = branches, detector
@@ -49,8 +46,7 @@ class CallObserver(OperatorLog):
             self.on_gradients()
 
     def reveals_capture(self) -> bool:
-        self.was_asked = True
-        return not self.hides_capture
+        return False
 
     def refuse(self, cause: str, remedy: str) -> None:
         if self.capture:

@@ -80,8 +80,6 @@ class Executable:
     """The gradients that the call drops, by leaf, each with the steps at which it is still held."""
     caller_arrays: CallerArrays | None = None
     """The arguments to update around eager calls. With any, a frame ends with the call's leaves."""
-    may_differ: bool = False
-    """Whether its code knew of the capture, and no replay has yet been compared with eager."""
     playback: Playback | None = None
     backward: Backward | None = None
     retained: Sequence[int] = ()
