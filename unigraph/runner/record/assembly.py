@@ -70,6 +70,7 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
         kinds=subject.call.kinds() if asks_kinds or observer.shares_casts else (),
     )
     if breaks:
-        executable.caller_arrays = call.breaks.finish(program, executable)
+        may_borrow = subject.options.outputs == "borrowed" or subject.options.pool is not None
+        executable.caller_arrays = call.breaks.finish(program, executable, may_borrow)
     add_rollback(executable, None if may_write_any else program.ops, guards)
     return executable

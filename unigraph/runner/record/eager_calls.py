@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from unigraph import trees
 from unigraph.backend.memory import Index, Ranges
-from unigraph.capture.breaks import name_of
+from unigraph.capture.breaks import Break, name_of
 from unigraph.capture.ops import Kind
 from unigraph.capture.program import Program
 from unigraph.capture.session import Capture
@@ -23,7 +23,7 @@ from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.reads import arrays_in
 from unigraph.runner.record.static_inputs import StaticInputs
 from unigraph.runner.replay.breaks import CheckedBreak, eager_call
-from unigraph.runner.replay.caller_arrays import CallerArrays
+from unigraph.runner.replay.caller_arrays import CallerArrays, Copies
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.kept_containers import Contents, containers_in
 from unigraph.runner.replay.races import Store, registers_of
@@ -50,6 +50,7 @@ class BreakRecorder:
         """What a replay has put in slots so far, by position."""
         self.latest: dict[int, Callable[[Frame], Any]] = {}
         """What reads each of the `stored` values from a replay's frame, by position."""
+        self._versioned: dict[Break, list[int]] = {}
         self._births: list[range] = []  # of the buffers of each step's result
         self._lent: list[tuple[CheckedBreak, Any, Contents]] = []
 
@@ -70,6 +71,7 @@ class BreakRecorder:
             step = CheckedBreak(capture, call, self._guards)
         capture.program.steps.append(step)
         self.steps.append(step)
+        self._versioned[step] = self._given.newly_versioned()
         self._host.begin_stage()
         self._host.has_eager_calls = True
         step.fed, step.script = fed, self._host.tracing.script
@@ -93,8 +95,13 @@ class BreakRecorder:
         observer.fallback = observer.fallback or failures.needs_warm_up(f"it calls {name}")
         raise self._capture.fail(f"{name} was not called in the warm-up")
 
-    def finish(self, program: Program, executable: Executable) -> CallerArrays | None:
-        """Tell each step what the rest of the call has changed, which it must not start to keep."""
+    def finish(
+        self, program: Program, executable: Executable, may_borrow: bool
+    ) -> CallerArrays | None:
+        """Tell each step what the rest of the call has changed, which it must not start to keep.
+
+        `may_borrow` is whether any graph of the pool may give borrowed results.
+        """
         for step, container, contents in self._lent:
             step.counts_containers |= not contents.are_in(container)
         self._lent.clear()
@@ -107,13 +114,17 @@ class BreakRecorder:
                 if any(each in births for each in writes.overlapping(buffer.extent))
             ]
         gradients = self._given.arguments.gradient_leaves()
-        buffers = {
-            each.leaf: each.buffer for each in executable.inputs if each.leaf not in gradients
-        }
-        # Among opaque kernels, the memory in which a borrowed argument is not safe is unknown.
-        versioned = executable.versioned if executable.allocations else ()
-        pool = Ranges([*(executable.allocations or ()), *executable.buffers.extents])
-        arrays = CallerArrays(program, self.steps, buffers, versioned, pool) or None
+        inputs = [each for each in executable.inputs if each.leaf not in gradients]
+        blocks = executable.allocations
+        copies = Copies(
+            buffers={each.leaf: each.buffer for each in inputs},
+            layouts={leaf: each.layout for leaf, each in self._given.operands.items()},
+            written=[each.leaf for each in inputs if each.may_be_written],
+            versioned=self._versioned,
+            pool=None if blocks is None else Ranges([*blocks, *executable.buffers.extents]),
+            may_be_borrowed=may_borrow,
+        )
+        arrays = CallerArrays(program, self.steps, copies) or None
         for step in self.steps:
             step.caller_arrays = arrays
         return arrays

@@ -185,7 +185,9 @@ class HostCallRecorder(BreakRecorder):
         self._hooks.decline(site, cause)
         self._miss(cause)
 
-    def finish(self, program: Program, executable: Executable) -> CallerArrays | None:
+    def finish(
+        self, program: Program, executable: Executable, may_borrow: bool
+    ) -> CallerArrays | None:
         """Also decline the host calls that the rest of the call has shown to be unrepeatable."""
         causes = [
             (site, "the function goes on to change a container that it has given it")
@@ -205,7 +207,7 @@ class HostCallRecorder(BreakRecorder):
             self._hooks.decline(site, cause)
         if causes:
             raise Refusal(failures.needs_warm_up(causes[0][1]))
-        return super().finish(program, executable)
+        return super().finish(program, executable, may_borrow)
 
 
 def _copy_of(array: Any, _: object) -> Any:

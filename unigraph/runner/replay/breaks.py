@@ -164,15 +164,11 @@ class CheckedBreak(Break):
         Return what moves the old ones out of the pool. If nothing can, do nothing.
         """
         semantics, old = self._backend.semantics, self.borrowed
-        if self.caller_arrays:
-            self.caller_arrays.mark_written()
         if move := semantics.mover(old, is_thorough):
             self.borrowed = list(map(semantics.unowned, old))
             new = dict(zip(map(id, old), self.borrowed, strict=True))
             self._set_arguments([new.get(id(each), each) for each in self._leaves])
             self._watch_arguments()
-            if self.caller_arrays:
-                self.caller_arrays.note_new_aliases()
         return move
 
     def launch(self, stream: Stream) -> None:
@@ -283,12 +279,10 @@ class CheckedBreak(Break):
         check: Callable[[Any], None] | None,
     ) -> Any:
         arrays = self.caller_arrays
+        if arrays is not None and arrays.is_in_call:
+            arrays.before(self, stream)
         try:
-            if arrays is None or self not in arrays.written:
-                result = self.function(*args, **kwargs)
-            else:
-                with arrays.up_to_date(self, stream):
-                    result = self.function(*args, **kwargs)
+            result = self.function(*args, **kwargs)
         except _GradientsSet as changed:
             stop = ReplayDiverged(self, "it set gradients", changed.args[0])
             stop.gradients = changed.args[1]
@@ -301,6 +295,9 @@ class CheckedBreak(Break):
             if not (self.host_call or isinstance(error, Exception)):
                 raise
             raise ReplayDiverged(self, "it raised", error=error) from None
+        finally:
+            if arrays is not None and arrays.is_in_call and (fault := arrays.after(self, stream)):
+                raise ReplayDiverged(self, fault, can_resume=False)
         if self.shared and not self.shared.check():
             raise self._stop_at_shared_state(self.shared, result)
         if self.rechecked and not self.rechecked.check():

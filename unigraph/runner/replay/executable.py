@@ -180,7 +180,7 @@ class Executable:
             playback.run(frame, stream, instead) if playback else self.program.run(stream)
         else:
             if (caller_arrays := self.caller_arrays) is not None:
-                caller_arrays.leaves = frame[-1]
+                caller_arrays.begin(frame[-1])
             entered = playback.script.entered if playback else None
             try:
                 with inline(), rollback(self, frame, stream) if rollback else nullcontext():
@@ -188,6 +188,8 @@ class Executable:
             except ReplayDiverged as raised:
                 with ExitStack() as on_failure:
                     on_failure.callback(leave_all, frame, entered)
+                    if caller_arrays is not None:
+                        caller_arrays.stop(stream)
                     raised.saved = raised.saved or SavedIntermediates(self, raised, stream)
                     on_failure.pop_all()
                 raise
@@ -196,8 +198,7 @@ class Executable:
                 raise
             finally:
                 if caller_arrays is not None:
-                    caller_arrays.mark_written()
-                    caller_arrays.leaves = ()
+                    caller_arrays.end()
         return self.backward.claim() if self.backward else None
 
     def mark_written(self, leaves: list[Any]) -> None:
