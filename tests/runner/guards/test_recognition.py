@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import unigraph as ug
-from twins import as_eager, batches, falls_back, replays
+from twins import as_eager, batches, replays
 
 pytestmark = pytest.mark.paths("native", "python")
 
@@ -88,10 +88,10 @@ def test_a_result_that_names_a_new_object(rand, name):
     as_eager(program, replays=None, fallback="silent")
 
 
-@falls_back("hash or address")
+@replays(8)
 def test_a_result_that_is_an_address(wrap, rand):
     fast = wrap(lambda x: (x.sin(), x.data_ptr()))
-    yield from (fast(x)[1] == x.data_ptr() for x in list(batches(rand)))
+    yield from (fast(x)[1] == x.data_ptr() for x in list(batches(rand, 2)) * 6)
 
 
 @replays(12)
@@ -220,7 +220,9 @@ def test_arithmetic_on_a_containers_id(rand):
 def test_new_arrays_share_a_graph_if_arithmetic_cannot_tell_them_apart(rand):
     def program(wrap):
         def step(x, name, alignment=64):
-            assert x.data_ptr() % alignment == 0 and x.data_ptr() + 4 * len(x) > 0
+            # No `assert`, which pytest would rewrite into calls through variables.
+            if not (x.data_ptr() % alignment == 0 and x.data_ptr() + 4 * len(x) > 0):
+                raise ValueError
             return x + hash(name) % 5 + (ring.ptr + 1) % 3 + (id(ring) % 8)
 
         ring, fast = Batch(None), wrap(step)

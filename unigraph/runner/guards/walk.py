@@ -201,7 +201,7 @@ class Walk:
 
     def add_arithmetic(self, frame: FrameType) -> None:
         """Note what a starting frame may compute from an argument's address or id."""
-        for use in arithmetic.uses_in(frame.f_code):
+        for use in arithmetic.arithmetic_in(frame.f_code).uses:
             if use.source == arithmetic.ADDRESS:
                 self.usage.address_moduli.add(use.power_of_two(frame))
                 continue

@@ -28,6 +28,7 @@ from unigraph.runner.guards.bytecode import (
 )
 from unigraph.runner.guards.eager_methods import EagerMethods
 from unigraph.runner.guards.effects import EffectFinder, is_asking_first
+from unigraph.runner.guards.escapes import SOURCES, Escapes
 from unigraph.runner.guards.ground import Exploring, Footing
 from unigraph.runner.guards.guard import MISSING, Change, Guard, ValueGuard
 from unigraph.runner.guards.monitor import monitor_for
@@ -53,6 +54,7 @@ class Watch:
         """`footing` is told of unknown instructions, and of effects."""
         self.walk, self._footing = walk, footing or Footing()
         self.effects = EffectFinder(walk, self._footing.on_effect)
+        self._escapes = Escapes(walk)
         self._followed: dict[int, CodeType] = {}  # whose calls and instructions are reported
         self._loads: dict[CodeType, dict[int, str]] = {}
         self.settled: set[int] = set()
@@ -122,7 +124,7 @@ class Watch:
 
     def calling(self, frame: FrameType, offset: int, function: Any, first: Any) -> None:
         try:
-            self._on_call(frame, offset, function)
+            self._on_call(frame, offset, function, first)
             if id(frame.f_code) in self._followed:
                 self.effects.calling(frame, function, first)
             else:
@@ -226,6 +228,7 @@ class Watch:
         is_users = not is_library(namespace.get("__name__"))
         if is_users:
             self._note_habits(code, reads)
+            self._escapes.started(frame)
             if not origin.is_installed(namespace):
                 numbers = (_may_be_number(each, frame) for each in reads.identity_operands)
                 if reads.tests_type or any(numbers):
@@ -290,12 +293,14 @@ class Watch:
                 walk.usage.hidden.append(each)
                 walk.follow(type(each).__name__, each)
 
-    def _on_call(self, frame: FrameType, offset: int, function: Any) -> None:
+    def _on_call(self, frame: FrameType, offset: int, function: Any, first: Any) -> None:
         if type(function) not in (BuiltinFunctionType, MethodDescriptorType):
             return
         name = function.__name__
         if name in ENTROPY and not _is_seeded(frame):
             self._entropy = name
+        elif name in SOURCES and not is_library(frame.f_globals.get("__name__")):
+            self._escapes.calling(frame, offset, function, first)
         elif name in LOOKUPS and function.__qualname__ == name:
             subject, attribute = reads_of(frame.f_code).lookups.get(offset, (None, None))
             if isinstance(attribute, Variable):
