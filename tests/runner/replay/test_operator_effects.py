@@ -164,6 +164,52 @@ def test_a_number_overflows_its_type_after_an_optimizers_step(rand, dtype, monke
     as_eager(program, replays=8, fallback="silent")
 
 
+REFUSING = {
+    "as it parses": lambda x, number: x.new_full((2,), number * 1e18 * 1e18 * 30),
+    "in its kernel": lambda x, number: x.new_full((2,), number * 22, dtype=torch.uint8),
+    "after another": lambda x, number: (x.mul_(number).add_(1) * number).byte().fill_(number * 22),
+}
+
+
+@pytest.mark.paths("native", "python", "parallel")
+@pytest.mark.parametrize("is_caught", [False, True])
+@pytest.mark.parametrize("refusing", REFUSING.values(), ids=REFUSING)
+def test_an_operator_refuses_a_number_that_was_read_after_a_step(
+    rand, refusing, is_caught, monkeypatch, capsys
+):
+    monkeypatch.setattr(rollback, "_Rollback", lambda _: None)  # as on a GPU
+
+    def program(wrap):
+        model, state = mlp(rand), SimpleNamespace(steps=0, total=rand(4), errors=0)
+        optimizer = torch.optim.Adam(model.parameters())
+
+        def step(x, level):
+            optimizer.zero_grad()
+            model(x).square().sum().backward()
+            optimizer.step()
+            state.steps += 1
+            print("stepped")
+            number = level.item()
+            state.total.add_(x.add_(1))
+            try:
+                return refusing(x, number)
+            except RuntimeError:
+                if not is_caught:
+                    raise
+                state.errors += 1
+                return state.total.mul_(2).sin()
+            finally:
+                print("done")
+
+        levels = (rand(1).fill_(each) for each in [*range(1, 14), 5, 6])
+        with torch.enable_grad():
+            arguments = ((rand(4), level) for level in levels)
+            yield from calls(wrap(step), arguments, state, list(model.parameters()))
+        yield capsys.readouterr().out
+
+    as_eager(program, replays=6, fallback="silent")
+
+
 def test_an_index_error_keeps_a_borrowed_result_that_is_passed_back(on_cpu):
     def program(wrap):
         table = torch.arange(1, 6)

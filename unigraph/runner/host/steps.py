@@ -47,6 +47,8 @@ class HostStep:
         """For a read of one number: where the segment before has posted it."""
         self.allocations = 0
         """How many blocks the capture had allocated before it."""
+        self.operators = 0
+        """How many operators the call had run before it."""
         self._copies: list[Layout] = []
         self._outline: Hashable = ()
         self._backend, self._function = backend, function

@@ -57,6 +57,12 @@ class BreakRecorder:
     def __call__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        with self._observer.uncounted():
+            return self._add_step(function, args, kwargs)
+
+    def _add_step(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         capture, observer, name = self._capture, self._observer, name_of(function)
         capture.refuse_in_body(f"the eager function {name} is called")
         foreseen = self._foreseen[len(self.steps) : len(self.steps) + 1]

@@ -166,7 +166,8 @@ class HostCapture:
                 step = self._add_step(name, function, args, kwargs, arrays, writes)
             step.example, step.mailbox = (site, outcome), mailbox
         older = len(capture.memory_tracker.allocations)
-        result, buffers = outcome.imitate(capture, arrays)
+        with self._observer.uncounted():
+            result, buffers = outcome.imitate(capture, arrays)
         if buffers and capture.device.is_host:
             # Inside an operator they come from the heap. A replay or a resumed call writes there.
             made = arrays_in(backend, result)
@@ -365,6 +366,7 @@ class HostCapture:
         modes = None if modes == self._modes else modes
         step = HostStep(backend, name, where, modes, function, *_swap((args, kwargs), aliases))
         step.allocations = len(capture.memory_tracker.allocations)
+        step.operators = self._observer.operators
         program.steps.append(step)
         self.begin_stage()
         return step

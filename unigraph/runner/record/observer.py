@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from unigraph.backend.operand import Operand
@@ -31,6 +31,10 @@ class CallObserver(OperatorLog):
         super().__init__(capture)
         self.fallback: Fallback | None = None
         self.has_own_streams = self.has_untrusted = False
+        self.operators = 0
+        """How many the function has run."""
+        self.before_operator: Callable[[], None] | None = None
+        """A callback ahead of each. If it ends the capture, the operator runs."""
         self.outline: Outline | None = None
         self.fusion: Fuser | None = None
         self.branches, self.detector = branches, detector
@@ -57,7 +61,21 @@ class CallObserver(OperatorLog):
     def operator(
         self, name: str, reads: Sequence[Any], writes: Sequence[Any], is_trusted: bool
     ) -> AbstractContextManager[list[Any]]:
+        if self.before_operator:
+            self.before_operator()
+            if not self.capturing:
+                return nullcontext([])
+        self.operators += 1
         return Operator(self, name, self.operands(reads), self.operands(writes), is_trusted)
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Surround operators of unigraph's own, which a rerun of the call does not have."""
+        saved, self.before_operator = (self.operators, self.before_operator), None
+        try:
+            yield
+        finally:
+            self.operators, self.before_operator = saved
 
     def unchecked(self) -> AbstractContextManager[object]:
         """Surrounds work that is no stray, on whichever stream."""

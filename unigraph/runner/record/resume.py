@@ -4,10 +4,14 @@ The function is called again under a capture that is thrown away, so that its Py
 and no work runs. At the step that stopped, the replay's memory is copied into the arrays that it
 has made, block for block, and any argument that an eager function has kept is moved there too.
 From there on it runs eagerly.
+
+A replay also stops if an operator refuses a changing number. The rerun has plain numbers, and makes
+no step of that operator, so it finds the place by counting operators.
 """
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any
@@ -20,6 +24,7 @@ from unigraph.capture.session import Capture
 from unigraph.errors import CaptureError
 from unigraph.runner.guards.eager_methods import EagerMethods
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.hooks import site as hooks
 from unigraph.runner.host.script import Site
 from unigraph.runner.host.steps import HostStep
 from unigraph.runner.nesting import watched
@@ -103,13 +108,17 @@ def _resume(
             watched(semantics, observer, options.split_ops, catch_up, catch_up.interceptor),
             semantics.watch_host_values(host) if host.traces_reads else nullcontext(),
         ):
-            result = arguments.call(function)
+            try:
+                result = arguments.call(function)
+            finally:  # an operator may refuse a number before any observer has seen it
+                catch_up.look_for_operator()
     except Exception:
         if not catch_up.is_done:
             raise stop.error or _lost(stop) from None
         raise
     finally:
         capture.abort()
+        observer.before_operator = None
         catch_up.kept.update()
         if catch_up.is_done:
             catch_up.copies.update()
@@ -164,11 +173,14 @@ class _CatchUp:
         executable = stop.saved.executable
         steps = executable.program.steps[: executable.program.steps.index(stop.step) + 1]
         breaks = [each for each in steps if isinstance(each, CheckedBreak)]
-        self._breaks = iter(breaks)
-        self._reads = (each for each in steps if isinstance(each, HostStep) and each.example)
-        sites = {each.site.key for each in _host_calls(stop)}
-        takes = lambda site, _: site.key in sites and not self.is_done  # noqa: E731
-        self.interceptor = Interceptor(capture.backend, guards.ids, takes)
+        self._breaks = deque(breaks)
+        self._reads = deque(each for each in steps if isinstance(each, HostStep) and each.example)
+        self._sites = {each.site.key for each in _host_calls(stop)}
+        self._operators: int | None = None  # ahead of the one that raised, if one did
+        if isinstance(stop.step, HostStep) and not stop.step.example:
+            self._operators = stop.step.operators
+            self.observer.before_operator = self.look_for_operator
+        self.interceptor = Interceptor(capture.backend, guards.ids, self._takes)
         # The replay and its eager calls have changed these. They go back to the start for now.
         appended = breaks[-1].appended if breaks else ()
         self._lengths = [(each.get(), len(each.get()), count) for each, count in appended]
@@ -183,13 +195,20 @@ class _CatchUp:
     def __call__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        self.look_for_operator()
         if self.is_done:
             self.kept.update()
             try:
                 return function(*args, **kwargs)
             finally:
                 self.kept.update()
-        stop, step = self._stop, next(self._breaks, None)
+        with self.observer.uncounted():
+            return self._skip(function, args, kwargs)
+
+    def _skip(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        stop, step = self._stop, self._breaks.popleft() if self._breaks else None
         site = function.site.key if isinstance(function, HostCall) else None
         if not step or site != (step.host_call and step.host_call.site.key):
             raise _lost(stop)
@@ -210,7 +229,19 @@ class _CatchUp:
         return result
 
     def _before_read(self) -> None:
-        if next(self._reads, None) is self._stop.step:
+        self.look_for_operator()
+        if self._reads and self._reads.popleft() is self._stop.step:
+            self._take_over()
+
+    def _takes(self, site: hooks.Site, _: object) -> bool:
+        if site.key in self._sites:
+            self.look_for_operator()
+        return site.key in self._sites and not self.is_done
+
+    def look_for_operator(self) -> None:
+        """Take over if the replay stopped at an operator, and all before that has been skipped."""
+        is_due = self.observer.operators == self._operators and not (self._breaks or self._reads)
+        if is_due and not self.is_done:
             self._take_over()
 
     def _skip_host_call(self, step: CheckedBreak, call: HostCall) -> Any:

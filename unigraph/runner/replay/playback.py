@@ -9,8 +9,10 @@ from typing import Any
 
 from unigraph.backend import Stream
 from unigraph.capture import Pool
+from unigraph.capture.failure import is_out_of_memory
 from unigraph.capture.program import Program, Step
 from unigraph.capture.segment import Segment
+from unigraph.errors import UnigraphError
 from unigraph.runner.host.number_table import NumberTable
 from unigraph.runner.host.script import Frame, GuardFailure, Script, SideExit, run
 from unigraph.runner.host.steps import HostStep
@@ -99,6 +101,8 @@ class Playback:
             if stage > self.last_check:
                 if self._resumes and isinstance(step, HostStep) and step.example:
                     raise _stop_after(step, "it raised", frame) from None
+                if self._resumes and isinstance(step, HostStep) and _will_recur(error):
+                    raise _stop_after(step, "it raised", frame, error) from None
                 raise
             side_exit: SideExit | None = SideExit(-stage, step.where, type(error).__name__)
             stage -= 1  # it has read nothing, and an eager call raises that again
@@ -117,7 +121,15 @@ class Playback:
             self.numbers.write(stage, frame, stream.handle)
 
 
-def _stop_after(step: HostStep | CheckedBreak, cause: str, frame: Frame) -> ReplayDiverged:
-    stop = ReplayDiverged(step, cause)
+def _will_recur(error: Exception) -> bool:
+    """Return whether an operator has refused its numbers, as it will again in an eager call."""
+    is_transient = isinstance(error, MemoryError) or is_out_of_memory(str(error))
+    return not (is_transient or isinstance(error, UnigraphError))
+
+
+def _stop_after(
+    step: HostStep | CheckedBreak, cause: str, frame: Frame, error: Exception | None = None
+) -> ReplayDiverged:
+    stop = ReplayDiverged(step, cause, error=error)
     stop.is_check, stop.frame = True, frame
     return stop
