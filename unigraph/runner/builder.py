@@ -60,8 +60,6 @@ class _Attempt(NamedTuple):
     has_tracers: bool = False
     blamed: Collection[int] = ()
     """The arguments that cannot be traced."""
-    was_asked: bool = False
-    """Whether any code asked if a capture is running."""
 
 
 @contextmanager
@@ -357,7 +355,7 @@ class Builder:
     ) -> CacheEntry | None:
         """Find another way to capture a call whose own attempt has failed, or else give it up."""
         state = _warming(entry)
-        outcome, guards, has_tracers, blamed, was_asked = attempt
+        outcome, guards, has_tracers, blamed = attempt
         assert isinstance(outcome, Fallback)
         self.missing.gradients += subject.missing_gradients(guards)
         line.failures += 1
@@ -385,13 +383,6 @@ class Builder:
         if line.failures < thresholds.MOST_FAILURES and (outcome.may_pass or is_cold):
             self._report.retry(outcome.summary)
             return None
-        is_hidden = was_asked and state.findings and not state.findings.reveals_capture
-        if is_hidden and entry and state.findings and outcome.code is Code.CAPTURE:
-            self._report.retry(f"its eager path cannot be captured: {outcome.summary}")
-            state = replace(
-                state, findings=replace(state.findings, reveals_capture=True), earlier=()
-            )
-            return self.capture(key, line, self.cache.transition(line, entry, state), subject)
         return self.give_up(line, outcome, guards, state.side_exit)
 
     def _with_room(self, subject: Subject, findings: Findings | None, known: GuardSet) -> _Attempt:
@@ -453,7 +444,7 @@ class Builder:
                 recorder = Recorder(subject, pool, findings, known)
                 outcome = recorder.run()
             tracers = recorder.has_tracers, recorder.untraceable
-            attempt = _Attempt(outcome, recorder.guards, *tracers, recorder.was_asked)
+            attempt = _Attempt(outcome, recorder.guards, *tracers)
             del recorder  # it holds the tracers
             if isinstance(outcome, Fallback):
                 return attempt
@@ -473,7 +464,6 @@ class Builder:
                 captured, subject.call, recorder, self.pools, options, self._report
             )
             executable = optimizer.best()
-        executable.may_differ = captured.findings.reveals_capture
         if executable.backward:
             child = lambda function: self._make_child(executable.pool, usage, function)  # noqa: E731
             executable.backward.start(executable.program, subject.function, child)

@@ -63,7 +63,7 @@ class CapturedCall:
         """Whether the function was stopped, before an effect or an unknown instruction."""
         self._walk, self._is_plain = walk, is_plain
         self.observer = observer = CallObserver(capture, rewriting.branches, detector)
-        observer.fusion, observer.hides_capture = rewriting.fuser, not findings.reveals_capture
+        observer.fusion = rewriting.fuser
         self.host = HostCapture(capture, observer, findings, is_plain)
 
     def prepare(self, cleanup: ExitStack, is_warm: bool) -> None:
@@ -86,12 +86,10 @@ class CapturedCall:
             observer.outline = Outline(capture.program.kept)
             observer.outline.add_blocks(capture.memory_tracker.allocations)
         capture.memory_tracker.allocations.clear()
-        # Code that is told of the capture takes a path of its own, and so may compiled code.
-        is_bound = is_warm and not findings.reveals_capture
         semantics, has_compiled = capture.backend.semantics, self.guards.usage.assumes_all
-        self._footing = Following(subject.ground, semantics, id(subject), is_bound, has_compiled)
+        self._footing = Following(subject.ground, semantics, id(subject), is_warm, has_compiled)
         if self._walk.had_other_threads:
-            self._walk.journal = Journal(self.guards, capture, is_bound and not has_compiled)
+            self._walk.journal = Journal(self.guards, capture, is_warm and not has_compiled)
         self.watch = watch = Watch(self._walk, self._footing)
         host.unmonitored = watch.monitor.paused
         self.breaks.intercept(subject.ground.hooks, watch, self._footing)
