@@ -56,7 +56,7 @@ def after_eager_call() -> None:
     """Share the casts of any earlier replay in the block whose leaves have been cast again."""
     _block.forget_if_ended()
     for node in _awaiting(_block.nodes.values()):
-        if casts.has_any(*[node.link.inputs[at] for at, _, _ in node.tape.casts]):
+        if casts.has_any(*[node.link.inputs[at] for at, _, _ in node.section.casts]):
             _share(node)
 
 
@@ -66,8 +66,8 @@ def _awaiting(references: Iterable[weakref.ref[Any] | None]) -> list[Any]:
 
 
 def _share(node: Any) -> None:
-    node.handed, node.tape.outside.is_present = {}, True
-    for at, own, dtype in node.tape.casts:
+    node.handed, node.section.outside.is_present = {}, True
+    for at, own, dtype in node.section.casts:
         cast: Any = casts.cast_of(node.link.inputs[at], dtype)
         cast.grad_fn.register_prehook(partial(_hand_over, weakref.ref(node), own))
 
