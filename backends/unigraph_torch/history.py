@@ -44,6 +44,12 @@ def leaf_at(node: Any) -> Tensor | None:
     return node.variable if is_end else None
 
 
+def is_custom(node: Any) -> bool:
+    """Return whether a node is a custom Function's, in Python or in C++."""
+    is_python = isinstance(node, BackwardCFunction) and type(node) is not _EARLIER
+    return is_python or "CppNode" in node.name()
+
+
 def edges_of(node: Any) -> Sequence[tuple[Any, int]]:
     """Return the edges that lead on from a node, within the tape."""
     return () if type(node) is _EARLIER else node.next_functions

@@ -29,6 +29,7 @@ from torch.utils.hooks import RemovableHandle
 
 from unigraph.errors import UnsupportedError
 from unigraph_torch import private
+from unigraph_torch.handover import Start
 from unigraph_torch.history import add_hook
 
 Tensor = torch.Tensor
@@ -43,12 +44,11 @@ class Wanted(NamedTuple):
     leaves: bool = True
     results: Sequence[int] = ()
     """Their gradients are returned, after any of the leaves'."""
-    hooks: Sequence[tuple[int, Callable[[Tensor], Any]]] = ()
-    """Results' positions, each with what hooks the tape's own result and returns the handle."""
-    starts: Sequence[tuple[Any, Tensor]] = ()
-    """Nodes of the tape, each with the gradient that its sum starts from."""
     skipped: Collection[int] = ()
     """The leaves that need no gradient, though `leaves` is true."""
+    hooks: Sequence[tuple[int, Callable[[Tensor], Any]]] = ()
+    """Results' positions, each with what hooks the tape's own result and returns the handle."""
+    starts: Sequence[Start] = ()
 
 
 Run = Callable[[Any, Gradients, Wanted], Gradients]
@@ -269,7 +269,7 @@ class Gates:
         after_hooks: dict[int, Tensor] = {}  # `retain_grad` sees these, and `autograd.grad` not
         hooks = [(at, _for_tape(each, after_hooks, at)) for at, each in hooked.items()]
         hooks += self._hooks_for_nodes(progress.reached)
-        found = self._run(self._node(), seeds, Wanted(leaves, asked, hooks))
+        found = self._run(self._node(), seeds, Wanted(leaves, asked, hooks=hooks))
         count = len(found) - len(asked)
         for at, total in zip(asked, found[count:], strict=True):
             if total is not None and at in progress.placeholders:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -312,6 +312,16 @@ saved_tensor_hooks: Callable[[], Any] = partial(
     torch._C._autograd._top_saved_tensors_default_hooks, True
 )
 backward_number: Callable[[], int] = torch._C._current_graph_task_id
+
+
+# Every backward goes through this function. Nothing public tells of one before its first node runs.
+run_backward: Any = torch.autograd.graph._engine_run_backward
+
+
+def roots_in(frame: FrameType) -> Sequence[Any]:
+    """Return the tensors or edges at which a call of `run_backward` starts."""
+    roots: Sequence[Any] = frame.f_locals[frame.f_code.co_varnames[0]]
+    return roots
 
 
 def backward_is_selective() -> bool:

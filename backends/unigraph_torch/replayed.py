@@ -9,7 +9,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from unigraph.backend import Link
-from unigraph_torch import casts, private, shared_casts
+from unigraph_torch import casts, handover, long_sums, private, shared_casts
 from unigraph_torch.inner import Gates, Gradients, Wanted, with_node_hooks
 from unigraph_torch.saved import MODIFIED, Originals
 from unigraph_torch.section import Section
@@ -20,7 +20,7 @@ Tensor = torch.Tensor
 _DIFFERENTIATED = "it is itself differentiated (create_graph=True)"
 _HOOKED = "a result has a hook, and another is computed from it"
 _WRITTEN = "a tensor that its forward pass has saved has been written since"
-_JOINED = "a later call in the same autocast block has cast its weights too"
+_JOINED = "later code adds to sums that it makes itself, as in the same autocast block"
 _CHANGING = "a custom Function's backward changes its context, and may run again"
 _LEAVES = Wanted()
 
@@ -35,6 +35,8 @@ def attach(
         if section.casts and casts.in_block():
             leaves = [link.inputs[at] for at, _, _ in section.casts]
             shared_casts.expect(attached[0].grad_fn, leaves, section.casts[0][2])
+        if section.long_sums:
+            long_sums.expect(attached[0].grad_fn)
         if section.levels.inner:
             node = attached[0].grad_fn
             node.gates = Gates(section.levels, node, _run)
@@ -48,7 +50,7 @@ class _Replayed(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Section, Link, Sequence[Tensor]], *_: Tensor) -> Any:
         ctx.section, ctx.link, outputs = call
         ctx.gates, ctx.is_spent, ctx.replay = None, False, ctx.section.saved.replays
-        ctx.handed = ctx.last_backward = None  # for `shared_casts`
+        ctx.handed, ctx.last_backward, ctx.shares_casts = {}, None, False
         ctx.set_materialize_grads(False)
         results = [(ctx.section.outputs[at], outputs[at]) for at in ctx.section.reread]
         ctx.originals = Originals(ctx.link.saved, [*ctx.link.copies, *results])
@@ -88,9 +90,8 @@ def _run(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
             "Trying to backward through the graph a second time. Pass retain_graph=True to "
             "the first backward."
         )
-    node.last_backward = private.backward_number()
-    if node.handed:
-        wanted = wanted._replace(starts=node.handed.pop(node.last_backward, ()))
+    if starts := handover.take(node):
+        wanted = wanted._replace(starts=starts)
     written = node.originals.reread()
     if written and not section.is_captured:  # its own nodes have no hooks to tell what they read
         raise RuntimeError(MODIFIED)
@@ -122,12 +123,22 @@ def _obstacle(section: Section, wanted: Wanted) -> str | None:
 
 
 def _replay(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
-    """Run a node's section through the graphed backward."""
+    """Run a node's section through the graphed backward.
+
+    Asking autograd which leaves it wants is slow. So all get their gradients, unless the user's
+    code could tell, or a derivative raises that eager may not have taken.
+    """
     section: Section = node.section
-    if not wanted.results:
-        return section.spread(node.link.backward(gradients), wanted)
-    flags = map(set(wanted.results).__contains__, range(len(gradients)))
-    return section.spread(node.link.backward(gradients, wanted.leaves, *flags), wanted)
+    is_selective = wanted.leaves and private.backward_is_selective()
+    if not (is_selective and section.skips_unwanted):
+        try:
+            return section.spread(node.link.backward(gradients, wanted), wanted)
+        except RuntimeError:
+            if not (is_selective and _unwanted(node)):
+                raise
+            section.skips_unwanted = True
+    wanted = wanted._replace(skipped=_unwanted(node))
+    return section.spread(node.link.backward(gradients, wanted), wanted)
 
 
 def _unwanted(node: Any) -> set[int]:
@@ -153,9 +164,11 @@ def _look_outside(node: Any, found: Gradients) -> None:
 def _with_history(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
     """Run the backward so that it can be differentiated: its results are a further section's."""
     section, link = node.section, node.link
-    tracked = [each for each in gradients if each is not None and each.requires_grad]
+    incoming = [*gradients, *(start for _, start in wanted.starts)]
+    tracked = [each for each in incoming if each is not None and each.requires_grad]
     seeds = {id(each): each.detach().requires_grad_() for each in tracked}
     given = [seeds.get(id(each), each) for each in gradients]
+    wanted = wanted._replace(starts=[(end, seeds.get(id(e), e)) for end, e in wanted.starts])
     found = section.spread(section.differentiate(given, wanted, create_graph=True), wanted)
     places = [at for at, each in enumerate(found) if each is not None and each.requires_grad]
     outputs: list[Any] = [found[at] for at in places]

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.autograd.graph import GradientEdge
 
 from unigraph_torch.contexts import Contexts
 from unigraph_torch.inner import Gradients, Levels, Wanted
@@ -35,6 +34,10 @@ class Section:
     """The outputs that the backward reads."""
     casts: list[tuple[int, Any, torch.dtype]] = field(default_factory=list)
     """The cached casts whose sums it makes itself, each as a leaf, a node and a type."""
+    long_sums: list[tuple[int, Any]] = field(default_factory=list)
+    """The leaves whose several shares it adds up itself, each with the node where it does."""
+    skips_unwanted: bool = False
+    """Whether a backward must leave out the gradients that were not asked for."""
     doubtful: list[tuple[int | None, list[int]]] = field(default_factory=list)
     """The sums that only a twin takes apart: a leaf, or None for a cast, and the edges."""
 
@@ -47,7 +50,7 @@ class Section:
     ) -> tuple[Any, ...]:
         """Return the gradient or the shares of each leaf, and then of each wanted result."""
         pairs = zip(self.outputs, gradients, strict=True)
-        given: list[Any] = [(GradientEdge(node, 0), start) for node, start in wanted.starts]
+        given: list[Any] = list(wanted.starts)
         given += [(output, gradient) for output, gradient in pairs if gradient is not None]
         leaves = self.leaves if wanted.leaves else ()
         inputs = dict(enumerate([*leaves, *map(self.outputs.__getitem__, wanted.results)]))

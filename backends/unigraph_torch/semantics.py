@@ -437,10 +437,8 @@ class TorchSemantics(Semantics):
         return leaves.exchanged(pairs)
 
     def keeping_sums(self) -> AbstractContextManager[object]:
+        shared_casts.share_if_cast()
         return casts.kept(self._type)
-
-    def after_eager_call(self) -> None:
-        shared_casts.after_eager_call()
 
     def has_hooks(self, array: Any) -> bool:
         return leaves.has_hooks(array)

@@ -1,8 +1,9 @@
-"""Lets a later call share the casts of a replay that has made them in its own graph.
+"""Lets later code share the casts of a replay that has made them in its own graph.
 
-A module that has always been alone in its autocast block may one day be called twice there. Eager
-would add the second call's gradients at the first call's casts, before the first call's own. So
-what arrives at the cache's casts is handed to the first call's tape, which starts its sums with it.
+A module has always been alone in its autocast block, and one day later code there uses its weights.
+Eager would add that code's gradients at the module's casts, before the module's own. So the cache
+is looked at before it is emptied, and before a backward. What then arrives at its casts is handed
+to the replay's tape, which starts its sums with it.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Any
 
 import torch
 
-from unigraph_torch import casts, private
+from unigraph_torch import callbacks, casts, handover, private
 
 Tensor = torch.Tensor
 
@@ -27,12 +28,18 @@ class _Block(threading.local):
         self.nodes: dict[int, weakref.ref[Any]] = {}  # by the id of each leaf that they cast
         self.mark: Tensor | None = None  # a leaf whose cast leaves the cache as the block ends
 
-    def forget_if_ended(self) -> None:
-        if self.nodes and not (self.mark is not None and casts.has_any(self.mark)):
-            self.nodes = {}
+    def is_open(self) -> bool:
+        """Return whether there are such nodes, and the cache is still the one that they met."""
+        return bool(self.nodes) and self.mark is not None and casts.has_any(self.mark)
 
 
 _block = _Block()
+
+
+def can_watch() -> bool:
+    """Return whether later code's casts will be noticed, and arrange for that."""
+    sees_backwards = callbacks.at_start(private.run_backward, share_if_cast)
+    return sees_backwards and callbacks.at_start(torch.autocast.__exit__, _before_exit)
 
 
 def expect(node: Any, leaves: Sequence[Tensor], dtype: torch.dtype) -> None:
@@ -47,35 +54,36 @@ def expect(node: Any, leaves: Sequence[Tensor], dtype: torch.dtype) -> None:
 
 def before_casting(leaves: Iterable[Tensor]) -> None:
     """Share the casts of any earlier replay in the block that has cast one of these leaves."""
-    _block.forget_if_ended()
+    if not _block.is_open():
+        _block.nodes = {}
     for node in _awaiting(map(_block.nodes.get, map(id, leaves)) if _block.nodes else ()):
         _share(node)
 
 
-def after_eager_call() -> None:
+def share_if_cast(_: object = None) -> None:
     """Share the casts of any earlier replay in the block whose leaves have been cast again."""
-    _block.forget_if_ended()
-    for node in _awaiting(_block.nodes.values()):
+    for node in _awaiting(_block.nodes.values()) if _block.is_open() else ():
         if casts.has_any(*[node.link.inputs[at] for at, _, _ in node.section.casts]):
             _share(node)
 
 
+def _before_exit(_: object) -> None:
+    if _block.nodes and casts.depth() == 1:
+        share_if_cast()
+
+
 def _awaiting(references: Iterable[weakref.ref[Any] | None]) -> list[Any]:
-    nodes = dict.fromkeys([each() for each in references if each])
-    return [each for each in nodes if each and not each.is_spent and each.handed is None]
+    nodes = [each() for each in dict.fromkeys(references) if each]
+    return [each for each in nodes if each and not (each.is_spent or each.shares_casts)]
 
 
 def _share(node: Any) -> None:
-    node.handed, node.section.outside.is_present = {}, True
-    for at, own, dtype in node.section.casts:
-        cast: Any = casts.cast_of(node.link.inputs[at], dtype)
-        cast.grad_fn.register_prehook(partial(_hand_over, weakref.ref(node), own))
+    node.shares_casts = node.section.outside.is_present = True
+    with private.with_modes_set_aside():
+        for at, own, dtype in node.section.casts:
+            cast: Any = casts.cast_of(node.link.inputs[at], dtype)
+            cast.grad_fn.register_prehook(partial(_hand_over, weakref.ref(node), own))
 
 
 def _hand_over(reference: weakref.ref[Any], own: Any, gradients: Sequence[Any]) -> Any:
-    node, backward = reference(), private.backward_number()
-    is_plain = not (torch.is_grad_enabled() or gradients[0] is None)
-    if not (node and is_plain and private.will_run(node)) or node.last_backward == backward:
-        return None
-    node.handed.setdefault(backward, []).append((own, gradients[0]))
-    return (None,)
+    return (None,) if handover.offer(reference(), (own, 0), gradients[0]) else None

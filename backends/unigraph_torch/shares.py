@@ -16,7 +16,6 @@ may use that, the replayed node's edges lead to the cast in autocast's cache.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -40,7 +39,8 @@ Casts = Mapping[Any, torch.dtype]
 # Each share costs a copy and an eager addition. A weight that a long loop uses would lose what the
 # graph gains, so beyond this count the graph adds a leaf's shares itself, if nothing else does.
 _MOST_SHARES = 64
-_MOST_BYTES = 1 << 29  # all shares are held at once, so beyond this it always adds them
+# All shares are held at once. Eager holds two of each sum, and this is the room for further ones.
+_MOST_BYTES = 1 << 29
 
 
 class Detour(NamedTuple):
@@ -69,9 +69,9 @@ class Uses:
     def of(cls, nodes: Iterable[Any], leaves: Sequence[Tensor], casts: Casts | None = None) -> Uses:
         """Find the uses of each leaf whose shares of the gradient are to be returned apart.
 
-        Given `casts`, keep all shares apart that memory allows, also those of these casts.
+        Given `casts`, keep all shares apart, also those of these casts.
         """
-        most, casts = _MOST_SHARES if casts is None else math.inf, casts or {}
+        is_all, casts = casts is not None, casts or {}
         numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
         ends = {node: node.next_functions[0][0] for node in casts}
         edges: dict[int, list[Edge]] = {}
@@ -83,12 +83,18 @@ class Uses:
         for number, found in sorted(edges.items(), key=lambda item: (len(item[1]), item[0])):
             is_cast = any(_end(edge) in casts for edge in found)
             more = (len(found) - is_cast) * leaves[number].nbytes
-            if 1 - is_cast < len(found) <= most - count and more <= _MOST_BYTES - nbytes:
+            is_cheap = len(found) <= _MOST_SHARES - count and more <= _MOST_BYTES - nbytes
+            if 1 - is_cast < len(found) and (is_all or is_cheap):
                 chosen[number], count, nbytes = found, count + len(found), nbytes + more
         return cls({n: sorted(found, key=_turn) for n, found in chosen.items()}, None, casts)
 
     def __contains__(self, leaf: int) -> bool:
         return leaf in self._edges
+
+    def fits(self, leaves: Sequence[Tensor]) -> bool:
+        """Return whether there is room to hold all these shares at once."""
+        sizes = (max(len(found) - 2, 0) * leaves[n].nbytes for n, found in self._edges.items())
+        return sum(sizes) <= _MOST_BYTES
 
     def within(self, nodes: Iterable[Any], leaves: Sequence[int]) -> Uses:
         """Return the uses in one part of the tape, which has these nodes and these leaves."""

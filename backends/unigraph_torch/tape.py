@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -12,9 +13,9 @@ import torch
 
 from unigraph.backend import Link
 from unigraph.errors import UnsupportedError
-from unigraph_torch import casts, private, replayed, shared_casts
+from unigraph_torch import casts, long_sums, private, replayed, shared_casts
 from unigraph_torch.contexts import Contexts
-from unigraph_torch.history import leaf_at, meeting, nodes_behind
+from unigraph_torch.history import edges_of, is_custom, leaf_at, meeting, nodes_behind
 from unigraph_torch.inner import Gradients, Levels, Wanted
 from unigraph_torch.outside_gradients import OutsideGradients
 from unigraph_torch.saved import Saved
@@ -25,6 +26,7 @@ Tensor = torch.Tensor
 aten = torch.ops.aten
 
 _APART = "apart"
+_HOOKING = ("register_hook", "register_prehook", "register_multi_grad_hook", "retain_grad")
 
 
 class Tape:
@@ -43,7 +45,9 @@ class Tape:
         # Hooks also turn off the check of versions, which would compare with the capture's.
         return torch.autograd.graph.saved_tensors_hooks(self._saved.pack, self._saved.unpack)
 
-    def close(self, outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[int]:
+    def close(
+        self, outputs: Sequence[Tensor], leaves: Sequence[Tensor], names: Set[str]
+    ) -> list[int]:
         numbers, used = {id(leaf): number for number, leaf in enumerate(leaves)}, []
         for node in nodes_behind(outputs):
             if node.name() == "CheckpointFunctionBackward":
@@ -63,10 +67,10 @@ class Tape:
         used.sort()
         if any(output.retains_grad for output in outputs):
             raise UnsupportedError("it calls retain_grad() on a result")
-        self._divide(list(outputs), [leaves[number] for number in used])
+        self._divide(list(outputs), [leaves[n] for n in used], not names.isdisjoint(_HOOKING))
         return used
 
-    def _divide(self, outputs: list[Tensor], leaves: list[Tensor]) -> None:
+    def _divide(self, outputs: list[Tensor], leaves: list[Tensor], has_hooks: bool) -> None:
         """Make the parts, and any twin."""
         nodes, noted = list(nodes_behind(outputs)), self._saved.casts
         cached = {node: noted[node] for node in nodes if node in noted}
@@ -79,10 +83,18 @@ class Tape:
             self._saved.note(tensor)
         uses, apart = Uses.of(nodes, leaves), Uses.of(nodes, leaves, cached)
         whole = Section(outputs, leaves, uses, self._saved, contexts, self._outside)
+        whole.skips_unwanted = has_hooks or any(map(is_custom, nodes))
         self._own = _Division(whole, groups, cached)
         sums = apart.sums(len(leaves))
-        self._has_long_sums = any(not cast and leaf not in uses for leaf, cast in sums)
-        if self._has_long_sums or any(cast for _, cast in sums):
+        long = {leaf for leaf, cast in sums if not cast and leaf not in uses}
+        # The uses of separate parts may alternate, and then no sum of a part's is one of eager's.
+        parts = Counter(leaf for part in self._own.parts for leaf in part.leaves)
+        self._needs_twin = any(parts[leaf] > 1 or not long_sums.can_watch() for leaf in long)
+        self._sees_casts = bool(cached) and shared_casts.can_watch()
+        self._has_long_sums, self._twin_fits = bool(long), apart.fits(leaves)
+        if not self._twin_fits and (self._needs_twin or (cached and not self._sees_casts)):
+            raise UnsupportedError("the terms of its gradients' sums would take over 512 MiB")
+        if long or cached:
             self._twin = _Division(replace(whole, uses=apart), groups, {})
             for own, (section, *_) in zip(self._own.parts, self._twin.parts, strict=True):
                 section.doubtful = [
@@ -97,31 +109,31 @@ class Tape:
     def differentiate(self, gradients: Gradients, *options: Any) -> tuple[Any, ...]:
         """Run the backward.
 
-        The options are `_APART` for the twin's, and then any `Wanted.leaves` and a flag for each
-        output.
+        The options are `_APART` for the twin's, and then any from `_graphed`.
         """
         division = self._own
         if self._twin and options and options[0] == _APART:
             division, options = self._twin, options[1:]
-        leaves, *flags = options or (True,)
-        results = [at for at, is_wanted in enumerate(flags) if is_wanted]
-        return division.whole.differentiate(gradients, Wanted(leaves, results))
+        leaves, results, skipped = options or (True, "", "")
+        wanted = Wanted(leaves, _positions(results), _positions(skipped))
+        return division.whole.differentiate(gradients, wanted)
 
     def attach(self, outputs: Sequence[Tensor], link: Link) -> Sequence[Tensor]:
         self._saved.replays += 1
         for each in self._own.whole.contexts:
             each.changes.clear()
-        if self._twin and self._may_share_sums(link):
-            backward = partial(_backward_of_twin, link.backward)
-            return self._twin.attach(outputs, link._replace(backward=backward))
+        if self._twin and self._takes_sums_apart(link):
+            return self._twin.attach(outputs, link, _APART)
         return self._own.attach(outputs, link)
 
-    def _may_share_sums(self, link: Link) -> bool:
+    def _takes_sums_apart(self, link: Link) -> bool:
+        """Return whether a replay needs the twin, or will probably save an eager backward by it."""
+        is_expected = self._needs_twin or (self._twin_fits and not self._outside.is_absent)
         if not (self._own.cast_leaves and casts.in_block()):
-            return self._has_long_sums and not self._outside.is_absent
+            return self._has_long_sums and is_expected
         leaves = [link.inputs[at] for at in self._own.cast_leaves]
         shared_casts.before_casting(leaves)
-        return not self._outside.is_absent or casts.has_any(*leaves)
+        return is_expected or not (self._sees_casts and casts.depth()) or casts.has_any(*leaves)
 
 
 class _Part(NamedTuple):
@@ -147,19 +159,28 @@ class _Division:
             leaves = sorted(places[id(leaf)] for leaf in map(leaf_at, nodes) if leaf is not None)
             own, uses = [whole.leaves[at] for at in leaves], whole.uses.within(nodes, leaves)
             section = Section(outputs, own, uses, whole.saved, [contexts], whole.outside)
-            section.levels = Levels(outputs)
+            section.levels, section.skips_unwanted = Levels(outputs), whole.skips_unwanted
             section.reread = [at for at, y in enumerate(outputs) if y in whole.saved]
             numbers = {id(leaf): at for at, leaf in enumerate(own)}
             for node in filter(cached.__contains__, nodes):
                 at = numbers[id(leaf_at(node.next_functions[0][0]))]
                 section.casts.append((at, node, cached[node]))
                 self.cast_leaves.append(leaves[at])
+            for end, count in Counter(end for node in nodes for end, _ in edges_of(node)).items():
+                if (
+                    count > 1
+                    and (leaf := leaf_at(end)) is not None
+                    and numbers[id(leaf)] not in uses
+                ):
+                    section.long_sums.append((numbers[id(leaf)], end))
             self.parts.append(_Part(section, group, leaves))
         self._detours = detours([(each.section.uses, each.leaves) for each in self.parts])
 
-    def attach(self, outputs: Sequence[Tensor], link: Link) -> Sequence[Tensor]:
+    def attach(self, outputs: Sequence[Tensor], link: Link, *options: str) -> Sequence[Tensor]:
+        """Attach each part. The options tell `Tape.differentiate` which division this is."""
+        whole = partial(_graphed, link.backward, options)
         if len(self.parts) == 1 and not self._detours:
-            return replayed.attach(self.parts[0].section, outputs, link)
+            return replayed.attach(self.parts[0].section, outputs, link._replace(backward=whole))
         attached = list(outputs)
         edges = [each.section.edges([link.inputs[at] for at in each.leaves]) for each in self.parts]
         with torch.enable_grad():
@@ -170,7 +191,7 @@ class _Division:
             inputs = [link.inputs[at] for at in part.leaves]
             others = set(map(id, link.inputs)).difference(map(id, inputs))
             saved = [each for each in link.saved if id(each) not in others]
-            backward = partial(_backward_of_part, part, len(outputs), link.backward)
+            backward = partial(_backward_of_part, part, len(outputs), whole)
             own = Link(inputs, saved, link.copies, backward, link.eagerly, list(link.lease))
             results = replayed.attach(part.section, [outputs[at] for at in part.outputs], own, ends)
             for at, result in zip(part.outputs, results, strict=True):
@@ -178,18 +199,25 @@ class _Division:
         return attached
 
 
+def _graphed(backward: Any, options: Sequence[str], gradients: Gradients, wanted: Wanted) -> Any:
+    """Call the graphed backward. Positions go as text, so that each choice gets its own graph."""
+    if wanted.leaves and not (wanted.results or wanted.skipped):
+        return backward(gradients, *options)
+    positions = (" ".join(map(str, each)) for each in (wanted.results, sorted(wanted.skipped)))
+    return backward(gradients, *options, wanted.leaves, *positions)
+
+
+def _positions(text: str) -> list[int]:
+    return list(map(int, text.split()))
+
+
 def _backward_of_part(
-    part: _Part, count: int, backward: Any, gradients: Gradients, *options: bool
+    part: _Part, count: int, backward: Any, gradients: Gradients, wanted: Wanted
 ) -> Any:
     """Run one part's backward as a backward of the whole tape, which has `count` outputs."""
     given = dict(zip(part.outputs, gradients, strict=True))
-    leaves, *flags = options or (True,)
-    wanted = dict(zip(part.outputs, flags, strict=False))
-    more = (leaves, *(wanted.get(at, False) for at in range(count))) if options else ()
-    found = backward(tuple(map(given.get, range(count))), *more)
-    own = part.section.uses.own_shares([found[at] for at in part.leaves]) if leaves else []
-    return [*own, *found[len(found) - sum(flags) :]]
-
-
-def _backward_of_twin(backward: Any, gradients: Gradients, *options: bool) -> Any:
-    return backward(gradients, _APART, *options)
+    results = [part.outputs[at] for at in wanted.results]
+    skipped = [part.leaves[at] for at in wanted.skipped]
+    found = backward(tuple(map(given.get, range(count))), Wanted(wanted.leaves, results, skipped))
+    own = part.section.uses.own_shares([found[at] for at in part.leaves]) if wanted.leaves else []
+    return [*own, *found[len(found) - len(results) :]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -17,7 +17,7 @@ class Link(NamedTuple):
     copies: Sequence[tuple[Any, Any]]
     """The tape's own copy of each argument that the backward reads, and that argument."""
     backward: Callable[..., Sequence[Any]]
-    """`Tape.differentiate`, graphed."""
+    """`Tape.differentiate`, graphed. A tape may wrap it for its own nodes."""
     eagerly: Callable[[str], AbstractContextManager[object]]
     """Surrounds any other use of the tape, as for a double backward. It takes the reason."""
     lease: list[object]
@@ -30,8 +30,11 @@ class Tape(Protocol):
     def recording(self, stand_ins: Sequence[Any]) -> AbstractContextManager[object]:
         """Surround the call, which sees these in place of the arrays that need gradients."""
 
-    def close(self, outputs: Sequence[Any], leaves: Sequence[Any]) -> list[int]:
-        """Which leaves the outputs depend on. `UnsupportedError` if the tape cannot be reused."""
+    def close(self, outputs: Sequence[Any], leaves: Sequence[Any], names: Set[str]) -> list[int]:
+        """Return which leaves the outputs depend on. `names` are those that the call's code uses.
+
+        Raise `UnsupportedError` if the tape cannot be reused.
+        """
 
     def saves(self, array: Any) -> bool: ...
 

@@ -263,7 +263,6 @@ class Dispatcher:
             else:
                 result = self.run_eagerly(request, wait)
         builder.siblings.note_run(key)
-        place.backend.semantics.after_eager_call()
         return result
 
     def _run_frozen(self, request: Request) -> Any:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import unigraph as ug
 from twins import Attention, as_eager
 
 pytestmark = pytest.mark.paths("native", "python")
+WATCHES = sys.version_info >= (3, 12)  # before that, a replay always uses the cache's casts
 
 
 class Tied(nn.Module):
@@ -130,9 +132,40 @@ def test_a_second_call_that_comes_late(rand, make, name):
                         total = total + SECOND_CALLS[name](fast, other, x).float().cos().sum()
                 yield torch.autograd.grad(total, [x, *model.parameters()])
 
-    with pytest.warns(ug.UnigraphWarning, match="same autocast block"):
+    with (
+        pytest.warns(ug.UnigraphWarning, match="same autocast block") if WATCHES else nullcontext()
+    ):
         stats = as_eager(program, replays=8)
-    assert stats.backward_replays >= 4 and sum(stats.reasons.values()) == 1
+    assert stats.backward_replays >= 4 and sum(stats.reasons.values()) == WATCHES
+
+
+@pytest.mark.parametrize("name", ["a later use", "two calls"])
+@pytest.mark.parametrize("make", [Attention, Tied])
+def test_an_eager_use_that_comes_late(rand, make, name):
+    def loss(fast, model, x, step):
+        return LOSSES[name if step > 3 else "alone"](fast, model, x, step)
+
+    stats = as_eager(training(rand, make, loss, steps=8), replays=7, fallback="silent")
+    assert stats.backward_replays >= 3 and sum(stats.reasons.values()) == WATCHES
+
+
+@pytest.mark.parametrize("then", ["a backward", "a gradient with a history", "a capture"])
+def test_what_follows_a_late_use_in_its_block(rand, then):
+    def program(wrap):
+        model = Attention().to(rand(1).device)
+        fast, other = wrap(model), wrap(lambda x: x.sin())
+        with torch.enable_grad():
+            for step in range(5):
+                with autocast(rand):
+                    y = fast(rand(16, 32))
+                    y = model.q(model.q(y)) if step == 4 else y
+                    if then == "a capture" and step > 2:
+                        other(rand(4))
+                    total, keeps = y.float().sin().sum(), step == 4 and "history" in then
+                    (gradient,) = torch.autograd.grad(total, model.q.weight, create_graph=keeps)
+                yield gradient
+
+    as_eager(program, replays=4, fallback="silent")
 
 
 def test_calls_in_separate_blocks_share_nothing(rand):
@@ -168,7 +201,7 @@ def test_a_module_that_is_alone_casts_only_in_its_graph(rand):
     def loss(fast, model, x, step):
         y = fast(x)
         edges = [node.name() for node, _ in y.grad_fn.next_functions]
-        assert fast is model or step < 2 or not any("ToCopy" in name for name in edges)
+        assert fast is model or step < 2 or any("ToCopy" in name for name in edges) != WATCHES
         return y
 
     as_eager(training(rand, Attention, loss), replays=6)

@@ -1,13 +1,17 @@
 """A tensor that is used several times, inside and outside a graphed module, gets eager's bits."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
 
+import unigraph as ug
 from twins import Attention, as_eager
 from unigraph_torch import shares
 
 pytestmark = pytest.mark.paths("native", "python")
+monitored = pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
 
 
 class Recurrent(nn.Module):
@@ -21,12 +25,12 @@ class Recurrent(nn.Module):
         return x
 
 
-def training(rand, make, loss):
+def training(rand, make, loss, steps=6):
     def program(wrap):
         model = make().to(rand(1).device)
         fast = wrap(model)
         with torch.enable_grad():
-            for step in range(6):
+            for step in range(steps):
                 model.zero_grad()
                 loss(fast, model, (x := rand(16, 32).requires_grad_()) * 2, step).backward()
                 yield x.grad, [each.grad for each in model.parameters()]
@@ -140,8 +144,48 @@ def test_many_uses_are_summed_in_the_graph_if_there_are_no_others(rand, is_asked
         with torch.enable_grad():
             for step in range(5):
                 y = fast(rand(16, 32))
-                assert fast is model or step < 2 or len(y.grad_fn.next_functions) == 2
+                edges = 2 if sys.version_info >= (3, 12) else 140
+                assert fast is model or step < 2 or len(y.grad_fn.next_functions) == edges
                 yield torch.autograd.grad(y.sum(), weight) if is_asked else y.sum().backward()
                 yield weight.grad
 
     assert as_eager(program, replays=4).captures == 1
+
+
+def from_step(first, name):
+    return lambda fast, model, x, step: LOSSES[name if step >= first else "alone"](
+        fast, model, x, step
+    )
+
+
+@pytest.mark.parametrize("name", ["a residual", "two calls", "a penalty"])
+def test_a_use_beside_very_many_that_comes_late(rand, name):
+    program = training(rand, Long, from_step(4, name), steps=9)
+    stats = as_eager(program, replays=8, fallback="silent")
+    assert stats.backward_replays >= 4 and sum(stats.reasons.values()) <= 1
+
+
+@monitored
+@pytest.mark.parametrize("name", ["a residual", "two calls", "a penalty"])
+@pytest.mark.parametrize("make", [Attention, Recurrent])
+def test_shares_that_there_is_no_room_for(rand, monkeypatch, make, name):
+    monkeypatch.setattr(shares, "_MOST_BYTES", 0)
+    stats = as_eager(training(rand, make, from_step(4, name), 7), replays=6, fallback="silent")
+    assert stats.backward_replays >= 2
+
+
+def test_alternating_shares_that_there_is_no_room_for(rand, monkeypatch):
+    monkeypatch.setattr(shares, "_MOST_BYTES", 0)
+    program = training(rand, Towers, lambda fast, model, x, step: sum(fast(x)).sin().sum())
+    with pytest.warns(ug.UnigraphWarning, match="terms of its gradients' sums"):
+        as_eager(program, replays=0)
+
+
+def test_there_is_always_room_for_a_tied_weight(rand, monkeypatch):
+    class Tied(Recurrent):
+        def forward(self, x):
+            return self.cell(self.cell(x).tanh())
+
+    monkeypatch.setattr(shares, "_MOST_BYTES", 0)
+    stats = as_eager(training(rand, Tied, LOSSES["a penalty"]), replays=5)
+    assert stats.backward_replays >= 3 and not stats.reasons

@@ -34,9 +34,6 @@ class Gradients:
         """Surround captures, so that they do not change how other code's gradients are summed."""
         return nullcontext()
 
-    def after_eager_call(self) -> None:
-        """Let earlier replays, which await their backward, see what a call has shared with them."""
-
     def has_hooks(self, array: Any) -> bool:
         """Whether anything is to happen when the array's gradient is computed."""
         return False

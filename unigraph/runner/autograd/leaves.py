@@ -173,7 +173,7 @@ class TapeLeaves:
                 "Take the view outside the function",
             )
         try:
-            used = self._tape.close(outputs, leaves)
+            used = self._tape.close(outputs, leaves, names)
         except UnsupportedError as error:
             raise refusal(Code.GRADIENTS, str(error), _WHOLE_STEP) from None
         in_place = [(each.array, number) for number, each in self._call.in_place.items()]

@@ -100,7 +100,6 @@ class WarmupTracer:
             raise
         finally:
             watch.close()
-        semantics.after_eager_call()
         marks = [each for each in walk.mark if each.cell.kind == "gradient"]
         if sets_gradients := any(each.change() for each in marks):
             walk.read_gradients()
