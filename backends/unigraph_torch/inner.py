@@ -19,7 +19,8 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial, partialmethod
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple, TypeVar
@@ -154,6 +155,7 @@ class Gates:
     def __init__(self, levels: Levels, node: Any, run: Run) -> None:
         self._levels, self._node, self._run = levels, weakref.ref(node), run
         self._inner: dict[int, _Inner] = {}
+        self._gates: list[tuple[list[int], weakref.ref[Any]]] = []
         self._backwards: dict[int, _Progress] = {}
         self._node_hooks: dict[tuple[int, str], OrderedDict[int, Any]] = {}  # by result and method
         self._unplaced: list[tuple[list[int], RemovableHandle]] = []
@@ -165,6 +167,7 @@ class Gates:
             own = [results[at] for at in members]
             edges = *own, *map(results.__getitem__, sources)
             gated = private.apply(_Gate, (self, members, sources, own), *edges)
+            self._gates.append((members, weakref.ref(gated[0].grad_fn)))
             for at, each in zip(members, gated, strict=True):
                 results[at] = each
         for at in levels.inner:
@@ -174,6 +177,13 @@ class Gates:
                 weakref.ref(results[at]), weakref.ref(results[at].grad_fn), hooks
             )
         return results
+
+    def gated(self) -> Iterator[tuple[int, Tensor]]:
+        """Yield the position of each result whose gate is left, and a tensor with its history."""
+        for members, reference in self._gates:
+            if gate := reference():
+                with suppress(RuntimeError):  # a backward has freed it
+                    yield from zip(members, gate.saved_tensors, strict=True)
 
     def add_node_hook(self, node: Any, method: str, hook: Callable[..., Any]) -> Any:
         """Register a hook on a result's node. The tape calls it, if that is an inner result."""
@@ -305,7 +315,9 @@ class _Gate(torch.autograd.Function):
     ) -> Any:
         ctx.gates, ctx.members, ctx.sources, own = call
         ctx.set_materialize_grads(False)
-        return tuple([each.detach() for each in own])
+        results = [each.detach() for each in own]
+        ctx.save_for_backward(*results)  # only their histories, under the hooks of `attach`
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:

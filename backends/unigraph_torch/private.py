@@ -363,6 +363,11 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def set_node_number(node: Any, number: int) -> None:
+    """Of the nodes that are ready, autograd runs the highest number first. No setter is public."""
+    node._set_sequence_nr(number)
+
+
 def donates_buffers() -> bool:
     """A compiled backward then cannot run twice. The switch has no public name."""
     return bool(sys.modules["torch._functorch.config"].donated_buffer)

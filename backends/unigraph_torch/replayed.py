@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
 from unigraph.backend import Link
+from unigraph.errors import UnsupportedError
 from unigraph_torch import casts, handover, long_sums, private, shared_casts
+from unigraph_torch.further import Further, end_at, older_of
 from unigraph_torch.inner import Gates, Gradients, Wanted, with_node_hooks
 from unigraph_torch.saved import MODIFIED, Originals
 from unigraph_torch.section import Section
-from unigraph_torch.shares import Uses
 
 Tensor = torch.Tensor
 
@@ -23,15 +25,25 @@ _WRITTEN = "a tensor that its forward pass has saved has been written since"
 _JOINED = "later code adds to sums that it makes itself, as in the same autocast block"
 _CHANGING = "a custom Function's backward changes its context, and may run again"
 _LEAVES = Wanted()
+# What is saved under these hooks keeps its place in the history, and neither memory nor version.
+_HISTORIES_ONLY = torch.autograd.graph.saved_tensors_hooks(type, lambda _: torch.empty(0))
 
 
 def attach(
-    section: Section, outputs: Sequence[Tensor], link: Link, edges: Sequence[Tensor] = ()
+    section: Section,
+    outputs: Sequence[Tensor],
+    link: Link,
+    detours: Mapping[int, Tensor] | None = None,
 ) -> Sequence[Tensor]:
-    """Return a replay's values of a section's outputs, with a node that leads to the `edges`."""
-    with torch.enable_grad():
-        edges = edges or section.edges(link.inputs)
-        attached = private.apply(_Replayed, (section, link, outputs), *edges)
+    """Return a replay's values of a section's outputs, with a node that leads to its inputs.
+
+    `detours` has other ends for some of the node's edges.
+    """
+    edges = section.edges(link.inputs)
+    for at, end in (detours := detours or {}).items():
+        edges[at] = end
+    with torch.enable_grad(), _HISTORIES_ONLY:
+        attached = private.apply(_Replayed, (section, link, outputs, detours), *edges)
         if section.casts and casts.in_block():
             leaves = [link.inputs[at] for at, _, _ in section.casts]
             shared_casts.expect(attached[0].grad_fn, leaves, section.casts[0][2])
@@ -47,24 +59,67 @@ def attach(
 @with_node_hooks
 class _Replayed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Section, Link, Sequence[Tensor]], *_: Tensor) -> Any:
-        ctx.section, ctx.link, outputs = call
+    def forward(ctx: Any, call: tuple[Any, ...], *_: Tensor) -> Any:
+        ctx.section, ctx.link, outputs, detours = call
         ctx.gates, ctx.is_spent, ctx.replay = None, False, ctx.section.saved.replays
         ctx.handed, ctx.last_backward, ctx.shares_casts = {}, None, False
+        ctx.deputies, ctx.detours = (), list(detours)
         ctx.set_materialize_grads(False)
-        results = [(ctx.section.outputs[at], outputs[at]) for at in ctx.section.reread]
-        ctx.originals = Originals(ctx.link.saved, [*ctx.link.copies, *results])
-        return tuple([output.detach() for output in outputs])
+        reread = [(ctx.section.outputs[at], outputs[at]) for at in ctx.section.reread]
+        ctx.originals = Originals(ctx.link.saved, [*ctx.link.copies, *reread])
+        results = [output.detach() for output in outputs]
+        ctx.save_for_backward(*results, *detours.values())
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        found: Gradients | None = ()
-        try:
-            found = ctx.gates.backward(gradients) if ctx.gates else _run(ctx, gradients, _LEAVES)
-            return (None,) * len(ctx.needs_input_grad) if found is None else (None, *found)
-        finally:
-            if ctx.link and found is not None and not private.backward_keeps_graph():
-                _release(ctx)
+        if ctx.deputies and not _is_last(ctx, ctx):
+            ctx.waiting[private.backward_number()] = gradients
+            return (None,) * len(ctx.needs_input_grad)
+        return _backward(ctx, gradients, frees=True)
+
+
+class _Deputy(torch.autograd.Function):
+    """A second node for a replayed one, which a further section's node has edges to.
+
+    The shares that those hand over may reach no result, and then a result's hooks must not run. Of
+    a replayed node and its deputies, the last that a backward comes to runs the section.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, list[Tensor], list[Tensor]], *_: Tensor) -> Tensor:
+        ctx.node, ctx.results, ctx.edges = call
+        ctx.arrival = None
+        return torch.empty(0, device=ctx.node.section.outputs[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> Any:
+        if not _is_last(ctx.node, ctx):
+            return (None,) * len(ctx.needs_input_grad)
+        if ctx.next_functions != ctx.node.next_functions:
+            raise UnsupportedError(
+                "An argument of a graphed function was written in place before a backward with "
+                "create_graph=True. Write to a new tensor, or graph both derivatives together."
+            )
+        gradients = ctx.node.waiting.pop(private.backward_number(), None)
+        return _backward(ctx.node, gradients or [None] * len(ctx.results), gradients is not None)
+
+
+def _is_last(node: Any, arriving: Any) -> bool:
+    """Return whether the running backward has come to a node and all its deputies that it will."""
+    number = arriving.arrival = private.backward_number()
+    return not any(e.arrival != number and private.will_run(e) for e in (node, *node.deputies))
+
+
+def _backward(node: Any, gradients: Gradients, frees: bool) -> Any:
+    """Do a replayed node's backward. If it `frees`, one that keeps no graph is the last."""
+    found: Gradients | None = ()
+    try:
+        found = node.gates.backward(gradients) if node.gates else _run(node, gradients, _LEAVES)
+        return (None,) * len(node.needs_input_grad) if found is None else (None, *found)
+    finally:
+        if frees and node.link and found is not None and not private.backward_keeps_graph():
+            _release(node)
 
 
 def _release(node: Any) -> None:
@@ -93,7 +148,7 @@ def _run(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
     if starts := handover.take(node):
         wanted = wanted._replace(starts=starts)
     written = node.originals.reread()
-    if written and not section.is_captured:  # its own nodes have no hooks to tell what they read
+    if written and isinstance(section, Further):  # which has no hooks to tell what it reads
         raise RuntimeError(MODIFIED)
     if not (reason := _WRITTEN if written else _obstacle(section, wanted)):
         found = _replay(node, gradients, wanted)
@@ -105,13 +160,25 @@ def _run(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
         for each in section.contexts:
             each.put_changes()
         if torch.is_grad_enabled():
-            return _with_history(node, gradients, wanted)
-        return section.spread(section.differentiate(gradients, wanted), wanted)
+            found = _with_history(node, gradients, wanted)
+        else:
+            found = section.spread(section.differentiate(gradients, wanted), wanted)
+    return _hand_over(section, found) if isinstance(section, Further) else found
+
+
+def _hand_over(section: Further, shares: Gradients) -> Gradients:
+    """Give older nodes the shares that belong inside them. Their deputies get an empty gradient."""
+    found = list(shares)
+    for at, owner, end in section.handed():
+        if (share := found[at]) is not None:
+            handover.give(owner, end, share)
+            found[at] = section.leaves[at].detach()
+    return found
 
 
 def _obstacle(section: Section, wanted: Wanted) -> str | None:
     """Return why the running backward has to run a section eagerly, if it has to."""
-    if torch.is_grad_enabled() or not section.is_captured:
+    if torch.is_grad_enabled() or isinstance(section, Further):
         return _DIFFERENTIATED
     if wanted.hooks or wanted.starts:
         return _HOOKED if wanted.hooks else _JOINED
@@ -164,21 +231,38 @@ def _look_outside(node: Any, found: Gradients) -> None:
 def _with_history(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
     """Run the backward so that it can be differentiated: its results are a further section's."""
     section, link = node.section, node.link
+    anchor = _new_deputy(node)
+    deputy: Any = anchor.grad_fn
+    older = older_of(section, deputy.results, deputy.edges, (node, anchor))
     incoming = [*gradients, *(start for _, start in wanted.starts)]
-    tracked = [each for each in incoming if each is not None and each.requires_grad]
-    seeds = {id(each): each.detach().requires_grad_() for each in tracked}
+    tracked = {id(each): each for each in incoming if each is not None and each.requires_grad}
+    seeds = {key: each.detach().requires_grad_() for key, each in tracked.items()}
+    real = {**older.real, **{end_at(seeds[key]): each for key, each in tracked.items()}}
     given = [seeds.get(id(each), each) for each in gradients]
     wanted = wanted._replace(starts=[(end, seeds.get(id(e), e)) for end, e in wanted.starts])
     found = section.spread(section.differentiate(given, wanted, create_graph=True), wanted)
-    places = [at for at, each in enumerate(found) if each is not None and each.requires_grad]
-    outputs: list[Any] = [found[at] for at in places]
-    shared = section.saved, section.contexts, section.outside
-    leaves = [*section.leaves, *seeds.values()]
-    further = Section(outputs, leaves, Uses({}), *shared, is_captured=False)
-    inputs = [*link.inputs, *{id(each): each for each in tracked}.values()]
-    next_link = link._replace(inputs=inputs, lease=list(link.lease))
-    attached = attach(further, outputs, next_link) if outputs else ()
-    results = list(found)
-    for at, each in zip(places, attached, strict=True):
-        results[at] = each
-    return results
+    results = {id(seeds[key]): each for key, each in tracked.items()}  # those that pass unchanged
+    made = {id(e): e for e in found if e is not None and e.requires_grad and id(e) not in results}
+    if outputs := list(made.values()):
+        further = Further.of(outputs, section, older._replace(real=real))
+        next_link = link._replace(inputs=further.leaves, lease=list(link.lease))
+        results.update(zip(made, attach(further, outputs, next_link), strict=True))
+    return [results.get(id(each), each) for each in found]
+
+
+def _new_deputy(node: Any) -> Tensor:
+    """Give a replayed node another deputy, and return the empty tensor that is its result."""
+    if earlier := next(iter(node.deputies), None):
+        results, edges = earlier.results, earlier.edges
+    else:
+        node.deputies, node.waiting, node.arrival = weakref.WeakSet(), {}, None
+        count, saved = len(node.section.outputs), node.saved_tensors
+        results, edges = list(saved[:count]), node.section.edges(node.link.inputs)
+        for at, end in zip(node.detours, saved[count:], strict=True):
+            edges[at] = end
+        for at, result in node.gates.gated() if node.gates else ():
+            results[at] = result
+    anchor: Tensor = private.apply(_Deputy, (node, results, edges), *edges)
+    private.set_node_number(anchor.grad_fn, private.node_number(node))
+    node.deputies.add(anchor.grad_fn)
+    return anchor

@@ -29,7 +29,6 @@ class Section:
     contexts: list[Contexts]
     outside: OutsideGradients
     levels: Levels = field(default_factory=Levels)
-    is_captured: bool = True
     reread: list[int] = field(default_factory=list)
     """The outputs that the backward reads."""
     casts: list[tuple[int, Any, torch.dtype]] = field(default_factory=list)

@@ -81,12 +81,12 @@ class Uses:
                     edges.setdefault(numbers[id(leaf)], []).append((node, slot))
         chosen, count, nbytes = {}, 0, 0
         for number, found in sorted(edges.items(), key=lambda item: (len(item[1]), item[0])):
-            is_cast = any(_end(edge) in casts for edge in found)
+            is_cast = any(end_of(edge)[0] in casts for edge in found)
             more = (len(found) - is_cast) * leaves[number].nbytes
             is_cheap = len(found) <= _MOST_SHARES - count and more <= _MOST_BYTES - nbytes
             if 1 - is_cast < len(found) and (is_all or is_cheap):
                 chosen[number], count, nbytes = found, count + len(found), nbytes + more
-        return cls({n: sorted(found, key=_turn) for n, found in chosen.items()}, None, casts)
+        return cls({n: sorted(found, key=turn_of) for n, found in chosen.items()}, None, casts)
 
     def __contains__(self, leaf: int) -> bool:
         return leaf in self._edges
@@ -122,13 +122,16 @@ class Uses:
         further = itertools.count(leaves)
         for number, found in self._edges.items():
             for edge, at in zip(found, itertools.chain([number], further), strict=False):
-                cast = _end(edge) if _end(edge) in self._casts else None
-                sums.setdefault((number, cast), []).append((at, _turn(edge)))
+                cast = end_of(edge)[0] if end_of(edge)[0] in self._casts else None
+                sums.setdefault((number, cast), []).append((at, turn_of(edge)))
         return sums
 
     @contextmanager
-    def diverted(self) -> Iterator[dict[int, Shares]]:
-        """Collect each leaf's shares during a backward, in order, and keep them from its sum."""
+    def diverted(self, streams: set[Any] | None = None) -> Iterator[dict[int, Shares]]:
+        """Collect each leaf's shares during a backward, in order, and keep them from its sum.
+
+        Add the CUDA streams on which they are computed to any `streams`.
+        """
         shares: dict[int, Shares] = {n: [None] * len(found) for n, found in self._edges.items()}
         slots: dict[Any, dict[int, tuple[Shares, int]]] = {}
         for number, edges in self._edges.items():
@@ -136,7 +139,7 @@ class Uses:
                 slots.setdefault(node, {})[slot] = shares[number], at
         with ExitStack() as hooks:
             for node, lists in slots.items():
-                hooks.enter_context(node.register_hook(partial(_divert, lists)))
+                hooks.enter_context(node.register_hook(partial(_divert, lists, streams)))
             yield shares
 
     def spread(self, gradients: Sequence[Any]) -> list[Tensor | None]:
@@ -149,12 +152,14 @@ class Uses:
         return first + further
 
 
-def _turn(edge: Edge) -> Turn:
+def turn_of(edge: Edge) -> Turn:
     return -private.node_number(edge[0]), edge[1]
 
 
-def _end(edge: Edge) -> Any:
-    return edge[0].next_functions[edge[1]][0]
+def end_of(edge: Edge) -> tuple[Any, int]:
+    """Return the node that an edge leads to, and which of its results it is the gradient of."""
+    end: tuple[Any, int] = edge[0].next_functions[edge[1]]
+    return end
 
 
 def detours(parts: Sequence[tuple[Uses, list[int]]]) -> list[Detour]:
@@ -166,7 +171,7 @@ def detours(parts: Sequence[tuple[Uses, list[int]]]) -> list[Detour]:
     for part, (uses, leaves) in reversed(list(enumerate(parts))):
         for (number, cast), edges in uses.sums(len(leaves)).items():
             arrivals.setdefault(leaves[number], []).extend(
-                (_turn((cast, 0)) if cast else turn, Detour(part, at, uses._casts.get(cast)))
+                (turn_of((cast, 0)) if cast else turn, Detour(part, at, uses._casts.get(cast)))
                 for at, turn in edges
             )
     needed = (
@@ -178,10 +183,15 @@ def detours(parts: Sequence[tuple[Uses, list[int]]]) -> list[Detour]:
 
 
 def _divert(
-    lists: dict[int, tuple[Shares, int]], gradients: Sequence[Tensor | None], _: object
+    lists: dict[int, tuple[Shares, int]],
+    streams: set[Any] | None,
+    gradients: Sequence[Tensor | None],
+    _: object,
 ) -> tuple[Tensor | None, ...]:
     for slot, each in enumerate(gradients):
         if slot in lists:
             shares, at = lists[slot]
             shares[at] = each
+            if streams is not None and each is not None and each.is_cuda:
+                streams.add(torch.cuda.current_stream(each.device))
     return tuple(None if slot in lists else each for slot, each in enumerate(gradients))

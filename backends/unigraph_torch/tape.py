@@ -182,18 +182,21 @@ class _Division:
         if len(self.parts) == 1 and not self._detours:
             return replayed.attach(self.parts[0].section, outputs, link._replace(backward=whole))
         attached = list(outputs)
+        ends: list[dict[int, Tensor]] = [{} for _ in self.parts]
         edges = [each.section.edges([link.inputs[at] for at in each.leaves]) for each in self.parts]
         with torch.enable_grad():
             for number, at, dtype in self._detours:
                 end = edges[number][at]
-                edges[number][at] = casts.cast_of(end, dtype) if dtype else aten.alias(end)
-        for part, ends in zip(self.parts, edges, strict=True):
+                ends[number][at] = casts.cast_of(end, dtype) if dtype else aten.alias(end)
+        for part, own_ends in zip(self.parts, ends, strict=True):
             inputs = [link.inputs[at] for at in part.leaves]
             others = set(map(id, link.inputs)).difference(map(id, inputs))
             saved = [each for each in link.saved if id(each) not in others]
             backward = partial(_backward_of_part, part, len(outputs), whole)
             own = Link(inputs, saved, link.copies, backward, link.eagerly, list(link.lease))
-            results = replayed.attach(part.section, [outputs[at] for at in part.outputs], own, ends)
+            results = replayed.attach(
+                part.section, [outputs[at] for at in part.outputs], own, own_ends
+            )
             for at, result in zip(part.outputs, results, strict=True):
                 attached[at] = result
         return attached

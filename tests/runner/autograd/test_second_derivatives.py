@@ -1,0 +1,124 @@
+"""The first second derivative of a module that has been replayed has eager's bits."""
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import grad
+
+from twins import Attention, as_eager
+
+pytestmark = pytest.mark.paths("native", "python")
+
+
+def deep():
+    return nn.Sequential(
+        nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32)
+    )
+
+
+def squashed():
+    return nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 32), nn.Tanh())
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.Linear(32, 32)
+
+    def forward(self, x):
+        for _ in range(3):
+            x = x + self.cell(x).tanh()
+        return x
+
+
+class Features(Residual):
+    def forward(self, x):
+        h = self.cell(x).tanh()
+        return h, self.cell(h).sigmoid()
+
+
+def late(rand, make, use, dtype=None):
+    """Return a program that takes three first derivatives, and then calls `use`."""
+
+    def program(wrap):
+        model = make().to(device := rand(1).device)
+        fast = wrap(model)
+        # On autograd's own thread, eager's order would depend on how many nodes that has made.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            for step in range(4):
+                x = rand(16, 32).requires_grad_() * 2
+                with torch.autocast(device.type, torch.bfloat16, dtype is not None):
+                    y = fast(x)
+                    y = model.q(y) if dtype == "shared" else y
+                y = y[0] * y[1] if type(y) is tuple else y
+                inputs = [x, *model.parameters()]
+                yield [
+                    e if e is None else e.detach() for e in (use if step == 3 else first)(y, inputs)
+                ]
+
+    return program
+
+
+def first(y, inputs):
+    return grad(y.sin().sum(), inputs)
+
+
+def penalty_of(loss, inputs):
+    slopes = grad(loss, inputs, create_graph=True, allow_unused=True)
+    return sum(each.sin().sum() for each in slopes if each is not None)
+
+
+def alone(y, inputs):
+    return grad(penalty_of(y.sum(), inputs[:1]), inputs, allow_unused=True)
+
+
+def with_the_loss(y, inputs):
+    loss = y.sin().sum()
+    (loss + penalty_of(loss, inputs[:1]) + inputs[1].square().sum()).backward()
+    return [each.grad for each in inputs[1:]]
+
+
+def by_parameters(y, inputs):
+    return grad(penalty_of(y.sin().sum(), inputs[1:]), inputs)
+
+
+def twice(y, inputs):
+    return grad(penalty_of(y.sin().sum(), inputs[:1]) * penalty_of(y.sum(), inputs[:1]), inputs)
+
+
+def third(y, inputs):
+    return grad(penalty_of(penalty_of(y.sin().sum(), inputs[:1]), inputs[:1]), inputs)
+
+
+def by_the_result(y, inputs):
+    return grad(penalty_of(y.sum(), inputs[:1]), [y, inputs[1]], allow_unused=True)
+
+
+def with_a_hook(y, inputs):
+    y.register_hook(lambda gradient: gradient.clamp(-0.5, 0.5))
+    return alone(y, inputs)
+
+
+USES = [alone, with_the_loss, by_parameters, twice, third, by_the_result, with_a_hook]
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("make", [deep, squashed, Attention, Residual, Features])
+def test_a_second_derivative_after_replays(rand, make, use):
+    as_eager(late(rand, make, use), replays=3, fallback="silent")
+
+
+@pytest.mark.parametrize("casts", ["own", "shared"])
+def test_a_second_derivative_through_autocast(rand, casts):
+    as_eager(late(rand, Attention, with_the_loss, casts), replays=3, fallback="silent")
+
+
+@pytest.mark.parametrize("use", [alone, with_the_loss])
+def test_a_hook_in_the_module_sees_the_whole_gradient_once(rand, use):
+    class Clipped(Residual):
+        def forward(self, x):
+            h = self.cell(x).tanh()
+            h.register_hook(lambda gradient: gradient.clamp(-0.5, 0.5))
+            return self.cell(h).tanh()
+
+    as_eager(late(rand, Clipped, use), replays=3, fallback="silent")
