@@ -44,6 +44,8 @@ class Further(Section):
     older: Older = field(default_factory=lambda: Older((), {}, {}))
     nodes: Sequence[Any] = ()
     exits: Sequence[Edge] = ()
+    stop: Any = None
+    """The result of a `_Stop`, which is a root of each run."""
 
     @classmethod
     def of(cls, outputs: Sequence[Tensor], section: Section, older: Older) -> Further:
@@ -58,8 +60,10 @@ class Further(Section):
                     leaves.append(older.real[end] if end in older.real else end[0].variable)
                 else:
                     leaves.append(older.owners[end[0]][1])
+        stop = private.apply(_Stop, *older.outputs)
+        private.set_node_number(stop.grad_fn, 0)
         shared = Uses({}), section.saved, section.contexts, section.outside
-        return cls(outputs, leaves, *shared, older=older, nodes=nodes, exits=exits)
+        return cls(outputs, leaves, *shared, older=older, nodes=nodes, exits=exits, stop=stop)
 
     def handed(self) -> Iterator[tuple[int, Any, End]]:
         """Yield each exit whose share is handed over: its position, the replayed node, its end."""
@@ -76,10 +80,7 @@ class Further(Section):
         ends = [end_of(each) for at, each in enumerate(self.exits) if at not in wanted.skipped]
         if not (given and ends):
             return (None,) * len(self.exits)
-        with torch.enable_grad():
-            stop = private.apply(_Stop, *self.older.outputs)
-        private.set_node_number(stop.grad_fn, 0)
-        outputs, seeds = zip(*given, (stop, stop.detach()), strict=True)
+        outputs, seeds = zip(*given, (self.stop, self.stop.detach()), strict=True)
         inputs = [GradientEdge(*each) for each in dict.fromkeys(ends)]
         streams: set[Any] = set()
         one_queue = torch.autograd.set_multithreading_enabled(False)  # so the stop comes last

@@ -26,11 +26,19 @@ def offer(node: Any, end: tuple[Any, int], gradient: Tensor | None) -> bool:
 
 
 def give(node: Any, end: tuple[Any, int], gradient: Tensor) -> None:
-    node.handed.setdefault(private.backward_number(), []).append((GradientEdge(*end), gradient))
+    """Have a node start the sum at `end` with a gradient, when the running backward gets to it."""
+    stream = torch.cuda.current_stream(gradient.device) if gradient.is_cuda else None
+    given = node.handed.setdefault(private.backward_number(), [])
+    given.append((GradientEdge(*end), gradient, stream))
 
 
 def take(node: Any) -> Sequence[Start]:
     """Return, in order, what a node has been given in the running backward, which now runs it."""
-    node.last_backward = private.backward_number()
-    starts: Sequence[Start] = node.handed.pop(node.last_backward, ())
+    node.last_backward, starts = private.backward_number(), []
+    for end, gradient, stream in node.handed.pop(node.last_backward, ()):
+        if stream is not None and stream != (own := torch.cuda.current_stream(stream.device)):
+            own.wait_stream(stream)  # as autograd does along an edge
+            if not (gradient.is_sparse or private.is_batched(gradient)):
+                gradient.record_stream(own)
+        starts.append((end, gradient))
     return starts

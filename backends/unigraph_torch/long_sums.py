@@ -36,7 +36,8 @@ def expect(node: Any) -> None:
 
 def _before_backward(frame: FrameType) -> None:
     with _lock:
-        nodes = [each for each in _nodes if not each.is_spent]
+        _nodes.difference_update([each for each in _nodes if each.is_spent])
+        nodes = list(_nodes)
     if not nodes:
         return
     # A share goes to the first sum that autograd comes to, whose hook is registered first.

@@ -1,8 +1,8 @@
 """Finds out whether code outside a tape adds to the sums that the tape could make by itself.
 
 Some sums are too dear to take apart at every call: those at autocast's casts, since each would
-cost two eager kernels, and those of very many shares. A tape that makes them itself has eager's
-bits only if nothing else adds to them. So its first replays do take them apart, until a backward
+cost two eager kernels, and those of very many shares. If other code adds to a sum that a tape makes
+itself, that backward has to run eagerly. So its first replays do take them apart, until a backward
 has shown that each sum consists of the tape's shares alone.
 """
 

@@ -311,6 +311,7 @@ running_node: Callable[[], Any] = torch._C._current_autograd_node
 saved_tensor_hooks: Callable[[], Any] = partial(
     torch._C._autograd._top_saved_tensors_default_hooks, True
 )
+allows_saved_hooks: Callable[[], bool] = vars(torch._C._autograd)["_saved_tensors_hooks_is_enabled"]
 backward_number: Callable[[], int] = torch._C._current_graph_task_id
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ def attach(
     edges = section.edges(link.inputs)
     for at, end in (detours := detours or {}).items():
         edges[at] = end
-    with torch.enable_grad(), _HISTORIES_ONLY:
+    with torch.enable_grad(), _HISTORIES_ONLY if private.allows_saved_hooks() else nullcontext():
         attached = private.apply(_Replayed, (section, link, outputs, detours), *edges)
         if section.casts and casts.in_block():
             leaves = [link.inputs[at] for at, _, _ in section.casts]
@@ -73,10 +74,10 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        if ctx.deputies and not _is_last(ctx, ctx):
-            ctx.waiting[private.backward_number()] = gradients
-            return (None,) * len(ctx.needs_input_grad)
-        return _backward(ctx, gradients, frees=True)
+        if not ctx.deputies:
+            return _backward(ctx, gradients, frees=True)
+        ctx.waiting[private.backward_number()] = gradients
+        return _resume(ctx) if _is_last(ctx, ctx) else (None,) * len(ctx.needs_input_grad)
 
 
 class _Deputy(torch.autograd.Function):
@@ -101,8 +102,13 @@ class _Deputy(torch.autograd.Function):
                 "An argument of a graphed function was written in place before a backward with "
                 "create_graph=True. Write to a new tensor, or graph both derivatives together."
             )
-        gradients = ctx.node.waiting.pop(private.backward_number(), None)
-        return _backward(ctx.node, gradients or [None] * len(ctx.results), gradients is not None)
+        return _resume(ctx.node)
+
+
+def _resume(node: Any) -> Any:
+    """Do the backward of a node that has deputies, with any gradients that it has been sent."""
+    gradients = node.waiting.pop(private.backward_number(), None)
+    return _backward(node, gradients or [None] * node.count, frees=gradients is not None)
 
 
 def _is_last(node: Any, arriving: Any) -> bool:
@@ -150,7 +156,7 @@ def _run(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
     written = node.originals.reread()
     if written and isinstance(section, Further):  # which has no hooks to tell what it reads
         raise RuntimeError(MODIFIED)
-    if not (reason := _WRITTEN if written else _obstacle(section, wanted)):
+    if not (reason := _WRITTEN if written else _obstacle(node, wanted)):
         found = _replay(node, gradients, wanted)
         if section.doubtful and wanted.leaves and not section.outside.is_known:
             _look_outside(node, found)
@@ -172,13 +178,14 @@ def _hand_over(section: Further, shares: Gradients) -> Gradients:
     for at, owner, end in section.handed():
         if (share := found[at]) is not None:
             handover.give(owner, end, share)
-            found[at] = section.leaves[at].detach()
+        found[at] = section.leaves[at].detach()
     return found
 
 
-def _obstacle(section: Section, wanted: Wanted) -> str | None:
+def _obstacle(node: Any, wanted: Wanted) -> str | None:
     """Return why the running backward has to run a section eagerly, if it has to."""
-    if torch.is_grad_enabled() or isinstance(section, Further):
+    section: Section = node.section
+    if torch.is_grad_enabled() or isinstance(section, Further) or (wanted.starts and node.deputies):
         return _DIFFERENTIATED
     if wanted.hooks or wanted.starts:
         return _HOOKED if wanted.hooks else _JOINED
@@ -256,7 +263,8 @@ def _new_deputy(node: Any) -> Tensor:
         results, edges = earlier.results, earlier.edges
     else:
         node.deputies, node.waiting, node.arrival = weakref.WeakSet(), {}, None
-        count, saved = len(node.section.outputs), node.saved_tensors
+        count = node.count = len(node.section.outputs)
+        saved = node.saved_tensors
         results, edges = list(saved[:count]), node.section.edges(node.link.inputs)
         for at, end in zip(node.detours, saved[count:], strict=True):
             edges[at] = end

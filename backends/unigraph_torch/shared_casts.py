@@ -62,14 +62,16 @@ def before_casting(leaves: Iterable[Tensor]) -> None:
 
 def share_if_cast(_: object = None) -> None:
     """Share the casts of any earlier replay in the block whose leaves have been cast again."""
-    for node in _awaiting(_block.nodes.values()) if _block.is_open() else ():
-        if casts.has_any(*[node.link.inputs[at] for at, _, _ in node.section.casts]):
+    for node in _awaiting(_block.nodes.values()) if _block.nodes else ():
+        leaves = [node.link.inputs[at] for at, _, _ in node.section.casts]
+        if casts.has_any(*leaves) and _block.is_open():
             _share(node)
 
 
 def _before_exit(_: object) -> None:
     if _block.nodes and casts.depth() == 1:
         share_if_cast()
+        _block.nodes = {}
 
 
 def _awaiting(references: Iterable[weakref.ref[Any] | None]) -> list[Any]:

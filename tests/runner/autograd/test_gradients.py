@@ -145,10 +145,11 @@ def test_a_double_backward_after_a_replay_is_the_last(device, rand):
     fast = ug.graphed(model := deep(device).double())
     for _ in range(3):
         fast(rand(3, 4).double().requires_grad_()).sum().backward()
-    with pytest.warns(ug.UnigraphWarning, match="create_graph"):
+    one_thread = torch.autograd.set_multithreading_enabled(False)
+    with one_thread, pytest.warns(ug.UnigraphWarning, match="create_graph"):
         for _ in range(3):
             x = rand(3, 4).double().requires_grad_()
-            torch.testing.assert_close(penalty(fast, model, x), penalty(model, model, x))
+            assert all(map(torch.equal, penalty(fast, model, x), penalty(model, model, x)))
     assert fast.stats().replays == 3
 
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.autograd import grad
 
+import unigraph as ug
 from twins import Attention, as_eager
 
 pytestmark = pytest.mark.paths("native", "python")
@@ -122,3 +123,33 @@ def test_a_hook_in_the_module_sees_the_whole_gradient_once(rand, use):
             return self.cell(h).tanh()
 
     as_eager(late(rand, Clipped, use), replays=3, fallback="silent")
+
+
+def test_batched_second_derivatives(rand):
+    def use(y, inputs):
+        (slope,) = grad(y.sin().sum(), inputs[0], create_graph=True)
+        return grad(slope, inputs[1], rand(2, 16, 32), is_grads_batched=True)
+
+    as_eager(late(rand, deep, use), replays=3, fallback="silent")
+
+
+def test_a_second_derivative_of_a_result_that_was_written(rand):
+    def use(y, inputs):
+        return with_the_loss(y.mul_(2), inputs)
+
+    as_eager(late(rand, deep, use), replays=3, fallback="silent")
+
+
+@pytest.mark.parametrize("use", [alone, with_the_loss, third])
+def test_a_second_derivative_on_the_threads_that_autograd_chooses(rand, use):
+    model = squashed().to(rand(1).device).double()
+    fast, x = ug.graphed(model, fallback="silent"), rand(16, 32).double().requires_grad_()
+
+    def outcome(function, use):
+        model.zero_grad()
+        return use(function(x), [x, *model.parameters()])
+
+    with torch.enable_grad():
+        for each in (first, first, first, use):
+            torch.testing.assert_close(outcome(fast, each), outcome(model, each))
+    assert fast.stats().replays == 3
