@@ -1,6 +1,7 @@
 """A graphed forward pass, and its backward."""
 
 import gc
+import sys
 import weakref
 
 import pytest
@@ -56,7 +57,8 @@ def test_training_with_micro_batches(device, rand, warmup, autocast, set_to_none
         yield model.state_dict()
 
     stats = as_eager(program, replays=7, warmup=warmup)
-    assert (stats.captures, stats.backward_replays, stats.reasons) == (1, 6 - autocast, {})
+    switches = autocast and sys.version_info >= (3, 12)  # to a backward with the casts in it
+    assert (stats.captures, stats.backward_replays, stats.reasons) == (1, 6 - switches, {})
 
 
 def test_kept_gradients_and_other_outputs(device, rand):
