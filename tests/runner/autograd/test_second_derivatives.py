@@ -1,5 +1,7 @@
 """The first second derivative of a module that has been replayed has eager's bits."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -141,13 +143,17 @@ def test_a_second_derivative_of_a_result_that_was_written(rand):
 
 
 @pytest.mark.parametrize("use", [alone, with_the_loss, third])
-def test_a_second_derivative_on_the_threads_that_autograd_chooses(rand, use):
-    model = squashed().to(rand(1).device).double()
+@pytest.mark.parametrize("make", [deep, squashed, Features])
+def test_a_second_derivative_whose_nodes_another_thread_numbers(rand, make, use):
+    """A new thread starts from 0, so autograd prefers the forward's nodes, as it does on a GPU."""
+    model = make().to(rand(1).device).double()
     fast, x = ug.graphed(model, fallback="silent"), rand(16, 32).double().requires_grad_()
 
     def outcome(function, use):
         model.zero_grad()
-        return use(function(x), [x, *model.parameters()])
+        y = y[0] * y[1] if type(y := function(x)) is tuple else y
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(use, y, [x, *model.parameters()]).result()
 
     with torch.enable_grad():
         for each in (first, first, first, use):
