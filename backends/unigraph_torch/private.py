@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -311,7 +311,18 @@ running_node: Callable[[], Any] = torch._C._current_autograd_node
 saved_tensor_hooks: Callable[[], Any] = partial(
     torch._C._autograd._top_saved_tensors_default_hooks, True
 )
+allows_saved_hooks: Callable[[], bool] = vars(torch._C._autograd)["_saved_tensors_hooks_is_enabled"]
 backward_number: Callable[[], int] = torch._C._current_graph_task_id
+
+
+# Every backward goes through this function. Nothing public tells of one before its first node runs.
+run_backward: Any = torch.autograd.graph._engine_run_backward
+
+
+def roots_in(frame: FrameType) -> Sequence[Any]:
+    """Return the tensors or edges at which a call of `run_backward` starts."""
+    roots: Sequence[Any] = frame.f_locals[frame.f_code.co_varnames[0]]
+    return roots
 
 
 def backward_is_selective() -> bool:
@@ -351,6 +362,11 @@ def node_class(function: Any) -> Any:
 
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def set_node_number(node: Any, number: int) -> None:
+    """Of the nodes that are ready, autograd runs the highest number first. No setter is public."""
+    node._set_sequence_nr(number)
 
 
 def donates_buffers() -> bool:

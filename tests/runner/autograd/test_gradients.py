@@ -1,6 +1,7 @@
 """A graphed forward pass, and its backward."""
 
 import gc
+import sys
 import weakref
 
 import pytest
@@ -56,7 +57,8 @@ def test_training_with_micro_batches(device, rand, warmup, autocast, set_to_none
         yield model.state_dict()
 
     stats = as_eager(program, replays=7, warmup=warmup)
-    assert (stats.captures, stats.backward_replays, stats.reasons) == (1, 6 - autocast, {})
+    switches = autocast and sys.version_info >= (3, 12)  # to a backward with the casts in it
+    assert (stats.captures, stats.backward_replays, stats.reasons) == (1, 6 - switches, {})
 
 
 def test_kept_gradients_and_other_outputs(device, rand):
@@ -145,10 +147,11 @@ def test_a_double_backward_after_a_replay_is_the_last(device, rand):
     fast = ug.graphed(model := deep(device).double())
     for _ in range(3):
         fast(rand(3, 4).double().requires_grad_()).sum().backward()
-    with pytest.warns(ug.UnigraphWarning, match="create_graph"):
+    one_thread = torch.autograd.set_multithreading_enabled(False)
+    with one_thread, pytest.warns(ug.UnigraphWarning, match="create_graph"):
         for _ in range(3):
             x = rand(3, 4).double().requires_grad_()
-            torch.testing.assert_close(penalty(fast, model, x), penalty(model, model, x))
+            assert all(map(torch.equal, penalty(fast, model, x), penalty(model, model, x)))
     assert fast.stats().replays == 3
 
 
