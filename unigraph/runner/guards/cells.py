@@ -44,10 +44,14 @@ def closure(name: str, cell: CellType) -> Cell:
     return attribute(name, cell, "cell_contents")
 
 
-def closure_cell_of(cell: Cell) -> CellType | None:
+def holder_of(cell: Cell) -> Any:
+    """Return the object of a cell that `attribute` or `closure` has made, or None for any other."""
     is_attribute = type(cell.get) is partial and cell.get.func is _get_attribute
-    holder = cell.get.args[0] if is_attribute else None  # type: ignore[attr-defined]
-    return holder if type(holder) is CellType else None
+    return held_by(cell.get.args[0]) if is_attribute else None  # type: ignore[attr-defined]
+
+
+def closure_cell_of(cell: Cell) -> CellType | None:
+    return holder if type(holder := holder_of(cell)) is CellType else None
 
 
 def attribute_of(cell: Cell) -> str | None:

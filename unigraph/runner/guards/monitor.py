@@ -5,12 +5,13 @@ from __future__ import annotations
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Container
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
 OnExit = Callable[[Any], None] | None
+OnTrap = Callable[[FrameType], object]
 
 UNREPORTED = -1
 """In place of a site's offset: the frame is about to run instructions that are not reported."""
@@ -109,6 +110,11 @@ def monitor_for(listener: Listener) -> Monitor:
     # debugger or a coverage tool has the only hook that reports instructions.
     is_profiled = not (sys.getprofile() is None or callable(sys.getprofile()))
     return Monitor(listener) if is_profiled or sys.gettrace() else _ProfileHook(listener)
+
+
+def event_tool() -> _Tool | None:
+    """Return unigraph's tool in `sys.monitoring`, or None if it cannot have one."""
+    return _tool if _tool.claim() else None
 
 
 class _Canary:
@@ -220,7 +226,12 @@ class _ProfileHook(Monitor):
             if self._repeats[key] > _MOST_REPEATS:
                 frame.f_trace = None
         if sites and offset in sites:
-            self._listener.at_site(frame, offset)
+            try:
+                self._listener.at_site(frame, offset)
+            except Stop:
+                self._has_stopped = True
+                self._listener.at_site(frame, UNREPORTED)
+                raise
 
     def __exit__(self, *_: object) -> None:
         self._caller = self._removed = None
@@ -277,6 +288,8 @@ _thread = _Thread()
 
 
 def _on_start(code: CodeType, _: int) -> object:
+    if _tool.trapped_threads and (on_trap := _tool.trapped_threads.get(threading.get_ident())):
+        on_trap(sys._getframe(1))
     if not (monitor := _thread.monitor):
         return None
     # CPython drops a tool's instruction events from any code that first meets a second tool.
@@ -306,6 +319,8 @@ def _on_call(code: CodeType, offset: int, function: Any, first: Any) -> None:
 
 
 def _on_instruction(code: CodeType, offset: int) -> object:
+    if _tool.trapped_threads and (on_trap := _tool.trapped_threads.get(threading.get_ident())):
+        on_trap(sys._getframe(1))
     monitor = _thread.monitor
     if not monitor or monitor._muted_by is not None:
         return None
@@ -315,7 +330,7 @@ def _on_instruction(code: CodeType, offset: int) -> object:
     if monitor._sites and offset in monitor._sites.get(_key(code), ()):
         monitor._listener.at_site(sys._getframe(1), offset)
         return None
-    return _tool.if_alone
+    return None if _tool.trapped_threads and _tool.traps(code) else _tool.if_alone
 
 
 class _Tool:
@@ -327,6 +342,10 @@ class _Tool:
         self._users = 0
         self.if_alone: object = None
         """`DISABLE`, which holds for all threads, unless another thread is being watched too."""
+        self.trapped_threads: dict[int, OnTrap] = {}
+        """What each calls as a function starts, and before the instructions of trapped code."""
+        self._trappers = 0
+        self._trapped_code: set[int] = set()
         self._with_events: list[CodeType] = []
         self._lock = threading.RLock()
 
@@ -356,7 +375,36 @@ class _Tool:
             self._users += 1
             self.if_alone = self.api.DISABLE if self._users == 1 else None
             self.rearm(0)  # what another thread has disabled
-            self.api.set_events(self._number, self._events("PY_START", "PY_RESUME", "PY_UNWIND"))
+            self._turn_on()
+
+    def _turn_on(self) -> None:
+        self.api.set_events(self._number, self._events("PY_START", "PY_RESUME", "PY_UNWIND"))
+
+    @contextmanager
+    def trapping(self, threads: Iterable[int], on_trap: OnTrap) -> Iterator[None]:
+        with self._lock:
+            self._trappers += 1
+            self.trapped_threads.update(dict.fromkeys(threads, on_trap))
+            self._turn_on()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._trappers -= 1
+                if not self._trappers:
+                    self.trapped_threads.clear()
+                    self._trapped_code.clear()
+                self._turn_off_if_unused()
+
+    def trap(self, codes: Iterable[CodeType]) -> None:
+        with self._lock:
+            for code in codes:
+                self._trapped_code.add(_key(code))
+                self.add_events(code, "INSTRUCTION")
+                self.rearm_code(code)
+
+    def traps(self, code: CodeType) -> bool:
+        return _key(code) in self._trapped_code
 
     def rearm(self, start: int) -> int:
         """Turn the instructions' events on again, from that position. Return the next one."""
@@ -381,10 +429,13 @@ class _Tool:
         with self._lock:
             self._users -= 1
             self.if_alone = self.api.DISABLE if self._users == 1 else None
-            if not self._users:
-                self.api.set_events(self._number, 0)
-                while self._with_events:
-                    self.api.set_local_events(self._number, self._with_events.pop(), 0)
+            self._turn_off_if_unused()
+
+    def _turn_off_if_unused(self) -> None:
+        if not (self._users or self._trappers):
+            self.api.set_events(self._number, 0)
+            while self._with_events:
+                self.api.set_local_events(self._number, self._with_events.pop(), 0)
 
 
 _tool = _Tool()

@@ -108,6 +108,18 @@ class Reach:
         """Return whether a write could go to any container."""
         return any(_takes(kind, write.method) for kind in self._groups_of(target))
 
+    def holders(self, write: Write, target: Any) -> list[Any]:
+        """Return the containers, cells and objects whose values a write is likely to replace."""
+        _, method, key, _ = write
+        groups = [each for kind, each in self._groups_of(target).items() if _takes(kind, method)]
+        found = [container for each in groups for container in each.filled]
+        if target is MISSING or issubclass(type(target), (type, *weakref.ProxyTypes)):
+            tables = () if key is ANY else (each for each in found if issubclass(type(each), dict))
+            found = [each for each in tables if dict.__contains__(each, key)]
+        if method == SET_ATTRIBUTE:
+            found += (cells.holder_of(cell) for _, cell in self._cells.get(key, ()))
+        return found
+
     def read(self, write: Write, target: Any, with_arrays: bool) -> list[Reading]:
         """Take readings of all that a write could change. Its `target` may be MISSING."""
         _, method, key, _ = write
