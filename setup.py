@@ -1,5 +1,6 @@
-"""Builds the native launcher and CUPTI's callback. Without a compiler the install goes on."""
+"""Builds the native launcher and two small helpers. Without a compiler the install goes on."""
 
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -23,5 +24,16 @@ strays = Extension(
     optional=True,
 )
 
-# The launcher relies on the GIL.
-setup(ext_modules=[strays] if sysconfig.get_config_var("Py_GIL_DISABLED") else [strays, launcher])
+trap = Extension(
+    "unigraph.runner.guards._trap",
+    sources=["unigraph/runner/guards/trap.c"],
+    extra_compile_args=["-O2", "-Wall", "-fvisibility=hidden"],
+    optional=True,
+)
+
+extensions = [strays]
+if not sysconfig.get_config_var("Py_GIL_DISABLED"):  # the launcher relies on the GIL
+    extensions.append(launcher)
+if sys.version_info < (3, 12):  # later ones have `sys.monitoring`
+    extensions.append(trap)
+setup(ext_modules=extensions)

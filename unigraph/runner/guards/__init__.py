@@ -6,4 +6,5 @@ names, such as each layer's `weight` and `training`. A replay needs all of those
 
 The same events show what no guard could cover. `effects` finds the calls that `purity` does not
 list, such as `print`, and `ground` stops a capture before those, and before any code that is new.
+`hold` keeps other threads from the state that a capture has changed.
 """
