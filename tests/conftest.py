@@ -7,6 +7,7 @@ import pytest
 
 import unigraph as ug
 from unigraph.runner import dispatch
+from unigraph.runner.guards import hold
 from unigraph.runner.passes import fusion, optimize
 from unigraph.testing import require_backend
 
@@ -16,6 +17,15 @@ def empty_kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("UNIGRAPH_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         patch.delenv("UNIGRAPH_CACHE", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_threads_of_the_runner():
+    """Hide xdist's own thread, or no test would cover a program that has only one."""
+    others, older = hold._others, hold._others()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(hold, "_others", lambda: others() - older)
         yield
 
 

@@ -41,6 +41,7 @@ from unigraph.runner.guards.guard import (
     readable,
 )
 from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.guards.hold import Hold, has_other_threads
 from unigraph.runner.guards.journal import Journal
 from unigraph.runner.guards.opaque import OpaqueState, referent_of
 from unigraph.runner.guards.scopes import Scopes
@@ -84,6 +85,8 @@ class Walk:
         self.had_other_threads = has_other_threads()
         self.journal: Journal | None = None
         """A capture's own writes, if it runs beside other threads."""
+        self.hold = Hold()
+        """Keeps other threads from the state that a capture has changed."""
         self.usage = seed.copy()
         self.guards = GuardSet(self.usage)
         self.backend = backend
@@ -503,10 +506,6 @@ def _insides_of(items: queue.Queue[Any]) -> tuple[Any, ...]:
 
 def _is_method(name: Any, value: Any) -> bool:
     return callable(value) or hasattr(type(value), "__get__")
-
-
-def has_other_threads() -> bool:
-    return threading.active_count() > 1
 
 
 @per_class

@@ -90,7 +90,7 @@ class CapturedCall:
         is_bound = is_warm and not (findings.reveals_capture or self.guards.usage.assumes_all)
         self._footing = Following(subject.ground, capture.backend.semantics, id(subject), is_bound)
         if self._walk.had_other_threads:
-            self._walk.journal = Journal(self.guards, capture, is_bound)
+            self._walk.journal = Journal(self.guards, capture, self._walk.hold, is_bound)
         self.watch = watch = Watch(self._walk, self._footing)
         host.unmonitored = watch.monitor.paused
         self.breaks.intercept(subject.ground.hooks, watch, self._footing)
