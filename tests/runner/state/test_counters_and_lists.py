@@ -11,6 +11,7 @@ from torch import nn
 
 import unigraph as ug
 from twins import as_eager, batches, calls, exactly, falls_back, freeze, replays, signed, unseen
+from unigraph.runner.policy import thresholds
 
 pytestmark = pytest.mark.paths("native")
 
@@ -363,7 +364,10 @@ def test_the_list_is_also_an_argument(wrap, rand):
     yield from calls(fast, [(rand(4), log)])
 
 
-def test_another_thread_appends_during_a_capture(rand):
+def test_a_capture_waits_for_another_thread_that_appends(rand, monkeypatch):
+    """That thread waits for the capture in turn, until it finds that this stands still."""
+    monkeypatch.setattr(thresholds, "DEADLOCK_SECONDS", 0.02)
+
     def program(wrap):
         state, added = SimpleNamespace(log=[]), []
         (asked, ask), (answered, answer) = os.pipe(), os.pipe()  # no guard looks into these
@@ -392,4 +396,5 @@ def test_another_thread_appends_during_a_capture(rand):
                 os.close(each)
         yield state.log.count("own"), state.log.count("other") - len(added)
 
-    as_eager(program, replays=4, fallback="silent")
+    with pytest.warns(ug.UnigraphWarning, match="its capture waited for another thread"):
+        as_eager(program, replays=0)

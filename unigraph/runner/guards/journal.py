@@ -3,6 +3,9 @@
 The guards show what has changed, but not who changed it. So beside other threads the monitor
 reports each instruction that may write, and the one after it. What changes between the two is the
 capture's. Any other change is another thread's, also if the capture's code could have made it.
+
+Threads that can reach what the capture writes are held from then on, so that none builds on a value
+which is then taken back.
 """
 
 from __future__ import annotations
@@ -12,14 +15,15 @@ import traceback
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import CellType, CodeType, FrameType
 from typing import Any
 
 from unigraph import trees
 from unigraph.capture.session import Capture
 from unigraph.location import is_library
-from unigraph.runner.guards.edits import Rebinding, take_back
+from unigraph.runner.guards.edits import Rebinding, Refill, take_back
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.guards.hold import Hold
 from unigraph.runner.guards.monitor import UNREPORTED, Monitor
 from unigraph.runner.guards.operands import value_of
 from unigraph.runner.guards.readings import Edit, Reach, Reading
@@ -47,7 +51,7 @@ class _Running:
 class Journal:
     """The writes of one capture."""
 
-    def __init__(self, guards: GuardSet, capture: Capture, is_bound: bool) -> None:
+    def __init__(self, guards: GuardSet, capture: Capture, hold: Hold, is_bound: bool) -> None:
         """Start an empty log of the capture's writes.
 
         If the capture `is_bound` to known ground, what runs an operator writes no state itself.
@@ -55,6 +59,7 @@ class Journal:
         So `h += x` does not claim what other threads add to a list while the GIL is released.
         """
         self.reach, self._guards, self._capture = Reach(guards), guards, capture
+        self._hold = hold
         self._operators = capture.program.ops if is_bound else []
         self._followed: list[CodeType] = []
         self._running: list[_Running] = []
@@ -73,10 +78,10 @@ class Journal:
             if starts:
                 monitor.report_sites(each, {*starts, *map(sites.ends.__getitem__, starts)})
 
-    def at_site(self, frame: FrameType, offset: int, writes_back: bool) -> None:
+    def at_site(self, frame: FrameType, offset: int, writes_back: bool) -> bool:
         """Take note, before an instruction that may write or that follows one.
 
-        `writes_back` is the monitor's.
+        `writes_back` is the monitor's. Return whether the write can be hidden from other threads.
         """
         self._pause()
         running = self._running
@@ -91,13 +96,19 @@ class Journal:
             with_arrays = is_small or not is_library(frame.f_globals.get("__name__"))
             target = value_of(write.target, frame, writes_back)
             running.append(_Running(id(frame), write, target, with_arrays))
+        is_hidden = True
         if running:
             self.reach.update()
             latest = running[-1]
             latest.operators = len(self._operators)
+            if write and write.method != READ_ITEM:
+                holders = self.reach.holders(write, target)
+                names = [write.key] * (CellType in map(type, holders))
+                is_hidden = self._hold.add(map(id, holders), names)
             if self.reach.may_change(latest.write, latest.target):
                 time.sleep(_TURN)
             latest.readings = self.reach.read(latest.write, latest.target, latest.with_arrays)
+        return is_hidden
 
     def _pause(self) -> None:
         if not self._running:
@@ -111,8 +122,10 @@ class Journal:
         for each in edits:
             if isinstance(each, Rebinding):
                 self._rebindings.setdefault(each.place, []).append(each)
+                self._hold.add(each.place[:1])
             else:
                 self._others.append(each)
+                self._hold.add([id(each.container)] if isinstance(each, Refill) else ())
 
     def end(self) -> None:
         """Close the log, once the function has ended."""

@@ -2,14 +2,16 @@
 
 With no other thread, every change that the guards show is the capture's. Otherwise its journal has
 the writes to attributes, containers and host arrays. For the rest, such as a function's defaults, a
-change counts as the capture's if the code that it ran could have made it.
+change counts as the capture's if the code that it ran could have made it. Threads that
+reach a gradient, or a container that the code may write unnamed, wait for the capture's end.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property, partial
-from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType
+from itertools import islice
+from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, ModuleType
 from typing import Any
 
 from unigraph.runner.guards.cells import attribute_of
@@ -34,6 +36,7 @@ from unigraph.runner.guards.walk import GRADIENT_NAMES, Walk
 _ARRAY_ATTRIBUTES = ("data", "requires_grad", "stop_gradient", "shape", "strides", "dtype")
 _ARRAY_FUNCTIONS = ("resize", "set_value", "swap_tensors")
 _IN_C = (BuiltinFunctionType, MethodWrapperType, MethodDescriptorType)
+_WRITERS = frozenset((*METHODS, *FUNCTIONS, "setattr"))
 
 
 def undo(walk: Walk, mark: Iterable[Guard]) -> Change | None:
@@ -47,6 +50,28 @@ def undo(walk: Walk, mark: Iterable[Guard]) -> Change | None:
         if (change := guard.change()) and unlogged.may_explain(guard) and not put_back(guard):
             lost = lost or change
     return lost
+
+
+def hold_for_unlogged(walk: Walk, start: int = 0) -> bool:
+    """Hold the threads whose writes would pass for the capture's, and return whether they can be.
+
+    `start` is how many of the guarded objects earlier calls have covered.
+    """
+    guards = walk.guards
+    owners = () if GRADIENT_NAMES.isdisjoint(guards.usage.names) else guards.gradient_owners
+    new = islice(reversed(guards.ids.values()), len(guards.ids) - start)
+    return walk.hold.add([*map(id, owners), *_held_by_writers(new)])
+
+
+def _held_by_writers(values: Iterable[Any]) -> set[int]:
+    """Return the ids of objects that a call may write unnamed, as after `push = log.append`."""
+    held: list[Any] = []
+    for each in values:
+        function, given = (each.func, each.args) if type(each) is partial else (each, ())
+        if type(function) in _IN_C and function.__name__ in _WRITERS:
+            owner = getattr(function, "__self__", None)  # a function's is its module
+            held += None if type(owner) is ModuleType else owner, *given[:1]
+    return {id(e) for each in held for e in (each, namespace_of(each)) if e is not None}
 
 
 class _UnloggedWrites:
@@ -86,10 +111,4 @@ class _UnloggedWrites:
 
     @cached_property
     def _held_by_writers(self) -> set[int]:
-        """The ids of objects that a call may write unnamed, as after `push = log.append`."""
-        held: list[Any] = []
-        for each in self._guards.ids.values():
-            function, given = (each.func, each.args) if type(each) is partial else (each, ())
-            if type(function) in _IN_C and function.__name__ in (*METHODS, *FUNCTIONS, "setattr"):
-                held += getattr(function, "__self__", None), *given[:1]
-        return {id(e) for each in held for e in (each, namespace_of(each)) if e is not None}
+        return _held_by_writers(self._guards.ids.values())

@@ -34,6 +34,7 @@ from unigraph.runner.guards.monitor import monitor_for
 from unigraph.runner.guards.opaque import property_name
 from unigraph.runner.guards.purity import Role
 from unigraph.runner.guards.scopes import is_method, running_in
+from unigraph.runner.guards.undo import hold_for_unlogged
 from unigraph.runner.guards.walk import Walk
 from unigraph.runner.signature.arguments import Arguments
 
@@ -71,6 +72,7 @@ class Watch:
         self._serving: set[tuple[int, ...]] = set()  # met several times for each operator
         self._rewinds: set[str] = set()
         self._entropy: str | None = None
+        self._reached = len(walk.guards.ids)  # how many objects other threads are held for
 
     def moved(self) -> Change | None:
         """What the call has done to the host's state."""
@@ -142,8 +144,9 @@ class Watch:
 
     def at_site(self, frame: FrameType, offset: int) -> None:
         try:
-            if journal := self.walk.journal:
-                journal.at_site(frame, offset, self.monitor.writes_back)
+            journal = self.walk.journal
+            if journal and not journal.at_site(frame, offset, self.monitor.writes_back):
+                self._footing.on_unguarded(frame)
         except Exception as error:
             self._give_up(frame, error)
 
@@ -187,7 +190,7 @@ class Watch:
         elif origin.is_machinery(module, semantics.machinery):
             self._settle(code)
             if self.walk.usage.assumes_all and not self.is_unwanted(frame):
-                self._log_writes(code)  # compiled code leaves its writes to such helpers
+                self._log_writes(frame)  # compiled code leaves its writes to such helpers
         elif origin.is_collection(frame):
             self.monitor.mute_until_exit(frame)
         elif (depth := _machinery_above(frame, semantics.machinery)) is not None:
@@ -199,11 +202,14 @@ class Watch:
                 self._on_first_start(frame, reads_of(code))
                 self.walk.drain()
             self._on_each_start(frame, reads_of(code))
-            self._log_writes(code)
+            self._log_writes(frame)
 
-    def _log_writes(self, code: CodeType) -> None:
+    def _log_writes(self, frame: FrameType) -> None:
         if journal := self.walk.journal:
-            journal.follow(code, self.monitor)
+            journal.follow(frame.f_code, self.monitor)
+            start, self._reached = self._reached, len(self.walk.guards.ids)
+            if not hold_for_unlogged(self.walk, start):
+                self._footing.on_unguarded(frame)
 
     def _on_upload(self, frame: FrameType, library: Backend) -> None:
         self.walk.meet(library.name)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property, partial
 from typing import Protocol
 
+from unigraph.backend.capture_lock import capture_lock
 from unigraph.capture import Pool
 from unigraph.capture.pool import successor_of
 from unigraph.errors import UnsupportedError
 from unigraph.fusion.dataflow import Dataflow
 from unigraph.runner.emit import emit
 from unigraph.runner.fallback import Fallback
+from unigraph.runner.guards.hold import Hold, has_other_threads
 from unigraph.runner.options import Options
 from unigraph.runner.passes.dry_run import DryRun, Reading
 from unigraph.runner.passes.feeds import fuse_with_feeds
@@ -70,7 +73,7 @@ class Optimizer:
         if not self._program.has_breaks:
             return True
         try:
-            with self._program.fence.lock, self._dry_run.replayed(self._plain.executable):
+            with self._dry_run() as dry_run, dry_run.replayed(self._plain.executable):
                 return True
         except Exception:  # also for want of memory, which a graph can be fused without
             return False
@@ -111,7 +114,8 @@ class Optimizer:
         outcome = f"{len(fused.executable.fused)} fused kernels"
         may_try = self._may_try or self._is_triable(fused)  # its only steps may have been feeds
         if may_try:
-            ratio = time_ratio(plain.executable, fused.executable, self._dry_run, True)
+            with self._dry_run() as dry_run:
+                ratio = time_ratio(plain.executable, fused.executable, dry_run, True)
             outcome += f" take {_accepted(ratio, thresholds.FUSED_RATIO):.2f} of the time"
         fused = self._captured(self._pool, trace) if is_bounded else fused
         self._report.optimized(outcome, 0)
@@ -125,7 +129,8 @@ class Optimizer:
         if len({each.stream for each in trace.ops} - {None}) <= 1:
             raise UnsupportedError("each operator needs the one before")
         parallel = self._on_trial(trace)
-        ratio = time_ratio(serial.executable, parallel.executable, self._dry_run)
+        with self._dry_run() as dry_run:
+            ratio = time_ratio(serial.executable, parallel.executable, dry_run)
         outcome = (
             f"parallel branches take {_accepted(ratio, thresholds.PARALLEL_RATIO):.2f} of the time"
         )
@@ -137,9 +142,21 @@ class Optimizer:
         self._report.optimized(f"{outcome}, and {extra} more bytes", extra)
         return parallel
 
-    @cached_property
-    def _dry_run(self) -> DryRun:
-        return DryRun(self._plain.executable, self._call, self._plain.guards)
+    @contextmanager
+    def _dry_run(self) -> Iterator[DryRun]:
+        """Save the state for replays on trial, while other threads wait.
+
+        Those would see a trial's writes, and lose their own. Any of them may draw random numbers.
+        """
+        program = self._program
+        with program.fence.lock, ExitStack() as stack:
+            if has_other_threads():
+                stack.enter_context(capture_lock)
+                if not stack.enter_context(closing(Hold())).add_arrays(None):
+                    raise UnsupportedError("another thread could notice its trial")
+                stream = program.backend.stream_handle(program.device.index)
+                stack.callback(program.device.synchronize, stream)  # they have their own streams
+            yield DryRun(self._plain.executable, self._call, self._plain.guards)
 
     def _on_trial(self, trace: Trace) -> Captured:
         """In a pool that goes with it, since a pool never shrinks."""
@@ -154,8 +171,8 @@ class Optimizer:
         """Whether a trial will check every result, as an emitted graph needs. Atomics may vary."""
         if not self._may_try:
             return False
-        with self._program.fence.lock:
-            first, second = (_bits(self._plain.executable, self._dry_run) for _ in range(2))
+        with self._dry_run() as dry_run:
+            first, second = (_bits(self._plain.executable, dry_run) for _ in range(2))
         return first == second
 
     def _emitted(self, pool: Pool, trace: Trace) -> Captured:

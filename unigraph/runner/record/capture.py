@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import sys
 from collections.abc import Collection
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from unigraph.runner.autograd.holders import Holdings
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.guard_set import GuardSet, first_change
-from unigraph.runner.guards.undo import undo
+from unigraph.runner.guards.undo import hold_for_unlogged, undo
 from unigraph.runner.guards.walk import Walk
 from unigraph.runner.guards.watch import is_process_random
 from unigraph.runner.host.tracing import Tracing
@@ -84,17 +84,19 @@ class Recorder:
         self._holdings: Holdings | None = None
         self._before_exception: Executable | None = None
         self._rewriting: Rewriting | None = None
-        self._has_stopped = False
+        self._has_stopped = self._has_begun = False
 
     def run(self) -> Captured | Fallback:
         """After a fallback, the call has yet to be made.
 
         The user's own exception passes through, after the work before it was launched.
         """
-        outcome = self._run()
+        with closing(self._walk.hold):
+            outcome = self._run()
         if self._walk.is_outgrown:
             self._start(self._subject.walk(self.guards.usage))
-            outcome = self._run()
+            with closing(self._walk.hold):
+                outcome = self._run()
         return outcome
 
     def _run(self) -> Captured | Fallback:
@@ -116,6 +118,7 @@ class Recorder:
             if self._before_exception:
                 for variable, value in context.items():
                     variable.set(value)
+                self._walk.hold.close()
                 self._before_exception.replay(self._subject.call)
             else:
                 self._restore()
@@ -140,6 +143,8 @@ class Recorder:
         return self._rewriting.flow if self._rewriting else None
 
     def _restore(self) -> Change | None:
+        if not self._has_begun:
+            return None
         walk = self._walk
         iterators = (each for each in walk.iterators.values() if each.position)
         # Carried gradients are back already, and the walk may have met their stand-ins.
@@ -162,6 +167,9 @@ class Recorder:
         with ExitStack() as self._cleanup:
             self._cleanup.enter_context(backend.semantics.drawing_from(self.guards.generators))
             self._cleanup.enter_context(capture_lock)  # other captures take over generators too
+            if self._walk.had_other_threads:
+                self._hold_other_threads()
+            self._has_begun = True
             if not self._plan.is_rewritten:  # or an earlier capture has been checked
                 detecting = strays.detector_for(subject.place, suspects, is_seen)
                 detector = self._cleanup.enter_context(detecting)
@@ -171,6 +179,9 @@ class Recorder:
                 raise refusal(Code.CAPTURE, str(error)) from error
             self._cleanup.callback(capture.abort)
             captured = self._record(self._begin(capture, detector))
+        if self._walk.hold.was_broken:
+            reason = "its capture waited for another thread, which can reach the state that it sets"
+            raise refusal(Code.STATE, reason, "Make its first calls before that thread starts")
         if backend.semantics.modes() != modes:
             raise Refusal(failures.changed_state(Change("the framework's mode", "changed")))
         kept = captured.executable.program.kept
@@ -184,6 +195,22 @@ class Recorder:
             raise Refusal(failures.needs_warm_up("it reaches other state"))
         self._walk.note_complete()
         return captured
+
+    def _hold_other_threads(self) -> None:
+        """Keep them from the places that get stand-ins, and from what no journal logs."""
+        walk, carried = self._walk, self._subject.carried
+        hold, has_gradients = walk.hold, carried.has_gradients or self._findings.is_differentiable
+        is_held = (
+            hold_for_unlogged(walk)
+            and hold.add_slots(carried.slots)
+            and hold.add(id(each) for each in carried.owners() if each is not None)
+            # Through its history, any such array may lead to a parameter.
+            and (not has_gradients or hold.add_arrays(walk.semantics.requires_gradient))
+        )
+        if not is_held or (
+            hold.is_in_use and (walk.change() or first_change(walk.gradients.values()))
+        ):
+            raise Refusal(Fallback(Code.LIMIT, "another thread is using its state", may_pass=True))
 
     def _begin(self, capture: Capture, detector: Detector | None) -> CapturedCall:
         subject, findings = self._subject, self._findings
