@@ -64,6 +64,7 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
         edits_arguments=bool(call.given.edits),
         has_eager_calls=bool(breaks),
         races=call.given.races(call.breaks.stored, call.breaks.latest),
+        unset_gradients=call.given.unset_gradients(),
         outlived=call.given.grad_buffers.outlived if breaks else {},
         playback=playback,
         retained=call.given.retained(),

@@ -167,6 +167,10 @@ class StaticInputs:
         by_path = {self._slots[at].path: get for at, get in latest.items()}
         return Races(part, self._host.tracing.script, registers, by_path)
 
+    def unset_gradients(self) -> list[int]:
+        """The positions of the carried gradients that the call at most writes in place."""
+        return self.grad_buffers.unset(self.left[GRADIENTS]) if self.left else []
+
     def copied_leaves(self) -> list[int]:
         return [number for number in self.operands if number in self._call.copied]
 

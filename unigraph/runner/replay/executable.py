@@ -76,6 +76,8 @@ class Executable:
     has_eager_calls: bool = False
     races: Races | None = None
     """What settles other threads' writes to carried slots. None if it carries no slot."""
+    unset_gradients: Sequence[int] = ()
+    """The carried gradients that the call at most writes in place, by position."""
     outlived: Mapping[int, Container[Step]] = field(default_factory=dict)
     """The gradients that the call drops, by leaf, each with the steps at which it is still held."""
     caller_arrays: CallerArrays | None = None
@@ -230,7 +232,8 @@ class Executable:
         if not self.has_effects or is_dry_run:
             return result
         races = self.races
-        contested = self.carried.write(result[1], races.expected(leaves, frame) if races else None)
+        given = races.expected(leaves, frame) if races else None
+        contested = self.carried.write(result[1], given, self.unset_gradients)
         if contested and races:
             races.settle(self.carried.slots, contested, frame)
         edits.apply(result[2])

@@ -82,9 +82,17 @@ class Carried:
     def read(self) -> dict[str, Any]:
         return {GRADIENTS: read(self.owners()), REBOUND: rebinding.read(self.slots)}
 
-    def write(self, values: dict[str, Any], given: dict[str, Any] | None = None) -> list[int]:
-        """Store what a replay leaves. `given` and the result are those of `rebinding.write`."""
-        write(self.owners(), values[GRADIENTS])
+    def write(
+        self, values: dict[str, Any], given: dict[str, Any] | None = None, unset: Iterable[int] = ()
+    ) -> list[int]:
+        """Store what a replay leaves. `given` and the result are those of `rebinding.write`.
+
+        `unset` are the positions of gradients that the call does not set, and another thread may.
+        """
+        owners = self.owners()
+        for at in unset:
+            owners[at] = None
+        write(owners, values[GRADIENTS])
         slots_left, appended = values[REBOUND]
         return rebinding.write(self.slots, slots_left, appended, given) if self.slots else []
 
@@ -129,6 +137,11 @@ class GradBuffers:
 
     def survivors(self) -> dict[int, Any]:
         return {n: array for n, ref in self._arrays.items() if (array := ref()) is not None}
+
+    def unset(self, left: Sequence[Any]) -> list[int]:
+        """Return the positions at which the call has `left` the gradient that it was given."""
+        kept = {n: None for n in self._numbers if n not in self._arrays} | self.survivors()
+        return [at for at, n in enumerate(self._numbers) if n in kept and kept[n] is left[at]]
 
     def close(self) -> None:
         self._watches.clear()
