@@ -13,6 +13,7 @@ from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 from unigraph import trees
+from unigraph.backend.capture_lock import capture_lock
 from unigraph.capture import Pool
 from unigraph.capture.breaks import EagerCall
 from unigraph.capture.outcome import Outcome
@@ -20,6 +21,7 @@ from unigraph.capture.session import Capture
 from unigraph.errors import CaptureError
 from unigraph.runner.guards.eager_methods import EagerMethods
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.guards.hold import Hold, has_other_threads
 from unigraph.runner.host.script import Site
 from unigraph.runner.host.steps import HostStep
 from unigraph.runner.nesting import watched
@@ -53,6 +55,7 @@ def resume(
     try:
         with semantics.drawing_from(guards.generators if guards else ()), ExitStack() as locks:
             _take_locks(stop, entered, locks)
+            _hold_other_threads(stop, locks)
             return _resume(stop, function, arguments, guards, options, locks)
     finally:
         leave_all(stop.frame, entered)
@@ -64,6 +67,17 @@ def _take_locks(stop: ReplayDiverged, entered: int | None, held: ExitStack) -> N
     for lock in dict.fromkeys(each.lock for each in _host_calls(stop)):
         if lock and lock not in own and lock.acquire(timeout=thresholds.LOCK_SECONDS):
             held.callback(lock.release)
+
+
+def _hold_other_threads(stop: ReplayDiverged, held: ExitStack) -> None:
+    """Do the same for threads that take no lock. The call has to finish, also if that fails."""
+    carried = stop.saved.executable.carried
+    slots = [*carried.slots, *(slot for slot, _, _ in stop.moved)]
+    if (slots or carried) and has_other_threads():
+        held.enter_context(capture_lock)
+        hold = held.enter_context(closing(Hold()))
+        hold.add_slots(slots)
+        hold.add(id(each) for each in carried.owners() if each is not None)
 
 
 def _host_calls(stop: ReplayDiverged) -> list[HostCall]:
