@@ -89,7 +89,8 @@ class CapturedCall:
         semantics, has_compiled = capture.backend.semantics, self.guards.usage.assumes_all
         self._footing = Following(subject.ground, semantics, id(subject), is_warm, has_compiled)
         if self._walk.had_other_threads:
-            self._walk.journal = Journal(self.guards, capture, is_warm and not has_compiled)
+            is_bound = is_warm and not has_compiled
+            self._walk.journal = Journal(self.guards, capture, self._walk.hold, is_bound)
         self.watch = watch = Watch(self._walk, self._footing)
         host.unmonitored = watch.monitor.paused
         self.breaks.intercept(subject.ground.hooks, watch, self._footing)
