@@ -391,6 +391,15 @@ def test_a_write_during_a_trial(rand, beside):
     as_eager(program, replays=3, optimize=True)
 
 
+@pytest.mark.parametrize("options", [{"verify": 1}, {"buckets": ug.Buckets([8])}], ids=min)
+def test_a_thread_waits_while_a_check_is_undone(rand, beside, options):
+    total, x = rand(1).zero_(), rand(4)
+    fast = ug.graphed(lambda x: (total.add_(1), x + 1)[1], **options)
+    fast(x)
+    assert beside(fast, x, total.item, DryRun).was_held
+    assert total.item() == 2 and fast.stats().replays
+
+
 def test_a_call_that_finishes_eagerly_shows_no_stand_in(rand, beside):
     meter, sizes = Meter(rand), iter([2] * 12 + [3])
     head = ug.eager(lambda x: x[: next(sizes)].clone())

@@ -18,8 +18,9 @@ from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.host.script import GuardFailure
 from unigraph.runner.options import Options
-from unigraph.runner.passes.dry_run import DryRun, Reading
+from unigraph.runner.passes.dry_run import DryRun, Reading, alone
 from unigraph.runner.passes.verify import (
+    NOT_ALONE,
     TOLERANCES,
     Verdict,
     call_like,
@@ -73,16 +74,20 @@ def compare(
         held.enter_context(executable.program.fence.lock)
         exposed = maybe_borrowed([*call.copied.values(), *padding.originals()], options)
         try:
-            dry_run = DryRun(executable, call, guards, exposed)
-            dry_run.effects = _worth_reading(dry_run.effects, executable, call)
-            before = dry_run.read(None, own)
-            with dry_run.replayed(executable) as graph:
-                theirs, has_drawn = dry_run.read(graph), dry_run.snapshot.has_drawn()
+            with alone(executable.program) as is_alone:
+                if not is_alone:
+                    raise Refusal(NOT_ALONE)
+                dry_run = DryRun(executable, call, guards, exposed)
+                dry_run.effects = _worth_reading(dry_run.effects, executable, call)
+                before = dry_run.read(None, own)
+                with dry_run.replayed(executable) as graph:
+                    theirs, has_drawn = dry_run.read(graph), dry_run.snapshot.has_drawn()
         except (GuardFailure, Unpaddable):
             raise
         except Exception as error:  # such as no memory for the copies; the real call may work
-            if isinstance(error, Refusal) and error.fallback.code is Code.GRADIENTS:
-                raise  # the graph awaits a backward, which will pass
+            refused = error.fallback if isinstance(error, Refusal) else None
+            if refused and (refused.code is Code.GRADIENTS or refused is NOT_ALONE):
+                raise  # the graph awaits a backward, or a thread is busy, which will pass
             reason = f"a padded replay could not be checked: {type(error).__name__}: {error}"
             raise Unpaddable(reason, "Choose another fill, or smaller buckets") from error
         if has_drawn:

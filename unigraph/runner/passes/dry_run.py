@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -11,12 +11,15 @@ import numpy as np
 
 from unigraph import portable, trees
 from unigraph.backend import Array, Layout
+from unigraph.backend.capture_lock import capture_lock
 from unigraph.backend.memory import Ranges, without_broadcast
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
+from unigraph.capture.program import Program
 from unigraph.driver.layout import numpy_dtype
 from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.guards.hold import Hold, has_other_threads
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.snapshot import Snapshot, device_generators
 from unigraph.runner.signature.call import Call
@@ -93,6 +96,23 @@ class DryRun:
                 yield name, Reading(value.dtype.name, value)
                 continue
             yield name, reading(Operand.of(value)) if find_owner(value) and not is_state else value
+
+
+@contextmanager
+def alone(program: Program) -> Iterator[bool]:
+    """Make other threads wait while a dry run lasts, and yield whether all of them do.
+
+    They would see its writes, and lose their own writes and draws as it is undone. The caller holds
+    the lock of the program's fence.
+    """
+    if not has_other_threads():
+        yield True
+        return
+    with capture_lock, closing(Hold()) as hold:
+        try:
+            yield hold.add_arrays(None)
+        finally:  # the others have streams of their own
+            program.device.synchronize(program.backend.stream_handle(program.device.index))
 
 
 def reading(operand: Operand) -> Reading:

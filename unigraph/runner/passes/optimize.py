@@ -5,20 +5,18 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Protocol
 
-from unigraph.backend.capture_lock import capture_lock
 from unigraph.capture import Pool
 from unigraph.capture.pool import successor_of
 from unigraph.errors import UnsupportedError
 from unigraph.fusion.dataflow import Dataflow
 from unigraph.runner.emit import emit
 from unigraph.runner.fallback import Fallback
-from unigraph.runner.guards.hold import Hold, has_other_threads
 from unigraph.runner.options import Options
-from unigraph.runner.passes.dry_run import DryRun, Reading
+from unigraph.runner.passes.dry_run import DryRun, Reading, alone
 from unigraph.runner.passes.feeds import fuse_with_feeds
 from unigraph.runner.passes.fusion import fuse
 from unigraph.runner.passes.streams import spread_over_streams
@@ -144,18 +142,10 @@ class Optimizer:
 
     @contextmanager
     def _dry_run(self) -> Iterator[DryRun]:
-        """Save the state for replays on trial, while other threads wait.
-
-        Those would see a trial's writes, and lose their own. Any of them may draw random numbers.
-        """
-        program = self._program
-        with program.fence.lock, ExitStack() as stack:
-            if has_other_threads():
-                stack.enter_context(capture_lock)
-                if not stack.enter_context(closing(Hold())).add_arrays(None):
-                    raise UnsupportedError("another thread could notice its trial")
-                stream = program.backend.stream_handle(program.device.index)
-                stack.callback(program.device.synchronize, stream)  # they have their own streams
+        """Save the state for replays on trial, while other threads wait."""
+        with self._program.fence.lock, alone(self._program) as is_alone:
+            if not is_alone:
+                raise UnsupportedError("another thread could notice its trial")
             yield DryRun(self._plain.executable, self._call, self._plain.guards)
 
     def _on_trial(self, trace: Trace) -> Captured:

@@ -9,10 +9,10 @@ import numpy as np
 
 from unigraph.backend.operand import Operand
 from unigraph.errors import UnsupportedError, VerificationError
-from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.options import Options
-from unigraph.runner.passes.dry_run import DryRun, Reading
+from unigraph.runner.passes.dry_run import DryRun, Reading, alone
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.signature.arguments import GRADIENTS, REBOUND, Arguments
 from unigraph.runner.signature.call import Call
@@ -24,6 +24,7 @@ _REMEDY = (
     "Look for state that unigraph cannot see; or, if the function is not deterministic, loosen "
     "rtol and atol"
 )
+NOT_ALONE = Fallback(Code.LIMIT, "another thread could notice its check", may_pass=True)
 TOLERANCES = {  # (rtol, atol); other types must be equal
     "float16": (1e-3, 1e-5),
     "bfloat16": (1.6e-2, 1e-5),
@@ -66,9 +67,13 @@ def verify(
             f"verify makes a call twice, and {what} must run exactly once. Turn it off."
         )
     with executable.program.fence.lock:
-        dry_run = DryRun(executable, call, guards, maybe_borrowed(call.copied.values(), options))
-        with dry_run.replayed(executable) as graph:
-            theirs = dry_run.read(graph)
+        with alone(executable.program) as is_alone:
+            if not is_alone:
+                raise Refusal(NOT_ALONE)
+            exposed = maybe_borrowed(call.copied.values(), options)
+            dry_run = DryRun(executable, call, guards, exposed)
+            with dry_run.replayed(executable) as graph:
+                theirs = dry_run.read(graph)
         eager, outcome = call_like(executable, function, call.arguments)
         ours = dry_run.read(outcome)
     graph = graph[0] if executable.has_effects else graph
