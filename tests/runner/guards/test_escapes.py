@@ -146,13 +146,19 @@ def memoized(x):
     return x * memo[key] + (id(x) in seen)
 
 
+def keyed(x):
+    key = (x.data_ptr(),)
+    key += (x[1:].data_ptr(), x.shape)
+    return x * (key not in {()})
+
+
 def with_an_effect(x):
     kernel(x.data_ptr())
     print("launched")
     return x.sin()
 
 
-@pytest.mark.parametrize("function", [launched, memoized, with_an_effect, copy.deepcopy])
+@pytest.mark.parametrize("function", [launched, memoized, keyed, with_an_effect, copy.deepcopy])
 def test_new_arrays_share_a_graph_after_launches_and_memos(rand, function):
     program = lambda wrap: map(wrap(function), list(batches(rand, 10)))  # noqa: E731
     assert as_eager(program, replays=7).captures == 1

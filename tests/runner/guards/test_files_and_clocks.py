@@ -110,12 +110,8 @@ def test_the_clocks_of_machinery_cost_no_graph(rand):
 
 def test_memory_statistics_are_read_at_each_call(rand, monkeypatch):
     readings = []
-    monkeypatch.setattr(torch.cuda.memory, "is_initialized", lambda: True)
     monkeypatch.setattr(
-        torch._C,
-        "_cuda_memoryStats",
-        lambda _: {"allocated_bytes": {"all": {"peak": readings[-1]}}},
-        raising=False,
+        torch.cuda.memory, "memory_stats", lambda device: {"allocated_bytes.all.peak": readings[-1]}
     )
 
     def program(wrap):

@@ -380,6 +380,26 @@ def test_a_backward_that_began_earlier_delays_the_capture(rand):
     as_eager(program, replays=2)
 
 
+def test_the_thread_that_awaits_a_backward_does_not_delay_its_capture(rand):
+    """On a GPU, a backward is captured on autograd's thread, while its caller waits."""
+    model, x, done, results = mlp(rand), rand(4), threading.Lock(), []
+    fast, caller = ug.graphed(model), threading.get_ident()
+    engine = {"__name__": "torch.autograd", "done": done}
+    exec("def backward(model): done.acquire()", engine)
+    exec("def apply(node):\n try: node()\n finally: done.release()", engine)
+    backend = ug.get_backend()
+
+    def node():
+        wait_until_blocked(caller, engine["backward"])
+        with torch.enable_grad(), ug.use_backend(backend.name):
+            results.extend(fast(x).detach() for _ in range(3))
+
+    done.acquire()
+    _thread.start_new_thread(engine["apply"], (node,))
+    engine["backward"](model)
+    assert fast.stats().replays == 2 and torch.equal(results[-1], model(x))
+
+
 def test_a_write_during_a_trial(rand, beside):
     def program(wrap):
         total, x = rand(4).zero_(), rand(4).fill_(1)

@@ -212,7 +212,8 @@ class _Scan(StackScan):
             return _attribute(left, "__getitem__")  # as in a launch by `kernel[grid](...)`
         if not given or symbol in ("==", "!="):
             return None
-        if symbol in ("+", "-") and not (_numbers(left) and _numbers(right)):
+        # Only a difference of two such numbers is a new one. A sum may also join two tuples.
+        if symbol == "+" or (symbol == "-" and not (_numbers(left) and _numbers(right))):
             return given
         if symbol[0] in "<>" and 0 in (left, right):  # whether it is null
             return None

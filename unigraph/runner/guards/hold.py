@@ -146,8 +146,10 @@ class Hold:
         trapped, frame = self._trapped.get(thread), _frame_of(thread)
         if not (trapped and frame) or trapped.is_waiting:
             return False
+        if _awaits_backward(frame):  # the engine runs a device's nodes one at a time
+            return not _is_engines_thread()
         native_ids = (each.native_id for each in threading.enumerate() if each.ident == thread)
-        return _awaits_backward(frame) or any(map(_is_running, native_ids))
+        return any(map(_is_running, native_ids))
 
     # On the other threads
 
@@ -220,6 +222,13 @@ def _awaits_backward(frame: FrameType) -> bool:
     """Return whether an innermost frame has called a framework's engine, which has threads."""
     is_framework = is_library(frame.f_globals.get("__name__")) and not _may_lock(frame)
     return is_framework and "backward" in frame.f_code.co_name
+
+
+def _is_engines_thread() -> bool:
+    """Return whether a framework has started this thread, as autograd does for each GPU."""
+    *_, outermost = stack_of(sys._getframe())
+    module = outermost.f_globals.get("__name__")
+    return is_library(module) and not is_standard(module)
 
 
 def _may_lock(frame: FrameType) -> bool:

@@ -197,13 +197,14 @@ class Recorder:
     def _hold_other_threads(self) -> None:
         """Keep them from the places that get stand-ins, and from what no journal logs."""
         walk, carried = self._walk, self._subject.carried
+        semantics = self._subject.place.backend.semantics
         hold, has_gradients = walk.hold, carried.has_gradients or self._findings.is_differentiable
         is_held = (
             hold_for_unlogged(walk)
             and hold.add_slots(carried.slots)
             and hold.add(id(each) for each in carried.owners() if each is not None)
             # Through its history, any such array may lead to a parameter.
-            and (not has_gradients or hold.add_arrays(walk.semantics.requires_gradient))
+            and (not has_gradients or hold.add_arrays(semantics.requires_gradient))
         )
         if not is_held or (
             hold.is_in_use and (walk.change() or first_change(walk.gradients.values()))
