@@ -35,5 +35,5 @@ def _answer(observer: Observer, is_rehearsal: bool, thread: int, usual: Callable
     if not is_ours or f"{caller}.".startswith(_TOLD_THE_TRUTH):
         return usual()
     if is_rehearsal:  # where the usual answer is always eager's
-        return observer.reveals_capture() or usual()
-    return observer.reveals_capture() and usual()
+        return observer.reveals_capture or usual()
+    return observer.reveals_capture and usual()

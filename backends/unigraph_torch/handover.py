@@ -16,7 +16,7 @@ Start = tuple[GradientEdge, Tensor]
 
 
 def offer(node: Any, end: tuple[Any, int], gradient: Tensor | None) -> bool:
-    """Give a gradient to a node, if the running backward is yet to run that. Return whether."""
+    """Give a gradient to a node that the running backward is yet to run. Return False otherwise."""
     if gradient is None or not private.will_run(node) or node.is_spent:
         return False
     if node.last_backward == private.backward_number():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -38,19 +39,25 @@ def _before_backward(frame: FrameType) -> None:
     with _lock:
         _nodes.difference_update([each for each in _nodes if each.is_spent])
         nodes = list(_nodes)
-    if not nodes:
-        return
     # A share goes to the first sum that autograd comes to, whose hook is registered first.
-    nodes.sort(key=private.node_number, reverse=True)
-    sums: dict[Any, list[tuple[Any, Any]]] = {}
-    for node in nodes:
-        ends = node.next_functions
-        for at, own in node.section.long_sums:
-            sums.setdefault(ends[at], []).append((node, own))
-    for later, slot, end in _edges(private.roots_in(frame), private.node_number(nodes[-1])):
-        for node, own in sums.get(end, ()):
-            if private.node_number(node) < private.node_number(later):
+    if not (found := sorted(_sums_of(nodes), key=lambda each: -each[0])):
+        return
+    sums: dict[Any, list[tuple[int, Any, Any]]] = {}
+    for number, node, end, own in found:
+        sums.setdefault(end, []).append((number, node, own))
+    for later, slot, end in _edges(private.roots_in(frame), found[-1][0]):
+        for number, node, own in sums.get(end, ()):
+            if number < private.node_number(later):
                 add_hook(later, "register_hook", partial(_divert, weakref.ref(node), own, slot))
+
+
+def _sums_of(nodes: list[Any]) -> Iterator[tuple[int, Any, Any, Any]]:
+    """Yield for each long sum: its node's number, the node, the edge's end, and the tape's own."""
+    for node in nodes:
+        if section := node.section:  # another thread's backward may just have released it
+            with suppress(RuntimeError):  # a kept `grad_fn` may outlive autograd's own node
+                number, ends = private.node_number(node), node.next_functions
+                yield from ((number, node, ends[at], own) for at, own in section.long_sums)
 
 
 def _edges(roots: Any, first: int) -> Iterator[tuple[Any, int, Any]]:

@@ -365,7 +365,7 @@ def node_number(node: Any) -> int:
 
 
 def set_node_number(node: Any, number: int) -> None:
-    """Of the nodes that are ready, autograd runs the highest number first. No setter is public."""
+    """Renumber a node. Autograd runs the highest that is ready first, and no setter is public."""
     node._set_sequence_nr(number)
 
 

@@ -30,6 +30,7 @@ class OperatorLog:
         self.host: Host | None = None
         self.fusion: Any = None
         self.unmonitored: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.reveals_capture = True
         self.capture = capture
         if capture:
             capture.flow.is_watched = True
@@ -37,9 +38,6 @@ class OperatorLog:
     @property
     def is_in_body(self) -> bool:
         return bool(self.capture and self.capture.flow.construct)
-
-    def reveals_capture(self) -> bool:
-        return True
 
     def refuse(self, cause: str, remedy: str) -> None:
         pass

@@ -152,6 +152,19 @@ def test_many_uses_are_summed_in_the_graph_if_there_are_no_others(rand, is_asked
     assert as_eager(program, replays=4).captures == 1
 
 
+def test_a_kept_node_of_very_many_uses_harms_no_later_backward(rand):
+    def program(wrap):
+        fast = wrap(Long().to(rand(1).device))
+        with torch.enable_grad():
+            for _ in range(5):
+                fast(rand(16, 32)).sum().backward()
+            node = fast(rand(16, 32)).grad_fn
+            (x := rand(4).requires_grad_()).square().sum().backward()
+            yield x.grad, node is None
+
+    as_eager(program, replays=5)
+
+
 def from_step(first, name):
     return lambda fast, model, x, step: LOSSES[name if step >= first else "alone"](
         fast, model, x, step

@@ -448,6 +448,30 @@ def test_a_held_thread_leaves_a_librarys_lock(rand):
         assert seen.result() == before and not held.was_broken
 
 
+def test_a_held_thread_stays_in_a_library_that_has_no_lock(rand, monkeypatch):
+    state, has_waited, wait = SimpleNamespace(total=1), threading.Event(), hold.Hold._wait
+    patiences, go = [], threading.Lock()
+
+    def waiting(self, trapped, patience):
+        patiences.append(patience), has_waited.set()
+        return wait(self, trapped, patience)
+
+    namespace = {"__name__": "copy", "go": go}
+    exec("def read(state, event): return event.set(), go.acquire(), state.total", namespace)
+    monkeypatch.setattr(hold.Hold, "_wait", waiting)
+    go.acquire()
+    with ThreadPoolExecutor(1) as pool:
+        thread = pool.submit(threading.get_ident).result()
+        seen = pool.submit(namespace["read"], state, has_begun := threading.Event())
+        has_begun.wait(), wait_until_blocked(thread, namespace["read"])
+        with contextlib.closing(held := hold.Hold()):
+            held.add([id(vars(state))])
+            state.total = "a stand-in"
+            go.release(), has_waited.wait(PATIENCE)
+            state.total = 1
+    assert seen.result()[-1] == 1 and patiences == [thresholds.DEADLOCK_SECONDS]
+
+
 def test_both_append_to_a_carried_list(rand, beside):
     def program(wrap):
         s = SimpleNamespace(log=[])
@@ -551,3 +575,18 @@ def test_without_traps_it_stops_before_a_write(rand, beside, monkeypatch):
     other = Bystander(partial(in_attribute, s))
     fast(rand(4)), other.finish()
     assert s.count == 2
+
+
+def test_a_dict_of_a_threads_variables_stays_whole():
+    has_begun, go = threading.Event(), threading.Lock()
+
+    def report(step):
+        fields = vars()
+        has_begun.set(), go.acquire()
+        return fields["step"]
+
+    go.acquire()
+    with ThreadPoolExecutor(1) as pool, contextlib.closing(held := hold.Hold()):
+        seen = pool.submit(report, 3)
+        has_begun.wait(), held.add([id(held)]), go.release()
+        assert seen.result(PATIENCE) == 3

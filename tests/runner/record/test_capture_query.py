@@ -66,7 +66,7 @@ def test_another_thread_on_the_captured_stream_gets_the_truth(gpu, monkeypatch):
         with torch.cuda.stream(stream):
             answers.append(is_current_stream_capturing())
 
-    hiding = type("Observer", (), {"capturing": True, "reveals_capture": lambda self: False})()
+    hiding = type("Observer", (), {"capturing": True, "reveals_capture": False})()
     with ug.graph(ug.CUDAGraph()), capture_query.answering(hiding, is_rehearsal=False):
         torch.ones(1, device=gpu)
         ask(stream := torch.cuda.current_stream())

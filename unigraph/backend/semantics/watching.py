@@ -47,11 +47,9 @@ class Observer(Protocol):
     def is_in_body(self) -> bool:
         """Whether a loop's or a branch's body is being captured."""
 
+    @property
     def reveals_capture(self) -> bool:
-        """Return whether to tell the truth to a library that asks if a capture is running.
-
-        If not, answer as in an eager call, so that the library takes its eager path.
-        """
+        """Whether a library that asks if a capture is running is told the truth, and not no."""
 
     def refuse_in_body(self, cause: str, remedy: str) -> None:
         """The operator about to run is right only if it runs exactly once. This raises."""

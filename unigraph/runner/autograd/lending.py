@@ -1,4 +1,8 @@
-"""Keeps other threads' calls away from parameters while a capture has put stand-ins there."""
+"""Keeps other threads' calls away from parameters while a capture has put stand-ins there.
+
+A `Hold` stops only threads that are in Python code, and only until the function's capture ends.
+This also covers autograd's thread, and the rest of the attempt.
+"""
 
 from __future__ import annotations
 

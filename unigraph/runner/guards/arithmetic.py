@@ -38,7 +38,7 @@ class Use(NamedTuple):
     modulus: Variable | int | None = None
     """The divisor, if only a remainder is used."""
     offset: int | None = None
-    """That of the call which gives the number. None for an attribute."""
+    """The offset of the call which gives the number. None for an attribute."""
 
     def power_of_two(self, frame: FrameType) -> int:
         """Return the modulus as a starting frame has it, or 0 unless that is a power of two."""
@@ -53,15 +53,15 @@ class Escape(NamedTuple):
     callee: Variable | None = None
     """What it is passed to, if it is passed and that shows."""
     is_key: bool = False
-    """Whether that is a method such as `get`, which takes it for a key if it is a table's."""
+    """Whether the callee is a method such as `get`, which in a table takes the number as a key."""
 
 
 class Arithmetic(NamedTuple):
-    """What one function's code does with such numbers."""
+    """What one function's code does with addresses, ids and hashes."""
 
     uses: list[Use]
     escapes: dict[int | None, list[Escape]]
-    """By the number's `offset`. Each call that the scan has seen to give one has an entry."""
+    """Each number's escapes, by its `offset`. Each call seen to give a number has an entry."""
 
 
 _NONE = Arithmetic([], {})
@@ -69,7 +69,7 @@ _known: weakref.WeakKeyDictionary[CodeType, Arithmetic] = weakref.WeakKeyDiction
 
 
 def arithmetic_in(code: CodeType) -> Arithmetic:
-    """Scan code for such numbers. Local variables and tuples are followed, and calls not."""
+    """Scan code for addresses, ids and hashes, through locals and tuples but not through calls."""
     if _SOURCES.isdisjoint(code.co_names):
         return _NONE
     if code not in _known:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Set
-from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
 from unigraph.backend import Extent
@@ -57,7 +57,10 @@ class Escapes:
             return
         with self._walk.semantics.unwatched():
             if function.__name__ == "data_ptr":
-                address = function(first) if type(function) is MethodDescriptorType else function()
+                is_unbound = type(function) is MethodDescriptorType
+                if not is_unbound and issubclass(type(function.__self__), ModuleType):
+                    return  # an extension's own function of that name
+                address = function(first) if is_unbound else function()
                 is_given = self._arguments(frame)[1].overlaps(Extent(address, address + 1))
                 if is_given and _any_escapes(escapes, frame):
                     usage.address_moduli.add(_ANY_USE)

@@ -6,7 +6,7 @@ until the real array is back. To the program, that is as if it had not been sche
 cannot reach the state goes on at full speed, and one that sleeps throughout does nothing.
 
 Only threads that are already inside Python code get a trap. That leaves out autograd's thread,
-which a captured backward waits for.
+which a captured backward waits for. That thread makes captures too, as of a module's backward.
 """
 
 from __future__ import annotations
@@ -29,8 +29,11 @@ from unigraph.runner.guards.traps import is_in_event, set_traps, stack_of
 from unigraph.runner.policy import thresholds
 
 _POLL = 0.01  # seconds
-# What a blocking call has returned, such as a pool's next job, is in no variable at first.
+# How many events a thread searches at. A blocking call's result is in no variable at the first.
 _LOOKS = 16
+_WITH_LOCKS = frozenset(
+    ("concurrent", "contextlib", "importlib", "_frozen_importlib", "logging", "queue", "threading")
+)
 _holds: list[Hold] = []
 os.register_at_fork(after_in_child=_holds.clear)
 
@@ -43,8 +46,8 @@ class _Trapped:
     looks: int = 0
     is_related: bool = False
     is_waiting: bool = False
-    may_have_lock: bool = False
-    """Whether the holder has stood still while this thread waited in a library's code."""
+    stalled_at: object = None
+    """Where the holder stood still while this thread waited, perhaps with a lock that it needs."""
 
 
 class Hold:
@@ -57,6 +60,7 @@ class Hold:
         self._holder, self._native_id = threading.get_ident(), threading.get_native_id()
         self._targets = Targets()
         self._trapped: dict[int, _Trapped] = {}
+        self._searches: dict[int, Search] = {}  # by thread. Each goes on where it left off
         self._cleanup, self._is_over = ExitStack(), threading.Event()
         self.was_broken = False
         """Whether a thread has gone on early, since the holder seemed to be waiting for it."""
@@ -76,9 +80,11 @@ class Hold:
         self._targets.names.update(names)
         return self._trap() or not self._related(_others())
 
-    def add_slots(self, slots: Sequence[Slot]) -> bool:
+    def add_carried(self, slots: Sequence[Slot], gradient_owners: Iterable[Any]) -> bool:
+        """Hold the threads that reach carried state, and return whether all of them can be."""
         names = (e.path.rpartition(" ")[2] for e in slots if not isinstance(e.holder, dict))
-        return self.add((id(each.holder) for each in slots), names)
+        owners = (each for each in gradient_owners if each is not None)
+        return self.add(map(id, (*(each.holder for each in slots), *owners)), names)
 
     def add_arrays(self, test: Callable[[Any], bool] | None) -> bool:
         """Hold the threads that reach an array which passes the test, or with None, all threads.
@@ -88,6 +94,7 @@ class Hold:
         """
         self._targets.tests += filter(None, [test])
         self._targets.is_everything |= test is None
+        self._searches = {}  # what they have seen has not had this test
         if not self._trap():
             return not self._related(_others())
         deadline = time.monotonic() + thresholds.SETTLING_SECONDS
@@ -99,7 +106,9 @@ class Hold:
         return True
 
     def close(self) -> None:
-        self._trapped = {}
+        for each in self._searches.values():
+            each.close()
+        self._trapped, self._searches = {}, {}
         if self in _holds:
             _holds.remove(self)
         self._is_over.set()
@@ -125,7 +134,8 @@ class Hold:
     def _trap_threads(self, new: set[int], threads: set[int]) -> bool:
         for each in new:
             if not ((old := self._trapped.get(each)) and old.is_related):
-                self._trapped[each] = _Trapped(Search(self._targets))
+                search = self._searches.setdefault(each, Search(self._targets))
+                self._trapped[each] = _Trapped(search)
         if self not in _holds:
             _holds.append(self)
         return set_traps(threads, _on_trap, self._cleanup)
@@ -142,7 +152,7 @@ class Hold:
         return list(filter(reaches, threads))
 
     def _is_busy(self, thread: int) -> bool:
-        """Return whether a thread may be inside an operator or a backward."""
+        """Return whether a thread may be inside an operator, or a backward that can go on."""
         trapped, frame = self._trapped.get(thread), _frame_of(thread)
         if not (trapped and frame) or trapped.is_waiting:
             return False
@@ -172,9 +182,11 @@ class Hold:
         if not _may_lock(frame):
             self.was_broken |= not self._wait(trapped, thresholds.DEADLOCK_SECONDS)
             return False
-        if not trapped.may_have_lock:
-            trapped.may_have_lock = not self._wait(trapped, thresholds.LIBRARY_LOCK_SECONDS)
-        return trapped.may_have_lock
+        if trapped.stalled_at != self._progress():
+            if self._wait(trapped, thresholds.LIBRARY_LOCK_SECONDS):
+                return False
+            trapped.stalled_at = self._progress()
+        return True
 
     def _wait(self, trapped: _Trapped, patience: float) -> bool:
         """Return True once the hold is over, or False once its holder has stood still that long."""
@@ -220,21 +232,22 @@ def _frame_of(thread: int) -> FrameType | None:
 
 def _awaits_backward(frame: FrameType) -> bool:
     """Return whether an innermost frame has called a framework's engine, which has threads."""
-    is_framework = is_library(frame.f_globals.get("__name__")) and not _may_lock(frame)
+    module = frame.f_globals.get("__name__")
+    is_framework = is_library(module) and not (is_standard(module) or origin.is_own(module))
     return is_framework and "backward" in frame.f_code.co_name
 
 
 def _is_engines_thread() -> bool:
-    """Return whether a framework has started this thread, as autograd does for each GPU."""
-    *_, outermost = stack_of(sys._getframe())
-    module = outermost.f_globals.get("__name__")
-    return is_library(module) and not is_standard(module)
+    """Return whether the calling thread was started without `threading`, as autograd's are."""
+    *_, outermost = stack_of(sys._getframe(1))
+    is_main = threading.get_ident() == threading.main_thread().ident
+    return not is_main and outermost.f_globals.get("__name__") != threading.__name__
 
 
 def _may_lock(frame: FrameType) -> bool:
-    """Return whether the code is Python's or unigraph's, whose locks the holder may need."""
+    """Return whether the code is unigraph's or Python's, with locks that the holder may need."""
     module = frame.f_globals.get("__name__")
-    return is_standard(module) or origin.is_own(module)
+    return origin.package_of(module) in _WITH_LOCKS or origin.is_own(module)
 
 
 def _is_running(native_id: int | None) -> bool:

@@ -40,14 +40,14 @@ class _Use(enum.Flag):
     """What an instruction's name is used for."""
 
     CALLEE = enum.auto()
-    """It begins an expression that is called, as in `name(x)` and `name[0](x)`."""
+    """The name begins an expression that is called, as in `name(x)` and `name[0](x)`."""
     KEY = enum.auto()
-    """It is a subscript, as a hooked site's callee is, which that site then judges."""
+    """The name is a subscript, as a hooked site's callee is, which that site then judges."""
     OWNER = enum.auto()
-    """An attribute is taken of it."""
+    """An attribute is taken of the name."""
     IDENTITY = enum.auto()
     OWN = enum.auto()
-    """It is an attribute of `self`, which `effects` has looked up."""
+    """The name is an attribute of `self`, which `effects` has looked up."""
     VARIABLE = enum.auto()
 
 
@@ -82,7 +82,7 @@ class IndirectUses:
             self._add(name, effect, harmless)
 
     def _add_class(self, name: str, kind: type) -> None:
-        """A call of it counts, unless that is reported as an effect, or its result is harmless."""
+        """Suspect the calls of a class, unless they are reported or give harmless objects."""
         constructor = extensions.host_code(kind, None, self._frameworks)
         effect = constructor or extensions.host_operator(kind, self._frameworks)
         if effect and not (constructor and _if_reported(kind)):

@@ -343,7 +343,7 @@ class _Tool:
         self.if_alone: object = None
         """`DISABLE`, which holds for all threads, unless another thread is being watched too."""
         self.trapped_threads: dict[int, OnTrap] = {}
-        """What each calls as a function starts, and before the instructions of trapped code."""
+        """Each trapped thread's callback, for functions' starts and trapped code's instructions."""
         self._trappers = 0
         self._trapped_code: set[int] = set()
         self._with_events: list[CodeType] = []

@@ -77,7 +77,7 @@ class OpaqueState:
         for guard, hits in self._bounded:
             guard.is_hit = bool(hits.change())
             if guard.is_hit:
-                self._walk.usage.names.add(f"a hit of the cache {id(guard.cache)}")
+                self._walk.usage.hit_caches.add(id(guard.cache))
             else:
                 self._walk.caches.append(hits)
         del self._walk

@@ -118,7 +118,7 @@ OUTSIDE_MODULES = _names(
     """bz2 genericpath glob gzip lzma pathlib shutil socket subprocess tarfile tempfile timeit
     zipfile"""
 )
-"""The modules whose Python code does so."""
+"""The modules whose Python code reads files and clocks."""
 NUMPY_FILES = ("numpy.lib._npyio_impl.", "numpy.lib.npyio.", "numpy._core.memmap.", "numpy.memmap.")
 """Prefixes of NumPy's Python functions that have effects."""
 

@@ -22,11 +22,11 @@ from unigraph.location import is_library, is_standard
 from unigraph.runner.guards import origin
 from unigraph.runner.guards.guard import namespace_of
 from unigraph.runner.guards.opaque import referent_of
+from unigraph.runner.guards.traps import has_gil
 from unigraph.runner.policy import thresholds
 
 _LOOKUPS = frozenset(("globals", "vars", "getattr", "setattr", "eval", "exec", "__dict__"))
 _ATOMS = frozenset((str, bytes, int, float, bool, type(None), CodeType))
-_has_gil: Callable[[], bool] = getattr(sys, "_is_gil_enabled", lambda: True)
 
 
 @dataclass
@@ -35,9 +35,9 @@ class Targets:
 
     ids: set[int] = field(default_factory=set)
     names: set[str] = field(default_factory=set)
-    """Of enclosed variables, whose cells a running frame does not show."""
+    """The names of enclosed variables, whose cells a running frame does not show."""
     tests: list[Callable[[Any], bool]] = field(default_factory=list)
-    """For the frameworks' objects alone, since a test could run any other's code."""
+    """Predicates that pick targets among the frameworks' objects. Others might run user code."""
     is_everything: bool = False
 
 
@@ -55,7 +55,9 @@ class Search:
 
         They `are_own` if they are the calling thread's.
         """
-        if self._targets.is_everything or not (are_own or _has_gil()):  # only that makes it safe
+        if self._targets.is_everything or not (are_own or has_gil()):
+            return True
+        if not self._seen.keys().isdisjoint(self._targets.ids):  # which may have grown since
             return True
         try:
             for frame in frames:
@@ -67,6 +69,11 @@ class Search:
             return self._search()
         except Exception:  # another thread may change what is being read
             return True
+
+    def close(self) -> None:
+        """Let go of the objects at once, since the search's thread may not run for a while."""
+        self._seen.clear()
+        self._left.clear()
 
     def _search(self) -> bool:
         ids, tests, seen, left = self._targets.ids, self._targets.tests, self._seen, self._left
@@ -144,7 +151,8 @@ def _variables_of(frame: FrameType, is_own: bool) -> list[Any]:
     values = list(variables.values())
     # Before 3.13 that is a copy which stays with the frame, and would keep arrays alive.
     is_copy = sys.version_info < (3, 13) and frame.f_code.co_flags & CO_OPTIMIZED
-    if is_copy and is_own and "locals" not in frame.f_code.co_names and frame.f_trace is None:
+    is_shared = sys.getrefcount(variables) > 3  # the program has it too, as from `locals()`
+    if is_copy and is_own and not is_shared and frame.f_trace is None:
         for name in frame.f_code.co_varnames + frame.f_code.co_cellvars + frame.f_code.co_freevars:
             variables.pop(name, None)
     return values

@@ -20,12 +20,15 @@ static int on_event(PyObject *object, PyFrameObject *frame, int event, PyObject 
     /* It is taken out first, so that a trap which is set during the callback stays. */
     if (thread->c_tracefunc == on_event) {
         set_function(thread, own);
-        PyObject *stays = PyObject_CallOneArg(callback, (PyObject *)frame);
+        PyObject *function = Py_NewRef(callback); /* `set_trap` may replace it during the call */
+        PyObject *stays = PyObject_CallOneArg(function, (PyObject *)frame);
+        Py_DECREF(function);
         if (!stays) return -1;
         if (stays == Py_True && thread->c_tracefunc == own) set_function(thread, on_event);
         Py_DECREF(stays);
     }
-    return own ? own(object, frame, event, argument) : 0;
+    /* A signal handler may have called `sys.settrace` meanwhile, and so freed `object`. */
+    return own && thread->c_traceobj == object ? own(object, frame, event, argument) : 0;
 }
 
 /* Runs no Python code and keeps the GIL, so the thread cannot end meanwhile. */

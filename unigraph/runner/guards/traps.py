@@ -17,7 +17,10 @@ from typing import Any
 from unigraph.runner.guards import monitor
 
 Callback = Callable[[FrameType], bool]
-"""Takes a thread's innermost frame, and returns whether that thread is to call it again."""
+"""What a trapped thread calls with its innermost frame. It returns whether the trap stays."""
+
+has_gil: Callable[[], bool] = getattr(sys, "_is_gil_enabled", lambda: True)
+"""Only the GIL makes it safe to read the frames of another thread."""
 
 
 def set_traps(threads: Collection[int], callback: Callback, cleanup: ExitStack) -> bool:
@@ -25,6 +28,8 @@ def set_traps(threads: Collection[int], callback: Callback, cleanup: ExitStack) 
 
     All traps share one callback. On Python 3.11 a thread may still call it once afterwards.
     """
+    if not has_gil():
+        return False
     if tool := monitor.event_tool():
         cleanup.enter_context(tool.trapping(threads, callback))
         # A thread may have called another function since its stack was read.

@@ -87,7 +87,7 @@ class Walk:
         self.journal: Journal | None = None
         """A capture's own writes, if it runs beside other threads."""
         self.hold = Hold()
-        """Keeps other threads from the state that a capture has changed."""
+        """What keeps other threads from the state that a capture has changed."""
         self.usage = seed.copy()
         self.guards = GuardSet(self.usage)
         self.backend = backend

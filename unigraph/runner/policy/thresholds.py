@@ -72,8 +72,8 @@ STALL_SECONDS = 5e-3  # in a host call, after which other threads stop waiting f
 MOST_SEARCHED = 50_000  # objects that a thread reaches, beyond which it is taken to reach the state
 SETTLING_SECONDS = 0.25  # that a capture waits for another thread's operator or backward to end
 LIBRARY_LOCK_SECONDS = 0.05  # that a capture stands still, before threads leave a library's code
-DEADLOCK_SECONDS = 5.0  # the same, before they go on and the capture is given up
-LONGEST_HOLD_SECONDS = 300.0  # after which they do so whatever the capture does
+DEADLOCK_SECONDS = 5.0  # that a capture stands still, before threads go on and it is given up
+LONGEST_HOLD_SECONDS = 300.0  # after which threads go on, whatever the capture does
 
 # Replays that need the host between few operators are timed against eager calls
 OPERATORS_A_STEP = 12  # a step costs the host about as much as three eager operators

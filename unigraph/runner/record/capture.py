@@ -195,14 +195,13 @@ class Recorder:
         return captured
 
     def _hold_other_threads(self) -> None:
-        """Keep them from the places that get stand-ins, and from what no journal logs."""
+        """Keep other threads from the places that get stand-ins, and from what no journal logs."""
         walk, carried = self._walk, self._subject.carried
         semantics = self._subject.place.backend.semantics
         hold, has_gradients = walk.hold, carried.has_gradients or self._findings.is_differentiable
         is_held = (
             hold_for_unlogged(walk)
-            and hold.add_slots(carried.slots)
-            and hold.add(id(each) for each in carried.owners() if each is not None)
+            and hold.add_carried(carried.slots, carried.owners())
             # Through its history, any such array may lead to a parameter.
             and (not has_gradients or hold.add_arrays(semantics.requires_gradient))
         )

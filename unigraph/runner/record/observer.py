@@ -29,12 +29,13 @@ class CallObserver(OperatorLog):
         self.on_gradients: Callable[[], None] = lambda: None
         """Called before an operator that autograd records. It may raise."""
         super().__init__(capture)
+        self.reveals_capture = False
         self.fallback: Fallback | None = None
         self.has_own_streams = self.has_untrusted = False
         self.operators = 0
-        """How many the function has run."""
+        """How many operators the function has run."""
         self.before_operator: Callable[[], None] | None = None
-        """A callback ahead of each. If it ends the capture, the operator runs."""
+        """A callback ahead of each operator. If it ends the capture, the operator runs."""
         self.outline: Outline | None = None
         self.fusion: Fuser | None = None
         self.branches, self.detector = branches, detector
@@ -48,9 +49,6 @@ class CallObserver(OperatorLog):
         self._tracks_gradients = value
         if value:
             self.on_gradients()
-
-    def reveals_capture(self) -> bool:
-        return False
 
     def refuse(self, cause: str, remedy: str) -> None:
         if self.capture:

@@ -11,6 +11,7 @@ no step of that operator, so it finds the place by counting operators.
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
@@ -75,14 +76,12 @@ def _take_locks(stop: ReplayDiverged, entered: int | None, held: ExitStack) -> N
 
 
 def _hold_other_threads(stop: ReplayDiverged, held: ExitStack) -> None:
-    """Do the same for threads that take no lock. The call has to finish, also if that fails."""
+    """Hold the threads that reach state which the rerun rewinds. If that fails, it runs anyway."""
     carried = stop.saved.executable.carried
     slots = [*carried.slots, *(slot for slot, _, _ in stop.moved)]
     if (slots or carried) and has_other_threads():
         held.enter_context(capture_lock)
-        hold = held.enter_context(closing(Hold()))
-        hold.add_slots(slots)
-        hold.add(id(each) for each in carried.owners() if each is not None)
+        held.enter_context(closing(Hold())).add_carried(slots, carried.owners())
 
 
 def _host_calls(stop: ReplayDiverged) -> list[HostCall]:
@@ -255,7 +254,8 @@ class _CatchUp:
     def look_for_operator(self) -> None:
         """Take over if the replay stopped at an operator, and all before that has been skipped."""
         is_due = self.observer.operators == self._operators and not (self._breaks or self._reads)
-        if is_due and not self.is_done:
+        # Only the thread that began a capture can end it, and autograd's runs operators too.
+        if is_due and not self.is_done and self._capture.thread is threading.current_thread():
             self._take_over()
 
     def _skip_host_call(self, step: CheckedBreak, call: HostCall) -> Any:

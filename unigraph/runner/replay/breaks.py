@@ -296,8 +296,11 @@ class CheckedBreak(Break):
                 raise
             raise ReplayDiverged(self, "it raised", error=error) from None
         finally:
-            if arrays is not None and arrays.is_in_call and (fault := arrays.after(self, stream)):
-                raise ReplayDiverged(self, fault, can_resume=False)
+            fault = arrays.after(self, stream) if arrays is not None and arrays.is_in_call else None
+            if fault and isinstance(raised := sys.exception(), ReplayDiverged):
+                raised.can_resume = False  # so the function's own error comes through
+        if fault:
+            raise ReplayDiverged(self, fault, can_resume=False)
         if self.shared and not self.shared.check():
             raise self._stop_at_shared_state(self.shared, result)
         if self.rechecked and not self.rechecked.check():

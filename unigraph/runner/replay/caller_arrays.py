@@ -23,9 +23,9 @@ class Copies(NamedTuple):
     """What a capture has shown of the graph's copies of its arguments."""
 
     buffers: Mapping[int, Layout]
-    """By leaf."""
+    """The copies' memory, by leaf."""
     layouts: Mapping[int, Layout]
-    """The same, with the arguments' shapes and strides."""
+    """The copies with the arguments' shapes and strides, by leaf."""
     written: Collection[int]
     """The leaves that a replay may write, and copies back at its end."""
     versioned: Mapping[Break, Collection[int]]
@@ -40,13 +40,13 @@ class _Plan(NamedTuple):
     """The leaves that matter to one eager call."""
 
     written: frozenset[int]
-    """Those that the graph writes ahead of it, and after the eager call before."""
+    """The leaves that the graph writes ahead of the call, and after the eager call before."""
     unseen: frozenset[int]
-    """Those that kernels may write meanwhile, without raising a version."""
+    """The leaves that kernels may write meanwhile, without raising a version."""
     lent: list[tuple[int, int]]
-    """Those whose copies it is given, each after its position among the call's arrays."""
+    """The leaves whose copies the call is given, each after its position among its arrays."""
     used: frozenset[int]
-    """Those that are used after it, up to and including the next eager call."""
+    """The leaves that are used after the call, up to and including the next eager call."""
 
 
 class CallerArrays:
@@ -132,7 +132,7 @@ class CallerArrays:
         return self._semantics.version(self._leaves[leaf]) != self._versions[leaf]
 
     def _fills_storage(self, leaf: int) -> bool:
-        """Views share a counter, so only then does it show a write to this very argument."""
+        """Return whether an argument is all of its storage, whose views share a version counter."""
         array = self._leaves[leaf]
         backend = backend_of(array)
         start, stop = backend.storage(array).extent

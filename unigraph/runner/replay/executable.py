@@ -116,11 +116,6 @@ class Executable:
         return self.backward is not None and self.backward.second_order.is_seen
 
     @property
-    def can_be_undone(self) -> bool:
-        """Whether a dry run could take back all that a replay does."""
-        return not (self.uses_raw_pointers or self.uses_collectives or self.has_eager_calls)
-
-    @property
     def reserved_bytes(self) -> int:
         """Beyond its pool's."""
         return 0 if self.program.pool is self.pool else self.program.pool.reserved_bytes
