@@ -11,6 +11,7 @@ import os
 import queue
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ import torch
 
 import unigraph as ug
 from twins import as_eager, batches, exactly, mlp
+from unigraph.collector import collector_paused
 from unigraph.runner.guards import hold
 from unigraph.runner.passes.dry_run import DryRun
 from unigraph.runner.policy import thresholds
@@ -522,3 +524,16 @@ def test_without_traps_it_stops_before_a_write(rand, beside, monkeypatch):
     other = Bystander(partial(in_attribute, s))
     fast(rand(4)), other.finish()
     assert s.count == 2
+
+
+def test_a_waiting_thread_keeps_none_of_the_holders_variables(rand):
+    """Autograd copies a gradient that is still referred to, so two captures would differ."""
+    holder = hold.Hold()
+
+    def watched():
+        array = rand(4)
+        Bystander(holder._progress).finish()
+        return weakref.ref(array)
+
+    with collector_paused():
+        assert watched()() is None

@@ -12,7 +12,6 @@ which a captured backward waits for.
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -25,7 +24,7 @@ from unigraph.location import is_library, is_standard
 from unigraph.runner.guards import origin
 from unigraph.runner.guards.reachability import Search, Targets
 from unigraph.runner.guards.slot import Slot
-from unigraph.runner.guards.traps import is_in_event, set_traps, stack_of
+from unigraph.runner.guards.traps import is_in_event, other_frames, set_traps, stack_of
 from unigraph.runner.policy import thresholds
 
 _POLL = 0.01  # seconds
@@ -190,7 +189,7 @@ class Hold:
 
     def _progress(self) -> list[tuple[int, int]]:
         """Return where the holder is, and in a backward, the threads that may work for it."""
-        frames, trapped = sys._current_frames(), self._trapped
+        frames, trapped = other_frames(), self._trapped
         threads = [self._holder] * (self._holder in frames)
         if threads and _awaits_backward(frames[self._holder]):
             threads = [each for each in frames if each not in trapped]
@@ -209,11 +208,11 @@ def has_other_threads() -> bool:
 
 
 def _others() -> set[int]:
-    return sys._current_frames().keys() - {threading.get_ident()}
+    return set(other_frames())
 
 
 def _frame_of(thread: int) -> FrameType | None:
-    return sys._current_frames().get(thread)
+    return other_frames().get(thread)
 
 
 def _awaits_backward(frame: FrameType) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from functools import cache, partial
@@ -53,8 +54,18 @@ def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def other_frames() -> dict[int, FrameType]:
+    """Return each other thread's innermost frame.
+
+    The caller's own would be in a cycle with the result, and so keep all their variables alive.
+    """
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames
+
+
 def _frames_of(threads: Collection[int]) -> Iterator[FrameType]:
-    innermost = sys._current_frames()
+    innermost = other_frames()
     return (frame for each in threads for frame in stack_of(innermost.get(each)))
 
 
