@@ -59,7 +59,7 @@ class Further(Section):
                 if end in older.real or end[0] not in older.owners:
                     leaves.append(older.real[end] if end in older.real else end[0].variable)
                 else:
-                    leaves.append(older.owners[end[0]][1])
+                    leaves.append(_entry_to(end[0], *older.owners[end[0]]))
         stop = private.apply(_Stop, *older.outputs)
         private.set_node_number(stop.grad_fn, 0)
         shared = Uses({}), section.saved, section.contexts, section.outside
@@ -112,6 +112,11 @@ def older_of(
 def end_at(tensor: Tensor) -> End:
     """Return where a tensor's gradient arrives."""
     return (tensor.grad_fn or get_gradient_edge(tensor).node), tensor.output_nr
+
+
+def _entry_to(node: Any, owner: Any, anchor: Any) -> Any:
+    """Return the end of the edge for a share that is handed to a node in the section of `owner`."""
+    return owner.gates.entry(node, anchor, anchor.grad_fn.results) if owner.gates else anchor
 
 
 def _nodes_before(outputs: Sequence[Tensor], older: Older) -> Iterator[Any]:

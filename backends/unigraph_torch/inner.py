@@ -3,7 +3,8 @@
 Take `h, score = fast(x)`, where `score = head(h)`. One replayed node does the whole backward, so
 autograd would know only those shares of h's gradient that come from the caller's own code. Hence:
 
-- `score` passes through a *gate*, a node that computes nothing and has an edge to `h`.
+- `score` passes through a *gate*, a node that computes nothing and has an edge to `h`. So does a
+  share of a second derivative that enters the tape between the two.
 - If a gate has *reached* `h`, the caller's hooks on `h` are put off, and the tape calls them when
   it gets there. That backward runs eagerly. So it does if `h.grad_fn` has hooks, which go to the
   node that made `h` in the tape.
@@ -83,8 +84,8 @@ class Levels:
     """Which results are computed from which. Each level uses only results of lower ones."""
 
     def __init__(self, outputs: Sequence[Tensor] = ()) -> None:
-        places = {(y.grad_fn, y.output_nr): at for at, y in enumerate(outputs)}
-        self.sources = [_nearest(y.grad_fn, places) for y in outputs]
+        self.places = {(y.grad_fn, y.output_nr): at for at, y in enumerate(outputs)}
+        self.sources = [_nearest(y.grad_fn, self.places) for y in outputs]
         self.nodes = [y.grad_fn for y in outputs]
         self.inner = frozenset(at for each in self.sources for at in each)
         self.placeholders = {at: _Placeholder.of(outputs[at]) for at in self.inner}
@@ -185,6 +186,14 @@ class Gates:
                 with suppress(RuntimeError):  # a backward has freed it
                     yield from zip(members, gate.saved_tensors, strict=True)
 
+    def entry(self, node: Any, anchor: Tensor, results: Sequence[Tensor]) -> Tensor:
+        """Return `anchor` behind a gate, for a gradient that is handed to a node of the tape."""
+        if not (sources := _nearest(node, self._levels.places)):
+            return anchor
+        edges = map(results.__getitem__, sources)
+        gated: Tensor = private.apply(_Entry, (self, sources), anchor, *edges)
+        return gated
+
     def add_node_hook(self, node: Any, method: str, hook: Callable[..., Any]) -> Any:
         """Register a hook on a result's node. The tape calls it, if that is an inner result."""
         if not (inner := [at for at, each in self._inner.items() if each.node() is node]):
@@ -221,22 +230,33 @@ class Gates:
     ) -> Gradients:
         """Do a gate's backward. Return what it sends to its sources."""
         progress, levels = self._progress(), self._levels
-        sent: list[Tensor | None] = [None] * len(sources)
         if progress.is_finished:  # `backward(inputs=...)` also executes the nodes of its inputs
-            return sent
+            return [None] * len(sources)
         for at, gradient in zip(members, gradients, strict=True):
             progress.arrived.setdefault(at, gradient)
             if gradient is not None or at in progress.reached:
                 progress.reached.update(levels.sources[at])
             if gradient is not None and private.is_batched(gradient):
                 progress.batched = gradient
+        return self._send(progress, sources)
+
+    def enter(self, sources: list[int]) -> Gradients:
+        """Do the backward of an `entry`. Return what it sends to its sources."""
+        if (progress := self._progress()).is_finished:
+            return [None] * len(sources)
+        progress.reached.update(sources)
+        return self._send(progress, sources)
+
+    def _send(self, progress: _Progress, sources: list[int]) -> Gradients:
+        """Return a placeholder for each reached source whose gradient autograd may keep."""
+        sent: list[Tensor | None] = [None] * len(sources)
         if not private.backward_is_selective():
             progress.wants_leaves = True
         else:
             for slot, at in enumerate(sources):
                 is_due = at in progress.reached and at not in progress.placeholders
                 if is_due and private.will_run(self._inner[at].node()):
-                    placeholder = levels.placeholders[at].make(progress.batched)
+                    placeholder = self._levels.placeholders[at].make(progress.batched)
                     sent[slot] = progress.placeholders[at] = placeholder
         return sent
 
@@ -322,6 +342,17 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         return None, *gradients, *ctx.gates.pass_through(ctx.members, ctx.sources, gradients)
+
+
+class _Entry(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Gates, list[int]], anchor: Tensor, *_: Tensor) -> Tensor:
+        ctx.gates, ctx.sources = call
+        return anchor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return None, *gradients, *ctx.gates.enter(ctx.sources)
 
 
 def _for_tape(

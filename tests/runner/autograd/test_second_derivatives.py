@@ -159,3 +159,50 @@ def test_a_second_derivative_whose_nodes_another_thread_numbers(rand, make, use)
         for each in (first, first, first, use):
             torch.testing.assert_close(outcome(fast, each), outcome(model, each))
     assert fast.stats().replays == 3
+
+
+class Stages(Residual):
+    """The slope of the last result depends on the others, but not on that result itself."""
+
+    def __init__(self, is_saved):
+        super().__init__()
+        self.is_saved = is_saved
+
+    def forward(self, x):
+        first = self.cell(x)
+        second = self.cell(first.tanh())
+        return first, second, self.cell(second.sin() * first if self.is_saved else second.tanh())
+
+
+def clip(result, penalty, x):
+    result.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    return grad(penalty, x)
+
+
+def retain(result, penalty, x):
+    result.retain_grad()
+    penalty.backward()
+    return result.grad
+
+
+def ask_alone(result, penalty, x):
+    return grad(penalty, result)
+
+
+def ask_with_a_leaf(result, penalty, x):
+    return grad(penalty, [result, x])
+
+
+@pytest.mark.parametrize("use", [clip, retain, ask_alone, ask_with_a_leaf])
+@pytest.mark.parametrize("is_saved", [True, False])
+@pytest.mark.parametrize("at", [0, 1])
+def test_an_inner_result_gets_the_shares_of_a_penalty_alone(rand, at, is_saved, use):
+    def program(wrap):
+        fast = wrap(Stages(is_saved).to(rand(1).device))
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            for step in range(4):
+                results = fast(x := rand(16, 32).requires_grad_())
+                loss = results[-1].sum()
+                yield use(results[at], penalty_of(loss, [x]), x) if step == 3 else grad(loss, x)
+
+    as_eager(program, replays=3, fallback="silent")
