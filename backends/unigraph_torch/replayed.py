@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from unigraph.backend import Link
 from unigraph.errors import UnsupportedError
 from unigraph_torch import casts, handover, long_sums, private, shared_casts
 from unigraph_torch.further import Further, end_at, older_of
+from unigraph_torch.history import leaf_at
 from unigraph_torch.inner import Gates, Gradients, Wanted, with_node_hooks
 from unigraph_torch.saved import MODIFIED, Originals
 from unigraph_torch.section import Section
@@ -26,6 +28,8 @@ _WRITTEN = "a tensor that its forward pass has saved has been written since"
 _JOINED = "later code adds to sums that it makes itself, as in the same autocast block"
 _CHANGING = "a custom Function's backward changes its context, and may run again"
 _LEAVES = Wanted()
+_HOOKS = [attrgetter(name) for name in private.HOOK_ATTRIBUTES]
+_LEAF_NUMBER = 2**64 - 1  # which autograd gives each leaf's node, so that it runs at once
 # What is saved under these hooks keeps its place in the history, and neither memory nor version.
 _HISTORIES_ONLY = torch.autograd.graph.saved_tensors_hooks(type, lambda _: torch.empty(0))
 
@@ -120,12 +124,22 @@ def _is_last(node: Any, arriving: Any) -> bool:
 def _backward(node: Any, gradients: Gradients, frees: bool) -> Any:
     """Do a replayed node's backward. If it `frees`, one that keeps no graph is the last."""
     found: Gradients | None = ()
+    if node.link and any(any(map(get, node.link.inputs)) for get in _HOOKS):
+        _order_hooks(node)
     try:
         found = node.gates.backward(gradients) if node.gates else _run(node, gradients, _LEAVES)
         return (None,) * len(node.needs_input_grad) if found is None else (None, *found)
     finally:
         if frees and node.link and found is not None and not private.backward_keeps_graph():
             _release(node)
+
+
+def _order_hooks(node: Any) -> None:
+    """Have the leaves' hooks called in eager's order, though all their gradients come at once."""
+    ends, inputs = node.next_functions, node.link.inputs
+    for rank, at in enumerate(node.section.order):
+        if inputs[at].is_leaf and leaf_at(ends[at][0]) is not None:
+            private.set_node_number(ends[at][0], _LEAF_NUMBER - rank)
 
 
 def _release(node: Any) -> None:

@@ -35,6 +35,8 @@ class Section:
     """The cached casts whose sums it makes itself, each as a leaf, a node and a type."""
     long_sums: list[tuple[int, Any]] = field(default_factory=list)
     """The leaves whose several shares it adds up itself, each with the node where it does."""
+    order: list[int] = field(default_factory=list)
+    """The leaves, as eager would complete their gradients."""
     skips_unwanted: bool = False
     """Whether a backward must leave out the gradients that were not asked for."""
     doubtful: list[tuple[int | None, list[int]]] = field(default_factory=list)

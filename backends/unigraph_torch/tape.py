@@ -166,13 +166,10 @@ class _Division:
                 at = numbers[id(leaf_at(node.next_functions[0][0]))]
                 section.casts.append((at, node, cached[node]))
                 self.cast_leaves.append(leaves[at])
-            for end, count in Counter(end for node in nodes for end, _ in edges_of(node)).items():
-                if (
-                    count > 1
-                    and (leaf := leaf_at(end)) is not None
-                    and numbers[id(leaf)] not in uses
-                ):
-                    section.long_sums.append((numbers[id(leaf)], end))
+            for end, count in _sums_in_turn(nodes):
+                section.order.append(at := numbers[id(leaf_at(end))])
+                if count > 1 and at not in uses:
+                    section.long_sums.append((at, end))
             self.parts.append(_Part(section, group, leaves))
         self._detours = detours([(each.section.uses, each.leaves) for each in self.parts])
 
@@ -200,6 +197,15 @@ class _Division:
             for at, result in zip(part.outputs, results, strict=True):
                 attached[at] = result
         return attached
+
+
+def _sums_in_turn(nodes: Sequence[Any]) -> list[tuple[Any, int]]:
+    """Return each leaf's node and its count of shares, in the order of their last shares."""
+    counts: dict[Any, int] = {}
+    for node in sorted(nodes, key=private.node_number, reverse=True):
+        for end, _ in edges_of(node):
+            counts[end] = counts.pop(end, 0) + 1
+    return [(end, count) for end, count in counts.items() if leaf_at(end) is not None]
 
 
 def _graphed(backward: Any, options: Sequence[str], gradients: Gradients, wanted: Wanted) -> Any:

@@ -419,3 +419,19 @@ def test_results_can_be_written_under_gradients(device, rand):
             yield [each.add_(scale).requires_grad for each in results[3:]]
 
     as_eager(program, replays=4)
+
+
+@pytest.mark.parametrize("method", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_the_parameters_hooks_are_called_in_eagers_order(rand, method):
+    def program(wrap):
+        shared, called = nn.Linear(4, 4), []
+        model = nn.Sequential(nn.Linear(4, 4), shared, nn.LayerNorm(4), shared, nn.Linear(4, 4))
+        for name, each in model.to(rand(1).device).named_parameters():
+            getattr(each, method)(lambda _, name=name: called.append(name))
+        fast = wrap(model)
+        with torch.enable_grad():
+            for _ in range(4):
+                fast(rand(2, 4)).sum().backward()
+        yield " ".join(called)
+
+    as_eager(program, replays=3)
