@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils import benchmark
 
+import unigraph as ug
 from twins import as_eager, batches
 
 pytestmark = pytest.mark.paths("native")
@@ -125,3 +126,39 @@ def test_memory_statistics_are_read_at_each_call(rand, monkeypatch):
             yield fast(x)
 
     as_eager(program, replays=4)
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="There are no stores.")
+@pytest.mark.parametrize("warmup", [0, 1])
+def test_a_store_in_a_list(rand, warmup):
+    def program(wrap):
+        stores = [torch.distributed.HashStore()]
+        yield from map(wrap(lambda x: x * stores[0].add("steps", 1)), batches(rand))
+
+    with pytest.warns(ug.UnigraphWarning, match="a method of Store"):
+        as_eager(program, replays=0, warmup=warmup)
+
+
+FILE_USES = {
+    "next": (lambda ins, outs: lambda x: x * float(next(ins[0])), 0),
+    "loop": (lambda ins, outs: lambda x: x * next(float(line) for line in ins[0]), 0),
+    "read by C": (lambda ins, outs: lambda x: x * float(next(iter(ins[0].readline, ""))), 0),
+    "written by C": (lambda ins, outs: lambda x: x * sum(map(outs[0].write, "ab")), 0),
+    "read by a call": (lambda ins, outs: lambda x: x * float(ins[0].readline()), 4),
+    "written by a call": (lambda ins, outs: lambda x: x * outs[0].write("ab"), 4),
+    "printed to": (lambda ins, outs: lambda x: print("ab", file=outs[0]) or x + 1, 4),
+}
+
+
+@pytest.mark.parametrize("warmup", [0, 1])
+@pytest.mark.parametrize("name", FILE_USES)
+def test_a_file_in_a_list(rand, tmp_path, name, warmup):
+    (make, replays), source, target = FILE_USES[name], tmp_path / "in", tmp_path / "out"
+    source.write_text("\n".join(map(str, range(20))))
+
+    def program(wrap):
+        with source.open() as lines, target.open("w") as log:
+            yield from map(wrap(make([lines], [log])), batches(rand))
+        yield target.read_text()
+
+    as_eager(program, replays=replays, warmup=warmup, fallback="silent")

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import io
 import itertools
 import logging
 import sys
@@ -48,7 +47,6 @@ _ASKING_FIRST = frozenset(
 )
 _ASKING = frozenset(("isEnabledFor", "getEffectiveLevel"))
 _LOOKING_UP = frozenset(("getLogger", "getChild", "getLevelName", "process", "__repr__"))
-_FILE = io.IOBase.__mro__[1]  # the class in C, whose test runs no Python code
 _WARNINGS = ("warnings", "_py_warnings")
 # These move the device's generators, or look at the real stack.
 _NEVER_REPEATED = ("seed", "set_state", "set_offset", "breakpoint", "settrace", "set_trace", "pdb.")
@@ -184,14 +182,14 @@ class EffectFinder:
         return None
 
     def indirect_use(self, caught: Iterable[tuple[CodeType, Container[int]]]) -> Fallback | None:
-        """Return a fallback if the call, which has ended, may have used an extension unseen.
+        """Return a fallback if the call, which has ended, may have had an effect unseen.
 
         `caught` has the program's code, and the offsets of its loads that count as effects.
         """
         walk = self._walk
         if walk.guards.foreign <= walk.guests.keys() and not walk.guards.needs_warm_up:
             return None
-        uses = IndirectUses(walk.guards, walk.roots.objects, self._frameworks)
+        uses = IndirectUses(walk.guards, walk.roots.objects, self._frameworks, self._conditions)
         name, where = uses.in_arguments(), None
         for code, offsets in caught:
             if found := uses.in_code(code, offsets):
@@ -250,12 +248,11 @@ class EffectFinder:
         if loaded.value is np.datetime64 and any(each in code.co_consts for each in _PRESENT):
             return "numpy.datetime64"
         subject = loaded.value if loaded.owner is None else loaded.owner
-        for each in subject.__mro__ if issubclass(type(subject), type) else type(subject).__mro__:
-            if f"{origin.module_of(each)}.{each.__name__}." in self._conditions:
-                return f"a method of {each.__name__}"
-        if issubclass(kind, _FILE):
-            is_lasting = id(loaded.value) in self._walk.guards.ids
-            is_source = is_lasting and not loaded.value.closed and loaded.value.readable()
+        owner = subject if issubclass(type(subject), type) else type(subject)
+        if listed := purity.listed_class(owner, self._conditions):
+            return f"a method of {listed.__name__}"
+        if purity.is_file(kind):
+            is_source = id(loaded.value) in self._walk.guards.ids and purity.is_source(loaded.value)
             return f"a method of {kind.__name__}" if is_source else None
         if issubclass(kind, type):
             return self._finalizer_of(loaded.value)

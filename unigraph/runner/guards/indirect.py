@@ -3,7 +3,8 @@
 No call is reported for a property or an operator in C. `effects` catches `counter.value` as
 `counter` is loaded, but cannot tell what `counters[at]` or `get()` will give. The walk has reached
 that object all the same. So any `.value` in the program may be the extension's, and any name of a
-list that holds an object with operators may lead to one of those.
+list that holds an object with operators may lead to one of those. The same goes for files, and for
+the frameworks' classes that have effects.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from types import (
 )
 from typing import Any
 
-from unigraph.runner.guards import extensions
+from unigraph.runner.guards import extensions, purity
 from unigraph.runner.guards.guard import namespace_of
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.stack_scan import NO_EFFECT
@@ -33,6 +34,7 @@ from unigraph.runner.guards.stack_scan import NO_EFFECT
 _ANYWHERE = "<any>"  # the name of what the function is given: no code has to name that
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _VARIABLES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")
+_FILE_METHODS = ("read", "readline", "write", "writelines")
 _OTHER_USES = ("LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR")
 
 
@@ -55,7 +57,11 @@ class IndirectUses:
     """The names by which the code of a call that has ended may have run an extension unseen."""
 
     def __init__(
-        self, guards: GuardSet, roots: list[tuple[str, Any]], frameworks: frozenset[str]
+        self,
+        guards: GuardSet,
+        roots: list[tuple[str, Any]],
+        frameworks: frozenset[str],
+        effectful: Container[str],
     ) -> None:
         self._frameworks = frameworks
         # For each name: the effects that it leads to, and the uses of it that do not.
@@ -66,6 +72,10 @@ class IndirectUses:
             if issubclass(type(value), type):
                 kinds[id(value)] = value
                 self._add_class(name, value)
+            elif purity.is_file(type(value)):
+                self._add_file(name, value, is_inside)
+            elif listed := purity.listed_class(type(value), effectful):
+                self._add_methods(listed)
             else:
                 self._add_object(name, value, is_inside)
         for kind in kinds.values():
@@ -87,6 +97,19 @@ class IndirectUses:
         effect = constructor or extensions.host_operator(kind, self._frameworks)
         if effect and not (constructor and _if_reported(kind)):
             self._classes[name] = effect
+
+    def _add_methods(self, kind: type) -> None:
+        for name in vars(kind):
+            if not name.startswith("__"):
+                self._add(name, f"a method of {kind.__name__}", _Use.KEY | _Use.OWN | _Use.VARIABLE)
+
+    def _add_file(self, name: str, file: Any, is_inside: bool) -> None:
+        """Its methods' calls are reported, unless C code makes them, as `map` and a loop do."""
+        effect = f"a method of {type(file).__name__}"
+        for method in _FILE_METHODS:
+            self._add(method, effect, _Use.CALLEE | _Use.KEY | _Use.OWN | _Use.VARIABLE)
+        if is_inside and purity.is_source(file):
+            self._add(name, effect, _Use.CALLEE | _Use.IDENTITY)
 
     def _add_object(self, name: str, value: Any, is_inside: bool) -> None:
         if extensions.is_property(value):

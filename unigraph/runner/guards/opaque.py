@@ -29,7 +29,7 @@ from unigraph.class_cache import per_class
 from unigraph.driver import events
 from unigraph.location import is_library
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
-from unigraph.runner.guards import cells, contexts, extensions, origin
+from unigraph.runner.guards import cells, contexts, extensions, origin, purity
 from unigraph.runner.guards.bytecode import LOOKUPS
 from unigraph.runner.guards.guard import (
     ArrayGuard,
@@ -110,6 +110,8 @@ class OpaqueState:
         walk = self._walk
         kind: type = type(value)
         self.note_class(kind)
+        if purity.is_file(kind) or purity.listed_class(kind, self._semantics.effectful):
+            self._guards.needs_warm_up = True  # which looks for their indirect uses
         if kind is types.MethodType:
             walk.follow("self" if "." not in path else f"{path}.__self__", value.__self__)
             walk.follow(path, value.__func__)

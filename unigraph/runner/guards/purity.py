@@ -105,6 +105,7 @@ _SELF_CONTAINED: tuple[type, ...] = (
     *(np.random.RandomState, np.random.Generator, np.random.BitGenerator),
     *{type(hashlib.new(name, usedforsecurity=False)) for name in ("sha256", "blake2b", "blake2s")},
 )
+_FILE = io.IOBase.__mro__[1]  # the class in C, whose test runs no Python code
 _UNBOUND = (MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorType)
 
 PURE_IN_PYTHON = _names("threading.RLock threading.Event.is_set")
@@ -180,6 +181,21 @@ def native_effect(
     holder = function.__objclass__ if kind in _UNBOUND else _class_with(owner, name)
     is_pure = holder is object or not _unless_pure(origin.module_of(holder), name)
     return None if is_pure else f"{holder.__name__}.{name}"
+
+
+def is_file(kind: type) -> bool:
+    return issubclass(kind, _FILE)
+
+
+def is_source(value: Any) -> bool:
+    """Return whether a value is a file that can be read, as by a loop, for which no call shows."""
+    return is_file(type(value)) and not value.closed and bool(value.readable())
+
+
+def listed_class(kind: type, effectful: Container[str]) -> type | None:
+    """Return the base, if any, that a backend lists as one all of whose methods have effects."""
+    listed = (e for e in kind.__mro__ if f"{origin.module_of(e)}.{e.__name__}." in effectful)
+    return next(listed, None)
 
 
 def is_always_alike(function: Any) -> bool:
