@@ -537,3 +537,25 @@ def test_a_waiting_thread_keeps_none_of_the_holders_variables(rand):
 
     with collector_paused():
         assert watched()() is None
+
+
+def test_a_thread_that_upsets_the_check_of_a_counter_costs_only_a_retry(rand, monkeypatch):
+    add_slots, holds = hold.Hold.add_slots, []
+
+    def fail_second(self, slots):
+        holds.extend([self] * bool(slots))
+        return add_slots(self, slots) and not (slots and len(holds) == 2)
+
+    def program(wrap):
+        state, other = SimpleNamespace(calls=0), Bystander(int)
+
+        def serve(x):
+            state.calls += 1
+            return x.sin()
+
+        yield from map(wrap(serve), batches(rand, 12))
+        yield state.calls, other.finish()
+
+    monkeypatch.setattr(hold.Hold, "add_slots", fail_second)
+    as_eager(program, replays=6)
+    assert len(holds) > 2

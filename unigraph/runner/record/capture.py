@@ -130,9 +130,14 @@ class Recorder:
             )
         return fallback
 
-    def outline(self) -> list[object]:
-        """For a plain capture, which is discarded. Empty if it fails."""
-        self.run()
+    def outline(self) -> list[object] | Fallback:
+        """Run a plain capture, discard it, and return its outline, which is empty if it fails.
+
+        A fallback means that another thread got in its way, so that it shows nothing.
+        """
+        outcome = self.run()
+        if isinstance(outcome, Fallback) and outcome.code is Code.LIMIT and outcome.may_pass:
+            return outcome
         return self._outline
 
     def dataflow(self) -> Dataflow | None:

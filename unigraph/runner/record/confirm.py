@@ -23,7 +23,9 @@ def objection_to_tracers(
     if captured.tracing.has_leaked():
         return Fallback(Code.HOST, "it is kept where a replay could not set it", _REMEDY)
     plain = Recorder(subject, pool, findings, known, is_plain=True)
-    is_alike = captured.outline and plain.outline() == captured.outline
+    if isinstance(outline := captured.outline and plain.outline(), Fallback):
+        return outline
+    is_alike = outline and outline == captured.outline
     # Such code may have handled an error that a tracer caused.
     ran = (
         code
