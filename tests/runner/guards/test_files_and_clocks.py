@@ -1,5 +1,6 @@
 """What a framework reads from a file or a clock for the program, each call reads again."""
 
+import io
 import os
 import time
 
@@ -162,3 +163,26 @@ def test_a_file_in_a_list(rand, tmp_path, name, warmup):
         yield target.read_text()
 
     as_eager(program, replays=replays, warmup=warmup, fallback="silent")
+
+
+def test_readable_logs_in_a_list_cost_no_graph(rand, tmp_path):
+    def program(wrap):
+        def step(x):
+            for log in logs:
+                log.write("step")
+            return x + 1
+
+        with (tmp_path / "log").open("w+") as file:
+            logs = [file, io.StringIO()]
+            yield from map(wrap(step), batches(rand))
+        yield (tmp_path / "log").read_text() + logs[1].getvalue()
+
+    as_eager(program, replays=4)
+
+
+def test_text_in_memory_in_a_list(rand):
+    def program(wrap):
+        texts = [io.StringIO("\n".join(map(str, range(20))))]
+        yield from map(wrap(lambda x: x * float(next(texts[0]))), batches(rand))
+
+    as_eager(program, replays=0, fallback="silent")

@@ -12,7 +12,9 @@ from __future__ import annotations
 import dis
 import enum
 import gc
+import io
 import itertools
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Container, Iterator
@@ -108,7 +110,7 @@ class IndirectUses:
         effect = f"a method of {type(file).__name__}"
         for method in _FILE_METHODS:
             self._add(method, effect, _Use.CALLEE | _Use.KEY | _Use.OWN | _Use.VARIABLE)
-        if is_inside and purity.is_source(file):
+        if is_inside and purity.is_source(file) and not _is_log(file):
             self._add(name, effect, _Use.CALLEE | _Use.IDENTITY)
 
     def _add_object(self, name: str, value: Any, is_inside: bool) -> None:
@@ -138,6 +140,17 @@ class IndirectUses:
             if effect:
                 return effect, step.positions.lineno if step.positions else None
         return None
+
+
+def _is_log(file: Any) -> bool:
+    """Return whether a file can be written, and has nothing left to read."""
+    is_in_memory = issubclass(type(file), io.StringIO | io.BytesIO)
+    try:
+        position = file.tell() if file.writable() else -1
+        size = len(file.getvalue()) if is_in_memory else os.stat(file.name).st_size
+    except (OSError, AttributeError, TypeError):  # `tell` raises once a loop has begun to read
+        return False
+    return bool(position >= size)
 
 
 def _if_reported(function: Any) -> _Use:
