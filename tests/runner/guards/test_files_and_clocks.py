@@ -1,5 +1,6 @@
 """What a framework reads from a file or a clock for the program, each call reads again."""
 
+import io
 import os
 import time
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch.utils import benchmark
 
+import unigraph as ug
 from twins import as_eager, batches
 
 pytestmark = pytest.mark.paths("native")
@@ -121,3 +123,62 @@ def test_memory_statistics_are_read_at_each_call(rand, monkeypatch):
             yield fast(x)
 
     as_eager(program, replays=4)
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="There are no stores.")
+@pytest.mark.parametrize("warmup", [0, 1])
+def test_a_store_in_a_list(rand, warmup):
+    def program(wrap):
+        stores = [torch.distributed.HashStore()]
+        yield from map(wrap(lambda x: x * stores[0].add("steps", 1)), batches(rand))
+
+    with pytest.warns(ug.UnigraphWarning, match="a method of Store"):
+        as_eager(program, replays=0, warmup=warmup)
+
+
+FILE_USES = {
+    "next": (lambda ins, outs: lambda x: x * float(next(ins[0])), 0),
+    "loop": (lambda ins, outs: lambda x: x * next(float(line) for line in ins[0]), 0),
+    "read by C": (lambda ins, outs: lambda x: x * float(next(iter(ins[0].readline, ""))), 0),
+    "written by C": (lambda ins, outs: lambda x: x * sum(map(outs[0].write, "ab")), 0),
+    "read by a call": (lambda ins, outs: lambda x: x * float(ins[0].readline()), 4),
+    "written by a call": (lambda ins, outs: lambda x: x * outs[0].write("ab"), 4),
+    "printed to": (lambda ins, outs: lambda x: print("ab", file=outs[0]) or x + 1, 4),
+}
+
+
+@pytest.mark.parametrize("warmup", [0, 1])
+@pytest.mark.parametrize("name", FILE_USES)
+def test_a_file_in_a_list(rand, tmp_path, name, warmup):
+    (make, replays), source, target = FILE_USES[name], tmp_path / "in", tmp_path / "out"
+    source.write_text("\n".join(map(str, range(20))))
+
+    def program(wrap):
+        with source.open() as lines, target.open("w") as log:
+            yield from map(wrap(make([lines], [log])), batches(rand))
+        yield target.read_text()
+
+    as_eager(program, replays=replays, warmup=warmup, fallback="silent")
+
+
+def test_readable_logs_in_a_list_cost_no_graph(rand, tmp_path):
+    def program(wrap):
+        def step(x):
+            for log in logs:
+                log.write("step")
+            return x + 1
+
+        with (tmp_path / "log").open("w+") as file:
+            logs = [file, io.StringIO()]
+            yield from map(wrap(step), batches(rand))
+        yield (tmp_path / "log").read_text() + logs[1].getvalue()
+
+    as_eager(program, replays=4)
+
+
+def test_text_in_memory_in_a_list(rand):
+    def program(wrap):
+        texts = [io.StringIO("\n".join(map(str, range(20))))]
+        yield from map(wrap(lambda x: x * float(next(texts[0]))), batches(rand))
+
+    as_eager(program, replays=0, fallback="silent")

@@ -11,6 +11,7 @@ import os
 import queue
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ import torch
 
 import unigraph as ug
 from twins import as_eager, batches, exactly, mlp
+from unigraph.collector import collector_paused
 from unigraph.runner.guards import hold
 from unigraph.runner.passes.dry_run import DryRun
 from unigraph.runner.policy import thresholds
@@ -590,3 +592,38 @@ def test_a_dict_of_a_threads_variables_stays_whole():
         seen = pool.submit(report, 3)
         has_begun.wait(), held.add([id(held)]), go.release()
         assert seen.result(PATIENCE) == 3
+
+
+def test_a_waiting_thread_keeps_none_of_the_holders_variables(rand):
+    """Autograd copies a gradient that is still referred to, so two captures would differ."""
+    holder = hold.Hold()
+
+    def watched():
+        array = rand(4)
+        Bystander(holder._progress).finish()
+        return weakref.ref(array)
+
+    with collector_paused():
+        assert watched()() is None
+
+
+def test_a_thread_that_upsets_the_check_of_a_counter_costs_only_a_retry(rand, monkeypatch):
+    add_carried, holds = hold.Hold.add_carried, []
+
+    def fail_second(self, slots, owners):
+        holds.extend([self] * bool(slots))
+        return add_carried(self, slots, owners) and not (slots and len(holds) == 2)
+
+    def program(wrap):
+        state, other = SimpleNamespace(calls=0), Bystander(int)
+
+        def serve(x):
+            state.calls += 1
+            return x.sin()
+
+        yield from map(wrap(serve), batches(rand, 12))
+        yield state.calls, other.finish()
+
+    monkeypatch.setattr(hold.Hold, "add_carried", fail_second)
+    as_eager(program, replays=6)
+    assert len(holds) > 2
