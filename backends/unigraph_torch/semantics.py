@@ -439,9 +439,6 @@ class TorchSemantics(Semantics):
     def version(self, array: Any) -> int:
         return private.version_of(array) if isinstance(array, Tensor) else 0
 
-    def counts_writes(self, array: Any) -> bool:
-        return isinstance(array, Tensor) and not array.is_inference()
-
     def mark_written(self, arrays: Sequence[Any]) -> None:
         torch.autograd.graph.increment_version(arrays)
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from twins import around, as_eager, batches, beside, calls, falls_back, replays, setting
+from twins import around, as_eager, batches, beside, calls, replays, setting
 
 pytestmark = pytest.mark.paths("native", "python")
 needs_script = pytest.mark.skipif(
@@ -183,7 +183,7 @@ def test_hits_decide_what_a_full_cache_evicts(rand):
     as_eager(program, replays=5, fallback="silent")
 
 
-@falls_back("the cache of projection was reordered")
+@replays(6)
 def test_a_full_cache_that_each_call_reorders(wrap, rand):
     projection = functools.lru_cache(maxsize=2)(lambda name: rand(4))
     fast = wrap(lambda x: x * projection("own"))
@@ -210,12 +210,51 @@ def test_a_cache_in_reach_that_only_others_hit(wrap, rand):
         yield projection(name), fast(rand(4))
 
 
-@falls_back("the cache of table was reordered")
+@replays(12)
 def test_sizes_that_take_turns_in_a_bounded_cache(wrap, rand):
     table = functools.lru_cache(maxsize=8)(lambda size: rand(size))
     fast = wrap(lambda x: x * table(len(x)))
     yield table(3), table(4)
     yield from (fast(rand(size)) for size in (3, 4) * 9)
+
+
+KEYS = {
+    "a lone name": lambda name: ((name,), {}),
+    "several": lambda name: ((name, 1.5, (2,)), {}),
+    "keywords": lambda name: ((1, 2), {"name": name, "scale": 2.0}),
+    "keywords alone": lambda name: ((), {"name": name}),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"warmup": 0}, {"optimize": True}], ids=str)
+@pytest.mark.parametrize("typed", [False, True])
+@pytest.mark.parametrize("key", KEYS.values(), ids=KEYS)
+def test_replays_repeat_hits_in_order(rand, key, typed, options):
+    def program(wrap):
+        cache = functools.lru_cache(4, typed)(lambda *args, **kwargs: rand(4))
+
+        def get(name):
+            args, kwargs = key(name)
+            return cache(*args, **kwargs)
+
+        fast = wrap(lambda x: x * get("a") + get("b") * get("a"))
+        for x in batches(rand, 10):
+            yield get("a"), get("c"), get("b"), get("d"), fast(x)
+        yield [get(name) for name in "efgabcd"], cache.cache_info().misses
+
+    as_eager(program, replays=6, **options)
+
+
+def test_only_the_path_that_is_taken_repeats_its_hits(rand):
+    def program(wrap):
+        table = functools.lru_cache(3)(lambda name: rand(4))
+        fast = wrap(lambda x: x * table("up" if x.sum() > 0 else "down"))
+        yield table("up"), table("down"), table("other")
+        for at, x in enumerate(batches(rand, 20)):
+            yield fast(x.abs() * (-1) ** at), table("other")
+        yield table("new"), table("down"), table("up")
+
+    as_eager(program, replays=12)
 
 
 @replays(12)

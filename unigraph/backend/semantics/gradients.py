@@ -46,9 +46,5 @@ class Gradients:
         """The count of writes, by which autograd notices that a saved array has changed."""
         return 0
 
-    def counts_writes(self, array: Any) -> bool:
-        """Return whether a write to the array raises its `version`."""
-        return False
-
     def mark_written(self, arrays: Sequence[Any]) -> None:
         """Raise the arrays' versions."""

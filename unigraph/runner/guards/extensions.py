@@ -87,7 +87,7 @@ def _address_of(value: Any) -> int | None:
     if issubclass(kind, type):
         initializer = vars(value).get("__init__")
         is_in_c = type(initializer) is WrapperDescriptorType
-        return _address_of(initializer) if is_in_c else int(_slot_of(value, _TP_NEW))
+        return _address_of(initializer) if is_in_c else int(_slot_of(value, _TP_NEW)) or None
     return None
 
 

@@ -191,8 +191,14 @@ class NamespaceGuard:
                 (base.__setattr__ if self.owner else base.__setitem__)(target, key, old)
 
 
+def table_of(cache: Any) -> dict[Any, Any]:
+    """Return an `lru_cache`'s table. A bounded one refers to its keys and results before that."""
+    held = (each for each in reversed(gc.get_referents(cache)) if each is not vars(cache))
+    return next(each for each in held if type(each) is dict)
+
+
 class CacheGuard(NamespaceGuard):
-    """The table of an `lru_cache`. Its links are also in a C list, so it must never be written."""
+    """The table of an `lru_cache`. Its links are also in a C list, so none may be put back."""
 
     __slots__ = ("_cache",)
 
@@ -355,27 +361,19 @@ class ThreadLocalGuard:
 
 
 class EvictionGuard:
-    """The results of a bounded `lru_cache`. It reuses its links, so its table does not tell.
+    """The results of a bounded `lru_cache`. It reuses its links, so its table does not tell."""
 
-    Their order decides which goes next, and a replay skips the hits that would change it. So the
-    order counts if the cache is full or `is_hit`, and a call that changes it has changed state.
-    """
-
-    def __init__(self, path: str, cache: Any) -> None:
-        self._path, self.cache, self.is_hit = path, cache, False
-        self._held, self._counts = gc.get_referents(cache), cache.cache_info()
+    def __init__(self, path: str, cache: Any, is_order_seen: bool) -> None:
+        self._path, self.cache, self.table = path, cache, table_of(cache)
+        self.is_order_seen = is_order_seen
+        """Whether the program could tell which result goes next, so that hits have to replay."""
+        self._held, self._misses = gc.get_referents(cache), cache.cache_info().misses
 
     def change(self) -> Change | None:
-        if (counts := self.cache.cache_info()) != self._counts:
-            is_ordered = self.is_hit or counts.currsize == counts.maxsize
-            if is_ordered or counts.misses != self._counts.misses:
-                now, then = (list(map(id, e)) for e in (gc.get_referents(self.cache), self._held))
-                if not set(now).issuperset(then):
-                    return Change(f"a result in {self._path}'s cache", "was dropped", True)
-                if is_ordered and now != then:
-                    remedy = "Give it maxsize=None"
-                    return Change(f"the cache of {self._path}", "was reordered", remedy=remedy)
-            self._counts = counts
+        if (misses := self.cache.cache_info().misses) != self._misses:
+            if not set(map(id, gc.get_referents(self.cache))).issuperset(map(id, self._held)):
+                return Change(f"a result in {self._path}'s cache", "was dropped", True)
+            self._misses = misses
         return None
 
     def restore(self) -> None:

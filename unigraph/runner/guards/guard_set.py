@@ -41,8 +41,6 @@ class Usage:
     names: set[str] = field(default_factory=set)
     opened: set[int] = field(default_factory=set)
     """Objects all of whose attributes count, by id."""
-    hit_caches: set[int] = field(default_factory=set)
-    """Bounded caches whose order counts, by id."""
     guests: set[str] = field(default_factory=set)
     settings: dict[Hashable, Cell] = field(default_factory=dict)
     """What decides whether one of its calls has effects, such as a logger's level."""
@@ -82,7 +80,6 @@ class Usage:
             map(id, self.hidden),
             self.names,
             self.opened,
-            self.hit_caches,
             self.guests,
             self.settings,
         )

@@ -12,6 +12,7 @@ which a captured backward waits for. That thread makes captures too, as of a mod
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence

@@ -9,6 +9,7 @@ import ctypes
 import decimal
 import functools
 import gc
+import inspect
 import io
 import itertools
 import mmap
@@ -41,6 +42,7 @@ from unigraph.runner.guards.guard import (
     ValueGuard,
     namespace_of,
     readable,
+    table_of,
 )
 from unigraph.values import C_FUNCTIONS
 
@@ -69,17 +71,9 @@ class OpaqueState:
     def __init__(self, walk: Walk) -> None:
         self._walk, self._guards, self._semantics = walk, walk.guards, walk.semantics
         self._host_bytes = 0
-        self._bounded: list[tuple[EvictionGuard, ValueGuard]] = []  # each with its count of hits
         self._frameworks = frozenset((*self._semantics.native_packages, *walk.guests))
 
     def close(self) -> None:
-        """Note which bounded caches the call has hit. A later capture must hit no others."""
-        for guard, hits in self._bounded:
-            guard.is_hit = bool(hits.change())
-            if guard.is_hit:
-                self._walk.usage.hit_caches.add(id(guard.cache))
-            else:
-                self._walk.caches.append(hits)
         del self._walk
 
     def note_class(self, kind: type) -> None:
@@ -184,16 +178,13 @@ class OpaqueState:
         )
         walk.caches.append(ValueGuard(misses, misses.get()))
         held = [each for each in gc.get_referents(cache) if each is not vars(cache)]
-        # A bounded cache lists its keys and results first, and its table holds links to them.
-        table = next(each for each in reversed(held) if type(each) is dict)
+        table = table_of(cache)
         self._guards.namespaces.append(CacheGuard(f"{path}'s cache.", table, cache))
         if cache.cache_info().maxsize:
-            self._guards.others.append(guard := EvictionGuard(path, cache))
-            if not is_library(cache.__module__):  # a framework's would compute the same again
-                hits = Cell(
-                    f"{path}'s count of hits", lambda: cache.cache_info()[0], lambda _: None
-                )
-                self._bounded.append((guard, ValueGuard(hits, hits.get())))
+            # A framework's function would compute the same again, whichever result has gone.
+            is_order_seen = not is_library(cache.__module__) and _takes_arguments(cache.__wrapped__)
+            self._guards.others.append(EvictionGuard(path, cache, is_order_seen))
+            self._guards.needs_warm_up |= is_order_seen
         for each in (*held, *table.values()):
             if each is not table and each is not _CACHE:
                 walk.follow(f"{path}(...)", each)
@@ -355,3 +346,12 @@ def _is_constant(view: Any) -> bool:
         return memoryview(view).readonly and not isinstance(view, mmap.mmap)
     except TypeError:  # NumPy thaws no array whose owner does not offer a buffer
         return view is not None
+
+
+def _takes_arguments(function: Any) -> bool:
+    """Return whether a function may have parameters. A cache of one with none never evicts."""
+    if type(function) is not types.FunctionType:
+        return True
+    code = function.__code__
+    has_variadic = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    return bool(code.co_argcount or code.co_kwonlyargcount or has_variadic)

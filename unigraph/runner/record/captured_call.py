@@ -27,6 +27,7 @@ from unigraph.runner.hooks.hooks import Place
 from unigraph.runner.nesting import watched
 from unigraph.runner.record import failures, strays, uploads
 from unigraph.runner.record.bodies import BodyChecks
+from unigraph.runner.record.cache_hits import repeating_hits
 from unigraph.runner.record.findings import Findings
 from unigraph.runner.record.host import HostCapture
 from unigraph.runner.record.host_calls import HostCallRecorder
@@ -112,6 +113,7 @@ class CapturedCall:
         try:
             with (
                 in_users_globals(self.guards, swaps) if swaps else nullcontext(),
+                repeating_hits(self._walk, capture, host.tracing),
                 self.given.in_place() as arguments,
                 detector.armed(capture.stream.handle, state) if detector else nullcontext(),
                 watched(

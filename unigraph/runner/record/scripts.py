@@ -37,7 +37,7 @@ def playback_of(
         isinstance(e, HostStep) or (isinstance(e, CheckedBreak) and (e.slots or e.fed))
         for e in program.steps
     )
-    if not (host.tracing.has_tracers or has_steps):
+    if not (host.tracing.has_tracers or has_steps or any(script.stages)):
         return None
     _require_unshared(program, host, outputs)
     snapshot, last_undone = None, _last_undone(program, host) if is_resumable else None

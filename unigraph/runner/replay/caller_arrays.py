@@ -2,9 +2,9 @@
 
 An eager function may reach an argument in another way, as through a global. So what has been
 written to the copy goes back before the call. What the function writes to the argument is copied
-in before the next work that uses it. Version counters show both kinds of write, so a function that
-makes neither costs no copy. An argument with no counter is copied in regardless, if the graph only
-reads it.
+in before the next work that uses it. An argument that the graph only reads is copied in
+regardless, since a kernel can write it unseen. For the others, version counters show both kinds of
+write.
 """
 
 from __future__ import annotations
@@ -109,9 +109,7 @@ class CallerArrays:
             }:
                 fault = self._note_written(written)
         for leaf in plan.used:
-            if self._has_changed(leaf) or (
-                leaf in self._only_read and not semantics.counts_writes(self._leaves[leaf])
-            ):
+            if leaf in self._only_read or self._has_changed(leaf):
                 fault = self._copy_in(leaf, stream) or fault
         return fault
 
