@@ -107,6 +107,11 @@ def _put_back(pairs: list[tuple[Tensor, Tensor]]) -> None:
             cast_of(leaf, old.dtype).detach_().copy_(old)
 
 
+def is_cast(node: Any) -> bool:
+    """Return whether a node is that of a change of type."""
+    return bool(node.name().startswith("ToCopyBackward"))
+
+
 def is_successor(node: Any) -> bool:
     """Return whether a cast's node is from `kept`, and so passes its sum on to an earlier cast."""
     return bool(node.name().endswith("CopyBackwards"))

@@ -136,10 +136,18 @@ def _backward(node: Any, gradients: Gradients, frees: bool) -> Any:
 
 def _order_hooks(node: Any) -> None:
     """Have the leaves' hooks called in eager's order, though all their gradients come at once."""
-    ends, inputs = node.next_functions, node.link.inputs
+    ends, inputs = [end for end, _ in node.next_functions], node.link.inputs
+    further = zip(node.section.uses.further, ends[len(inputs) :], strict=False)
+    mixed = {at for at, end in further if end is not ends[at]}
     for rank, at in enumerate(node.section.order):
-        if inputs[at].is_leaf and leaf_at(ends[at][0]) is not None:
-            private.set_node_number(ends[at][0], _LEAF_NUMBER - rank)
+        path = [ends[at]] if inputs[at].is_leaf and ends[at] else []
+        if path and leaf_at(path[0]) is None:
+            # A cast lies between. It may run early if no other share has to come before its own.
+            age = private.node_number(node) - private.node_number(path[0])
+            is_free = casts.is_cast(path[0]) and at not in mixed and 0 < age <= len(ends)
+            path = [*path, path[0].next_functions[0][0]] if is_free else []
+        for each in path:
+            private.set_node_number(each, _LEAF_NUMBER - rank)
 
 
 def _release(node: Any) -> None:

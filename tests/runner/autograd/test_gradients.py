@@ -422,7 +422,8 @@ def test_results_can_be_written_under_gradients(device, rand):
 
 
 @pytest.mark.parametrize("method", ["register_hook", "register_post_accumulate_grad_hook"])
-def test_the_parameters_hooks_are_called_in_eagers_order(rand, method):
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_the_parameters_hooks_are_called_in_eagers_order(rand, method, autocasts):
     def program(wrap):
         shared, called = nn.Linear(4, 4), []
         model = nn.Sequential(nn.Linear(4, 4), shared, nn.LayerNorm(4), shared, nn.Linear(4, 4))
@@ -431,7 +432,9 @@ def test_the_parameters_hooks_are_called_in_eagers_order(rand, method):
         fast = wrap(model)
         with torch.enable_grad():
             for _ in range(4):
-                fast(rand(2, 4)).sum().backward()
+                with torch.autocast(rand(1).device.type, torch.bfloat16, enabled=autocasts):
+                    result = fast(rand(2, 4))
+                result.sum().backward()
         yield " ".join(called)
 
     as_eager(program, replays=3)
