@@ -12,7 +12,6 @@ which a captured backward waits for. That thread makes captures too, as of a mod
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -21,11 +20,18 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from unigraph.location import is_library, is_standard
 from unigraph.runner.guards import origin
 from unigraph.runner.guards.reachability import Search, Targets
 from unigraph.runner.guards.slot import Slot
-from unigraph.runner.guards.traps import is_in_event, other_frames, set_traps, stack_of
+from unigraph.runner.guards.threads import (
+    awaits_backward,
+    frame_of,
+    is_engines_thread,
+    is_running,
+    other_frames,
+    stack_of,
+)
+from unigraph.runner.guards.traps import is_in_event, set_traps
 from unigraph.runner.policy import thresholds
 
 _POLL = 0.01  # seconds
@@ -143,23 +149,23 @@ class Hold:
     def _may_slip(self, thread: int) -> bool:
         """Return whether a thread is yet to meet its trap, and will first run an instruction."""
         trapped = self._trapped.get(thread)
-        return bool(trapped and not trapped.looks and is_in_event(_frame_of(thread)))
+        return bool(trapped and not trapped.looks and is_in_event(frame_of(thread)))
 
     def _related(self, threads: Iterable[int]) -> list[int]:
         def reaches(thread: int) -> bool:
-            return Search(self._targets).reaches(stack_of(_frame_of(thread)), are_own=False)
+            return Search(self._targets).reaches(stack_of(frame_of(thread)), are_own=False)
 
         return list(filter(reaches, threads))
 
     def _is_busy(self, thread: int) -> bool:
         """Return whether a thread may be inside an operator, or a backward that can go on."""
-        trapped, frame = self._trapped.get(thread), _frame_of(thread)
+        trapped, frame = self._trapped.get(thread), frame_of(thread)
         if not (trapped and frame) or trapped.is_waiting:
             return False
-        if _awaits_backward(frame):  # the engine runs a device's nodes one at a time
-            return not _is_engines_thread()
+        if awaits_backward(frame):  # the engine runs a device's nodes one at a time
+            return not is_engines_thread()
         native_ids = (each.native_id for each in threading.enumerate() if each.ident == thread)
-        return any(map(_is_running, native_ids))
+        return any(map(is_running, native_ids))
 
     # On the other threads
 
@@ -194,7 +200,7 @@ class Hold:
         deadline = time.monotonic() + thresholds.LONGEST_HOLD_SECONDS  # the holder may be spinning
         try:
             while not self._is_over.wait(_POLL):
-                if (now := self._progress()) != last or _is_running(self._native_id):
+                if (now := self._progress()) != last or is_running(self._native_id):
                     last, since = now, time.monotonic()
                 if time.monotonic() > min(since + patience, deadline):
                     return False
@@ -206,7 +212,7 @@ class Hold:
         """Return where the holder is, and in a backward, the threads that may work for it."""
         frames, trapped = other_frames(), self._trapped
         threads = [self._holder] * (self._holder in frames)
-        if threads and _awaits_backward(frames[self._holder]):
+        if threads and awaits_backward(frames[self._holder]):
             threads = [each for each in frames if each not in trapped]
         return [(id(frames[each].f_code), frames[each].f_lasti) for each in threads]
 
@@ -226,34 +232,7 @@ def _others() -> set[int]:
     return set(other_frames())
 
 
-def _frame_of(thread: int) -> FrameType | None:
-    return other_frames().get(thread)
-
-
-def _awaits_backward(frame: FrameType) -> bool:
-    """Return whether an innermost frame has called a framework's engine, which has threads."""
-    module = frame.f_globals.get("__name__")
-    is_framework = is_library(module) and not (is_standard(module) or origin.is_own(module))
-    return is_framework and "backward" in frame.f_code.co_name
-
-
-def _is_engines_thread() -> bool:
-    """Return whether the calling thread was started without `threading`, as autograd's are."""
-    *_, outermost = stack_of(sys._getframe(1))
-    is_main = threading.get_ident() == threading.main_thread().ident
-    return not is_main and outermost.f_globals.get("__name__") != threading.__name__
-
-
 def _may_lock(frame: FrameType) -> bool:
     """Return whether the code is unigraph's or Python's, with locks that the holder may need."""
     module = frame.f_globals.get("__name__")
     return origin.package_of(module) in _WITH_LOCKS or origin.is_own(module)
-
-
-def _is_running(native_id: int | None) -> bool:
-    """Return whether the system has a thread running or ready to, and not blocked."""
-    try:
-        with open(f"/proc/self/task/{native_id}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].split()[0] != b"S"
-    except (OSError, IndexError):
-        return False

@@ -22,7 +22,7 @@ from unigraph.location import is_library, is_standard
 from unigraph.runner.guards import origin
 from unigraph.runner.guards.guard import namespace_of
 from unigraph.runner.guards.opaque import referent_of
-from unigraph.runner.guards.traps import has_gil
+from unigraph.runner.guards.threads import has_gil
 from unigraph.runner.policy import thresholds
 
 _LOOKUPS = frozenset(("globals", "vars", "getattr", "setattr", "eval", "exec", "__dict__"))

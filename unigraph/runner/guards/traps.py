@@ -7,8 +7,6 @@ From Python 3.12, `sys.monitoring` reports the code on their stacks, and any tha
 from __future__ import annotations
 
 import importlib
-import sys
-import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from functools import cache, partial
@@ -16,12 +14,10 @@ from types import FrameType
 from typing import Any
 
 from unigraph.runner.guards import monitor
+from unigraph.runner.guards.threads import has_gil, other_frames, stack_of
 
 Callback = Callable[[FrameType], bool]
 """What a trapped thread calls with its innermost frame. It returns whether the trap stays."""
-
-has_gil: Callable[[], bool] = getattr(sys, "_is_gil_enabled", lambda: True)
-"""Only the GIL makes it safe to read the frames of another thread."""
 
 
 def set_traps(threads: Collection[int], callback: Callback, cleanup: ExitStack) -> bool:
@@ -51,22 +47,6 @@ def is_in_event(frame: FrameType | None) -> bool:
     return any(
         each.f_globals.get("__name__") in (__name__, monitor.__name__) for each in stack_of(frame)
     )
-
-
-def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
-def other_frames() -> dict[int, FrameType]:
-    """Return each other thread's innermost frame.
-
-    The caller's own would be in a cycle with the result, and so keep all their variables alive.
-    """
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    return frames
 
 
 def _frames_of(threads: Collection[int]) -> Iterator[FrameType]:
