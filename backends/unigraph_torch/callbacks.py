@@ -18,7 +18,7 @@ _lock = threading.Lock()
 
 
 def at_start(function: Any, callback: Callable[[FrameType], None]) -> bool:
-    """From now on, give `callback` each new frame of a function. Return whether that can be had."""
+    """Give `callback` each later frame of a function, and return whether Python allows that."""
     code = function.__code__
     with _lock:
         if (tool := _tool()) is None:

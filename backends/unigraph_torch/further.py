@@ -34,7 +34,7 @@ class Older(NamedTuple):
     real: Mapping[End, Tensor]
     """The caller's tensor for each of their leaves and outputs."""
     owners: Mapping[Any, tuple[Any, Tensor]]
-    """For each of their nodes: the replayed node, and a tensor whose history has that run."""
+    """Each older node's replayed node, and a tensor whose history has that run."""
 
 
 @dataclass(eq=False)

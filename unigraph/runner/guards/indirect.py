@@ -106,7 +106,7 @@ class IndirectUses:
                 self._add(name, f"a method of {kind.__name__}", _Use.KEY | _Use.OWN | _Use.VARIABLE)
 
     def _add_file(self, name: str, file: Any, is_inside: bool) -> None:
-        """Its methods' calls are reported, unless C code makes them, as `map` and a loop do."""
+        """Suspect the calls of a file's methods that C code makes, as `map` and a loop do."""
         effect = f"a method of {type(file).__name__}"
         for method in _FILE_METHODS:
             self._add(method, effect, _Use.CALLEE | _Use.KEY | _Use.OWN | _Use.VARIABLE)

@@ -11,7 +11,7 @@ from unigraph.location import is_library, is_standard
 from unigraph.runner.guards import origin
 
 has_gil: Callable[[], bool] = getattr(sys, "_is_gil_enabled", lambda: True)
-"""Only the GIL makes it safe to read the frames of another thread."""
+"""Whether the GIL is on, without which it is unsafe to read another thread's frames."""
 
 
 def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
