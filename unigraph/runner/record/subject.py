@@ -90,8 +90,9 @@ class Subject(NamedTuple):
 
     def objection(self, guards: GuardSet) -> Fallback | None:
         """What the state alone says against any capture."""
-        if guards.fallbacks:
-            return guards.fallbacks[0]
+        noted = next(iter(guards.fallbacks), None)
+        if noted and noted.code is not Code.EFFECT:  # such an effect is a guess, and so comes last
+            return noted
         for slot in self.carried.slots:
             if slot.grows and type(held := slot.get()) is list and id(held) in guards.ids:
                 reason = f"each call changes state: {slot.path} grew, and is also reached otherwise"
@@ -102,7 +103,7 @@ class Subject(NamedTuple):
         for needs in guards.needs:
             if needs.never and self.place.backend.semantics.gradients_enabled():
                 return Fallback(Code.GRADIENTS, needs.never, "Turn that off")
-        return self._raw_access(guards) if self.place.is_host else None
+        return (self._raw_access(guards) if self.place.is_host else None) or noted
 
     def _raw_access(self, guards: GuardSet) -> Fallback | None:
         """On a host device, C code can use a recorded array's memory, which has no values yet."""
