@@ -87,9 +87,9 @@ def whole_models():
         for _ in range(4):
             ways["graphed, frozen"](*samples[0])
         ways["graphed, frozen"].freeze()
-        # In a capture transformers builds a mask that it otherwise skips, and so rounds otherwise.
+        # Captured by hand, transformers builds a mask that it otherwise skips, and so rounds apart.
         times = race(ways, samples, model, calls=20, tolerance=0.1 * (name == "BERT-base"))
-        expected = ways["by hand"](*samples[0])
+        expected = model(*samples[0])
         assert all(torch.equal(ways[way](*samples[0]), expected) for way in (OWNED, PARALLEL))
         print(f"{name}: optimize holds {ways[PARALLEL].stats().parallel_bytes >> 20} MiB more")
         profile_guards(ways[OWNED])

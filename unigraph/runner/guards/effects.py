@@ -81,10 +81,9 @@ class EffectFinder:
     def __init__(self, walk: Walk, on_effect: Callable[[Effect], None]) -> None:
         self._walk, self._on_effect = walk, on_effect
         backends = filter(None, (walk.backend, *(each.backend for each in walk.guests.values())))
-        every = [each.semantics for each in backends]
-        packages = [name for each in every for name in each.native_packages]
+        packages = [name for each in backends for name in each.semantics.native_packages]
         self._frameworks = frozenset((*packages, *map(origin.package_of, walk.guests)))
-        self._conditions = {key: each for one in every for key, each in one.effectful.items()}
+        self._conditions = walk.semantics.effectful
         self._effectful = (*self._conditions, *purity.NUMPY_FILES)
         self._passing = tuple(name for name, cell in self._conditions.items() if cell)
         self._filters = _filters()  # from before any `catch_warnings` in the call

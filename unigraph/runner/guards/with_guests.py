@@ -35,6 +35,7 @@ class WithGuests(Semantics):
         self.array_questions = {k: v for each in every for k, v in each.array_questions.items()}
         self.address_names = tuple(name for each in every for name in each.address_names)
         self.patchable = self._leader.patchable
+        self.effectful = {k: v for each in every for k, v in each.effectful.items()}
         self.packages = {package_of(name): name for name in guests} | {
             package: name for name, each in self._guests.items() for package in each.native_packages
         }
