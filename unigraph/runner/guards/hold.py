@@ -14,7 +14,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import FrameType
@@ -104,11 +104,10 @@ class Hold:
         if not self._trap():
             return not self._related(_others())
         deadline = time.monotonic() + thresholds.SETTLING_SECONDS
-        busy = self._related(filter(self._is_busy, _others()))
-        while busy := list(filter(self._is_busy, busy)):
+        busy = self._related(self._busy_among(_others()))
+        while busy := self._busy_among(busy):
             if time.monotonic() > deadline:
                 return False
-            time.sleep(_POLL / 10)
         return True
 
     def close(self) -> None:
@@ -156,6 +155,14 @@ class Hold:
             return Search(self._targets).reaches(stack_of(frame_of(thread)), are_own=False)
 
         return list(filter(reaches, threads))
+
+    def _busy_among(self, threads: Collection[int]) -> list[int]:
+        """Return the threads that are busy at one of two looks, as an operator may pause."""
+        if not threads:
+            return []
+        busy = set(filter(self._is_busy, threads))
+        time.sleep(_POLL / 10)
+        return [each for each in threads if each in busy or self._is_busy(each)]
 
     def _is_busy(self, thread: int) -> bool:
         """Return whether a thread may be inside an operator, or a backward that can go on."""
