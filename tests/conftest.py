@@ -8,6 +8,7 @@ import pytest
 import unigraph as ug
 from unigraph.runner import dispatch
 from unigraph.runner.guards import hold
+from unigraph.runner.guards.threads import other_frames, stack_of
 from unigraph.runner.passes import fusion, optimize
 from unigraph.testing import require_backend
 
@@ -20,13 +21,32 @@ def empty_kernel_cache(tmp_path_factory):
         yield
 
 
+def _outermost_frames():
+    return {each: [*stack_of(frame)][-1] for each, frame in other_frames().items()}
+
+
+def _hide_present_threads(patch):
+    """A new thread may get the id of one that has ended, so they are told apart by their frames."""
+    older = _outermost_frames()
+
+    def others():
+        return {each for each, frame in _outermost_frames().items() if older.get(each) is not frame}
+
+    patch.setattr(hold, "_others", others)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def no_threads_of_the_runner():
     """Hide xdist's own thread, or no test would cover a program that has only one."""
-    others, older = hold._others, hold._others()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hold, "_others", lambda: others() - older)
+        _hide_present_threads(patch)
         yield
+
+
+@pytest.fixture
+def no_older_threads(monkeypatch):
+    """Hide the threads that earlier tests have left."""
+    _hide_present_threads(monkeypatch)
 
 
 _frozen_modules = 0

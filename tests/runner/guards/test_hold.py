@@ -29,16 +29,10 @@ from unigraph.runner.record import resume
 from unigraph.runner.record.captured_call import CapturedCall
 from unigraph.runner.replay.executable import Executable
 
-pytestmark = pytest.mark.paths("native")
+pytestmark = [pytest.mark.paths("native"), pytest.mark.usefixtures("no_older_threads")]
 
 PATIENCE = 30  # seconds, which only a failing test waits for
 total = None  # a global that a function carries
-
-
-@pytest.fixture(autouse=True)
-def no_older_threads(monkeypatch):
-    others, older = hold._others, hold._others()
-    monkeypatch.setattr(hold, "_others", lambda: others() - older)
 
 
 def start_thread(function, args):
