@@ -63,11 +63,12 @@ def is_standard(module: object) -> bool:
 
 def is_library(module: object) -> bool:
     """Whether a module's name is that of Python's, a framework's or unigraph's own code."""
-    return _is_framework(module) or is_standard(module)
+    return is_framework(module) or is_standard(module)
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_framework(module: object) -> bool:
+def is_framework(module: object) -> bool:
+    """Return whether a module's name is that of a framework's code, or of unigraph's own."""
     name = str(module)
     return name.partition(".")[0] in _LIBRARIES and not name.startswith("unigraph.testing")
 
@@ -131,7 +132,7 @@ def with_inner_line(where: Location | None) -> Location | None:
 
 @functools.lru_cache(maxsize=4096)
 def _is_model(module: object) -> bool:
-    return ".models." in str(module) if _is_framework(module) else not is_standard(module)
+    return ".models." in str(module) if is_framework(module) else not is_standard(module)
 
 
 def model_line() -> Location | None:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from unigraph_torch import private
-from unigraph_torch.dispatch import DispatchMode
+from unigraph_torch.dispatch import DispatchMode, autocast_depth
 
 Tensor = torch.Tensor
 
@@ -41,16 +41,13 @@ def _operand(device: torch.device) -> Tensor:
         return torch.empty(0, 0, dtype=torch.int8, device=device)
 
 
-def depth() -> int:
-    """Return how many autocast blocks are open."""
-    count: int = torch.autocast_increment_nesting() - 1
-    torch.autocast_decrement_nesting()
-    return count
-
-
 def in_block() -> bool:
     """Return whether a cast that is made now would stay in the cache."""
-    return bool(depth()) or torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+    return (
+        bool(autocast_depth())
+        or torch.is_autocast_enabled("cuda")
+        or torch.is_autocast_enabled("cpu")
+    )
 
 
 def has_any(*leaves: Tensor) -> bool:

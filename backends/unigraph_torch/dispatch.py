@@ -113,10 +113,16 @@ def _key_set(*names: str) -> Any:
     return reduce(or_, keys)
 
 
+def autocast_depth() -> int:
+    """Return how many autocast blocks are open."""
+    count: int = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    return count
+
+
 def _layers_passed_by_callers(operator: Any) -> Any:
     """PyTorch recalls only the state at the outermost operator, which may be a composite one."""
-    blocks = torch.autocast_increment_nesting() - 1
-    torch.autocast_decrement_nesting()
+    blocks = autocast_depth()
     if not blocks or torch.is_inference_mode_enabled():  # there, a composite arrives whole
         return _key_set()
     is_on = any(map(torch.is_autocast_enabled, _AUTOCAST_LAYERS))

@@ -345,6 +345,8 @@ class _Gate(torch.autograd.Function):
 
 
 class _Entry(torch.autograd.Function):
+    """A gate for a gradient that a second derivative hands to a node inside the tape."""
+
     @staticmethod
     def forward(ctx: Any, call: tuple[Gates, list[int]], anchor: Tensor, *_: Tensor) -> Tensor:
         ctx.gates, ctx.sources = call

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from unigraph_torch import callbacks, casts, handover, private
+from unigraph_torch.dispatch import autocast_depth
 
 Tensor = torch.Tensor
 
@@ -69,7 +70,7 @@ def share_if_cast(_: object = None) -> None:
 
 
 def _before_exit(_: object) -> None:
-    if _block.nodes and casts.depth() == 1:
+    if _block.nodes and autocast_depth() == 1:
         share_if_cast()
         _block.nodes = {}
 

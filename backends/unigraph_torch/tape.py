@@ -15,6 +15,7 @@ from unigraph.backend import Link
 from unigraph.errors import UnsupportedError
 from unigraph_torch import casts, long_sums, private, replayed, shared_casts
 from unigraph_torch.contexts import Contexts
+from unigraph_torch.dispatch import autocast_depth
 from unigraph_torch.history import edges_of, is_custom, leaf_at, meeting, nodes_behind
 from unigraph_torch.inner import Gradients, Levels, Wanted
 from unigraph_torch.outside_gradients import OutsideGradients
@@ -133,7 +134,7 @@ class Tape:
             return self._has_long_sums and is_expected
         leaves = [link.inputs[at] for at in self._own.cast_leaves]
         shared_casts.before_casting(leaves)
-        return is_expected or not (self._sees_casts and casts.depth()) or casts.has_any(*leaves)
+        return is_expected or not (self._sees_casts and autocast_depth()) or casts.has_any(*leaves)
 
 
 class _Part(NamedTuple):

@@ -89,6 +89,11 @@ class Options(Given):
         if isinstance(self.backend, str):
             registry.name_in(config.Setting(self.backend, "the backend argument"))
 
+    @property
+    def may_borrow(self) -> bool:
+        """Whether an argument may be a borrowed result, which lies in this function's pool."""
+        return self.outputs == "borrowed" or self.pool is not None
+
     def _require(self, name: str, is_valid: bool, wanted: str) -> None:
         if not is_valid:
             raise ValueError(f"{name} is {getattr(self, name)!r}. Give {wanted}.")

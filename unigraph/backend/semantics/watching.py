@@ -49,7 +49,7 @@ class Observer(Protocol):
 
     @property
     def reveals_capture(self) -> bool:
-        """Whether a library that asks if a capture is running is told the truth, and not no."""
+        """Whether a library that asks if a capture is running gets the truth, not eager's no."""
 
     def refuse_in_body(self, cause: str, remedy: str) -> None:
         """The operator about to run is right only if it runs exactly once. This raises."""

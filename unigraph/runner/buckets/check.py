@@ -74,9 +74,7 @@ def compare(
         held.enter_context(executable.program.fence.lock)
         exposed = maybe_borrowed([*call.copied.values(), *padding.originals()], options)
         try:
-            with alone(executable.program) as is_alone:
-                if not is_alone:
-                    raise Refusal(NOT_ALONE)
+            with alone(executable.program, lambda: Refusal(NOT_ALONE)):
                 dry_run = DryRun(executable, call, guards, exposed)
                 dry_run.effects = _worth_reading(dry_run.effects, executable, call)
                 before = dry_run.read(None, own)

@@ -22,7 +22,7 @@ from types import (
 from typing import Any
 
 from unigraph.class_cache import per_class
-from unigraph.location import is_library, is_standard
+from unigraph.location import is_framework
 from unigraph.runner.guards import binaries, origin
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -123,7 +123,7 @@ def host_operator(kind: type, frameworks: frozenset[str], but: str = "") -> str 
 
 @per_class
 def host_members(question: tuple[type, frozenset[str]]) -> list[tuple[str, Any, str]]:
-    """Return the members of a class that have `host_code`, between their names and that."""
+    """Return a class's members that run host code, each as (name, member, its `host_code`)."""
     kind, frameworks = question
     found = []
     for base in kind.__mro__:
@@ -165,5 +165,4 @@ def _modules_of(function: Any) -> list[object]:
 
 
 def _is_trusted(module: object, frameworks: frozenset[str]) -> bool:
-    is_framework = is_library(module) and not is_standard(module)
-    return is_framework or origin.package_of(module) in frameworks
+    return is_framework(module) or origin.package_of(module) in frameworks

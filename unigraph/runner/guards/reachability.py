@@ -18,7 +18,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from unigraph.class_cache import per_class
-from unigraph.location import is_library, is_standard
+from unigraph.location import is_framework, is_library
 from unigraph.runner.guards import origin
 from unigraph.runner.guards.guard import namespace_of
 from unigraph.runner.guards.opaque import referent_of
@@ -130,8 +130,7 @@ class Search:
 
 @per_class
 def _is_of_framework(kind: type) -> bool:
-    modules = map(origin.module_of, kind.__mro__)
-    return any(is_library(each) and not is_standard(each) for each in modules)
+    return any(is_framework(origin.module_of(each)) for each in kind.__mro__)
 
 
 def _is_of_library(namespace: dict[Any, Any]) -> bool:

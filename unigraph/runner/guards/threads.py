@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from unigraph.location import is_library, is_standard
+from unigraph.location import is_framework
 from unigraph.runner.guards import origin
 
 has_gil: Callable[[], bool] = getattr(sys, "_is_gil_enabled", lambda: True)
@@ -37,8 +37,7 @@ def frame_of(thread: int) -> FrameType | None:
 def awaits_backward(frame: FrameType) -> bool:
     """Return whether an innermost frame has called a framework's engine, which has threads."""
     module = frame.f_globals.get("__name__")
-    is_framework = is_library(module) and not (is_standard(module) or origin.is_own(module))
-    return is_framework and "backward" in frame.f_code.co_name
+    return is_framework(module) and not origin.is_own(module) and "backward" in frame.f_code.co_name
 
 
 def is_engines_thread() -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -99,18 +99,20 @@ class DryRun:
 
 
 @contextmanager
-def alone(program: Program) -> Iterator[bool]:
-    """Make other threads wait while a dry run lasts, and yield whether all of them do.
+def alone(program: Program, error: Callable[[], Exception]) -> Iterator[None]:
+    """Make other threads wait while a dry run lasts, or raise `error()` if some cannot.
 
     They would see its writes, and lose their own writes and draws as it is undone. The caller holds
     the lock of the program's fence.
     """
     if not has_other_threads():
-        yield True
+        yield
         return
     with capture_lock, closing(Hold()) as hold:
         try:
-            yield hold.add_arrays(None)
+            if not hold.add_arrays(None):
+                raise error()
+            yield
         finally:  # the others have streams of their own
             program.device.synchronize(program.backend.stream_handle(program.device.index))
 

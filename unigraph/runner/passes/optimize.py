@@ -143,9 +143,8 @@ class Optimizer:
     @contextmanager
     def _dry_run(self) -> Iterator[DryRun]:
         """Save the state for replays on trial, while other threads wait."""
-        with self._program.fence.lock, alone(self._program) as is_alone:
-            if not is_alone:
-                raise UnsupportedError("another thread could notice its trial")
+        noticed = partial(UnsupportedError, "another thread could notice its trial")
+        with self._program.fence.lock, alone(self._program, noticed):
             yield DryRun(self._plain.executable, self._call, self._plain.guards)
 
     def _on_trial(self, trace: Trace) -> Captured:

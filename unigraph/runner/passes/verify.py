@@ -67,9 +67,7 @@ def verify(
             f"verify makes a call twice, and {what} must run exactly once. Turn it off."
         )
     with executable.program.fence.lock:
-        with alone(executable.program) as is_alone:
-            if not is_alone:
-                raise Refusal(NOT_ALONE)
+        with alone(executable.program, lambda: Refusal(NOT_ALONE)):
             exposed = maybe_borrowed(call.copied.values(), options)
             dry_run = DryRun(executable, call, guards, exposed)
             with dry_run.replayed(executable) as graph:
@@ -85,7 +83,7 @@ def verify(
 
 def maybe_borrowed(arguments: Iterable[Operand], options: Options) -> Iterable[Operand]:
     """Return the arguments if they could be borrowed results, which the next replay overwrites."""
-    return arguments if options.outputs == "borrowed" or options.pool else ()
+    return arguments if options.may_borrow else ()
 
 
 def call_like(

@@ -71,7 +71,8 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
         kinds=subject.call.kinds() if asks_kinds or observer.shares_casts else (),
     )
     if breaks:
-        may_borrow = subject.options.outputs == "borrowed" or subject.options.pool is not None
-        executable.caller_arrays = call.breaks.finish(program, executable, may_borrow)
+        executable.caller_arrays = call.breaks.finish(
+            program, executable, subject.options.may_borrow
+        )
     add_rollback(executable, None if may_write_any else program.ops, guards)
     return executable
