@@ -1,6 +1,8 @@
 """An argument whose address or id leaves the function that took it is used in place."""
 
 import copy
+import ctypes
+from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -50,6 +52,29 @@ def as_an_item(x):
     return x + shard_of(table["id"])
 
 
+def as_a_key(x):
+    table = {}
+    table[id(x)] = 1
+    return x + shard_of(*table)
+
+
+def as_a_default_key(x):
+    table = defaultdict(list)
+    table[id(x)].append(1)
+    return x + shard_of(*table)
+
+
+def as_a_member(x):
+    seen = set()
+    seen.add(x.data_ptr())
+    return x + shard_of(*seen)
+
+
+def by_another_name(x):
+    name_of = id
+    return x + shard_of(name_of(x))
+
+
 ESCAPES = {
     "passed": lambda x: x + shard_of(x.data_ptr()),
     "passed by keyword": lambda x: x + shard_of(number=x.data_ptr()),
@@ -72,6 +97,16 @@ ESCAPES = {
     "id of an item": lambda x: x + shard_of(id([x][0])),
     "id as an item": as_an_item,
     "hash": lambda x: x + shard_of(hash(x)),
+    "hash as a method": lambda x: x + shard_of(x.__hash__()),
+    "id by another name": by_another_name,
+    "id mapped": lambda x: x + shard_of(*map(id, [x])),
+    "address mapped": lambda x: x + shard_of(*map(torch.Tensor.data_ptr, [x])),
+    "a key": as_a_key,
+    "a default key": as_a_default_key,
+    "a key in a display": lambda x: x + shard_of(*{id(x): 1}),
+    "a key in a comprehension": lambda x: x + shard_of(*{id(each): 1 for each in [x]}),
+    "a member": as_a_member,
+    "a member in a comprehension": lambda x: x + shard_of(*{id(each) for each in [x]}),
 }
 
 
@@ -104,10 +139,14 @@ def test_an_address_that_is_printed(rand, capsys):
     assert fast.stats().replays >= 8
 
 
-def test_an_address_that_is_an_attribute(rand):
+@pytest.mark.parametrize(
+    "address_in", [lambda a: a.data.ptr, lambda a: a.__cuda_array_interface__["data"][0]]
+)
+def test_an_address_that_is_an_attribute(rand, address_in):
     def function(x):
         array = SimpleNamespace(data=SimpleNamespace(ptr=in_a_library(x)))
-        return x + shard_of(array.data.ptr)
+        array.__cuda_array_interface__ = {"data": (in_a_library(x), False)}
+        return x + shard_of(address_in(array))
 
     in_a_library = eval("lambda x: x.data_ptr()", {"__name__": "torch.nn.own"})
     fast = ug.graphed(function)
@@ -139,11 +178,13 @@ def launched(x):
     return x.sin()
 
 
-def memoized(x):
-    memo, seen, key = {id(x): 1}, set(), (x.data_ptr(), x.shape)
-    seen.add(id(x))
-    memo[key] = memo.get(key, 2) + len({id(each) for each in (x, x)})
-    return x * memo[key] + (id(x) in seen)
+TABLE, SEEN = {0: 1}, {0}
+
+
+def looked_up(x):
+    key = (x.data_ptr(), x.shape)
+    count = TABLE[id(x)] if id(x) in TABLE else TABLE.get(key, 2)
+    return x * count + (id(x) in SEEN)
 
 
 def keyed(x):
@@ -158,8 +199,8 @@ def with_an_effect(x):
     return x.sin()
 
 
-@pytest.mark.parametrize("function", [launched, memoized, keyed, with_an_effect, copy.deepcopy])
-def test_new_arrays_share_a_graph_after_launches_and_memos(rand, function):
+@pytest.mark.parametrize("function", [launched, looked_up, keyed, with_an_effect, copy.deepcopy])
+def test_new_arrays_share_a_graph_after_launches_and_lookups(rand, function):
     program = lambda wrap: map(wrap(function), list(batches(rand, 10)))  # noqa: E731
     assert as_eager(program, replays=7).captures == 1
 
@@ -175,4 +216,25 @@ def test_new_arrays_share_a_graph_if_the_numbers_are_the_states(rand):
         fast = wrap(step, static=["cache"])
         yield from (fast(x, cache) for x in list(batches(rand)))
 
+    assert as_eager(program, replays=7).captures == 1
+
+
+@pytest.fixture
+def pointer_to(monkeypatch):
+    """On `cpu`, ctypes would rule out a graph, since it could read a tensor's memory."""
+    monkeypatch.setattr("unigraph_torch.semantics.raw_access", lambda *_: None)
+    return lambda x: ctypes.c_void_p(x.data_ptr())
+
+
+def test_a_pointer_that_is_read_back(rand, pointer_to):
+    function = lambda x: x + shard_of(pointer_to(x).value)  # noqa: E731
+    fast = ug.graphed(function)
+    for x in list(batches(rand, 3)) * 5:
+        assert torch.equal(fast(x), function(x))
+    assert fast.stats().replays >= 9
+
+
+def test_new_arrays_share_a_graph_if_a_pointer_is_only_launched(rand, pointer_to):
+    function = lambda x: kernel(pointer_to(x)) or x.sin()  # noqa: E731
+    program = lambda wrap: map(wrap(function), list(batches(rand, 10)))  # noqa: E731
     assert as_eager(program, replays=7).captures == 1

@@ -18,14 +18,16 @@ from unigraph.runner.hooks.site import Site
 
 ADDRESS = "address"
 _NAMING = ("id", "hash")
-_SOURCES = frozenset((*_NAMING, "data_ptr", "ptr"))
+_INTERFACE = "__cuda_array_interface__"
+_SOURCES = frozenset((*_NAMING, "__hash__", "data_ptr", "ptr", _INTERFACE))
 _UNKNOWN = Variable("", False)
 # A negated address is still one, as in `-address % 128`, the distance to a boundary.
 _KEEPING_STACK = ("UNARY_NEGATIVE", "DELETE_FAST")
 _TESTING = ("CONTAINS_OP", "IS_OP", "TO_BOOL", "UNARY_NOT")
-_DROPPING = ("POP_TOP", "POP_JUMP", "SET_ADD")
+_DROPPING = ("POP_TOP", "POP_JUMP")
+_STORING = ("STORE_SUBSCR", "SET_ADD", "MAP_ADD")
 _POINTER_TYPES = ("int64", "uint64", "intp", "uintp")  # NumPy's
-_KEYED = frozenset(("get", "pop", "setdefault", "add", "discard", "remove"))
+_LOOKING_UP = frozenset(("get", "pop", "discard", "remove"))
 
 
 class Use(NamedTuple):
@@ -38,7 +40,7 @@ class Use(NamedTuple):
     modulus: Variable | int | None = None
     """The divisor, if only a remainder is used."""
     offset: int | None = None
-    """The offset of the call which gives the number. None for an attribute."""
+    """The offset of the call which gives the number, if Python reports that call."""
 
     def power_of_two(self, frame: FrameType) -> int:
         """Return the modulus as a starting frame has it, or 0 unless that is a power of two."""
@@ -53,7 +55,7 @@ class Escape(NamedTuple):
     callee: Variable | None = None
     """What it is passed to, if it is passed and that shows."""
     is_key: bool = False
-    """Whether the callee is a method such as `get`, which in a table takes the number as a key."""
+    """Whether the callee is a method such as `get`, which looks the number up in a table."""
 
 
 class Arithmetic(NamedTuple):
@@ -135,7 +137,7 @@ class _Scan(StackScan):
         elif operation == "LOAD_GLOBAL":
             stack += [Variable(step.argval, True)] * effect
         elif operation in ("LOAD_ATTR", "LOAD_METHOD"):
-            self._escape(owner := self._pop(1)[0])
+            self._escape(_numbers(owner := self._pop(1)[0]))
             stack += [_attribute(owner, step.argval)] * (effect + 1)
         elif operation in ("CALL", "CALL_KW"):
             self._pop(operation == "CALL_KW")
@@ -151,26 +153,26 @@ class _Scan(StackScan):
             self._run_other(step, effect)
 
     def _run_other(self, step: dis.Instruction, effect: int) -> None:
-        """Let a number escape by any instruction that neither tests it nor takes it for a key."""
+        """Let a number escape by any instruction that neither tests it nor drops it."""
         operation = step.opname
         if operation in ("COPY", "SWAP"):
             super()._run_other(step, effect)
         elif operation.startswith(_DROPPING):
             self._pop(1)
-        elif operation in ("STORE_SUBSCR", "DELETE_SUBSCR"):
-            self._escape(*self._pop(-effect)[:-1])
-        elif operation == "MAP_ADD":
-            self._escape(self._pop(2)[1])
+        elif operation == "DELETE_SUBSCR":
+            self._pop(2)
+        elif operation in _STORING:  # even as a key, it can be read back
+            self._escape(*self._pop(-effect))
         elif effect > 0 and operation.startswith(("LOAD_", "BUILD_", "PUSH_")):
             self._stack += [None] * effect
         else:
             operands = self._pop(1 - min(effect, 0))
-            if operation not in (*_TESTING, "BUILD_SET"):
-                self._escape(*operands[1::2] if operation == "BUILD_MAP" else operands)
+            if operation not in _TESTING:
+                self._escape(*operands)
             self._stack += [None] * (1 + max(effect, 0))
 
     def _escape(self, *values: Any, callee: Variable | None = None, is_key: bool = False) -> None:
-        for number in () if self._is_raising else _numbers(*values):
+        for number in () if self._is_raising else _numbers(*values, *map(_given_by, values)):
             self.escapes.setdefault(number.offset, []).append(Escape(number, callee, is_key))
 
     def _move_locals(self, step: dis.Instruction) -> None:
@@ -194,11 +196,14 @@ class _Scan(StackScan):
         name = callee.name if callee.is_global and len(arguments) == 1 and not method else None
         if name in ("int", "abs") or (method in _POINTER_TYPES and len(arguments) == 1):
             return _numbers(*arguments) or None
+        if method == "__hash__":  # a framework's may be written in Python, and so is not reported
+            return frozenset([Use("hash", callee._replace(attributes=callee.attributes[:-1]))])
         if method == "data_ptr" or (name in _NAMING and not _numbers(*arguments)):
             operand = arguments[0] if name and isinstance(arguments[0], Variable) else None
             self.escapes.setdefault(offset, [])
             return frozenset([Use(name or ADDRESS, operand, offset=offset)])
-        self._escape(*arguments[:1], callee=callee, is_key=bool(callee.name) and method in _KEYED)
+        is_key = bool(callee.name) and method in _LOOKING_UP
+        self._escape(*arguments[:1], callee=callee, is_key=is_key)
         self._escape(*arguments[1:], callee=callee)
         return None
 
@@ -206,10 +211,7 @@ class _Scan(StackScan):
         """Note an operator's uses, and return what it gives, if that is known."""
         given = _numbers(left, right)
         if symbol == "[]":
-            self._escape(left)
-            if type(left) is Site:  # in hooked code, `site[f]` gives `f`
-                return right
-            return _attribute(left, "__getitem__")  # as in a launch by `kernel[grid](...)`
+            return self._subscript(left, right)
         if not given or symbol in ("==", "!="):
             return None
         # Only a difference of two such numbers is a new one. A sum may also join two tuples.
@@ -227,6 +229,25 @@ class _Scan(StackScan):
             operand = each.operand if type(each.operand) is Variable else None
             self.uses[each._replace(operand=operand, modulus=modulus)] = None
         return None
+
+    def _subscript(self, owner: Any, key: Any) -> Any:
+        if type(owner) is Site:  # in hooked code, `site[f]` gives `f`
+            return key
+        if isinstance(owner, Variable) and (owner.attributes[-1:], key) == ((_INTERFACE,), "data"):
+            return frozenset([Use(ADDRESS)])
+        method = _attribute(owner, "__getitem__")  # also for a launch by `kernel[grid](...)`
+        assert isinstance(method, Variable)
+        self._escape(key, callee=method, is_key=True)
+        return _numbers(owner) or method
+
+
+def _given_by(value: Any) -> frozenset[Use]:
+    """Return the number that a function gives, if a value is one, as in `map(id, arrays)`."""
+    if not isinstance(value, Variable):
+        return frozenset()
+    if value.attributes:
+        return frozenset([Use(ADDRESS)] if value.attributes[-1] == "data_ptr" else [])
+    return frozenset([Use(value.name)] if value.is_global and value.name in _NAMING else [])
 
 
 class _Rebound(Variable):

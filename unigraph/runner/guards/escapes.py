@@ -2,7 +2,7 @@
 
 In `shard_of(x.data_ptr())` the callee gets a plain integer, and might compute anything from it. A
 capture would give it a copy's. Two receivers are harmless: a kernel launch, which should have the
-copy's address, and a table that takes the number for a key, which `recognition.py` covers.
+copy's address, and a table in which the number is only looked up, which `recognition.py` covers.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from unigraph.backend.memory import Ranges
 from unigraph.backend.registry import find_owner
 from unigraph.location import is_library
 from unigraph.runner.guards import origin
-from unigraph.runner.guards.arithmetic import Escape, arithmetic_in
+from unigraph.runner.guards.arithmetic import ADDRESS, Escape, arithmetic_in
 from unigraph.runner.guards.bytecode import Variable, evaluate
 from unigraph.runner.guards.effects import frames_of_call
 from unigraph.runner.guards.guard import MISSING
@@ -44,10 +44,23 @@ class Escapes:
     def __init__(self, walk: Walk) -> None:
         self._walk = walk
         self._given: tuple[set[int], Ranges] | None = None
+        self._makes_pointer = self._reads_pointer = False  # of ctypes, whose `value` is the address
 
     def started(self, frame: FrameType) -> None:
-        """Judge the addresses that a function reads as attributes, which no event reports."""
-        if _any_escapes(arithmetic_in(frame.f_code).escapes.get(None, []), frame):
+        """Judge the numbers that a function may take with no event, as attributes or through C."""
+        self._reads_pointer |= "value" in frame.f_code.co_names
+        for each in arithmetic_in(frame.f_code).escapes.get(None, []):
+            source, operand = each.number[:2]
+            if source == ADDRESS:
+                self._judge_address([each], frame)
+            elif not operand or id(evaluate(operand, frame)) in self._arguments(frame)[0]:
+                self._walk.usage.computes_with_ids |= _any_escapes([each], frame)
+        self._judge_address([], frame)
+
+    def _judge_address(self, escapes: list[Escape] | None, frame: FrameType) -> None:
+        callees = (evaluate(each.callee, frame) for each in escapes or () if each.callee)
+        self._makes_pointer |= any(map(_is_ctypes_class, callees))
+        if _any_escapes(escapes, frame) or (self._makes_pointer and self._reads_pointer):
             self._walk.usage.address_moduli.add(_ANY_USE)
 
     def calling(self, frame: FrameType, offset: int, function: Any, first: Any) -> None:
@@ -61,9 +74,8 @@ class Escapes:
                 if not is_unbound and issubclass(type(function.__self__), ModuleType):
                     return  # an extension's own function of that name
                 address = function(first) if is_unbound else function()
-                is_given = self._arguments(frame)[1].overlaps(Extent(address, address + 1))
-                if is_given and _any_escapes(escapes, frame):
-                    usage.address_moduli.add(_ANY_USE)
+                if self._arguments(frame)[1].overlaps(Extent(address, address + 1)):
+                    self._judge_address(escapes, frame)
             elif function in (id, hash):
                 operand = escapes[0].number.operand if escapes else None
                 if self._names_argument(frame, function, first, operand):
@@ -108,9 +120,15 @@ def _is_harmless(escape: Escape, frame: FrameType) -> bool:
         return False
     owner = evaluate(callee._replace(attributes=callee.attributes[:-1]), frame)
     if escape.is_key:
-        return owner is MISSING or issubclass(type(owner), Mapping | Set)
+        kind = type(owner)
+        is_table = issubclass(kind, Mapping | Set) and not hasattr(kind, "__missing__")
+        return owner is MISSING or is_table
     value = evaluate(callee, frame)
     return _may_launch(owner if value is MISSING else value)
+
+
+def _is_ctypes_class(callee: Any) -> bool:
+    return issubclass(type(callee), type) and origin.module_of(callee) == "ctypes"
 
 
 def _may_launch(callee: Any) -> bool:
