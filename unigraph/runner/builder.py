@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from unigraph.backend import pressure
 from unigraph.backend.capture_lock import capture_lock
 from unigraph.capture import Pool
-from unigraph.capture.failure import is_out_of_memory
-from unigraph.capture.inspecting import dump_folder, dump_into
-from unigraph.collector import collector_paused
-from unigraph.interrupts import signals_held
 from unigraph.location import warn
 from unigraph.runner.autograd.backward import Child
-from unigraph.runner.autograd.lending import lending
 from unigraph.runner.cache.cache import Cache
 from unigraph.runner.cache.entry import CacheEntry, CacheLine, Eager, Ready, Warming
 from unigraph.runner.cache.packing import Packing
@@ -28,17 +21,14 @@ from unigraph.runner.cache.paths import too_many_paths
 from unigraph.runner.cache.pools import Pools
 from unigraph.runner.cache.relief import Relief
 from unigraph.runner.cache.siblings import Sibling, Siblings
+from unigraph.runner.capturer import Capturer, Try
 from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.host.script import SideExit
-from unigraph.runner.nesting import inline
 from unigraph.runner.options import Options
-from unigraph.runner.passes.optimize import Optimizer
 from unigraph.runner.policy import thresholds
-from unigraph.runner.record.capture import Captured, Recorder
-from unigraph.runner.record.confirm import objection_to_tracers
+from unigraph.runner.record.capture import Captured
 from unigraph.runner.record.failures import moving_state, with_advice
-from unigraph.runner.record.findings import Findings
 from unigraph.runner.record.subject import Subject, survey
 from unigraph.runner.record.warmup import WarmUp
 from unigraph.runner.replay.executable import Executable
@@ -50,32 +40,7 @@ from unigraph.runner.state.carrying import Missing
 from unigraph.runner.state.gradients import Carried
 from unigraph.runner.state.rebinding import changed_slots
 from unigraph.runner.stats import Report
-from unigraph.runner.trace.trace import Trace
 from unigraph.values import is_number
-
-
-class _Attempt(NamedTuple):
-    outcome: Captured | Fallback | None
-    guards: GuardSet
-    has_tracers: bool = False
-    blamed: Collection[int] = ()
-    """The arguments that cannot be traced."""
-
-
-@contextmanager
-def _locks_of(findings: Findings | None) -> Iterator[bool]:
-    """Hold the user's locks, so that no thread which takes one finds a capture's stand-ins.
-
-    Yield whether all of them could be taken in time.
-    """
-    locks = dict.fromkeys(each.lock for each in (findings.host_calls if findings else ()))
-    with ExitStack() as held:
-        for lock in filter(None, locks):
-            if not lock.acquire(timeout=thresholds.USER_LOCK_SECONDS):
-                yield False
-                return
-            held.callback(lock.release)
-        yield True
 
 
 def _warming(entry: CacheEntry | None) -> Warming:
@@ -105,14 +70,16 @@ class Builder:
         self.siblings = Siblings(self.cache)
         self.packing = Packing(self.cache, self.pools)
         self.relief = Relief(self.cache, self.pools, self.lock, report)
-        self._options, self._report, self._make_child = options, report, make_child
-        self._evictions = 0
+        self._options, self._report = options, report
+        self._capturer = Capturer(options, report, varying, self.pools, self.packing, make_child)
 
     def try_methods(self, guards: GuardSet) -> bool:
         """Return whether the call might be captured if spare methods ran as eager breaks."""
         spare = {name for each in guards.needs for name in each.spare_methods} & guards.usage.names
         is_allowed = not (self.carried.diverts_all or self._options.verify or self._options.buckets)
-        is_new = bool(spare) and is_allowed and self._hits() <= 0 and not self.missing.eager_methods
+        is_new = (
+            bool(spare) and is_allowed and self._report.hits <= 0 and not self.missing.eager_methods
+        )
         self.missing.eager_methods |= is_new
         return is_new
 
@@ -129,9 +96,6 @@ class Builder:
                 yield
         finally:
             self.lock.release()
-
-    def _hits(self) -> int:
-        return self._report.replays - self._report.captures
 
     def note_miss(self, line: CacheLine, subject: Subject) -> None:
         """Note what has changed, for a call whose state no entry matches."""
@@ -320,7 +284,7 @@ class Builder:
         known, hooks = entry.guards if entry else GuardSet(), subject.ground.hooks
         generation = hooks.generation
         for findings in (state.findings, *(state.earlier if subject.call.traced else ())):
-            attempt = self._with_room(subject, findings, known)
+            attempt = self._capturer.with_room(subject, findings, known)
             outcome = attempt.outcome
             is_unforeseen = isinstance(outcome, Fallback) and outcome.code is Code.UNFORESEEN
             if not is_unforeseen or hooks.generation != generation:
@@ -351,7 +315,7 @@ class Builder:
         line: CacheLine,
         entry: CacheEntry | None,
         subject: Subject,
-        attempt: _Attempt,
+        attempt: Try,
     ) -> CacheEntry | None:
         """Find another way to capture a call whose own attempt has failed, or else give it up."""
         state = _warming(entry)
@@ -385,24 +349,13 @@ class Builder:
             return None
         return self.give_up(line, outcome, guards, state.side_exit)
 
-    def _with_room(self, subject: Subject, findings: Findings | None, known: GuardSet) -> _Attempt:
-        """Attempt a capture. No memory can be freed during one, so a second follows if need be."""
-        attempt = self._attempt(subject, findings, known)
-        if not (isinstance(attempt.outcome, Fallback) and is_out_of_memory(attempt.outcome.reason)):
-            return attempt
-        backend, device = subject.place
-        pressure.give_way(device)
-        self.pools.drop_idle()
-        backend.release_cache(device, only_if_short=False)
-        return self._attempt(subject, findings, known)
-
     def move(self, key: CallKey, entry: CacheEntry, ready: Ready, subject: Subject) -> None:
         """Capture a graph again, to save memory. If that fails, the old one goes on."""
         report = self._report
 
         def capture_in(pool: Pool) -> Executable | None:
             parallel_bytes, findings = report.parallel_bytes, ready.warming.findings
-            outcome, guards, *_ = self._attempt(subject, findings, entry.guards, pool)
+            outcome, guards, *_ = self._capturer.make(subject, findings, entry.guards, pool)
             report.parallel_bytes = parallel_bytes  # counted at its first capture
             if isinstance(outcome, Captured) and (
                 guards is entry.guards or guards.is_twin_of(entry.guards)
@@ -413,83 +366,3 @@ class Builder:
         if self.packing.move(key, entry, ready, capture_in):
             report.captures += 1
             report.recapture("it moves to a smaller pool")
-
-    def _attempt(
-        self, subject: Subject, findings: Findings | None, known: GuardSet, pool: Pool | None = None
-    ) -> _Attempt:
-        is_taped = findings and findings.is_differentiable
-        if findings and not self._varying.traces_reads:
-            findings = replace(findings, host=findings.host._replace(may_be_traced=False))
-        lease = lending.borrowed() if is_taped else nullcontext(True)
-        semantics = subject.place.backend.semantics
-        # A whole step cannot be captured while an older history holds its parameters.
-        is_step = findings and findings.tracks_gradients and semantics.gradients_enabled()
-        sums = nullcontext() if is_step and not is_taped else semantics.keeping_sums()
-        with (
-            lease as is_free,
-            _locks_of(findings) as has_locks,
-            inline(),
-            pressure.withheld(),
-            signals_held(),
-            sums,
-            subject.ground.hooks.installed(),
-        ):
-            if not (is_free and has_locks):
-                return _Attempt(None, GuardSet.empty())
-            pool = pool or self.pools.on(subject.place)
-            # What a finalizer wrote meanwhile would be undone, as one of the capture's writes.
-            if "collect" in known.usage.names:
-                gc.collect()
-            with collector_paused():
-                recorder = Recorder(subject, pool, findings, known)
-                outcome = recorder.run()
-            tracers = recorder.has_tracers, recorder.untraceable
-            attempt = _Attempt(outcome, recorder.guards, *tracers)
-            del recorder  # it holds the tracers
-            if isinstance(outcome, Fallback):
-                return attempt
-            objection = outcome.holdings and outcome.holdings.release()
-            objection = objection or objection_to_tracers(subject, pool, findings, known, outcome)
-            return attempt._replace(outcome=objection or self._finish(subject, outcome))
-
-    def _finish(self, subject: Subject, captured: Captured) -> Captured | Fallback | None:
-        options, usage = self._options, captured.guards.usage
-        executable = captured.executable
-        if options.optimize:
-
-            def recorder(pool: Pool, plan: Trace) -> Recorder:
-                return Recorder(subject, pool, captured.findings, captured.guards, plan)
-
-            optimizer = Optimizer(
-                captured, subject.call, recorder, self.pools, options, self._report
-            )
-            executable = optimizer.best()
-        if executable.backward:
-            child = lambda function: self._make_child(executable.pool, usage, function)  # noqa: E731
-            executable.backward.start(executable.program, subject.function, child)
-        if options.max_bytes and (excess := self._excess(executable, options.max_bytes)):
-            if self.pools.in_place_of(executable.pool) is not executable.pool:
-                return excess  # nothing is given up for a spare
-            may_fit_alone = self.pools.evict(executable.pool)
-            self._evictions += 1
-            is_thrashing = self._evictions > thresholds.FREE_CAPTURES + max(self._hits(), 0)
-            return None if may_fit_alone and not is_thrashing else excess
-        if folder := dump_folder():
-            dump_into(folder, executable.program, self._report.name)
-        return captured._replace(executable=executable)
-
-    def _excess(self, executable: Executable, limit: int) -> Fallback | None:
-        def total() -> int:
-            return self.pools.reserved_bytes(executable.pool) + executable.reserved_bytes
-
-        reserved = total()
-        if reserved > limit and self.pools.in_place_of(executable.pool) is executable.pool:
-            self.packing.stop()  # spares go first
-            reserved = total()
-        if reserved <= limit:
-            return None
-        return Fallback(
-            Code.LIMIT,
-            f"its graph needs more memory than max_bytes, {limit}",
-            f"Raise max_bytes to {reserved} or more, or capture the largest size first",
-        )

@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 from unigraph import config
 from unigraph.backend import GpuDevice, pressure
 from unigraph.capture import Pool
-from unigraph.capture.eager_calls import call_eagerly
 from unigraph.capture.session import current_capture
 from unigraph.driver.api import DriverError
 from unigraph.interrupts import shield
@@ -25,6 +24,7 @@ from unigraph.runner.cache.bypass import Bypass
 from unigraph.runner.cache.entry import (
     AwaitingBackward,
     CacheEntry,
+    CacheLine,
     Eager,
     Ready,
     Warming,
@@ -33,16 +33,16 @@ from unigraph.runner.cache.install import install, install_guards
 from unigraph.runner.cache.judge import Judge, is_doubtful
 from unigraph.runner.cache.siblings import Sibling
 from unigraph.runner.cache.timings import Timings
-from unigraph.runner.checker import Checker
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.ground import Ground
-from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.guards.guard_set import Usage
 from unigraph.runner.guards.monitor import can_monitor
 from unigraph.runner.guards.recognition import with_arrays_in_place
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.host.script import GuardFailure
-from unigraph.runner.nesting import inline, nesting
+from unigraph.runner.nesting import inline, nesting, splitting_for_outer
 from unigraph.runner.options import Options, Parameters
+from unigraph.runner.passes.verify import mismatch_error, mismatch_fallback, verify
 from unigraph.runner.policy import Attempt, Policy, thresholds
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.resume import resume
@@ -51,7 +51,7 @@ from unigraph.runner.record.warmup import warm_up
 from unigraph.runner.replay import native
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.replay.executable import Executable
-from unigraph.runner.replay.privacy import sharing_check
+from unigraph.runner.replay.privacy import sharing_fallback
 from unigraph.runner.request import Request
 from unigraph.runner.signature import placement
 from unigraph.runner.signature.arguments import Arguments
@@ -102,7 +102,7 @@ class Dispatcher:
         self._extension, _ = native.load()
         self.fast_path = self._extension.FastPath() if self._extension else native.NoFastPath()
         self.report = Report(name, options.fallback, self.fast_path)
-        self._checker = Checker(function, options, self.report, on_mismatch)
+        self._on_mismatch = on_mismatch
         self._seed, self._slots = seed or Usage(), slots
         self._disabled = config.switch("UNIGRAPH_DISABLE", default=False)
         self._fast_path_lock, self._slots_lock = threading.RLock(), threading.RLock()
@@ -402,7 +402,7 @@ class Dispatcher:
     ) -> None:
         """The call has a graph, so it waits for no other thread."""
         executable = ready.executable
-        if request.objection(executable) or _sharing(executable, call, entry.guards):
+        if request.objection(executable) or sharing_fallback(executable, call, entry.guards):
             return
         with shield:
             if can_monitor() and builder.lock.acquire(blocking=False):
@@ -473,7 +473,7 @@ class Dispatcher:
             self.report.fall_back(fallback)
             if request.may_bypass and self._loses_no_replays():
                 self._bypass.after_fallback(fallback, is_final)
-        with self._splitting():
+        with splitting_for_outer(self.options.split_ops):
             arguments = request.eager_arguments()
             return self._timed(arguments.call, (self.function,), {}, request.is_first)
 
@@ -503,14 +503,6 @@ class Dispatcher:
             return len(list(graphs)) in (0, len(self.fast_path.launchers))
         return not any(graphs)
 
-    def _splitting(self) -> AbstractContextManager[object]:
-        """Inside another capture or graphed function, this one's breaks become that one's."""
-        capture = current_capture()
-        semantics = capture.backend.semantics if capture else nesting.semantics
-        if not semantics or (nesting.depth and not self.options.split_ops):
-            return nullcontext()
-        return semantics.splitting(self.options.split_ops, call_eagerly)
-
     def _replay(
         self,
         request: Request,
@@ -527,13 +519,15 @@ class Dispatcher:
             request.line,
         )
         assert line
-        if fallback := request.objection(executable) or _sharing(executable, call, entry.guards):
+        if fallback := request.objection(executable) or sharing_fallback(
+            executable, call, entry.guards
+        ):
             return self.run_eagerly(request, fallback)
         has_paths = executable.playback and executable.playback.last_check >= 0
         line.trusted = entry if self._trusts(entry) and not has_paths else None
         ready.last_used = report.replays
         if every and (report.replays + 1) % every == 0:
-            return self._checker.verify(builder, line, entry, executable, call)
+            return self._verify(builder, line, entry, executable, call)
         stop = None
         try:
             with _UNTIMED if ready.is_timed else self._timings.first_replay(ready):
@@ -563,6 +557,26 @@ class Dispatcher:
         request.written = [*written, *call.in_place]
         return result
 
+    def _verify(
+        self,
+        builder: Builder,
+        line: CacheLine,
+        entry: CacheEntry,
+        executable: Executable,
+        call: Call,
+    ) -> Any:
+        """Make a call that the option `verify` has picked, and return the eager call's result."""
+        with inline(), lending.kept_off:
+            verdict = verify(executable, call, entry.guards, self.function, self.options)
+        self.fast_path.replays += 1
+        if verdict.mismatch and self.options.on_verify:
+            self._on_mismatch(verdict.eager, verdict.graph)
+        elif verdict.mismatch:
+            with builder.lock:
+                builder.give_up(line, mismatch_fallback(), entry.guards)
+            raise mismatch_error(self.report.name, verdict.mismatch)
+        return verdict.eager
+
     def _trusts(self, entry: CacheEntry) -> bool:
         """Whether its guards are skipped. A guest's modes are among them, and not in the key."""
         return self.frozen and not entry.guards.usage.guests
@@ -589,10 +603,3 @@ def has_modelled_costs(place: Placement) -> bool:
 
 def _case(request: Request, key: CallKey) -> Hashable:
     return case_of(key, request.taken.side_exit)
-
-
-def _sharing(executable: Executable, call: Call, guards: GuardSet) -> Fallback | None:
-    if (is_shared := sharing_check(executable, call, guards)) and is_shared(call.arguments.parts):
-        reason = "state that it changes, or a host array, is also reached in another way"
-        return Fallback(Code.STATE, reason, "Give it a copy")
-    return None

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from unigraph.location import Location, calling_line
 
+EFFECT_REMEDY = "Move that out of the function, or into a ug.eager function"
+
 
 class Code(enum.Enum):
     """What a fallback is about."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from unigraph.backend import Observer, Semantics
 from unigraph.capture.eager_calls import Listener, call_eagerly, listening
+from unigraph.capture.session import current_capture
 from unigraph.runner.hooks.site import Handler, handling
 
 
@@ -48,3 +49,12 @@ def watched(
         handling(handler),
     ):
         yield
+
+
+def splitting_for_outer(split_ops: Collection[Any]) -> AbstractContextManager[object]:
+    """Make a function's `split_ops` breaks of the capture or graphed function around it, if any."""
+    capture = current_capture()
+    semantics = capture.backend.semantics if capture else nesting.semantics
+    if not semantics or (nesting.depth and not split_ops):
+        return nullcontext()
+    return semantics.splitting(split_ops, call_eagerly)

@@ -84,6 +84,11 @@ class Report:
     def replays(self) -> int:
         return int(self.fast_path.replays)  # the one count that both paths raise
 
+    @property
+    def hits(self) -> int:
+        """How many calls have replayed a graph that an earlier call made."""
+        return self.replays - self.captures
+
     def optimized(self, outcome: str, extra_bytes: int) -> None:
         self.parallel_bytes += extra_bytes
         log.info("%s: %s.", self.name, outcome)

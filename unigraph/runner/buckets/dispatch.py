@@ -181,7 +181,7 @@ class BucketRunner(Runner):
             raise mismatch_error(self.report.name, mismatch)
         self._tell_unpadded(self._mismatch)
         if is_verified:
-            self._checker.on_mismatch(eager, graph)
+            self._on_mismatch(eager, graph)
         return eager
 
     def capture_all(self, example: Arguments) -> None:

@@ -16,22 +16,17 @@ import itertools
 import logging
 import sys
 import warnings
-import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType
-from typing import Any, NamedTuple
-
-import numpy as np
+from types import BuiltinFunctionType, CodeType, FrameType, MethodDescriptorType
+from typing import Any
 
 from unigraph.backend import Cell
 from unigraph.errors import UnigraphWarning
-from unigraph.location import DeepLocation, Location, is_library
-from unigraph.runner.fallback import Code, Fallback
+from unigraph.location import DeepLocation, Location
+from unigraph.runner.fallback import EFFECT_REMEDY
 from unigraph.runner.guards import origin, purity
-from unigraph.runner.guards.bytecode import Variable, evaluate, reads_of
-from unigraph.runner.guards.guard import MISSING, Change, readable
-from unigraph.runner.guards.indirect import IndirectUses
+from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.instructions import is_in_finally
 from unigraph.runner.guards.purity import Role
 from unigraph.runner.guards.walk import Walk
@@ -40,7 +35,6 @@ from unigraph.runner.signature.arguments import Arguments
 
 _ENTRY = Arguments.call.__code__
 _LOOK_UP_SYMBOL = ctypes.CDLL.__getitem__.__code__
-_REMEDY = "Move that out of the function, or into a ug.eager function"
 # These functions of `logging` do nothing until they have asked for the level.
 _ASKING_FIRST = frozenset(
     ("debug", "info", "warn", "warning", "error", "exception", "critical", "fatal", "log")
@@ -50,7 +44,6 @@ _LOOKING_UP = frozenset(("getLogger", "getChild", "getLevelName", "process", "__
 _WARNINGS = ("warnings", "_py_warnings")
 # These move the device's generators, or look at the real stack.
 _NEVER_REPEATED = ("seed", "set_state", "set_offset", "breakpoint", "settrace", "set_trace", "pdb.")
-_PRESENT = ("now", "today")
 _PRINTING = frozenset(("print", "stdout", "stderr"))
 
 
@@ -70,11 +63,6 @@ class Effect(Change):
     """Why it has not."""
 
 
-class _Loaded(NamedTuple):
-    owner: Any
-    value: Any
-
-
 class EffectFinder:
     """Judges the events of one watched call, and hands each effect to `on_effect`."""
 
@@ -82,7 +70,8 @@ class EffectFinder:
         self._walk, self._on_effect = walk, on_effect
         backends = filter(None, (walk.backend, *(each.backend for each in walk.guests.values())))
         packages = [name for each in backends for name in each.semantics.native_packages]
-        self._frameworks = frozenset((*packages, *map(origin.package_of, walk.guests)))
+        self.frameworks = frozenset((*packages, *map(origin.package_of, walk.guests)))
+        """The packages of the backends in use, whose code is trusted."""
         self._conditions = walk.semantics.effectful
         self._effectful = (*self._conditions, *purity.NUMPY_FILES)
         self._passing = tuple(name for name, cell in self._conditions.items() if cell)
@@ -92,7 +81,7 @@ class EffectFinder:
         """The ids of code each of whose starts has to be reported."""
 
     def _role_of(self, frame: FrameType) -> Role:
-        return purity.role_of(frame.f_globals.get("__name__"), self._frameworks)
+        return purity.role_of(frame.f_globals.get("__name__"), self.frameworks)
 
     def started(self, frame: FrameType) -> Role:
         """Judge a Python function as it starts. Return how what it goes on to do is judged."""
@@ -129,7 +118,7 @@ class EffectFinder:
             return
         if function is warnings.warn or _prints(function, first):
             self.calling_in_framework(frame, function, first)
-        elif name := purity.native_effect(function, first, self._walk.guards.ids, self._frameworks):
+        elif name := purity.native_effect(function, first, self._walk.guards.ids, self.frameworks):
             if self._is_programs(frame):
                 self._report(name, frame)
             else:
@@ -150,7 +139,7 @@ class EffectFinder:
         elif _prints(function, first):
             self._report_output(function.__qualname__, frame)
         elif type(function) is BuiltinFunctionType and function.__name__ in purity.OUTSIDE:
-            name = purity.native_effect(function, first, (), self._frameworks)
+            name = purity.native_effect(function, first, (), self.frameworks)
             if name and self._is_public(frame):
                 self._report(name, frame)
 
@@ -172,31 +161,6 @@ class EffectFinder:
             frame = frame.f_back
         return is_frameworks and frame is not None
 
-    def holder_of_print(self) -> str | None:
-        """Return the path of a table of callbacks that has `print`, which may be called unseen."""
-        guards = self._walk.guards
-        for table in guards.containers if id(print) in guards.ids else ():
-            if any((each.func if type(each) is partial else each) is print for each in table.items):
-                return readable(table.path)
-        return None
-
-    def indirect_use(self, caught: Iterable[tuple[CodeType, Container[int]]]) -> Fallback | None:
-        """Return a fallback if the call, which has ended, may have had an effect unseen.
-
-        `caught` has the program's code, and the offsets of its loads that count as effects.
-        """
-        walk = self._walk
-        if walk.guards.foreign <= walk.guests.keys() and not walk.guards.needs_warm_up:
-            return None
-        uses = IndirectUses(walk.guards, walk.roots.objects, self._frameworks, self._conditions)
-        name, where = uses.in_arguments(), None
-        for code, offsets in caught:
-            if found := uses.in_code(code, offsets):
-                name, where = found[0], Location(code.co_filename, found[1] or code.co_firstlineno)
-                break
-        reason = f"it may use {name}, whose effect a replay cannot repeat"
-        return Fallback(Code.EFFECT, reason, _REMEDY, where) if name else None
-
     def _on_symbol(self, frame: FrameType) -> None:
         """Judge `library["name"]` as a call, since it makes a function that no variable holds."""
         self.unsettled.add(id(frame.f_code))
@@ -211,7 +175,7 @@ class EffectFinder:
 
     def _is_frameworks(self, frame: FrameType) -> bool:
         package = origin.package_of(frame.f_globals.get("__name__"))
-        return package == "numpy" or package in self._frameworks
+        return package == "numpy" or package in self.frameworks
 
     def _is_heard(self, frame: FrameType | None) -> bool:
         """Return whether the frame's output is the call's, as a framework's is too."""
@@ -219,56 +183,8 @@ class EffectFinder:
             frame = frame.f_back
         return bool(frame and self._is_frameworks(frame)) or self._is_programs(frame)
 
-    def loads(self, frame: FrameType, writes_back: bool) -> dict[int, str]:
-        """Name what has effects among the values that a starting frame may load, by offset.
-
-        No call is reported for `map(out.write, lines)` or `for line in file`, nor before Python
-        3.12 for a `partial` or a Cython function. So to load such a value counts as calling it.
-        `writes_back` is the monitor's.
-        """
-        if is_library(frame.f_globals.get("__name__")):
-            return {}
-        # Before 3.13, reading a frame's variables copies them, which keeps a rebound one alive.
-        reads, found = reads_of(frame.f_code), {}
-        rebound = reads.rebound if sys.version_info < (3, 13) else ()
-        for variable, offsets in reads.loads.items():
-            is_readable = variable.is_global or not (rebound and writes_back)
-            if is_readable and (name := self._effect_of(_look_up(variable, frame), frame.f_code)):
-                found.update(dict.fromkeys(offsets, name))
-        if rebound and not writes_back:
-            frame.f_locals.clear()
-        return found
-
     def loading(self, frame: FrameType, name: str) -> None:
         self._report(name, frame)
-
-    def _effect_of(self, loaded: _Loaded, code: CodeType) -> str | None:
-        kind: type = type(loaded.value)
-        if loaded.value is np.datetime64 and any(each in code.co_consts for each in _PRESENT):
-            return "numpy.datetime64"
-        subject = loaded.value if loaded.owner is None else loaded.owner
-        owner = subject if issubclass(type(subject), type) else type(subject)
-        if listed := purity.listed_class(owner, self._conditions):
-            return f"a method of {listed.__name__}"
-        if purity.is_file(kind):
-            is_source = id(loaded.value) in self._walk.guards.ids and purity.is_source(loaded.value)
-            return f"a method of {kind.__name__}" if is_source else None
-        if issubclass(kind, type):
-            return self._finalizer_of(loaded.value)
-        used = loaded.owner if loaded.value is None else loaded.value  # as by its `__getattr__`
-        if issubclass(type(used), type):
-            return None
-        return purity.native_effect(used, loaded.owner, self._walk.guards.ids, self._frameworks)
-
-    def _finalizer_of(self, kind: type) -> str | None:
-        """Name what runs as an instance dies, which a capture would do once more than eager."""
-        if kind is weakref.finalize:
-            return "weakref.finalize"
-        found = (vars(each)["__del__"] for each in kind.__mro__ if "__del__" in vars(each))
-        if type(method := next(found, None)) is not FunctionType:
-            return None
-        role = purity.role_of(method.__globals__.get("__name__"), self._frameworks)
-        return f"{kind.__name__}.__del__" if role is Role.PROGRAM else None
 
     def _is_programs(self, frame: FrameType | None) -> bool:
         """Return whether the frame's calls are the program's, and not trusted code's own."""
@@ -352,7 +268,7 @@ class EffectFinder:
         if not is_output and self._serves_framework(frames):
             return
         has_begun = name.endswith(".__exit__") or is_finalizing(frames)
-        remedy = "Seed the generator outside the function" if "seed" in name else _REMEDY
+        remedy = "Seed the generator outside the function" if "seed" in name else EFFECT_REMEDY
         effect = Effect(name, "was called", remedy=remedy)
         effect.where, effect.has_begun = self._where(frames), has_begun
         effect.stack = hash(tuple((each.f_code.co_filename, each.f_lineno) for each in frames))
@@ -381,7 +297,7 @@ class EffectFinder:
 
     def is_native_effect(self, function: Any) -> bool:
         ids = self._walk.guards.ids
-        name = purity.native_effect(function, None, ids, self._frameworks)
+        name = purity.native_effect(function, None, ids, self.frameworks)
         return bool(name) and not any(word in str(name) for word in _NEVER_REPEATED)
 
     def _is_plumbing(self, frame: FrameType) -> bool:
@@ -455,14 +371,3 @@ def _prints(function: Any, first: Any) -> bool:
 
 def _filters() -> tuple[object, ...]:
     return tuple(warnings.filters)
-
-
-def _look_up(variable: Variable, frame: FrameType) -> _Loaded:
-    """Evaluate an expression without running code, also if it ends in a method."""
-    if (value := evaluate(variable, frame)) is not MISSING:
-        return _Loaded(None, value)
-    if not variable.attributes:
-        return _Loaded(None, frame.f_builtins.get(variable.name) if variable.is_global else None)
-    owner = evaluate(variable._replace(attributes=variable.attributes[:-1]), frame)
-    members = (vars(each).get(variable.attributes[-1]) for each in type(owner).__mro__)
-    return _Loaded(owner, next((each for each in members if each is not None), None))

@@ -1,6 +1,6 @@
 """Finds the uses of an extension that Python does not report, and that no variable shows ahead.
 
-No call is reported for a property or an operator in C. `effects` catches `counter.value` as
+No call is reported for a property or an operator in C. `loads` catches `counter.value` as
 `counter` is loaded, but cannot tell what `counters[at]` or `get()` will give. The walk has reached
 that object all the same. So any `.value` in the program may be the extension's, and any name of a
 list that holds an object with operators may lead to one of those. The same goes for files, and for
@@ -17,7 +17,8 @@ import itertools
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
+from functools import partial
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -28,10 +29,13 @@ from types import (
 )
 from typing import Any
 
+from unigraph.location import Location
+from unigraph.runner.fallback import EFFECT_REMEDY, Code, Fallback
 from unigraph.runner.guards import extensions, purity
-from unigraph.runner.guards.guard import namespace_of
+from unigraph.runner.guards.guard import namespace_of, readable
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.stack_scan import NO_EFFECT
+from unigraph.runner.guards.walk import Walk
 
 _ANYWHERE = "<any>"  # the name of what the function is given: no code has to name that
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
@@ -51,8 +55,37 @@ class _Use(enum.Flag):
     """An attribute is taken of the name."""
     IDENTITY = enum.auto()
     OWN = enum.auto()
-    """The name is an attribute of `self`, which `effects` has looked up."""
+    """The name is an attribute of `self`, which `loads` has looked up."""
     VARIABLE = enum.auto()
+
+
+def indirect_use(
+    walk: Walk, frameworks: frozenset[str], caught: Iterable[tuple[CodeType, Container[int]]]
+) -> Fallback | None:
+    """Return a fallback if a call that has ended may have had an effect unseen.
+
+    `caught` has the program's code, and the offsets of its loads that count as effects.
+    """
+    if walk.guards.foreign <= walk.guests.keys() and not walk.guards.needs_warm_up:
+        return None
+    uses = IndirectUses(walk.guards, walk.roots.objects, frameworks, walk.semantics.effectful)
+    name, where = uses.in_arguments(), None
+    for code, offsets in caught:
+        if found := uses.in_code(code, offsets):
+            name, where = found[0], Location(code.co_filename, found[1] or code.co_firstlineno)
+            break
+    reason = f"it may use {name}, whose effect a replay cannot repeat"
+    return Fallback(Code.EFFECT, reason, EFFECT_REMEDY, where) if name else None
+
+
+def indirect_print(guards: GuardSet) -> Fallback | None:
+    """Return a fallback if a table of callbacks has `print`, which may be called unseen."""
+    for table in guards.containers if id(print) in guards.ids else ():
+        if any((each.func if type(each) is partial else each) is print for each in table.items):
+            path = readable(table.path)
+            reason = f"it may call print, which {path} holds, and a replay would skip that"
+            return Fallback(Code.EFFECT, reason, "Wrap print in a function of your own")
+    return None
 
 
 class IndirectUses:

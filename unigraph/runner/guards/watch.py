@@ -31,6 +31,8 @@ from unigraph.runner.guards.effects import EffectFinder, is_asking_first
 from unigraph.runner.guards.escapes import SOURCES, Escapes
 from unigraph.runner.guards.ground import Exploring, Footing
 from unigraph.runner.guards.guard import MISSING, Change, Guard, ValueGuard
+from unigraph.runner.guards.indirect import indirect_print, indirect_use
+from unigraph.runner.guards.loads import effectful_loads
 from unigraph.runner.guards.monitor import monitor_for
 from unigraph.runner.guards.opaque import property_name
 from unigraph.runner.guards.purity import Role
@@ -105,9 +107,8 @@ class Watch:
             reason = "a profiler or a debugger took the hook that shows which code runs"
             remedy = "Start and stop those outside the function"
             self.walk.refuse(Fallback(Code.STATE, reason, remedy))
-        if path := self.effects.holder_of_print():
-            reason = f"it may call print, which {path} holds, and a replay would skip that"
-            self.walk.refuse(Fallback(Code.EFFECT, reason, "Wrap print in a function of your own"))
+        if fallback := indirect_print(self.walk.guards):
+            self.walk.refuse(fallback)
         if type(self._footing) is Exploring:  # an extension in reach rules out `warmup=0`
             self._refuse_indirect_use()
         del self.monitor
@@ -115,7 +116,7 @@ class Watch:
     def _refuse_indirect_use(self) -> None:
         caught = ((self._followed[key], offsets) for key, offsets in self._loads.items())
         try:
-            fallback = self.effects.indirect_use(caught)
+            fallback = indirect_use(self.walk, self.effects.frameworks, caught)
         except Exception as error:  # the call has been made, and its result must not be lost
             fallback = Fallback(Code.STATE, f"an extension's objects cannot be read: {error!r}")
         if fallback:
@@ -175,7 +176,8 @@ class Watch:
         self._followed[id(code)] = code
         self.monitor.report_calls(code)
         if role is Role.PROGRAM:
-            found = self.effects.loads(frame, self.monitor.writes_back).items()
+            frameworks, writes_back = self.effects.frameworks, self.monitor.writes_back
+            found = effectful_loads(frame, self.walk, frameworks, writes_back).items()
             loads = {at: name for at, name in found if not self._footing.is_passed(code, at)}
             if not is_library(frame.f_globals.get("__name__")):
                 self._loads[id(code)] = loads

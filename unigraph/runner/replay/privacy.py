@@ -7,6 +7,7 @@ from typing import Any
 
 from unigraph.backend import Layout
 from unigraph.backend.memory import Ranges
+from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard import namespace_of
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.replay.executable import Executable
@@ -44,6 +45,14 @@ def sharing_check(
         return bool(written.extents) and any(written.overlaps(_extent(parts[n])) for n in arrays)
 
     return is_shared
+
+
+def sharing_fallback(executable: Executable, call: Call, guards: GuardSet) -> Fallback | None:
+    """Return a fallback for a call that fails its `sharing_check`."""
+    if (is_shared := sharing_check(executable, call, guards)) and is_shared(call.arguments.parts):
+        reason = "state that it changes, or a host array, is also reached in another way"
+        return Fallback(Code.STATE, reason, "Give it a copy")
+    return None
 
 
 def _extent(array: Any) -> Any:
