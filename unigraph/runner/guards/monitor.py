@@ -5,20 +5,19 @@ from __future__ import annotations
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Container
+from contextlib import AbstractContextManager
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
+from unigraph.runner.guards.event_tool import key_of, tool
+
 OnExit = Callable[[Any], None] | None
-OnTrap = Callable[[FrameType], object]
 
 UNREPORTED = -1
 """In place of a site's offset: the frame is about to run instructions that are not reported."""
 
-_key = object.__hash__  # `id` would run any audit hook, and filelock has one
 _PAUSED: Any = object()
-_SPARE_TOOLS = (3, 4)  # the others belong to debuggers, coverage, profilers and optimizers
 _MOST_REPEATS = 20_000  # of traced instructions in one function, beyond which tracing is too slow
 
 
@@ -72,13 +71,13 @@ class Monitor:
             on_exit(result)
 
     def report_calls(self, code: CodeType) -> None:
-        self._with_calls.add(_key(code))
+        self._with_calls.add(key_of(code))
 
     def report_instructions(self, code: CodeType, but: Collection[int]) -> None:
-        self._passed[_key(code)] = set(but)
+        self._passed[key_of(code)] = set(but)
 
     def report_sites(self, code: CodeType, offsets: Container[int]) -> None:
-        self._sites[_key(code)] = offsets
+        self._sites[key_of(code)] = offsets
 
     def paused(self) -> AbstractContextManager[object]:
         return _Pause(self)
@@ -104,17 +103,12 @@ class _Pause:
 
 
 def monitor_for(listener: Listener) -> Monitor:
-    if _tool.claim():
+    if tool.claim():
         return _EventMonitor(listener)
     # A profiler written in C can neither be called from a hook nor be put back afterwards. A
     # debugger or a coverage tool has the only hook that reports instructions.
     is_profiled = not (sys.getprofile() is None or callable(sys.getprofile()))
     return Monitor(listener) if is_profiled or sys.gettrace() else _ProfileHook(listener)
-
-
-def event_tool() -> _Tool | None:
-    """Return unigraph's tool in `sys.monitoring`, or None if it cannot have one."""
-    return _tool if _tool.claim() else None
 
 
 class _Canary:
@@ -180,9 +174,9 @@ class _ProfileHook(Monitor):
                 elif event == "call":
                     if id(frame.f_code) not in settled:
                         listener.started(frame)
-                    if _key(frame.f_code) in passed or (sites and _key(frame.f_code) in sites):
+                    if key_of(frame.f_code) in passed or (sites and key_of(frame.f_code) in sites):
                         self._trace(frame)
-                elif event == "c_call" and _key(frame.f_code) in with_calls:
+                elif event == "c_call" and key_of(frame.f_code) in with_calls:
                     listener.calling(frame, frame.f_lasti, argument, None)
             except Stop:
                 self._has_stopped, self._removed = True, sys.getprofile()
@@ -195,7 +189,7 @@ class _ProfileHook(Monitor):
 
     def _trace(self, frame: FrameType) -> None:
         frame.f_trace, frame.f_trace_lines = self._on_trace, False
-        frame.f_trace_opcodes = (key := _key(frame.f_code)) in self._passed or key in self._sites
+        frame.f_trace_opcodes = (key := key_of(frame.f_code)) in self._passed or key in self._sites
 
     def _trace_stack(self, frame: FrameType | None) -> None:
         sys.settrace(_ignore)
@@ -211,7 +205,7 @@ class _ProfileHook(Monitor):
             sys.setprofile(self._removed)
         if event != "opcode" or self._muted_by is not None:
             return
-        key, offset = _key(frame.f_code), frame.f_lasti
+        key, offset = key_of(frame.f_code), frame.f_lasti
         passed, sites = self._passed.get(key), self._sites.get(key)
         if passed is not None and offset not in passed:
             try:
@@ -256,28 +250,28 @@ class _EventMonitor(Monitor):
         self._met: set[int] = set()
         self._rearmed = 0
         self._outer, _thread.monitor = _thread.monitor, self
-        _tool.open()
+        tool.open()
 
     def mute_until_exit(self, frame: FrameType, on_exit: OnExit = None) -> None:
         super().mute_until_exit(frame, on_exit)
-        _tool.add_events(frame.f_code, "PY_RETURN", "PY_YIELD")
+        tool.add_events(frame.f_code, "PY_RETURN", "PY_YIELD")
 
     def report_calls(self, code: CodeType) -> None:
         super().report_calls(code)
-        _tool.add_events(code, "CALL")
+        tool.add_events(code, "CALL")
 
     def report_instructions(self, code: CodeType, but: Collection[int]) -> None:
         super().report_instructions(code, but)
-        _tool.add_events(code, "INSTRUCTION")
+        tool.add_events(code, "INSTRUCTION")
 
     def report_sites(self, code: CodeType, offsets: Container[int]) -> None:
         super().report_sites(code, offsets)
-        _tool.add_events(code, "INSTRUCTION")
-        _tool.rearm_code(code)
+        tool.add_events(code, "INSTRUCTION")
+        tool.rearm_code(code)
 
     def __exit__(self, *_: object) -> None:
         _thread.monitor = self._outer
-        _tool.close()
+        tool.close()
 
 
 class _Thread(threading.local):
@@ -288,17 +282,17 @@ _thread = _Thread()
 
 
 def _on_start(code: CodeType, _: int) -> object:
-    if _tool.trapped_threads and (on_trap := _tool.trapped_threads.get(threading.get_ident())):
+    if tool.trapped_threads and (on_trap := tool.trapped_threads.get(threading.get_ident())):
         on_trap(sys._getframe(1))
     if not (monitor := _thread.monitor):
         return None
     # CPython drops a tool's instruction events from any code that first meets a second tool.
     if sys.getprofile() or sys.gettrace():
-        monitor._rearmed = _tool.rearm(monitor._rearmed)
-    key = _key(code)
+        monitor._rearmed = tool.rearm(monitor._rearmed)
+    key = key_of(code)
     if key not in monitor._met:
         if monitor._listener.is_unwanted(sys._getframe(1)):
-            return _tool.api.DISABLE
+            return tool.api.DISABLE
         monitor._met.add(key)
     if monitor._muted_by is None and id(code) not in monitor._listener.settled:
         monitor._listener.started(sys._getframe(1))
@@ -314,128 +308,28 @@ def _on_call(code: CodeType, offset: int, function: Any, first: Any) -> None:
     """Never disabled, since the same place may call something else next."""
     if type(function) is FunctionType or not (monitor := _thread.monitor):
         return
-    if monitor._muted_by is None and _key(code) in monitor._with_calls:
+    if monitor._muted_by is None and key_of(code) in monitor._with_calls:
         monitor._listener.calling(sys._getframe(1), offset, function, first)
 
 
 def _on_instruction(code: CodeType, offset: int) -> object:
-    if _tool.trapped_threads and (on_trap := _tool.trapped_threads.get(threading.get_ident())):
+    if tool.trapped_threads and (on_trap := tool.trapped_threads.get(threading.get_ident())):
         on_trap(sys._getframe(1))
     monitor = _thread.monitor
     if not monitor or monitor._muted_by is not None:
         return None
-    if (passed := monitor._passed.get(_key(code))) is not None and offset not in passed:
+    if (passed := monitor._passed.get(key_of(code))) is not None and offset not in passed:
         monitor._listener.stepping(sys._getframe(1), offset)
         passed.add(offset)
-    if monitor._sites and offset in monitor._sites.get(_key(code), ()):
+    if monitor._sites and offset in monitor._sites.get(key_of(code), ()):
         monitor._listener.at_site(sys._getframe(1), offset)
         return None
-    return None if _tool.trapped_threads and _tool.traps(code) else _tool.if_alone
+    return None if tool.trapped_threads and tool.traps(code) else tool.if_alone
 
 
-class _Tool:
-    """Events are the whole process's, so they are on only while some thread wants them."""
-
-    def __init__(self) -> None:
-        self.api: Any = getattr(sys, "monitoring", None)
-        self._number: int | None = None
-        self._users = 0
-        self.if_alone: object = None
-        """`DISABLE`, which holds for all threads, unless another thread is being watched too."""
-        self.trapped_threads: dict[int, OnTrap] = {}
-        """Each trapped thread's callback, for functions' starts and trapped code's instructions."""
-        self._trappers = 0
-        self._trapped_code: set[int] = set()
-        self._with_events: list[CodeType] = []
-        self._lock = threading.RLock()
-
-    def claim(self) -> bool:
-        with self._lock:
-            api = self.api
-            free = [each for each in _SPARE_TOOLS if api and api.get_tool(each) is None]
-            if self._number is None and free:
-                self._number = free[0]
-                api.use_tool_id(self._number, "unigraph")
-                callbacks: dict[Any, tuple[str, ...]] = {
-                    _on_start: ("PY_START", "PY_RESUME"),
-                    _on_exit: ("PY_RETURN", "PY_YIELD", "PY_UNWIND"),
-                    _on_call: ("CALL",),
-                    _on_instruction: ("INSTRUCTION",),
-                }
-                for callback, names in callbacks.items():
-                    for name in names:
-                        api.register_callback(self._number, self._events(name), callback)
-            return self._number is not None
-
-    def _events(self, *names: str) -> int:
-        return sum(getattr(self.api.events, name) for name in names)
-
-    def open(self) -> None:
-        with self._lock:
-            self._users += 1
-            self.if_alone = self.api.DISABLE if self._users == 1 else None
-            self.rearm(0)  # what another thread has disabled
-            self._turn_on()
-
-    def _turn_on(self) -> None:
-        self.api.set_events(self._number, self._events("PY_START", "PY_RESUME", "PY_UNWIND"))
-
-    @contextmanager
-    def trapping(self, threads: Iterable[int], on_trap: OnTrap) -> Iterator[None]:
-        with self._lock:
-            self._trappers += 1
-            self.trapped_threads.update(dict.fromkeys(threads, on_trap))
-            self._turn_on()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._trappers -= 1
-                if not self._trappers:
-                    self.trapped_threads.clear()
-                    self._trapped_code.clear()
-                self._turn_off_if_unused()
-
-    def trap(self, codes: Iterable[CodeType]) -> None:
-        with self._lock:
-            for code in codes:
-                self._trapped_code.add(_key(code))
-                self.add_events(code, "INSTRUCTION")
-                self.rearm_code(code)
-
-    def traps(self, code: CodeType) -> bool:
-        return _key(code) in self._trapped_code
-
-    def rearm(self, start: int) -> int:
-        """Turn the instructions' events on again, from that position. Return the next one."""
-        with self._lock:
-            for code in self._with_events[start:]:
-                self.rearm_code(code)
-            return len(self._with_events)
-
-    def rearm_code(self, code: CodeType) -> None:
-        with self._lock:
-            events = self.api.get_local_events(self._number, code)
-            self.api.set_local_events(self._number, code, events & ~self._events("INSTRUCTION"))
-            self.api.set_local_events(self._number, code, events)
-
-    def add_events(self, code: CodeType, *names: str) -> None:
-        with self._lock:
-            old = self.api.get_local_events(self._number, code)
-            self.api.set_local_events(self._number, code, old | self._events(*names))
-            self._with_events += [code] * (not old)
-
-    def close(self) -> None:
-        with self._lock:
-            self._users -= 1
-            self.if_alone = self.api.DISABLE if self._users == 1 else None
-            self._turn_off_if_unused()
-
-    def _turn_off_if_unused(self) -> None:
-        if not (self._users or self._trappers):
-            self.api.set_events(self._number, 0)
-            while self._with_events:
-                self.api.set_local_events(self._number, self._with_events.pop(), 0)
-
-
-_tool = _Tool()
+tool.callbacks = {
+    _on_start: ("PY_START", "PY_RESUME"),
+    _on_exit: ("PY_RETURN", "PY_YIELD", "PY_UNWIND"),
+    _on_call: ("CALL",),
+    _on_instruction: ("INSTRUCTION",),
+}

@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any
 
 from unigraph.runner.guards import monitor
+from unigraph.runner.guards.event_tool import tool
 from unigraph.runner.guards.threads import has_gil, other_frames, stack_of
 
 Callback = Callable[[FrameType], bool]
@@ -27,7 +28,7 @@ def set_traps(threads: Collection[int], callback: Callback, cleanup: ExitStack) 
     """
     if not has_gil():
         return False
-    if tool := monitor.event_tool():
+    if tool.claim():
         cleanup.enter_context(tool.trapping(threads, callback))
         # A thread may have called another function since its stack was read.
         while new := [each.f_code for each in _frames_of(threads) if not tool.traps(each.f_code)]:
