@@ -8,7 +8,7 @@ import pytest
 import unigraph as ug
 from unigraph.runner import dispatch
 from unigraph.runner.guards import hold
-from unigraph.runner.guards.threads import other_frames, stack_of
+from unigraph.runner.guards.threads import entry_of, other_frames
 from unigraph.runner.passes import fusion, optimize
 from unigraph.testing import require_backend
 
@@ -22,7 +22,7 @@ def empty_kernel_cache(tmp_path_factory):
 
 
 def _outermost_frames():
-    return {each: [*stack_of(frame)][-1] for each, frame in other_frames().items()}
+    return {each: entry_of(frame) for each, frame in other_frames().items()}
 
 
 def _hide_present_threads(patch):

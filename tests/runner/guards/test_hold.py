@@ -1,9 +1,13 @@
-"""Threads that can reach what a capture has changed wait for its end, and others go on."""
+"""Other threads wait for the end of a capture that changes the state."""
 
 import _thread
+import builtins
+import concurrent.futures
 import contextlib
 import copy
+import ctypes
 import dis
+import gc
 import json
 import logging
 import operator
@@ -16,18 +20,21 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 import unigraph as ug
-from twins import as_eager, batches, exactly, mlp
+from twins import as_eager, batches, exactly, mlp, unseen
 from unigraph.collector import collector_paused
 from unigraph.runner.guards import hold
 from unigraph.runner.passes.dry_run import DryRun
 from unigraph.runner.policy import thresholds
 from unigraph.runner.record import resume
+from unigraph.runner.record.capture import Recorder
 from unigraph.runner.record.captured_call import CapturedCall
 from unigraph.runner.replay.executable import Executable
+from unigraph.runner.state import rebinding
 
 pytestmark = [pytest.mark.paths("native"), pytest.mark.usefixtures("no_older_threads")]
 
@@ -40,7 +47,7 @@ def start_thread(function, args):
 
 
 class Bystander:
-    """A thread that does some work once it is woken. It refers to nothing else of a test's."""
+    """A thread that does some work once it is woken."""
 
     def __init__(self, work):
         self.work, self.go, self.news = work, threading.Lock(), queue.SimpleQueue()
@@ -49,10 +56,14 @@ class Bystander:
         self.thread = threading.Thread(target=self.run, daemon=True)
         self.thread.news = self.news
         self.thread.start()
+        wait_until_blocked(self.thread.ident, self._sleep)
+
+    def _sleep(self):
+        return self.go.acquire()
 
     def run(self):
         try:
-            self.result = self.go.acquire() and self.work()
+            self.result = self._sleep() and self.work()
         finally:
             self.news.put("done")
 
@@ -79,10 +90,10 @@ def beside(monkeypatch):
     pending, woken = [], []
     wait, run, replay = hold.Hold._wait, CapturedCall.run, Executable.replay
 
-    def waiting(self, *args):
+    def waiting(*args, **kwargs):
         if news := getattr(threading.current_thread(), "news", None):
             news.put("held")
-        return wait(self, *args)
+        return wait(*args, **kwargs)
 
     def wake(place):
         if pending and pending[0][0] is place:
@@ -186,26 +197,16 @@ def test_a_carried_global(rand, beside, monkeypatch):
     assert beside(fast, x, lambda: exactly(total)).result == before and fast.stats().replays
 
 
-def test_a_carried_variable_of_a_running_function(rand, beside):
-    """Only the frame of `wait_and_read` has its cell, and it shows none."""
-    level, has_begun, go, seen = rand(4), threading.Event(), threading.Lock(), []
+def test_a_carried_variable_of_a_closure(rand, beside):
+    level = rand(4)
 
     def step(x):
         nonlocal level
         level = level + x.sum()
 
-    def wait_and_read(news):
-        has_begun.set()
-        go.acquire(), seen.append(level), news.put("done")
-
     x = due_for_capture(fast := ug.graphed(step), rand)
-    before, news, functions = level, queue.SimpleQueue(), [wait_and_read]
-    reader = threading.Thread(target=lambda: functions.pop()(news), daemon=True)
-    reader.news = news
-    go.acquire(), reader.start(), has_begun.wait()
-    assert beside(fast, x, lambda: go.release() or news.get(timeout=PATIENCE)).result == "held"
-    reader.join()
-    assert seen[0] is before or seen[0] is level
+    before, other = level, beside(fast, x, lambda: level)
+    assert other.was_held and other.result is before and fast.stats().replays
 
 
 def test_a_log_filter_that_reads_the_state(rand, beside):
@@ -220,11 +221,37 @@ def test_a_log_filter_that_reads_the_state(rand, beside):
     assert seen == [before]
 
 
-def test_an_unrelated_thread_goes_on(rand, beside):
-    x = due_for_capture(fast := ug.graphed(Meter(rand).step), rand)
-    replays, other = fast.stats().replays, beside(fast, x, Meter(rand).table.copy)
-    assert (other.result, other.was_held) == ({"calls": 0}, False)
+def among_all_objects(key):
+    return next(each for each in gc.get_objects() if id(each) == key)
+
+
+HIDDEN_WAYS = {
+    "a module": lambda _: sys.modules["__main__"].hidden_meter,
+    "builtins": lambda _: builtins.hidden_meter,
+    "a framework": lambda _: torch.nn.hidden_meter,
+    "the collector": among_all_objects,
+    "an address": lambda key: ctypes.cast(key, ctypes.py_object).value,
+}
+
+
+@pytest.mark.parametrize("find", HIDDEN_WAYS.values(), ids=HIDDEN_WAYS)
+def test_a_thread_with_no_reference_to_the_state(rand, beside, monkeypatch, find):
+    key = id(meter := Meter(rand))
+    for module in (sys.modules["__main__"], builtins, torch.nn):
+        monkeypatch.setattr(module, "hidden_meter", meter, raising=False)
+    x = due_for_capture(fast := ug.graphed(meter.step), rand)
+    before, replays = meter.report(), fast.stats().replays
+    assert beside(fast, x, lambda: find(key).report()).result == before
     assert fast.stats().replays == replays + 1
+
+
+def test_a_host_array_that_a_discarded_capture_writes(rand, beside):
+    counts = np.zeros(1)
+    fast = ug.graphed(
+        lambda x: (np.add(counts, 1, out=counts), x + 1)[1], warmup=0, fallback="silent"
+    )
+    assert beside(fast, rand(4), partial(np.multiply, counts, 1, counts)).was_held
+    assert counts[0] == 1
 
 
 def test_no_thread_waits_for_a_capture_that_changes_nothing(rand, beside):
@@ -426,46 +453,253 @@ def test_a_call_that_finishes_eagerly_shows_no_stand_in(rand, beside):
     assert meter.count == 14 and fast.stats().replays
 
 
-def test_a_held_thread_leaves_a_librarys_lock(rand):
-    meter = Meter(rand)
-    before, is_inside, go = meter.report(), threading.Event(), threading.Lock()
-    namespace = {"__name__": "queue", "lock": (lock := threading.Lock()), "go": go}
-    exec("def locked(event):\n with lock: event.set(), go.acquire()", namespace)
+@pytest.fixture
+def waits(monkeypatch):
+    """Gives a queue that gets "held" whenever a thread begins to wait."""
+    news, wait = queue.SimpleQueue(), hold.Hold._wait
+    monkeypatch.setattr(hold.Hold, "_wait", lambda *a, **k: news.put("held") or wait(*a, **k))
+    monkeypatch.setattr(thresholds, "SETTLING_SECONDS", PATIENCE)
+    return news
+
+
+def function_of(module, source, **names):
+    """Return a function `f` that passes for a module's own."""
+    exec(source, namespace := {"__name__": module, **names})
+    return namespace["f"]
+
+
+def test_a_held_thread_leaves_a_queues_lock(rand):
+    meter, lock, go = Meter(rand), threading.Lock(), threading.Lock()
+    before, is_inside = meter.report(), threading.Event()
+    source = "def f(event):\n with lock: event.set(), go.acquire()"
+    locked = function_of("queue", source, lock=lock, go=go)
     go.acquire()
     with ThreadPoolExecutor(1) as pool:
-        seen = pool.submit(lambda: namespace["locked"](is_inside) or meter.report())
+        seen = pool.submit(lambda: locked(is_inside) or meter.report())
         is_inside.wait()
-        with contextlib.closing(held := hold.Hold()):
-            held.add([id(vars(meter))])
+        with hold.Hold().closed_after("A test") as held:
+            assert held.begin(PATIENCE)
             meter.count, count = "a stand-in", meter.count
             go.release()
             with lock:
                 meter.count = count
-        assert seen.result() == before and not held.was_broken
+        assert seen.result() == before
 
 
-def test_a_held_thread_stays_in_a_library_that_has_no_lock(rand, monkeypatch):
-    state, has_waited, wait = SimpleNamespace(total=1), threading.Event(), hold.Hold._wait
-    patiences, go = [], threading.Lock()
+@pytest.mark.parametrize("module", ["logging", "importlib._bootstrap", "unigraph.collector"])
+def test_a_hold_begins_once_a_thread_has_left_a_librarys_lock(module):
+    """The thread stays inside until it has its trap, and the holder has looked at it twice."""
+    lock, is_inside, looks = threading.Lock(), threading.Event(), []
+    source = "def f(event):\n with lock:\n  event.set()\n  while len(looks) < 2: pass"
+    locked = function_of(module, source, lock=lock, looks=looks)
+    with ThreadPoolExecutor(1) as pool, hold.Hold().closed_after("A test") as held:
+        look = held._places_with_locks
+        held._places_with_locks = lambda: looks.append(1) or look()
+        pool.submit(locked, is_inside), is_inside.wait()
+        assert held.begin(PATIENCE) and not lock.locked()
 
-    def waiting(self, trapped, patience):
-        patiences.append(patience), has_waited.set()
-        return wait(self, trapped, patience)
 
-    namespace = {"__name__": "copy", "go": go}
-    exec("def read(state, event): return event.set(), go.acquire(), state.total", namespace)
-    monkeypatch.setattr(hold.Hold, "_wait", waiting)
+@pytest.mark.parametrize("module", ["copy", "logging", "importlib", "unigraph.runner.dispatch"])
+def test_a_thread_that_wakes_in_a_library_stays_there(waits, module):
+    state, go = SimpleNamespace(total=1), threading.Lock()
+    read = function_of(module, "def f(state): return go.acquire(), state.total", go=go)
     go.acquire()
     with ThreadPoolExecutor(1) as pool:
         thread = pool.submit(threading.get_ident).result()
-        seen = pool.submit(namespace["read"], state, has_begun := threading.Event())
-        has_begun.wait(), wait_until_blocked(thread, namespace["read"])
-        with contextlib.closing(held := hold.Hold()):
-            held.add([id(vars(state))])
+        seen = pool.submit(read, state)
+        wait_until_blocked(thread, read)
+        with hold.Hold().closed_after("A test") as held:
+            assert held.begin()
             state.total = "a stand-in"
-            go.release(), has_waited.wait(PATIENCE)
+            go.release(), waits.get(timeout=PATIENCE)
+            assert not concurrent.futures.wait([seen], timeout=0.1).done
             state.total = 1
-    assert seen.result()[-1] == 1 and patiences == [thresholds.DEADLOCK_SECONDS]
+    assert seen.result()[-1] == 1
+
+
+def test_a_thread_whose_target_is_written_in_c(waits):
+    table, seen = {"total": 1}, {}
+    (go := threading.Lock()).acquire()
+    timer = threading.Timer(PATIENCE, seen.update, [table])
+    timer.finished = SimpleNamespace(wait=partial(go.acquire, True), is_set=bool, set=int)
+    timer.start()
+    while sys._current_frames()[timer.ident].f_code.co_name != "run":
+        os.sched_yield()
+    with hold.Hold().closed_after("A test") as held:
+        assert held.begin()
+        table["total"] = "a stand-in"
+        go.release(), waits.get(timeout=PATIENCE)
+        table["total"] = 1
+    timer.join()
+    assert seen == {"total": 1}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
+def test_a_thread_that_comes_into_python_during_a_capture(rand, waits, monkeypatch):
+    meter, seen = Meter(rand), []
+    x = due_for_capture(fast := ug.graphed(meter.step), rand)
+    before, left, replays = meter.report(), rebinding.Lent.left, fast.stats().replays
+    results, replay = queue.SimpleQueue(), Executable.replay
+
+    def call_back(lent):
+        if not seen:
+            seen.append(_thread.start_new_thread(lambda: results.put(meter.report()), ()))
+            waits.get(timeout=PATIENCE)
+        return left(lent)
+
+    def replaying(*args):
+        seen.append(results.get(timeout=PATIENCE))
+        return replay(*args)
+
+    monkeypatch.setattr(thresholds, "HELPER_SECONDS", PATIENCE)
+    monkeypatch.setattr(rebinding.Lent, "left", call_back)
+    monkeypatch.setattr(Executable, "replay", replaying)
+    fast(x)
+    assert seen[1:] == [before] and fast.stats().replays == replays + 1
+
+
+@pytest.mark.parametrize("name", ["backward", "synchronize"])
+def test_a_thread_of_cs_serves_the_call_that_the_holder_is_in(monkeypatch, name):
+    """A backward does not have to last for that."""
+    monkeypatch.setattr(thresholds, "HELPER_SECONDS", 1e9 if name == "backward" else 0.0)
+    (done := threading.Lock()).acquire()
+    source = f"def {name}(): return done.acquire(timeout={PATIENCE})\nf = {name}"
+    with hold.Hold().closed_after("A test") as held:
+        assert held.begin()
+        _thread.start_new_thread(lambda: done.release(), ())
+        assert function_of("torch.autograd", source, done=done)()
+
+
+def test_autograds_thread_may_be_in_a_finalizer_as_a_hold_begins():
+    go, done = threading.Lock(), threading.Lock()
+    go.acquire(), done.acquire()
+    finalizer = function_of("weakref", "def f(): go.acquire(); done.release()", go=go, done=done)
+    source = (
+        f"def backward(): return go.release() or done.acquire(timeout={PATIENCE})\nf = backward"
+    )
+    thread = _thread.start_new_thread(finalizer, ())
+    while thread not in sys._current_frames():
+        os.sched_yield()
+    with hold.Hold().closed_after("A test") as held:
+        assert held.begin(PATIENCE)
+        assert function_of("torch.autograd", source, go=go, done=done)()
+
+
+@contextlib.contextmanager
+def server(work):
+    """Gives a function that waits, where no guard looks, until another thread has done `work`."""
+    (asked, ask), (answered, answer) = os.pipe(), os.pipe()
+
+    def serve():
+        while os.read(asked, 1):
+            work(), os.write(answer, b".")
+
+    (thread := threading.Thread(target=serve)).start()
+    try:
+        yield unseen(partial(os.read, answered, 1)), unseen(partial(os.write, ask, b"."))
+    finally:
+        os.close(ask), thread.join()
+        for each in (asked, answered, answer):
+            os.close(each)
+
+
+@pytest.mark.parametrize("is_first", [False, True], ids=["writes after", "writes first"])
+def test_a_thread_that_a_capture_waits_for_sees_the_real_state(rand, monkeypatch, is_first):
+    monkeypatch.setattr(thresholds, "DEADLOCK_SECONDS", 0.02)
+    meter, log, seen = Meter(rand), [], []
+
+    def work():
+        seen.append(meter.report())
+        meter.table["calls"] += 100
+
+    with server(work) as (wait, ask):
+
+        def step(x):
+            is_first and meter.step(x)
+            log.append(1)
+            if ug.is_current_stream_capturing():
+                ask(), wait()
+            log.append(2)
+            return is_first or meter.step(x)
+
+        fast, twin, before = ug.graphed(step), copy.deepcopy(meter), []
+        with pytest.warns(ug.UnigraphWarning, match="its capture waited for another thread"):
+            for x in batches(rand, 12):
+                before.append(twin.report())
+                fast(x), twin.step(x)
+    assert seen and set(seen) <= set(before) and meter.report() == twin.report()
+    assert (meter.table["calls"], log) == (12 + 100 * len(seen), [1, 2] * 12)
+
+
+def test_a_capture_of_gradients_that_waits_for_a_thread_raises(rand, monkeypatch):
+    monkeypatch.setattr(thresholds, "DEADLOCK_SECONDS", 0.02)
+    monkeypatch.setattr(thresholds, "SETTLING_SECONDS", PATIENCE)
+    model = mlp(rand)
+    with server(int) as (wait, ask), torch.enable_grad():
+
+        @ug.graphed
+        def step(x):
+            if ug.is_current_stream_capturing():
+                ask(), wait()
+            model(x).sum().backward()
+
+        with pytest.raises(ug.CaptureError, match="could not keep other threads waiting"):
+            list(map(step, batches(rand, 12)))
+
+
+def waiting_before(monkeypatch, kind, name, ask, wait):
+    usual = getattr(kind, name)
+    monkeypatch.setattr(thresholds, "DEADLOCK_SECONDS", 0.05)
+    monkeypatch.setattr(thresholds, "SETTLING_SECONDS", PATIENCE)
+    monkeypatch.setattr(kind, name, lambda *args: (ask(), wait(), usual(*args))[-1])
+
+
+@pytest.mark.parametrize(
+    "options", [{"verify": 1}, {"buckets": ug.Buckets([8])}, {"optimize": True}], ids=min
+)
+def test_a_trial_that_waits_for_a_thread_raises(rand, monkeypatch, options):
+    fast = ug.graphed(lambda x: (x + x) * x + (x * x - x), **options)
+    with server(int) as (wait, ask), pytest.raises(ug.CaptureError, match="A trial replay could"):
+        waiting_before(monkeypatch, DryRun, "read", ask, wait)
+        list(map(fast, batches(rand)))
+
+
+def due_to_finish_eagerly(rand):
+    """Return a call whose replay will stop at an eager break, and the lock that it counts under."""
+    meter, sizes, lock = Meter(rand), iter([2] * 12 + [3]), threading.Lock()
+    head = ug.eager(lambda x: x[: next(sizes)].clone())
+
+    def step(x):
+        with lock:
+            in_attribute(meter)
+        return head(x + 1).sum()
+
+    fast = ug.graphed(step, fallback="silent")
+    list(map(fast, batches(rand, 12)))
+    assert fast.stats().replays
+    return partial(fast, rand(4)), lock
+
+
+def test_a_call_that_finishes_eagerly_and_waits_for_a_thread_raises(rand, monkeypatch):
+    call, _ = due_to_finish_eagerly(rand)
+    with server(int) as (wait, ask), pytest.raises(ug.CaptureError, match="finish eagerly could"):
+        waiting_before(monkeypatch, resume._CatchUp, "_take_over", ask, wait)
+        call()
+
+
+def test_without_traps_a_call_does_not_finish_eagerly_beside_a_thread(rand, monkeypatch):
+    call, _ = due_to_finish_eagerly(rand)
+    monkeypatch.setattr(hold, "set_traps", lambda *_: False)
+    with server(int), pytest.raises(ug.CaptureError, match="another thread could not be made"):
+        call()
+
+
+def test_a_call_does_not_finish_eagerly_without_its_lock(rand, monkeypatch):
+    (call, lock), take = due_to_finish_eagerly(rand), resume._take_locks
+    monkeypatch.setattr(thresholds, "DEADLOCK_SECONDS", 0.0)
+    monkeypatch.setattr(resume, "_take_locks", lambda *args: lock.acquire() and take(*args))
+    with pytest.raises(ug.CaptureError, match="another thread could not be made"):
+        call()
 
 
 def test_both_append_to_a_carried_list(rand, beside):
@@ -479,19 +713,18 @@ def test_both_append_to_a_carried_list(rand, beside):
 
 
 @pytest.mark.parametrize("start", [_thread.start_new_thread, start_thread], ids=["raw", "usual"])
-def test_a_worker_that_is_just_given_the_state(rand, monkeypatch, start):
-    meter, jobs, results = Meter(rand), queue.SimpleQueue(), queue.SimpleQueue()
-    before, wait, say = meter.report(), hold.Hold._wait, results.put
+def test_a_worker_that_is_just_given_the_state(rand, waits, start):
+    meter, jobs, results = Meter(rand), queue.SimpleQueue(), waits
+    before, say = meter.report(), results.put
 
     def work(jobs, say):
         say("ready")
         say(jobs.get().report())
 
     start(work, (jobs, say))
-    monkeypatch.setattr(hold.Hold, "_wait", lambda *args: say("held") or wait(*args))
     assert results.get() == "ready" and hold.has_other_threads()
     with contextlib.closing(held := hold.Hold()):
-        held.add([id(vars(meter))])
+        held.begin()
         meter.count = "a stand-in"
         jobs.put(meter)
         assert results.get() == "held"
@@ -499,9 +732,9 @@ def test_a_worker_that_is_just_given_the_state(rand, monkeypatch, start):
     assert next(each for each in iter(results.get, None) if each != "held") == before
 
 
-def test_a_thread_that_is_being_started(rand, monkeypatch):
-    meter, results, usual = Meter(rand), queue.SimpleQueue(), hold._others
-    before, wait, go = meter.report(), hold.Hold._wait, threading.Lock()
+def test_a_thread_that_is_being_started(rand, monkeypatch, waits):
+    meter, results, usual = Meter(rand), waits, hold._others
+    before, go = meter.report(), threading.Lock()
     thread = threading.Thread(target=lambda: go.acquire() and results.put(meter.report()))
 
     def start_late():
@@ -512,11 +745,9 @@ def test_a_thread_that_is_being_started(rand, monkeypatch):
 
     go.acquire()
     threading._limbo[thread] = thread  # as `start` has left it, until the system runs it
-    monkeypatch.setattr(thresholds, "SETTLING_SECONDS", PATIENCE)
     monkeypatch.setattr(hold, "_others", start_late)
-    monkeypatch.setattr(hold.Hold, "_wait", lambda *args: results.put("held") or wait(*args))
     with contextlib.closing(held := hold.Hold()):
-        assert held.add([id(vars(meter))])
+        assert held.begin()
         meter.count = "a stand-in"
         go.release()
         assert results.get() == "held"
@@ -549,15 +780,14 @@ def test_a_threads_own_trace_function_goes_on(rand, beside):
     assert ("line", "report") in events and "opcode" not in dict(events)
 
 
-@pytest.mark.parametrize("is_related", [False, True])
-def test_without_traps_it_waits_for_a_related_thread_to_end(rand, monkeypatch, is_related):
+def test_without_traps_it_waits_for_a_thread_to_end(rand, monkeypatch):
     monkeypatch.setattr(hold, "set_traps", lambda *_: False)
 
     def program(wrap):
         meter = Meter(rand)
-        fast, other = wrap(meter.step), Bystander(meter.report if is_related else int)
+        fast, other = wrap(meter.step), Bystander(meter.report)
         yield from ((fast(x), meter.total) for x in batches(rand))
-        assert not isinstance(fast, ug.Graphed) or bool(fast.stats().replays) is not is_related
+        assert not isinstance(fast, ug.Graphed) or not fast.stats().replays
         other.finish()
         yield from ((fast(x), meter.total) for x in batches(rand, 40))
 
@@ -573,19 +803,10 @@ def test_without_traps_it_stops_before_a_write(rand, beside, monkeypatch):
     assert s.count == 2
 
 
-def test_a_dict_of_a_threads_variables_stays_whole():
-    has_begun, go = threading.Event(), threading.Lock()
-
-    def report(step):
-        fields = vars()
-        has_begun.set(), go.acquire()
-        return fields["step"]
-
-    go.acquire()
-    with ThreadPoolExecutor(1) as pool, contextlib.closing(held := hold.Hold()):
-        seen = pool.submit(report, 3)
-        has_begun.wait(), held.add([id(held)]), go.release()
-        assert seen.result(PATIENCE) == 3
+def test_without_traps_a_call_that_changes_nothing_replays(rand, monkeypatch):
+    monkeypatch.setattr(hold, "set_traps", lambda *_: False)
+    with server(int):
+        as_eager(lambda wrap: map(wrap(mlp(rand)), batches(rand)), replays=6)
 
 
 def test_a_waiting_thread_keeps_none_of_the_holders_variables(rand):
@@ -602,11 +823,12 @@ def test_a_waiting_thread_keeps_none_of_the_holders_variables(rand):
 
 
 def test_a_thread_that_upsets_the_check_of_a_counter_costs_only_a_retry(rand, monkeypatch):
-    add_carried, holds = hold.Hold.add_carried, []
+    hold_threads, holds = Recorder._hold_other_threads, []
 
-    def fail_second(self, slots, owners):
-        holds.extend([self] * bool(slots))
-        return add_carried(self, slots, owners) and not (slots and len(holds) == 2)
+    def fail_second(self):
+        holds.extend([self] * bool(self._subject.carried.slots))
+        self._walk.hold._has_failed = holds[1:] == [self]
+        hold_threads(self)
 
     def program(wrap):
         state, other = SimpleNamespace(calls=0), Bystander(int)
@@ -618,6 +840,6 @@ def test_a_thread_that_upsets_the_check_of_a_counter_costs_only_a_retry(rand, mo
         yield from map(wrap(serve), batches(rand, 12))
         yield state.calls, other.finish()
 
-    monkeypatch.setattr(hold.Hold, "add_carried", fail_second)
+    monkeypatch.setattr(Recorder, "_hold_other_threads", fail_second)
     as_eager(program, replays=6)
     assert len(holds) > 2

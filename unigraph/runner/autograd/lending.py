@@ -1,7 +1,7 @@
 """Keeps other threads' calls away from parameters while a capture has put stand-ins there.
 
-A `Hold` stops only threads that are in Python code, and only until the function's capture ends.
-This also covers autograd's thread, and the rest of the attempt.
+A `Hold` lets autograd's thread go on, and lasts only until the function's capture ends.
+This also covers that thread, and the rest of the attempt.
 """
 
 from __future__ import annotations

@@ -26,8 +26,10 @@ class EventTool:
         self._users = 0
         self.if_alone: object = None
         """`DISABLE`, which holds for all threads, unless another thread is being watched too."""
-        self.trapped_threads: dict[int, OnTrap] = {}
-        """Each trapped thread's callback, for functions' starts and trapped code's instructions."""
+        self.on_trap: OnTrap | None = None
+        """Every thread's callback, for functions' starts and trapped code's instructions."""
+        self.trapper = 0
+        """The id of the thread that has set the traps, and has none itself."""
         self._trappers = 0
         self._trapped_code: set[int] = set()
         self._with_events: list[CodeType] = []
@@ -60,10 +62,10 @@ class EventTool:
         self.api.set_events(self._number, self._events("PY_START", "PY_RESUME", "PY_UNWIND"))
 
     @contextmanager
-    def trapping(self, threads: Iterable[int], on_trap: OnTrap) -> Iterator[None]:
+    def trapping(self, on_trap: OnTrap) -> Iterator[None]:
         with self._lock:
             self._trappers += 1
-            self.trapped_threads.update(dict.fromkeys(threads, on_trap))
+            self.trapper, self.on_trap = threading.get_ident(), on_trap
             self._turn_on()
         try:
             yield
@@ -71,7 +73,7 @@ class EventTool:
             with self._lock:
                 self._trappers -= 1
                 if not self._trappers:
-                    self.trapped_threads.clear()
+                    self.on_trap = None
                     self._trapped_code.clear()
                 self._turn_off_if_unused()
 

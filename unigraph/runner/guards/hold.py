@@ -1,12 +1,16 @@
-"""Makes other threads wait while state that they can reach is not what the program made it.
+"""Makes all other threads wait while the state is not what the program made it.
 
 A capture of `self.total = self.total + x` puts a stand-in in `self.total`. So it first sets a trap
-for each other thread. A reporter that wakes meanwhile finds that it can reach `self`, and waits
-until the real array is back. To the program, that is as if it had not been scheduled. A thread that
-cannot reach the state goes on at full speed, and one that sleeps throughout does nothing.
+for each other thread. One that wakes meanwhile waits until the real array is back. To the program,
+that is as if it had not been scheduled. A thread that sleeps throughout does nothing.
 
-Only threads that are already inside Python code get a trap. That leaves out autograd's thread,
-which a captured backward waits for. That thread makes captures too, as of a module's backward.
+A thread that waits must have no lock that the holder needs. So a hold first lets threads leave
+unigraph, `logging` and imports, while the state is still real. Should the holder wait for one all
+the same, that thread takes the holder's writes back, and all go on. If the writes cannot be taken
+back, all go on too, and the holder's call raises.
+
+A thread that C code has made may work for the holder, as autograd's does in a captured backward.
+Such a helper waits only until the holder is in a backward, or in any other long call.
 """
 
 from __future__ import annotations
@@ -14,120 +18,144 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from types import FrameType
-from typing import Any
 
-from unigraph.runner.guards import origin
-from unigraph.runner.guards.reachability import Search, Targets
-from unigraph.runner.guards.slot import Slot
+from unigraph.backend.capture_lock import capture_lock
+from unigraph.errors import CaptureError
+from unigraph.location import is_library
 from unigraph.runner.guards.threads import (
     awaits_backward,
+    entry_of,
     frame_of,
+    has_gil,
     is_engines_thread,
     is_running,
+    is_starting_thread,
+    may_have_lock,
+    only_synchronizes,
     other_frames,
+    position_of,
     stack_of,
 )
 from unigraph.runner.guards.traps import is_in_event, set_traps
 from unigraph.runner.policy import thresholds
 
 _POLL = 0.01  # seconds
-# How many events a thread searches at. A blocking call's result is in no variable at the first.
-_LOOKS = 16
-_WITH_LOCKS = frozenset(
-    ("concurrent", "contextlib", "importlib", "_frozen_importlib", "logging", "queue", "threading")
-)
 _holds: list[Hold] = []
 os.register_at_fork(after_in_child=_holds.clear)
 
 
-@dataclass
-class _Trapped:
-    """A thread that has yet to find out whether it must wait, or that is waiting."""
-
-    search: Search
-    looks: int = 0
-    is_related: bool = False
-    is_waiting: bool = False
-    stalled_at: object = None
-    """Where the holder stood still while this thread waited, perhaps with a lock that it needs."""
+class BrokenHoldError(CaptureError):
+    """Other threads had to go on while the state was not what the program made it."""
 
 
 class Hold:
-    """Holds the threads that reach what was added, until it is closed.
-
-    Add to it only under `capture_lock`, or a thread could be held in a capture of its own.
-    """
+    """Holds the other threads, from `begin` until it is closed. It has `capture_lock` meanwhile."""
 
     def __init__(self) -> None:
         self._holder, self._native_id = threading.get_ident(), threading.get_native_id()
-        self._targets = Targets()
-        self._trapped: dict[int, _Trapped] = {}
-        self._searches: dict[int, Search] = {}  # by thread. Each goes on where it left off
         self._cleanup, self._is_over = ExitStack(), threading.Event()
+        self._trapped: dict[int, FrameType | None] = {}  # with each thread's outermost frame
+        self._caught: set[int] = set()  # that have met their trap since the hold began
+        self._waiting: set[int] = set()
+        self._helpers: set[int] = set()
+        self._is_settling = self._has_failed = False
+        self._is_logged, self._giving_way = True, threading.Lock()
+        self.is_in_use = False
+        self.take_back: Callable[[], bool] | None = None
+        """Undoes the logged writes, on a waiting thread, and returns whether it could."""
+        self.has_given_way = False
+        """Whether the holder's writes were taken back, since it seemed to wait for a thread."""
         self.was_broken = False
-        """Whether a thread has gone on early, since the holder seemed to be waiting for it."""
+        """Whether threads have run while the holder's writes stood."""
 
-    @property
-    def is_in_use(self) -> bool:
-        return self in _holds
+    def begin(self, patience: float | None = None, is_logged: bool = False) -> bool:
+        """Hold the threads unless it does already, and return whether all of them could be.
 
-    def add(self, ids: Iterable[int], names: Iterable[str] = ()) -> bool:
-        """Hold the threads that reach some objects, and return whether all of them can be.
-
-        `names` are those of the closures' cells among the objects.
+        They get `patience` seconds to come to a place where they can wait. What the caller is about
+        to write `is_logged` if `take_back` will undo it.
         """
-        if not (new := set(ids) - self._targets.ids):
-            return True
-        self._targets.ids |= new
-        self._targets.names.update(names)
-        return self._trap() or not self._related(_others())
+        self._is_logged &= is_logged
+        if self.is_in_use or self._has_failed:
+            return self.is_in_use
+        self.close()  # in case it has given way
+        deadline = time.monotonic() + (patience or thresholds.SETTLING_SECONDS)
+        self._cleanup.enter_context(capture_lock)  # or a thread could be held in its own capture
+        self._is_over, self._caught, self._is_settling = threading.Event(), set(), True
+        _holds.append(self)
+        if self._settle(deadline):
+            self._is_settling = False
+            self.is_in_use = self._trap(deadline)
+        if not self.is_in_use:
+            self._has_failed = True
+            self.close()
+        return self.is_in_use
 
-    def add_carried(self, slots: Sequence[Slot], gradient_owners: Iterable[Any]) -> bool:
-        """Hold the threads that reach carried state, and return whether all of them can be."""
-        names = (e.path.rpartition(" ")[2] for e in slots if not isinstance(e.holder, dict))
-        owners = (each for each in gradient_owners if each is not None)
-        return self.add(map(id, (*(each.holder for each in slots), *owners)), names)
-
-    def add_arrays(self, test: Callable[[Any], bool] | None) -> bool:
-        """Hold the threads that reach an array which passes the test, or with None, all threads.
-
-        An operator runs on without the GIL, so this waits for those that have begun. It returns
-        whether they have ended in time.
-        """
-        self._targets.tests += filter(None, [test])
-        self._targets.is_everything |= test is None
-        self._searches = {}  # what they have seen has not had this test
-        if not self._trap():
-            return not self._related(_others())
-        deadline = time.monotonic() + thresholds.SETTLING_SECONDS
-        busy = self._related(self._busy_among(_others()))
+    def await_operators(self) -> bool:
+        """Wait for the threads' operators, which need no GIL, and return whether they end."""
+        deadline, busy = time.monotonic() + thresholds.SETTLING_SECONDS, list(self._trapped)
         while busy := self._busy_among(busy):
             if time.monotonic() > deadline:
                 return False
         return True
 
     def close(self) -> None:
-        for each in self._searches.values():
-            each.close()
-        self._trapped, self._searches = {}, {}
+        self.is_in_use = False
         if self in _holds:
             _holds.remove(self)
         self._is_over.set()
+        self._trapped = {}
         self._cleanup.close()
 
-    def _trap(self) -> bool:
-        """Set a trap for each other thread, and return whether that could be done."""
-        deadline, met = time.monotonic() + thresholds.SETTLING_SECONDS, set[int]()
+    @contextmanager
+    def closed_after(self, work: str) -> Iterator[Hold]:
+        """Close it after the block, and raise if it was broken. `work` names the block."""
+        try:
+            yield self
+        finally:
+            self.close()
+            if self.was_broken:
+                raise BrokenHoldError(
+                    f"{work} could not keep other threads waiting, so they may have read values "
+                    "that were not to last, or lost writes. If the function waits for another "
+                    "thread, do that outside it, or in a ug.eager function."
+                )
+
+    def _settle(self, deadline: float) -> bool:
+        """Let the threads that may have a lock run until they are rid of it, or fall asleep."""
+        last = None
         while True:
-            # One that another thread is starting has no frame yet, and so can get no trap.
-            is_starting = any(each.ident is None for each in threading.enumerate())
-            is_late = is_starting or any(map(self._may_slip, met))
-            met |= (new := _others() - met)
-            if met and not self._trap_threads(new, met):
+            if (new := self._add_threads()) and not set_traps(new, _on_trap, self._cleanup):
+                return False
+            if not (places := self._places_with_locks()):
+                return True
+            # One that waits for the GIL sleeps too, but then some other thread is running.
+            if places == last and not any(map(_is_running, self._trapped.keys() - self._waiting)):
+                return True
+            if time.monotonic() > deadline:
+                return False
+            last = places
+            time.sleep(_POLL / 10)
+
+    def _add_threads(self) -> set[int]:
+        """Take note of the threads that are new, and return them."""
+        new = _others() - self._trapped.keys()
+        frames = other_frames() if has_gil() else {}
+        self._trapped = self._trapped | {each: entry_of(frames.get(each)) for each in new}
+        return new
+
+    def _places_with_locks(self) -> dict[int, object]:
+        awake, frames = self._trapped.keys() - self._waiting, other_frames().items()
+        return {e: position_of(frame) for e, frame in frames if e in awake and may_have_lock(frame)}
+
+    def _trap(self, deadline: float) -> bool:
+        """Trap each thread where it is now, and return whether that could be done."""
+        while True:
+            is_late = is_starting_thread() or any(map(self._may_slip, self._trapped))
+            new = self._add_threads()
+            if not set_traps(self._trapped, _on_trap, self._cleanup) and self._trapped:
                 return False
             if not (new or is_late):
                 return True
@@ -136,25 +164,10 @@ class Hold:
             if is_late:
                 time.sleep(_POLL / 10)
 
-    def _trap_threads(self, new: set[int], threads: set[int]) -> bool:
-        for each in new:
-            if not ((old := self._trapped.get(each)) and old.is_related):
-                search = self._searches.setdefault(each, Search(self._targets))
-                self._trapped[each] = _Trapped(search)
-        if self not in _holds:
-            _holds.append(self)
-        return set_traps(threads, _on_trap, self._cleanup)
-
     def _may_slip(self, thread: int) -> bool:
         """Return whether a thread is yet to meet its trap, and will first run an instruction."""
-        trapped = self._trapped.get(thread)
-        return bool(trapped and not trapped.looks and is_in_event(frame_of(thread)))
-
-    def _related(self, threads: Iterable[int]) -> list[int]:
-        def reaches(thread: int) -> bool:
-            return Search(self._targets).reaches(stack_of(frame_of(thread)), are_own=False)
-
-        return list(filter(reaches, threads))
+        is_caught = thread in self._caught or thread in self._waiting
+        return not is_caught and is_in_event(frame_of(thread))
 
     def _busy_among(self, threads: Collection[int]) -> list[int]:
         """Return the threads that are busy at one of two looks, as an operator may pause."""
@@ -166,62 +179,81 @@ class Hold:
 
     def _is_busy(self, thread: int) -> bool:
         """Return whether a thread may be inside an operator, or a backward that can go on."""
-        trapped, frame = self._trapped.get(thread), frame_of(thread)
-        if not (trapped and frame) or trapped.is_waiting:
+        if not (frame := frame_of(thread)) or thread in self._waiting:
             return False
         if awaits_backward(frame):  # the engine runs a device's nodes one at a time
             return not is_engines_thread()
-        native_ids = (each.native_id for each in threading.enumerate() if each.ident == thread)
-        return any(map(is_running, native_ids))
+        return _is_running(thread)
 
     # On the other threads
 
     def _on_trap(self, thread: int, frame: FrameType) -> bool:
         """Wait if need be, and return whether the trap is to stay."""
-        if not (trapped := self._trapped.get(thread)):
+        is_over = self._is_over
+        if thread == self._holder or thread in self._helpers or is_over.is_set():
             return False
-        if not trapped.is_related:
-            frames = [frame] if trapped.looks else stack_of(frame)
-            trapped.is_related = trapped.search.reaches(frames, are_own=True)
-            trapped.looks += 1
-        if trapped.is_related and self._waits_on(trapped, frame):
+        if self._is_settling:
+            if thread not in self._trapped or may_have_lock(frame):
+                return True
+        else:
+            self._caught.add(thread)
+        if only_synchronizes(frame):
             return True
-        if (trapped.is_related or trapped.looks >= _LOOKS) and self._trapped.get(thread) is trapped:
-            self._trapped.pop(thread, None)
-        return thread in self._trapped
+        if self._may_help(thread, frame):
+            self._wait(thread, is_over, is_helper=True)
+            self._helpers.add(thread)
+        elif thread in self._trapped and not self._wait(thread, is_over, is_helper=False):
+            self._give_way(is_over)
+        return False
 
-    def _waits_on(self, trapped: _Trapped, frame: FrameType) -> bool:
-        """Wait, and return whether the thread is to wait again once it has left a library."""
-        if not _may_lock(frame):
-            self.was_broken |= not self._wait(trapped, thresholds.DEADLOCK_SECONDS)
+    def _give_way(self, is_over: threading.Event) -> None:
+        """Let all threads go on, after taking the holder's writes back if that can be done."""
+        with self._giving_way:
+            if is_over.is_set():
+                return
+            place, is_undone = self._progress(), False
+            try:
+                is_undone = bool(self._is_logged and self.take_back and self.take_back())
+            finally:
+                self.is_in_use, self.has_given_way = False, True
+                self.was_broken |= not is_undone or self._progress() != place
+                is_over.set()
+
+    def _may_help(self, thread: int, frame: FrameType) -> bool:
+        """Return whether a thread is one of C's, on which a call of the holder's may depend.
+
+        It is not if it has been in one call of the program's since before the hold, unless that
+        may be a hook in another thread's backward.
+        """
+        if not (is_engines_thread() and (entry := entry_of(frame))):
             return False
-        if trapped.stalled_at != self._progress():
-            if self._wait(trapped, thresholds.LIBRARY_LOCK_SECONDS):
-                return False
-            trapped.stalled_at = self._progress()
-        return True
+        if entry is not self._trapped.get(thread) or is_library(entry.f_globals.get("__name__")):
+            return True
+        return any(awaits_backward(f) for each, f in other_frames().items() if each != self._holder)
 
-    def _wait(self, trapped: _Trapped, patience: float) -> bool:
-        """Return True once the hold is over, or False once its holder has stood still that long."""
-        trapped.is_waiting, last, since = True, None, 0.0
+    def _wait(self, thread: int, is_over: threading.Event, is_helper: bool) -> bool:
+        """Return True once the hold is over, or False once its holder may need this thread."""
+        patience = thresholds.HELPER_SECONDS if is_helper else thresholds.DEADLOCK_SECONDS
         deadline = time.monotonic() + thresholds.LONGEST_HOLD_SECONDS  # the holder may be spinning
+        last, since = None, 0.0
+        self._waiting.add(thread)
         try:
-            while not self._is_over.wait(_POLL):
-                if (now := self._progress()) != last or is_running(self._native_id):
+            while not (is_helper and any(map(awaits_backward, stack_of(frame_of(self._holder))))):
+                if is_over.wait(_POLL):
+                    return True
+                now = self._progress()
+                if now != last or (not is_helper and is_running(self._native_id)):
                     last, since = now, time.monotonic()
                 if time.monotonic() > min(since + patience, deadline):
-                    return False
-            return True
+                    break
+            return is_over.is_set()
         finally:
-            trapped.is_waiting = False
+            self._waiting.discard(thread)
 
-    def _progress(self) -> list[tuple[int, int]]:
-        """Return where the holder is, and in a backward, the threads that may work for it."""
-        frames, trapped = other_frames(), self._trapped
-        threads = [self._holder] * (self._holder in frames)
-        if threads and awaits_backward(frames[self._holder]):
-            threads = [each for each in frames if each not in trapped]
-        return [(id(frames[each].f_code), frames[each].f_lasti) for each in threads]
+    def _progress(self) -> list[object]:
+        """Return where the holder and its helpers are."""
+        frames = other_frames()
+        return [position_of(frames[e]) for e in (self._holder, *self._helpers) if e in frames]
 
 
 def _on_trap(frame: FrameType) -> bool:
@@ -239,7 +271,5 @@ def _others() -> set[int]:
     return set(other_frames())
 
 
-def _may_lock(frame: FrameType) -> bool:
-    """Return whether the code is unigraph's or Python's, with locks that the holder may need."""
-    module = frame.f_globals.get("__name__")
-    return origin.package_of(module) in _WITH_LOCKS or origin.is_own(module)
+def _is_running(thread: int) -> bool:
+    return any(is_running(each.native_id) for each in threading.enumerate() if each.ident == thread)

@@ -4,24 +4,24 @@ The guards show what has changed, but not who changed it. So beside other thread
 reports each instruction that may write, and the one after it. What changes between the two is the
 capture's. Any other change is another thread's, also if the capture's code could have made it.
 
-Threads that can reach what the capture writes are held from then on, so that none builds on a value
+Other threads are held from the first write that may go to the state, so that none builds on a value
 which is then taken back.
 """
 
 from __future__ import annotations
 
-import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import CellType, CodeType, FrameType
+from functools import partial
+from types import CodeType, FrameType
 from typing import Any
 
 from unigraph import trees
 from unigraph.capture.session import Capture
 from unigraph.location import is_library
-from unigraph.runner.guards.edits import Rebinding, Refill, take_back
+from unigraph.runner.guards.edits import Rebinding, take_back
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.hold import Hold
 from unigraph.runner.guards.monitor import UNREPORTED, Monitor
@@ -29,10 +29,10 @@ from unigraph.runner.guards.operands import value_of
 from unigraph.runner.guards.readings import Edit, Reach, Reading
 from unigraph.runner.guards.sites import ANY, READ_ITEM, Write, sites_of
 from unigraph.runner.guards.slot import Slot
+from unigraph.runner.policy import thresholds
 from unigraph.values import Traced
 
 _ANY_WRITE = Write(None, ANY)
-_TURN = 1e-6  # seconds. A thread that has just had the GIL does not take it during a write
 _MOST_READ = 1 << 16  # bytes of host arrays, for a write in a library's code
 
 
@@ -78,10 +78,12 @@ class Journal:
             if starts:
                 monitor.report_sites(each, {*starts, *map(sites.ends.__getitem__, starts)})
 
-    def at_site(self, frame: FrameType, offset: int, writes_back: bool) -> bool:
+    def at_site(
+        self, frame: FrameType, offset: int, writes_back: bool, stop: Callable[[FrameType], None]
+    ) -> None:
         """Take note, before an instruction that may write or that follows one.
 
-        `writes_back` is the monitor's. Return whether the write can be hidden from other threads.
+        `writes_back` is the monitor's. It calls `stop` if other threads would see the write.
         """
         self._pause()
         running = self._running
@@ -96,19 +98,22 @@ class Journal:
             with_arrays = is_small or not is_library(frame.f_globals.get("__name__"))
             target = value_of(write.target, frame, writes_back)
             running.append(_Running(id(frame), write, target, with_arrays))
-        is_hidden = True
         if running:
             self.reach.update()
             latest = running[-1]
             latest.operators = len(self._operators)
-            if write and write.method != READ_ITEM:
-                holders = self.reach.holders(write, target)
-                names = [write.key] * (CellType in map(type, holders))
-                is_hidden = self._hold.add(map(id, holders), names)
-            if self.reach.may_change(latest.write, latest.target):
-                time.sleep(_TURN)
-            latest.readings = self.reach.read(latest.write, latest.target, latest.with_arrays)
-        return is_hidden
+            read = partial(self.reach.read, latest.write, latest.target, latest.with_arrays)
+            if not self._hold.is_in_use:
+                if not read():
+                    return
+                if not self._hold.begin(thresholds.LOCK_SECONDS, is_logged=True):
+                    stop(frame)
+            latest.readings = read()
+
+    @property
+    def is_writing(self) -> bool:
+        """Whether an instruction that may write has begun and not ended."""
+        return bool(self._running)
 
     def _pause(self) -> None:
         if not self._running:
@@ -120,12 +125,12 @@ class Journal:
 
     def _add(self, edits: Iterable[Edit]) -> None:
         for each in edits:
+            if not self._hold.begin(is_logged=True):  # and the capture could not be stopped
+                self._hold.was_broken = True
             if isinstance(each, Rebinding):
                 self._rebindings.setdefault(each.place, []).append(each)
-                self._hold.add(each.place[:1])
             else:
                 self._others.append(each)
-                self._hold.add([id(each.container)] if isinstance(each, Refill) else ())
 
     def end(self) -> None:
         """Close the log, once the function has ended."""

@@ -282,7 +282,7 @@ _thread = _Thread()
 
 
 def _on_start(code: CodeType, _: int) -> object:
-    if tool.trapped_threads and (on_trap := tool.trapped_threads.get(threading.get_ident())):
+    if (on_trap := tool.on_trap) and threading.get_ident() != tool.trapper:
         on_trap(sys._getframe(1))
     if not (monitor := _thread.monitor):
         return None
@@ -313,7 +313,7 @@ def _on_call(code: CodeType, offset: int, function: Any, first: Any) -> None:
 
 
 def _on_instruction(code: CodeType, offset: int) -> object:
-    if tool.trapped_threads and (on_trap := tool.trapped_threads.get(threading.get_ident())):
+    if (on_trap := tool.on_trap) and threading.get_ident() != tool.trapper:
         on_trap(sys._getframe(1))
     monitor = _thread.monitor
     if not monitor or monitor._muted_by is not None:
@@ -324,7 +324,7 @@ def _on_instruction(code: CodeType, offset: int) -> object:
     if monitor._sites and offset in monitor._sites.get(key_of(code), ()):
         monitor._listener.at_site(sys._getframe(1), offset)
         return None
-    return None if tool.trapped_threads and tool.traps(code) else tool.if_alone
+    return None if tool.on_trap and tool.traps(code) else tool.if_alone
 
 
 tool.callbacks = {

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, repeat
 from typing import Any
@@ -57,6 +57,8 @@ class Reach:
 
     def add_slots(self, slots: Sequence[Slot]) -> None:
         for slot in slots:
+            if slot.grows and type(items := slot.get()) is list:
+                self._add(items)  # for a capture that goes on after its stand-ins were taken back
             if isinstance(slot.holder, dict):
                 self._add(slot.holder)
             else:
@@ -95,8 +97,7 @@ class Reach:
 
     def _groups_of(self, target: Any) -> dict[type, _Group]:
         """Return the containers that a write to an object could change without running its code."""
-        kind: type = type(target)
-        if target is MISSING or issubclass(kind, (type, *weakref.ProxyTypes)):
+        if _is_vague(target):
             return self._groups
         groups: defaultdict[type, _Group] = defaultdict(_Group)
         for key, each in {id(each): each for each in (target, namespace_of(target))}.items():
@@ -104,21 +105,16 @@ class Reach:
                 groups[type(each)].filled.append(each)
         return groups
 
-    def may_change(self, write: Write, target: Any) -> bool:
-        """Return whether a write could go to any container."""
-        return any(_takes(kind, write.method) for kind in self._groups_of(target))
-
-    def holders(self, write: Write, target: Any) -> list[Any]:
-        """Return the containers, cells and objects whose values a write is likely to replace."""
-        _, method, key, _ = write
-        groups = [each for kind, each in self._groups_of(target).items() if _takes(kind, method)]
-        found = [container for each in groups for container in each.filled]
-        if target is MISSING or issubclass(type(target), (type, *weakref.ProxyTypes)):
-            tables = () if key is ANY else (each for each in found if issubclass(type(each), dict))
-            found = [each for each in tables if dict.__contains__(each, key)]
-        if method == SET_ATTRIBUTE:
-            found += (cells.holder_of(cell) for _, cell in self._cells.get(key, ()))
-        return found
+    def _cells_for(self, write: Write, target: Any) -> Iterable[tuple[tuple[int, Any], Cell]]:
+        """Return the cells that a write could change. A computed name means only its target's."""
+        if write.method not in (SET_ATTRIBUTE, ANY):
+            return ()
+        if write.key is not ANY:
+            return self._cells.get(write.key, ())
+        every = chain(*self._cells.values())
+        if write.method is ANY or _is_vague(target):
+            return every
+        return [each for each in every if cells.holder_of(each[1]) is target]
 
     def read(self, write: Write, target: Any, with_arrays: bool) -> list[Reading]:
         """Take readings of all that a write could change. Its `target` may be MISSING."""
@@ -137,9 +133,8 @@ class Reach:
                 readings.append(self._read_whole(kind, group.filled.copy(), write))
             if group.empty:
                 readings.append(self._read_empty(kind, group.empty.copy(), write))
-        if method in (SET_ATTRIBUTE, ANY):
-            named = chain(*self._cells.values()) if key is ANY else self._cells.get(key, ())
-            readings += (partial(_cell_edits, *each, each[1].get(), write) for each in named)
+        named = self._cells_for(write, target)
+        readings += (partial(_cell_edits, *each, each[1].get(), write) for each in named)
         is_part = method == SET_ATTRIBUTE and key in ("flat", "real", "imag", "value")
         may_fill = method is ANY or (method != SET_ATTRIBUTE and hasattr(np.ndarray, method))
         for each in self._guards.host_arrays if with_arrays and (is_part or may_fill) else ():
@@ -209,6 +204,11 @@ class Reach:
         get = partial(dict.get, table, key, MISSING)
         put = partial(set_item, table, self._owners.get(id(table)), key)
         return Rebinding((id(table), key), get, put, old, new, write.sign)
+
+
+def _is_vague(target: Any) -> bool:
+    """Return whether a write to this target could change any object."""
+    return target is MISSING or issubclass(type(target), (type, *weakref.ProxyTypes))
 
 
 def _takes(kind: type, method: Any) -> bool:

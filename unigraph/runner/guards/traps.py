@@ -24,12 +24,13 @@ Callback = Callable[[FrameType], bool]
 def set_traps(threads: Collection[int], callback: Callback, cleanup: ExitStack) -> bool:
     """Trap the threads with these ids until `cleanup` closes. Return whether that could be done.
 
-    All traps share one callback. On Python 3.11 a thread may still call it once afterwards.
+    All traps share one callback, and one thread sets them. From Python 3.12, threads that come
+    later call it too. On 3.11 a thread may still call it once afterwards.
     """
     if not has_gil():
         return False
     if tool.claim():
-        cleanup.enter_context(tool.trapping(threads, callback))
+        cleanup.enter_context(tool.trapping(callback))
         # A thread may have called another function since its stack was read.
         while new := [each.f_code for each in _frames_of(threads) if not tool.traps(each.f_code)]:
             tool.trap(new)

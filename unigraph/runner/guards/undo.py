@@ -2,8 +2,8 @@
 
 With no other thread, every change that the guards show is the capture's. Otherwise its journal has
 the writes to attributes, containers and host arrays. For the rest, such as a function's defaults, a
-change counts as the capture's if the code that it ran could have made it. Threads that
-reach a gradient, or a container that the code may write unnamed, wait for the capture's end.
+change counts as the capture's if the code that it ran could have made it. Other threads
+wait if the code names gradients, or may write a container unnamed.
 """
 
 from __future__ import annotations
@@ -53,14 +53,14 @@ def undo(walk: Walk, mark: Iterable[Guard]) -> Change | None:
 
 
 def hold_for_unlogged(walk: Walk, start: int = 0) -> bool:
-    """Hold the threads whose writes would pass for the capture's, and return whether they can be.
+    """Hold other threads if their writes could pass for the capture's. Return False if it cannot.
 
     `start` is how many of the guarded objects earlier calls have covered.
     """
     guards = walk.guards
     owners = () if GRADIENT_NAMES.isdisjoint(guards.usage.names) else guards.gradient_owners
     new = islice(reversed(guards.ids.values()), len(guards.ids) - start)
-    return walk.hold.add([*map(id, owners), *_held_by_writers(new)])
+    return not (owners or _held_by_writers(new)) or walk.hold.begin()
 
 
 def _held_by_writers(values: Iterable[Any]) -> set[int]:

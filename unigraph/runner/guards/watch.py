@@ -157,9 +157,8 @@ class Watch:
 
     def at_site(self, frame: FrameType, offset: int) -> None:
         try:
-            journal = self.walk.journal
-            if journal and not journal.at_site(frame, offset, self.monitor.writes_back):
-                self._footing.on_unguarded(frame)
+            if journal := self.walk.journal:
+                journal.at_site(frame, offset, self.monitor.writes_back, self._footing.on_unguarded)
         except Exception as error:
             self._give_up(frame, error)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ import numpy as np
 
 from unigraph import portable, trees
 from unigraph.backend import Array, Layout
-from unigraph.backend.capture_lock import capture_lock
 from unigraph.backend.memory import Ranges, without_broadcast
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
@@ -105,16 +104,15 @@ def alone(program: Program, error: Callable[[], Exception]) -> Iterator[None]:
     They would see its writes, and lose their own writes and draws as it is undone. The caller holds
     the lock of the program's fence.
     """
-    if not has_other_threads():
-        yield
-        return
-    with capture_lock, closing(Hold()) as hold:
+    has_others = has_other_threads()
+    with Hold().closed_after("A trial replay") as hold:
+        if not (hold.begin() and hold.await_operators()):
+            raise error()
         try:
-            if not hold.add_arrays(None):
-                raise error()
             yield
-        finally:  # the others have streams of their own
-            program.device.synchronize(program.backend.stream_handle(program.device.index))
+        finally:
+            if has_others:  # which have streams of their own
+                program.device.synchronize(program.backend.stream_handle(program.device.index))
 
 
 def reading(operand: Operand) -> Reading:

@@ -69,11 +69,10 @@ LOCK_SECONDS = 2.0  # that a call waits for another thread's capture, before it 
 STALL_SECONDS = 5e-3  # in a host call, after which other threads stop waiting for that replay
 
 # Threads that wait for a capture
-MOST_SEARCHED = 50_000  # objects that a thread reaches, beyond which it is taken to reach the state
-SETTLING_SECONDS = 0.25  # that a capture waits for another thread's operator or backward to end
-LIBRARY_LOCK_SECONDS = 0.05  # that a capture stands still, before threads leave a library's code
-DEADLOCK_SECONDS = 5.0  # that a capture stands still, before threads go on and it is given up
-LONGEST_HOLD_SECONDS = 300.0  # after which threads go on, whatever the capture does
+SETTLING_SECONDS = 0.25  # that a capture waits for other threads to leave locks and operators
+HELPER_SECONDS = 0.05  # that a capture is in one call, before threads that C has made may serve it
+DEADLOCK_SECONDS = 30.0  # that a capture sleeps in one call, before threads go on and it raises
+LONGEST_HOLD_SECONDS = 600.0  # after which threads go on, whatever the capture does
 
 # Replays that need the host between few operators are timed against eager calls
 OPERATORS_A_STEP = 12  # a step costs the host about as much as three eager operators

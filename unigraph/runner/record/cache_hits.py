@@ -24,7 +24,7 @@ from unigraph.runner.host.tracing import Tracing
 def repeating_hits(walk: Walk, capture: Capture, tracing: Tracing) -> Iterator[None]:
     """Surround a captured call, and add the hits that it makes to its script."""
     guards = [e for e in walk.guards.others if isinstance(e, EvictionGuard) and e.is_order_seen]
-    if not walk.hold.add(id(each.cache) for each in guards):
+    if guards and not walk.hold.begin():
         raise Refusal(Fallback(Code.LIMIT, "another thread is using its caches", may_pass=True))
     hits: dict[tuple[int, _Probe], int] = {}  # in order of their last time in each stage
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import sys
 from collections.abc import Collection
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -89,13 +89,15 @@ class Recorder:
 
         The user's own exception passes through, after the work before it was launched.
         """
-        with closing(self._walk.hold):
-            outcome = self._run()
+        outcome = self._run_among_threads()
         if self._walk.is_outgrown:
             self._start(self._subject.walk(self.guards.usage))
-            with closing(self._walk.hold):
-                outcome = self._run()
+            outcome = self._run_among_threads()
         return outcome
+
+    def _run_among_threads(self) -> Captured | Fallback:
+        with self._walk.hold.closed_after("A capture"):
+            return self._run()
 
     def _run(self) -> Captured | Fallback:
         restore_modes = self._subject.place.backend.semantics.mode_restorer()
@@ -172,6 +174,8 @@ class Recorder:
             self._cleanup.enter_context(capture_lock)  # other captures take over generators too
             if self._walk.had_other_threads:
                 self._hold_other_threads()
+            else:  # C code may yet call Python on a thread of its own
+                self._walk.hold.begin()
             self._has_begun = True
             if not self._plan.is_rewritten:  # or an earlier capture has been checked
                 detecting = strays.detector_for(subject.place, suspects, is_seen)
@@ -182,9 +186,6 @@ class Recorder:
                 raise refusal(Code.CAPTURE, str(error)) from error
             self._cleanup.callback(capture.abort)
             captured = self._record(self._begin(capture, detector))
-        if self._walk.hold.was_broken:
-            reason = "its capture waited for another thread, which can reach the state that it sets"
-            raise refusal(Code.STATE, reason, "Make its first calls before that thread starts")
         if backend.semantics.modes() != modes:
             raise Refusal(failures.changed_state(Change("the framework's mode", "changed")))
         kept = captured.executable.program.kept
@@ -202,13 +203,11 @@ class Recorder:
     def _hold_other_threads(self) -> None:
         """Keep other threads from the places that get stand-ins, and from what no journal logs."""
         walk, carried = self._walk, self._subject.carried
-        semantics = self._subject.place.backend.semantics
         hold, has_gradients = walk.hold, carried.has_gradients or self._findings.is_differentiable
         is_held = (
             hold_for_unlogged(walk)
-            and hold.add_carried(carried.slots, carried.owners())
-            # Through its history, any such array may lead to a parameter.
-            and (not has_gradients or hold.add_arrays(semantics.requires_gradient))
+            and (not carried.slots or hold.begin(is_logged=True))
+            and (not has_gradients or (hold.begin() and hold.await_operators()))
         )
         if not is_held or (
             hold.is_in_use and (walk.change() or first_change(walk.gradients.values()))

@@ -14,7 +14,7 @@ from unigraph.capture.session import Capture
 from unigraph.driver.strays import Detector, Stray
 from unigraph.errors import CaptureError
 from unigraph.location import users_frame
-from unigraph.runner.fallback import Fallback, Refusal
+from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.effects import Effect
 from unigraph.runner.guards.ground import Following
 from unigraph.runner.guards.journal import Journal
@@ -105,6 +105,7 @@ class CapturedCall:
         """Call the function. `on_error` gets its exception, and may raise another."""
         subject, capture, detector, watch = self.subject, self.capture, self.detector, self.watch
         semantics, state = capture.backend.semantics, Ranges(capture.program.kept).extents
+        hold = self._walk.hold
         host, returned = self.host, [each.example for each in self.findings.host_calls]
         has_arrays = bool(subject.call.host_arrays()) or any(map(semantics.is_host_array, returned))
         has_values = has_arrays or any(map(is_number, returned))
@@ -129,11 +130,17 @@ class CapturedCall:
                 capture.flow.state_check = BodyChecks(
                     capture, self.observer, watch, self.given.lent
                 )
-                result = arguments.call(subject.function)
+                hold.take_back = self._take_back
+                try:
+                    result = arguments.call(subject.function)
+                finally:
+                    hold.take_back = None
         except Refusal:
             raise
         except BaseException as raised:
             host.tracing.stop()
+            if isinstance(raised, Exception | Stop) and hold.has_given_way:
+                raise self._given_up() from raised
             if isinstance(raised, Exception | Stop) and self._footing.cause:
                 raise self._stopped() from raised
             on_error(raised)
@@ -142,10 +149,23 @@ class CapturedCall:
             capture.flow.state_check = None
             host.tracing.stop()
             watch.close()
-        if self._footing.cause:
+        if hold.has_given_way or self._footing.cause:
             del result
-            raise self._stopped()
+            raise self._given_up() if hold.has_given_way else self._stopped()
         return result
+
+    def _take_back(self) -> bool:
+        """Put the real state back, while the function stands still. Return whether it could."""
+        if not (journal := self._walk.journal) or journal.is_writing:
+            return False
+        self.given.lent.close()
+        journal.undo()
+        return True
+
+    def _given_up(self) -> Refusal:
+        self.has_stopped = bool(self._footing.cause)
+        reason = "its capture waited for another thread, while it had changed the state"
+        return refusal(Code.STATE, reason, "Make its first calls before that thread starts")
 
     def _hook_value(self) -> None:
         """Give the capture up if the user's code asks for a value that hooks could follow."""

@@ -18,7 +18,6 @@ from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 from unigraph import trees
-from unigraph.backend.capture_lock import capture_lock
 from unigraph.capture import Pool
 from unigraph.capture.breaks import EagerCall
 from unigraph.capture.outcome import Outcome
@@ -26,7 +25,7 @@ from unigraph.capture.session import Capture
 from unigraph.errors import CaptureError
 from unigraph.runner.guards.eager_methods import EagerMethods
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.guards.hold import Hold, has_other_threads
+from unigraph.runner.guards.hold import Hold
 from unigraph.runner.hooks import site as hooks
 from unigraph.runner.host.script import Site
 from unigraph.runner.host.steps import HostStep
@@ -59,29 +58,44 @@ def resume(
     entered = playback.script.entered if playback else None
     semantics = stop.saved.executable.program.backend.semantics
     try:
-        with semantics.drawing_from(guards.generators if guards else ()), ExitStack() as locks:
-            _take_locks(stop, entered, locks)
-            _hold_other_threads(stop, locks)
+        with (
+            semantics.drawing_from(guards.generators if guards else ()),
+            Hold().closed_after("A call that had to finish eagerly") as hold,
+            ExitStack() as locks,
+        ):
+            if not (_take_locks(stop, entered, locks) and _hold_other_threads(stop, hold, locks)):
+                raise _crowded_out(stop, arguments)
             return _resume(stop, function, arguments, guards, options, locks)
     finally:
         leave_all(stop.frame, entered)
 
 
-def _take_locks(stop: ReplayDiverged, entered: int | None, held: ExitStack) -> None:
-    """Hold the user's locks, so that no thread sees the state that the rerun rewinds."""
+def _take_locks(stop: ReplayDiverged, entered: int | None, held: ExitStack) -> bool:
+    """Take the user's locks, under which the rerun reads state. Return whether that was done."""
     own = stop.frame[entered] if entered is not None else ()
     for lock in dict.fromkeys(each.lock for each in _host_calls(stop)):
-        if lock and lock not in own and lock.acquire(timeout=thresholds.LOCK_SECONDS):
+        if lock and lock not in own:
+            if not lock.acquire(timeout=thresholds.DEADLOCK_SECONDS):
+                return False
             held.callback(lock.release)
+    return True
 
 
-def _hold_other_threads(stop: ReplayDiverged, held: ExitStack) -> None:
-    """Hold the threads that reach state which the rerun rewinds. If that fails, it runs anyway."""
-    carried = stop.saved.executable.carried
-    slots = [*carried.slots, *(slot for slot, _, _ in stop.moved)]
-    if (slots or carried) and has_other_threads():
-        held.enter_context(capture_lock)
-        held.enter_context(closing(Hold())).add_carried(slots, carried.owners())
+def _hold_other_threads(stop: ReplayDiverged, hold: Hold, held: ExitStack) -> bool:
+    """Hold other threads if the rerun rewinds state, and return False if they cannot be."""
+    if not (stop.saved.executable.carried or stop.moved):
+        return True
+    held.callback(hold.close)
+    return hold.begin(thresholds.DEADLOCK_SECONDS)
+
+
+def _crowded_out(stop: ReplayDiverged, arguments: Arguments) -> CaptureError:
+    """Leave the arguments as the replay has, and return the error for a call with no rerun."""
+    stop.saved.write_back(arguments.leaves)
+    stop.saved.executable.mark_written(arguments.leaves)
+    return CaptureError(
+        f"{_lost(stop)} It could not finish eagerly, as another thread could not be made to wait."
+    )
 
 
 def _host_calls(stop: ReplayDiverged) -> list[HostCall]:
