@@ -16,6 +16,7 @@ from unigraph.runner.buckets.padding import Padding, Shapes
 from unigraph.runner.buckets.rounding import allowance, coarsest_type
 from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.guards.hold import BrokenHoldError
 from unigraph.runner.host.script import GuardFailure
 from unigraph.runner.options import Options
 from unigraph.runner.passes.dry_run import DryRun, Reading, alone
@@ -80,7 +81,7 @@ def compare(
                 before = dry_run.read(None, own)
                 with dry_run.replayed(executable) as graph:
                     theirs, has_drawn = dry_run.read(graph), dry_run.snapshot.has_drawn()
-        except (GuardFailure, Unpaddable):
+        except (BrokenHoldError, GuardFailure, Unpaddable):
             raise
         except Exception as error:  # such as no memory for the copies; the real call may work
             refused = error.fallback if isinstance(error, Refusal) else None

@@ -15,6 +15,7 @@ from unigraph.errors import UnsupportedError
 from unigraph.fusion.dataflow import Dataflow
 from unigraph.runner.emit import emit
 from unigraph.runner.fallback import Fallback
+from unigraph.runner.guards.hold import BrokenHoldError
 from unigraph.runner.options import Options
 from unigraph.runner.passes.dry_run import DryRun, Reading, alone
 from unigraph.runner.passes.feeds import fuse_with_feeds
@@ -73,6 +74,8 @@ class Optimizer:
         try:
             with self._dry_run() as dry_run, dry_run.replayed(self._plain.executable):
                 return True
+        except BrokenHoldError:
+            raise
         except Exception:  # also for want of memory, which a graph can be fused without
             return False
 
@@ -88,6 +91,8 @@ class Optimizer:
                 best = rewrite(best)
             except UnsupportedError as reason:
                 self._report.optimized(f"{name} not used: {reason}", 0)
+            except BrokenHoldError:
+                raise
             except Exception:  # such as no memory for the trial
                 log.warning("%s: %s could not be tried.", self._report.name, name, exc_info=True)
         return best.executable
