@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 import unigraph as ug
-from unigraph.runner import dispatch
 from unigraph.runner.guards import hold
 from unigraph.runner.guards.threads import entry_of, other_frames
 from unigraph.runner.passes import fusion, optimize
+from unigraph.runner.signature.placement import Placement
 from unigraph.testing import require_backend
 
 
@@ -64,7 +64,7 @@ def pytest_runtest_setup():
 @pytest.fixture(autouse=True)
 def modelled_costs(monkeypatch):
     """No test is timed, so on a GPU too the policy decides by fixed costs."""
-    monkeypatch.setattr(dispatch, "has_modelled_costs", lambda place: True)
+    monkeypatch.setattr(Placement, "has_modelled_costs", True)
 
 
 @pytest.fixture

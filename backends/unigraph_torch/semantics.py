@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -20,6 +20,7 @@ from unigraph.backend import (
     Layout,
     Needs,
     Observer,
+    PublicCall,
     Semantics,
     Storage,
 )
@@ -35,6 +36,7 @@ from unigraph_torch import (
     libraries,
     memory,
     private,
+    public_calls,
     scripted,
     shared_casts,
 )
@@ -56,7 +58,6 @@ from unigraph_torch.training import needs_of
 from unigraph_torch.watcher import Watcher
 
 Tensor = torch.Tensor
-# The same in every capture, since checkpointing sets a forward pass's seed again in its backward.
 
 
 class TorchSemantics(Semantics):
@@ -80,6 +81,11 @@ class TorchSemantics(Semantics):
     array_questions = QUESTIONS
     address_names = (*Semantics.address_names, "is_set_to")
     patchable = (Tensor,)
+    lists_calls = True
+    size_tracer_members = staticmethod(public_calls.size_tracer_members)
+    traits_of = staticmethod(public_calls.traits_of)
+    form_of = staticmethod(public_calls.form_of)
+    have_same_bits = staticmethod(public_calls.have_same_bits)
 
     def __init__(self, backend: Backend, device_type: str) -> None:
         super().__init__(backend)
@@ -88,31 +94,44 @@ class TorchSemantics(Semantics):
 
     @contextmanager
     def watch(self, observer: Observer) -> Iterator[None]:
-        # A cast from before the capture would be left out of the graph, and freed with its block.
-        # Under gradients the cache stays on, since it decides how a weight's gradients are summed.
-        cached = torch.is_autocast_cache_enabled()
-        if observer.capturing:
-            torch.set_autocast_cache_enabled(cached and torch.is_grad_enabled())
-            torch.clear_autocast_cache()
-            self._expect_workspaces()
         formulas.install()
-        try:
-            # A backward stays on this thread, as its eager calls and its library handles must.
-            watcher = Watcher(observer, self._type, libraries.notice)
-            uploads = private.uploads_dispatched()
-            answers = (
-                capture_query.answering(observer, self._type == "cpu")
-                if observer.capturing
-                else nullcontext()
-            )
+        cached = torch.is_autocast_cache_enabled()
+        # A backward stays on this thread, as its eager calls and its library handles must.
+        watcher = Watcher(observer, self._type, libraries.notice)
+        uploads = private.uploads_dispatched()
+        with ExitStack() as stack:
+            stack.callback(torch.set_autocast_cache_enabled, cached)
+            answers: AbstractContextManager[object] = nullcontext()
+            if observer.capturing:
+                stack.enter_context(self.capturing_calls())
+                answers = capture_query.answering(observer, self._type == "cpu")
             with torch.autograd.set_multithreading_enabled(False), uploads, answers, watcher:
                 yield
             if observer.capturing:
                 note_casts(self._type)
+
+    @contextmanager
+    def capturing_calls(self) -> Iterator[None]:
+        # A cast from before the capture would be left out of the graph, and freed with its block.
+        # Under gradients the cache stays on, since it decides how a weight's gradients are summed.
+        cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(cached and torch.is_grad_enabled())
+        torch.clear_autocast_cache()
+        self._expect_workspaces()
+        try:
+            yield
         finally:
             torch.set_autocast_cache_enabled(cached)
-            if observer.capturing:
-                torch.clear_autocast_cache()
+            torch.clear_autocast_cache()
+
+    def watch_calls(self, call: PublicCall) -> AbstractContextManager[object]:
+        return public_calls.CallWatcher(call)
+
+    def memory_of(self, array: Any) -> int:
+        return private.storage_id(array)
+
+    def is_graphable(self, array: Any) -> bool:
+        return bool(array.device.type == self._type and array.numel())
 
     def _expect_workspaces(self) -> None:
         """`graphed` also runs eager work on a pool's stream, and adds branches on others."""

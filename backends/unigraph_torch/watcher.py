@@ -30,6 +30,7 @@ from unigraph_torch.operators import (
     written_by,
 )
 from unigraph_torch.pressure import with_second_try
+from unigraph_torch.public_calls import audit_of
 from unigraph_torch.traffic import OTHER, Traffic
 from unigraph_torch.traits import PRINT, Traits, traits_of
 
@@ -77,6 +78,7 @@ class Watcher(DispatchMode):
                     return splitter.dispatch(func, args, kwargs)
             finally:
                 self.splitter = splitter
+        observer.dispatched += 1
         node = private.running_node()
         if traits.is_view and not (node or torch.is_grad_enabled()):
             return func(*args, **kwargs)  # most operators of a model are these
@@ -86,11 +88,13 @@ class Watcher(DispatchMode):
             self._check_in_body(func, args, kwargs, node)
         observer.uses_extensions |= traits.is_extension
         host = observer.host
-        is_opened = traits.is_composite and (host or observer.capturing)
+        is_opened = traits.is_composite and (host or observer.capturing or observer.audit)
         if is_opened and not any(tensor.is_nested for tensor in given):
             return self.in_parts(func, args, kwargs)
         if observer.capturing:
             return self._capture(traits, args, kwargs, given)
+        if observer.audit:
+            observer.audit(audit_of(traits, args, kwargs, given, self._type))
         if host and traits.may_need_host:
             run = partial(self._traffic.warm_up, host, func, args, kwargs, given)
         else:

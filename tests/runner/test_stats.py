@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import unigraph as ug
-from unigraph.runner import dispatch
+from unigraph.runner.signature.placement import Placement
 
 pytestmark = pytest.mark.paths("native")
 
@@ -48,7 +48,7 @@ def test_on_a_gpu_replays_are_timed_and_the_clock_decides(gpu, monkeypatch):
             x = x.sin()
         return x
 
-    monkeypatch.setattr(dispatch, "has_modelled_costs", lambda place: False)
+    monkeypatch.setattr(Placement, "has_modelled_costs", False)
     fast, x = ug.graphed(chain), torch.ones(4, device=gpu)
     assert all(torch.equal(fast(x), chain(x)) for _ in range(3))
     policy = fast._unigraph_dispatcher.policy

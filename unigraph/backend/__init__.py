@@ -21,7 +21,16 @@ from unigraph.backend.modules import ModuleOwners
 from unigraph.backend.pressure import give_way
 from unigraph.backend.registry import available_backends, backend_of
 from unigraph.backend.selection import get_backend, named_backend, set_backend, use_backend
-from unigraph.backend.semantics import Cell, Needs, Observer, Question, Semantics
+from unigraph.backend.semantics import (
+    Audit,
+    CallKind,
+    Cell,
+    Needs,
+    Observer,
+    PublicCall,
+    Question,
+    Semantics,
+)
 from unigraph.backend.stream import Stream
 from unigraph.driver.context import current_device
 from unigraph.driver.gpu import GpuDevice, callers_gpu, require_gpu
@@ -44,10 +53,12 @@ __all__ = [
     "ArenaPool",
     "ArenaRecording",
     "Array",
+    "Audit",
     "Autograd",
     "Backend",
     "BackendGuest",
     "BareBackend",
+    "CallKind",
     "Capabilities",
     "CaptureStatus",
     "Cell",
@@ -71,6 +82,7 @@ __all__ = [
     "Needs",
     "Node",
     "Observer",
+    "PublicCall",
     "Question",
     "Recorded",
     "Recording",

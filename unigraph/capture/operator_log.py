@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from unigraph.backend import Host
+from unigraph.backend import Audit, Host
 from unigraph.backend.operand import FixedOperand, Operand
 from unigraph.capture.ops import Kind
 
@@ -27,6 +27,8 @@ class OperatorLog:
         self.shares_casts = False
         self.uses_extensions = False
         self.spent: set[Hashable] = set()
+        self.dispatched = 0
+        self.audit: Callable[[Audit], None] | None = None
         self.host: Host | None = None
         self.fusion: Any = None
         self.unmonitored: Callable[[], AbstractContextManager[object]] = nullcontext

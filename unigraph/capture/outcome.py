@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from unigraph import trees
@@ -37,6 +38,7 @@ class Outcome:
         self._backend, self._closed = backend, closed
         self.spec, leaves = self.flatten(result)
         self.sources = [self._source(leaf, given) for leaf in leaves]
+        self._modes = {at: backend.semantics.mode_for(e) for at, e in enumerate(leaves)}
         layouts = {at: each.layout for at, each in enumerate(self.sources) if type(each) is New}
         self._groups = [
             (group, Imitation(backend, extent, [leaves[at] for at in group]))
@@ -77,6 +79,17 @@ class Outcome:
         layouts = {at: backend.layout(buffer) for at, buffer in buffers.items()}
         return trees.rebuild(self.spec, leaves), layouts
 
+    def copied(self, copy: Callable[[Layout, Layout], object]) -> dict[int, Any]:
+        """Return copies of the new arrays, by position, from the memory where they first lay."""
+        arrays: dict[int, Any] = {}
+        for group, imitation in self._groups:
+            with (self._modes[group[0]] or nullcontext)():
+                made, shift = imitation.allocate()
+            arrays.update(zip(group, made, strict=True))
+            for source in map(without_broadcast, imitation.layouts):
+                copy(source._replace(address=source.address + shift), source)
+        return arrays
+
     def resolve(self, source: Value | Given, given: Sequence[Any]) -> Any:
         if isinstance(source, Value):
             return source.value
@@ -95,7 +108,7 @@ class Outcome:
         pairs = zip(self.sources, self.flatten(result)[1], strict=True)
         return [leaf if isinstance(source, New) else None for source, leaf in pairs]
 
-    def rebuilt(self, new_arrays: Sequence[Any], given: Sequence[Any]) -> Any:
+    def rebuilt(self, new_arrays: Sequence[Any] | Mapping[int, Any], given: Sequence[Any]) -> Any:
         """Return the result again, from its `new_arrays` and the function's array arguments."""
         leaves = [
             new_arrays[at] if isinstance(source, New) else self.resolve(source, given)

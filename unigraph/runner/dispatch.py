@@ -58,6 +58,8 @@ from unigraph.runner.signature.arguments import Arguments
 from unigraph.runner.signature.call import Call, CallKey
 from unigraph.runner.signature.keys import Keying
 from unigraph.runner.signature.placement import Placement
+from unigraph.runner.sizes.maker import BodyMaker
+from unigraph.runner.sizes.router import PASSED, Router
 from unigraph.runner.state import gradients
 from unigraph.runner.state.carrying import Carrying
 from unigraph.runner.stats import Report
@@ -121,6 +123,10 @@ class Dispatcher:
             finder = partial(arrays_in_reach, self.report.name, self.function, self.options)
             self.keying = Keying(self.options, self.parameters, finder)
             self.flatten = self.keying.flatten
+            make_body = None if self._disabled else self._body_maker()
+            self.router = Router(
+                self.function, self.options, self.parameters, self.report, make_body
+            )
             self._start_over(gradients.Carried((), self._slots))
 
     def _start_over(self, carried: gradients.Carried) -> None:
@@ -132,6 +138,10 @@ class Dispatcher:
 
     def _child_maker(self, slots: list[Slot]) -> Callable[[Pool, Usage, Any], Child]:
         """For what runs the backward of a forward pass."""
+        raise NotImplementedError
+
+    def _body_maker(self) -> BodyMaker | None:
+        """For what graphs the steady lines of a listing. None if calls are not to be listed."""
         raise NotImplementedError
 
     def _widen(self) -> bool:
@@ -221,6 +231,8 @@ class Dispatcher:
         """Make a call that has no graph and return its result, or enter it and return `_Again`."""
         if self.frozen and not self.policy.owes(_case(request, key)):
             return self._run_frozen(request)
+        if (result := self._offer_to_router(request, place)) is not PASSED:
+            return result
         if builder.relief.is_waiting():
             return self._run_short_of_memory(request, place)
         # With `buckets=`, or a `warmup=` of the user's, every size has its own watched warm-up.
@@ -238,6 +250,22 @@ class Dispatcher:
         if wait and not request.taken.side_exit:
             raise Refusal(wait)
         return self._run_off_path(request, wait) if wait else _Again(entry)
+
+    def _offer_to_router(self, request: Request, place: Placement) -> Any:
+        """Have the router make the call, if its sizes keep changing. Otherwise give `PASSED`."""
+        was_offered, request.was_offered = request.was_offered, True
+        args, kwargs = request.arguments.args, request.arguments.keywords
+        if (
+            was_offered
+            or request.taken.side_exit
+            or not self.router.takes_over(args, kwargs, place)
+        ):
+            return PASSED
+        return self.router.call(args, kwargs, self._call_plainly)
+
+    def _call_plainly(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.report.count(reason)
+        return self._timed(self.function, args, kwargs)
 
     def _new_size(
         self,
@@ -342,7 +370,7 @@ class Dispatcher:
         entry: CacheEntry | None,
         subject: Subject,
     ) -> Fallback | None:
-        self.policy.is_modelled |= has_modelled_costs(subject.place)
+        self.policy.is_modelled |= subject.place.has_modelled_costs
         if not (line := request.line):
             return self._wait_as_new(key, subject.call)
         self._timings.collect()
@@ -429,6 +457,7 @@ class Dispatcher:
         with self._attempt(Attempt.WARM_UP, case):
             done = warm_up(subject, request.eager_arguments(), seed, request.taken.reads)
         request.guards = done.guards
+        self.router.note_warm_up(done, subject.place)
         if done.needs_identity:
             self.keying.structures.close(subject.call)
         self._bypass.after_warm_up(any(builder.cache.graphs()) or done.is_promising)
@@ -594,11 +623,6 @@ class Dispatcher:
         finally:  # only now, since the replay may hold a lock that a warm-up is waiting for
             if found:
                 note_stop(stop, *found, builder, self.report, self.ground.hooks)
-
-
-def has_modelled_costs(place: Placement) -> bool:
-    """Return whether the clock must not decide: in a rehearsal, and where ranks have to agree."""
-    return place.is_host or place.backend.semantics.is_distributed()
 
 
 def _case(request: Request, key: CallKey) -> Hashable:

@@ -24,6 +24,8 @@ class Request:
         """Whether a plain call of the function is all that a fallback would amount to."""
         self.is_first = False
         """Whether it is known to be the first call of its size."""
+        self.was_offered = False
+        """Whether the router has seen it."""
         self.line: CacheLine | None = None
         self.guards: GuardSet | None = None
         self.written: Collection[int] | None = None

@@ -25,6 +25,9 @@ from unigraph.runner.replay import stalls
 from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.request import Request
 from unigraph.runner.signature.arguments import Arguments
+from unigraph.runner.signature.placement import Placement
+from unigraph.runner.sizes.maker import BodyMaker
+from unigraph.runner.sizes.router import PASSED
 from unigraph.runner.state import gradients
 from unigraph.runner.stats import Report, Stats
 
@@ -41,7 +44,11 @@ class Runner(Dispatcher):
     def _child_maker(self, slots: list[Slot]) -> Callable[[Pool, Usage, Any], Child]:
         return partial(_backward_runner, self.options, self.report, self.policy, slots)
 
+    def _body_maker(self) -> BodyMaker | None:
+        return partial(_body_runner, self.options, self.report.name)
+
     def freeze(self) -> None:
+        self.router.freeze()
         with self._fast_path_lock:
             self.frozen, self._judge.is_wanted, self._judge.is_due = True, False, False
             self.fast_path.launchers.clear()
@@ -59,19 +66,21 @@ class Runner(Dispatcher):
     def stats(self) -> Stats:
         report, builder = self.report, self.builder
         policies = [each._collected() for each in (self, *self._children())]
+        policies.append(self.router.policy)
+        listed = [each.graphs.stats() for each in self.router.routines()]
         return Stats(
             calls=report.replays + report.eager_calls,
             replays=report.replays,
             captures=report.captures,
             eager_calls=report.eager_calls,
-            graphs=len(list(builder.cache.graphs())),
-            bytes=builder.pools.reserved_bytes(),
+            graphs=len(list(builder.cache.graphs())) + sum(each.graphs for each in listed),
+            bytes=builder.pools.reserved_bytes() + sum(each.bytes for each in listed),
             parallel_bytes=report.parallel_bytes,
             native_replays=self.fast_path.native_replays,
             reasons=dict(report.reasons),
             backward_replays=sum(child.report.replays for child in self._children()),
-            fused=dict(self._fused()),
-            seconds_saved=sum(each.seconds_saved for each in policies),
+            fused=dict(sum((Counter(each.fused) for each in listed), self._fused())),
+            seconds_saved=sum(each.seconds_saved for each in (*policies, *listed)),
             seconds_spent=sum(each.seconds_spent for each in policies),
             costs=dict(report.costs),
         )
@@ -120,6 +129,11 @@ class Runner(Dispatcher):
         if bypass.calls_left > 0 and not (nesting.depth or session.active):
             bypass.calls_left -= 1
             return self._call_plainly(bypass.reason, args, kwargs)
+        if self.router.is_in_use and (
+            (result := self.router.call(args, kwargs, self._call_plainly)) is not PASSED
+        ):
+            bypass.after_replay()
+            return result
         if self._judge.is_due and not (nesting.depth or session.active):
             return self._call_on_trial(args, kwargs)
         if not (self.report.eager_calls or self.report.captures):
@@ -152,10 +166,6 @@ class Runner(Dispatcher):
             return self.submit(self.flatten(args, kwargs), builder, None) if is_miss else result
         return self.after_stop(stop, args, kwargs, builder)
 
-    def _call_plainly(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.report.count(reason)
-        return self._timed(self.function, args, kwargs)
-
     def _call_on_trial(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         eagerly = partial(self._call_plainly, "it is being timed against its replays", args, kwargs)
         result = self._judge.try_call(partial(self.call, args, kwargs), eagerly)
@@ -173,6 +183,19 @@ class Runner(Dispatcher):
         if stop:
             request.taken.note(stop)
         return self.dispatch(request, builder)
+
+
+class _BodyRunner(Runner):
+    """Graphs the steady lines of a listing, which have no sizes that could change."""
+
+    def _body_maker(self) -> None:
+        return None
+
+
+def _body_runner(options: Options, name: str, function: Any, place: Placement) -> Runner:
+    function.__name__ = f"The listing of {name}"
+    own: dict[str, Any] = {"outputs": "owned", "fallback": "silent", "backend": place.backend}
+    return _BodyRunner(function, replace(options, warmup=1, **own))
 
 
 def _backward_runner(

@@ -73,6 +73,7 @@ class Report:
     def __init__(self, name: str, policy: str, fast_path: Any) -> None:
         self.name = name
         self.fast_path = fast_path
+        self.listed_replays = 0
         self.captures = self.eager_calls = self.parallel_bytes = 0
         self.reasons: Counter[str] = Counter()
         self.costs: dict[str, float] = {}
@@ -82,7 +83,7 @@ class Report:
 
     @property
     def replays(self) -> int:
-        return int(self.fast_path.replays)  # the one count that both paths raise
+        return int(self.fast_path.replays) + self.listed_replays
 
     @property
     def hits(self) -> int:

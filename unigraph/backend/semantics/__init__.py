@@ -18,15 +18,16 @@ from unigraph.backend.semantics.arrays import Arrays, Question
 from unigraph.backend.semantics.gradients import Gradients
 from unigraph.backend.semantics.host_values import HostValues
 from unigraph.backend.semantics.native import Native
+from unigraph.backend.semantics.public_calls import Audit, CallKind, PublicCall, PublicCalls
 from unigraph.backend.semantics.state import Cell, Needs
 from unigraph.backend.semantics.watching import Observer
 
 if TYPE_CHECKING:
     from unigraph.backend.contract import Backend
 
-__all__ = ["Cell", "Needs", "Observer", "Question", "Semantics"]
+__all__ = ["Audit", "CallKind", "Cell", "Needs", "Observer", "PublicCall", "Question", "Semantics"]
 
 
-class Semantics(Native, HostValues, Arrays, Gradients):
+class Semantics(Native, HostValues, Arrays, Gradients, PublicCalls):
     def __init__(self, backend: Backend) -> None:
         self.backend = backend

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from unigraph.backend.host import Host
+    from unigraph.backend.semantics.public_calls import Audit
     from unigraph.driver.protocol import KernelCall
     from unigraph.fusion.expression import Fusion
     from unigraph.fusion.operation import Operation
@@ -32,6 +33,11 @@ class Observer(Protocol):
     """Add each step of a history that a backward pass uses up."""
     is_blind: bool
     """Set it if memory is used or allocated that `operator` is not told of."""
+
+    dispatched: int
+    """Add 1 for each operator."""
+    audit: Callable[[Audit], None] | None
+    """If there is one, call it ahead of each operator that is no mere view."""
 
     host: Host | None
     """If there is one, hand it the reads and uploads that would otherwise be refused."""

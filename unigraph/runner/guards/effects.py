@@ -34,6 +34,7 @@ from unigraph.runner.hooks.hooks import EffectSite, Place
 from unigraph.runner.signature.arguments import Arguments
 
 _ENTRY = Arguments.call.__code__
+_WATCHERS = tuple(f"unigraph.runner.{each}" for each in ("record.", "probe", "sizes."))
 _LOOK_UP_SYMBOL = ctypes.CDLL.__getitem__.__code__
 # These functions of `logging` do nothing until they have asked for the level.
 _ASKING_FIRST = frozenset(
@@ -357,7 +358,7 @@ def _stack(frame: FrameType | None, up_to: CodeType | None = _ENTRY) -> Iterator
 def _is_outermost(frame: FrameType) -> bool:
     """Return whether a watcher has entered the function here, and no nested graphed function."""
     caller = frame.f_back.f_globals.get("__name__") if frame.f_back else ""
-    return str(caller).startswith(("unigraph.runner.record.", "unigraph.runner.probe"))
+    return str(caller).startswith(_WATCHERS)
 
 
 def _prints(function: Any, first: Any) -> bool:

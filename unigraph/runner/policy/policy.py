@@ -117,6 +117,10 @@ class Policy:
         cost, is_common = sum(costs.values()), 2 * seen >= max(self._waiting.values(), default=0)
         return cost * (1 if is_common else 2) <= left
 
+    def can_afford_capture(self) -> bool:
+        """Return whether the budget has room for one more capture, which needs no warm-up."""
+        return self._can_afford(0, is_start=False)
+
     def forget(self, case: Hashable) -> None:
         """Take a case for one that has never come, since its objects' addresses were reused."""
         self._waiting.pop(case, None)

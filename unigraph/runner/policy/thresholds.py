@@ -56,6 +56,20 @@ MOST_COPIED_BACK = 64 << 20  # bytes; a larger object is better served by a grap
 MOST_HOOKINGS = 256  # functions and calls that are hooked, each of which takes a warm-up
 MOST_WIDENINGS = 16  # of the carried state, each of which drops all graphs
 
+# Sizes that change
+SIZES_IN_A_ROW = 4  # new ones, before a family of calls is listed
+SIZES_IN_ALL = 12  # the same, with other calls in between
+CALLS_BEFORE_LISTING = 6  # of a family whose state grows, which spares a prompt's first call
+MISSES_BEFORE_LISTING = 2  # calls that no routine covers, before another is made
+LEAST_LISTED = 32  # calls that a routine's graphs have to stand for, to pay for its checks
+LINES_A_STEP = 4  # further ones, for each step between its graphs
+LEAST_LINES = 3  # between two steps. Fewer cost less as calls than as a graph
+MOST_LEAVES = 4096  # in a call's arguments, with all objects opened
+MOST_FAMILIES = 32
+MOST_ROUTINES = 4  # of one family
+MOST_BYTES_FOR_SIZES = 512 << 20  # in a routine's pool, beyond which no more sizes get a graph
+REPLAYS_BEFORE_PROMOTION = 512  # of one size, before it gets a signature and a native launcher
+
 # Giving a signature up
 MOST_MOVING_CALLS = 3  # warm-ups in a row that change state which cannot be carried
 MOST_FAILURES = 3  # captures

@@ -74,6 +74,10 @@ class Findings:
     tracks_gradients: bool = False
     uses_extensions: bool = False
     """Whether it ran operators whose kernels may be anyone's."""
+    is_pure: bool = False
+    """Whether it wrote no array from before the call, and drew no random number on the device."""
+    operators: int = 0
+    """How many it ran."""
     hooks: int = 0
     """The generation of the hooks that it was made with."""
 

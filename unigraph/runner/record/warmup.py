@@ -42,6 +42,8 @@ class WarmUp(NamedTuple):
     """If not, an eager function may have set gradients before those were known of."""
     needs_identity: bool
     """Whether its objects grow their arrays or meet an eager function, which no copy would suit."""
+    has_grown: bool
+    """Whether it has replaced an array of its arguments' with one of another shape."""
     is_outdated: bool
     """Whether the next call will be hooked in another way, so that this one shows nothing."""
 
@@ -146,6 +148,8 @@ class WarmupTracer:
             second_order=second_order,
             tracks_gradients=observer.tracks_gradients or is_differentiable,
             uses_extensions=observer.uses_extensions,
+            is_pure=not (written or self._has_written([*in_place, *walk.versions])),
+            operators=observer.dispatched,
             hooks=generation,
         )
         gradients = {key: each.value for key, each in walk.gradients.items()}
@@ -170,8 +174,15 @@ class WarmupTracer:
             gradients,
             is_conclusive,
             needs_identity,
+            grows,
             is_outdated,
         )
+
+    def _has_written(self, versions: list[tuple[Any, int]]) -> bool:
+        """Return whether the call has written one of these arrays, or drawn on the device."""
+        version = self._backend.semantics.version
+        draws = (each for each in self._walk.mark if each.cell.kind == "device_random")
+        return any(version(array) != old for array, old in versions) or bool(first_change(draws))
 
     def _rebound(self, guards: GuardSet, watch: Watch) -> tuple[Slot, ...]:
         subject = self._subject

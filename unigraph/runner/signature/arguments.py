@@ -42,9 +42,13 @@ class Arguments:
         self.kinds = list(map(type, self.containers))
         self.spec = trees.Branch(tuple, None, tuple(kwargs), (), tuple(specs))
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """Those that the caller has passed, without what is carried."""
+        return {name: value for name, value in self.kwargs.items() if name not in CARRIED}
+
     def call(self, function: Callable[..., Any]) -> Any:
-        kwargs = {name: value for name, value in self.kwargs.items() if name not in CARRIED}
-        return function(*self.args, **kwargs)
+        return function(*self.args, **self.keywords)
 
     def carrying(self, carried: dict[str, Any]) -> Arguments:
         kwargs = self.kwargs | carried

@@ -26,6 +26,11 @@ class Placement(NamedTuple):
     def __str__(self) -> str:
         return "the host" if self.is_host else f"{self.backend.name}:{self.device}"
 
+    @property
+    def has_modelled_costs(self) -> bool:
+        """Whether the clock must not decide: in a rehearsal, and where ranks have to agree."""
+        return self.is_host or self.backend.semantics.is_distributed()
+
     def admits(self, other: Placement) -> bool:
         """Whether a capture here records the other's work."""
         is_beside = other.device == self.device

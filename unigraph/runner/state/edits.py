@@ -14,6 +14,8 @@ from unigraph.values import same
 
 Edit = tuple[Any, Any, dict[str, Any]]
 """A container, and its items and attributes after the call."""
+Store = tuple[Any, str, Any]
+"""A record, the name of an attribute, and its new value."""
 
 
 class EditWatch:
@@ -23,6 +25,19 @@ class EditWatch:
     def edits(self) -> list[Edit]:
         after = ((each, *trees.contents(each)) for each, *_ in self._before)
         return [new for old, new in zip(self._before, after, strict=True) if _differ(old, new)]
+
+    def split(self) -> tuple[list[Store], list[Edit]]:
+        """Return the edits in two kinds: stores to attributes that a record had, and all others."""
+        stores: list[Store] = []
+        others, before = [], {id(each[0]): each for each in self._before}
+        for edit in self.edits():
+            (record, _, new), old = edit, before[id(edit[0])][2]
+            is_plain = trees.is_record(type(record)) and not trees.slot_names(type(record))
+            if is_plain and list(old) == list(new):
+                stores += ((record, name, e) for name, e in new.items() if e is not old[name])
+            else:
+                others.append(edit)
+        return stores, others
 
     def replacements(self) -> list[tuple[Any, Any]]:
         """The values that were replaced under their key or name, each with the new one."""

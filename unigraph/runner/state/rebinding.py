@@ -177,14 +177,14 @@ def replaced(guards: GuardSet) -> list[tuple[Slot, Any]]:
     return [(slot, old) for slot, old in _slots_of(guards) if not same(old, slot.get())]
 
 
-def changed_slots(guards: GuardSet, backend: Backend) -> dict[str, Slot]:
+def changed_slots(guards: GuardSet, backend: Backend, may_resize: bool = False) -> dict[str, Slot]:
     """After a call: the slots to carry, by the path of each change that this would account for."""
     grown, edited = set(), {}
     for each in (e for e in guards.containers if type(e.container) is list and e.change()):
         old, new = each.items, each.container
         if len(new) > len(old) and all(map(same, new, old)):
             grown.add(id(new))
-        elif _are_alike(backend, old, new):
+        elif _are_alike(backend, old, new, may_resize):
             edited[id(new)] = [change.path for change in each.changes()]
     found: dict[str, Slot] = {}
     for slot, old in _slots_of(guards):
@@ -192,7 +192,7 @@ def changed_slots(guards: GuardSet, backend: Backend) -> dict[str, Slot]:
         if new is old:
             found |= dict.fromkeys(edited.get(id(old), ()), slot)
             found |= {slot.path: slot._replace(grows=True)} if id(old) in grown else {}
-        elif not same(old, new) and _are_alike(backend, old, new):
+        elif not same(old, new) and _are_alike(backend, old, new, may_resize):
             found[slot.path] = slot
     return found
 
@@ -208,11 +208,12 @@ def is_within(slot: Slot, reach: GuardSet) -> bool:
     return is_held or (slot.grows and id(slot.get()) in reach.ids)
 
 
-def _are_alike(backend: Backend, old: Any, new: Any) -> bool:
+def _are_alike(backend: Backend, old: Any, new: Any, may_resize: bool) -> bool:
     if type(old) is dict and type(new) is dict and list(old) == list(new):
         old, new = tuple(old.values()), tuple(new.values())
     if type(old) is type(new) and type(old) in (tuple, list) and len(old) == len(new):
-        return all(same(a, b) or _are_alike(backend, a, b) for a, b in zip(old, new, strict=True))
+        pairs = zip(old, new, strict=True)
+        return all(same(a, b) or _are_alike(backend, a, b, may_resize) for a, b in pairs)
     if all(is_plain_type(type(each)) and each is not MISSING for each in (old, new)):
         return True
     owner = backend if backend.owns(old) else find_owner(old)
@@ -224,4 +225,5 @@ def _are_alike(backend: Backend, old: Any, new: Any) -> bool:
         return False
     if not (owner is backend or is_guest(owner, backend, then.device)):
         return False
-    return (then.shape, then.dtype, then.device) == (now.shape, now.dtype, now.device)
+    is_sized_alike = len(then.shape) == len(now.shape) if may_resize else then.shape == now.shape
+    return is_sized_alike and (then.dtype, then.device) == (now.dtype, now.device)

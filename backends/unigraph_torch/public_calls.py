@@ -1,0 +1,89 @@
+"""Shows the core PyTorch's public calls, above the C++ that chooses a kernel or a view by size."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from unigraph.backend import Audit, CallKind, PublicCall
+from unigraph_torch import private
+from unigraph_torch.operators import draws_random_numbers, host_read_in, written_by
+from unigraph_torch.traits import PRINT, Traits
+
+Tensor = torch.Tensor
+_PLAIN = (Tensor, torch.nn.Parameter)
+_NAMES = {
+    CallKind.LAYOUT: """shape size numel nelement dim ndim ndimension __len__ is_contiguous dtype
+        device get_device layout requires_grad element_size itemsize is_floating_point is_complex
+        is_cuda is_cpu is_meta is_mps is_xpu is_xla is_sparse is_nested is_quantized result_type""",
+    CallKind.NUMBER: "item",
+    CallKind.READ: """__bool__ __int__ __index__ __float__ __contains__ tolist equal allclose
+        is_nonzero""",
+    CallKind.UNLISTABLE: """__set__ __delete__ backward requires_grad_ detach_ retain_grad
+        record_stream share_memory_ rename_ as_strided""",
+}
+_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+
+
+class CallWatcher(TorchFunctionMode):
+    def __init__(self, call: PublicCall) -> None:
+        super().__init__()
+        self._call = call
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        # Anyone's Python function can hand itself to a mode, and its state would go unguarded.
+        module = getattr(func, "__globals__", {}).get("__name__", "torch")
+        is_own = module.partition(".")[0] == "torch"
+        kind = _KINDS.get(name, CallKind.WORK) if is_own else CallKind.UNLISTABLE
+        return self._call(func, args, kwargs or {}, kind)
+
+
+def size_tracer_members() -> dict[str, object]:
+    """PyTorch's parser takes any object with this method for a size, and then asks the mode."""
+    return {"__torch_function__": classmethod(lambda *_, **__: NotImplemented)}
+
+
+def audit_of(traits: Traits, args: Any, kwargs: Any, given: list[Tensor], device: str) -> Audit:
+    operator, obstacle, needs_host = traits.operator, None, False
+    if not traits.is_builtin or operator is PRINT:
+        obstacle = f"it calls {traits.name}, which may have effects"
+    elif not traits.is_ordinary:
+        needs_host = bool(host_read_in(operator, args, kwargs))
+        if draws_random_numbers(operator, args, kwargs):
+            obstacle = "it draws random numbers"
+    places = [each.device for each in given] + [kwargs.get("device")]
+    needs_host |= any(each and each.type != device for each in places)
+    needs_host |= operator is torch.ops.aten.lift_fresh.default
+    writes = written_by(operator, args, kwargs) if traits.writes else ()
+    return Audit(set(map(private.storage_id, writes)), traits.only_relabels, needs_host, obstacle)
+
+
+def traits_of(value: Any) -> Hashable:
+    if type(value) not in _PLAIN or value.layout is not torch.strided or value.is_nested:
+        return None
+    if value.is_quantized or value.is_conj() or value.is_neg():
+        return None
+    return value.dtype, value.device, value.ndim, value.requires_grad
+
+
+def form_of(value: Any) -> Hashable:
+    """No kernel goes by the stride of an axis of length 1, which often varies with other sizes."""
+    if not issubclass(type(value), Tensor):
+        return None
+    if value.layout is not torch.strided or value.is_nested:
+        return (value.layout,)
+    shape, strides = value.shape, value.stride()
+    steps = tuple([step * (size > 1) for size, step in zip(shape, strides, strict=True)])
+    return shape, steps, value.dtype
+
+
+def have_same_bits(one: Any, other: Any) -> bool:
+    if not traits_of(one) or (traits_of(one), form_of(one)) != (traits_of(other), form_of(other)):
+        return False
+    first, second = (e.clone(memory_format=torch.contiguous_format).view(-1) for e in (one, other))
+    return torch.equal(first.view(torch.uint8), second.view(torch.uint8))

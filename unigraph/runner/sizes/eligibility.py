@@ -1,0 +1,52 @@
+"""What a warm-up says about listing a call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from unigraph.backend import Backend
+from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.guards.slot import Slot
+from unigraph.runner.record.warmup import WarmUp
+from unigraph.runner.signature.arguments import Arguments
+from unigraph.runner.state.rebinding import changed_slots
+
+
+def objection(done: WarmUp) -> Fallback | None:
+    """Return what rules a listing out, other than a change to Python's state."""
+    findings, guards = done.findings, done.guards
+    usage = guards.usage
+    causes = {
+        "it needs gradients": findings.tracks_gradients,
+        "it writes older arrays in place, or draws random numbers": not findings.is_pure,
+        "it has effects or eager breaks": findings.breaks,
+        "it may run kernels that are not PyTorch's own": (
+            guards.foreign or findings.uses_extensions or usage.assumes_all
+        ),
+        "it has an operator that a function mode would change": not findings.host.may_be_traced,
+        "it may tell a changing size from a number, by type() or is": usage.tells_tracers,
+        "it computes with ids": usage.computes_with_ids,
+    }
+    cause = next((text for text, holds in causes.items() if holds), None)
+    return done.fallback or (Fallback(Code.CAPTURE, cause) if cause else None)
+
+
+def growing_slots(done: WarmUp, backend: Backend) -> list[Slot]:
+    """Return the slots that a call has rebound, if an array changed shape and nothing else did."""
+    if not done.findings.mutations or done.findings.rebound:
+        return []
+    slots = changed_slots(done.guards, backend, may_resize=True)
+    is_all = all(each.path in slots for each in done.guards.changes())
+    return list(slots.values()) if is_all and not any(e.grows for e in slots.values()) else []
+
+
+def shared_with_state(arguments: Arguments, guards: GuardSet) -> list[Any]:
+    """Return the arguments' parts that the code could also reach as state, and tell by identity."""
+    state, known = guards.ids, guards.identities
+    shared = [each for each in arguments.containers if id(each) in state]
+    if guards.usage.compares_identity:
+        shared += (each for each in arguments.tuples if id(each) in state)
+    if not known.isdisjoint(map(id, arguments.leaves)):
+        shared += (each for each in arguments.leaves if id(each) in known)
+    return shared

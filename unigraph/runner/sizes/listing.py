@@ -1,0 +1,96 @@
+"""A listing: the public calls and the arithmetic of one run, with what each gave."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """An array, a changing number or a container, which is an argument or a line's result."""
+
+    number: int
+    is_steady: bool = False
+    """Whether it is an array on the device that has had one layout in every run."""
+    form: Hashable = None
+    """That layout. See `Semantics.form_of`."""
+    is_argument: bool = False
+    source: Value | None = None
+    """The value whose memory it is a view of."""
+    is_old: bool = False
+    """Whether its memory is from before the call."""
+    is_written: bool = False
+    """Whether a line writes its memory in place. Only a root says so."""
+
+    @property
+    def root(self) -> Value:
+        return self.source.root if self.source else self
+
+
+class Same(NamedTuple):
+    """A result that is one of the line's own operands, as `contiguous` often gives."""
+
+    operand: Any
+
+
+class Expected(NamedTuple):
+    """A result that every replay has to get."""
+
+    value: Any
+
+
+Result = Value | Same | Expected
+
+
+@dataclass(eq=False, slots=True)
+class Line:
+    """One call. Its arguments are values and constants, in tuples, lists and slices."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Result | list[Result]
+    """A list stands for a sequence of that length."""
+    is_question: bool = False
+    """Whether it does no work on the device, and so may be made earlier than it was."""
+    needs_host: bool = False
+    """Whether it reads the device or uploads to it, so that no graph can hold it."""
+    modes: Hashable = None
+    """The framework's local modes, unless they are those in which the call began."""
+    writes: list[Value] = field(default_factory=list)
+    """The roots that it writes in place."""
+    operands: list[Value] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.operands = list(dict.fromkeys(values_in((*self.args, *self.kwargs.values()))))
+
+    @property
+    def results(self) -> list[Result]:
+        return self.result if type(self.result) is list else [self.result]  # type: ignore[list-item]
+
+    @property
+    def targets(self) -> list[Value]:
+        return [each for each in self.results if type(each) is Value]
+
+
+class Listing(NamedTuple):
+    arguments: list[Value]
+    """One for each of the arguments' leaves, and then for each of their containers."""
+    lines: list[Line]
+    outcome: list[Any]
+    """The values and constants that `finish` takes."""
+    finish: Callable[[list[Any]], Any]
+    """Makes the call's changes to its arguments' containers, and returns its result."""
+
+
+def values_in(template: Any) -> Iterator[Value]:
+    kind = type(template)
+    if kind is Value:
+        yield template
+    elif kind is tuple or kind is list:
+        for each in template:
+            yield from values_in(each)
+    elif kind is slice:
+        yield from values_in((template.start, template.stop, template.step))

@@ -1,0 +1,68 @@
+"""Makes a routine of a listing, and tries it against an eager call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from unigraph import trees
+from unigraph.backend import Semantics
+from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.options import Options
+from unigraph.runner.policy import thresholds
+from unigraph.runner.signature.arguments import Arguments
+from unigraph.runner.signature.placement import Placement
+from unigraph.runner.sizes.dry_run import Listed
+from unigraph.runner.sizes.partition import by_size, by_steadiness
+from unigraph.runner.sizes.routine import MISSED, UNCAPTURED, Body, Routine
+from unigraph.runner.sizes.size_graphs import SizeGraphs
+from unigraph.runner.sizes.source import functions_of
+from unigraph.runner.stats import Report
+from unigraph.values import same
+
+BodyMaker = Callable[[Callable[..., Any], Placement], Body]
+
+_NO_GAIN = Fallback(Code.LIMIT, "too few of its calls could go into a graph for all sizes")
+
+
+def routine_of(
+    listed: Listed, place: Placement, options: Options, report: Report, make_body: BodyMaker
+) -> Routine | Fallback:
+    """Return a routine with one graph for all sizes; or failing that, with one for each."""
+    listing, semantics = listed.listing, place.backend.semantics
+    # The usual graph of each size is slower to make, but is fused, and counts against a limit.
+    may_go_by_size = not (options.optimize or options.max_graphs)
+    partition = None if listed.pin else by_steadiness(listing)
+    partition = partition or (by_size(listing) if may_go_by_size and not listed.pin else None)
+    if not partition:
+        return listed.pin or _NO_GAIN
+    functions = functions_of(listing, partition, semantics)
+    graphs: Body | SizeGraphs
+    if partition.is_steady:
+        graphs = make_body(functions.body, place)
+    else:
+        graphs = SizeGraphs(functions.body, place, options.mode, report)
+    return Routine(listing, functions, graphs, listed.guards, listed.survey)
+
+
+def first_replay(routine: Routine, arguments: Arguments) -> tuple[Any, Arguments] | Fallback:
+    """Have a routine capture, on copies of the containers. Return the result, and those copies."""
+    for _ in range(thresholds.MOST_FAILURES + 1):
+        copy = arguments.with_leaves(arguments.leaves)
+        result = routine.run(copy.parts, insists=True)
+        if result is MISSED or result is UNCAPTURED:
+            return Fallback(Code.MISMATCH, "its listing does not hold for its own call")
+        if routine.has_replayed:
+            return result, copy
+    assert not isinstance(routine.graphs, SizeGraphs)
+    told = routine.graphs.report.told
+    return next(iter(told.values()), Fallback(Code.CAPTURE, "its listing cannot be captured"))
+
+
+def are_alike(one: Any, other: Any, closed: Any, semantics: Semantics) -> bool:
+    """Return whether two trees have one structure, and the same layouts and bits."""
+    first, second = (trees.Flattener(closed, objects=True) for _ in range(2))
+    if first.add(one) != second.add(other):
+        return False
+    pairs = zip(first.leaves, second.leaves, strict=True)
+    return all(same(a, b) or semantics.have_same_bits(a, b) for a, b in pairs)

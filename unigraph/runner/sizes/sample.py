@@ -1,0 +1,76 @@
+"""A call's arguments with all objects opened, and the key of the calls that differ only in size."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from unigraph import trees
+from unigraph.backend import Semantics
+from unigraph.runner.guards.slot import Slot
+from unigraph.runner.policy import thresholds
+from unigraph.runner.signature.arguments import REBOUND, Arguments
+from unigraph.values import is_number, is_plain_type, token
+
+
+class _Records(frozenset[type]):
+    """Stands for the set of all classes whose objects can be opened."""
+
+    def __contains__(self, kind: Any) -> bool:
+        return trees.is_record(kind)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+_RECORDS = _Records()
+
+
+class Sample:
+    """One call. What `slots` hold is one more argument, a dict, which the call may edit."""
+
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        names: list[str],
+        slots: Sequence[Slot],
+        closed: Set[int],
+        semantics: Semantics,
+    ) -> None:
+        self.args, self.kwargs, self.slots = args, kwargs, slots
+        self.state = {each.path: each.get() for each in slots}
+        carried = {REBOUND: self.state} if slots else {}
+        self.arguments = arguments = Arguments(args, kwargs | carried, names, _RECORDS, closed)
+        self.objects: list[Any] = []
+        """The leaves that are matched by identity."""
+        self.family: Hashable = None
+        """The key. None if the call cannot be listed."""
+        self._semantics = semantics
+        tuples = arguments.tuples
+        is_plain = len(set(map(id, tuples))) == len(tuples)  # a copy would part a tuple's twins
+        if is_plain and len(arguments.leaves) <= thresholds.MOST_LEAVES:
+            tokens = self._tokens()
+            self.family = None if tokens is None else (arguments.spec, tokens, semantics.modes())
+
+    def _tokens(self) -> tuple[object, ...] | None:
+        tokens: list[object] = []
+        first: dict[int, int] = {}
+        for number, leaf in enumerate(self.arguments.leaves):
+            kind: type = type(leaf)
+            if is_plain_type(kind):
+                tokens.append(kind if is_number(leaf) else token(leaf))
+            elif (traits := self._semantics.traits_of(leaf)) and self._semantics.can_copy(leaf):
+                tokens.append((traits, first.setdefault(id(leaf), number)))
+            elif kind is np.ndarray or trees.looks_like_array(kind):
+                return None
+            else:
+                tokens.append(id(leaf))
+                self.objects.append(leaf)
+        return tuple(tokens)
+
+    def sizes(self) -> int:
+        """Return a hash of the arrays' layouts, which tells this call from its family's others."""
+        return hash(tuple(map(self._semantics.form_of, self.arguments.leaves)))

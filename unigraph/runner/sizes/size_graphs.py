@@ -1,0 +1,141 @@
+"""A graph for each size that comes again, captured from a listing's code with no watcher."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+from unigraph.backend import pressure
+from unigraph.backend.memory import alignment_of
+from unigraph.capture import Pool
+from unigraph.capture.outcome import Outcome
+from unigraph.capture.session import Capture
+from unigraph.interrupts import signals_held
+from unigraph.runner.policy import Attempt, Policy, thresholds
+from unigraph.runner.signature.placement import Placement
+from unigraph.runner.stats import Report, Stats
+from unigraph.values import is_plain_type, token
+
+
+class SizeGraph:
+    """The graph of one size. Its inputs and results lie in the pool, and are free between calls."""
+
+    def __init__(
+        self, body: Callable[..., Any], given: Sequence[Any], pool: Pool, mode: str
+    ) -> None:
+        with signals_held():
+            capture = Capture(pool, mode)
+            try:
+                backend = self._backend = capture.backend
+                self._inputs = Outcome(backend, given, ())
+                with backend.semantics.capturing_calls():
+                    copies, self._buffers = self._inputs.imitate(capture, ())
+                    arrays = list(filter(backend.owns, copies))
+                    self._results = Outcome(backend, body(*copies), arrays)
+                self.program = capture.end()
+            finally:
+                capture.abort()
+        self.nodes = sum(len(each.graph) for each in self.program.segments)
+        self.replays = 0
+
+    def replay(self, given: Sequence[Any]) -> Any:
+        """Return the body's results; or None, if the graph does not suit the call."""
+        program, backend = self.program, self._backend
+        copies = self._inputs.copies(given, (), self._buffers)
+        if isinstance(copies, str):
+            return None
+        stream = backend.current_stream(program.device.index)
+        copy = partial(program.device.copy, stream=stream.handle)
+        with program.fence.lock, program.fence.passed_by(stream):
+            for buffer, source in copies:
+                copy(buffer, source)
+            program.run(stream)
+            results = self._results.copied(copy)
+        self.replays += 1
+        return self._results.rebuilt(results, list(filter(backend.owns, given)))
+
+
+class SizeGraphs:
+    """The graphs of one listing, in one pool. The one that has gone longest unused makes room."""
+
+    def __init__(
+        self, body: Callable[..., Any], place: Placement, mode: str, report: Report
+    ) -> None:
+        self.replays = 0
+        self.policy = Policy(lambda: self.replays)
+        self.may_capture = True
+        self._body, self._place, self._mode, self._report = body, place, mode, report
+        self._graphs: dict[Hashable, SizeGraph] = {}
+        self._met: dict[Hashable, None] = {}  # by thread, since libraries set up for each
+        self._pool: Pool | None = None
+        self._is_full = False
+        self._lock = threading.RLock()
+        pressure.add_holder(self)
+
+    def stats(self) -> Stats:
+        counts = self.replays, self.replays, 0, 0, len(self._graphs), self.reserved_bytes, 0, 0
+        return Stats(*counts, reasons={}, seconds_saved=self.policy.seconds_saved)
+
+    @property
+    def reserved_bytes(self) -> int:
+        return self._pool.reserved_bytes if self._pool else 0
+
+    def __call__(self, given: Sequence[Any], insists: bool = False) -> Any:
+        """Return the body's results from a replay, or None if the size has no graph as yet."""
+        key = tuple(map(self._key_of, given))
+        with self._lock:
+            graph = self._graphs.pop(key, None)
+            if not graph or graph.program.damage():
+                if not (insists or self._is_due(key)):
+                    return None
+                graph = self._capture(given)
+            self._graphs[key] = graph
+            start, results = self.policy.clock(), graph.replay(given)
+            self.replays += results is not None
+            if graph.replays == 1:
+                self.policy.note_replay_time(graph.nodes, self.policy.clock() - start)
+            return results
+
+    def _key_of(self, value: Any) -> Hashable:
+        if is_plain_type(type(value)):
+            return token(value)
+        layout = self._place.backend.layout(value)
+        return layout[1:], layout.address % alignment_of(layout)
+
+    def _is_due(self, key: Hashable) -> bool:
+        """Return whether a size has had an eager call, and there is time and room for a graph."""
+        case = threading.get_ident(), key
+        if case in self._met:
+            return self.may_capture and not self._is_full and self.policy.can_afford_capture()
+        self._met[case] = None
+        if len(self._met) > thresholds.MOST_LINES:
+            del self._met[next(iter(self._met))]
+        return False
+
+    def _capture(self, given: Sequence[Any]) -> SizeGraph:
+        backend, device = self._place
+        self._pool = self._pool or Pool(backend=backend, device=device)
+        with self.policy.attempt(Attempt.CAPTURE, None):
+            graph = SizeGraph(self._body, given, self._pool, self._mode)
+        self.policy.note_capture(None)
+        self._report.captures += 1
+        self._is_full = self._pool.reserved_bytes > thresholds.MOST_BYTES_FOR_SIZES
+        if len(self._graphs) * max(graph.nodes, thresholds.LEAST_NODES) > thresholds.MOST_NODES:
+            del self._graphs[next(iter(self._graphs))]
+        return graph
+
+    def give_way(self, device: int) -> int:
+        if not (self.can_give_way(device) and self._lock.acquire(blocking=False)):
+            return 0
+        try:
+            freed, self._graphs, self._pool = self.reserved_bytes, {}, None
+            self._met.clear()
+            self._is_full = False
+            return freed
+        finally:
+            self._lock.release()
+
+    def can_give_way(self, device: int) -> bool:
+        return self.may_capture and bool(self._graphs) and device == self._place.device

@@ -1,0 +1,198 @@
+"""Turns a partition into Python functions. Constants are passed by name, never as text."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from unigraph.backend import Semantics
+from unigraph.capture.eager_calls import eager
+from unigraph.runner.sizes.listing import Line, Listing, Result, Same, Value, values_in
+from unigraph.runner.sizes.partition import Partition, Step
+from unigraph.values import same
+
+
+class Miss(BaseException):
+    """A check of a listing has failed. It is no `Exception`, which a replay would hand on."""
+
+
+class Functions(NamedTuple):
+    """A listing's code. One call is `tail(*body(*head(*parts)))`."""
+
+    head: Callable[..., Any]
+    body: Callable[..., Any]
+    tail: Callable[..., Any]
+    frame: dict[int, Any]
+    """The values that one step leaves for a later one, by number. They are never copied."""
+
+
+class _Part(NamedTuple):
+    """The lines of one function, and the values that it takes from elsewhere."""
+
+    lines: Sequence[Line]
+    made: list[Value]
+    taken: list[Value]
+
+
+def _part(lines: Sequence[Line], given: Iterable[Value] = (), kept: Iterable[Value] = ()) -> _Part:
+    made = dict.fromkeys((*given, *(each for line in lines for each in line.targets)))
+    used = dict.fromkeys((*(each for line in lines for each in line.operands), *kept))
+    return _Part(lines, list(made), [each for each in used if each not in made])
+
+
+def functions_of(listing: Listing, partition: Partition, semantics: Semantics) -> Functions:
+    frame: dict[int, Any] = {}
+    steps, graph = _Module(semantics, frame), _Module(semantics, None)
+    inside, between = partition.inside, [each for each in partition.body if type(each) is Step]
+    parts = {each: _part(each.lines) for each in between}
+    head = _part(partition.head.lines, given=listing.arguments)
+    tail = _part(partition.tail.lines, kept=values_in(listing.outcome))
+    order = [head, *parts.values(), tail]
+    last_load = {each: at for at, part in enumerate(order) for each in part.taken}
+    wanted = {each for each in last_load if each in inside}
+    wanted.update(e for line in partition.body if type(line) is Line for e in line.operands)
+
+    def add_step(name: str, at: int, given: Sequence[Value], result: Any = None) -> list[Value]:
+        part = order[at]
+        made = [each for each in part.made if each in wanted]
+        loads = {each: last_load[each] == at for each in part.taken if each not in inside}
+        stores = [e for e in part.made if last_load.get(e, -1) > at and e not in inside]
+        steady = [e for e in part.made if e.is_steady and (e in wanted or e.is_argument)]
+        checked = steady if partition.is_steady else ()
+        steps.add_step(name, given, loads, part.lines, checked, stores, result or tuple(made))
+        return made
+
+    given, calls = add_step("head", 0, listing.arguments), {}
+    for at, (step, part) in enumerate(parts.items(), 1):
+        taken = tuple(each for each in part.taken if each in inside)
+        calls[step] = f"step_{at}", taken, add_step(f"step_{at}", at, taken)
+    left = [each for each in tail.taken if each in inside]
+    add_step("tail", len(order) - 1, left, (listing.outcome,))
+    made = steps.compiled()
+    lines = []
+    for each in partition.body:
+        if isinstance(each, Step):
+            name, taken, results = calls[each]
+            each = Line(eager(made[name]), taken, {}, list(results))
+        lines.append(each)
+    graph.add_function("body", given, graph.statements(lines, left, given), tuple(left))
+    return Functions(made["head"], graph.compiled()["body"], made["tail"], frame)
+
+
+class _Module:
+    """The text of some functions, and their globals."""
+
+    def __init__(self, semantics: Semantics, frame: dict[int, Any] | None) -> None:
+        self._text: list[str] = []
+        self._names: dict[int, str] = {}
+        self._namespace: dict[str, Any] = {"__name__": "listing", "frame": frame, "Miss": Miss}
+        self._namespace |= {"under": semantics.under, "has_form": semantics.has_form}
+        self._namespace |= {"same": same, "memory_of": semantics.memory_of}
+        self._is_outside = frame is not None
+
+    def compiled(self) -> dict[str, Any]:
+        exec(compile("\n".join(self._text), "<listing>", "exec"), self._namespace)
+        return self._namespace
+
+    def add_function(
+        self, name: str, given: Sequence[Value], statements: Iterable[str], result: Any
+    ) -> None:
+        self._text.append(f"def {name}({self._listed(given)}):")
+        self._text += (f"    {each}" for each in (*statements, f"return {self._code(result)}"))
+
+    def add_step(
+        self,
+        name: str,
+        given: Sequence[Value],
+        loads: dict[Value, bool],
+        lines: Sequence[Line],
+        checked: Collection[Value],
+        stores: Sequence[Value],
+        result: Any,
+    ) -> None:
+        """Add a function that runs outside graphs. `loads` says of each whether it is the last."""
+        code = self._code
+        text = [
+            f"{code(each)} = frame{f'.pop({each.number})' if is_last else f'[{each.number}]'}"
+            for each, is_last in loads.items()
+        ]
+        checks = {
+            e: f"if not has_form({code(e)}, {self._constant(e.form)}): raise Miss" for e in checked
+        }
+        text += (check for each, check in checks.items() if each.is_argument)
+        kept = (*stores, *checked, *values_in(result))
+        text += self.statements(lines, kept, loads)
+        text += (check for each, check in checks.items() if not each.is_argument)
+        text += (f"frame[{each.number}] = {code(each)}" for each in stores)
+        # An operator's error is left to the eager call that follows.
+        guarded = ["try:", *(f"    {e}" for e in (*text, "pass")), "except Exception: raise Miss"]
+        self.add_function(name, given, guarded, result)
+
+    def statements(
+        self, lines: Sequence[Line], kept: Iterable[Value], given: Iterable[Value]
+    ) -> list[str]:
+        """Return the lines as text. Each value but the `kept` ones is dropped at its last use."""
+        last = {each: line for line in lines for each in (*line.operands, *line.targets)}
+        own = {*given, *(each for line in lines for each in line.targets)}.difference(kept)
+        text = []
+        for modes, run in groupby(lines, lambda line: line.modes):
+            text += [f"with under({self._constant(modes)}):"] if modes else []
+            for line in run:
+                ended = [e for e in (*line.operands, *line.targets) if e in own and last[e] is line]
+                dropped = [f"del {self._listed(ended)}"] if ended else []
+                text += (
+                    "    " * bool(modes) + each for each in (*self._statements_of(line), *dropped)
+                )
+        return text
+
+    def _statements_of(self, line: Line) -> list[str]:
+        keywords = (f"{name}={self._code(each)}" for name, each in line.kwargs.items())
+        given = ", ".join((*map(self._code, line.args), *keywords))
+        names = [
+            self._code(e) if type(e) is Value else f"t{at}" for at, e in enumerate(line.results)
+        ]
+        target = f"[{', '.join(names)}]" if type(line.result) is list else names[0]
+        text = [f"{target} = {self._constant(line.function)}({given})"]
+        for name, result in zip(names, line.results, strict=True):
+            if failure := self._failure(name, result, line):
+                text.append(f"if {failure}: raise Miss")
+            text += [f"del {name}"] * (type(result) is Same)
+        return text
+
+    def _failure(self, name: str, result: Result, line: Line) -> str | None:
+        """Return a test of whether a result is not as it was listed, if it could be."""
+        if isinstance(result, Same):
+            return None if line.writes else f"{name} is not {self._code(result.operand)}"
+        if isinstance(result, Value):
+            # At another size it may be a view, and a write would then reach an older array.
+            is_at_risk = result.is_written and (self._is_outside or not result.is_steady)
+            arrays = (each for each in line.operands if each.form and is_at_risk)
+            tests = (f"memory_of({name}) == memory_of({self._code(each)})" for each in arrays)
+            return " or ".join(tests)
+        value = result.value
+        if value is None or type(value) is bool:
+            return f"{name} is not {value}"
+        if type(value) is int or type(value) is list:
+            return f"{name} != {self._code(value)}"
+        return f"not same({name}, {self._constant(value)})"
+
+    def _listed(self, items: Iterable[Any]) -> str:
+        return "".join(f"{self._code(each)}, " for each in items)
+
+    def _code(self, template: Any) -> str:
+        kind = type(template)
+        if kind is Value:
+            return f"v{template.number}"
+        if kind is int or kind is bool or template is None:
+            return repr(template)
+        if kind is list or (kind is tuple and not all(type(each) is int for each in template)):
+            return ("[{}]" if kind is list else "({})").format(self._listed(template))
+        if kind is slice and any(values_in(template)):
+            return f"slice({self._listed((template.start, template.stop, template.step))})"
+        return f"({self._listed(template)})" if kind is tuple else self._constant(template)
+
+    def _constant(self, value: Any) -> str:
+        name = self._names.setdefault(id(value), f"c{len(self._names)}")
+        self._namespace[name] = value
+        return name
