@@ -11,7 +11,16 @@ from contextlib import ExitStack
 import torch
 from torch.cuda.graphs import graph_pool_handle
 
-from unigraph.backend import BackendGuest, Device, GpuDevice, GpuGraph, Graph, Recorded, Stream
+from unigraph.backend import (
+    BackendGuest,
+    Device,
+    Extent,
+    GpuDevice,
+    GpuGraph,
+    Graph,
+    Recorded,
+    Stream,
+)
 from unigraph_torch import memory, private
 from unigraph_torch.libraries import LibraryUse
 
@@ -42,6 +51,9 @@ class _Pool:
 
     def reserved_bytes(self) -> int:
         return memory.reserved_bytes(self.segments)
+
+    def extents(self) -> list[Extent]:
+        return memory.extents(self.segments)
 
     def close(self) -> None:
         self._release()

@@ -36,6 +36,10 @@ def reserved_bytes(segments: list[Segment]) -> int:
     return sum(segment["total_size"] for segment in segments)
 
 
+def extents(segments: list[Segment]) -> list[Extent]:
+    return [Extent(each["address"], each["address"] + each["total_size"]) for each in segments]
+
+
 def live_blocks(segments: list[Segment]) -> Iterator[Extent]:
     for segment in segments:
         address = segment["address"]

@@ -17,7 +17,7 @@ import torch
 # Bound now, since a user may put the drop-in module's names into torch.cuda.
 from torch.cuda.graphs import CUDAGraph, graph_pool_handle
 
-from unigraph.backend import Fence, GpuDevice, Recorded, Stream
+from unigraph.backend import Extent, Fence, GpuDevice, Recorded, Stream
 from unigraph_torch import memory, workspaces
 from unigraph_torch.dispatch import LightDispatchMode
 from unigraph_torch.generators import new_graph, spare_generator
@@ -97,6 +97,9 @@ class TorchPool:
 
     def reserved_bytes(self) -> int:
         return memory.reserved_bytes(memory.segments(self.id)) if self.anchor else 0
+
+    def extents(self) -> list[Extent] | None:
+        return memory.extents(memory.segments(self.id)) or None  # some allocators have no snapshot
 
     def close(self) -> None:
         if self._stream is not None:

@@ -15,6 +15,7 @@ from unigraph.backend.contract import Recorded
 from unigraph.backend.pressure import give_way
 from unigraph.backend.stream import Stream
 from unigraph.driver.api import OutOfMemoryError
+from unigraph.driver.layout import Extent
 from unigraph.driver.protocol import Device, Graph
 
 GRANULE = 512
@@ -121,6 +122,11 @@ class ArenaPool:
     def reserved_bytes(self) -> int:
         with self._lock:
             return sum(chunk.memory.nbytes for kind in self._chunks.values() for chunk in kind)
+
+    def extents(self) -> list[Extent]:
+        with self._lock:
+            memories = [chunk.memory for kind in self._chunks.values() for chunk in kind]
+        return [Extent(each.address, each.address + each.nbytes) for each in memories]
 
     def close(self) -> None:
         self._chunks.clear()

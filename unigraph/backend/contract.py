@@ -80,6 +80,12 @@ class Recording(Protocol):
 
 
 class MemoryPool(Protocol):
+    """Memory for captures.
+
+    It may also have `extents()`, which lists all that memory, or gives None. Without a list, eager
+    breaks cannot be combined with borrowed results or a shared pool.
+    """
+
     def begin(self, stream: Stream, mode: str) -> Recording:
         """Start capturing `stream`, which is current, with its allocations routed here."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from unigraph.backend import Backend, Device, Fence, Stream, get_backend
+from unigraph.backend import Backend, Device, Extent, Fence, Stream, get_backend
 from unigraph.backend.capture_lock import capture_lock
 from unigraph.backend.guests import Guest, GuestPool
 from unigraph.errors import PoolError
@@ -38,6 +38,12 @@ class PoolResources:
         if guest not in self.guest_memory:
             self.guest_memory[guest] = guest.create_pool(self.device)
         return self.guest_memory[guest]
+
+    def extents(self) -> list[Extent] | None:
+        """Return all of the pool's memory, or None if a library does not say where it lies."""
+        pools = self.memory, *self.guest_memory.values()
+        found = [each.extents() if hasattr(each, "extents") else None for each in pools]
+        return None if None in found else [extent for each in found for extent in each or ()]
 
     def capture_stream(self) -> Stream:
         """The pool's own, since allocators reuse memory only within a stream."""
