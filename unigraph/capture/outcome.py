@@ -55,8 +55,13 @@ class Outcome:
             if array is leaf:
                 return Given(number, None)
         layout = backend.layout(leaf)
-        for number, array in enumerate(given):
-            if backend.storage(array).extent.overlaps(layout.extent):
+        # Two arrays may share a storage here, and have separate copies in a graph.
+        extent, extents = layout.extent, [backend.layout(each).extent for each in given]
+        within = (
+            n for n, e in enumerate(extents) if e.start <= extent.start < extent.stop <= e.stop
+        )
+        for number in (*within, *range(len(given))):
+            if backend.storage(array := given[number]).extent.overlaps(extent):
                 start = backend.layout(array).address
                 is_apart = family_of(backend, leaf) != family_of(backend, array)
                 return Given(number, layout._replace(address=layout.address - start), is_apart)
