@@ -48,16 +48,11 @@ class BreakTracer:
         self._enclosed: list[tuple[str, Callable[[], Any], Any]] = []
         self._memory = 0, Ranges()
 
-    def fallback(self, arguments: Collection[int], written: Collection[int]) -> Fallback | None:
-        """Once the call has ended. It takes the ids of its containers, and of the copied arrays
-        that have been written.
-        """
+    def fallback(self, arguments: Collection[int]) -> Fallback | None:
+        """Once the call has ended. It takes the ids of its containers."""
         for name, container, contents in self._kept:
             if id(container) in arguments or _ids_in(container) != contents:
                 self._object(name, "keeps a container that the call goes on to use", "Keep a copy")
-        if not self.touched.isdisjoint(written):
-            reason = "an argument is written, and an eager function can reach it as state"
-            self._fallback = self._fallback or Fallback(Code.BREAK, reason, "Name it in static=")
         for name, get, value in self._enclosed:
             if not same(value, get()):
                 self._object(name, "encloses a variable that is rebound", "Pass it as an argument")

@@ -7,6 +7,7 @@ from unigraph.capture.ops import written_by
 from unigraph.capture.outcome import Value
 from unigraph.capture.program import Program
 from unigraph.driver import events
+from unigraph.location import is_library
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.guards.eager_reach import EagerReach
 from unigraph.runner.guards.guard import readable
@@ -59,6 +60,15 @@ def require_device_work(program: Program, call: Call, guards: GuardSet) -> None:
         raise refusal(Code.BREAK, "it does nothing but call methods that cannot be captured")
 
 
+def _runs_users_code(
+    program: Program, step: CheckedBreak, reach: GuardSet, is_method: bool
+) -> bool:
+    """Return whether a step is more than an operator, or a library's own method or effect."""
+    if not (is_method or step.host_call):
+        return not program.backend.semantics.is_operator(step.function)
+    return not all(is_library(e.__globals__.get("__name__")) for e in reach.reached_functions())
+
+
 def require_safe_breaks(
     program: Program,
     steps: list[CheckedBreak],
@@ -71,9 +81,11 @@ def require_safe_breaks(
         return
     reach = EagerReach(guards, program.backend, program.device.index)
     writers = Index((each, at) for at, op in enumerate(program.ops) for each in written_by([op]))
-    for step, (name, outcome, held, *_) in zip(steps, findings.breaks, strict=False):
-        step.shared = reach.shared(step.reach or reach.of(step.function, step.objects))
-        step.reach = None
+    for step, seen in zip(steps, findings.breaks, strict=False):
+        name, outcome, held, *_ = seen
+        own = step.reach or reach.of(step.function, step.objects)
+        step.shared, step.reach = reach.shared(own), None
+        step.may_hold_gradients = _runs_users_code(program, step, own, seen.is_method)
         later = (at for each in held for at in writers.overlapping(step.buffers[each].extent))
         if held and (is_opaque or any(at >= step.next_op for at in later)):
             raise refusal(

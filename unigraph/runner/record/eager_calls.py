@@ -7,8 +7,8 @@ from operator import itemgetter
 from typing import Any, NoReturn
 
 from unigraph import trees
-from unigraph.backend.memory import Index, Ranges
-from unigraph.capture.breaks import Break, name_of
+from unigraph.backend.memory import Index
+from unigraph.capture.breaks import name_of
 from unigraph.capture.ops import Kind
 from unigraph.capture.program import Program
 from unigraph.capture.session import Capture
@@ -17,13 +17,14 @@ from unigraph.runner.host.script import Frame, types_in
 from unigraph.runner.host.tracers import HostArrayTracer, ListTracer
 from unigraph.runner.host.tracing import example_of, examples_in, getter
 from unigraph.runner.record import failures
+from unigraph.runner.record.exposure import Exposure
 from unigraph.runner.record.findings import EagerResult, Findings
 from unigraph.runner.record.host import HostCapture
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.reads import arrays_in
 from unigraph.runner.record.static_inputs import StaticInputs
 from unigraph.runner.replay.breaks import CheckedBreak, eager_call
-from unigraph.runner.replay.caller_arrays import CallerArrays, Copies
+from unigraph.runner.replay.caller_arrays import CallerArrays
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.kept_containers import Contents, containers_in
 from unigraph.runner.replay.races import Store, registers_of
@@ -50,7 +51,7 @@ class BreakRecorder:
         """What a replay has put in slots so far, by position."""
         self.latest: dict[int, Callable[[Frame], Any]] = {}
         """What reads each of the `stored` values from a replay's frame, by position."""
-        self._versioned: dict[Break, list[int]] = {}
+        self._exposure = Exposure(given)
         self._births: list[range] = []  # of the buffers of each step's result
         self._lent: list[tuple[CheckedBreak, Any, Contents]] = []
 
@@ -77,7 +78,7 @@ class BreakRecorder:
             step = CheckedBreak(capture, call, self._guards)
         capture.program.steps.append(step)
         self.steps.append(step)
-        self._versioned[step] = self._given.newly_versioned()
+        self._exposure.note(step, call)
         self._host.begin_stage()
         self._host.has_eager_calls = True
         step.fed, step.script = fed, self._host.tracing.script
@@ -119,18 +120,7 @@ class BreakRecorder:
                 for at, buffer in step.buffers.items()
                 if any(each in births for each in writes.overlapping(buffer.extent))
             ]
-        gradients = self._given.arguments.gradient_leaves()
-        inputs = [each for each in executable.inputs if each.leaf not in gradients]
-        blocks = executable.allocations
-        copies = Copies(
-            buffers={each.leaf: each.buffer for each in inputs},
-            layouts={leaf: each.layout for leaf, each in self._given.operands.items()},
-            written=[each.leaf for each in inputs if each.may_be_written],
-            versioned=self._versioned,
-            pool=None if blocks is None else Ranges([*blocks, *executable.buffers.extents]),
-            may_be_borrowed=may_borrow,
-        )
-        arrays = CallerArrays(program, self.steps, copies) or None
+        arrays = self._exposure.plan(executable, may_borrow)
         for step in self.steps:
             step.caller_arrays = arrays
         return arrays

@@ -84,7 +84,6 @@ class StaticInputs:
         }
         version = walk.semantics.version
         self._versions = {number: version(each.array) for number, each in self.operands.items()}
-        self._latest_versions = self._versions
 
     def _buffers(self, capture: Capture) -> list[Any]:
         call = self._call
@@ -149,12 +148,6 @@ class StaticInputs:
             [n for n, each in self.operands.items() if version(each.array) != self._versions[n]],
             [each for each in state if _may_be_saved(each)],
         )
-
-    def newly_versioned(self) -> list[int]:
-        """Return the arguments whose version has risen since this was last asked."""
-        version, before = self._walk.semantics.version, self._latest_versions
-        self._latest_versions = {n: version(each.array) for n, each in self.operands.items()}
-        return [n for n, each in self._latest_versions.items() if each != before[n]]
 
     def races(
         self, stored: dict[int, Any], latest: dict[int, Callable[[Frame], Any]]

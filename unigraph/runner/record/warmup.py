@@ -85,7 +85,6 @@ class WarmupTracer:
         lengths = rebinding.lengths(subject.carried.slots)
         modes, edit_watch = semantics.modes(), EditWatch(arguments)
         in_place = [(each.array, semantics.version(each.array)) for each in call.in_place.values()]
-        versions = [(each.array, semantics.version(each.array)) for each in call.copied.values()]
         copied, autograd = (each.array for each in call.copied.values()), semantics.autograd
         grad_fns = list(filter(autograd.has_history, copied)) if autograd else []
         try:
@@ -117,9 +116,8 @@ class WarmupTracer:
             observer.tracks_gradients,
             sets_gradients,
         )
-        written = {id(array) for array, old in versions if semantics.version(array) != old}
         containers = set(map(id, arguments.containers))
-        fallback = subject.objection(guards) or fallback or breaks.fallback(containers, written)
+        fallback = subject.objection(guards) or fallback or breaks.fallback(containers)
         fallback = fallback or self._history_fallback([*in_place, *walk.versions], bool(passed))
         fallback = fallback or self._argument_fallback(guards)
         operands = call.copied | call.in_place if arguments is call.arguments else {}

@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial, update_wrapper
+from itertools import accumulate
 from typing import Any, Protocol
 
 from unigraph import trees
@@ -35,6 +36,7 @@ _CHANGED_CONTAINER = "it changed a container that it was given"
 _KEPT = "it kept an array or a container of the graph's, which replays reuse; keep a copy"
 _KEPT_RESULT = "it kept an array that it returned, which the call goes on to write"
 _PATIENCE = 0.05  # seconds, for a library's worker thread to let go of an argument
+_Check = Callable[[Any], None] | None
 
 
 class ReplayDiverged(Exception):
@@ -132,6 +134,10 @@ class CheckedBreak(Break):
         self.written_later: list[int] = []
         """The positions in its result of the new arrays that the graph goes on to write."""
         self.caller_arrays: CallerArrays | None = None
+        self.may_hold_gradients = True
+        """Whether it may have its own reference to a gradient from before the call."""
+        self._keys = _keys_of_arrays(call)
+        self._callers: Iterable[Any] = ()  # the caller's arrays in its containers, during a call
         self._least_holders: int | None = None
         self.listener: BreakListener | None = None
         self.allocations_after = self.allocations
@@ -149,12 +155,12 @@ class CheckedBreak(Break):
         """Prepare to notice a change to the arguments, or a new holder of one."""
         given = EagerCall(self.function, self.args, self.kwargs, self._backend, self._state, True)
         self._given = given if given.containers else None
-        self._count_holders = self._backend.semantics.holder_counter(self.borrowed)
-        finder = _Holders(self.borrowed, self._state)
+        count = self._backend.semantics.holder_counter(self.borrowed)
+        self._count_holders: Callable[[], list[int]] | None = count
+        finder = _Holders([*self.borrowed, *self._callers], self._state)
         for each in (*self.args, *self.kwargs.values()):
             finder.add(each)
         if holders := finder.found:
-            count = self._count_holders
             self._count_holders = lambda: [*count(), *map(sys.getrefcount, holders)]
         self._counts: list[int] | None = None
 
@@ -163,16 +169,17 @@ class CheckedBreak(Break):
 
         Return what moves the old ones out of the pool. If nothing can, do nothing.
         """
-        semantics, old = self._backend.semantics, self.borrowed
+        semantics, given = self._backend.semantics, set(map(id, self.arrays))
+        old = [each for each in self.borrowed if id(each) in given]
         if move := semantics.mover(old, is_thorough):
-            self.borrowed = list(map(semantics.unowned, old))
-            new = dict(zip(map(id, old), self.borrowed, strict=True))
+            new = {id(each): semantics.unowned(each) for each in old}
+            self.borrowed = [new.get(id(each), each) for each in self.borrowed]
             self._set_arguments([new.get(id(each), each) for each in self._leaves])
             self._watch_arguments()
         return move
 
     def launch(self, stream: Stream) -> None:
-        self._call(self.args, self.kwargs, stream, None)
+        self._call({}, stream, None)
 
     def run(self, frame: Frame, stream: Stream) -> None:
         """In a program that has a script."""
@@ -180,13 +187,10 @@ class CheckedBreak(Break):
             store.make(self.script, frame)
         for slot, get in self.appends:
             slot.get().extend(get(frame))
-        args, kwargs = self.args, self.kwargs
-        if fed := {key: get(frame) for key, get in self.fed.items()}:
-            args = tuple([fed.get(at, each) for at, each in enumerate(args)])
-            kwargs = {name: fed.get(name, each) for name, each in kwargs.items()}
+        fed = {key: get(frame) for key, get in self.fed.items()}
         before = [each.get() for each in self.slots]
         try:
-            self._call(args, kwargs, stream, partial(self._check, frame, fed, before))
+            self._call(fed, stream, partial(self._check, frame, fed, before))
         except ReplayDiverged as stop:
             pairs = zip(self.slots, before, strict=True)
             stop.moved += ((e, old, e.get()) for e, old in pairs if e.get() is not old)
@@ -221,13 +225,43 @@ class CheckedBreak(Break):
         stop.moved = moved
         return stop
 
-    def _call(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        stream: Stream,
-        check: Callable[[Any], None] | None,
-    ) -> None:
+    def _call(self, fed: dict[Any, Any], stream: Stream, check: _Check) -> None:
+        """Make the call, with the caller's own arrays in place of the graph's copies of them."""
+        real = self.caller_arrays.before(self, stream) if self.caller_arrays is not None else None
+        if not real:
+            self._call_with(fed, stream, check)
+        elif real.keys() <= self._keys.keys():
+            self.arrays = [real.get(at, each) for at, each in enumerate(self.arrays)]
+            try:
+                self._call_with(fed | {self._keys[at]: e for at, e in real.items()}, stream, check)
+            finally:
+                self.arrays = [self._leaves[number] for number in self._numbers]
+        else:
+            own = {at: self.arrays[at] for at in real}
+            try:
+                self._replace_arrays(real)
+                self._callers, self._count_holders = real.values(), None
+                self._call_with(fed, stream, check)
+            finally:
+                self._replace_arrays(own)
+                self._callers, self._given, self._count_holders = (), None, None
+
+    def _replace_arrays(self, arrays: Mapping[int, Any]) -> None:
+        """Make the arguments and their containers anew, with other arrays at some positions."""
+        leaves = self._leaves.copy()
+        for at, array in arrays.items():
+            leaves[self._numbers[at]] = array
+        self._set_arguments(leaves)
+
+    def _call_with(self, fed: dict[Any, Any], stream: Stream, check: _Check) -> None:
+        """Make the call with some arguments replaced, and see that it keeps nothing lent."""
+        args, kwargs = self.args, self.kwargs
+        if fed:
+            args = tuple([fed.get(at, each) for at, each in enumerate(args)])
+            kwargs = {name: fed.get(name, each) for name, each in kwargs.items()}
+        if self._count_holders is None:
+            self._watch_arguments()
+        assert self._count_holders
         if self._counts is None:
             self._counts = self._count_holders()
         count, counts = self._count_holders, self._counts
@@ -272,15 +306,9 @@ class CheckedBreak(Break):
         )
 
     def _checked_call(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        stream: Stream,
-        check: Callable[[Any], None] | None,
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], stream: Stream, check: _Check
     ) -> Any:
         arrays = self.caller_arrays
-        if arrays is not None and arrays.is_in_call:
-            arrays.before(self, stream)
         try:
             result = self.function(*args, **kwargs)
         except _GradientsSet as changed:
@@ -296,7 +324,7 @@ class CheckedBreak(Break):
                 raise
             raise ReplayDiverged(self, "it raised", error=error) from None
         finally:
-            fault = arrays.after(self, stream) if arrays is not None and arrays.is_in_call else None
+            fault = arrays.after(self, stream) if arrays is not None else None
             if fault and isinstance(raised := sys.exception(), ReplayDiverged):
                 raised.can_resume = False  # so the function's own error comes through
         if fault:
@@ -332,6 +360,18 @@ class _Holders(trees.Flattener):
         if spec and not self._arrays.isdisjoint(map(id, self.leaves[first:])):
             self.found.append(value)
         return spec
+
+
+def _keys_of_arrays(call: EagerCall) -> dict[int, int | str]:
+    """Return the position or name of each array that is an argument by itself, by its place."""
+    keys: list[int | str] = [*range(len(call.args)), *call.kwargs]
+    starts = accumulate(map(_leaf_count, call.specs), initial=0)
+    alone = {n: key for n, key, spec in zip(starts, keys, call.specs, strict=False) if spec is None}
+    return {at: alone[number] for at, number in enumerate(call.numbers) if number in alone}
+
+
+def _leaf_count(spec: trees.TreeSpec) -> int:
+    return sum(map(_leaf_count, spec.children)) if type(spec) is trees.Branch else int(spec is None)
 
 
 def _with_references(count: Callable[[], list[int]], containers: list[Any]) -> list[int]:

@@ -1,22 +1,42 @@
-"""Keeps the caller's arrays and the graph's copies of them alike around eager calls.
+"""Makes the caller's arrays the only ones that count during an eager call.
 
-An eager function may reach an argument in another way, as through a global. So what has been
-written to the copy goes back before the call. What the function writes to the argument is copied
-in before the next work that uses it. An argument that the graph only reads is copied in
-regardless, since a kernel can write it unseen. For the others, version counters show both kinds of
-write.
+A graph works on copies of its arguments, and an eager function may reach an argument in any way,
+as through a global. So whatever the graph may have written goes back before the call, the function
+is given the caller's own arrays, and they are copied in again before the next work that uses them.
+Nothing has to tell whether a write took place.
+
+An argument that lies in the graph's pool, as a borrowed result does, expires as the replay starts.
+Its copy alone counts from then on.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from unigraph.backend import Extent, Layout, Stream, backend_of
-from unigraph.backend.memory import Index, Ranges
+from unigraph.backend import Layout, Stream, backend_of
+from unigraph.backend.memory import Index, Ranges, apart
 from unigraph.capture.breaks import Break
-from unigraph.capture.ops import Kind, written_by
+from unigraph.capture.ops import Value
 from unigraph.capture.program import Program
+from unigraph.capture.segment import Segment
+
+
+class Part(NamedTuple):
+    """An array that an eager function is given, which is an argument or a view of one."""
+
+    leaf: int
+    view: Layout | None  # its address counts from the argument's
+    positions: list[int]
+    """Its places among the function's arrays."""
+    is_apart: bool = False  # to autograd, as a detached array is
+
+
+class Access(NamedTuple):
+    """What one eager call can get at."""
+
+    leaves: frozenset[int]
+    parts: list[Part]
 
 
 class Copies(NamedTuple):
@@ -24,154 +44,143 @@ class Copies(NamedTuple):
 
     buffers: Mapping[int, Layout]
     """The copies' memory, by leaf."""
-    layouts: Mapping[int, Layout]
-    """The copies with the arguments' shapes and strides, by leaf."""
     written: Collection[int]
-    """The leaves that a replay may write, and copies back at its end."""
-    versioned: Mapping[Break, Collection[int]]
-    """The leaves whose version rises ahead of an eager call, and after the one before."""
-    pool: Ranges | None
-    """The memory that a replay works in. It is unknown among opaque kernels."""
-    may_be_borrowed: bool
-    """Whether an argument may be a borrowed result, which lies in the pool."""
+    """The leaves that a replay copies back at its end."""
+    outlived: Mapping[int, Any]
+    """The leaves whose copies the call frees, each with the steps at which it still has them."""
+    is_opaque: bool
+    """Whether kernels may use the copies unseen."""
+    pool: Ranges
+    """The memory of the graph's pool, if an argument may lie there."""
 
 
 class _Plan(NamedTuple):
-    """The leaves that matter to one eager call."""
+    """What a replay does around one eager call. Each collection holds leaves."""
 
-    written: frozenset[int]
-    """The leaves that the graph writes ahead of the call, and after the eager call before."""
-    unseen: frozenset[int]
-    """The leaves that kernels may write meanwhile, without raising a version."""
-    lent: list[tuple[int, int]]
-    """The leaves whose copies the call is given, each after its position among its arrays."""
-    used: frozenset[int]
-    """The leaves that are used after the call, up to and including the next eager call."""
+    copied_back: frozenset[int]
+    parts: list[Part]
+    checked: frozenset[int]
+    """Those whose layouts have to be as they were, after the call."""
+    copied_in: frozenset[int]
+    stale: frozenset[int]
+    """Those whose copies may be out of date from then on."""
 
 
 class CallerArrays:
     """The arguments to synchronize around one graph's eager calls. It is false if there is none."""
 
-    def __init__(self, program: Program, steps: Sequence[Break], copies: Copies) -> None:
-        self._semantics, self._copy = program.backend.semantics, program.device.copy
-        self._copies = copies
-        self._plans = dict(zip(steps, _plans(program, steps, copies), strict=True))
-        self._watched = {n for each in self._plans.values() for n in each.used}
-        self._watched.update(n for each in self._plans.values() for _, n in each.lent)
-        is_safe = copies.pool is not None and not copies.may_be_borrowed
-        self._only_read = self._watched.difference(copies.written) if is_safe else set()
+    def __init__(self, program: Program, accesses: Mapping[Break, Access], copies: Copies) -> None:
+        self._backend, self._copy = program.backend, program.device.copy
+        self._buffers, self._pool = copies.buffers, copies.pool
+        self._plans = dict(zip(accesses, _plans(program, accesses, copies), strict=True))
+        self._watched = {leaf for each in accesses.values() for leaf in each.leaves}
         # The rest belongs to the call that is being replayed.
         self._leaves: Sequence[Any] = ()
-        self._versions: dict[int, int] = {}  # of the arguments, when they last matched their copies
-        self._lent_versions: list[int] = []
-        self._ahead: set[int] = set()  # the copies that an eager call has written
-        self._unsure: set[int] = set()  # the copies that a kernel may have written unseen
+        self._layouts: dict[int, Layout] = {}  # empty in a profile, which has no arguments
+        self._stale: Collection[int] = ()
 
     def __bool__(self) -> bool:
         return bool(self._watched)
 
-    @property
-    def is_in_call(self) -> bool:
-        """Whether a call is being replayed. A profile runs the steps with no arguments."""
-        return bool(self._leaves)
-
     def begin(self, leaves: Sequence[Any]) -> None:
         """Start a replay, whose arguments have just been copied in."""
-        version = self._semantics.version
-        self._leaves, self._versions = leaves, {n: version(leaves[n]) for n in self._watched}
+        layouts = {n: backend_of(leaves[n]).layout(leaves[n]) for n in self._watched}
+        if self._pool.extents:
+            layouts = {n: e for n, e in layouts.items() if not self._pool.overlaps(e.extent)}
+        self._leaves, self._layouts = leaves, layouts
 
     def end(self) -> None:
-        self._leaves = ()
-        self._ahead.clear()
-        self._unsure.clear()
+        self._leaves, self._layouts, self._stale = (), {}, ()
 
-    def before(self, step: Break, stream: Stream) -> None:
-        """Bring the caller's arrays up to date for an eager call."""
-        plan, buffers = self._plans[step], self._copies.buffers
-        self._unsure |= plan.unseen
-        if plan.written or self._ahead:
-            for leaf in plan.written | self._ahead:
-                if argument := self._layout_of(leaf):
-                    self._copy(argument, buffers[leaf], stream.handle)
-                    self._unsure.discard(leaf)
-            self._ahead.clear()
-        if plan.lent:
-            self._lent_versions = [self._semantics.version(step.arrays[at]) for at, _ in plan.lent]
+    def is_stale(self, leaf: int) -> bool:
+        """Return whether an argument may be newer than its copy, at this point of the replay."""
+        return leaf in self._stale and leaf in self._layouts
+
+    def before(self, step: Break, stream: Stream) -> dict[int, Any]:
+        """Bring the caller's arrays up to date. Return those to give the function, by position."""
+        plan, layouts, given = self._plans[step], self._layouts, {}
+        for leaf in plan.copied_back:
+            if leaf in layouts:
+                buffer = self._buffers[leaf]
+                self._copy(buffer._replace(address=layouts[leaf].address), buffer, stream.handle)
+        for part in plan.parts:
+            if part.leaf in layouts:
+                array = self._array_for(part)
+                for at in part.positions:
+                    given[at] = array
+        return given
 
     def after(self, step: Break, stream: Stream) -> str | None:
         """Take in an eager call's writes. Return why the copies cannot be mended, if so."""
-        plan, semantics, fault = self._plans[step], self._semantics, None
-        if plan.lent:
-            self._unsure.update(leaf for _, leaf in plan.lent)
-            pairs = zip(plan.lent, self._lent_versions, strict=True)
-            if written := {
-                n for (at, n), old in pairs if semantics.version(step.arrays[at]) != old
-            }:
-                fault = self._note_written(written)
-        for leaf in plan.used:
-            if leaf in self._only_read or self._has_changed(leaf):
-                fault = self._copy_in(leaf, stream) or fault
-        return fault
-
-    def stop(self, stream: Stream) -> None:
-        """Update all the copies of a replay that stops midway, since they may be copied back."""
-        for leaf in filter(self._has_changed, self._watched):
-            self._copy_in(leaf, stream)
-
-    def _note_written(self, written: set[int]) -> str | None:
-        """Tell autograd of the arguments whose copies an eager call has written."""
-        is_twice = any(self._has_changed(n) and self._fills_storage(n) for n in written)
-        self._semantics.mark_written([self._leaves[n] for n in written])
-        self._versions |= {n: self._semantics.version(self._leaves[n]) for n in written}
-        self._ahead |= written
-        return "it wrote an argument both as given and through its own state" if is_twice else None
-
-    def _has_changed(self, leaf: int) -> bool:
-        return self._semantics.version(self._leaves[leaf]) != self._versions[leaf]
-
-    def _fills_storage(self, leaf: int) -> bool:
-        """Return whether an argument is all of its storage, whose views share a version counter."""
-        array = self._leaves[leaf]
-        backend = backend_of(array)
-        start, stop = backend.storage(array).extent
-        return backend.layout(array).nbytes >= stop - start
-
-    def _copy_in(self, leaf: int, stream: Stream) -> str | None:
-        array, buffer = self._leaves[leaf], self._copies.buffers[leaf]
-        self._versions[leaf] = self._semantics.version(array)
-        layout, expected = backend_of(array).layout(array), self._copies.layouts[leaf]
-        if layout.shape != expected.shape or not layout.steps_like(expected):
-            return "it reshaped an argument through its own state"
-        is_safe = leaf not in self._unsure or self._fills_storage(leaf)
-        if is_safe and (argument := self._layout_of(leaf)):
-            self._copy(buffer, argument, stream.handle)
+        plan, layouts, leaves = self._plans[step], self._layouts, self._leaves
+        for leaf in plan.checked:
+            if leaf in layouts and backend_of(leaves[leaf]).layout(leaves[leaf]) != layouts[leaf]:
+                self._stale = plan.stale | plan.copied_in
+                return "it reshaped or moved an argument of the graphed function"
+        for leaf in plan.copied_in:
+            if leaf in layouts:
+                buffer = self._buffers[leaf]
+                self._copy(buffer, buffer._replace(address=layouts[leaf].address), stream.handle)
+        self._stale = plan.stale
         return None
 
-    def _layout_of(self, leaf: int) -> Layout | None:
-        """Return an argument's layout, unless it may be a borrowed result in the replay's way."""
-        address = backend_of(self._leaves[leaf]).layout(self._leaves[leaf]).address
-        layout, pool = self._copies.buffers[leaf]._replace(address=address), self._copies.pool
-        is_in_way = self._copies.may_be_borrowed if pool is None else pool.overlaps(layout.extent)
-        return None if is_in_way else layout
+    def _array_for(self, part: Part) -> Any:
+        array, view, semantics = self._leaves[part.leaf], part.view, self._backend.semantics
+        if part.is_apart or semantics.requires_gradient(array):  # the graph has its own history
+            array = apart(self._backend, array)
+        if view is None:
+            return array
+        address = self._layouts[part.leaf].address + view.address
+        return semantics.view(array, view._replace(address=address))
 
 
-def _plans(program: Program, steps: Sequence[Break], copies: Copies) -> Iterable[_Plan]:
-    index = Index((each.extent, leaf) for leaf, each in copies.buffers.items())
+def _plans(program: Program, accesses: Mapping[Break, Access], copies: Copies) -> Iterator[_Plan]:
+    steps, index = list(accesses), Index((e.extent, leaf) for leaf, e in copies.buffers.items())
+    work = list(_work_between(program, steps, copies, index))
+    newer: frozenset[int] = frozenset()  # the copies that may be newer than their arguments
+    stale: frozenset[int] = frozenset()
+    for at, (step, (leaves, parts)) in enumerate(accesses.items()):
+        newer |= work[at].written
+        copied_back, newer, stale = newer & leaves, newer - leaves, stale | leaves
+        used, written, checked = *work[at + 1], stale
+        if step is steps[-1]:
+            written = written.union(copies.written)
+        else:
+            checked = frozenset(each.leaf for each in accesses[steps[at + 1]].parts)
+        # A copy that is to go back has to be whole, with all that shares its memory.
+        used = used.union(*(index.overlapping(copies.buffers[each].extent) for each in written))
+        freed = (leaf for leaf, held_at in copies.outlived.items() if step not in held_at)
+        copied_in = (stale & used).difference(freed)
+        stale -= copied_in
+        yield _Plan(copied_back, parts, checked | copied_in, copied_in, stale)
 
-    def leaves_in(extents: Iterable[Extent]) -> frozenset[int]:
-        return frozenset(leaf for each in extents for leaf in index.overlapping(each))
 
-    starts = [0, *(each.next_op for each in steps)]
-    parts = [program.ops[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
-    for step, before, after in zip(steps, parts, parts[1:], strict=False):
-        own = (op for op in before if op.kind not in (Kind.EAGER_CALL, Kind.OPAQUE))
-        written = leaves_in(written_by(own)).union(copies.versioned[step])
-        unseen = leaves_in(written_by(op for op in before if op.kind is Kind.OPAQUE))
-        used = leaves_in(each.layout.extent for op in after for each in (*op.reads, *op.writes))
-        if copies.pool is None:
-            unseen = used = frozenset(copies.buffers)
-        elif step is steps[-1]:
-            used = used.union(copies.written)
-        extents = enumerate(program.backend.layout(each).extent for each in step.arrays)
-        lent = [(at, leaf) for at, extent in extents for leaf in index.overlapping(extent)]
-        yield _Plan(written.intersection(copies.buffers), unseen, lent, used)
+class _Work(NamedTuple):
+    """The leaves whose copies the graph may use and write, between two eager calls."""
+
+    used: frozenset[int]
+    written: frozenset[int]
+
+
+def _work_between(
+    program: Program, steps: Sequence[Break], copies: Copies, index: Index[int]
+) -> Iterator[_Work]:
+    """Yield the work ahead of each eager call, and then that after the last."""
+    if copies.is_opaque:
+        has_work, breaks = [False], set(map(id, steps))
+        for each in program.steps:
+            if id(each) in breaks:
+                has_work.append(False)
+            else:
+                has_work[-1] |= not (isinstance(each, Segment) and each.is_empty)
+        for leaves in (frozenset(copies.buffers if each else ()) for each in has_work):
+            yield _Work(leaves, leaves)
+        return
+
+    def leaves_in(values: Iterable[Value]) -> frozenset[int]:
+        return frozenset(leaf for each in values for leaf in index.overlapping(each.layout.extent))
+
+    starts, stops = [0, *(e.next_op for e in steps)], [*(e.next_op - 1 for e in steps), None]
+    for ops in (program.ops[start:stop] for start, stop in zip(starts, stops, strict=True)):
+        written = leaves_in(each for op in ops for each in op.writes)
+        yield _Work(written | leaves_in(each for op in ops for each in op.reads), written)

@@ -185,8 +185,6 @@ class Executable:
             except ReplayDiverged as raised:
                 with ExitStack() as on_failure:
                     on_failure.callback(leave_all, frame, entered)
-                    if caller_arrays is not None:
-                        caller_arrays.stop(stream)
                     raised.saved = raised.saved or SavedIntermediates(self, raised, stream)
                     on_failure.pop_all()
                 raise
@@ -260,11 +258,13 @@ class SavedIntermediates:
         count = stop.step.allocations_after if is_after else stop.step.allocations  # type: ignore[union-attr]
         is_known = stop.can_resume and executable.allocations is not None
         self.blocks = (executable.allocations or [])[:count] if is_known else None
+        arrays = executable.caller_arrays
         self._inputs = [
             each
             for each in executable.inputs
             # The rest of the call may keep a gradient that the captured path goes on to drop.
             if each.may_be_written or stop.step in executable.outlived.get(each.leaf, ())
+            if not (arrays and arrays.is_stale(each.leaf))
         ]
         self._device = executable.program.device.index
         self._snapshot = Snapshot(executable.program.backend, self._device)
