@@ -48,6 +48,21 @@ def one_rank_recaptures_and_falls_back():
     return fast
 
 
+def a_branch_after_a_collective_runs_eagerly():
+    """No replay could be undone or finished there, if a later operator refused its number."""
+    pause = ug.eager(lambda: None)
+
+    def function(x):
+        y = summed(x)
+        y = y.neg() if y.sum() < 0 else y
+        pause()
+        return y.new_full((2,), x.sum().item(), dtype=torch.uint8)
+
+    fast, x = ug.graphed(function, fallback="silent"), torch.ones(4, device=device)
+    assert [fast(x).tolist() for _ in range(8)] == [[4, 4]] * 8
+    assert not fast.stats().replays and "could not be undone" in str(fast.stats()), fast.stats()
+
+
 def trials_are_refused():
     for option in ({"verify": 1}, {"optimize": True}):
         fast, x = ug.graphed(summed, **option), torch.ones(4, device=device)
@@ -107,6 +122,7 @@ def ddp_trains(way, **options):
 
 
 graphed = [one_rank_recaptures_and_falls_back()]
+a_branch_after_a_collective_runs_eagerly()
 trials_are_refused()
 graphed += map(ddp_trains, ("step", "inner", "outer"))
 graphed.append(ddp_trains("step", gradient_as_bucket_view=True))

@@ -39,7 +39,7 @@ from unigraph_torch import (
     shared_casts,
 )
 from unigraph_torch.autograd import TorchAutograd, note_casts
-from unigraph_torch.dispatch import is_operator
+from unigraph_torch.dispatch import AsDispatched, is_operator
 from unigraph_torch.effects import EFFECTFUL
 from unigraph_torch.errors import classify
 from unigraph_torch.footprint import flag_offsets, footprint_of
@@ -51,7 +51,7 @@ from unigraph_torch.splitting import EagerCaller, SplitOperators, overloads_of, 
 from unigraph_torch.streams import OwnStream
 from unigraph_torch.switches import Switches
 from unigraph_torch.tensors import layout_of, torch_dtype
-from unigraph_torch.tracers import WITH_OUTPUT, Feeder, HostValues
+from unigraph_torch.tracers import ARITHMETIC, WITH_OUTPUT, Feeder, HostValues
 from unigraph_torch.training import needs_of
 from unigraph_torch.watcher import Watcher
 
@@ -143,6 +143,15 @@ class TorchSemantics(Semantics):
 
     def with_output(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
         return WITH_OUTPUT.get(function)
+
+    def may_refuse(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
+        if isinstance(function, AsDispatched):  # a write through a mask, whose count has to fit
+            is_spread = len(args) > 2 and isinstance(args[2], Tensor) and args[2].numel() == 1
+            return not is_spread and private.backward_number() < 0
+        is_plain = len(args) == 2 and not kwargs and any(type(each) is float for each in args)
+        return not (is_plain and function in ARITHMETIC)
 
     def reads_item(self, function: Callable[..., Any]) -> bool:
         return function is Tensor.item

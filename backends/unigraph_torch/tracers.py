@@ -32,6 +32,8 @@ _CONSTANT_BACKWARD |= {torch.full_like}
 _FED = _CONSTANT_BACKWARD | _functions("mul multiply div divide truediv true_divide")
 _FED |= _functions("pow lerp addcmul addcdiv clamp clamp_min clamp_max clip")
 _FED |= {Tensor.__setitem__}
+ARITHMETIC = _functions("add sub subtract mul multiply div divide truediv true_divide")
+"""These take any float for their second operand."""
 # These hand a number to one operator as it is.
 _FUSIBLE = _functions("add sub subtract rsub mul multiply div divide truediv true_divide")
 _FUSIBLE |= _functions("fill masked_fill full full_like new_full scalar_tensor")

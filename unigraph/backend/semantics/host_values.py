@@ -32,6 +32,12 @@ class HostValues(Breaks):
         """A form of a fed operator that takes an array for its result first, and saves a copy."""
         return None
 
+    def may_refuse(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
+        """Whether an operator that runs between segments could raise, given other values."""
+        return True
+
     def reads_item(self, function: Callable[..., Any]) -> bool:
         """Whether it only gives the one element of its array, as a Python number."""
         return False

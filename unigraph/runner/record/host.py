@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -32,7 +34,9 @@ from unigraph.runner.record.rewriting.feeds import Feeds, numbers_in
 
 _MOST_STEPS = 1024
 _MOST_SPECIALIZED_BYTES = 4096
-_LARGEST_HALF = 65504
+# The largest numbers of float16, of the wide integer types, of bfloat16, float32 and float64.
+_LARGEST: list[float] = [65504, 2**31 - 1, 2**32 - 1, 2**63 - 1, 2**64 - 1]
+_LARGEST += 2**128 - 2**120, 2**128 - 2**104, sys.float_info.max
 _NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16")
 
 
@@ -69,6 +73,8 @@ class HostCapture:
         """By stage, from 1."""
         self.unwritten: list[tuple[Any, int]] = []
         """Arrays, and the number of the first op that must not write to each."""
+        self.unchecked: list[HostStep] = []
+        """The steps that may raise after an eager call, where no check could undo the replay."""
         self.unmonitored: Callable[[], AbstractContextManager[object]] = nullcontext
         self.untraceable: Collection[int] = ()
         self.before_read: Callable[[], None] = lambda: None
@@ -82,6 +88,7 @@ class HostCapture:
         del self.before_read
         self.tracing.close()
         self.unwritten.clear()
+        self.unchecked.clear()
 
     def refuse(self, cause: str, remedy: str, leaves: Collection[int] = ()) -> NoReturn:
         self.untraceable = self.untraceable or leaves
@@ -115,6 +122,8 @@ class HostCapture:
                     self.tracing.before_specializing()
                 contents = partial(_contents, self._semantics.host_view)
                 self.tracing.expect(step.register, contents if is_copy else identity, result)
+        elif step and self._may_refuse(function, args, kwargs):
+            self._note_refusing(step)
         with self._semantics.unwatched():
             return self._semantics.compact(result) if is_copy else result
 
@@ -242,7 +251,8 @@ class HostCapture:
         if may_fuse and (feeds := self._feeds_for(args, kwargs)):
             return feeds.call(self.tracing, function, args, kwargs)
         capture, backend, program = self._capture, self._backend, self._capture.program
-        replaced((args, kwargs), self._check_range)
+        numbers = _numbers_among(args, kwargs)
+        self._check_ranges(numbers)
         plain_args, plain_kwargs = examples_in((args, kwargs))
         arrays = arrays_in(backend, plain_args, plain_kwargs)
         with self._between_segments(name):
@@ -267,12 +277,25 @@ class HostCapture:
         self.progress[-1] = self.progress_so_far()
         dtypes = [backend.layout(e).dtype for e in (*arrays, *arrays_in(backend, result))]
         if self.has_eager_calls:  # nothing could be undone by then, so check before the launch
-            for dtype in filter(dtypes.__contains__, _NARROW_INTEGERS):
-                for number in filter(self.tracing.is_early, numbers_in(args, kwargs)):
-                    self.tracing.check(partial(_side_of, np.iinfo(dtype)), number)
+            early = list(filter(self.tracing.is_early, numbers))
+            for number in early if any("int" in each for each in dtypes) else ():
+                self.tracing.check(partial(_sides_of, _narrow_limits(dtypes)), number)
+            if len(early) < len(numbers) and self._may_refuse(function, plain_args, plain_kwargs):
+                self._note_refusing(step)
         elif not all("float" in each for each in dtypes):
-            self.tracing.expect(self.tracing.result_of_step(), identity, None)  # it may raise
+            self._note_refusing(step)
         return result
+
+    def _may_refuse(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        with self._semantics.unwatched():
+            return self._semantics.may_refuse(function, args, kwargs)
+
+    def _note_refusing(self, step: HostStep) -> None:
+        """Have a replay undone if the latest step raises, or else finished eagerly."""
+        if self.has_eager_calls:
+            self.unchecked.append(step)
+        else:
+            self.tracing.expect(self.tracing.result_of_step(), identity, None)
 
     def _feeds_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Feeds | None:
         """If a fused kernel is to take this call's numbers."""
@@ -282,12 +305,11 @@ class HostCapture:
         may_check = not self.has_eager_calls or all(map(tracing.is_early, numbers))
         return fuser.feeds if may_check and fuser.feeds.takes_next() else None
 
-    def _check_range(self, tracer: Tracer) -> None:
+    def _check_ranges(self, numbers: list[Tracer]) -> None:
         """An operator raises for a number that its type cannot hold, and should do so eagerly."""
-        if issubclass(type(tracer), NumberTracer) and (
-            self.tracing.is_early(tracer) or not self.has_eager_calls
-        ):
-            self.tracing.check(_fits_any_float, tracer)
+        for each in numbers:
+            if self.tracing.is_early(each) or not self.has_eager_calls:
+                self.tracing.check(_magnitude_of, each)
 
     def require_unwritten(self, array: Any) -> None:
         block = self._backend.storage(array).extent
@@ -400,10 +422,23 @@ def _contents(view: Callable[[Any], Any], array: Any) -> bytes:
     return bytes(view(array).tobytes())
 
 
-def _side_of(limits: np.iinfo[Any], number: Any) -> int:
-    """Return -1, 0 or 1 for a number below, within or above an integer type's range."""
-    return int(number.real > limits.max) - int(number.real < limits.min)
+def _numbers_among(*values: Any) -> list[Tracer]:
+    tracers: list[Tracer] = []
+    replaced(values, tracers.append)
+    return [each for each in tracers if issubclass(type(each), NumberTracer)]
 
 
-def _fits_any_float(number: Any) -> bool:
-    return bool(abs(number) <= _LARGEST_HALF)
+def _narrow_limits(dtypes: Collection[str]) -> list[int]:
+    """Return the numbers at which an operator on these types may begin or cease to raise."""
+    ranges = [np.iinfo(each) for each in _NARROW_INTEGERS if each in dtypes]
+    return [0, *(each.min for each in ranges), *(each.max + 1 for each in ranges)]
+
+
+def _sides_of(limits: list[int], number: Any) -> int:
+    return sum(bool(number.real >= each) for each in limits)
+
+
+def _magnitude_of(number: Any) -> int:
+    """Return how many of the number types are too small for a number, or -1 if it is NaN."""
+    size = abs(number if type(number) is int else complex(number))
+    return bisect_left(_LARGEST, size) if size == size else -1

@@ -40,6 +40,12 @@ def playback_of(
     if not (host.tracing.has_tracers or has_steps or any(script.stages)):
         return None
     _require_unshared(program, host, outputs)
+    if host.unchecked and not is_resumable:
+        reason = (
+            f"{host.unchecked[0].name} could raise after an eager call, and among kernels that "
+            "cannot be seen into, a replay could not recover from that"
+        )
+        raise refusal(Code.HOST, reason, _READ_EARLIER, host.unchecked[0].where)
     snapshot, last_undone = None, _last_undone(program, host) if is_resumable else None
     if (stage := script.last_check if last_undone is None else last_undone) > 0:
         done = host.progress[stage - 1]
