@@ -167,6 +167,33 @@ def test_graphed_runs_eagerly_what_cupy_cannot_replay(cupy, reason, function):
     assert fast.stats().eager_calls == 5
 
 
+def test_an_eager_function_writes_an_argument_between_unseen_kernels(cupy):
+    def results(wrap):
+        late = []
+
+        @ug.eager
+        def touch(tail):
+            tail += 1
+            for each in late:
+                each *= 3
+
+        def function(x):
+            x += 2
+            touch(x[1:])
+            return x * 2
+
+        fast, found = wrap(function), []
+        for call in range(7):
+            x = cupy.full(4, float(call))
+            late[:] = [x] * (call > 3)
+            found.append((fast(x).tolist(), x.tolist()))
+        return found, fast
+
+    found, fast = results(ug.graphed)
+    assert found == results(lambda function: function)[0]
+    assert fast.stats().replays >= 4
+
+
 def test_a_random_state_in_a_garbage_cycle_outlasts_a_capture(cupy):
     x, cycle = cupy.zeros(4), [cupy.random.RandomState(0)]
     cycle.append(cycle)

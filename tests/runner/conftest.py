@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from unigraph.capture.program import Program
 from unigraph.runner import api
 from unigraph.runner.passes import optimize
 from unigraph.runner.replay import native
@@ -61,6 +62,13 @@ def path(request, monkeypatch):
         monkeypatch.setattr(optimize, "_ROUNDS", 1)
         monkeypatch.setattr(HostGraph, "instantiate", in_another_order)
     return request.param
+
+
+@pytest.fixture
+def opaque(monkeypatch):
+    """Makes every graph count as one with kernels that unigraph cannot see into."""
+    always = staticmethod(functools.partial(bool, True))  # a lambda would count as the user's code
+    monkeypatch.setattr(Program, "has_untraced_nodes", always)
 
 
 @pytest.fixture

@@ -137,6 +137,21 @@ class BreakTests(BackendTests):
         assert (seen, value_of(count)) == ([0, 2, 4, 6, 8], 5)
         assert (fast.stats().replays, fast.stats().captures) == (4, 1)
 
+    def test_an_eager_function_writes_an_argument_as_given_and_as_state(self) -> None:
+        late: list[Any] = []
+
+        @ug.eager
+        def touch(y: Any) -> None:
+            for each in (y, *late):
+                increment(each)
+
+        fast = ug.graphed(lambda x: [touch(increment(x)), _twice(x)][1])
+        for call in range(6):
+            x = full(0)
+            late[:] = [x] * (call > 3)
+            assert (value_of(fast(x)), value_of(x)) == (4 + 2 * len(late), 2 + len(late))
+        assert fast.stats().replays == 5
+
     @pytest.mark.parametrize("change", ["shape", "value", "error"])
     def test_graphed_finishes_a_call_whose_break_changes(self, change: str) -> None:
         seen: list[float] = []

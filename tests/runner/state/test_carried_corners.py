@@ -114,7 +114,7 @@ def test_an_eager_function_edits_a_list_in_a_carried_tuple(wrap, rand):
     yield from calls(wrap(step), batches(rand), state)
 
 
-@falls_back("reach it as state")
+@replays(7)
 def test_an_eager_function_writes_an_argument_through_its_own_state(wrap, rand):
     trainer = SimpleNamespace(batch=None)
 
@@ -131,7 +131,7 @@ def test_an_eager_function_writes_an_argument_through_its_own_state(wrap, rand):
         yield fast(trainer.batch)
 
 
-@falls_back("reach it as state")
+@replays(7)
 def test_an_eager_function_reads_a_new_object_through_its_own_state(wrap, rand):
     trainer, seen = SimpleNamespace(box=None), []
     report = ug.eager(lambda: seen.append(trainer.box.array.tolist()))

@@ -119,5 +119,5 @@ class Overwrite(NamedTuple):
             np.copyto(now, self.before, where=is_left)
 
 
-def are_same(one: list[Any], other: list[Any]) -> bool:
+def are_same(one: Sequence[Any], other: Sequence[Any]) -> bool:
     return len(one) == len(other) and all(map(operator.is_, one, other))

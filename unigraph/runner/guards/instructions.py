@@ -48,6 +48,21 @@ def starts_handler(code: CodeType, offset: int) -> bool:
     return names[-2:-1] == ["CHECK_EXC_MATCH"]
 
 
+def is_in_try(code: CodeType, offset: int) -> bool:
+    """Return whether an exception at an instruction would reach an `except` or a `finally`."""
+    if not code.co_exceptiontable:
+        return False
+    handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    for _ in handlers:  # a handler's own code lies within the next one out
+        if not (inner := next((e for e in handlers if e.start <= offset < e.end), None)):
+            break
+        offset = inner.target
+        first, *rest = (dis.opname[each] for each in code.co_code[offset : offset + 4 : 2])
+        if first == "PUSH_EXC_INFO" and rest != ["WITH_EXCEPT_START"]:
+            return True
+    return False
+
+
 def is_guarded(frame: FrameType) -> bool:
     """Return whether a frame is inside a `try` or a `with`, which an exception would run."""
     handlers = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]

@@ -91,7 +91,7 @@ def call_like(
 ) -> tuple[Any, Any]:
     """Make an eager call. Return its result, and its outcome in the form that a dry run gives."""
     carried = executable.carried
-    lengths, watch = rebinding.lengths(carried.slots), EditWatch(arguments)
+    lengths, watch = rebinding.lengths(carried.slots), EditWatch(arguments.containers)
     result = arguments.call(function)
     left = {
         GRADIENTS: gradients.read(carried.owners()),

@@ -32,7 +32,7 @@ class BreakTracer:
         self.moves: list[Slot] = []
         """What the eager methods that were called may change."""
         self.touched: set[int] = set()
-        """The ids of all that eager functions could reach by themselves."""
+        """The ids of all that eager methods and host calls could reach by themselves."""
         self.given: set[int] = set()
         """Those of the containers that they were given."""
         self._kept: list[tuple[str, Any, object]] = []
@@ -78,7 +78,8 @@ class BreakTracer:
         if self.early_gradients is None:
             self.early_gradients = len(walk.gradients)
         with self._backend.semantics.unwatched():
-            self.touched.update(self.reach.of(call.function, call.leaves).ids)
+            reach = self.reach.of(call.function, call.leaves)  # as it is before the call
+            self.touched.update(() if moves is None else reach.ids)
             slots = self._slots_in_reach(call)
         self.moves += moves or ()
         before = [each.get() for each in self._slots]

@@ -85,7 +85,7 @@ def require_safe_breaks(
         name, outcome, held, *_ = seen
         own = step.reach or reach.of(step.function, step.objects)
         step.shared, step.reach = reach.shared(own), None
-        step.may_hold_gradients = _runs_users_code(program, step, own, seen.is_method)
+        step.runs_users_code = _runs_users_code(program, step, own, seen.is_method)
         later = (at for each in held for at in writers.overlapping(step.buffers[each].extent))
         if held and (is_opaque or any(at >= step.next_op for at in later)):
             raise refusal(

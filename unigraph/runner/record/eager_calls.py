@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from operator import itemgetter
+from types import CodeType
 from typing import Any, NoReturn
 
 from unigraph import trees
@@ -12,7 +14,11 @@ from unigraph.capture.breaks import name_of
 from unigraph.capture.ops import Kind
 from unigraph.capture.program import Program
 from unigraph.capture.session import Capture
+from unigraph.runner.fallback import Code, refusal
+from unigraph.runner.guards.effects import frames_of_call
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.guards.instructions import is_in_try
+from unigraph.runner.guards.origin import is_installed
 from unigraph.runner.host.script import Frame, types_in
 from unigraph.runner.host.tracers import HostArrayTracer, ListTracer
 from unigraph.runner.host.tracing import example_of, examples_in, getter
@@ -28,7 +34,7 @@ from unigraph.runner.replay.caller_arrays import CallerArrays
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.kept_containers import Contents, containers_in
 from unigraph.runner.replay.races import Store, registers_of
-from unigraph.runner.state.gradients import Carried
+from unigraph.runner.state.gradients import Carried, read
 from unigraph.values import is_number, is_plain_type, token
 
 
@@ -52,6 +58,7 @@ class BreakRecorder:
         self.latest: dict[int, Callable[[Frame], Any]] = {}
         """What reads each of the `stored` values from a replay's frame, by position."""
         self._exposure = Exposure(given)
+        self._callers: dict[CheckedBreak, list[tuple[CodeType, int]]] = {}
         self._births: list[range] = []  # of the buffers of each step's result
         self._lent: list[tuple[CheckedBreak, Any, Contents]] = []
 
@@ -91,11 +98,44 @@ class BreakRecorder:
         for at in range(len(step.slots)):
             self._share(step, at, foreseen[0])
         step.appended = [(step.slots[at], n) for at, n in self._given.lent.stored.items()]
+        self._note_pending(step, foreseen[0])
         first = len(capture.program.buffers)
         result = step.expect(capture, foreseen[0].outcome, call)
         self._births.append(range(first, len(capture.program.buffers)))
         step.allocations_after = len(capture.memory_tracker.allocations)
         return result
+
+    def _note_pending(self, step: CheckedBreak, seen: EagerResult) -> None:
+        """Note what the call would still owe its caller, if the step raised and it had to end."""
+        if seen.is_method:  # no other eager call goes with edits
+            step.is_behind |= self._given.has_edits()
+        if self._carried.has_gradients:
+            gradients, layout = read(self._carried.owners()), self._capture.backend.layout
+            unset = set(self._given.grad_buffers.unset(gradients))
+            step.gradients = {
+                at: None if each is None else layout(each)
+                for at, each in enumerate(gradients)
+                if at not in unset
+            }
+        if not seen.returned:  # a host call is judged by itself
+            frames = frames_of_call(sys._getframe(1))  # with this one, they would be a cycle
+            own = (each for each in frames if not is_installed(each.f_globals))
+            self._callers[step] = [(each.f_code, each.f_lasti) for each in own]
+
+    def _require_final(self) -> None:
+        """Among opaque kernels an error ends the call, so nothing may be left to do by then."""
+        for step, callers in self._callers.items():
+            if step.is_behind:
+                cause, remedy = "follows a change to a list or an array", "Make that change later"
+            elif any(is_in_try(*each) for each in callers):
+                cause, remedy = "is called inside a try", "Move the try into it"
+            else:
+                continue
+            reason = (
+                f"the eager function {step.name} {cause}, and among kernels that cannot be seen "
+                "into, a replay could not go on if it failed"
+            )
+            raise refusal(Code.BREAK, reason, remedy, step.where)
 
     def _miss(self, name: str) -> NoReturn:
         observer = self._observer
@@ -112,6 +152,8 @@ class BreakRecorder:
         for step, container, contents in self._lent:
             step.counts_containers |= not contents.are_in(container)
         self._lent.clear()
+        if executable.allocations is None:
+            self._require_final()
         ops = (each for each in program.ops if each.kind is not Kind.EAGER_CALL)
         writes = Index((e.layout.extent, e.buffer.birth) for op in ops for e in op.writes)
         for step, births in zip(self.steps, self._births, strict=True):

@@ -36,7 +36,8 @@ class Exposure:
         """Note an eager call, while the capture still has the arrays that it is given."""
         index = self._index = self._index or Index((e.extent, n) for n, e in self._layouts.items())
         parts: dict[int, Part] = {}
-        freed, stand_ins = self._given.grad_buffers.dropped, []
+        stand_ins: list[Any] = []
+        freed = self._given.grad_buffers.dropped
         for at, (array, backend, layout) in enumerate(call.operands):
             if not (leaves := [n for n in index.overlapping(layout.extent) if n not in freed]):
                 continue
@@ -74,7 +75,8 @@ class Exposure:
         for step, parts in self._parts.items():
             self._check_result(step, parts)
             leaves = self._in_reach(step, buffers, executable)
-            accesses[step] = Access(leaves, [each for each in parts if each.leaf in leaves])
+            lent = frozenset(each.leaf for each in parts if each.leaf in buffers) - leaves
+            accesses[step] = Access(leaves, [each for each in parts if each.leaf in leaves], lent)
         if self._refusal:
             raise self._refusal
         program = executable.program
@@ -84,14 +86,21 @@ class Exposure:
             raise refusal(Code.BREAK, reason, "With eager breaks, leave out outputs= and pool=")
         written = [each.leaf for each in executable.inputs if each.may_be_written]
         is_opaque = executable.allocations is None
-        copies = Copies(buffers, written, executable.outlived, is_opaque, Ranges(pool))
+        copies = Copies(
+            buffers,
+            written,
+            executable.outlived,
+            self._given.passed_containers(),
+            is_opaque,
+            Ranges(pool),
+        )
         return CallerArrays(program, accesses, copies) or None
 
     def _in_reach(
         self, step: CheckedBreak, buffers: Mapping[int, Any], executable: Executable
     ) -> frozenset[int]:
         gradients, outlived = self._given.grad_buffers.buffers, executable.outlived
-        if not step.may_hold_gradients:
+        if not step.runs_users_code:
             return frozenset(buffers).difference(gradients)
         return frozenset(n for n in buffers if n not in outlived or step in outlived[n])
 

@@ -43,7 +43,7 @@ from unigraph.runner.replay.host_calls import HostCall, leave_all
 from unigraph.runner.replay.kept_containers import KeptContainers, containers_in
 from unigraph.runner.replay.kept_copies import KeptCopies
 from unigraph.runner.signature.arguments import REBOUND, Arguments
-from unigraph.runner.state import gradients
+from unigraph.runner.state import edits, gradients
 from unigraph.runner.state.rebinding import list_at
 from unigraph.values import is_number
 
@@ -108,8 +108,12 @@ def _resume(
     if not (rest.blocks is not None and guards and (may_have_changed or guards.check())):
         for slot, _, new in stop.moved:
             slot.set(new)
+        owners = rest.executable.carried.owners()
+        left = rest.gradients | stop.gradients
+        gradients.write([owners[at] for at in left], left.values())
         rest.executable.mark_written(arguments.leaves)  # no second call will
         raise stop.error or _lost(stop)
+    edits.apply([old for old, _ in stop.changed])
     capture = Capture(Pool(backend=program.backend, device=program.device.index), options.mode)
     catch_up = _CatchUp(stop, capture, guards, arguments, real, locks.close)
     host = catch_up.host
@@ -135,6 +139,8 @@ def _resume(
         catch_up.kept.update()
         if catch_up.is_done:
             catch_up.copies.update()
+        else:
+            edits.apply([new for _, new in stop.changed])
     if not catch_up.is_done:
         raise stop.error or _lost(stop)
     return result
@@ -315,6 +321,7 @@ class _CatchUp:
         untouched = [(e, real) for e, old, real in states if e.get() is old and is_number(real)]
         for slot, value in (*((slot, new) for slot, _, new in stop.moved), *untouched):
             slot.set(value)
+        edits.apply([new for _, new in stop.changed])
         for items, length, count in self._lengths:  # the replay has added these already
             del items[length : length + count]
         playback = rest.executable.playback

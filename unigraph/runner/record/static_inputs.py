@@ -74,6 +74,7 @@ class StaticInputs:
         self._owners, self._slots = carried.owners(), carried.slots
         self._gradients = self.grad_buffers.take(leaves)
         self.edits: list[Edit] = []
+        self._edit_watch = EditWatch(())
         self.left: dict[str, Any] = {}
         """What is carried, as the call leaves it."""
         self.arguments = call.arguments.with_leaves(leaves)
@@ -116,10 +117,14 @@ class StaticInputs:
             lent = rebinding.Lent(self._slots, values, self._host.growing_list, self._walk)
             self.lent = lent
             with closing(lent), gradients.swapped(owners, _drain(self._gradients)):
-                watch = EditWatch(self.arguments)
+                self._edit_watch = EditWatch(self.arguments.containers)
                 yield self.arguments
-                self.edits = watch.edits()
+                self.edits, self._edit_watch = self._edit_watch.edits(), EditWatch(())
                 self.left = {GRADIENTS: gradients.read(owners), REBOUND: lent.left()}
+
+    def has_edits(self) -> bool:
+        """Return whether the call has changed a container among its arguments so far."""
+        return bool(self._edit_watch.edits())
 
     def leaves(self) -> list[Any]:
         """The arguments' stand-ins that are still alive, and then their containers."""
@@ -173,6 +178,12 @@ class StaticInputs:
 
     def copied_leaves(self) -> list[int]:
         return [number for number in self.operands if number in self._call.copied]
+
+    def passed_containers(self) -> list[int]:
+        """Return the places of the caller's own containers, among the arguments' parts."""
+        arguments = self._call.arguments
+        passed, start = set(map(id, arguments.passed())), len(arguments.leaves)
+        return [at for at, each in enumerate(arguments.containers, start) if id(each) in passed]
 
     def retained(self) -> list[int]:
         """The arguments that the call has told to keep their gradients."""

@@ -83,7 +83,7 @@ class WarmupTracer:
         log = ReadLog(self._backend)
         observer.host, watch.on_upload = cast(Host, log), partial(uploads.in_warm_up, observer)
         lengths = rebinding.lengths(subject.carried.slots)
-        modes, edit_watch = semantics.modes(), EditWatch(arguments)
+        modes, edit_watch = semantics.modes(), EditWatch(arguments.containers)
         in_place = [(each.array, semantics.version(each.array)) for each in call.in_place.values()]
         copied, autograd = (each.array for each in call.copied.values()), semantics.autograd
         grad_fns = list(filter(autograd.has_history, copied)) if autograd else []

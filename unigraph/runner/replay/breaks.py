@@ -16,7 +16,7 @@ from itertools import accumulate
 from typing import Any, Protocol
 
 from unigraph import trees
-from unigraph.backend import Semantics, Stream
+from unigraph.backend import Layout, Semantics, Stream
 from unigraph.capture.breaks import Break, Diverged, EagerCall
 from unigraph.capture.session import Capture
 from unigraph.runner.guards.guard_set import GuardSet
@@ -29,10 +29,12 @@ from unigraph.runner.replay.host_calls import Edited, HostCall
 from unigraph.runner.replay.kept_containers import containers_in
 from unigraph.runner.replay.races import Store
 from unigraph.runner.state import gradients
+from unigraph.runner.state.edits import Edit
 from unigraph.runner.state.rebinding import replaced
 from unigraph.values import is_plain_type, same
 
 _CHANGED_CONTAINER = "it changed a container that it was given"
+_CHANGED_ARGUMENT = "it changed a container among the arguments of the graphed function"
 _KEPT = "it kept an array or a container of the graph's, which replays reuse; keep a copy"
 _KEPT_RESULT = "it kept an array that it returned, which the call goes on to write"
 _PATIENCE = 0.05  # seconds, for a library's worker thread to let go of an argument
@@ -66,6 +68,8 @@ class ReplayDiverged(Exception):
         """The slots that it has changed, each with its old and its new value."""
         self.edited: dict[int | str, Any] = {}
         """Its arguments that it has changed, which were made for this call."""
+        self.changed: list[tuple[Edit, Edit]] = []
+        """The graphed function's containers that it has changed, as they were and as they are."""
         self.containers: list[Any] = []
         """The containers that the eager call got, if it may still hold one."""
         self.frame: Frame = []
@@ -134,9 +138,12 @@ class CheckedBreak(Break):
         self.written_later: list[int] = []
         """The positions in its result of the new arrays that the graph goes on to write."""
         self.caller_arrays: CallerArrays | None = None
-        self.may_hold_gradients = True
-        """Whether it may have its own reference to a gradient from before the call."""
+        self.runs_users_code = True
+        """Whether it is more than an operator, or a library's own method or effect."""
+        self._layouts = [each.layout for each in call.operands]
+        self._fingerprints = list(map(capture.backend.semantics.fingerprint, self.borrowed))
         self._keys = _keys_of_arrays(call)
+        self._replaced: set[int] = set()  # the positions of the caller's arrays in the last call
         self._callers: Iterable[Any] = ()  # the caller's arrays in its containers, during a call
         self._least_holders: int | None = None
         self.listener: BreakListener | None = None
@@ -144,6 +151,8 @@ class CheckedBreak(Break):
         """How many blocks the capture had allocated, with those of the result."""
         self.is_behind = False
         """Whether the call has changed a slot by then, which only a replay's end will set."""
+        self.gradients: dict[int, Layout | None] = {}
+        """The gradients that the call has set by then, by position."""
         self.host_call: HostCall | None = None
         self.reach: GuardSet | None = None
         """All that a host call could reach, until `shared` is known."""
@@ -228,6 +237,8 @@ class CheckedBreak(Break):
     def _call(self, fed: dict[Any, Any], stream: Stream, check: _Check) -> None:
         """Make the call, with the caller's own arrays in place of the graph's copies of them."""
         real = self.caller_arrays.before(self, stream) if self.caller_arrays is not None else None
+        if real is not None and real.keys() != self._replaced:  # other things hold the rest now
+            self._replaced, self._counts = set(real), None
         if not real:
             self._call_with(fed, stream, check)
         elif real.keys() <= self._keys.keys():
@@ -270,9 +281,13 @@ class CheckedBreak(Break):
             counts = count()
         if self.listener:
             self.listener.calling(self)
+        arrays = self.caller_arrays
         try:
             result = self._checked_call(args, kwargs, stream, check)
+            if arrays is not None and arrays.changed():
+                raise ReplayDiverged(self, _CHANGED_ARGUMENT, result)
         except ReplayDiverged as diverged:
+            diverged.changed = arrays.changed() if arrays is not None else []
             # The result or the error may hold one. A host call has been given only copies.
             if count() != counts and not self.host_call:
                 diverged.containers = containers_in(args, kwargs, self._state)
@@ -305,6 +320,19 @@ class CheckedBreak(Break):
             lambda: [holders(new_arrays[at]) for at in positions], least, backend.semantics
         )
 
+    def _has_reshaped(self) -> bool:
+        """Return whether an array that the function was given is no longer as the graph has it."""
+        backend, layouts = self._backend, self._layouts
+        if list(map(backend.semantics.fingerprint, self.borrowed)) != self._fingerprints:
+            lent = (at for at in range(len(layouts)) if at not in self._replaced)
+            if any(backend.layout(self.arrays[at]) != layouts[at] for at in lent):
+                return True
+        for at in self._replaced:
+            now = backend.layout(self.arrays[at])
+            if now.shape != layouts[at].shape or not now.steps_like(layouts[at]):
+                return True
+        return False
+
     def _checked_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], stream: Stream, check: _Check
     ) -> Any:
@@ -325,6 +353,8 @@ class CheckedBreak(Break):
             raise ReplayDiverged(self, "it raised", error=error) from None
         finally:
             fault = arrays.after(self, stream) if arrays is not None else None
+            if self.runs_users_code and not fault and self._has_reshaped():
+                fault = "it reshaped or moved an array that it was given"
             if fault and isinstance(raised := sys.exception(), ReplayDiverged):
                 raised.can_resume = False  # so the function's own error comes through
         if fault:

@@ -6,7 +6,7 @@ is given the caller's own arrays, and they are copied in again before the next w
 Nothing has to tell whether a write took place.
 
 An argument that lies in the graph's pool, as a borrowed result does, expires as the replay starts.
-Its copy alone counts from then on.
+Its copy alone counts from then on. A change to one of the caller's containers stops the replay.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from unigraph.capture.breaks import Break
 from unigraph.capture.ops import Value
 from unigraph.capture.program import Program
 from unigraph.capture.segment import Segment
+from unigraph.runner.state.edits import Edit, EditWatch
 
 
 class Part(NamedTuple):
@@ -36,7 +37,11 @@ class Access(NamedTuple):
     """What one eager call can get at."""
 
     leaves: frozenset[int]
+    """The caller's arrays that it may reach."""
     parts: list[Part]
+    """What it is given of those."""
+    lent: frozenset[int]
+    """Other leaves, whose copies it is given."""
 
 
 class Copies(NamedTuple):
@@ -48,6 +53,8 @@ class Copies(NamedTuple):
     """The leaves that a replay copies back at its end."""
     outlived: Mapping[int, Any]
     """The leaves whose copies the call frees, each with the steps at which it still has them."""
+    containers: Sequence[int]
+    """The places of the caller's lists, dicts and records among the arguments' parts."""
     is_opaque: bool
     """Whether kernels may use the copies unseen."""
     pool: Ranges
@@ -74,13 +81,15 @@ class CallerArrays:
         self._buffers, self._pool = copies.buffers, copies.pool
         self._plans = dict(zip(accesses, _plans(program, accesses, copies), strict=True))
         self._watched = {leaf for each in accesses.values() for leaf in each.leaves}
+        self._containers = copies.containers
         # The rest belongs to the call that is being replayed.
         self._leaves: Sequence[Any] = ()
         self._layouts: dict[int, Layout] = {}  # empty in a profile, which has no arguments
         self._stale: Collection[int] = ()
+        self._edits: EditWatch | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._watched)
+        return bool(self._watched or self._containers)
 
     def begin(self, leaves: Sequence[Any]) -> None:
         """Start a replay, whose arguments have just been copied in."""
@@ -88,9 +97,15 @@ class CallerArrays:
         if self._pool.extents:
             layouts = {n: e for n, e in layouts.items() if not self._pool.overlaps(e.extent)}
         self._leaves, self._layouts = leaves, layouts
+        if self._containers:
+            self._edits = EditWatch([leaves[at] for at in self._containers])
 
     def end(self) -> None:
-        self._leaves, self._layouts, self._stale = (), {}, ()
+        self._leaves, self._layouts, self._stale, self._edits = (), {}, (), None
+
+    def changed(self) -> list[tuple[Edit, Edit]]:
+        """Return the caller's containers that have changed, each as it was and as it is."""
+        return self._edits.changes() if self._edits else []
 
     def is_stale(self, leaf: int) -> bool:
         """Return whether an argument may be newer than its copy, at this point of the replay."""
@@ -139,14 +154,16 @@ def _plans(program: Program, accesses: Mapping[Break, Access], copies: Copies) -
     work = list(_work_between(program, steps, copies, index))
     newer: frozenset[int] = frozenset()  # the copies that may be newer than their arguments
     stale: frozenset[int] = frozenset()
-    for at, (step, (leaves, parts)) in enumerate(accesses.items()):
-        newer |= work[at].written
+    for at, (step, (leaves, parts, lent)) in enumerate(accesses.items()):
+        newer |= work[at].written | lent
         copied_back, newer, stale = newer & leaves, newer - leaves, stale | leaves
         used, written, checked = *work[at + 1], stale
         if step is steps[-1]:
             written = written.union(copies.written)
         else:
-            checked = frozenset(each.leaf for each in accesses[steps[at + 1]].parts)
+            following = accesses[steps[at + 1]]
+            written |= following.lent
+            checked = frozenset(each.leaf for each in following.parts)
         # A copy that is to go back has to be whole, with all that shares its memory.
         used = used.union(*(index.overlapping(copies.buffers[each].extent) for each in written))
         freed = (leaf for leaf, held_at in copies.outlived.items() if step not in held_at)

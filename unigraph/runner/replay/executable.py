@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from unigraph.backend import Extent, Layout, Stream, backend_of
-from unigraph.backend.memory import Ranges
+from unigraph.backend.memory import Ranges, apart
 from unigraph.capture import Pool
 from unigraph.capture.program import Program, Step
 from unigraph.driver import events
@@ -81,7 +81,7 @@ class Executable:
     outlived: Mapping[int, Container[Step]] = field(default_factory=dict)
     """The gradients that the call drops, by leaf, each with the steps at which it is still held."""
     caller_arrays: CallerArrays | None = None
-    """The arguments to update around eager calls. With any, a frame ends with the call's leaves."""
+    """The arguments to update around eager calls. With any, a frame ends with the call's parts."""
     playback: Playback | None = None
     backward: Backward | None = None
     retained: Sequence[int] = ()
@@ -136,7 +136,7 @@ class Executable:
         backend, fence = program.backend, program.fence
         frame = self.playback.start(call.arguments.leaves) if self.playback else []
         if self.caller_arrays:
-            frame.append(call.arguments.leaves)
+            frame.append(call.arguments.parts)
         pairs = [
             (each, each.buffer._replace(address=call.copied[each.leaf].layout.address))
             for each in self.inputs
@@ -270,6 +270,15 @@ class SavedIntermediates:
         self._snapshot = Snapshot(executable.program.backend, self._device)
         wanted = Ranges([*(self.blocks or ()), *(each.buffer.extent for each in self._inputs)])
         self._snapshot.add(wanted.extents, stream)
+        self.gradients: dict[int, Any] = {}
+        """Those that the call has set so far, by position, if it has to end here."""
+        if not is_known and isinstance(stop.step, CheckedBreak):
+            owners = executable.carried.owners()
+            self.gradients = {
+                at: layout and _copy_of(layout, owners[at], stream)
+                for at, layout in stop.step.gradients.items()
+                if owners[at] is not None
+            }
 
     def write_back(self, leaves: list[Any]) -> None:
         """Give the caller's arguments what the replay has written to its copies of them."""
@@ -285,3 +294,13 @@ class SavedIntermediates:
         for pair in zip(blocks, self.blocks or (), strict=True):
             new, old = (Layout.of_bytes(each, self._device) for each in pair)
             self._snapshot.restore_into(new, old, stream)
+
+
+def _copy_of(layout: Layout, like: Any, stream: Stream) -> Any:
+    """Return a new array with a layout's contents and strides."""
+    backend, extent = backend_of(like), layout.extent
+    count = (extent.stop - extent.start) // layout.itemsize
+    flat = backend.empty((count,), layout.dtype, layout.device, like)
+    target = layout._replace(address=backend.layout(flat).address)
+    backend.device(layout.device).copy(target, layout, stream.handle)
+    return apart(backend, backend.semantics.view(flat, target))

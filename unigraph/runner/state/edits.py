@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from unigraph import trees
-from unigraph.runner.signature.arguments import Arguments
+from unigraph.runner.guards.edits import are_same
 from unigraph.values import same
 
 Edit = tuple[Any, Any, dict[str, Any]]
@@ -17,12 +17,16 @@ Edit = tuple[Any, Any, dict[str, Any]]
 
 
 class EditWatch:
-    def __init__(self, arguments: Arguments) -> None:
-        self._before = [(each, *trees.contents(each)) for each in arguments.containers]
+    def __init__(self, containers: Sequence[Any]) -> None:
+        self._before = [(each, *trees.contents(each)) for each in containers]
 
     def edits(self) -> list[Edit]:
-        after = ((each, *trees.contents(each)) for each, *_ in self._before)
-        return [new for old, new in zip(self._before, after, strict=True) if _differ(old, new)]
+        return [new for _, new in self.changes()]
+
+    def changes(self) -> list[tuple[Edit, Edit]]:
+        """Return the containers that have changed, each as it was and as it is."""
+        pairs = ((old, (old[0], *trees.contents(old[0]))) for old in self._before)
+        return [(old, new) for old, new in pairs if _differ(old, new)]
 
     def replacements(self) -> list[tuple[Any, Any]]:
         """The values that were replaced under their key or name, each with the new one."""
@@ -40,7 +44,8 @@ def apply(edits: Sequence[Edit]) -> None:
 
 
 def _differ(old: Edit, new: Edit) -> bool:
-    return not all(same(_flat(a), _flat(b)) for a, b in zip(old[1:], new[1:], strict=True))
+    was, now = (_flat(old[1]), _flat(old[2])), (_flat(new[1]), _flat(new[2]))
+    return not all(are_same(a, b) or same(a, b) for a, b in zip(was, now, strict=True))
 
 
 def _flat(part: Any) -> tuple[Any, ...]:
