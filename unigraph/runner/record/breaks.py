@@ -32,7 +32,7 @@ class BreakTracer:
         self.moves: list[Slot] = []
         """What the eager methods that were called may change."""
         self.touched: set[int] = set()
-        """The ids of all that eager functions could reach by themselves."""
+        """The ids of all that eager methods and host calls could reach by themselves."""
         self.given: set[int] = set()
         """Those of the containers that they were given."""
         self._kept: list[tuple[str, Any, object]] = []
@@ -48,16 +48,11 @@ class BreakTracer:
         self._enclosed: list[tuple[str, Callable[[], Any], Any]] = []
         self._memory = 0, Ranges()
 
-    def fallback(self, arguments: Collection[int], written: Collection[int]) -> Fallback | None:
-        """Once the call has ended. It takes the ids of its containers, and of the copied arrays
-        that have been written.
-        """
+    def fallback(self, arguments: Collection[int]) -> Fallback | None:
+        """Once the call has ended. It takes the ids of its containers."""
         for name, container, contents in self._kept:
             if id(container) in arguments or _ids_in(container) != contents:
                 self._object(name, "keeps a container that the call goes on to use", "Keep a copy")
-        if not self.touched.isdisjoint(written):
-            reason = "an argument is written, and an eager function can reach it as state"
-            self._fallback = self._fallback or Fallback(Code.BREAK, reason, "Name it in static=")
         for name, get, value in self._enclosed:
             if not same(value, get()):
                 self._object(name, "encloses a variable that is rebound", "Pass it as an argument")
@@ -83,7 +78,8 @@ class BreakTracer:
         if self.early_gradients is None:
             self.early_gradients = len(walk.gradients)
         with self._backend.semantics.unwatched():
-            self.touched.update(self.reach.of(call.function, call.leaves).ids)
+            reach = self.reach.of(call.function, call.leaves)  # as it is before the call
+            self.touched.update(() if moves is None else reach.ids)
             slots = self._slots_in_reach(call)
         self.moves += moves or ()
         before = [each.get() for each in self._slots]

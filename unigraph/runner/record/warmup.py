@@ -85,9 +85,8 @@ class WarmupTracer:
         log = ReadLog(self._backend)
         observer.host, watch.on_upload = cast(Host, log), partial(uploads.in_warm_up, observer)
         lengths = rebinding.lengths(subject.carried.slots)
-        modes, edit_watch = semantics.modes(), EditWatch(arguments)
+        modes, edit_watch = semantics.modes(), EditWatch(arguments.containers)
         in_place = [(each.array, semantics.version(each.array)) for each in call.in_place.values()]
-        versions = [(each.array, semantics.version(each.array)) for each in call.copied.values()]
         copied, autograd = (each.array for each in call.copied.values()), semantics.autograd
         grad_fns = list(filter(autograd.has_history, copied)) if autograd else []
         try:
@@ -119,9 +118,8 @@ class WarmupTracer:
             observer.tracks_gradients,
             sets_gradients,
         )
-        written = {id(array) for array, old in versions if semantics.version(array) != old}
         containers = set(map(id, arguments.containers))
-        fallback = subject.objection(guards) or fallback or breaks.fallback(containers, written)
+        fallback = subject.objection(guards) or fallback or breaks.fallback(containers)
         fallback = fallback or self._history_fallback([*in_place, *walk.versions], bool(passed))
         fallback = fallback or self._argument_fallback(guards)
         operands = call.copied | call.in_place if arguments is call.arguments else {}

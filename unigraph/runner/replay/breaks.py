@@ -12,10 +12,11 @@ import sys
 import time
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial, update_wrapper
+from itertools import accumulate
 from typing import Any, Protocol
 
 from unigraph import trees
-from unigraph.backend import Semantics, Stream
+from unigraph.backend import Layout, Semantics, Stream
 from unigraph.capture.breaks import Break, Diverged, EagerCall
 from unigraph.capture.session import Capture
 from unigraph.runner.guards.guard_set import GuardSet
@@ -28,13 +29,16 @@ from unigraph.runner.replay.host_calls import Edited, HostCall
 from unigraph.runner.replay.kept_containers import containers_in
 from unigraph.runner.replay.races import Store
 from unigraph.runner.state import gradients
+from unigraph.runner.state.edits import Edit
 from unigraph.runner.state.rebinding import replaced
 from unigraph.values import is_plain_type, same
 
 _CHANGED_CONTAINER = "it changed a container that it was given"
+_CHANGED_ARGUMENT = "it changed a container among the arguments of the graphed function"
 _KEPT = "it kept an array or a container of the graph's, which replays reuse; keep a copy"
 _KEPT_RESULT = "it kept an array that it returned, which the call goes on to write"
 _PATIENCE = 0.05  # seconds, for a library's worker thread to let go of an argument
+_Check = Callable[[Any], None] | None
 
 
 class ReplayDiverged(Exception):
@@ -64,6 +68,8 @@ class ReplayDiverged(Exception):
         """The slots that it has changed, each with its old and its new value."""
         self.edited: dict[int | str, Any] = {}
         """Its arguments that it has changed, which were made for this call."""
+        self.changed: list[tuple[Edit, Edit]] = []
+        """The graphed function's containers that it has changed, as they were and as they are."""
         self.containers: list[Any] = []
         """The containers that the eager call got, if it may still hold one."""
         self.frame: Frame = []
@@ -132,12 +138,21 @@ class CheckedBreak(Break):
         self.written_later: list[int] = []
         """The positions in its result of the new arrays that the graph goes on to write."""
         self.caller_arrays: CallerArrays | None = None
+        self.runs_users_code = True
+        """Whether it is more than an operator, or a library's own method or effect."""
+        self._layouts = [each.layout for each in call.operands]
+        self._fingerprints = list(map(capture.backend.semantics.fingerprint, self.borrowed))
+        self._keys = _keys_of_arrays(call)
+        self._replaced: set[int] = set()  # the positions of the caller's arrays in the last call
+        self._callers: Iterable[Any] = ()  # the caller's arrays in its containers, during a call
         self._least_holders: int | None = None
         self.listener: BreakListener | None = None
         self.allocations_after = self.allocations
         """How many blocks the capture had allocated, with those of the result."""
         self.is_behind = False
         """Whether the call has changed a slot by then, which only a replay's end will set."""
+        self.gradients: dict[int, Layout | None] = {}
+        """The gradients that the call has set by then, by position."""
         self.host_call: HostCall | None = None
         self.reach: GuardSet | None = None
         """All that a host call could reach, until `shared` is known."""
@@ -149,12 +164,12 @@ class CheckedBreak(Break):
         """Prepare to notice a change to the arguments, or a new holder of one."""
         given = EagerCall(self.function, self.args, self.kwargs, self._backend, self._state, True)
         self._given = given if given.containers else None
-        self._count_holders = self._backend.semantics.holder_counter(self.borrowed)
-        finder = _Holders(self.borrowed, self._state)
+        count = self._backend.semantics.holder_counter(self.borrowed)
+        self._count_holders: Callable[[], list[int]] | None = count
+        finder = _Holders([*self.borrowed, *self._callers], self._state)
         for each in (*self.args, *self.kwargs.values()):
             finder.add(each)
         if holders := finder.found:
-            count = self._count_holders
             self._count_holders = lambda: [*count(), *map(sys.getrefcount, holders)]
         self._counts: list[int] | None = None
 
@@ -163,16 +178,17 @@ class CheckedBreak(Break):
 
         Return what moves the old ones out of the pool. If nothing can, do nothing.
         """
-        semantics, old = self._backend.semantics, self.borrowed
+        semantics, given = self._backend.semantics, set(map(id, self.arrays))
+        old = [each for each in self.borrowed if id(each) in given]
         if move := semantics.mover(old, is_thorough):
-            self.borrowed = list(map(semantics.unowned, old))
-            new = dict(zip(map(id, old), self.borrowed, strict=True))
+            new = {id(each): semantics.unowned(each) for each in old}
+            self.borrowed = [new.get(id(each), each) for each in self.borrowed]
             self._set_arguments([new.get(id(each), each) for each in self._leaves])
             self._watch_arguments()
         return move
 
     def launch(self, stream: Stream) -> None:
-        self._call(self.args, self.kwargs, stream, None)
+        self._call({}, stream, None)
 
     def run(self, frame: Frame, stream: Stream) -> None:
         """In a program that has a script."""
@@ -180,13 +196,10 @@ class CheckedBreak(Break):
             store.make(self.script, frame)
         for slot, get in self.appends:
             slot.get().extend(get(frame))
-        args, kwargs = self.args, self.kwargs
-        if fed := {key: get(frame) for key, get in self.fed.items()}:
-            args = tuple([fed.get(at, each) for at, each in enumerate(args)])
-            kwargs = {name: fed.get(name, each) for name, each in kwargs.items()}
+        fed = {key: get(frame) for key, get in self.fed.items()}
         before = [each.get() for each in self.slots]
         try:
-            self._call(args, kwargs, stream, partial(self._check, frame, fed, before))
+            self._call(fed, stream, partial(self._check, frame, fed, before))
         except ReplayDiverged as stop:
             pairs = zip(self.slots, before, strict=True)
             stop.moved += ((e, old, e.get()) for e, old in pairs if e.get() is not old)
@@ -221,13 +234,45 @@ class CheckedBreak(Break):
         stop.moved = moved
         return stop
 
-    def _call(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        stream: Stream,
-        check: Callable[[Any], None] | None,
-    ) -> None:
+    def _call(self, fed: dict[Any, Any], stream: Stream, check: _Check) -> None:
+        """Make the call, with the caller's own arrays in place of the graph's copies of them."""
+        real = self.caller_arrays.before(self, stream) if self.caller_arrays is not None else None
+        if real is not None and real.keys() != self._replaced:  # other things hold the rest now
+            self._replaced, self._counts = set(real), None
+        if not real:
+            self._call_with(fed, stream, check)
+        elif real.keys() <= self._keys.keys():
+            self.arrays = [real.get(at, each) for at, each in enumerate(self.arrays)]
+            try:
+                self._call_with(fed | {self._keys[at]: e for at, e in real.items()}, stream, check)
+            finally:
+                self.arrays = [self._leaves[number] for number in self._numbers]
+        else:
+            own = {at: self.arrays[at] for at in real}
+            try:
+                self._replace_arrays(real)
+                self._callers, self._count_holders = real.values(), None
+                self._call_with(fed, stream, check)
+            finally:
+                self._replace_arrays(own)
+                self._callers, self._given, self._count_holders = (), None, None
+
+    def _replace_arrays(self, arrays: Mapping[int, Any]) -> None:
+        """Make the arguments and their containers anew, with other arrays at some positions."""
+        leaves = self._leaves.copy()
+        for at, array in arrays.items():
+            leaves[self._numbers[at]] = array
+        self._set_arguments(leaves)
+
+    def _call_with(self, fed: dict[Any, Any], stream: Stream, check: _Check) -> None:
+        """Make the call with some arguments replaced, and see that it keeps nothing lent."""
+        args, kwargs = self.args, self.kwargs
+        if fed:
+            args = tuple([fed.get(at, each) for at, each in enumerate(args)])
+            kwargs = {name: fed.get(name, each) for name, each in kwargs.items()}
+        if self._count_holders is None:
+            self._watch_arguments()
+        assert self._count_holders
         if self._counts is None:
             self._counts = self._count_holders()
         count, counts = self._count_holders, self._counts
@@ -236,9 +281,13 @@ class CheckedBreak(Break):
             counts = count()
         if self.listener:
             self.listener.calling(self)
+        arrays = self.caller_arrays
         try:
             result = self._checked_call(args, kwargs, stream, check)
+            if arrays is not None and arrays.changed():
+                raise ReplayDiverged(self, _CHANGED_ARGUMENT, result)
         except ReplayDiverged as diverged:
+            diverged.changed = arrays.changed() if arrays is not None else []
             # The result or the error may hold one. A host call has been given only copies.
             if count() != counts and not self.host_call:
                 diverged.containers = containers_in(args, kwargs, self._state)
@@ -271,16 +320,23 @@ class CheckedBreak(Break):
             lambda: [holders(new_arrays[at]) for at in positions], least, backend.semantics
         )
 
+    def _has_reshaped(self) -> bool:
+        """Return whether an array that the function was given is no longer as the graph has it."""
+        backend, layouts = self._backend, self._layouts
+        if list(map(backend.semantics.fingerprint, self.borrowed)) != self._fingerprints:
+            lent = (at for at in range(len(layouts)) if at not in self._replaced)
+            if any(backend.layout(self.arrays[at]) != layouts[at] for at in lent):
+                return True
+        for at in self._replaced:
+            now = backend.layout(self.arrays[at])
+            if now.shape != layouts[at].shape or not now.steps_like(layouts[at]):
+                return True
+        return False
+
     def _checked_call(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        stream: Stream,
-        check: Callable[[Any], None] | None,
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], stream: Stream, check: _Check
     ) -> Any:
         arrays = self.caller_arrays
-        if arrays is not None and arrays.is_in_call:
-            arrays.before(self, stream)
         try:
             result = self.function(*args, **kwargs)
         except _GradientsSet as changed:
@@ -296,7 +352,9 @@ class CheckedBreak(Break):
                 raise
             raise ReplayDiverged(self, "it raised", error=error) from None
         finally:
-            fault = arrays.after(self, stream) if arrays is not None and arrays.is_in_call else None
+            fault = arrays.after(self, stream) if arrays is not None else None
+            if self.runs_users_code and not fault and self._has_reshaped():
+                fault = "it reshaped or moved an array that it was given"
             if fault and isinstance(raised := sys.exception(), ReplayDiverged):
                 raised.can_resume = False  # so the function's own error comes through
         if fault:
@@ -332,6 +390,18 @@ class _Holders(trees.Flattener):
         if spec and not self._arrays.isdisjoint(map(id, self.leaves[first:])):
             self.found.append(value)
         return spec
+
+
+def _keys_of_arrays(call: EagerCall) -> dict[int, int | str]:
+    """Return the position or name of each array that is an argument by itself, by its place."""
+    keys: list[int | str] = [*range(len(call.args)), *call.kwargs]
+    starts = accumulate(map(_leaf_count, call.specs), initial=0)
+    alone = {n: key for n, key, spec in zip(starts, keys, call.specs, strict=False) if spec is None}
+    return {at: alone[number] for at, number in enumerate(call.numbers) if number in alone}
+
+
+def _leaf_count(spec: trees.TreeSpec) -> int:
+    return sum(map(_leaf_count, spec.children)) if type(spec) is trees.Branch else int(spec is None)
 
 
 def _with_references(count: Callable[[], list[int]], containers: list[Any]) -> list[int]:
