@@ -296,6 +296,9 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+# A module's `__call__` prefers the first of these to the second. No public way diverts that call
+# for one module and one thread.
+COMPILED_CALL, PLAIN_CALL = "_compiled_call_impl", "_call_impl"
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 """A module's hooks can be added in public, but not listed."""
 

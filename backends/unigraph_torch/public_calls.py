@@ -23,7 +23,7 @@ _NAMES = {
     CallKind.READ: """__bool__ __int__ __index__ __float__ __contains__ tolist equal allclose
         is_nonzero""",
     CallKind.UNLISTABLE: """__set__ __delete__ backward requires_grad_ detach_ retain_grad
-        record_stream share_memory_ rename_ as_strided""",
+        record_stream share_memory_ rename_ as_strided new""",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
@@ -44,8 +44,11 @@ class CallWatcher(TorchFunctionMode):
 
 
 def size_tracer_members() -> dict[str, object]:
-    """PyTorch's parser takes any object with this method for a size, and then asks the mode."""
-    return {"__torch_function__": classmethod(lambda *_, **__: NotImplemented)}
+    """PyTorch's parser takes a symbolic number wherever it takes a plain one, and asks the mode.
+
+    A `__torch_function__` would not do: in `x.view(n, -1)` the parser takes `n` for the whole list.
+    """
+    return {"classes_in_c": {int: torch.SymInt, float: torch.SymFloat}}
 
 
 def audit_of(traits: Traits, args: Any, kwargs: Any, given: list[Tensor], device: str) -> Audit:

@@ -23,6 +23,7 @@ class Entry(NamedTuple):
     install: str = "Install what it needs"
     compiler_fence: str | None = None  # "module:function"; see `keep_compilers_out`
     rehearsal: str | None = None  # "module:function": gives the owner of its host arrays, or None
+    diverter: str | None = None  # "module:function"; see `runner/methods.py`
 
 
 BUILT_IN = {
@@ -31,6 +32,7 @@ BUILT_IN = {
         "torch",
         "Install it with: pip install torch",
         "unigraph_torch.dynamo:keep_out",
+        diverter="unigraph_torch.diversion:diverting",
     ),
     "paddle": Entry(
         "unigraph_paddle:PaddleBackend",

@@ -12,6 +12,7 @@ from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overl
 
 from unigraph.backend.compilers import keep_compilers_out
 from unigraph.driver import cupti
+from unigraph.runner import methods
 from unigraph.runner.buckets.dispatch import BucketRunner
 from unigraph.runner.host.script import GuardFailure
 from unigraph.runner.options import Given, Options
@@ -103,16 +104,8 @@ class Graphed(Generic[P, R]):
             raise AttributeError(name)
         wrapped = self.__wrapped__
         value = getattr(wrapped, name)
-        if not (isinstance(value, MethodType) and value.__self__ is wrapped):
-            return value
-
-        @functools.wraps(value)
-        def method(*args: Any, **kwargs: Any) -> Any:
-            result = value(*args, **kwargs)
-            return self if result is wrapped else result  # as eval() and to() chain
-
-        vars(method)["__func__"] = value.__func__  # a compiler asks a module's methods for it
-        return method
+        is_method = isinstance(value, MethodType) and value.__self__ is wrapped
+        return methods.through(self, value) if is_method else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__wrapped__, name, value)

@@ -29,6 +29,7 @@ _INLINING = tuple(
         "api",
         "buckets",
         "dispatch",
+        "methods",
         "record.interception",
         "runner",
         "signature.arguments",

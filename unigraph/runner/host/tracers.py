@@ -10,9 +10,9 @@ import dis
 import math
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
-from types import CodeType, FrameType
+from types import CodeType, FrameType, MappingProxyType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -75,6 +75,14 @@ class NumberTracer(Tracer):
 
     summands: tuple[Any, ...] = ()
     """For a partial result of `sum`."""
+    classes_in_c: Mapping[type, type] = MappingProxyType({})
+    """What a framework's parser is to take it for, by its value's class."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        kind = type(self.example)
+        is_disguised = kind in self.classes_in_c and not _asks_for_class(sys._getframe(1))
+        return self.classes_in_c[kind] if is_disguised else kind
 
     def __bool__(self) -> bool:
         return bool(self.tracing.check(bool, self))
@@ -234,6 +242,14 @@ def _isinstance_calls(code: CodeType) -> frozenset[int]:
     ]
     named = {start for each, start in starts if each.argval == "isinstance"}
     return frozenset(each.offset for each, start in starts if start in named)
+
+
+def _asks_for_class(frame: FrameType) -> bool:
+    """Return whether Python code wants an object's class, and not some function in C."""
+    code = frame.f_code
+    is_named = dis.opname[code.co_code[frame.f_lasti]] in ("LOAD_ATTR", "MATCH_CLASS")
+    is_tested = frame.f_lasti in _isinstance_calls(code) or code.co_name == "__instancecheck__"
+    return is_named or is_tested
 
 
 def _is_in_sum(frame: FrameType) -> bool:

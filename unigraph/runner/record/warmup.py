@@ -87,6 +87,7 @@ class WarmupTracer:
         lengths = rebinding.lengths(subject.carried.slots)
         modes, edit_watch = semantics.modes(), EditWatch(arguments.containers)
         in_place = [(each.array, semantics.version(each.array)) for each in call.in_place.values()]
+        versions = [(each.array, semantics.version(each.array)) for each in call.copied.values()]
         copied, autograd = (each.array for each in call.copied.values()), semantics.autograd
         grad_fns = list(filter(autograd.has_history, copied)) if autograd else []
         try:
@@ -146,7 +147,7 @@ class WarmupTracer:
             second_order=second_order,
             tracks_gradients=observer.tracks_gradients or is_differentiable,
             uses_extensions=observer.uses_extensions,
-            is_pure=not (written or self._has_written([*in_place, *walk.versions])),
+            is_pure=not self._has_written([*versions, *in_place, *walk.versions]),
             operators=observer.dispatched,
             hooks=generation,
         )

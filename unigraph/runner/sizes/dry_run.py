@@ -78,7 +78,10 @@ def _list(
     observer.audit = lister.audit
     values, leaves = lister.begin(arguments.leaves, len(arguments.containers))
     copy = arguments.with_leaves(leaves)
-    edits, footing = EditWatch(copy), Following(subject.ground, semantics, id(subject), True, False)
+    edits, footing = (
+        EditWatch(copy.containers),
+        Following(subject.ground, semantics, id(subject), True, False),
+    )
     watch, modes = Watch(walk, footing), semantics.modes()
     try:
         with (

@@ -215,7 +215,7 @@ class Lister:
         kind: Any = type(value)
         if is_plain_type(kind):
             return value, value
-        if kind is tuple or kind is list or issubclass(kind, Shape):
+        if kind is list or issubclass(kind, tuple):
             pairs = [self._convert(each, tracers) for each in value]
             sequence = list if kind is list else tuple
             return sequence([e[0] for e in pairs]), sequence([e[1] for e in pairs])

@@ -65,6 +65,7 @@ class SizeGraphs:
     ) -> None:
         self.replays = 0
         self.policy = Policy(lambda: self.replays)
+        self.policy.is_modelled = place.has_modelled_costs
         self.may_capture = True
         self._body, self._place, self._mode, self._report = body, place, mode, report
         self._graphs: dict[Hashable, SizeGraph] = {}
