@@ -88,6 +88,7 @@ class Lister:
         self.tracing.before_specializing = self._note_pin
         self._values: dict[int, Value] = {}  # by register
         self._arrays: dict[int, tuple[weakref.ref[Any], Value]] = {}  # by id
+        self._answers: dict[tuple[Any, Value], Any] = {}
         self._modes, self._switches = semantics.local_modes(), semantics.fixed_modes()
         self._stream = place.backend.stream_handle(place.device)
         # The rest belongs to the public call that is running.
@@ -174,6 +175,15 @@ class Lister:
     # Public calls
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any], kind: CallKind) -> Any:
+        """Make a public call. A question about one array is listed only the first time."""
+        is_bare = kind is CallKind.LAYOUT and len(args) == 1 and not kwargs
+        if not (is_bare and (value := self.value_of(args[0]))):
+            return self._list(function, args, kwargs, kind)
+        if (function, value) not in self._answers:
+            self._answers[function, value] = self._list(function, args, kwargs, kind)
+        return self._answers[function, value]
+
+    def _list(self, function: Any, args: Any, kwargs: dict[str, Any], kind: CallKind) -> Any:
         self.take_arithmetic()
         tracers: list[Any] = []
         audits: list[Audit] = []

@@ -17,6 +17,24 @@ class Miss(BaseException):
     """A check of a listing has failed. It is no `Exception`, which a replay would hand on."""
 
 
+class _Step:
+    """A step's function, behind an object of unigraph's own, which no walk looks into.
+
+    It reaches only the frame and constants, and a walk of those for each step would be slow.
+    """
+
+    __slots__ = ("__qualname__", "_function")
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self.__qualname__ = function, function.__name__
+
+    def __call__(self, *given: Any) -> Any:
+        try:
+            return self._function(*given)
+        except Exception as error:  # the eager call that follows raises it again
+            raise Miss from error
+
+
 class Functions(NamedTuple):
     """A listing's code. One call is `tail(*body(*head(*parts)))`."""
 
@@ -74,10 +92,10 @@ def functions_of(listing: Listing, partition: Partition, semantics: Semantics) -
     for each in partition.body:
         if isinstance(each, Step):
             name, taken, results = calls[each]
-            each = Line(eager(made[name]), taken, {}, list(results))
+            each = Line(eager(_Step(made[name])), taken, {}, list(results))
         lines.append(each)
     graph.add_function("body", given, graph.statements(lines, left, given), tuple(left))
-    return Functions(made["head"], graph.compiled()["body"], made["tail"], frame)
+    return Functions(_Step(made["head"]), graph.compiled()["body"], _Step(made["tail"]), frame)
 
 
 class _Module:
@@ -125,9 +143,7 @@ class _Module:
         text += self.statements(lines, kept, loads)
         text += (check for each, check in checks.items() if not each.is_argument)
         text += (f"frame[{each.number}] = {code(each)}" for each in stores)
-        # An operator's error is left to the eager call that follows.
-        guarded = ["try:", *(f"    {e}" for e in (*text, "pass")), "except Exception: raise Miss"]
-        self.add_function(name, given, guarded, result)
+        self.add_function(name, given, text, result)
 
     def statements(
         self, lines: Sequence[Line], kept: Iterable[Value], given: Iterable[Value]

@@ -1,0 +1,82 @@
+"""`generate` with its default cache, through a wrapper: python benchmarks/generate.py [MODEL ...]
+
+Each way generates from four prompts of different lengths, after eager has met every length. The
+first prompt includes all set-up. `--peer` adds transformers' static cache, compiled.
+"""
+
+import argparse
+import statistics
+import time
+
+import torch
+import transformers
+
+import unigraph as ug
+
+TOKENS = 128
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        vocab_size=49152,
+    ),
+    "qwen": lambda: transformers.Qwen2Config(
+        hidden_size=896,
+        intermediate_size=4864,
+        num_hidden_layers=24,
+        num_attention_heads=14,
+        num_key_value_heads=2,
+    ),
+}
+
+
+def build(name):
+    with torch.device("cuda"):
+        return transformers.AutoModelForCausalLM.from_config(CONFIGS[name]()).bfloat16().eval()
+
+
+def generate(model, ids, tokens=TOKENS, **options):
+    """Return the seconds that a prompt takes, and its logits."""
+    counts = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
+    outputs = {"return_dict_in_generate": True, "output_logits": True}
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    out = model.generate(ids, attention_mask=torch.ones_like(ids), **counts, **outputs, **options)
+    torch.cuda.synchronize()
+    return time.perf_counter() - start, torch.stack(out.logits)
+
+
+def compare(name, with_peer):
+    model = build(name)
+    prompts = [torch.randint(3, 999, (1, length), device="cuda") for length in (20, 31, 25, 22)]
+    generate(model, prompts[0], TOKENS + 12)
+    generate(model, prompts[1], 1), generate(model, prompts[2], 1), generate(model, prompts[3], 1)
+    eager = [generate(model, ids) for ids in prompts]
+    baseline = statistics.median(seconds for seconds, _ in eager)
+    print(f"{name}: eager {1e3 * baseline / TOKENS:.2f} ms a token", flush=True)
+    ways = {"graphed": (ug.graphed(model), {}), "optimize": (ug.graphed(model, optimize=True), {})}
+    if with_peer:
+        ways["static cache, compiled"] = model, {"cache_implementation": "static"}
+    for way, (wrapped, options) in ways.items():
+        runs = [generate(wrapped, ids, **options) for ids in prompts]
+        is_same = all(torch.equal(a[1], b[1]) for a, b in zip(runs, eager, strict=True))
+        gains = ", ".join(f"{baseline / seconds:.2f}" for seconds, _ in runs)
+        bits = "eager's bits" if is_same else "other bits"
+        print(f"  {way}: {gains} times eager; first {runs[0][0]:.2f} s; {bits}", flush=True)
+        assert is_same or options, wrapped.stats()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(CONFIGS), metavar="MODEL")
+    parser.add_argument("--peer", action="store_true")
+    arguments = parser.parse_args()
+    for name in arguments.models:
+        compare(name, arguments.peer)
+
+
+if __name__ == "__main__":
+    main()
