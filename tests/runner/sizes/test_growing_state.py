@@ -61,7 +61,7 @@ def test_a_cache_in_attributes(rand, kind):
     def program(wrap):
         model, own = decoder(rand), SimpleNamespace()
         own.cache = Cache(3, rand(1).device)
-        own.keys, own.first = own.cache.keys, own.cache.keys[0]
+        own.keys, own.first = own.cache.keys.copy(), own.cache.keys[0]
 
         def add(at, key):
             if kind == "attribute" and not at:

@@ -166,7 +166,8 @@ class Tracing:
 
     def is_operand(self, value: Any) -> bool:
         """Whether it is an array whose operators take a tracer."""
-        return bool(self._members) and self._backend.owns(value)
+        with self._backend.semantics.unwatched():  # or a listing would have this question
+            return bool(self._members) and self._backend.owns(value)
 
     def stage(self, tracer: Tracer) -> int:
         return self._origins[tracer.register].stage

@@ -26,6 +26,11 @@ Survey = list[tuple[Any, list[Any]]]
 OTHER_PATH = Fallback(Code.UNFORESEEN, "it goes another way at another size", may_pass=True)
 
 
+def changes_in(survey: Survey) -> int:
+    """Return how many of a survey's layouts and numbers change."""
+    return sum(each is CHANGES for _, given in survey for each in given)
+
+
 class Shape(tuple[Any, ...]):
     """A shape with tracers in it. The framework's own class would take their plain values."""
 

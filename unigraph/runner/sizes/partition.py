@@ -164,7 +164,13 @@ def by_size(listing: Listing) -> Partition | None:
         return None
     at = work.index(max(work))
     head, tail = (Step([e for _, run in each for e in run]) for each in (runs[:at], runs[at + 1 :]))
-    body = runs[at][1]
+    body: list[Line] = []
+    early = {*listing.arguments, *(each for line in head.lines for each in line.targets)}
+    for line in runs[at][1]:
+        # A call that takes another path should find that out before it is captured.
+        is_early = line.is_question and early.issuperset(line.operands)
+        (head.lines if is_early else body).append(line)
+        early.update(line.targets if is_early else ())
     inside = {each for line in body for each in line.targets}
     later = {*values_in(listing.outcome), *(e for line in tail.lines for e in line.operands)}
     # The graph works on copies of what it is given, and its results are copied out.

@@ -31,7 +31,7 @@ from unigraph.runner.sizes import maker
 from unigraph.runner.sizes.dry_run import Listed, list_call
 from unigraph.runner.sizes.eligibility import growing_slots, objection, shared_with_state
 from unigraph.runner.sizes.family import Family
-from unigraph.runner.sizes.lister import OTHER_PATH, Survey
+from unigraph.runner.sizes.lister import OTHER_PATH, Survey, changes_in
 from unigraph.runner.sizes.routine import MISSED, UNCAPTURED, Routine
 from unigraph.runner.sizes.sample import Sample
 from unigraph.runner.sizes.size_graphs import SizeGraphs
@@ -298,8 +298,8 @@ class Router:
             return result
         if extension := native.load()[0]:
             install_guards(extension, routine.guards)
-        if narrower:
-            family.drop(narrower)
+        if narrower and changes_in(routine.survey) > changes_in(narrower.survey):
+            family.drop(narrower)  # or else the two take different branches
         family.prefer(routine)
         family.calls = thresholds.CALLS_BEFORE_LISTING - thresholds.MISSES_BEFORE_LISTING
         self._report.captures += not isinstance(routine.graphs, SizeGraphs)

@@ -15,6 +15,7 @@ from unigraph.capture.session import Capture
 from unigraph.interrupts import signals_held
 from unigraph.runner.policy import Attempt, Policy, thresholds
 from unigraph.runner.signature.placement import Placement
+from unigraph.runner.sizes.source import Miss
 from unigraph.runner.stats import Report, Stats
 from unigraph.values import is_plain_type, token
 
@@ -70,6 +71,7 @@ class SizeGraphs:
         self._body, self._place, self._mode, self._report = body, place, mode, report
         self._graphs: dict[Hashable, SizeGraph] = {}
         self._met: dict[Hashable, None] = {}  # by thread, since libraries set up for each
+        self._missed: set[Hashable] = set()
         self._pool: Pool | None = None
         self._is_full = False
         self._lock = threading.RLock()
@@ -91,7 +93,11 @@ class SizeGraphs:
             if not graph or graph.program.damage():
                 if not (insists or self._is_due(key)):
                     return None
+                if key in self._missed:
+                    raise Miss
+                self._missed.add(key)  # unless the capture passes the listing's checks
                 graph = self._capture(given)
+                self._missed.remove(key)
             self._graphs[key] = graph
             start, results = self.policy.clock(), graph.replay(given)
             self.replays += results is not None
