@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from operator import attrgetter
@@ -12,9 +11,8 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from unigraph.backend import Link
-from unigraph.errors import UnsupportedError
-from unigraph_torch import casts, handover, long_sums, private, shared_casts
-from unigraph_torch.further import Further, end_at, older_of
+from unigraph_torch import casts, deputies, handover, long_sums, private, shared_casts
+from unigraph_torch.further import Further
 from unigraph_torch.history import leaf_at
 from unigraph_torch.inner import Gates, Gradients, Wanted, with_node_hooks
 from unigraph_torch.saved import MODIFIED, Originals
@@ -78,47 +76,9 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        if not ctx.deputies:
-            return _backward(ctx, gradients, frees=True)
-        ctx.waiting[private.backward_number()] = gradients
-        return _resume(ctx) if _is_last(ctx, ctx) else (None,) * len(ctx.needs_input_grad)
-
-
-class _Deputy(torch.autograd.Function):
-    """A second node for a replayed one, which a further section's node has edges to.
-
-    The shares that those hand over may reach no result, and then a result's hooks must not run. Of
-    a replayed node and its deputies, the last that a backward comes to runs the section.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, call: tuple[Any, list[Tensor], list[Tensor]], *_: Tensor) -> Tensor:
-        ctx.node, ctx.results, ctx.edges = call
-        ctx.arrival = None
-        return torch.empty(0, device=ctx.node.section.outputs[0].device)
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> Any:
-        if not _is_last(ctx.node, ctx):
-            return (None,) * len(ctx.needs_input_grad)
-        if ctx.next_functions != ctx.node.next_functions:
-            raise UnsupportedError(
-                "An argument of a graphed function was written in place before a backward with "
-                "create_graph=True. Write to a new tensor, or graph both derivatives together."
-            )
-        return _resume(ctx.node)
-
-
-def _resume(node: Any) -> Any:
-    """Do the backward of a node that has deputies, with any gradients that it has been sent."""
-    gradients = node.waiting.pop(private.backward_number(), None)
-    return _backward(node, gradients or [None] * node.count, frees=gradients is not None)
-
-
-def _is_last(node: Any, arriving: Any) -> bool:
-    """Return whether the running backward has come to a node and all its deputies that it will."""
-    number = arriving.arrival = private.backward_number()
-    return not any(e.arrival != number and private.will_run(e) for e in (node, *node.deputies))
+        if ctx.deputies:
+            return deputies.arrive(ctx, gradients)
+        return _backward(ctx, gradients, frees=True)
 
 
 def _backward(node: Any, gradients: Gradients, frees: bool) -> Any:
@@ -188,20 +148,10 @@ def _run(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
         for each in section.contexts:
             each.put_changes()
         if torch.is_grad_enabled():
-            found = _with_history(node, gradients, wanted)
+            found = deputies.with_history(node, gradients, wanted, attach, _backward)
         else:
             found = section.spread(section.differentiate(gradients, wanted), wanted)
-    return _hand_over(section, found) if isinstance(section, Further) else found
-
-
-def _hand_over(section: Further, shares: Gradients) -> Gradients:
-    """Give older nodes the shares that belong inside them. Their deputies get an empty gradient."""
-    found = list(shares)
-    for at, owner, end in section.handed():
-        if (share := found[at]) is not None:
-            handover.give(owner, end, share)
-        found[at] = section.leaves[at].detach()
-    return found
+    return deputies.hand_over(section, found) if isinstance(section, Further) else found
 
 
 def _obstacle(node: Any, wanted: Wanted) -> str | None:
@@ -255,44 +205,3 @@ def _look_outside(node: Any, found: Gradients) -> None:
             given = node.link.inputs[leaf]
             end = given if given.is_leaf else get_gradient_edge(given)[:2]
         node.section.outside.look_at(end, [found[at] for at in edges])
-
-
-def _with_history(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
-    """Run the backward so that it can be differentiated: its results are a further section's."""
-    section, link = node.section, node.link
-    anchor = _new_deputy(node)
-    deputy: Any = anchor.grad_fn
-    older = older_of(section, deputy.results, deputy.edges, (node, anchor))
-    incoming = [*gradients, *(start for _, start in wanted.starts)]
-    tracked = {id(each): each for each in incoming if each is not None and each.requires_grad}
-    seeds = {key: each.detach().requires_grad_() for key, each in tracked.items()}
-    real = {**older.real, **{end_at(seeds[key]): each for key, each in tracked.items()}}
-    given = [seeds.get(id(each), each) for each in gradients]
-    wanted = wanted._replace(starts=[(end, seeds.get(id(e), e)) for end, e in wanted.starts])
-    found = section.spread(section.differentiate(given, wanted, create_graph=True), wanted)
-    results = {id(seeds[key]): each for key, each in tracked.items()}  # those that pass unchanged
-    made = {id(e): e for e in found if e is not None and e.requires_grad and id(e) not in results}
-    if outputs := list(made.values()):
-        further = Further.of(outputs, section, older._replace(real=real))
-        next_link = link._replace(inputs=further.leaves, lease=list(link.lease))
-        results.update(zip(made, attach(further, outputs, next_link), strict=True))
-    return [results.get(id(each), each) for each in found]
-
-
-def _new_deputy(node: Any) -> Tensor:
-    """Give a replayed node another deputy, and return the empty tensor that is its result."""
-    if earlier := next(iter(node.deputies), None):
-        results, edges = earlier.results, earlier.edges
-    else:
-        node.deputies, node.waiting, node.arrival = weakref.WeakSet(), {}, None
-        count = node.count = len(node.section.outputs)
-        saved = node.saved_tensors
-        results, edges = list(saved[:count]), node.section.edges(node.link.inputs)
-        for at, end in zip(node.detours, saved[count:], strict=True):
-            edges[at] = end
-        for at, result in node.gates.gated() if node.gates else ():
-            results[at] = result
-    anchor: Tensor = private.apply(_Deputy, (node, results, edges), *edges)
-    private.set_node_number(anchor.grad_fn, private.node_number(node))
-    node.deputies.add(anchor.grad_fn)
-    return anchor
