@@ -84,7 +84,8 @@ class Further(Section):
         inputs = [GradientEdge(*each) for each in dict.fromkeys(ends)]
         streams: set[Any] = set()
         one_queue = torch.autograd.set_multithreading_enabled(False)  # so the stop comes last
-        with one_queue, Uses({0: list(self.exits)}).diverted(streams) as shares, suppress(_Stopped):
+        diverted = Uses({0: list(self.exits)}).diverted(streams=streams)
+        with one_queue, diverted as shares, suppress(_Stopped):
             torch.autograd.grad(outputs, inputs, seeds, True, create_graph, allow_unused=True)
         for stream in streams:  # which autograd leaves undone if a node raises
             torch.cuda.current_stream(stream.device).wait_stream(stream)

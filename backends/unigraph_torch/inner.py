@@ -48,6 +48,8 @@ class Wanted(NamedTuple):
     """Their gradients are returned, after any of the leaves'."""
     skipped: Collection[int] = ()
     """The leaves that need no gradient, though `leaves` is true."""
+    joined: Collection[int] = ()
+    """The leaves whose shares are added up, and not returned apart."""
     hooks: Sequence[tuple[int, Callable[[Tensor], Any]]] = ()
     """Results' positions, each with what hooks the tape's own result and returns the handle."""
     starts: Sequence[Start] = ()

@@ -1,9 +1,8 @@
-"""Finds out whether code outside a tape adds to the sums that the tape could make by itself.
+"""Finds out whether code outside a tape adds to the sums at its casts in autocast's cache.
 
-Some sums are too dear to take apart at every call: those at autocast's casts, since each would
-cost two eager kernels, and those of very many shares. If other code adds to a sum that a tape makes
-itself, that backward has to run eagerly. So its first replays do take them apart, until a backward
-has shown that each sum consists of the tape's shares alone.
+These are too dear to take apart at every call, since each would cost two eager kernels. If other
+code adds to a sum that a tape makes itself, that backward has to run eagerly. So its first replays
+do take them apart, until a backward has shown that each sum consists of the tape's shares alone.
 """
 
 from __future__ import annotations
@@ -15,7 +14,6 @@ from typing import Any
 import torch
 
 from unigraph_torch import private
-from unigraph_torch.history import add_hook
 
 Tensor = torch.Tensor
 
@@ -37,22 +35,19 @@ class OutsideGradients:
         """Whether the running backward has nothing left to show."""
         return self.is_present or (self._is_finite and self._backward != private.backward_number())
 
-    def look_at(self, end: Tensor | tuple[Any, int], shares: Sequence[Tensor | None]) -> None:
-        """Compare the shares, in turn, with what this backward brings to a leaf or an edge."""
+    def look_at(self, cast: Any, shares: Sequence[Tensor | None]) -> None:
+        """Compare the shares, in turn, with what this backward brings to a cast's node."""
         given = [each for each in shares if each is not None]
         if not given or any(map(private.is_batched, given)):
             return
         backward = private.backward_number()
 
-        def compare(arrived: Tensor | None) -> None:
+        def compare(arrived: Sequence[Tensor | None]) -> None:
             handle.remove()
-            if arrived is not None and private.backward_number() == backward:
-                self._compare(backward, arrived, reduce(torch.add, given))
+            if arrived[0] is not None and private.backward_number() == backward:
+                self._compare(backward, arrived[0], reduce(torch.add, given))
 
-        if isinstance(end, Tensor):  # `autograd.grad` runs its hooks, and not those of its node
-            handle = end.register_hook(compare)
-        else:
-            handle = add_hook(end[0], "register_prehook", lambda found: compare(found[end[1]]))
+        handle = cast.register_prehook(compare)
 
     def _compare(self, backward: int, arrived: Tensor, own: Tensor) -> None:
         is_finite = bool(arrived.to_dense().isfinite().all())

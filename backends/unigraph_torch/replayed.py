@@ -8,7 +8,6 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.autograd.graph import get_gradient_edge
 
 from unigraph.backend import Link
 from unigraph_torch import casts, deputies, handover, long_sums, private, shared_casts
@@ -66,7 +65,7 @@ class _Replayed(torch.autograd.Function):
         ctx.section, ctx.link, outputs, detours = call
         ctx.gates, ctx.is_spent, ctx.replay = None, False, ctx.section.saved.replays
         ctx.handed, ctx.last_backward, ctx.shares_casts = {}, None, False
-        ctx.deputies, ctx.detours = (), list(detours)
+        ctx.deputies, ctx.detours, ctx.joined = (), list(detours), (None, ())
         ctx.set_materialize_grads(False)
         reread = [(ctx.section.outputs[at], outputs[at]) for at in ctx.section.reread]
         ctx.originals = Originals(ctx.link.saved, [*ctx.link.copies, *reread])
@@ -133,6 +132,8 @@ def _run(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
             "Trying to backward through the graph a second time. Pass retain_graph=True to "
             "the first backward."
         )
+    if section.long_sums:
+        wanted = wanted._replace(joined=long_sums.joined(node))
     if starts := handover.take(node):
         wanted = wanted._replace(starts=starts)
     written = node.originals.reread()
@@ -161,6 +162,8 @@ def _obstacle(node: Any, wanted: Wanted) -> str | None:
         return _DIFFERENTIATED
     if wanted.hooks or wanted.starts:
         return _HOOKED if wanted.hooks else _JOINED
+    if wanted.leaves and not section.has_room and len(wanted.joined) < len(section.long_sums):
+        return _JOINED
     (contexts,) = section.contexts
     if contexts.may_change:
         may_repeat = private.backward_keeps_graph() or section.saved.is_empty
@@ -197,11 +200,7 @@ def _unwanted(node: Any) -> set[int]:
 def _look_outside(node: Any, found: Gradients) -> None:
     """Have the running backward show whether other code adds to a twin's doubtful sums."""
     ends = node.next_functions
-    for leaf, edges in node.section.doubtful:
-        end = ends[edges[0]]
-        if not private.will_run(end[0]) or (leaf is None and casts.is_successor(end[0])):
-            continue
-        if leaf is not None:
-            given = node.link.inputs[leaf]
-            end = given if given.is_leaf else get_gradient_edge(given)[:2]
-        node.section.outside.look_at(end, [found[at] for at in edges])
+    for edges in node.section.doubtful:
+        cast, _ = ends[edges[0]]
+        if private.will_run(cast) and not casts.is_successor(cast):
+            node.section.outside.look_at(cast, [found[at] for at in edges])

@@ -34,13 +34,15 @@ class Section:
     casts: list[tuple[int, Any, torch.dtype]] = field(default_factory=list)
     """The cached casts whose sums it makes itself, each as a leaf, a node and a type."""
     long_sums: list[tuple[int, Any]] = field(default_factory=list)
-    """The leaves whose several shares it adds up itself, each with the node where it does."""
+    """The leaves whose many shares it may add up itself, each with the node where it does."""
+    has_room: bool = True
+    """Whether all shares can be held at once."""
     order: list[int] = field(default_factory=list)
     """The leaves, as eager would complete their gradients."""
     skips_unwanted: bool = False
     """Whether a backward must leave out the gradients that were not asked for."""
-    doubtful: list[tuple[int | None, list[int]]] = field(default_factory=list)
-    """The sums that only a twin takes apart: a leaf, or None for a cast, and the edges."""
+    doubtful: list[list[int]] = field(default_factory=list)
+    """The edges to each cast whose sum only a twin takes apart."""
 
     def edges(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Return the input that each edge of a replayed node leads to."""
@@ -84,7 +86,7 @@ class Section:
                 stack.callback(each.take_changes)
             for at, register in wanted.hooks:
                 stack.enter_context(register(self.outputs[at]))
-            yield stack.enter_context(self.uses.diverted()) if wanted.leaves else {}
+            yield stack.enter_context(self.uses.diverted(wanted.joined)) if wanted.leaves else {}
 
     def _lasting(self, gradient: Any) -> Any:
         """Copy a gradient that is a saved tensor, which the next replay would overwrite."""

@@ -16,7 +16,7 @@ may use that, the replayed node's edges lead to the cast in autocast's cache.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -67,11 +67,8 @@ class Uses:
 
     @classmethod
     def of(cls, nodes: Iterable[Any], leaves: Sequence[Tensor], casts: Casts | None = None) -> Uses:
-        """Find the uses of each leaf whose shares of the gradient are to be returned apart.
-
-        Given `casts`, keep all shares apart, also those of these casts.
-        """
-        is_all, casts = casts is not None, casts or {}
+        """Find the uses of each leaf that has several, or that has one of these `casts`."""
+        casts = casts or {}
         numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
         ends = {node: node.next_functions[0][0] for node in casts}
         edges: dict[int, list[Edge]] = {}
@@ -79,17 +76,26 @@ class Uses:
             for slot, (earlier, _) in enumerate(() if node in casts else edges_of(node)):
                 if (leaf := leaf_at(ends.get(earlier, earlier))) is not None:
                     edges.setdefault(numbers[id(leaf)], []).append((node, slot))
-        chosen, count, nbytes = {}, 0, 0
-        for number, found in sorted(edges.items(), key=lambda item: (len(item[1]), item[0])):
-            is_cast = any(end_of(edge)[0] in casts for edge in found)
-            more = (len(found) - is_cast) * leaves[number].nbytes
-            is_cheap = len(found) <= _MOST_SHARES - count and more <= _MOST_BYTES - nbytes
-            if 1 - is_cast < len(found) and (is_all or is_cheap):
-                chosen[number], count, nbytes = found, count + len(found), nbytes + more
-        return cls({n: sorted(found, key=turn_of) for n, found in chosen.items()}, None, casts)
+        chosen = {
+            number: sorted(found, key=turn_of)
+            for number, found in sorted(edges.items(), key=lambda item: (len(item[1]), item[0]))
+            if len(found) > 1 or end_of(found[0])[0] in casts
+        }
+        return cls(chosen, None, casts)
 
-    def __contains__(self, leaf: int) -> bool:
-        return leaf in self._edges
+    def long(self, leaves: Sequence[Tensor]) -> list[int]:
+        """Return the leaves whose shares are too many or too large to keep apart without need."""
+        long, count, nbytes = [], 0, 0
+        for number, found in self._edges.items():
+            more = len(found) * leaves[number].nbytes
+            if len(found) <= _MOST_SHARES - count and more <= _MOST_BYTES - nbytes:
+                count, nbytes = count + len(found), nbytes + more
+            else:
+                long.append(number)
+        return long
+
+    def count(self, leaf: int) -> int:
+        return len(self._edges[leaf])
 
     def fits(self, leaves: Sequence[Tensor]) -> bool:
         """Return whether there is room to hold all these shares at once."""
@@ -127,14 +133,17 @@ class Uses:
         return sums
 
     @contextmanager
-    def diverted(self, streams: set[Any] | None = None) -> Iterator[dict[int, Shares]]:
+    def diverted(
+        self, joined: Collection[int] = (), streams: set[Any] | None = None
+    ) -> Iterator[dict[int, Shares]]:
         """Collect each leaf's shares during a backward, in order, and keep them from its sum.
 
-        Add the CUDA streams on which they are computed to any `streams`.
+        Leave out the `joined` leaves. Add the CUDA streams that compute shares to any `streams`.
         """
-        shares: dict[int, Shares] = {n: [None] * len(found) for n, found in self._edges.items()}
+        apart = {number: found for number, found in self._edges.items() if number not in joined}
+        shares: dict[int, Shares] = {n: [None] * len(found) for n, found in apart.items()}
         slots: dict[Any, dict[int, tuple[Shares, int]]] = {}
-        for number, edges in self._edges.items():
+        for number, edges in apart.items():
             for at, (node, slot) in enumerate(edges):
                 slots.setdefault(node, {})[slot] = shares[number], at
         with ExitStack() as hooks:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -33,8 +32,8 @@ _HOOKING = ("register_hook", "register_prehook", "register_multi_grad_hook", "re
 class Tape:
     """The autograd history of one captured forward pass, which all its replays share.
 
-    It has a twin if it makes sums that other code might add to. The twin has the same history, and
-    returns those shares apart.
+    It has a twin if it has casts that other code might share. The twin has the same history, and
+    returns the shares of those casts apart.
     """
 
     def __init__(self) -> None:
@@ -85,24 +84,19 @@ class Tape:
         uses, apart = Uses.of(nodes, leaves), Uses.of(nodes, leaves, cached)
         whole = Section(outputs, leaves, uses, self._saved, contexts, self._outside)
         whole.skips_unwanted = has_hooks or any(map(is_custom, nodes))
-        self._own = _Division(whole, groups, cached)
-        sums = apart.sums(len(leaves))
-        long = {leaf for leaf, cast in sums if not cast and leaf not in uses}
-        # The uses of separate parts may alternate, and then no sum of a part's is one of eager's.
-        parts = Counter(leaf for part in self._own.parts for leaf in part.leaves)
-        self._needs_twin = any(parts[leaf] > 1 or not long_sums.can_watch() for leaf in long)
+        whole.has_room = apart.fits(leaves)
+        long = uses.long(leaves)
+        self._own = _Division(whole, groups, cached, long)
+        joinable = sum(len(part.section.long_sums) for part in self._own.parts)
+        joins_all = (not joinable or long_sums.can_watch()) and joinable == len(long)
         self._sees_casts = bool(cached) and shared_casts.can_watch()
-        self._has_long_sums, self._twin_fits = bool(long), apart.fits(leaves)
-        if not self._twin_fits and (self._needs_twin or (cached and not self._sees_casts)):
+        if not (whole.has_room or (joins_all and (self._sees_casts or not cached))):
             raise UnsupportedError("the terms of its gradients' sums would take over 512 MiB")
-        if long or cached:
-            self._twin = _Division(replace(whole, uses=apart), groups, {})
-            for own, (section, *_) in zip(self._own.parts, self._twin.parts, strict=True):
-                section.doubtful = [
-                    (None if cast else leaf, [at for at, _ in edges])
-                    for (leaf, cast), edges in section.uses.sums(len(own.leaves)).items()
-                    if cast or leaf not in own.section.uses
-                ]
+        if cached:
+            self._twin = _Division(replace(whole, uses=apart), groups, {}, ())
+            for section, *_ in self._twin.parts:
+                sums = section.uses.sums(len(section.leaves))
+                section.doubtful = [[at for at, _ in sums[key]] for key in sums if key[1]]
 
     def saves(self, array: Any) -> bool:
         return array in self._saved
@@ -115,8 +109,8 @@ class Tape:
         division = self._own
         if self._twin and options and options[0] == _APART:
             division, options = self._twin, options[1:]
-        leaves, results, skipped = options or (True, "", "")
-        wanted = Wanted(leaves, _positions(results), _positions(skipped))
+        leaves, results, skipped, joined = options or (True, "", "", "")
+        wanted = Wanted(leaves, _positions(results), _positions(skipped), _positions(joined))
         return division.whole.differentiate(gradients, wanted)
 
     def attach(self, outputs: Sequence[Tensor], link: Link) -> Sequence[Tensor]:
@@ -129,11 +123,11 @@ class Tape:
 
     def _takes_sums_apart(self, link: Link) -> bool:
         """Return whether a replay needs the twin, or will probably save an eager backward by it."""
-        is_expected = self._needs_twin or (self._twin_fits and not self._outside.is_absent)
-        if not (self._own.cast_leaves and casts.in_block()):
-            return self._has_long_sums and is_expected
+        if not casts.in_block():
+            return False
         leaves = [link.inputs[at] for at in self._own.cast_leaves]
         shared_casts.before_casting(leaves)
+        is_expected = self._own.whole.has_room and not self._outside.is_absent
         return is_expected or not (self._sees_casts and autocast_depth()) or casts.has_any(*leaves)
 
 
@@ -148,7 +142,9 @@ class _Part(NamedTuple):
 class _Division:
     """A whole tape's section, and its parts, each of which gets a node after a replay."""
 
-    def __init__(self, whole: Section, groups: list[list[int]], cached: Casts) -> None:
+    def __init__(
+        self, whole: Section, groups: list[list[int]], cached: Casts, long: Sequence[int]
+    ) -> None:
         self.whole = whole
         self.parts: list[_Part] = []
         self.cast_leaves: list[int] = []
@@ -161,15 +157,17 @@ class _Division:
             own, uses = [whole.leaves[at] for at in leaves], whole.uses.within(nodes, leaves)
             section = Section(outputs, own, uses, whole.saved, [contexts], whole.outside)
             section.levels, section.skips_unwanted = Levels(outputs), whole.skips_unwanted
+            section.has_room = whole.has_room
             section.reread = [at for at, y in enumerate(outputs) if y in whole.saved]
             numbers = {id(leaf): at for at, leaf in enumerate(own)}
             for node in filter(cached.__contains__, nodes):
                 at = numbers[id(leaf_at(node.next_functions[0][0]))]
                 section.casts.append((at, node, cached[node]))
                 self.cast_leaves.append(leaves[at])
-            for end, count in _sums_in_turn(nodes):
+            for end in _sums_in_turn(nodes):
                 section.order.append(at := numbers[id(leaf_at(end))])
-                if count > 1 and at not in uses:
+                # Separate parts' uses may alternate, and then no part's sum is one of eager's.
+                if leaves[at] in long and uses.count(at) == whole.uses.count(leaves[at]):
                     section.long_sums.append((at, end))
             self.parts.append(_Part(section, group, leaves))
         self._detours = detours([(each.section.uses, each.leaves) for each in self.parts])
@@ -200,21 +198,21 @@ class _Division:
         return attached
 
 
-def _sums_in_turn(nodes: Sequence[Any]) -> list[tuple[Any, int]]:
-    """Return each leaf's node and its count of shares, in the order of their last shares."""
-    counts: dict[Any, int] = {}
+def _sums_in_turn(nodes: Sequence[Any]) -> list[Any]:
+    """Return the leaves' nodes, in the order of their last shares."""
+    ends: dict[Any, None] = {}
     for node in sorted(nodes, key=private.node_number, reverse=True):
         for end, _ in edges_of(node):
-            counts[end] = counts.pop(end, 0) + 1
-    return [(end, count) for end, count in counts.items() if leaf_at(end) is not None]
+            ends[end] = ends.pop(end, None)
+    return [end for end in ends if leaf_at(end) is not None]
 
 
 def _graphed(backward: Any, options: Sequence[str], gradients: Gradients, wanted: Wanted) -> Any:
     """Call the graphed backward. Positions go as text, so that each choice gets its own graph."""
-    if wanted.leaves and not (wanted.results or wanted.skipped):
+    if wanted.leaves and not (wanted.results or wanted.skipped or wanted.joined):
         return backward(gradients, *options)
-    positions = (" ".join(map(str, each)) for each in (wanted.results, sorted(wanted.skipped)))
-    return backward(gradients, *options, wanted.leaves, *positions)
+    lists = wanted.results, sorted(wanted.skipped), sorted(wanted.joined)
+    return backward(gradients, *options, wanted.leaves, *(" ".join(map(str, e)) for e in lists))
 
 
 def _positions(text: str) -> list[int]:
@@ -227,7 +225,8 @@ def _backward_of_part(
     """Run one part's backward as a backward of the whole tape, which has `count` outputs."""
     given = dict(zip(part.outputs, gradients, strict=True))
     results = [part.outputs[at] for at in wanted.results]
-    skipped = [part.leaves[at] for at in wanted.skipped]
-    found = backward(tuple(map(given.get, range(count))), Wanted(wanted.leaves, results, skipped))
+    skipped, joined = ([part.leaves[at] for at in e] for e in (wanted.skipped, wanted.joined))
+    whole = Wanted(wanted.leaves, results, skipped, joined)
+    found = backward(tuple(map(given.get, range(count))), whole)
     own = part.section.uses.own_shares([found[at] for at in part.leaves]) if wanted.leaves else []
     return [*own, *found[len(found) - len(results) :]]

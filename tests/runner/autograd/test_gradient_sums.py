@@ -1,6 +1,7 @@
 """A tensor that is used several times, inside and outside a graphed module, gets eager's bits."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from twins import Attention, as_eager
 from unigraph_torch import shares
 
 pytestmark = pytest.mark.paths("native", "python")
-monitored = pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
+WATCHES = sys.version_info >= (3, 12)
+monitored = pytest.mark.skipif(not WATCHES, reason="needs sys.monitoring")
 
 
 class Recurrent(nn.Module):
@@ -80,7 +82,7 @@ def test_shares_beyond_a_limit_are_summed(rand, monkeypatch, limit, value):
     with torch.enable_grad():
         small, large = rand(16).requires_grad_(), rand(17).requires_grad_()
         node = torch.cat([small, large] * 3).grad_fn
-    assert shares.Uses.of([node], [small, large]).further == [0, 0]
+    assert shares.Uses.of([node], [small, large]).long([small, large]) == [1]
 
 
 class Towers(nn.Module):
@@ -143,11 +145,12 @@ def test_many_uses_are_summed_in_the_graph_if_there_are_no_others(rand, is_asked
         fast, weight = wrap(model), model.cell.weight
         with torch.enable_grad():
             for step in range(5):
-                y = fast(rand(16, 32))
-                edges = 2 if sys.version_info >= (3, 12) else 140
-                assert fast is model or step < 2 or len(y.grad_fn.next_functions) == edges
+                y, sent = fast(rand(16, 32)), []
+                y.grad_fn.register_hook(lambda gradients, _, sent=sent: sent.extend(gradients))
                 yield torch.autograd.grad(y.sum(), weight) if is_asked else y.sum().backward()
                 yield weight.grad
+                count = sum(each is not None for each in sent)
+                assert fast is model or not step or count == (2 if WATCHES else 140)
 
     assert as_eager(program, replays=4).captures == 1
 
@@ -175,7 +178,61 @@ def from_step(first, name):
 def test_a_use_beside_very_many_that_comes_late(rand, name):
     program = training(rand, Long, from_step(4, name), steps=9)
     stats = as_eager(program, replays=8, fallback="silent")
-    assert stats.backward_replays >= 4 and sum(stats.reasons.values()) <= 1
+    assert stats.backward_replays >= 4 and not stats.reasons
+
+
+def as_a_root(y, x, weight):
+    torch.autograd.backward([y.sum(), x, weight], [None, y.detach().cos(), weight.detach().sin()])
+
+
+def as_a_root_beside_a_use(y, x, weight):
+    torch.autograd.backward([(y + x).sin().sum(), x], [None, y.detach().cos()])
+
+
+def through_the_engine(y, x, weight):
+    loss = (y + x).sin().sum() + weight.square().sum()
+    engine = torch.autograd.Variable._execution_engine
+    engine.run_backward((loss,), (torch.ones_like(loss),), False, False, (), True, True)
+
+
+def through_the_engine_after_a_search(y, x, weight):
+    torch.autograd.grad(y.sum(), y)
+    through_the_engine(y, x, weight)
+
+
+def on_another_thread(y, x, weight):
+    def finish():
+        return (y + x).sin().sum() + (y[:1] * weight).sum()
+
+    with ThreadPoolExecutor(1) as thread:  # whose nodes get lower numbers than the replay's
+        loss = thread.submit(finish).result()
+    (loss + y.cos().sum()).backward()
+
+
+@pytest.mark.parametrize("has_room", [True, pytest.param(False, marks=monitored)])
+@pytest.mark.parametrize(
+    "use",
+    [
+        as_a_root,
+        as_a_root_beside_a_use,
+        through_the_engine,
+        through_the_engine_after_a_search,
+        on_another_thread,
+    ],
+)
+def test_a_late_use_that_is_no_later_node_of_a_usual_backward(rand, monkeypatch, use, has_room):
+    def program(wrap):
+        model = Long().to(rand(1).device)
+        fast, weight = wrap(model), model.cell.weight
+        with torch.enable_grad():
+            for step in range(7):
+                y = fast(x := (leaf := rand(16, 32).requires_grad_()) * 2)
+                use(y, x, weight) if step in (4, 5) else y.sum().backward()
+                yield leaf.grad, weight.grad
+
+    if not has_room:
+        monkeypatch.setattr(shares, "_MOST_BYTES", 0)
+    assert as_eager(program, replays=6, fallback="silent").backward_replays >= 3
 
 
 @monitored
