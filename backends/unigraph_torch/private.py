@@ -364,6 +364,10 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+# The number of this thread's next node. Nothing public tells.
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+
+
 def set_node_number(node: Any, number: int) -> None:
     """Renumber a node. Autograd runs the highest that is ready first, and no setter is public."""
     node._set_sequence_nr(number)
