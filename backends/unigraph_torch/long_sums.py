@@ -40,8 +40,8 @@ def expect(node: Any) -> None:
 
 def joined(node: Any) -> Collection[int]:
     """Return the leaves whose sums a replayed node makes itself in the running backward."""
-    number, leaves = node.joined
-    return leaves if number == private.backward_number() else ()
+    leaves: Collection[int] = node.joined.get(private.backward_number(), ())
+    return leaves
 
 
 def _before_backward(frame: FrameType) -> None:
@@ -82,7 +82,7 @@ def _sums_of(nodes: list[Any]) -> Iterator[tuple[int, Any, Any, int, Any]]:
 def _join(reached: dict[weakref.ref[Any], set[int]], backward: int) -> None:
     for reference, leaves in reached.items():
         if node := reference():
-            node.joined = backward, leaves
+            node.joined[backward] = leaves
 
 
 def _divert(

@@ -64,8 +64,8 @@ class _Replayed(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Any, ...], *_: Tensor) -> Any:
         ctx.section, ctx.link, outputs, detours = call
         ctx.gates, ctx.is_spent, ctx.replay = None, False, ctx.section.saved.replays
-        ctx.handed, ctx.last_backward, ctx.shares_casts = {}, None, False
-        ctx.deputies, ctx.detours, ctx.joined = (), list(detours), (None, ())
+        ctx.handed, ctx.last_backward, ctx.may_share, ctx.reported = {}, None, False, set()
+        ctx.deputies, ctx.detours, ctx.joined = (), list(detours), {}
         ctx.set_materialize_grads(False)
         reread = [(ctx.section.outputs[at], outputs[at]) for at in ctx.section.reread]
         ctx.originals = Originals(ctx.link.saved, [*ctx.link.copies, *reread])
@@ -132,6 +132,8 @@ def _run(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
             "Trying to backward through the graph a second time. Pass retain_graph=True to "
             "the first backward."
         )
+    if node.may_share:
+        shared_casts.require_seen(node)
     if section.long_sums:
         wanted = wanted._replace(joined=long_sums.joined(node))
     if starts := handover.take(node):

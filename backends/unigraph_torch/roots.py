@@ -24,6 +24,11 @@ class Roots:
             elif each.requires_grad:  # autograd refuses any other
                 self._ends.append(end_at(each))
 
+    def is_after(self, node: Any) -> bool:
+        """Return whether any root is numbered as if it might lead to a node."""
+        number = private.node_number(node)
+        return any(private.node_number(root) >= number for root, _ in self._ends)
+
     def edges(self, last: Any = None) -> Iterator[tuple[Any, int, End]]:
         """Yield each edge as a node, a position and an end. The node of a root's is None.
 

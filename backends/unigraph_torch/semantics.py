@@ -25,7 +25,6 @@ from unigraph.backend import (
 )
 from unigraph_torch import (
     capture_query,
-    casts,
     copies,
     dropout,
     formulas,
@@ -254,6 +253,7 @@ class TorchSemantics(Semantics):
         return kept.mover(lent, is_thorough) if are_tensors else None
 
     def drop_caches(self) -> None:
+        shared_casts.before_emptying()
         torch.clear_autocast_cache()  # a cast's history holds the leaf, which may alias an argument
 
     def takes_workspace(self, operator: str) -> bool:
@@ -427,8 +427,7 @@ class TorchSemantics(Semantics):
         return leaves.exchanged(pairs)
 
     def keeping_sums(self) -> AbstractContextManager[object]:
-        shared_casts.share_if_cast()
-        return casts.kept(self._type)
+        return shared_casts.kept(self._type)
 
     def has_hooks(self, array: Any) -> bool:
         return leaves.has_hooks(array)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -166,6 +167,103 @@ def test_what_follows_a_late_use_in_its_block(rand, then):
                 yield gradient
 
     as_eager(program, replays=4, fallback="silent")
+
+
+def emptying(rand, rest):
+    """Return a program whose block goes on with `rest(fast, model, y, step)` after a call."""
+
+    def program(wrap):
+        model = Attention().to(rand(1).device)
+        fast = wrap(model)
+        with torch.enable_grad():
+            for step in range(7):
+                with autocast(rand):
+                    total = rest(fast, model, fast(rand(16, 32)), step).float().sin().sum()
+                with autocast(rand):
+                    total = total + model.q(rand(16, 32)).float().sum()
+                yield torch.autograd.grad(total, list(model.parameters()))
+
+    return program
+
+
+def cleared(result):
+    torch.clear_autocast_cache()
+    return result
+
+
+CLEARS = {
+    "from the start": lambda fast, model, y, step: cleared(model.q(y)),
+    "before a late use": lambda fast, model, y, step: cleared(model.q(y) if step > 3 else y),
+    "late, after no cast": lambda fast, model, y, step: (
+        cleared(y * model.q.weight[0]) if step > 3 else y
+    ),
+    "late, before a use": lambda fast, model, y, step: model.q(cleared(y)) if step > 3 else y,
+    "late, between two calls": lambda fast, model, y, step: fast(cleared(y)) if step > 3 else y,
+}
+
+
+@pytest.mark.parametrize("name", CLEARS)
+def test_a_cache_that_the_program_empties(rand, name):
+    as_eager(emptying(rand, CLEARS[name]), replays=6)
+
+
+def test_a_cache_that_a_branch_empties_after_a_late_use(rand):
+    def rest(fast, model, y, step):
+        y = model.q(y) if step > 3 else y
+        with torch.no_grad():
+            ug.cond(y.sum() > 0, lambda: y + 1, lambda: y - 1)
+        return y
+
+    as_eager(emptying(rand, rest), replays=6, fallback="silent")
+
+
+def test_a_cache_that_another_thread_empties_before_a_late_use(rand):
+    def rest(fast, model, y, step):
+        if step > 3:
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(torch.autocast("cpu")(lambda: None)).result()
+        return model.q(y) if step > 3 else y
+
+    as_eager(emptying(rand, rest), replays=6)
+
+
+@pytest.mark.parametrize("captures", [False, True])
+def test_a_late_use_that_a_first_emptying_hides(rand, captures):
+    def rest(fast, model, y, step):
+        if captures and step > 2 and fast is not model:
+            other(y.detach())
+        return cleared(model.q(y)) if step > 3 else y
+
+    other = ug.graphed(lambda x: x.sin())
+    program = emptying(rand, rest)
+    with pytest.raises(ug.UnsupportedError, match="has hidden") if WATCHES else nullcontext():
+        as_eager(program, replays=6)
+
+
+@pytest.mark.parametrize("first_use", [0, 4, 7])
+@pytest.mark.parametrize("is_in_block", [False, True])
+def test_a_backward_that_python_does_not_report(rand, is_in_block, first_use):
+    def backward(y):
+        engine = torch.autograd.Variable._execution_engine
+        engine.run_backward((y,), (y.detach().cos(),), False, False, (), True, True)
+
+    def program(wrap):
+        model = Attention().to(rand(1).device)
+        fast = wrap(model)
+        with torch.enable_grad():
+            for step in range(7):
+                with autocast(rand):
+                    y = fast(rand(16, 32))
+                    y = model.q(y) if step >= first_use else y
+                    if is_in_block:
+                        backward(y)
+                if not is_in_block:
+                    backward(y)
+                yield model.q.weight.grad
+
+    is_hidden = WATCHES and is_in_block and first_use == 4
+    with pytest.raises(ug.UnsupportedError, match="bypasses") if is_hidden else nullcontext():
+        as_eager(program, replays=6, fallback="silent")
 
 
 def test_calls_in_separate_blocks_share_nothing(rand):
