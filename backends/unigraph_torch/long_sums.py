@@ -76,7 +76,9 @@ def _sums_of(nodes: list[Any]) -> Iterator[tuple[int, Any, Any, int, Any]]:
         if section := node.section:  # another thread's backward may just have released it
             with suppress(RuntimeError):  # a kept `grad_fn` may outlive autograd's own node
                 number, ends = private.node_number(node), node.next_functions
-                yield from ((number, node, ends[at], at, own) for at, own in section.long_sums)
+                for at, own in section.long_sums:
+                    end = ends[at][0].next_functions[0] if at in node.detours else ends[at]
+                    yield number, node, end, at, own
 
 
 def _join(reached: dict[weakref.ref[Any], set[int]], backward: int) -> None:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from operator import attrgetter
 from typing import Any
 
 import torch
 
 from unigraph.backend import Link
-from unigraph_torch import casts, deputies, handover, long_sums, private, shared_casts
+from unigraph_torch import casts, deputies, handover, hook_order, long_sums, private, shared_casts
 from unigraph_torch.further import Further
-from unigraph_torch.history import leaf_at
 from unigraph_torch.inner import Gates, Gradients, Wanted, with_node_hooks
 from unigraph_torch.saved import MODIFIED, Originals
 from unigraph_torch.section import Section
@@ -25,8 +23,6 @@ _WRITTEN = "a tensor that its forward pass has saved has been written since"
 _JOINED = "later code adds to sums that it makes itself, as in the same autocast block"
 _CHANGING = "a custom Function's backward changes its context, and may run again"
 _LEAVES = Wanted()
-_HOOKS = [attrgetter(name) for name in private.HOOK_ATTRIBUTES]
-_LEAF_NUMBER = 2**64 - 1  # which autograd gives each leaf's node, so that it runs at once
 # What is saved under these hooks keeps its place in the history, and neither memory nor version.
 _HISTORIES_ONLY = torch.autograd.graph.saved_tensors_hooks(type, lambda _: torch.empty(0))
 
@@ -36,16 +32,18 @@ def attach(
     outputs: Sequence[Tensor],
     link: Link,
     detours: Mapping[int, Tensor] | None = None,
+    first: int | None = None,
 ) -> Sequence[Tensor]:
     """Return a replay's values of a section's outputs, with a node that leads to its inputs.
 
-    `detours` has other ends for some of the node's edges.
+    `detours` has other ends for some of the node's edges. Those whose nodes have at least the
+    number `first` were made for this node alone.
     """
     edges = section.edges(link.inputs)
     for at, end in (detours := detours or {}).items():
         edges[at] = end
     with torch.enable_grad(), _HISTORIES_ONLY if private.allows_saved_hooks() else nullcontext():
-        attached = private.apply(_Replayed, (section, link, outputs, detours), *edges)
+        attached = private.apply(_Replayed, (section, link, outputs, detours, first), *edges)
         if section.casts and casts.in_block():
             leaves = [link.inputs[at] for at, _, _ in section.casts]
             shared_casts.expect(attached[0].grad_fn, leaves, section.casts[0][2])
@@ -62,10 +60,10 @@ def attach(
 class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *_: Tensor) -> Any:
-        ctx.section, ctx.link, outputs, detours = call
+        ctx.section, ctx.link, outputs, detours, ctx.first = call
         ctx.gates, ctx.is_spent, ctx.replay = None, False, ctx.section.saved.replays
         ctx.handed, ctx.last_backward, ctx.may_share, ctx.reported = {}, None, False, set()
-        ctx.deputies, ctx.detours, ctx.joined = (), list(detours), {}
+        ctx.deputies, ctx.detours, ctx.joined = (), dict.fromkeys(detours), {}
         ctx.set_materialize_grads(False)
         reread = [(ctx.section.outputs[at], outputs[at]) for at in ctx.section.reread]
         ctx.originals = Originals(ctx.link.saved, [*ctx.link.copies, *reread])
@@ -83,30 +81,14 @@ class _Replayed(torch.autograd.Function):
 def _backward(node: Any, gradients: Gradients, frees: bool) -> Any:
     """Do a replayed node's backward. If it `frees`, one that keeps no graph is the last."""
     found: Gradients | None = ()
-    if node.link and any(any(map(get, node.link.inputs)) for get in _HOOKS):
-        _order_hooks(node)
+    if node.link and hook_order.any_hooked(node.link.inputs):
+        hook_order.arrange(node)
     try:
         found = node.gates.backward(gradients) if node.gates else _run(node, gradients, _LEAVES)
         return (None,) * len(node.needs_input_grad) if found is None else (None, *found)
     finally:
         if frees and node.link and found is not None and not private.backward_keeps_graph():
             _release(node)
-
-
-def _order_hooks(node: Any) -> None:
-    """Have the leaves' hooks called in eager's order, though all their gradients come at once."""
-    ends, inputs = [end for end, _ in node.next_functions], node.link.inputs
-    further = zip(node.section.uses.further, ends[len(inputs) :], strict=False)
-    mixed = {at for at, end in further if end is not ends[at]}
-    for rank, at in enumerate(node.section.order):
-        path = [ends[at]] if inputs[at].is_leaf and ends[at] else []
-        if path and leaf_at(path[0]) is None:
-            # A cast lies between. It may run early if no other share has to come before its own.
-            age = private.node_number(node) - private.node_number(path[0])
-            is_free = casts.is_cast(path[0]) and at not in mixed and 0 < age <= len(ends)
-            path = [*path, path[0].next_functions[0][0]] if is_free else []
-        for each in path:
-            private.set_node_number(each, _LEAF_NUMBER - rank)
 
 
 def _release(node: Any) -> None:

@@ -38,7 +38,7 @@ class Section:
     has_room: bool = True
     """Whether all shares can be held at once."""
     order: list[int] = field(default_factory=list)
-    """The leaves, as eager would complete their gradients."""
+    """A replayed node's edges, as eager would bring their gradients to the leaves."""
     skips_unwanted: bool = False
     """Whether a backward must leave out the gradients that were not asked for."""
     doubtful: list[list[int]] = field(default_factory=list)

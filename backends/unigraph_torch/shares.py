@@ -52,15 +52,19 @@ class Detour(NamedTuple):
 
 
 class Uses:
-    """The edges to those leaves of a tape whose shares are kept apart, by each leaf's number."""
+    """The edges to those leaves of a tape whose shares are kept apart, by each leaf's number.
+
+    `only` has the one edge to each other leaf.
+    """
 
     def __init__(
         self,
         edges: dict[int, list[Edge]],
         places: dict[int, list[int]] | None = None,
         casts: Casts | None = None,
+        only: Mapping[int, Edge] | None = None,
     ) -> None:
-        self._edges, self._casts = edges, casts or {}
+        self._edges, self._casts, self._only = edges, casts or {}, only or {}
         self._places = places or {}  # of a part's edges, among those of the whole tape
         self.further = [number for number, found in edges.items() for _ in found[1:]]
         """The leaf of each edge that a replayed node has after its first one for every leaf."""
@@ -81,7 +85,8 @@ class Uses:
             for number, found in sorted(edges.items(), key=lambda item: (len(item[1]), item[0]))
             if len(found) > 1 or end_of(found[0])[0] in casts
         }
-        return cls(chosen, None, casts)
+        only = {number: found[0] for number, found in edges.items() if number not in chosen}
+        return cls(chosen, None, casts, only)
 
     def long(self, leaves: Sequence[Tensor]) -> list[int]:
         """Return the leaves whose shares are too many or too large to keep apart without need."""
@@ -94,8 +99,8 @@ class Uses:
                 long.append(number)
         return long
 
-    def count(self, leaf: int) -> int:
-        return len(self._edges[leaf])
+    def __getitem__(self, leaf: int) -> Sequence[Edge]:
+        return self._edges[leaf]
 
     def fits(self, leaves: Sequence[Tensor]) -> bool:
         """Return whether there is room to hold all these shares at once."""
@@ -110,7 +115,8 @@ class Uses:
             if found := self._edges.get(number):
                 places[at] = [place for place, (node, _) in enumerate(found) if node in own]
                 edges[at] = [found[place] for place in places[at]]
-        return Uses(edges, places, self._casts)
+        only = {at: self._only[number] for at, number in enumerate(leaves) if number in self._only}
+        return Uses(edges, places, self._casts, only)
 
     def own_shares(self, gradients: Sequence[Any]) -> list[Any]:
         """Cut a part's gradients, which the whole tape gave, down to this part's shares."""
@@ -131,6 +137,15 @@ class Uses:
                 cast = end_of(edge)[0] if end_of(edge)[0] in self._casts else None
                 sums.setdefault((number, cast), []).append((at, turn_of(edge)))
         return sums
+
+    def arrivals(self, leaves: int) -> list[tuple[Turn, int, int, torch.dtype | None]]:
+        """Return, in turn, what reaches the leaves: a turn, edge and leaf, and any cast's type."""
+        found: list[tuple[Turn, int, int, torch.dtype | None]] = [
+            (turn_of((cast, 0)) if cast else turn, at, number, self._casts.get(cast))
+            for (number, cast), edges in self.sums(leaves).items()
+            for at, turn in edges
+        ]
+        return sorted(found + [(turn_of(edge), n, n, None) for n, edge in self._only.items()])
 
     @contextmanager
     def diverted(
@@ -171,22 +186,20 @@ def end_of(edge: Edge) -> tuple[Any, int]:
     return end
 
 
-def detours(parts: Sequence[tuple[Uses, list[int]]]) -> list[Detour]:
+def detours(parts: Sequence[tuple[Uses, list[int]]], for_all: bool = False) -> list[Detour]:
     """Return the nodes that put shares in eager's order, in the order in which to make them.
 
     `parts` has the uses and the leaves of each replayed node, in the order in which they are made.
+    With `for_all`, each edge gets one, so that the leaves' hooks are in eager's order too.
     """
     arrivals: dict[int, list[tuple[Turn, Detour]]] = {}
     for part, (uses, leaves) in reversed(list(enumerate(parts))):
-        for (number, cast), edges in uses.sums(len(leaves)).items():
-            arrivals.setdefault(leaves[number], []).extend(
-                (turn_of((cast, 0)) if cast else turn, Detour(part, at, uses._casts.get(cast)))
-                for at, turn in edges
-            )
+        for turn, at, number, dtype in uses.arrivals(len(leaves)):
+            arrivals.setdefault(leaves[number], []).append((turn, Detour(part, at, dtype)))
     needed = (
         found
         for found in arrivals.values()
-        if any(each.dtype for _, each in found) or found != sorted(found)
+        if for_all or any(each.dtype for _, each in found) or found != sorted(found)
     )
     return [each for _, each in sorted(itertools.chain.from_iterable(needed), reverse=True)]
 

@@ -12,15 +12,15 @@ import torch
 
 from unigraph.backend import Link
 from unigraph.errors import UnsupportedError
-from unigraph_torch import casts, long_sums, private, replayed, shared_casts
+from unigraph_torch import casts, hook_order, long_sums, private, replayed, shared_casts
 from unigraph_torch.contexts import Contexts
 from unigraph_torch.dispatch import autocast_depth
-from unigraph_torch.history import edges_of, is_custom, leaf_at, meeting, nodes_behind
+from unigraph_torch.history import is_custom, leaf_at, meeting, nodes_behind
 from unigraph_torch.inner import Gradients, Levels, Wanted
 from unigraph_torch.outside_gradients import OutsideGradients
 from unigraph_torch.saved import Saved
 from unigraph_torch.section import Section
-from unigraph_torch.shares import Casts, Uses, detours
+from unigraph_torch.shares import Casts, Uses, detours, end_of
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
@@ -164,13 +164,17 @@ class _Division:
                 at = numbers[id(leaf_at(node.next_functions[0][0]))]
                 section.casts.append((at, node, cached[node]))
                 self.cast_leaves.append(leaves[at])
-            for end in _sums_in_turn(nodes):
-                section.order.append(at := numbers[id(leaf_at(end))])
-                # Separate parts' uses may alternate, and then no part's sum is one of eager's.
-                if leaves[at] in long and uses.count(at) == whole.uses.count(leaves[at]):
-                    section.long_sums.append((at, end))
+            section.order = [at for _, at, _, _ in uses.arrivals(len(own))]
+            # Separate parts' uses may alternate, and then no part's sum is one of eager's.
+            section.long_sums = [
+                (at, end_of(uses[at][0])[0])
+                for at, leaf in enumerate(leaves)
+                if leaf in long and uses[at] == whole.uses[leaf]
+            ]
             self.parts.append(_Part(section, group, leaves))
-        self._detours = detours([(each.section.uses, each.leaves) for each in self.parts])
+        parts = [(each.section.uses, each.leaves) for each in self.parts]
+        self._detours = detours(parts)
+        self._detours_for_hooks = detours(parts, for_all=True) if len(parts) > 1 else []
 
     def attach(self, outputs: Sequence[Tensor], link: Link, *options: str) -> Sequence[Tensor]:
         """Attach each part. The options tell `Tape.differentiate` which division this is."""
@@ -180,8 +184,10 @@ class _Division:
         attached = list(outputs)
         ends: list[dict[int, Tensor]] = [{} for _ in self.parts]
         edges = [each.section.edges([link.inputs[at] for at in each.leaves]) for each in self.parts]
+        first = private.next_node_number() if len(self.parts) == 1 else None
+        is_hooked = self._detours_for_hooks and hook_order.any_hooked(link.inputs)
         with torch.enable_grad():
-            for number, at, dtype in self._detours:
+            for number, at, dtype in self._detours_for_hooks if is_hooked else self._detours:
                 end = edges[number][at]
                 ends[number][at] = casts.cast_of(end, dtype) if dtype else aten.alias(end)
         for part, own_ends in zip(self.parts, ends, strict=True):
@@ -191,20 +197,11 @@ class _Division:
             backward = partial(_backward_of_part, part, len(outputs), whole)
             own = Link(inputs, saved, link.copies, backward, link.eagerly, list(link.lease))
             results = replayed.attach(
-                part.section, [outputs[at] for at in part.outputs], own, own_ends
+                part.section, [outputs[at] for at in part.outputs], own, own_ends, first
             )
             for at, result in zip(part.outputs, results, strict=True):
                 attached[at] = result
         return attached
-
-
-def _sums_in_turn(nodes: Sequence[Any]) -> list[Any]:
-    """Return the leaves' nodes, in the order of their last shares."""
-    ends: dict[Any, None] = {}
-    for node in sorted(nodes, key=private.node_number, reverse=True):
-        for end, _ in edges_of(node):
-            ends[end] = ends.pop(end, None)
-    return [end for end in ends if leaf_at(end) is not None]
 
 
 def _graphed(backward: Any, options: Sequence[str], gradients: Gradients, wanted: Wanted) -> Any:

@@ -353,3 +353,65 @@ def test_looking_into_the_cache_imports_nothing_large():
         assert fast.stats().replays and "torch.distributed.tensor" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.tied, self.norm = nn.Linear(32, 32), Tied(), nn.LayerNorm(32)
+
+    def forward(self, x):
+        return self.norm(self.tied(self.q(x)).float())
+
+
+class Heads(Mixed):
+    """Two results with separate histories, of which one casts a weight and one does not."""
+
+    def forward(self, x):
+        return (x * self.q.weight[0]).tanh() * self.q.weight[1], self.norm(self.q(x.sin()).float())
+
+
+class Alternating(Mixed):
+    def forward(self, x):
+        left, right = self.q(x.sin()), self.tied(x.cos())
+        return self.norm(left.float()), right.sin()
+
+
+def after_a_cast_with_no_use(fast, model, x):
+    with torch.no_grad():
+        model.q(x)
+    return (x * model.q.weight[0]).sum() + total_of(fast(x))
+
+
+def total_of(results):
+    return sum(each.float().sin().sum() for each in results)
+
+
+HOOKED = {
+    "alone": lambda fast, model, x: total_of(fast(x)),
+    "two calls": lambda fast, model, x: total_of(fast(x)) + total_of(fast(x.flip(0))),
+    "an earlier use": lambda fast, model, x: (
+        (x[:, 0] * model.q.bias[:16]).sum() + (x @ model.q.weight).sum() + total_of(fast(x))
+    ),
+    "a later use": lambda fast, model, x: total_of(fast(x)) + model.q(x).sum(),
+    "an earlier cast with no use": after_a_cast_with_no_use,
+}
+
+
+@pytest.mark.parametrize("name", HOOKED)
+@pytest.mark.parametrize("make", [Attention, Mixed, Heads, Alternating])
+def test_hooks_are_called_in_eagers_order_and_change_no_sum(rand, make, name):
+    def program(wrap):
+        model, called = make().to(rand(1).device), []
+        for path, each in model.named_parameters():
+            each.register_hook(lambda _, path=path: called.append(path))
+        fast = wrap(model)
+        with torch.enable_grad():
+            for _ in range(4):
+                with autocast(rand):
+                    total = HOOKED[name](fast, model, rand(16, 32))
+                (total + model.q.weight.square().sum()).backward()
+                yield [each.grad for each in model.parameters()]
+        yield " ".join(called)
+
+    as_eager(program, replays=3)

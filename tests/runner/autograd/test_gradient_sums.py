@@ -181,6 +181,23 @@ def test_a_use_beside_very_many_that_comes_late(rand, name):
     assert stats.backward_replays >= 4 and not stats.reasons
 
 
+def test_a_use_beside_very_many_of_a_hooked_module_with_separate_results(rand):
+    class Two(Long):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.ones(32))
+            self.scale.register_hook(lambda gradient: gradient * 2)
+
+        def forward(self, x):
+            return super().forward(x), self.scale * 3
+
+    def loss(fast, model, x, step):
+        y, scale = fast(x)
+        return ((y + x) * scale).sin().sum()
+
+    as_eager(training(rand, Two, loss, steps=4), replays=3)
+
+
 def as_a_root(y, x, weight):
     torch.autograd.backward([y.sum(), x, weight], [None, y.detach().cos(), weight.detach().sin()])
 
