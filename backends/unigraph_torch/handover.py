@@ -21,15 +21,24 @@ def offer(node: Any, end: tuple[Any, int], gradient: Tensor | None) -> bool:
         return False
     if node.last_backward == private.backward_number():
         return False
+    given, edge = node.handed.get(private.backward_number(), []), GradientEdge(*end)
+    earlier = [at for at, each in enumerate(given) if each[0] == edge]
+    if len(earlier) == 1:  # add them now, as autograd would, since that makes a node
+        _, total, stream = given[earlier[0]]
+        if stream == _stream_of(gradient) and not (total.is_sparse or gradient.is_sparse):
+            gradient = given.pop(earlier[0])[1] + gradient
     give(node, end, gradient)
     return True
 
 
 def give(node: Any, end: tuple[Any, int], gradient: Tensor) -> None:
     """Have a node start the sum at `end` with a gradient, when the running backward gets to it."""
-    stream = torch.cuda.current_stream(gradient.device) if gradient.is_cuda else None
     given = node.handed.setdefault(private.backward_number(), [])
-    given.append((GradientEdge(*end), gradient, stream))
+    given.append((GradientEdge(*end), gradient, _stream_of(gradient)))
+
+
+def _stream_of(gradient: Tensor) -> Any:
+    return torch.cuda.current_stream(gradient.device) if gradient.is_cuda else None
 
 
 def take(node: Any) -> Sequence[Start]:

@@ -325,6 +325,13 @@ def roots_in(frame: FrameType) -> Sequence[Any]:
     return roots
 
 
+def creates_graph(frame: FrameType) -> bool:
+    """Return whether a call of `run_backward` has `create_graph=True`."""
+    given = frame.f_locals
+    args, options = given.get("args", ()), given.get("kwargs", {})
+    return bool(args[2] if len(args) > 2 else options.get("create_graph"))
+
+
 def backward_is_selective() -> bool:
     """Return whether the running backward may have been given `inputs`. Only this query tells."""
     return not torch.autograd._is_checkpoint_valid()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from unigraph.backend import Link
-from unigraph_torch import casts, deputies, handover, hook_order, long_sums, private, shared_casts
+from unigraph_torch import casts, deputies, handover, hook_order, joined_sums, private, shared_casts
 from unigraph_torch.further import Further
 from unigraph_torch.inner import Gates, Gradients, Wanted, with_node_hooks
 from unigraph_torch.saved import MODIFIED, Originals
@@ -47,8 +47,8 @@ def attach(
         if section.casts and casts.in_block():
             leaves = [link.inputs[at] for at, _, _ in section.casts]
             shared_casts.expect(attached[0].grad_fn, leaves, section.casts[0][2])
-        if section.long_sums:
-            long_sums.expect(attached[0].grad_fn)
+        if section.sums:
+            joined_sums.expect(attached[0].grad_fn)
         if section.levels.inner:
             node = attached[0].grad_fn
             node.gates = Gates(section.levels, node, _run)
@@ -116,8 +116,8 @@ def _run(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
         )
     if node.may_share:
         shared_casts.require_seen(node)
-    if section.long_sums:
-        wanted = wanted._replace(joined=long_sums.joined(node))
+    if node.joined:
+        wanted = wanted._replace(joined=joined_sums.joined(node))
     if starts := handover.take(node):
         wanted = wanted._replace(starts=starts)
     written = node.originals.reread()

@@ -100,7 +100,7 @@ class Uses:
         return long
 
     def __getitem__(self, leaf: int) -> Sequence[Edge]:
-        return self._edges[leaf]
+        return self._edges.get(leaf) or [self._only[leaf]]
 
     def fits(self, leaves: Sequence[Tensor]) -> bool:
         """Return whether there is room to hold all these shares at once."""

@@ -12,7 +12,7 @@ import torch
 
 from unigraph.backend import Link
 from unigraph.errors import UnsupportedError
-from unigraph_torch import casts, hook_order, long_sums, private, replayed, shared_casts
+from unigraph_torch import casts, hook_order, joined_sums, private, replayed, shared_casts
 from unigraph_torch.contexts import Contexts
 from unigraph_torch.dispatch import autocast_depth
 from unigraph_torch.history import is_custom, leaf_at, meeting, nodes_behind
@@ -88,7 +88,7 @@ class Tape:
         long = uses.long(leaves)
         self._own = _Division(whole, groups, cached, long)
         joinable = sum(len(part.section.long_sums) for part in self._own.parts)
-        joins_all = (not joinable or long_sums.can_watch()) and joinable == len(long)
+        joins_all = (joined_sums.can_watch() or not long) and joinable == len(long)
         self._sees_casts = bool(cached) and shared_casts.can_watch()
         if not (whole.has_room or (joins_all and (self._sees_casts or not cached))):
             raise UnsupportedError("the terms of its gradients' sums would take over 512 MiB")
@@ -166,11 +166,11 @@ class _Division:
                 self.cast_leaves.append(leaves[at])
             section.order = [at for _, at, _, _ in uses.arrivals(len(own))]
             # Separate parts' uses may alternate, and then no part's sum is one of eager's.
-            section.long_sums = [
-                (at, end_of(uses[at][0])[0])
-                for at, leaf in enumerate(leaves)
-                if leaf in long and uses[at] == whole.uses[leaf]
-            ]
+            for at, leaf in enumerate(leaves):
+                ends = {end_of(edge)[0] for edge in uses[at]}
+                if uses[at] == whole.uses[leaf] and all(leaf_at(e) is not None for e in ends):
+                    (section.sums[at],) = ends
+            section.long_sums = [at for at in section.sums if leaves[at] in long]
             self.parts.append(_Part(section, group, leaves))
         parts = [(each.section.uses, each.leaves) for each in self.parts]
         self._detours = detours(parts)

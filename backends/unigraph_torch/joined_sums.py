@@ -1,11 +1,14 @@
-"""Decides, for each backward, which sums of very many shares a replay makes in its own graph.
+"""Decides, for each backward, which leaves' sums a replay makes itself: the *joined* sums.
 
-The replayed node has an edge for each share, so it can always return them apart. That costs an
-eager addition each. So as a backward starts, its graph is searched, and a sum that no other edge
-leads to is *joined*. A backward that Python does not report joins none.
+A replayed node has an edge for each share, so it can always return them apart, and it does in a
+backward that Python does not report. Any other's graph is searched as it starts, for two reasons:
 
-If there is no room for all shares, the sum is joined even so. What other nodes send ahead of the
-replayed one is then handed to the tape, to start the sum with.
+- Each share costs an eager addition. So a long sum is joined if no other edge leads to it, or if
+  there is no room for all its shares.
+- Under `create_graph=True` each addition makes a node, whose place among the others decides the
+  order of a second derivative's sums. So all sums are joined.
+
+What other nodes send to a joined sum ahead of the replayed one is handed over to start it.
 """
 
 from __future__ import annotations
@@ -23,7 +26,7 @@ from unigraph_torch.history import add_hook
 from unigraph_torch.roots import Roots
 
 _nodes: weakref.WeakSet[Any] = weakref.WeakSet()
-"""The replayed nodes that have long sums."""
+_with_long_sums: weakref.WeakSet[Any] = weakref.WeakSet()
 _lock = threading.RLock()
 
 
@@ -33,9 +36,11 @@ def can_watch() -> bool:
 
 
 def expect(node: Any) -> None:
-    """Remember, for as long as it lives, that a replayed node has long sums."""
+    """Remember, for as long as it lives, a replayed node that has sums to join."""
     with _lock:
         _nodes.add(node)
+        if node.section.long_sums:
+            _with_long_sums.add(node)
 
 
 def joined(node: Any) -> Collection[int]:
@@ -45,11 +50,14 @@ def joined(node: Any) -> Collection[int]:
 
 
 def _before_backward(frame: FrameType) -> None:
+    is_differentiated = bool(_nodes) and private.creates_graph(frame)
+    if not (live := _nodes if is_differentiated else _with_long_sums):
+        return
     with _lock:
-        _nodes.difference_update([each for each in _nodes if each.is_spent])
-        nodes = list(_nodes)
+        live.difference_update([each for each in live if each.is_spent])
+        nodes = list(live)
     # A share goes to the first sum that autograd comes to, whose hook is registered first.
-    if not (found := sorted(_sums_of(nodes), key=lambda each: -each[0])):
+    if not (found := sorted(_sums_of(nodes, is_differentiated), key=lambda each: -each[0])):
         return
     sums: dict[Any, list[tuple[Any, int, Any]]] = {}
     leaves: dict[Any, set[int]] = {}
@@ -61,7 +69,8 @@ def _before_backward(frame: FrameType) -> None:
         if end[0] in leaves:
             reached[weakref.ref(end[0])] = leaves[end[0]]
         for node, leaf, own in (each for each in sums.get(end, ()) if each[0] is not other):
-            if other is None or not (section := node.section) or section.has_room:
+            section = node.section
+            if other is None or not section or (section.has_room and not is_differentiated):
                 leaves[node].discard(leaf)
             else:
                 hook = partial(_divert, weakref.ref(node), leaf, own, slot)
@@ -70,15 +79,15 @@ def _before_backward(frame: FrameType) -> None:
         roots.once_running(partial(_join, reached))
 
 
-def _sums_of(nodes: list[Any]) -> Iterator[tuple[int, Any, Any, int, Any]]:
-    """Yield for each long sum: a number and its node, an end and its leaf, and the tape's end."""
+def _sums_of(nodes: list[Any], are_all: bool) -> Iterator[tuple[int, Any, Any, int, Any]]:
+    """Yield for each sum: a number and its node, an end and its leaf, and the tape's end."""
     for node in nodes:
         if section := node.section:  # another thread's backward may just have released it
             with suppress(RuntimeError):  # a kept `grad_fn` may outlive autograd's own node
                 number, ends = private.node_number(node), node.next_functions
-                for at, own in section.long_sums:
+                for at in section.sums if are_all else section.long_sums:
                     end = ends[at][0].next_functions[0] if at in node.detours else ends[at]
-                    yield number, node, end, at, own
+                    yield number, node, end, at, section.sums[at]
 
 
 def _join(reached: dict[weakref.ref[Any], set[int]], backward: int) -> None:
