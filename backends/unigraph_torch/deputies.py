@@ -7,7 +7,8 @@ node's own section, and these lead to a *deputy* of the node.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from unigraph_torch.inner import Gradients, Wanted
 from unigraph_torch.section import Section
 
 Tensor = torch.Tensor
-Attach = Callable[[Section, Sequence[Tensor], Link], Sequence[Tensor]]
+Attach = Callable[[Section, Sequence[Tensor], Link, Mapping[int, Tensor]], Sequence[Tensor]]
 Backward = Callable[[Any, Gradients, bool], Any]
 """Does a replayed node's backward. The flag says whether that may free the node."""
 
@@ -39,13 +40,20 @@ def with_history(
     real = {**older.real, **{end_at(seeds[key]): each for key, each in tracked.items()}}
     given = [seeds.get(id(each), each) for each in gradients]
     wanted = wanted._replace(starts=[(end, seeds.get(id(e), e)) for end, e in wanted.starts])
-    found = section.spread(section.differentiate(given, wanted, create_graph=True), wanted)
+    with section.turns.noted() if section.turns else nullcontext() as run:
+        found = section.spread(section.differentiate(given, wanted, create_graph=True), wanted)
     results = {id(seeds[key]): each for key, each in tracked.items()}  # those that pass unchanged
     made = {id(e): e for e in found if e is not None and e.requires_grad and id(e) not in results}
     if outputs := list(made.values()):
         further = Further.of(outputs, section, older._replace(real=real))
         next_link = link._replace(inputs=further.leaves, lease=list(link.lease))
-        results.update(zip(made, attach(further, outputs, next_link), strict=True))
+        detours: dict[int, Tensor] = {}
+        if run:
+            further.turns = run.turns
+            inputs = () if isinstance(section, Further) else link.inputs
+            run.turns.shared |= tracked | {id(each): each for each in inputs}
+            detours = run.aliases(further.nodes, further.exits, further.leaves)
+        results.update(zip(made, attach(further, outputs, next_link, detours), strict=True))
     return [results.get(id(each), each) for each in found]
 
 

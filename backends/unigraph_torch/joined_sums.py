@@ -86,8 +86,8 @@ def _sums_of(nodes: list[Any], are_all: bool) -> Iterator[tuple[int, Any, Any, i
             with suppress(RuntimeError):  # a kept `grad_fn` may outlive autograd's own node
                 number, ends = private.node_number(node), node.next_functions
                 for at in section.sums if are_all else section.long_sums:
-                    end = ends[at][0].next_functions[0] if at in node.detours else ends[at]
-                    yield number, node, end, at, section.sums[at]
+                    if at not in node.detours:
+                        yield number, node, ends[at], at, section.sums[at]
 
 
 def _join(reached: dict[weakref.ref[Any], set[int]], backward: int) -> None:

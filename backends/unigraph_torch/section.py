@@ -14,6 +14,7 @@ from unigraph_torch.inner import Gradients, Levels, Wanted
 from unigraph_torch.outside_gradients import OutsideGradients
 from unigraph_torch.saved import Saved
 from unigraph_torch.shares import Uses
+from unigraph_torch.turns import Turns
 
 Tensor = torch.Tensor
 
@@ -41,6 +42,7 @@ class Section:
     """Whether all shares can be held at once."""
     order: list[int] = field(default_factory=list)
     """A replayed node's edges, as eager would bring their gradients to the leaves."""
+    turns: Turns | None = None
     skips_unwanted: bool = False
     """Whether a backward must leave out the gradients that were not asked for."""
     doubtful: list[list[int]] = field(default_factory=list)

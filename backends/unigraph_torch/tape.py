@@ -21,6 +21,7 @@ from unigraph_torch.outside_gradients import OutsideGradients
 from unigraph_torch.saved import Saved
 from unigraph_torch.section import Section
 from unigraph_torch.shares import Casts, Uses, detours, end_of
+from unigraph_torch.turns import Turns
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
@@ -87,8 +88,8 @@ class Tape:
         whole.has_room = apart.fits(leaves)
         long = uses.long(leaves)
         self._own = _Division(whole, groups, cached, long)
-        joinable = sum(len(part.section.long_sums) for part in self._own.parts)
-        joins_all = (joined_sums.can_watch() or not long) and joinable == len(long)
+        joinable = {part.leaves[at] for part in self._own.parts for at in part.section.long_sums}
+        joins_all = (joined_sums.can_watch() or not long) and joinable.issuperset(long)
         self._sees_casts = bool(cached) and shared_casts.can_watch()
         if not (whole.has_room or (joins_all and (self._sees_casts or not cached))):
             raise UnsupportedError("the terms of its gradients' sums would take over 512 MiB")
@@ -150,14 +151,15 @@ class _Division:
         self.cast_leaves: list[int] = []
         """The leaves at whose cached casts the tape makes the sums itself."""
         places = {id(leaf): at for at, leaf in enumerate(whole.leaves)}
-        for group, contexts in zip(groups, whole.contexts, strict=True):
+        histories = [list(nodes_behind([whole.outputs[at] for at in group])) for group in groups]
+        turns = Turns.of(histories) if len(groups) > 1 else None
+        for group, nodes, contexts in zip(groups, histories, whole.contexts, strict=True):
             outputs = [whole.outputs[at] for at in group]
-            nodes = list(nodes_behind(outputs))
             leaves = sorted(places[id(leaf)] for leaf in map(leaf_at, nodes) if leaf is not None)
             own, uses = [whole.leaves[at] for at in leaves], whole.uses.within(nodes, leaves)
             section = Section(outputs, own, uses, whole.saved, [contexts], whole.outside)
             section.levels, section.skips_unwanted = Levels(outputs), whole.skips_unwanted
-            section.has_room = whole.has_room
+            section.has_room, section.turns = whole.has_room, turns
             section.reread = [at for at, y in enumerate(outputs) if y in whole.saved]
             numbers = {id(leaf): at for at, leaf in enumerate(own)}
             for node in filter(cached.__contains__, nodes):
@@ -165,16 +167,19 @@ class _Division:
                 section.casts.append((at, node, cached[node]))
                 self.cast_leaves.append(leaves[at])
             section.order = [at for _, at, _, _ in uses.arrivals(len(own))]
-            # Separate parts' uses may alternate, and then no part's sum is one of eager's.
-            for at, leaf in enumerate(leaves):
-                ends = {end_of(edge)[0] for edge in uses[at]}
-                if uses[at] == whole.uses[leaf] and all(leaf_at(e) is not None for e in ends):
-                    (section.sums[at],) = ends
-            section.long_sums = [at for at in section.sums if leaves[at] in long]
             self.parts.append(_Part(section, group, leaves))
         parts = [(each.section.uses, each.leaves) for each in self.parts]
         self._detours = detours(parts)
         self._detours_for_hooks = detours(parts, for_all=True) if len(parts) > 1 else []
+        # Separate parts' uses may alternate, and then no part's sum is one of eager's.
+        detoured = {(each.part, each.edge) for each in self._detours}
+        for number, (section, _, leaves) in enumerate(self.parts):
+            section.sums = {
+                at: end_of(section.uses[at][0])[0]
+                for at in range(len(leaves))
+                if (number, at) not in detoured
+            }
+            section.long_sums = [at for at in section.sums if leaves[at] in long]
 
     def attach(self, outputs: Sequence[Tensor], link: Link, *options: str) -> Sequence[Tensor]:
         """Attach each part. The options tell `Tape.differentiate` which division this is."""

@@ -1,5 +1,6 @@
 """The first second derivative of a module that has been replayed has eager's bits."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -206,3 +207,77 @@ def test_an_inner_result_gets_the_shares_of_a_penalty_alone(rand, at, is_saved, 
                 yield use(results[at], penalty_of(loss, [x]), x) if step == 3 else grad(loss, x)
 
     as_eager(program, replays=3, fallback="silent")
+
+
+class Block(Residual):
+    def forward(self, x):
+        return x + self.cell(x).tanh() * self.cell(x).sigmoid()
+
+
+class Shortcut(Residual):
+    """Its argument has only one use, which passes the gradient on as it is."""
+
+    def forward(self, x):
+        return x + self.cell.weight[:16].sin() * self.cell.bias.cos()
+
+
+class Towers(Residual):
+    """Two results with separate histories, which take turns at the same weights."""
+
+    def forward(self, x):
+        left, right = x.sin(), x.cos()
+        for _ in range(3):
+            left = self.cell(left).tanh() * self.cell.bias
+            right = self.cell(right).tanh() * self.cell.bias
+        return left, right
+
+
+class Branches(Residual):
+    """Two results with separate histories, each with a residual connection."""
+
+    def forward(self, x):
+        return x + self.cell(x).tanh(), x + self.cell(x.sin()).sigmoid()
+
+
+AROUND = {
+    "alone": lambda fast, x: fast(x),
+    "a residual": lambda fast, x: fast(x) + x,
+    "a product": lambda fast, x: fast(x) * x,
+    "two later uses": lambda fast, x: (fast(x) + x).sin() * x,
+    "a result that is used twice": lambda fast, x: ((y := fast(x)) + x).sin() * x * y,
+    "uses on both sides": lambda fast, x: x.cos() * (fast(x) + x),
+    "two calls": lambda fast, x: fast(x) + fast(x),
+}
+
+
+def around(rand, make, name, use):
+    def program(wrap):
+        model = make().to(rand(1).device)
+        graphed = wrap(model)
+
+        def fast(x):
+            return y[0] * y[1] if type(y := graphed(x)) is tuple else y
+
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            for step in range(4):
+                x = rand(16, 32).requires_grad_() * 2
+                found = (use if step == 3 else first)(
+                    AROUND[name](fast, x).sin(), [x, *model.parameters()]
+                )
+                yield [each if each is None else each.detach() for each in found]
+
+    return program
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
+@pytest.mark.parametrize("use", [with_the_loss, third])
+@pytest.mark.parametrize("name", AROUND)
+@pytest.mark.parametrize("make", [Block, Shortcut, Branches])
+def test_a_residual_connection_and_other_code_use_the_argument(rand, make, name, use):
+    as_eager(around(rand, make, name, use), replays=3, fallback="silent")
+
+
+@pytest.mark.parametrize("use", [alone, with_the_loss, by_parameters, third])
+@pytest.mark.parametrize("name", ["alone", "a product", "two calls"])
+def test_results_that_take_turns_at_a_weight(rand, name, use):
+    as_eager(around(rand, Towers, name, use), replays=3, fallback="silent")
