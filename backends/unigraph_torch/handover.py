@@ -21,12 +21,6 @@ def offer(node: Any, end: tuple[Any, int], gradient: Tensor | None) -> bool:
         return False
     if node.last_backward == private.backward_number():
         return False
-    given, edge = node.handed.get(private.backward_number(), []), GradientEdge(*end)
-    earlier = [at for at, each in enumerate(given) if each[0] == edge]
-    if len(earlier) == 1:  # add them now, as autograd would, since that makes a node
-        _, total, stream = given[earlier[0]]
-        if stream == _stream_of(gradient) and not (total.is_sparse or gradient.is_sparse):
-            gradient = given.pop(earlier[0])[1] + gradient
     give(node, end, gradient)
     return True
 
@@ -35,6 +29,21 @@ def give(node: Any, end: tuple[Any, int], gradient: Tensor) -> None:
     """Have a node start the sum at `end` with a gradient, when the running backward gets to it."""
     given = node.handed.setdefault(private.backward_number(), [])
     given.append((GradientEdge(*end), gradient, _stream_of(gradient)))
+
+
+def add_up(node: Any) -> None:
+    """Add up what a node has been given for each sum so far, where this stream can do that."""
+    given: list[Any] = []
+    last: dict[GradientEdge, int | None] = {}
+    for end, gradient, stream in node.handed.get(private.backward_number(), ()):
+        is_plain = not gradient.is_sparse and stream == _stream_of(gradient)
+        if is_plain and (at := last.get(end)) is not None:
+            given[at] = end, given[at][1] + gradient, stream
+        else:
+            last[end] = len(given) if is_plain and end not in last else None
+            given.append((end, gradient, stream))
+    if given:
+        node.handed[private.backward_number()] = given
 
 
 def _stream_of(gradient: Tensor) -> Any:

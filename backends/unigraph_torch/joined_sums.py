@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
@@ -64,8 +65,10 @@ def _before_backward(frame: FrameType) -> None:
     for _, node, end, leaf, own in found:
         sums.setdefault(end, []).append((node, leaf, own))
         leaves.setdefault(node, set()).add(leaf)
-    roots, reached = Roots(frame), {}
-    for other, slot, end in roots.edges(last=found[-1][1]):
+    roots, reached, others = Roots(frame), {}, set()
+    shares: Counter[tuple[Any, int]] = Counter()
+    for other, slot, end in roots.edges(last=next(iter(leaves)) if len(leaves) == 1 else None):
+        others.add(other)
         if end[0] in leaves:
             reached[weakref.ref(end[0])] = leaves[end[0]]
         for node, leaf, own in (each for each in sums.get(end, ()) if each[0] is not other):
@@ -75,6 +78,13 @@ def _before_backward(frame: FrameType) -> None:
             else:
                 hook = partial(_divert, weakref.ref(node), leaf, own, slot)
                 add_hook(other, "register_hook", hook)
+                shares[node, leaf] += 1
+    # Autograd adds a node's shares by position, after its hooks. A first share is added as it is
+    # diverted. Any other has to come after autograd's own additions, so as the next node starts.
+    adding = {weakref.ref(node) for (node, _), count in shares.items() if count > 1}
+    if is_differentiated and adding:
+        for other in others - {None}:
+            add_hook(other, "register_prehook", partial(_add_up, adding))
     if reached:
         roots.once_running(partial(_join, reached))
 
@@ -96,10 +106,18 @@ def _join(reached: dict[weakref.ref[Any], set[int]], backward: int) -> None:
             node.joined[backward] = leaves
 
 
+def _add_up(references: set[weakref.ref[Any]], _: object) -> None:
+    for reference in references:
+        if node := reference():
+            handover.add_up(node)
+
+
 def _divert(
     reference: weakref.ref[Any], leaf: int, own: Any, slot: int, gradients: Any, _: object
 ) -> Any:
     node = reference()
     if not (node and leaf in joined(node) and handover.offer(node, (own, 0), gradients[slot])):
         return None
+    if not slot:
+        handover.add_up(node)
     return (*gradients[:slot], None, *gradients[slot + 1 :])

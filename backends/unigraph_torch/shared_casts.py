@@ -30,8 +30,8 @@ from unigraph_torch.roots import Roots
 Tensor = torch.Tensor
 
 _UNSEEN = (
-    "Later code has cast a weight of a graphed function in the same autocast block, and {}. "
-    "Its gradient may not have eager's bits. Give the function an autocast block of its own."
+    "Later code may have cast a weight of a graphed function in its autocast block, and {}. "
+    "Its gradient might not have eager's bits. Give the function an autocast block of its own."
 )
 _CLEARED = _UNSEEN.format("torch.clear_autocast_cache() has hidden whether they share the cast")
 _BYPASSED = _UNSEEN.format("this backward is on another thread, or bypasses torch.autograd")

@@ -239,12 +239,17 @@ class Branches(Residual):
         return x + self.cell(x).tanh(), x + self.cell(x.sin()).sigmoid()
 
 
+def three_ways(y, other, x):
+    return (y + x + other).sin() * x * y
+
+
 AROUND = {
     "alone": lambda fast, x: fast(x),
     "a residual": lambda fast, x: fast(x) + x,
     "a product": lambda fast, x: fast(x) * x,
     "two later uses": lambda fast, x: (fast(x) + x).sin() * x,
     "a result that is used twice": lambda fast, x: ((y := fast(x)) + x).sin() * x * y,
+    "a gradient that goes three ways": lambda fast, x: three_ways(fast(x), x.cos(), x),
     "uses on both sides": lambda fast, x: x.cos() * (fast(x) + x),
     "two calls": lambda fast, x: fast(x) + fast(x),
 }
