@@ -27,9 +27,27 @@ def offer(node: Any, end: tuple[Any, int], gradient: Tensor | None) -> bool:
 
 def give(node: Any, end: tuple[Any, int], gradient: Tensor) -> None:
     """Have a node start the sum at `end` with a gradient, when the running backward gets to it."""
-    stream = torch.cuda.current_stream(gradient.device) if gradient.is_cuda else None
     given = node.handed.setdefault(private.backward_number(), [])
-    given.append((GradientEdge(*end), gradient, stream))
+    given.append((GradientEdge(*end), gradient, _stream_of(gradient)))
+
+
+def add_up(node: Any) -> None:
+    """Add up what a node has been given for each sum so far, where this stream can do that."""
+    given: list[Any] = []
+    last: dict[GradientEdge, int | None] = {}
+    for end, gradient, stream in node.handed.get(private.backward_number(), ()):
+        is_plain = not gradient.is_sparse and stream == _stream_of(gradient)
+        if is_plain and (at := last.get(end)) is not None:
+            given[at] = end, given[at][1] + gradient, stream
+        else:
+            last[end] = len(given) if is_plain and end not in last else None
+            given.append((end, gradient, stream))
+    if given:
+        node.handed[private.backward_number()] = given
+
+
+def _stream_of(gradient: Tensor) -> Any:
+    return torch.cuda.current_stream(gradient.device) if gradient.is_cuda else None
 
 
 def take(node: Any) -> Sequence[Start]:

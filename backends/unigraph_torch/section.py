@@ -14,6 +14,7 @@ from unigraph_torch.inner import Gradients, Levels, Wanted
 from unigraph_torch.outside_gradients import OutsideGradients
 from unigraph_torch.saved import Saved
 from unigraph_torch.shares import Uses
+from unigraph_torch.turns import Turns
 
 Tensor = torch.Tensor
 
@@ -33,14 +34,19 @@ class Section:
     """The outputs that the backward reads."""
     casts: list[tuple[int, Any, torch.dtype]] = field(default_factory=list)
     """The cached casts whose sums it makes itself, each as a leaf, a node and a type."""
-    long_sums: list[tuple[int, Any]] = field(default_factory=list)
-    """The leaves whose several shares it adds up itself, each with the node where it does."""
+    sums: dict[int, Any] = field(default_factory=dict)
+    """The leaves whose shares it may add up itself, each with the node where it does."""
+    long_sums: list[int] = field(default_factory=list)
+    """Those of them whose shares are dear to return apart."""
+    has_room: bool = True
+    """Whether all shares can be held at once."""
     order: list[int] = field(default_factory=list)
-    """The leaves, as eager would complete their gradients."""
+    """A replayed node's edges, as eager would bring their gradients to the leaves."""
+    turns: Turns | None = None
     skips_unwanted: bool = False
     """Whether a backward must leave out the gradients that were not asked for."""
-    doubtful: list[tuple[int | None, list[int]]] = field(default_factory=list)
-    """The sums that only a twin takes apart: a leaf, or None for a cast, and the edges."""
+    doubtful: list[list[int]] = field(default_factory=list)
+    """The edges to each cast whose sum only a twin takes apart."""
 
     def edges(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Return the input that each edge of a replayed node leads to."""
@@ -84,7 +90,7 @@ class Section:
                 stack.callback(each.take_changes)
             for at, register in wanted.hooks:
                 stack.enter_context(register(self.outputs[at]))
-            yield stack.enter_context(self.uses.diverted()) if wanted.leaves else {}
+            yield stack.enter_context(self.uses.diverted(wanted.joined)) if wanted.leaves else {}
 
     def _lasting(self, gradient: Any) -> Any:
         """Copy a gradient that is a saved tensor, which the next replay would overwrite."""

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -168,6 +169,103 @@ def test_what_follows_a_late_use_in_its_block(rand, then):
     as_eager(program, replays=4, fallback="silent")
 
 
+def emptying(rand, rest):
+    """Return a program whose block goes on with `rest(fast, model, y, step)` after a call."""
+
+    def program(wrap):
+        model = Attention().to(rand(1).device)
+        fast = wrap(model)
+        with torch.enable_grad():
+            for step in range(7):
+                with autocast(rand):
+                    total = rest(fast, model, fast(rand(16, 32)), step).float().sin().sum()
+                with autocast(rand):
+                    total = total + model.q(rand(16, 32)).float().sum()
+                yield torch.autograd.grad(total, list(model.parameters()))
+
+    return program
+
+
+def cleared(result):
+    torch.clear_autocast_cache()
+    return result
+
+
+CLEARS = {
+    "from the start": lambda fast, model, y, step: cleared(model.q(y)),
+    "before a late use": lambda fast, model, y, step: cleared(model.q(y) if step > 3 else y),
+    "late, after no cast": lambda fast, model, y, step: (
+        cleared(y * model.q.weight[0]) if step > 3 else y
+    ),
+    "late, before a use": lambda fast, model, y, step: model.q(cleared(y)) if step > 3 else y,
+    "late, between two calls": lambda fast, model, y, step: fast(cleared(y)) if step > 3 else y,
+}
+
+
+@pytest.mark.parametrize("name", CLEARS)
+def test_a_cache_that_the_program_empties(rand, name):
+    as_eager(emptying(rand, CLEARS[name]), replays=6)
+
+
+def test_a_cache_that_a_branch_empties_after_a_late_use(rand):
+    def rest(fast, model, y, step):
+        y = model.q(y) if step > 3 else y
+        with torch.no_grad():
+            ug.cond(y.sum() > 0, lambda: y + 1, lambda: y - 1)
+        return y
+
+    as_eager(emptying(rand, rest), replays=6, fallback="silent")
+
+
+def test_a_cache_that_another_thread_empties_before_a_late_use(rand):
+    def rest(fast, model, y, step):
+        if step > 3:
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(torch.autocast("cpu")(lambda: None)).result()
+        return model.q(y) if step > 3 else y
+
+    as_eager(emptying(rand, rest), replays=6)
+
+
+@pytest.mark.parametrize("captures", [False, True])
+def test_a_late_use_that_a_first_emptying_hides(rand, captures):
+    def rest(fast, model, y, step):
+        if captures and step > 2 and fast is not model:
+            other(y.detach())
+        return cleared(model.q(y)) if step > 3 else y
+
+    other = ug.graphed(lambda x: x.sin())
+    program = emptying(rand, rest)
+    with pytest.raises(ug.UnsupportedError, match="has hidden") if WATCHES else nullcontext():
+        as_eager(program, replays=6)
+
+
+@pytest.mark.parametrize("first_use", [0, 4, 7])
+@pytest.mark.parametrize("is_in_block", [False, True])
+def test_a_backward_that_python_does_not_report(rand, is_in_block, first_use):
+    def backward(y):
+        engine = torch.autograd.Variable._execution_engine
+        engine.run_backward((y,), (y.detach().cos(),), False, False, (), True, True)
+
+    def program(wrap):
+        model = Attention().to(rand(1).device)
+        fast = wrap(model)
+        with torch.enable_grad():
+            for step in range(7):
+                with autocast(rand):
+                    y = fast(rand(16, 32))
+                    y = model.q(y) if step >= first_use else y
+                    if is_in_block:
+                        backward(y)
+                if not is_in_block:
+                    backward(y)
+                yield model.q.weight.grad
+
+    is_hidden = WATCHES and is_in_block and first_use == 4
+    with pytest.raises(ug.UnsupportedError, match="bypasses") if is_hidden else nullcontext():
+        as_eager(program, replays=6, fallback="silent")
+
+
 def test_calls_in_separate_blocks_share_nothing(rand):
     def program(wrap):
         model = Tied().to(rand(1).device)
@@ -255,3 +353,65 @@ def test_looking_into_the_cache_imports_nothing_large():
         assert fast.stats().replays and "torch.distributed.tensor" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.tied, self.norm = nn.Linear(32, 32), Tied(), nn.LayerNorm(32)
+
+    def forward(self, x):
+        return self.norm(self.tied(self.q(x)).float())
+
+
+class Heads(Mixed):
+    """Two results with separate histories, of which one casts a weight and one does not."""
+
+    def forward(self, x):
+        return (x * self.q.weight[0]).tanh() * self.q.weight[1], self.norm(self.q(x.sin()).float())
+
+
+class Alternating(Mixed):
+    def forward(self, x):
+        left, right = self.q(x.sin()), self.tied(x.cos())
+        return self.norm(left.float()), right.sin()
+
+
+def after_a_cast_with_no_use(fast, model, x):
+    with torch.no_grad():
+        model.q(x)
+    return (x * model.q.weight[0]).sum() + total_of(fast(x))
+
+
+def total_of(results):
+    return sum(each.float().sin().sum() for each in results)
+
+
+HOOKED = {
+    "alone": lambda fast, model, x: total_of(fast(x)),
+    "two calls": lambda fast, model, x: total_of(fast(x)) + total_of(fast(x.flip(0))),
+    "an earlier use": lambda fast, model, x: (
+        (x[:, 0] * model.q.bias[:16]).sum() + (x @ model.q.weight).sum() + total_of(fast(x))
+    ),
+    "a later use": lambda fast, model, x: total_of(fast(x)) + model.q(x).sum(),
+    "an earlier cast with no use": after_a_cast_with_no_use,
+}
+
+
+@pytest.mark.parametrize("name", HOOKED)
+@pytest.mark.parametrize("make", [Attention, Mixed, Heads, Alternating])
+def test_hooks_are_called_in_eagers_order_and_change_no_sum(rand, make, name):
+    def program(wrap):
+        model, called = make().to(rand(1).device), []
+        for path, each in model.named_parameters():
+            each.register_hook(lambda _, path=path: called.append(path))
+        fast = wrap(model)
+        with torch.enable_grad():
+            for _ in range(4):
+                with autocast(rand):
+                    total = HOOKED[name](fast, model, rand(16, 32))
+                (total + model.q.weight.square().sum()).backward()
+                yield [each.grad for each in model.parameters()]
+        yield " ".join(called)
+
+    as_eager(program, replays=3)
