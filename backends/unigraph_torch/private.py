@@ -328,6 +328,13 @@ def roots_in(frame: FrameType) -> Sequence[Any]:
     return roots
 
 
+def creates_graph(frame: FrameType) -> bool:
+    """Return whether a call of `run_backward` has `create_graph=True`."""
+    given = frame.f_locals
+    args, options = given.get("args", ()), given.get("kwargs", {})
+    return bool(args[2] if len(args) > 2 else options.get("create_graph"))
+
+
 def backward_is_selective() -> bool:
     """Return whether the running backward may have been given `inputs`. Only this query tells."""
     return not torch.autograd._is_checkpoint_valid()
@@ -365,6 +372,10 @@ def node_class(function: Any) -> Any:
 
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+# The number of this thread's next node. Nothing public tells.
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
 def set_node_number(node: Any, number: int) -> None:

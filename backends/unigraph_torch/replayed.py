@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.autograd.graph import get_gradient_edge
 
 from unigraph.backend import Link
-from unigraph.errors import UnsupportedError
-from unigraph_torch import casts, handover, long_sums, private, shared_casts
-from unigraph_torch.further import Further, end_at, older_of
-from unigraph_torch.history import leaf_at
+from unigraph_torch import casts, deputies, handover, hook_order, joined_sums, private, shared_casts
+from unigraph_torch.further import Further
 from unigraph_torch.inner import Gates, Gradients, Wanted, with_node_hooks
 from unigraph_torch.saved import MODIFIED, Originals
 from unigraph_torch.section import Section
@@ -28,8 +23,6 @@ _WRITTEN = "a tensor that its forward pass has saved has been written since"
 _JOINED = "later code adds to sums that it makes itself, as in the same autocast block"
 _CHANGING = "a custom Function's backward changes its context, and may run again"
 _LEAVES = Wanted()
-_HOOKS = [attrgetter(name) for name in private.HOOK_ATTRIBUTES]
-_LEAF_NUMBER = 2**64 - 1  # which autograd gives each leaf's node, so that it runs at once
 # What is saved under these hooks keeps its place in the history, and neither memory nor version.
 _HISTORIES_ONLY = torch.autograd.graph.saved_tensors_hooks(type, lambda _: torch.empty(0))
 
@@ -39,21 +32,23 @@ def attach(
     outputs: Sequence[Tensor],
     link: Link,
     detours: Mapping[int, Tensor] | None = None,
+    first: int | None = None,
 ) -> Sequence[Tensor]:
     """Return a replay's values of a section's outputs, with a node that leads to its inputs.
 
-    `detours` has other ends for some of the node's edges.
+    `detours` has other ends for some of the node's edges. Those whose nodes have at least the
+    number `first` were made for this node alone.
     """
     edges = section.edges(link.inputs)
     for at, end in (detours := detours or {}).items():
         edges[at] = end
     with torch.enable_grad(), _HISTORIES_ONLY if private.allows_saved_hooks() else nullcontext():
-        attached = private.apply(_Replayed, (section, link, outputs, detours), *edges)
+        attached = private.apply(_Replayed, (section, link, outputs, detours, first), *edges)
         if section.casts and casts.in_block():
             leaves = [link.inputs[at] for at, _, _ in section.casts]
             shared_casts.expect(attached[0].grad_fn, leaves, section.casts[0][2])
-        if section.long_sums:
-            long_sums.expect(attached[0].grad_fn)
+        if section.sums:
+            joined_sums.expect(attached[0].grad_fn)
         if section.levels.inner:
             node = attached[0].grad_fn
             node.gates = Gates(section.levels, node, _run)
@@ -65,10 +60,10 @@ def attach(
 class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *_: Tensor) -> Any:
-        ctx.section, ctx.link, outputs, detours = call
+        ctx.section, ctx.link, outputs, detours, ctx.first = call
         ctx.gates, ctx.is_spent, ctx.replay = None, False, ctx.section.saved.replays
-        ctx.handed, ctx.last_backward, ctx.shares_casts = {}, None, False
-        ctx.deputies, ctx.detours = (), list(detours)
+        ctx.handed, ctx.last_backward, ctx.may_share, ctx.reported = {}, None, False, set()
+        ctx.deputies, ctx.detours, ctx.joined = (), dict.fromkeys(detours), {}
         ctx.set_materialize_grads(False)
         reread = [(ctx.section.outputs[at], outputs[at]) for at in ctx.section.reread]
         ctx.originals = Originals(ctx.link.saved, [*ctx.link.copies, *reread])
@@ -78,76 +73,22 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        if not ctx.deputies:
-            return _backward(ctx, gradients, frees=True)
-        ctx.waiting[private.backward_number()] = gradients
-        return _resume(ctx) if _is_last(ctx, ctx) else (None,) * len(ctx.needs_input_grad)
-
-
-class _Deputy(torch.autograd.Function):
-    """A second node for a replayed one, which a further section's node has edges to.
-
-    The shares that those hand over may reach no result, and then a result's hooks must not run. Of
-    a replayed node and its deputies, the last that a backward comes to runs the section.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, call: tuple[Any, list[Tensor], list[Tensor]], *_: Tensor) -> Tensor:
-        ctx.node, ctx.results, ctx.edges = call
-        ctx.arrival = None
-        return torch.empty(0, device=ctx.node.section.outputs[0].device)
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> Any:
-        if not _is_last(ctx.node, ctx):
-            return (None,) * len(ctx.needs_input_grad)
-        if ctx.next_functions != ctx.node.next_functions:
-            raise UnsupportedError(
-                "An argument of a graphed function was written in place before a backward with "
-                "create_graph=True. Write to a new tensor, or graph both derivatives together."
-            )
-        return _resume(ctx.node)
-
-
-def _resume(node: Any) -> Any:
-    """Do the backward of a node that has deputies, with any gradients that it has been sent."""
-    gradients = node.waiting.pop(private.backward_number(), None)
-    return _backward(node, gradients or [None] * node.count, frees=gradients is not None)
-
-
-def _is_last(node: Any, arriving: Any) -> bool:
-    """Return whether the running backward has come to a node and all its deputies that it will."""
-    number = arriving.arrival = private.backward_number()
-    return not any(e.arrival != number and private.will_run(e) for e in (node, *node.deputies))
+        if ctx.deputies:
+            return deputies.arrive(ctx, gradients)
+        return _backward(ctx, gradients, frees=True)
 
 
 def _backward(node: Any, gradients: Gradients, frees: bool) -> Any:
     """Do a replayed node's backward. If it `frees`, one that keeps no graph is the last."""
     found: Gradients | None = ()
-    if node.link and any(any(map(get, node.link.inputs)) for get in _HOOKS):
-        _order_hooks(node)
+    if node.link and hook_order.any_hooked(node.link.inputs):
+        hook_order.arrange(node)
     try:
         found = node.gates.backward(gradients) if node.gates else _run(node, gradients, _LEAVES)
         return (None,) * len(node.needs_input_grad) if found is None else (None, *found)
     finally:
         if frees and node.link and found is not None and not private.backward_keeps_graph():
             _release(node)
-
-
-def _order_hooks(node: Any) -> None:
-    """Have the leaves' hooks called in eager's order, though all their gradients come at once."""
-    ends, inputs = [end for end, _ in node.next_functions], node.link.inputs
-    further = zip(node.section.uses.further, ends[len(inputs) :], strict=False)
-    mixed = {at for at, end in further if end is not ends[at]}
-    for rank, at in enumerate(node.section.order):
-        path = [ends[at]] if inputs[at].is_leaf and ends[at] else []
-        if path and leaf_at(path[0]) is None:
-            # A cast lies between. It may run early if no other share has to come before its own.
-            age = private.node_number(node) - private.node_number(path[0])
-            is_free = casts.is_cast(path[0]) and at not in mixed and 0 < age <= len(ends)
-            path = [*path, path[0].next_functions[0][0]] if is_free else []
-        for each in path:
-            private.set_node_number(each, _LEAF_NUMBER - rank)
 
 
 def _release(node: Any) -> None:
@@ -173,6 +114,10 @@ def _run(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
             "Trying to backward through the graph a second time. Pass retain_graph=True to "
             "the first backward."
         )
+    if node.may_share:
+        shared_casts.require_seen(node)
+    if node.joined:
+        wanted = wanted._replace(joined=joined_sums.joined(node))
     if starts := handover.take(node):
         wanted = wanted._replace(starts=starts)
     written = node.originals.reread()
@@ -188,20 +133,10 @@ def _run(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
         for each in section.contexts:
             each.put_changes()
         if torch.is_grad_enabled():
-            found = _with_history(node, gradients, wanted)
+            found = deputies.with_history(node, gradients, wanted, attach, _backward)
         else:
             found = section.spread(section.differentiate(gradients, wanted), wanted)
-    return _hand_over(section, found) if isinstance(section, Further) else found
-
-
-def _hand_over(section: Further, shares: Gradients) -> Gradients:
-    """Give older nodes the shares that belong inside them. Their deputies get an empty gradient."""
-    found = list(shares)
-    for at, owner, end in section.handed():
-        if (share := found[at]) is not None:
-            handover.give(owner, end, share)
-        found[at] = section.leaves[at].detach()
-    return found
+    return deputies.hand_over(section, found) if isinstance(section, Further) else found
 
 
 def _obstacle(node: Any, wanted: Wanted) -> str | None:
@@ -211,6 +146,8 @@ def _obstacle(node: Any, wanted: Wanted) -> str | None:
         return _DIFFERENTIATED
     if wanted.hooks or wanted.starts:
         return _HOOKED if wanted.hooks else _JOINED
+    if wanted.leaves and not section.has_room and len(wanted.joined) < len(section.long_sums):
+        return _JOINED
     (contexts,) = section.contexts
     if contexts.may_change:
         may_repeat = private.backward_keeps_graph() or section.saved.is_empty
@@ -247,52 +184,7 @@ def _unwanted(node: Any) -> set[int]:
 def _look_outside(node: Any, found: Gradients) -> None:
     """Have the running backward show whether other code adds to a twin's doubtful sums."""
     ends = node.next_functions
-    for leaf, edges in node.section.doubtful:
-        end = ends[edges[0]]
-        if not private.will_run(end[0]) or (leaf is None and casts.is_successor(end[0])):
-            continue
-        if leaf is not None:
-            given = node.link.inputs[leaf]
-            end = given if given.is_leaf else get_gradient_edge(given)[:2]
-        node.section.outside.look_at(end, [found[at] for at in edges])
-
-
-def _with_history(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
-    """Run the backward so that it can be differentiated: its results are a further section's."""
-    section, link = node.section, node.link
-    anchor = _new_deputy(node)
-    deputy: Any = anchor.grad_fn
-    older = older_of(section, deputy.results, deputy.edges, (node, anchor))
-    incoming = [*gradients, *(start for _, start in wanted.starts)]
-    tracked = {id(each): each for each in incoming if each is not None and each.requires_grad}
-    seeds = {key: each.detach().requires_grad_() for key, each in tracked.items()}
-    real = {**older.real, **{end_at(seeds[key]): each for key, each in tracked.items()}}
-    given = [seeds.get(id(each), each) for each in gradients]
-    wanted = wanted._replace(starts=[(end, seeds.get(id(e), e)) for end, e in wanted.starts])
-    found = section.spread(section.differentiate(given, wanted, create_graph=True), wanted)
-    results = {id(seeds[key]): each for key, each in tracked.items()}  # those that pass unchanged
-    made = {id(e): e for e in found if e is not None and e.requires_grad and id(e) not in results}
-    if outputs := list(made.values()):
-        further = Further.of(outputs, section, older._replace(real=real))
-        next_link = link._replace(inputs=further.leaves, lease=list(link.lease))
-        results.update(zip(made, attach(further, outputs, next_link), strict=True))
-    return [results.get(id(each), each) for each in found]
-
-
-def _new_deputy(node: Any) -> Tensor:
-    """Give a replayed node another deputy, and return the empty tensor that is its result."""
-    if earlier := next(iter(node.deputies), None):
-        results, edges = earlier.results, earlier.edges
-    else:
-        node.deputies, node.waiting, node.arrival = weakref.WeakSet(), {}, None
-        count = node.count = len(node.section.outputs)
-        saved = node.saved_tensors
-        results, edges = list(saved[:count]), node.section.edges(node.link.inputs)
-        for at, end in zip(node.detours, saved[count:], strict=True):
-            edges[at] = end
-        for at, result in node.gates.gated() if node.gates else ():
-            results[at] = result
-    anchor: Tensor = private.apply(_Deputy, (node, results, edges), *edges)
-    private.set_node_number(anchor.grad_fn, private.node_number(node))
-    node.deputies.add(anchor.grad_fn)
-    return anchor
+    for edges in node.section.doubtful:
+        cast, _ = ends[edges[0]]
+        if private.will_run(cast) and not casts.is_successor(cast):
+            node.section.outside.look_at(cast, [found[at] for at in edges])

@@ -16,7 +16,7 @@ may use that, the replayed node's edges lead to the cast in autocast's cache.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -52,26 +52,27 @@ class Detour(NamedTuple):
 
 
 class Uses:
-    """The edges to those leaves of a tape whose shares are kept apart, by each leaf's number."""
+    """The edges to those leaves of a tape whose shares are kept apart, by each leaf's number.
+
+    `only` has the one edge to each other leaf.
+    """
 
     def __init__(
         self,
         edges: dict[int, list[Edge]],
         places: dict[int, list[int]] | None = None,
         casts: Casts | None = None,
+        only: Mapping[int, Edge] | None = None,
     ) -> None:
-        self._edges, self._casts = edges, casts or {}
+        self._edges, self._casts, self._only = edges, casts or {}, only or {}
         self._places = places or {}  # of a part's edges, among those of the whole tape
         self.further = [number for number, found in edges.items() for _ in found[1:]]
         """The leaf of each edge that a replayed node has after its first one for every leaf."""
 
     @classmethod
     def of(cls, nodes: Iterable[Any], leaves: Sequence[Tensor], casts: Casts | None = None) -> Uses:
-        """Find the uses of each leaf whose shares of the gradient are to be returned apart.
-
-        Given `casts`, keep all shares apart, also those of these casts.
-        """
-        is_all, casts = casts is not None, casts or {}
+        """Find the uses of each leaf that has several, or that has one of these `casts`."""
+        casts = casts or {}
         numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
         ends = {node: node.next_functions[0][0] for node in casts}
         edges: dict[int, list[Edge]] = {}
@@ -79,17 +80,27 @@ class Uses:
             for slot, (earlier, _) in enumerate(() if node in casts else edges_of(node)):
                 if (leaf := leaf_at(ends.get(earlier, earlier))) is not None:
                     edges.setdefault(numbers[id(leaf)], []).append((node, slot))
-        chosen, count, nbytes = {}, 0, 0
-        for number, found in sorted(edges.items(), key=lambda item: (len(item[1]), item[0])):
-            is_cast = any(end_of(edge)[0] in casts for edge in found)
-            more = (len(found) - is_cast) * leaves[number].nbytes
-            is_cheap = len(found) <= _MOST_SHARES - count and more <= _MOST_BYTES - nbytes
-            if 1 - is_cast < len(found) and (is_all or is_cheap):
-                chosen[number], count, nbytes = found, count + len(found), nbytes + more
-        return cls({n: sorted(found, key=turn_of) for n, found in chosen.items()}, None, casts)
+        chosen = {
+            number: sorted(found, key=turn_of)
+            for number, found in sorted(edges.items(), key=lambda item: (len(item[1]), item[0]))
+            if len(found) > 1 or end_of(found[0])[0] in casts
+        }
+        only = {number: found[0] for number, found in edges.items() if number not in chosen}
+        return cls(chosen, None, casts, only)
 
-    def __contains__(self, leaf: int) -> bool:
-        return leaf in self._edges
+    def long(self, leaves: Sequence[Tensor]) -> list[int]:
+        """Return the leaves whose shares are too many or too large to keep apart without need."""
+        long, count, nbytes = [], 0, 0
+        for number, found in self._edges.items():
+            more = len(found) * leaves[number].nbytes
+            if len(found) <= _MOST_SHARES - count and more <= _MOST_BYTES - nbytes:
+                count, nbytes = count + len(found), nbytes + more
+            else:
+                long.append(number)
+        return long
+
+    def __getitem__(self, leaf: int) -> Sequence[Edge]:
+        return self._edges.get(leaf) or [self._only[leaf]]
 
     def fits(self, leaves: Sequence[Tensor]) -> bool:
         """Return whether there is room to hold all these shares at once."""
@@ -104,7 +115,8 @@ class Uses:
             if found := self._edges.get(number):
                 places[at] = [place for place, (node, _) in enumerate(found) if node in own]
                 edges[at] = [found[place] for place in places[at]]
-        return Uses(edges, places, self._casts)
+        only = {at: self._only[number] for at, number in enumerate(leaves) if number in self._only}
+        return Uses(edges, places, self._casts, only)
 
     def own_shares(self, gradients: Sequence[Any]) -> list[Any]:
         """Cut a part's gradients, which the whole tape gave, down to this part's shares."""
@@ -126,15 +138,27 @@ class Uses:
                 sums.setdefault((number, cast), []).append((at, turn_of(edge)))
         return sums
 
+    def arrivals(self, leaves: int) -> list[tuple[Turn, int, int, torch.dtype | None]]:
+        """Return, in turn, what reaches the leaves: a turn, edge and leaf, and any cast's type."""
+        found: list[tuple[Turn, int, int, torch.dtype | None]] = [
+            (turn_of((cast, 0)) if cast else turn, at, number, self._casts.get(cast))
+            for (number, cast), edges in self.sums(leaves).items()
+            for at, turn in edges
+        ]
+        return sorted(found + [(turn_of(edge), n, n, None) for n, edge in self._only.items()])
+
     @contextmanager
-    def diverted(self, streams: set[Any] | None = None) -> Iterator[dict[int, Shares]]:
+    def diverted(
+        self, joined: Collection[int] = (), streams: set[Any] | None = None
+    ) -> Iterator[dict[int, Shares]]:
         """Collect each leaf's shares during a backward, in order, and keep them from its sum.
 
-        Add the CUDA streams on which they are computed to any `streams`.
+        Leave out the `joined` leaves. Add the CUDA streams that compute shares to any `streams`.
         """
-        shares: dict[int, Shares] = {n: [None] * len(found) for n, found in self._edges.items()}
+        apart = {number: found for number, found in self._edges.items() if number not in joined}
+        shares: dict[int, Shares] = {n: [None] * len(found) for n, found in apart.items()}
         slots: dict[Any, dict[int, tuple[Shares, int]]] = {}
-        for number, edges in self._edges.items():
+        for number, edges in apart.items():
             for at, (node, slot) in enumerate(edges):
                 slots.setdefault(node, {})[slot] = shares[number], at
         with ExitStack() as hooks:
@@ -162,22 +186,20 @@ def end_of(edge: Edge) -> tuple[Any, int]:
     return end
 
 
-def detours(parts: Sequence[tuple[Uses, list[int]]]) -> list[Detour]:
+def detours(parts: Sequence[tuple[Uses, list[int]]], for_all: bool = False) -> list[Detour]:
     """Return the nodes that put shares in eager's order, in the order in which to make them.
 
     `parts` has the uses and the leaves of each replayed node, in the order in which they are made.
+    With `for_all`, each edge gets one, so that the leaves' hooks are in eager's order too.
     """
     arrivals: dict[int, list[tuple[Turn, Detour]]] = {}
     for part, (uses, leaves) in reversed(list(enumerate(parts))):
-        for (number, cast), edges in uses.sums(len(leaves)).items():
-            arrivals.setdefault(leaves[number], []).extend(
-                (turn_of((cast, 0)) if cast else turn, Detour(part, at, uses._casts.get(cast)))
-                for at, turn in edges
-            )
+        for turn, at, number, dtype in uses.arrivals(len(leaves)):
+            arrivals.setdefault(leaves[number], []).append((turn, Detour(part, at, dtype)))
     needed = (
         found
         for found in arrivals.values()
-        if any(each.dtype for _, each in found) or found != sorted(found)
+        if for_all or any(each.dtype for _, each in found) or found != sorted(found)
     )
     return [each for _, each in sorted(itertools.chain.from_iterable(needed), reverse=True)]
 
