@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import copy
 import ctypes
+import dataclasses
 import dis
 import gc
 import json
@@ -259,6 +260,17 @@ def test_no_thread_waits_for_a_capture_that_changes_nothing(rand, beside):
     (fast := ug.graphed(model))(x := rand(4))
     other = beside(fast, x, partial(torch.no_grad()(model), x))
     assert not other.was_held and torch.equal(other.result, fast(x)) and fast.stats().replays == 2
+
+
+def test_threads_that_share_a_stream_wait_for_any_capture(choose, beside, monkeypatch):
+    choose("cpu")
+    backend, rand = ug.get_backend(), torch.randn
+    model = mlp(rand).requires_grad_(False)
+    shared = dataclasses.replace(backend.capabilities, thread_streams=False)
+    monkeypatch.setattr(backend, "capabilities", shared)
+    (fast := ug.graphed(model))(x := rand(4))
+    other = beside(fast, x, partial(torch.no_grad()(model), x))
+    assert other.was_held and torch.equal(other.result, fast(x)) and fast.stats().replays == 2
 
 
 def test_both_count_in_carried_slots(rand, beside):

@@ -204,10 +204,12 @@ class Recorder:
         """Keep other threads from the places that get stand-ins, and from what no journal logs."""
         walk, carried = self._walk, self._subject.carried
         hold, has_gradients = walk.hold, carried.has_gradients or self._findings.is_differentiable
+        # Where threads share a stream, the capture would swallow their operators.
+        is_shared = not self._subject.place.backend.capabilities.thread_streams
         is_held = (
             hold_for_unlogged(walk)
             and (not carried.slots or hold.begin(is_logged=True))
-            and (not has_gradients or (hold.begin() and hold.await_operators()))
+            and (not (has_gradients or is_shared) or (hold.begin() and hold.await_operators()))
         )
         if not is_held or (
             hold.is_in_use and (walk.change() or first_change(walk.gradients.values()))
