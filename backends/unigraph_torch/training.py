@@ -15,7 +15,7 @@ from unigraph_torch import private
 _DDP_CALLS = 11
 _READY = (torch.optim.SGD, torch.optim.Muon)
 _READY_ON_HOST = (*_READY, torch.optim.Adadelta, torch.optim.RMSprop, torch.optim.Rprop)
-_GROWING_CACHE = ("transformers.cache_utils", "DynamicCache")  # only to word a remedy
+
 # Dynamo marks weights whenever it compiles, and `torch.cond` may compile again in a capture.
 _TENSOR = Needs(scratch=frozenset([private.STATIC_MARK]))
 _TENSOR_RATE = "a tensor rate, as in lr=torch.tensor(0.001, device=...)"
@@ -31,8 +31,6 @@ def needs_of(value: object, device_type: str) -> Needs | None:
         return Needs(eager_methods=("step",), moves=_moved_by(value))
     if isinstance(value, torch.amp.GradScaler):
         return Needs(scratch=frozenset([private.SCALER_STEPS]))
-    if (type(value).__module__, type(value).__name__) == _GROWING_CACHE:
-        return Needs(advice='Pass cache_implementation="static" to generate, or use a StaticCache')
     if not isinstance(value, DistributedDataParallel):
         return None
     searches = value.find_unused_parameters and not value.static_graph

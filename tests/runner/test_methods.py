@@ -58,7 +58,9 @@ def test_other_threads_call_the_module_itself(model, rand):
     assert all(torch.equal(each, model(x)) for each in results)
 
 
-@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda e: pickle.loads(pickle.dumps(e))])
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda e: pickle.loads(pickle.dumps(e))]
+)
 def test_a_copy_that_is_made_meanwhile_is_its_own_module(model, rand, clone):
     fast, x, copies = ug.graphed(model), rand(4), []
     fast.repeat(x, lambda model: copies.append(clone(model)))

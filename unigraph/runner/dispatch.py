@@ -58,8 +58,9 @@ from unigraph.runner.signature.arguments import Arguments
 from unigraph.runner.signature.call import Call, CallKey
 from unigraph.runner.signature.keys import Keying
 from unigraph.runner.signature.placement import Placement
+from unigraph.runner.sizes.builder import PASSED
 from unigraph.runner.sizes.maker import BodyMaker
-from unigraph.runner.sizes.router import PASSED, Router
+from unigraph.runner.sizes.router import Router
 from unigraph.runner.state import gradients
 from unigraph.runner.state.carrying import Carrying
 from unigraph.runner.stats import Report

@@ -26,8 +26,8 @@ from unigraph.runner.replay.breaks import ReplayDiverged
 from unigraph.runner.request import Request
 from unigraph.runner.signature.arguments import Arguments
 from unigraph.runner.signature.placement import Placement
+from unigraph.runner.sizes.builder import PASSED
 from unigraph.runner.sizes.maker import BodyMaker
-from unigraph.runner.sizes.router import PASSED
 from unigraph.runner.state import gradients
 from unigraph.runner.stats import Report, Stats
 

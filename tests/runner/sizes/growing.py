@@ -21,7 +21,9 @@ class Layer(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm, self.both = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH)
-        self.feed = nn.Sequential(*(e for _ in range(10) for e in (nn.Linear(WIDTH, WIDTH), nn.Tanh())))
+        self.feed = nn.Sequential(
+            *(e for _ in range(10) for e in (nn.Linear(WIDTH, WIDTH), nn.Tanh()))
+        )
 
     def forward(self, x, add):
         query, key = self.both(self.norm(x)).chunk(2, -1)

@@ -128,7 +128,9 @@ USES = {
     "arange": lambda x, keys: x + torch.arange(keys.shape[1], device=x.device).sum(),
     "a size first": lambda x, keys: x + keys.view(keys.shape[1], -1).mean(0),
     "a shape": lambda x, keys: x + keys.new_ones(keys.shape[:2] + (2,)).sum(),  # noqa: RUF005
-    "isinstance": lambda x, keys: x + isinstance(keys.shape[1], int) * isinstance(keys.shape, torch.Size),
+    "isinstance": lambda x, keys: (
+        x + isinstance(keys.shape[1], int) * isinstance(keys.shape, torch.Size)
+    ),
     "max": lambda x, keys: x + max(keys.shape[1] - 15, 0),
     "a read": lambda x, keys: x + keys.sum().item() / 100,
     "a check": lambda x, keys: x + bool(keys.isfinite().all()),

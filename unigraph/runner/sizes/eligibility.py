@@ -9,7 +9,7 @@ from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.record.warmup import WarmUp
-from unigraph.runner.signature.arguments import Arguments
+from unigraph.runner.sizes.sample import Parts
 from unigraph.runner.state.rebinding import changed_slots
 
 
@@ -41,7 +41,7 @@ def growing_slots(done: WarmUp, backend: Backend) -> list[Slot]:
     return list(slots.values()) if is_all and not any(e.grows for e in slots.values()) else []
 
 
-def shared_with_state(arguments: Arguments, guards: GuardSet) -> list[Any]:
+def shared_with_state(arguments: Parts, guards: GuardSet) -> list[Any]:
     """Return the arguments' parts that the code could also reach as state, and tell by identity."""
     state, known = guards.ids, guards.identities
     shared = [each for each in arguments.containers if id(each) in state]

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from unigraph import trees
 from unigraph.backend import Semantics
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.options import Options
 from unigraph.runner.policy import thresholds
-from unigraph.runner.signature.arguments import Arguments
+from unigraph.runner.signature.arguments import REBOUND, Arguments
 from unigraph.runner.signature.placement import Placement
 from unigraph.runner.sizes.dry_run import Listed
 from unigraph.runner.sizes.partition import by_size, by_steadiness
 from unigraph.runner.sizes.routine import MISSED, UNCAPTURED, Body, Routine
+from unigraph.runner.sizes.sample import Sample
 from unigraph.runner.sizes.size_graphs import SizeGraphs
 from unigraph.runner.sizes.source import functions_of
 from unigraph.runner.stats import Report
@@ -32,10 +33,10 @@ def routine_of(
     listing, semantics = listed.listing, place.backend.semantics
     # The usual graph of each size is slower to make, but is fused, and counts against a limit.
     may_go_by_size = not (options.optimize or options.max_graphs)
-    partition = None if listed.pin else by_steadiness(listing)
-    partition = partition or (by_size(listing) if may_go_by_size and not listed.pin else None)
-    if not partition:
-        return listed.pin or _NO_GAIN
+    if listed.pin:
+        return listed.pin
+    if not (partition := by_steadiness(listing) or (may_go_by_size and by_size(listing))):
+        return _NO_GAIN
     functions = functions_of(listing, partition, semantics)
     graphs: Body | SizeGraphs
     if partition.is_steady:
@@ -45,24 +46,34 @@ def routine_of(
     return Routine(listing, functions, graphs, listed.guards, listed.survey)
 
 
-def first_replay(routine: Routine, arguments: Arguments) -> tuple[Any, Arguments] | Fallback:
-    """Have a routine capture, on copies of the containers. Return the result, and those copies."""
+class Trial(NamedTuple):
+    """A routine's first replay, which was made on copies of a call's containers."""
+
+    routine: Routine
+    result: Any
+    arguments: Arguments
+
+    def agrees_with(self, result: Any, sample: Sample, semantics: Semantics) -> bool:
+        """Return whether an eager call has given the same bits, and left its arguments alike."""
+        state = {REBOUND: {each.path: each.get() for each in sample.slots}} if sample.slots else {}
+        closed = self.routine.guards.ids.keys() | sample.arguments.closed
+        eager, replayed = (trees.Flattener(closed, objects=True) for _ in range(2))
+        own = self.result, self.arguments.args, self.arguments.kwargs
+        if eager.add((result, sample.args, sample.kwargs | state)) != replayed.add(own):
+            return False
+        pairs = zip(eager.leaves, replayed.leaves, strict=True)
+        return all(same(a, b) or semantics.have_same_bits(a, b) for a, b in pairs)
+
+
+def trial_of(routine: Routine, arguments: Arguments) -> Trial | Fallback:
+    """Run a routine until it has captured, and replays."""
     for _ in range(thresholds.MOST_FAILURES + 1):
         copy = arguments.with_leaves(arguments.leaves)
-        result = routine.run(copy.parts, insists=True)
+        result, has_replayed = routine.run(copy.parts, insists=True)
         if result is MISSED or result is UNCAPTURED:
             return Fallback(Code.MISMATCH, "its listing does not hold for its own call")
-        if routine.has_replayed:
-            return result, copy
+        if has_replayed:
+            return Trial(routine, result, copy)
     assert not isinstance(routine.graphs, SizeGraphs)
     told = routine.graphs.report.told
     return next(iter(told.values()), Fallback(Code.CAPTURE, "its listing cannot be captured"))
-
-
-def are_alike(one: Any, other: Any, closed: Any, semantics: Semantics) -> bool:
-    """Return whether two trees have one structure, and the same layouts and bits."""
-    first, second = (trees.Flattener(closed, objects=True) for _ in range(2))
-    if first.add(one) != second.add(other):
-        return False
-    pairs = zip(first.leaves, second.leaves, strict=True)
-    return all(same(a, b) or semantics.have_same_bits(a, b) for a, b in pairs)

@@ -41,32 +41,31 @@ class Routine:
         survey: Survey,
     ) -> None:
         self.graphs, self.guards, self.survey = graphs, guards, survey
-        self.has_replayed = False
-        """Whether its latest call launched graphs. A body that has lost them runs its lines."""
         self._functions = functions
         self._finish: Callable[[list[Any]], Any] = listing.finish
         self._lock = threading.Lock()  # the frame serves one call at a time
 
-    def run(self, parts: Sequence[Any], insists: bool = False) -> Any:
-        """Make a call with these leaves and containers. One that `insists` gets its graph now."""
+    def run(self, parts: Sequence[Any], insists: bool = False) -> tuple[Any, bool]:
+        """Make a call with these leaves and containers. One that `insists` gets its graph now.
+
+        Also return whether graphs were launched. A body that has lost its own runs its lines.
+        """
         head, _, tail, frame = self._functions
         with self._lock:
             try:
-                if (left := self._launch(head(*parts), insists)) is None:
-                    return UNCAPTURED
+                left, has_replayed = self._launch(head(*parts), insists)
+                if left is None:
+                    return UNCAPTURED, False
                 (outcome,) = tail(*left)
             except Miss:
-                return MISSED
+                return MISSED, False
             finally:
                 frame.clear()
-        return self._finish(outcome)
+        return self._finish(outcome), has_replayed
 
-    def _launch(self, given: tuple[Any, ...], insists: bool) -> Any:
+    def _launch(self, given: tuple[Any, ...], insists: bool) -> tuple[Any, bool]:
         graphs = self.graphs
         if isinstance(graphs, SizeGraphs):
-            self.has_replayed = True
-            return graphs(given, insists)
+            return graphs(given, insists), True
         before = graphs.report.replays
-        left = graphs.call(given, {})
-        self.has_replayed = graphs.report.replays > before
-        return left
+        return graphs.call(given, {}), graphs.report.replays > before

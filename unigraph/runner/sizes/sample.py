@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,14 @@ class _Records(frozenset[type]):
 _RECORDS = _Records()
 
 
+class Parts(NamedTuple):
+    """What `Arguments` has under these names."""
+
+    leaves: list[Any]
+    containers: list[Any]
+    tuples: list[Any]
+
+
 class Sample:
     """One call. What `slots` hold is one more argument, a dict, which the call may edit."""
 
@@ -44,16 +52,17 @@ class Sample:
         self.state = {each.path: each.get() for each in slots}
         carried = {REBOUND: self.state} if slots else {}
         self.arguments = arguments = Arguments(args, kwargs | carried, names, _RECORDS, closed)
+        self.parts = Parts(arguments.leaves, arguments.containers, arguments.tuples)
         self.objects: list[Any] = []
         """The leaves that are matched by identity."""
-        self.family: Hashable = None
-        """The key. None if the call cannot be listed."""
+        self.key: Hashable = None
+        """That of its family. None if the call cannot be listed."""
         self._semantics = semantics
         tuples = arguments.tuples
         is_plain = len(set(map(id, tuples))) == len(tuples)  # a copy would part a tuple's twins
         if is_plain and len(arguments.leaves) <= thresholds.MOST_LEAVES:
             tokens = self._tokens()
-            self.family = None if tokens is None else (arguments.spec, tokens, semantics.modes())
+            self.key = None if tokens is None else (arguments.spec, tokens, semantics.modes())
 
     def _tokens(self) -> tuple[object, ...] | None:
         tokens: list[object] = []

@@ -67,7 +67,7 @@ class SizeGraphs:
         self.replays = 0
         self.policy = Policy(lambda: self.replays)
         self.policy.is_modelled = place.has_modelled_costs
-        self.may_capture = True
+        self._may_capture = True
         self._body, self._place, self._mode, self._report = body, place, mode, report
         self._graphs: dict[Hashable, SizeGraph] = {}
         self._met: dict[Hashable, None] = {}  # by thread, since libraries set up for each
@@ -76,6 +76,9 @@ class SizeGraphs:
         self._is_full = False
         self._lock = threading.RLock()
         pressure.add_holder(self)
+
+    def freeze(self) -> None:
+        self._may_capture = False
 
     def stats(self) -> Stats:
         counts = self.replays, self.replays, 0, 0, len(self._graphs), self.reserved_bytes, 0, 0
@@ -115,7 +118,7 @@ class SizeGraphs:
         """Return whether a size has had an eager call, and there is time and room for a graph."""
         case = threading.get_ident(), key
         if case in self._met:
-            return self.may_capture and not self._is_full and self.policy.can_afford_capture()
+            return self._may_capture and not self._is_full and self.policy.can_afford_capture()
         self._met[case] = None
         if len(self._met) > thresholds.MOST_LINES:
             del self._met[next(iter(self._met))]
@@ -145,4 +148,4 @@ class SizeGraphs:
             self._lock.release()
 
     def can_give_way(self, device: int) -> bool:
-        return self.may_capture and bool(self._graphs) and device == self._place.device
+        return self._may_capture and bool(self._graphs) and device == self._place.device

@@ -1,0 +1,154 @@
+"""A family is the calls that differ only in their arrays' sizes and in numbers."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Hashable
+from functools import partial
+from typing import Any, NamedTuple
+
+from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.guards.slot import Slot
+from unigraph.runner.options import Parameters
+from unigraph.runner.policy import thresholds
+from unigraph.runner.signature.placement import Placement
+from unigraph.runner.sizes.lister import Survey
+from unigraph.runner.sizes.matcher import Matcher, matcher_of
+from unigraph.runner.sizes.routine import Routine
+from unigraph.runner.sizes.sample import Parts, Sample
+from unigraph.runner.sizes.size_graphs import SizeGraphs
+from unigraph.runner.state.gradients import Carried
+
+
+class Surveyed(NamedTuple):
+    """A path that has been run at one size, and has no routine yet."""
+
+    survey: Survey
+    guards: GuardSet
+    sizes: int
+
+
+class Family:
+    def __init__(self, objects: list[Any]) -> None:
+        """`objects` keeps alive, or watches, those whose ids are in its key."""
+        self.is_taken = False
+        """Whether its calls go to routines, in place of a signature for each size."""
+        self.wait = 0
+        """How many more calls that no routine covers are to run eagerly, before one is made."""
+        self.failures = 0
+        self.routines: list[Routine] = []
+        """One for each path, the latest to serve first."""
+        self.surveyed: Surveyed | None = None
+        self.sizes: Counter[int] = Counter()
+        """How many calls each size has had."""
+        self.matchers: list[Matcher | None] = []
+        """Its matcher, once it has been tried to make one."""
+        self._new_in_a_row, self._objects = 0, objects
+
+    def note_sizes(self, sizes: int) -> None:
+        self._new_in_a_row = 0 if sizes in self.sizes else self._new_in_a_row + 1
+        if sizes in self.sizes or len(self.sizes) < thresholds.MOST_LINES:
+            self.sizes[sizes] += 1
+
+    @property
+    def keeps_changing(self) -> bool:
+        is_run = self._new_in_a_row >= thresholds.SIZES_IN_A_ROW
+        return is_run or len(self.sizes) >= thresholds.SIZES_IN_ALL
+
+    def has_settled(self, sample: Sample) -> bool:
+        """Return whether a call has the surveyed sizes again, which would show nothing new."""
+        return bool(self.surveyed and self.surveyed.sizes == sample.sizes())
+
+    @property
+    def is_given_up(self) -> bool:
+        return self.failures >= thresholds.MOST_FAILURES
+
+    def prefer(self, routine: Routine) -> None:
+        others = [each for each in self.routines if each is not routine]
+        self.routines = [routine, *others[: thresholds.MOST_ROUTINES - 1]]
+
+    def drop(self, routine: Routine) -> None:
+        self.routines = [each for each in self.routines if each is not routine]
+
+
+class Families:
+    """One function's families, and how its calls are taken apart to find them."""
+
+    def __init__(self, place: Placement, parameters: Parameters) -> None:
+        self.place, self._parameters, self._semantics = place, parameters, place.backend.semantics
+        self.grows = False
+        """Whether a call has been seen to replace an array of its state with a larger one."""
+        self.slots: list[Slot] = []
+        """The growing state that is not among its arguments."""
+        self._closed: dict[int, Any] = {}  # the arguments that are state too
+        self._families: dict[Hashable, Family] = {}
+        self._latest: tuple[Family, Matcher, Hashable] | None = None  # with its modes
+
+    def sample(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sample:
+        names = self._parameters.names(len(args))
+        return Sample(args, kwargs, names, self.slots, set(self._closed), self._semantics)
+
+    def routines(self) -> list[Routine]:
+        return [each for family in list(self._families.values()) for each in family.routines]
+
+    def find(self, sample: Sample) -> Family | None:
+        family = self._families.get(sample.key)
+        return family if family and family.is_taken else None
+
+    def add(self, sample: Sample) -> Family:
+        """Return a sample's family, which may be new."""
+        if family := self._families.get(sample.key):
+            return family
+        forget = partial(_forget, weakref.ref(self), sample.key)
+        weakly = (
+            weakref.ref(e, forget) if type(e).__weakrefoffset__ else e for e in sample.objects
+        )
+        family, known = Family(list(weakly)), list(self._families.items())
+        if len(known) >= thresholds.MOST_FAMILIES:
+            self.forget(min(known, key=lambda each: bool(each[1].routines))[0])
+        self._families[sample.key] = family
+        return family
+
+    def forget(self, key: Hashable) -> None:
+        self._latest = None
+        self._families.pop(key, None)
+
+    def match_latest(self, args: Any, kwargs: dict[str, Any]) -> tuple[Family, Parts] | None:
+        """Return the family that has last replayed, if a call is of it, and the call's parts."""
+        family, match, modes = self._latest or (None, None, None)
+        if not (family and match and (parts := match(args, kwargs))):
+            return None
+        return (family, parts) if self._semantics.modes() == modes else None
+
+    def note_replay(self, family: Family, routine: Routine, sample: Sample) -> None:
+        family.prefer(routine)
+        self._latest = None
+        if not any(isinstance(each.graphs, SizeGraphs) for each in family.routines):
+            family.matchers = family.matchers or [matcher_of(sample, self._semantics)]
+            if match := family.matchers[0]:
+                self._latest = family, match, self._semantics.modes()
+
+    def add_routine(self, family: Family, routine: Routine) -> None:
+        family.prefer(routine)
+        family.wait, self._latest = thresholds.MISSES_BEFORE_LISTING, None
+
+    def close(self, shared: list[Any]) -> None:
+        """Match these arguments by identity from now on, which gives them a family of their own."""
+        if len(self._closed) < thresholds.MOST_FAMILIES:
+            self._closed |= {id(each): each for each in shared}
+
+    def carry(self, slots: list[Slot], guards: GuardSet) -> None:
+        """Pass more growing state with each call, and no longer what `guards` do not reach.
+
+        Every key changes, so the routines go.
+        """
+        reached = {id(each.namespace) for each in guards.namespaces} | guards.ids.keys()
+        kept = [e for e in self.slots if id(e.holder) in reached or not isinstance(e.holder, dict)]
+        self.slots, self.grows = Carried((), [*kept, *slots]).slots, True
+        self._families, self._latest = {}, None
+
+
+def _forget(families: weakref.ref[Families], key: Hashable, _: object) -> None:
+    if alive := families():
+        alive.forget(key)
