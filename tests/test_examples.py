@@ -55,3 +55,11 @@ def test_a_cupy_simulation_with_a_learned_term(choose):
     choose("cupy")
     pytest.importorskip("torch")
     assert replays_in(output(EXAMPLES / "learned_term.py")) >= 398
+
+
+def test_a_chat_has_eagers_logits(choose):
+    choose("cpu")
+    pytest.importorskip("transformers")
+    messages = "Describe a GPU at length.", "Describe a cat at length."
+    result = output(EXAMPLES / "chat.py", *messages, "--rehearse", "--tokens", 16)
+    assert result.count("; the same logits]") == 2 and replays_in(result) >= 20

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from unigraph.backend import Audit, CallKind, PublicCall
 from unigraph_torch import private
 from unigraph_torch.operators import draws_random_numbers, host_read_in, written_by
+from unigraph_torch.tensors import layout_of
 from unigraph_torch.traits import PRINT, Traits
 
 Tensor = torch.Tensor
@@ -90,3 +92,10 @@ def have_same_bits(one: Any, other: Any) -> bool:
         return False
     first, second = (e.clone(memory_format=torch.contiguous_format).view(-1) for e in (one, other))
     return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
+
+
+def blank_of(array: Tensor) -> Callable[[], Tensor] | None:
+    if array.storage_offset() or not layout_of(array).is_dense:
+        return None
+    place: dict[str, Any] = {"dtype": array.dtype, "device": array.device}
+    return partial(torch.empty_strided, array.shape, array.stride(), **place)

@@ -84,6 +84,8 @@ class TorchSemantics(Semantics):
     size_tracer_members = staticmethod(public_calls.size_tracer_members)
     traits_of = staticmethod(public_calls.traits_of)
     form_of = staticmethod(public_calls.form_of)
+    blank_of = staticmethod(public_calls.blank_of)
+    fill = staticmethod(Tensor.copy_)  # type: ignore[assignment]
     have_same_bits = staticmethod(public_calls.have_same_bits)
 
     def __init__(self, backend: Backend, device_type: str) -> None:

@@ -76,3 +76,11 @@ class PublicCalls:
     def have_same_bits(self, one: Any, other: Any) -> bool:
         """Return whether two values are arrays with one layout and the same elements."""
         return False
+
+    def blank_of(self, array: Any) -> Callable[[], Any] | None:
+        """Return what allocates an array with the same layout, if this one is packed."""
+        return None
+
+    def fill(self, blank: Any, array: Any) -> object:
+        """Copy an array into one that `blank_of` has made."""
+        raise NotImplementedError

@@ -9,6 +9,7 @@ from unigraph.capture.program import Program
 from unigraph.driver import events
 from unigraph.location import is_library
 from unigraph.runner.fallback import Code, refusal
+from unigraph.runner.guards import origin
 from unigraph.runner.guards.eager_reach import EagerReach
 from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet
@@ -63,9 +64,10 @@ def require_device_work(program: Program, call: Call, guards: GuardSet) -> None:
 def _runs_users_code(
     program: Program, step: CheckedBreak, reach: GuardSet, is_method: bool
 ) -> bool:
-    """Return whether a step is more than an operator, or a library's own method or effect."""
+    """Return whether a step is more than operators, or a library's own method or effect."""
     if not (is_method or step.host_call):
-        return not program.backend.semantics.is_operator(step.function)
+        is_listed = origin.is_own(type(step.function).__module__)
+        return not (is_listed or program.backend.semantics.is_operator(step.function))
     return not all(is_library(e.__globals__.get("__name__")) for e in reach.reached_functions())
 
 

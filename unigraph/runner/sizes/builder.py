@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from unigraph.collector import collector_paused
 from unigraph.interrupts import shield
 from unigraph.runner.cache.install import install_guards
 from unigraph.runner.fallback import Code, Fallback, Refusal
@@ -66,7 +67,7 @@ class RoutineBuilder:
         except Refusal as refused:
             self._note_failure(family, refused.fallback)
             return PASSED
-        with shield:
+        with shield, collector_paused():  # a model's walks would set off several full collections
             for survey, guards, narrower in _known_paths(family):
                 with policy.attempt(Attempt.CAPTURE, case):
                     listed = list_call(subject, sample.arguments, guards, survey)

@@ -345,6 +345,7 @@ class Lister:
         if is_known or not (shared or has_run) or not semantics.traits_of(array):
             self.refuse("it gets an array that a listing cannot follow")
         self._define(array, value, seen)
+        value.blank = semantics.blank_of(array) if value.is_steady and not shared else None
         return value
 
     def end(self) -> None:

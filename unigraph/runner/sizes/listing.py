@@ -16,6 +16,8 @@ class Value:
     """Whether it is an array on the device that has had one layout in every run."""
     form: Hashable = None
     """That layout. See `Semantics.form_of`."""
+    blank: Callable[[], Any] | None = None
+    """Allocates an array with that layout, if this one has its memory to itself."""
     is_argument: bool = False
     source: Value | None = None
     """The value whose memory it is a view of."""

@@ -86,8 +86,7 @@ def _runs(
         is_graph &= not (line.needs_host or line in forced)
         viewed = {each.source for each in line.targets}
         for each in line.targets:
-            is_own = not (each.source or each.is_old or each in viewed or each in outside)
-            if is_graph or (each.is_steady and is_own):
+            if is_graph or (each.blank and not (each in viewed or each in outside)):
                 steady.add(each)
         sides.append((is_graph, line))
     groups = groupby(sides, lambda each: each[0])

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from unigraph.backend import Semantics
 from unigraph.capture.eager_calls import eager
-from unigraph.runner.sizes.listing import Line, Listing, Result, Same, Value, values_in
+from unigraph.runner.sizes.listing import Expected, Line, Listing, Result, Same, Value, values_in
 from unigraph.runner.sizes.partition import Partition, Step
 from unigraph.values import same
 
@@ -63,39 +63,48 @@ def functions_of(listing: Listing, partition: Partition, semantics: Semantics) -
     frame: dict[int, Any] = {}
     steps, graph = _Module(semantics, frame), _Module(semantics, None)
     inside, between = partition.inside, [each for each in partition.body if type(each) is Step]
-    parts = {each: _part(each.lines) for each in between}
     head = _part(partition.head.lines, given=listing.arguments)
     tail = _part(partition.tail.lines, kept=values_in(listing.outcome))
-    order = [head, *parts.values(), tail]
-    last_load = {each: at for at, part in enumerate(order) for each in part.taken}
+    parts = [head, *(_part(each.lines) for each in between), tail]
+    last_load = {each: at for at, part in enumerate(parts) for each in part.taken}
     wanted = {each for each in last_load if each in inside}
     wanted.update(e for line in partition.body if type(line) is Line for e in line.operands)
+    modes = {each: line.modes for line in listing.lines for each in line.targets}
+    taken = [[each for each in part.taken if each in inside] for part in parts]
+    handed = [[each for each in part.made if each in wanted] for part in parts]
 
-    def add_step(name: str, at: int, given: Sequence[Value], result: Any = None) -> list[Value]:
-        part = order[at]
-        made = [each for each in part.made if each in wanted]
+    for at, part in enumerate(parts):
         loads = {each: last_load[each] == at for each in part.taken if each not in inside}
         stores = [e for e in part.made if last_load.get(e, -1) > at and e not in inside]
         steady = [e for e in part.made if e.is_steady and (e in wanted or e.is_argument)]
         checked = steady if partition.is_steady else ()
-        steps.add_step(name, given, loads, part.lines, checked, stores, result or tuple(made))
-        return made
+        given, copies = taken[at], []
+        result: Any = (listing.outcome,)
+        if part is head:
+            given, result = listing.arguments, tuple(handed[at])
+        elif part is not tail:  # it fills the graph's buffers, which is quicker than to return
+            pairs = [(Value(~each.number), each) for each in handed[at]]
+            copies = [_copy(semantics, buffer, each, modes[each]) for buffer, each in pairs]
+            given, result = [*given, *(buffer for buffer, _ in pairs)], None
+        steps.add_step(f"step_{at}", given, loads, part.lines, checked, stores, copies, result)
+    first, *others, last = (_Step(steps.compiled()[f"step_{at}"]) for at in range(len(parts)))
 
-    given, calls = add_step("head", 0, listing.arguments), {}
-    for at, (step, part) in enumerate(parts.items(), 1):
-        taken = tuple(each for each in part.taken if each in inside)
-        calls[step] = f"step_{at}", taken, add_step(f"step_{at}", at, taken)
-    left = [each for each in tail.taken if each in inside]
-    add_step("tail", len(order) - 1, left, (listing.outcome,))
-    made = steps.compiled()
-    lines = []
+    lines, calls = [], iter(enumerate(others, 1))
     for each in partition.body:
-        if isinstance(each, Step):
-            name, taken, results = calls[each]
-            each = Line(eager(_Step(made[name])), taken, {}, list(results))
-        lines.append(each)
-    graph.add_function("body", given, graph.statements(lines, left, given), tuple(left))
-    return Functions(_Step(made["head"]), graph.compiled()["body"], _Step(made["tail"]), frame)
+        if isinstance(each, Line):
+            lines.append(each)
+            continue
+        at, step = next(calls)
+        lines += (Line(e.blank, (), {}, e, modes=modes[e]) for e in handed[at] if e.blank)
+        lines.append(Line(eager(step), (*taken[at], *handed[at]), {}, Expected(None)))
+    graph.add_function(
+        "body", handed[0], graph.statements(lines, taken[-1], handed[0]), (*taken[-1],)
+    )
+    return Functions(first, graph.compiled()["body"], last, frame)
+
+
+def _copy(semantics: Semantics, buffer: Value, array: Value, modes: Hashable) -> Line:
+    return Line(semantics.fill, (buffer, array), {}, Same(buffer), modes=modes, writes=[buffer])
 
 
 class _Module:
@@ -110,7 +119,8 @@ class _Module:
         self._is_outside = frame is not None
 
     def compiled(self) -> dict[str, Any]:
-        exec(compile("\n".join(self._text), "<listing>", "exec"), self._namespace)
+        text, self._text = "\n".join(self._text), []
+        exec(compile(text, "<listing>", "exec"), self._namespace)
         return self._namespace
 
     def add_function(
@@ -127,6 +137,7 @@ class _Module:
         lines: Sequence[Line],
         checked: Collection[Value],
         stores: Sequence[Value],
+        copies: Sequence[Line],
         result: Any,
     ) -> None:
         """Add a function that runs outside graphs. `loads` says of each whether it is the last."""
@@ -139,9 +150,15 @@ class _Module:
             e: f"if not has_form({code(e)}, {self._constant(e.form)}): raise Miss" for e in checked
         }
         text += (check for each, check in checks.items() if each.is_argument)
-        kept = (*stores, *checked, *values_in(result))
+        kept = (
+            *stores,
+            *checked,
+            *values_in(result),
+            *(e for line in copies for e in line.operands),
+        )
         text += self.statements(lines, kept, loads)
         text += (check for each, check in checks.items() if not each.is_argument)
+        text += self.statements(copies, (), ())
         text += (f"frame[{each.number}] = {code(each)}" for each in stores)
         self.add_function(name, given, text, result)
 
@@ -199,7 +216,7 @@ class _Module:
     def _code(self, template: Any) -> str:
         kind = type(template)
         if kind is Value:
-            return f"v{template.number}"
+            return f"v{template.number}" if template.number >= 0 else f"b{~template.number}"
         if kind is int or kind is bool or template is None:
             return repr(template)
         if kind is list or (kind is tuple and not all(type(each) is int for each in template)):
