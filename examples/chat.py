@@ -50,7 +50,9 @@ def main():
         inputs = tokenizer.apply_chat_template(
             history, add_generation_prompt=True, return_dict=True, return_tensors="pt"
         ).to(device)
-        answer(model, inputs, arguments.tokens)  # attention plans for each new length, which is slow
+        answer(
+            model, inputs, arguments.tokens
+        )  # attention plans for each new length, which is slow
         _, expected, eager_rate = answer(model, inputs, arguments.tokens)
         new, logits, rate = answer(fast, inputs, arguments.tokens)
         text = tokenizer.decode(new, skip_special_tokens=True)

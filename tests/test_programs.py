@@ -11,9 +11,9 @@ REPLAYED = (
     *("generate_static", "bert_padding", "llama_scoring", "lora_step", "adamw_step"),
     *("scaler_clip_step", "accumulation_step", "host_batches", "numpy_policy", "streaming_rnn"),
     *("pyg_gcn", "ode_fixed", "conjugate_gradient", "own_generator", "changing_float"),
-    *("boolean_mask", "tensordict_policy"),
+    *("boolean_mask", "tensordict_policy", "generate_dynamic"),
 )
-OTHERS = ("generate_dynamic", "ode_adaptive")
+OTHERS = ("ode_adaptive",)
 
 
 @pytest.mark.filterwarnings("ignore::unigraph.UnigraphWarning")

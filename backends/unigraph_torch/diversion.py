@@ -22,10 +22,13 @@ _stand_ins: dict[int, _StandIn] = {}  # by the module's id, while one of its met
 
 
 def diverting(method: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None] | None:
-    """Return what surrounds a call of a module's method. PyTorch's own, as `to`, need nothing."""
+    """Return what surrounds a call of a module's method. PyTorch's own, as `to`, need nothing.
+
+    A class with a `__call__` of its own is left alone, since the wrapper would run that again.
+    """
     module, is_pytorchs = method.__self__, str(method.__module__).startswith("torch.")
-    is_module = issubclass(type(module), torch.nn.Module)
-    return _diverted(module, wrapper) if is_module and not is_pytorchs else None
+    is_plain = getattr(type(module), "__call__", None) is torch.nn.Module.__call__  # noqa: B004
+    return _diverted(module, wrapper) if is_plain and not is_pytorchs else None
 
 
 @contextmanager

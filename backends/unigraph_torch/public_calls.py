@@ -41,8 +41,21 @@ class CallWatcher(TorchFunctionMode):
         # Anyone's Python function can hand itself to a mode, and its state would go unguarded.
         module = getattr(func, "__globals__", {}).get("__name__", "torch")
         is_own = module.partition(".")[0] == "torch"
-        kind = _KINDS.get(name, CallKind.WORK) if is_own else CallKind.UNLISTABLE
+        is_listable = is_own and not _may_drop_out(name, args, kwargs or {})
+        kind = _KINDS.get(name, CallKind.WORK) if is_listable else CallKind.UNLISTABLE
         return self._call(func, args, kwargs or {}, kind)
+
+
+def _may_drop_out(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether a call may draw at another size. For an empty array it runs no operator."""
+    if "dropout" in name:
+        given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
+        rate, is_on = given.get("p", 0.5), given.get("train", given.get("training", True))
+    elif name == "scaled_dot_product_attention":
+        rate, is_on = kwargs.get("dropout_p", args[4] if len(args) > 4 else 0), True
+    else:
+        return False
+    return is_on is not False and not (type(rate) in (int, float) and rate == 0)
 
 
 def size_tracer_members() -> dict[str, object]:
@@ -99,3 +112,11 @@ def blank_of(array: Tensor) -> Callable[[], Tensor] | None:
         return None
     place: dict[str, Any] = {"dtype": array.dtype, "device": array.device}
     return partial(torch.empty_strided, array.shape, array.stride(), **place)
+
+
+def conformer(array: Tensor) -> Callable[[Tensor], Tensor]:
+    return partial(_with_strides, array.stride())
+
+
+def _with_strides(strides: tuple[int, ...], array: Tensor) -> Tensor:
+    return array if array.stride() == strides else array.as_strided(array.shape, strides)

@@ -73,3 +73,12 @@ def test_a_method_inside_another_graphed_function(model, rand):
     outer = ug.graphed(lambda x: inner.repeat(x))
     assert all(torch.equal(outer(x), model.repeat(x)) for _ in range(4))
     assert outer.stats().replays == 3
+
+
+def test_a_modules_own_call_runs_once(device, rand):
+    class Doubling(Model):
+        def __call__(self, x):
+            return super().__call__(x * 2)
+
+    model, x = Doubling(4, 4).to(device), rand(4)
+    assert torch.equal(ug.graphed(model).repeat(x), model.repeat(x))

@@ -84,3 +84,7 @@ class PublicCalls:
     def fill(self, blank: Any, array: Any) -> object:
         """Copy an array into one that `blank_of` has made."""
         raise NotImplementedError
+
+    def conformer(self, array: Any) -> Callable[[Any], Any]:
+        """Return what views an array of the same form with this one's strides."""
+        raise NotImplementedError

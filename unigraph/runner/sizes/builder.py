@@ -20,7 +20,7 @@ from unigraph.runner.replay import native
 from unigraph.runner.signature.call import Call
 from unigraph.runner.sizes import maker
 from unigraph.runner.sizes.dry_run import Listed, list_call
-from unigraph.runner.sizes.eligibility import growing_slots, objection, shared_with_state
+from unigraph.runner.sizes.eligibility import growing_slots, objection, shares_with_state
 from unigraph.runner.sizes.families import Families, Family, Surveyed
 from unigraph.runner.sizes.lister import OTHER_PATH, Survey, changes_in
 from unigraph.runner.sizes.routine import Routine
@@ -91,9 +91,8 @@ class RoutineBuilder:
         if family.surveyed:
             family.surveyed = None
             self._note_failure(family, _NO_PATH_RECURS, is_final=False)
-        if shared := shared_with_state(sample.parts, done.guards):
-            self._note_failure(family, _SHARED)
-            self._families.close(shared)
+        if shares_with_state(sample.parts, done.guards):
+            self._note_failure(family, _SHARED, is_final=False)
         elif slots := growing_slots(done, self._place.backend):
             if sample.slots:  # state that keeps moving must not be chased for free
                 self._policy.note_setback()

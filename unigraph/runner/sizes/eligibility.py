@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from unigraph.backend import Backend
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard_set import GuardSet
@@ -41,12 +39,8 @@ def growing_slots(done: WarmUp, backend: Backend) -> list[Slot]:
     return list(slots.values()) if is_all and not any(e.grows for e in slots.values()) else []
 
 
-def shared_with_state(arguments: Parts, guards: GuardSet) -> list[Any]:
-    """Return the arguments' parts that the code could also reach as state, and tell by identity."""
-    state, known = guards.ids, guards.identities
-    shared = [each for each in arguments.containers if id(each) in state]
-    if guards.usage.compares_identity:
-        shared += (each for each in arguments.tuples if id(each) in state)
-    if not known.isdisjoint(map(id, arguments.leaves)):
-        shared += (each for each in arguments.leaves if id(each) in known)
-    return shared
+def shares_with_state(parts: Parts, guards: GuardSet) -> bool:
+    """Return whether the code could reach a part of its arguments as state too, and tell."""
+    tuples = parts.tuples if guards.usage.compares_identity else ()
+    is_apart = guards.ids.keys().isdisjoint(map(id, (*parts.containers, *tuples)))
+    return not (is_apart and guards.identities.isdisjoint(map(id, parts.leaves)))

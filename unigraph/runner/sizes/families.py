@@ -44,7 +44,7 @@ class Family:
         """How many calls each size has had."""
         self.matchers: list[Matcher | None] = []
         """Its matcher, once it has been tried to make one."""
-        self._new_in_a_row, self._objects = 0, objects
+        self._new_in_a_row, self._waste, self._objects = 0, 0, objects
 
     def note_sizes(self, sizes: int) -> None:
         self._new_in_a_row = 0 if sizes in self.sizes else self._new_in_a_row + 1
@@ -64,6 +64,12 @@ class Family:
     def is_given_up(self) -> bool:
         return self.failures >= thresholds.MOST_FAILURES
 
+    def note_run(self, has_replayed: bool, is_vain: bool) -> None:
+        """Give the family up once its routines do work in vain too often, as after a late check."""
+        self._waste = max(self._waste + is_vain * thresholds.REPLAYS_A_VAIN_CALL - has_replayed, 0)
+        if self._waste > thresholds.MOST_VAIN_CALLS * thresholds.REPLAYS_A_VAIN_CALL:
+            self.failures, self.routines = thresholds.MOST_FAILURES, []
+
     def prefer(self, routine: Routine) -> None:
         others = [each for each in self.routines if each is not routine]
         self.routines = [routine, *others[: thresholds.MOST_ROUTINES - 1]]
@@ -81,13 +87,12 @@ class Families:
         """Whether a call has been seen to replace an array of its state with a larger one."""
         self.slots: list[Slot] = []
         """The growing state that is not among its arguments."""
-        self._closed: dict[int, Any] = {}  # the arguments that are state too
         self._families: dict[Hashable, Family] = {}
         self._latest: tuple[Family, Matcher, Hashable] | None = None  # with its modes
 
     def sample(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sample:
         names = self._parameters.names(len(args))
-        return Sample(args, kwargs, names, self.slots, set(self._closed), self._semantics)
+        return Sample(args, kwargs, names, self.slots, self._semantics)
 
     def routines(self) -> list[Routine]:
         return [each for family in list(self._families.values()) for each in family.routines]
@@ -132,11 +137,6 @@ class Families:
     def add_routine(self, family: Family, routine: Routine) -> None:
         family.prefer(routine)
         family.wait, self._latest = thresholds.MISSES_BEFORE_LISTING, None
-
-    def close(self, shared: list[Any]) -> None:
-        """Match these arguments by identity from now on, which gives them a family of their own."""
-        if len(self._closed) < thresholds.MOST_FAMILIES:
-            self._closed |= {id(each): each for each in shared}
 
     def carry(self, slots: list[Slot], guards: GuardSet) -> None:
         """Pass more growing state with each call, and no longer what `guards` do not reach.

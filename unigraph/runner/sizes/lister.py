@@ -141,6 +141,8 @@ class Lister:
     def _define(self, array: Any, value: Value, seen: Any) -> None:
         value.is_steady = seen is not CHANGES and self.semantics.is_graphable(array)
         value.form = seen
+        if value.is_steady:
+            value.conform = self.semantics.conformer(array)
         if not self.value_of(array):  # an argument may be passed twice
             self._arrays[id(array)] = weakref.ref(array), value
 

@@ -18,6 +18,8 @@ class Value:
     """That layout. See `Semantics.form_of`."""
     blank: Callable[[], Any] | None = None
     """Allocates an array with that layout, if this one has its memory to itself."""
+    conform: Callable[[Any], Any] | None = None
+    """Gives an array of that layout the very strides that this one had."""
     is_argument: bool = False
     source: Value | None = None
     """The value whose memory it is a view of."""

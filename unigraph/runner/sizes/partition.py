@@ -172,9 +172,20 @@ def by_size(listing: Listing) -> Partition | None:
         early.update(line.targets if is_early else ())
     inside = {each for line in body for each in line.targets}
     later = {*values_in(listing.outcome), *(e for line in tail.lines for e in line.operands)}
+    if not _free_numbers(listing).isdisjoint(e for line in body for e in line.operands):
+        return None  # each of their values would need a graph
     # The graph works on copies of what it is given, and its results are copied out.
     if any(each not in inside for line in body for each in line.writes):
         return None
     if any(each.root.is_old and each.root in inside for each in later):
         return None
     return Partition(head, list(body), tail, inside, is_steady=False)
+
+
+def _free_numbers(listing: Listing) -> set[Value]:
+    """Return the changing numbers that come from an argument or a read, and not from sizes."""
+    free = {each for each in listing.arguments if not each.form}
+    for line in listing.lines:
+        if not (line.is_question and free.isdisjoint(line.operands)):
+            free.update(each for each in line.targets if not each.form)
+    return free

@@ -15,7 +15,7 @@ from unigraph.runner.record.warmup import WarmUp
 from unigraph.runner.signature import placement
 from unigraph.runner.signature.placement import Placement
 from unigraph.runner.sizes.builder import PASSED, EagerCaller, RoutineBuilder
-from unigraph.runner.sizes.eligibility import growing_slots, objection, shared_with_state
+from unigraph.runner.sizes.eligibility import growing_slots, objection, shares_with_state
 from unigraph.runner.sizes.families import Families, Family
 from unigraph.runner.sizes.maker import BodyMaker
 from unigraph.runner.sizes.routine import MISSED, UNCAPTURED, Routine
@@ -25,6 +25,7 @@ from unigraph.runner.state import rebinding
 from unigraph.runner.stats import Report, log
 
 _WAITING = "its sizes change, and such calls have not come often enough to be listed"
+_NO_GRAPH = "its sizes change, and its listing has no graph for this call"
 _NEW_SIZE = "its sizes change, and only those that come again are captured"
 
 
@@ -98,10 +99,10 @@ class Router:
             return PASSED
         tried = None
         if found := families.match_latest(args, kwargs):
-            family, parts = found
-            tried = next(iter(family.routines), None)
-            if tried and (result := self._replay(family, tried, parts)) is not MISSED:
+            tried = next(iter(found[0].routines), None)
+            if tried and (result := self._replay(found[0], tried, found[1])) is not MISSED:
                 return result
+        del found
         if not families.slots:
             return self._call(families, families.sample(args, kwargs), eagerly, tried)
         with self._lock:  # one call at a time reads the slots and writes them back
@@ -120,11 +121,13 @@ class Router:
             result = self._replay(family, routine, sample.parts)
             if result is UNCAPTURED:
                 assert isinstance(routine.graphs, SizeGraphs)
+                before.clear()
                 return _timed(eagerly, _NEW_SIZE, sample, routine.graphs.policy)
             if result is not MISSED:
                 rebinding.write(sample.slots, list(sample.state.values()), (), before)
                 families.note_replay(family, routine, sample)
                 return result
+        before.clear()
         if family.is_given_up or self._is_frozen or family.has_settled(sample):
             return PASSED
         if (result := self._advance(family, sample, eagerly)) is not PASSED:
@@ -146,8 +149,9 @@ class Router:
             if any(each.frees for each in guards.changes()):
                 family.drop(routine)
             return MISSED
-        if shared_with_state(parts, guards):
+        if shares_with_state(parts, guards):
             return MISSED
+        vain_calls = routine.vain_calls
         try:
             result, has_replayed = routine.run(parts.leaves + parts.containers)
         except Exception as error:  # the eager call raises it again, if it is the function's
@@ -155,15 +159,18 @@ class Router:
             family.drop(routine)
             family.failures += 1
             return MISSED
+        family.note_run(has_replayed, is_vain=routine.vain_calls > vain_calls)
         if has_replayed:
             self._replays += not isinstance(routine.graphs, SizeGraphs)
             self._report.listed_replays += 1
         elif result is not MISSED and result is not UNCAPTURED:
             self._report.eager_calls += 1
+            self._report.count(_NO_GRAPH)
         return result
 
 
 def _timed(eagerly: EagerCaller, reason: str, sample: Sample, policy: Policy) -> Any:
+    sample.release()
     start = policy.clock()
     result = eagerly(reason, sample.args, sample.kwargs)
     policy.note_eager_call(policy.clock() - start)

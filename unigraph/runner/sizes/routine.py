@@ -41,6 +41,8 @@ class Routine:
         survey: Survey,
     ) -> None:
         self.graphs, self.guards, self.survey = graphs, guards, survey
+        self.vain_calls = 0
+        """How many have passed the checks of its head, and yet were not replayed to their end."""
         self._functions = functions
         self._finish: Callable[[list[Any]], Any] = listing.finish
         self._lock = threading.Lock()  # the frame serves one call at a time
@@ -53,10 +55,14 @@ class Routine:
         head, _, tail, frame = self._functions
         with self._lock:
             try:
-                left, has_replayed = self._launch(head(*parts), insists)
+                given = head(*parts)
+                self.vain_calls += 1
+                left, has_replayed = self._launch(given, insists)
                 if left is None:
+                    self.vain_calls -= 1
                     return UNCAPTURED, False
                 (outcome,) = tail(*left)
+                self.vain_calls -= has_replayed
             except Miss:
                 return MISSED, False
             finally:

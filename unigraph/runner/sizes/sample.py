@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence, Set
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,13 +45,12 @@ class Sample:
         kwargs: dict[str, Any],
         names: list[str],
         slots: Sequence[Slot],
-        closed: Set[int],
         semantics: Semantics,
     ) -> None:
         self.args, self.kwargs, self.slots = args, kwargs, slots
         self.state = {each.path: each.get() for each in slots}
         carried = {REBOUND: self.state} if slots else {}
-        self.arguments = arguments = Arguments(args, kwargs | carried, names, _RECORDS, closed)
+        self.arguments = arguments = Arguments(args, kwargs | carried, names, _RECORDS)
         self.parts = Parts(arguments.leaves, arguments.containers, arguments.tuples)
         self.objects: list[Any] = []
         """The leaves that are matched by identity."""
@@ -79,6 +78,12 @@ class Sample:
                 tokens.append(id(leaf))
                 self.objects.append(leaf)
         return tuple(tokens)
+
+    def release(self) -> None:
+        """Let go of the arrays, so that an eager call can free each as it replaces it."""
+        self.arguments.leaves.clear()
+        self.arguments.tuples.clear()
+        self.state.clear()
 
     def sizes(self) -> int:
         """Return a hash of the arrays' layouts, which tells this call from its family's others."""

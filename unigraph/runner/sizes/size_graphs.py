@@ -14,10 +14,13 @@ from unigraph.capture.outcome import Outcome
 from unigraph.capture.session import Capture
 from unigraph.interrupts import signals_held
 from unigraph.runner.policy import Attempt, Policy, thresholds
+from unigraph.runner.record.checks import require_self_contained
 from unigraph.runner.signature.placement import Placement
 from unigraph.runner.sizes.source import Miss
 from unigraph.runner.stats import Report, Stats
 from unigraph.values import is_plain_type, token
+
+_WARNED = "__warningregistry__"
 
 
 class SizeGraph:
@@ -38,6 +41,7 @@ class SizeGraph:
                 self.program = capture.end()
             finally:
                 capture.abort()
+        require_self_contained(self.program)
         self.nodes = sum(len(each.graph) for each in self.program.segments)
         self.replays = 0
 
@@ -99,9 +103,13 @@ class SizeGraphs:
                 if key in self._missed:
                     raise Miss
                 self._missed.add(key)  # unless the capture passes the listing's checks
+                # Python makes this as code warns, which a later replay would not do again.
+                self._body.__globals__.pop(_WARNED, None)
                 graph = self._capture(given)
-                self._missed.remove(key)
-            self._graphs[key] = graph
+                if _WARNED not in self._body.__globals__:
+                    self._missed.remove(key)
+            if key not in self._missed:
+                self._graphs[key] = graph
             start, results = self.policy.clock(), graph.replay(given)
             self.replays += results is not None
             if graph.replays == 1:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -26,7 +28,7 @@ class _Step:
     __slots__ = ("__qualname__", "_function")
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self.__qualname__ = function, function.__name__
+        self._function, self.__qualname__ = function, getattr(function, "__name__", "head")
 
     def __call__(self, *given: Any) -> Any:
         try:
@@ -61,7 +63,7 @@ def _part(lines: Sequence[Line], given: Iterable[Value] = (), kept: Iterable[Val
 
 def functions_of(listing: Listing, partition: Partition, semantics: Semantics) -> Functions:
     frame: dict[int, Any] = {}
-    steps, graph = _Module(semantics, frame), _Module(semantics, None)
+    steps, graph = _Module(semantics, frame, False), _Module(semantics, None, partition.is_steady)
     inside, between = partition.inside, [each for each in partition.body if type(each) is Step]
     head = _part(partition.head.lines, given=listing.arguments)
     tail = _part(partition.tail.lines, kept=values_in(listing.outcome))
@@ -100,7 +102,14 @@ def functions_of(listing: Listing, partition: Partition, semantics: Semantics) -
     graph.add_function(
         "body", handed[0], graph.statements(lines, taken[-1], handed[0]), (*taken[-1],)
     )
+    if partition.is_steady:
+        first = _Step(partial(_conformed, first, [each.conform for each in handed[0]]))
     return Functions(first, graph.compiled()["body"], last, frame)
+
+
+def _conformed(head: _Step, conformers: list[Any], *parts: Any) -> tuple[Any, ...]:
+    """Give the graph one signature, though a stride varies on an axis of length 1."""
+    return tuple(map(operator.call, conformers, head(*parts)))
 
 
 def _copy(semantics: Semantics, buffer: Value, array: Value, modes: Hashable) -> Line:
@@ -110,13 +119,13 @@ def _copy(semantics: Semantics, buffer: Value, array: Value, modes: Hashable) ->
 class _Module:
     """The text of some functions, and their globals."""
 
-    def __init__(self, semantics: Semantics, frame: dict[int, Any] | None) -> None:
+    def __init__(self, semantics: Semantics, frame: dict[int, Any] | None, is_steady: bool) -> None:
         self._text: list[str] = []
         self._names: dict[int, str] = {}
         self._namespace: dict[str, Any] = {"__name__": "listing", "frame": frame, "Miss": Miss}
         self._namespace |= {"under": semantics.under, "has_form": semantics.has_form}
         self._namespace |= {"same": same, "memory_of": semantics.memory_of}
-        self._is_outside = frame is not None
+        self._semantics, self._is_steady = semantics, is_steady
 
     def compiled(self) -> dict[str, Any]:
         text, self._text = "\n".join(self._text), []
@@ -198,17 +207,27 @@ class _Module:
         if isinstance(result, Same):
             return None if line.writes else f"{name} is not {self._code(result.operand)}"
         if isinstance(result, Value):
-            # At another size it may be a view, and a write would then reach an older array.
-            is_at_risk = result.is_written and (self._is_outside or not result.is_steady)
-            arrays = (each for each in line.operands if each.form and is_at_risk)
-            tests = (f"memory_of({name}) == memory_of({self._code(each)})" for each in arrays)
-            return " or ".join(tests)
+            return self._aliasing(name, result, line.args[0]) if line.args else None
         value = result.value
         if value is None or type(value) is bool:
             return f"{name} is not {value}"
-        if type(value) is int or type(value) is list:
-            return f"{name} != {self._code(value)}"
+        if type(value) is int:
+            return f"{name} != {value}"
+        if type(value) is list:
+            return f"repr({name}) != {self._constant(repr(value))}"
         return f"not same({name}, {self._constant(value)})"
+
+    def _aliasing(self, name: str, copy: Value, given: Any) -> str | None:
+        """Return a test of whether a copy has become a view, as `reshape` may at another size.
+
+        That matters only if either array is written in place.
+        """
+        is_value = type(given) is Value
+        is_array = given.form if is_value else self._semantics.form_of(given)
+        if self._is_steady or not (is_array and copy.form) or copy.source or copy.is_old:
+            return None
+        is_written = copy.is_written or (is_value and given.root.is_written)
+        return f"memory_of({name}) == memory_of({self._code(given)})" if is_written else None
 
     def _listed(self, items: Iterable[Any]) -> str:
         return "".join(f"{self._code(each)}, " for each in items)

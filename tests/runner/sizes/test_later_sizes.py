@@ -1,0 +1,118 @@
+"""What a call does at a size that is unlike those at which it was listed."""
+
+import warnings
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn import functional
+
+import unigraph as ug
+from twins import as_eager, exactly
+from unigraph.runner.sizes.routine import Routine
+
+pytestmark = pytest.mark.paths("native")
+GROWING = range(3, 13)
+
+
+def work(x):
+    for _ in range(16):
+        x = x + x.sin() * 0.1
+    return x
+
+
+def at_sizes(rand, function, sizes):
+    def program(wrap):
+        fast = wrap(function)
+        for size in sizes:
+            yield exactly((fast(rand(2, 6), k := rand(2, size)), k))
+
+    return program
+
+
+def test_a_copy_that_becomes_a_view_is_written(rand):
+    def function(x, k):
+        k[:, 0].contiguous().add_(1)  # a view when there is one column
+        return work(k)
+
+    as_eager(at_sizes(rand, function, [*GROWING, *GROWING, 1, 1, 1]), replays=5)
+
+
+def test_a_copy_that_becomes_a_view_sees_a_write_to_its_source(rand):
+    def function(x, k):
+        a = k + work(x).sum()
+        first = a[:, 0].contiguous()
+        y = work(x) + first.sum()
+        a.add_(y.sum())
+        return work(y) + first.sum()
+
+    as_eager(at_sizes(rand, function, [*GROWING, 1]), replays=4)
+
+
+@pytest.mark.parametrize(
+    "dropout",
+    [
+        lambda k: functional.dropout(k[:, 20:]),
+        lambda k: torch.dropout(k, k.size(1) // 15 / 2, True),
+    ],
+)
+def test_dropout_that_draws_only_later(rand, dropout):
+    function = lambda x, k: (work(x), (y := dropout(k)), bool((y == 0).any()))  # noqa: E731
+    as_eager(at_sizes(rand, function, range(3, 28)), replays=0, fallback="silent")
+
+
+def test_a_list_that_is_read_keeps_the_sign_of_zero(rand):
+    fast = ug.graphed(lambda x, k: (work(x), (k[:, 0] * 0).tolist()))
+    for size in GROWING:
+        fast(rand(6), rand(1, size).abs())
+    assert fast.stats().replays and repr(fast(rand(6), -rand(1, 13).abs())[1]) == "[-0.0]"
+
+
+def test_a_warning_that_only_one_size_gives(rand):
+    fast = ug.graphed(lambda k: (work(k), k.std(1)))
+    for size in (*GROWING, *GROWING):
+        fast(rand(2, size))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        [fast(rand(2, 1)) for _ in range(3)]
+    assert fast.stats().replays and len(caught) == 3
+
+
+def test_checks_that_keep_failing_late_end_the_routines(rand, monkeypatch):
+    fast, first = (
+        ug.graphed(lambda x, k: (int(work(x).argmax()), k + 1), fallback="silent"),
+        rand(500),
+    )
+    for size in range(3, 120):
+        fast(first if size < 20 else rand(500), rand(2, size))
+    monkeypatch.setattr(Routine, "run", None)
+    assert fast.stats().replays and fast(first, rand(2, 200))[0] == work(first).argmax()
+    assert not ug.runner.api.dispatcher_of(fast).router.routines()
+
+
+def test_the_last_token_of_a_growing_row(rand):
+    def program(wrap):
+        fast = wrap(lambda last, k: (work(last), k + 1))
+        yield from (fast(rand(1, size)[:, -1:], rand(2, size)) for size in range(3, 30))
+
+    assert as_eager(program, replays=20).captures == 1
+
+
+def test_a_few_sizes_with_a_changing_number_keep_their_own_graphs(rand):
+    def program(wrap):
+        fast = wrap(lambda k, scale: work(k) * scale)
+        yield from (fast(rand(2, 3 + at % 6), at / 7) for at in range(90))
+
+    as_eager(program, replays=50)
+
+
+def test_an_eager_call_frees_each_old_array_as_it_replaces_it(rand):
+    def step(x, cache):
+        old = weakref.ref(cache.k)
+        cache.k = torch.cat((cache.k, work(x)))
+        return old() is None
+
+    fast, cache = ug.graphed(step, fallback="silent"), SimpleNamespace(k=rand(1, 6))
+    were_freed = [fast(rand(1, 6), cache) for _ in range(9)]
+    assert any("have not come often" in each for each in fast.stats().reasons) and were_freed[-1]
