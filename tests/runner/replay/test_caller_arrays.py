@@ -307,3 +307,34 @@ def test_the_arrays_that_it_is_given_are_reused(rand):
         return fast.stats().bytes
 
     assert reserved(12) == reserved(3)
+
+
+held_by_operator = []
+
+
+@torch.library.custom_op("test_caller_arrays::clip", mutates_args=())
+def clipping_operator(x: torch.Tensor) -> torch.Tensor:
+    for each in held_by_operator:
+        each.clamp_(-0.1, 0.1)
+    return x.clone()
+
+
+@pytest.mark.parametrize("first", [0, 5])
+def test_a_split_operator_holds_the_gradients(rand, first):
+    def program(wrap):
+        model = mlp(rand)
+        for each in model.parameters():
+            each.grad = torch.zeros_like(each)
+
+        def step(x):
+            model(x).square().sum().backward()
+            return clipping_operator(x), model[0].bias.grad.sin()
+
+        fast = wrap(step)
+        for at, x in enumerate(batches(rand, 10)):
+            held_by_operator[:] = [e.grad.view(-1) for e in model.parameters() if at >= first]
+            with torch.enable_grad():
+                yield exactly((fast(x), list(model.parameters())))
+        held_by_operator.clear()
+
+    as_eager(program, replays=5, split_ops=[clipping_operator])

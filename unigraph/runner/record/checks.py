@@ -63,9 +63,9 @@ def require_device_work(program: Program, call: Call, guards: GuardSet) -> None:
 def _runs_users_code(
     program: Program, step: CheckedBreak, reach: GuardSet, is_method: bool
 ) -> bool:
-    """Return whether a step is more than an operator, or a library's own method or effect."""
-    if not (is_method or step.host_call):
-        return not program.backend.semantics.is_operator(step.function)
+    """Return whether a step is more than a library's own operator, method or effect."""
+    if not (is_method or step.host_call or program.backend.semantics.is_operator(step.function)):
+        return True
     return not all(is_library(e.__globals__.get("__name__")) for e in reach.reached_functions())
 
 

@@ -139,7 +139,7 @@ class CheckedBreak(Break):
         """The positions in its result of the new arrays that the graph goes on to write."""
         self.caller_arrays: CallerArrays | None = None
         self.runs_users_code = True
-        """Whether it is more than an operator, or a library's own method or effect."""
+        """Whether it is more than a library's own operator, method or effect."""
         self._layouts = [each.layout for each in call.operands]
         self._fingerprints = list(map(capture.backend.semantics.fingerprint, self.borrowed))
         self._keys = _keys_of_arrays(call)
