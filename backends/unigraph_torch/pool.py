@@ -99,7 +99,8 @@ class TorchPool:
         return memory.reserved_bytes(memory.segments(self.id)) if self.anchor else 0
 
     def extents(self) -> list[Extent] | None:
-        return memory.extents(memory.segments(self.id)) or None  # some allocators have no snapshot
+        has_snapshots = torch.cuda.get_allocator_backend() == "native"
+        return memory.extents(memory.segments(self.id)) if has_snapshots else None
 
     def close(self) -> None:
         if self._stream is not None:

@@ -196,6 +196,13 @@ def test_a_borrowed_result_is_passed_back(rand, request, is_opaque):
     as_eager(program, replays=7, outputs="borrowed")
 
 
+def test_a_shared_pool_may_be_empty(rand):
+    def in_place(touch):
+        return lambda x: (x.add_(1), touch(), x.mul_(3), None)[-1]
+
+    as_eager(reaching(rand, in_place), replays=7, pool=ug.Pool())
+
+
 def test_a_host_call_writes_the_argument(rand, opaque, capsys):
     class Label:
         def __str__(self):
