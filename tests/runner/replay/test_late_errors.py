@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import unigraph as ug
-from twins import as_eager, batches, beside, calls, mlp
+from twins import Project, as_eager, batches, beside, calls, mlp
 from unigraph.runner.replay import rollback
 
 pytestmark = pytest.mark.paths("native", "python")
@@ -75,6 +75,10 @@ NUMBERS = {
     "float32": (lambda x, n: x.new_full((2,), n), [*(1e5 + n for n in range(10)), 1e39, 1e6]),
     "int32": (lambda x, n: x.int().fill_(n), [*range(10**5, 10**5 + 10), 2**40, 10**6]),
     "power": (lambda x, n: x.long().pow(n), [*range(3, 13), -1, 4]),
+    "float8": (
+        lambda x, n: x.new_full((2,), n, dtype=torch.float8_e4m3fn).float(),
+        [*(439.0 + n for n in range(10)), 448.5, -449.0, 4.0],
+    ),
     "listed": (
         lambda x, n: x.new_tensor([n, 1], dtype=torch.int8),
         [*range(115, 126), 200, 4],
@@ -150,6 +154,20 @@ def test_an_eager_function_inside_a_try_runs_eagerly(rand, opaque):
                 total.add_(x)
 
         yield from calls(wrap(step), batches(rand), total)
+
+    with pytest.warns(ug.UnigraphWarning, match="inside a try"):
+        as_eager(program, replays=0)
+
+
+def test_so_does_one_inside_the_try_of_an_installed_package(rand, opaque, tmp_path):
+    source = "def tolerate(f):\n    try:\n        f()\n    except ValueError:\n        pass\n"
+    (folder := tmp_path / "site-packages").mkdir()
+
+    def program(wrap):
+        check = failing(7)
+        with Project(folder, {"lenient.py": source}) as load:
+            tolerate = load("lenient").tolerate
+            yield from calls(wrap(lambda x: tolerate(check) or x.sin()), batches(rand))
 
     with pytest.warns(ug.UnigraphWarning, match="inside a try"):
         as_eager(program, replays=0)

@@ -14,11 +14,11 @@ from unigraph.capture.breaks import name_of
 from unigraph.capture.ops import Kind
 from unigraph.capture.program import Program
 from unigraph.capture.session import Capture
+from unigraph.location import is_framework
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.guards.effects import frames_of_call
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.instructions import is_in_try
-from unigraph.runner.guards.origin import is_installed
 from unigraph.runner.host.script import Frame, types_in
 from unigraph.runner.host.tracers import HostArrayTracer, ListTracer
 from unigraph.runner.host.tracing import example_of, examples_in, getter
@@ -119,7 +119,7 @@ class BreakRecorder:
             }
         if not seen.returned:  # a host call is judged by itself
             frames = frames_of_call(sys._getframe(1))  # with this one, they would be a cycle
-            own = (each for each in frames if not is_installed(each.f_globals))
+            own = (each for each in frames if not is_framework(each.f_globals.get("__name__")))
             self._callers[step] = [(each.f_code, each.f_lasti) for each in own]
 
     def _require_final(self) -> None:

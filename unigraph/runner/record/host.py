@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -38,6 +39,7 @@ _MOST_SPECIALIZED_BYTES = 4096
 _LARGEST: list[float] = [65504, 2**31 - 1, 2**32 - 1, 2**63 - 1, 2**64 - 1]
 _LARGEST += 2**128 - 2**120, 2**128 - 2**104, sys.float_info.max
 _NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16")
+_LARGEST_FLOAT8 = {"float8_e4m3fn": 448, "float8_e5m2": 57344}
 
 
 class Progress(NamedTuple):
@@ -276,13 +278,14 @@ class HostCapture:
                 step.set_buffers({at: backend.layout(each) for at, each in made.items()})
         self.progress[-1] = self.progress_so_far()
         dtypes = [backend.layout(e).dtype for e in (*arrays, *arrays_in(backend, result))]
+        has_float8 = not _LARGEST_FLOAT8.keys().isdisjoint(dtypes)
         if self.has_eager_calls:  # nothing could be undone by then, so check before the launch
             early = list(filter(self.tracing.is_early, numbers))
-            for number in early if any("int" in each for each in dtypes) else ():
+            for number in early if has_float8 or any("int" in each for each in dtypes) else ():
                 self.tracing.check(partial(_sides_of, _narrow_limits(dtypes)), number)
             if len(early) < len(numbers) and self._may_refuse(function, plain_args, plain_kwargs):
                 self._note_refusing(step)
-        elif not all("float" in each for each in dtypes):
+        elif has_float8 or not all("float" in each for each in dtypes):
             self._note_refusing(step)
         return result
 
@@ -428,13 +431,16 @@ def _numbers_among(*values: Any) -> list[Tracer]:
     return [each for each in tracers if issubclass(type(each), NumberTracer)]
 
 
-def _narrow_limits(dtypes: Collection[str]) -> list[int]:
+def _narrow_limits(dtypes: Collection[str]) -> list[float]:
     """Return the numbers at which an operator on these types may begin or cease to raise."""
     ranges = [np.iinfo(each) for each in _NARROW_INTEGERS if each in dtypes]
-    return [0, *(each.min for each in ranges), *(each.max + 1 for each in ranges)]
+    limits: list[float] = [0, *(each.min for each in ranges), *(each.max + 1 for each in ranges)]
+    for largest in filter(None, map(_LARGEST_FLOAT8.get, dtypes)):
+        limits += -largest, math.nextafter(largest, math.inf)
+    return limits
 
 
-def _sides_of(limits: list[int], number: Any) -> int:
+def _sides_of(limits: list[float], number: Any) -> int:
     return sum(bool(number.real >= each) for each in limits)
 
 
