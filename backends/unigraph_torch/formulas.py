@@ -9,6 +9,7 @@ graph. tests/sweep.py finds the operators that need a row.
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -26,11 +27,18 @@ Condition = Callable[..., bool]
 """Given an operator's arguments, tells whether its formula differs under a mode."""
 
 _MEAN = 1  # as a loss's `reduction`
+_lock = threading.Lock()
 
 
 @functools.cache
 def install() -> object:
     """Register the overrides, once. The cache keeps their library alive."""
+    with _lock:  # a cache lets several threads make its first call
+        return _library()
+
+
+@functools.cache
+def _library() -> object:
     return overrides.register(_OVERRIDES, _FILTERS)
 
 
