@@ -273,6 +273,16 @@ def test_threads_that_share_a_stream_wait_for_any_capture(choose, beside, monkey
     assert other.was_held and torch.equal(other.result, fast(x)) and fast.stats().replays == 2
 
 
+def test_a_step_does_not_wait_for_another_threads_long_call(rand, monkeypatch):
+    monkeypatch.setattr(hold, "_is_running", lambda thread: True)
+    other, model = Bystander(lambda: None), mlp(rand)
+    fast = ug.graphed(torch.enable_grad()(lambda x: model(x).sum().backward()))
+    for x in batches(rand):
+        fast(x)
+    other.finish()
+    assert fast.stats().replays >= 5
+
+
 def test_both_count_in_carried_slots(rand, beside):
     def program(wrap):
         meter = Meter(rand)

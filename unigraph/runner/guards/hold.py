@@ -93,9 +93,14 @@ class Hold:
             self.close()
         return self.is_in_use
 
-    def await_operators(self) -> bool:
-        """Wait for the threads' operators, which need no GIL, and return whether they end."""
-        deadline, busy = time.monotonic() + thresholds.SETTLING_SECONDS, list(self._trapped)
+    def await_operators(self, only_backwards: bool = False) -> bool:
+        """Wait for the threads' operators, which need no GIL, and return whether they end.
+
+        Any long call into C looks like an operator, so wait for no more than is needed.
+        """
+        deadline, frames = time.monotonic() + thresholds.SETTLING_SECONDS, other_frames()
+        in_backward = [each for each, frame in frames.items() if awaits_backward(frame)]
+        busy = [each for each in self._trapped if each in in_backward or not only_backwards]
         while busy := self._busy_among(busy):
             if time.monotonic() > deadline:
                 return False

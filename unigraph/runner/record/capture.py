@@ -206,10 +206,14 @@ class Recorder:
         hold, has_gradients = walk.hold, carried.has_gradients or self._findings.is_differentiable
         # Where threads share a stream, the capture would swallow their operators.
         is_shared = not self._subject.place.backend.capabilities.thread_streams
+        # A whole step swaps only gradients, which no running operator but a backward looks up.
+        is_step = not (self._findings.is_differentiable or is_shared)
         is_held = (
             hold_for_unlogged(walk)
             and (not carried.slots or hold.begin(is_logged=True))
-            and (not (has_gradients or is_shared) or (hold.begin() and hold.await_operators()))
+            and (
+                not (has_gradients or is_shared) or (hold.begin() and hold.await_operators(is_step))
+            )
         )
         if not is_held or (
             hold.is_in_use and (walk.change() or first_change(walk.gradients.values()))
