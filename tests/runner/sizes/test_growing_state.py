@@ -12,6 +12,7 @@ from growing import WIDTH, Cache, Decoder, decoding
 
 import unigraph as ug
 from twins import as_eager, exactly
+from unigraph.collector import collector_paused
 
 pytestmark = pytest.mark.paths("native", "python")
 
@@ -263,3 +264,14 @@ def test_no_cache_is_kept_alive(rand):
     del cache
     gc.collect()
     assert fast.stats().replays and not any(each() is not None for each in references)
+
+
+def test_a_model_goes_without_a_collection(rand):
+    model = decoder(rand)
+    fast, weight = ug.graphed(model), weakref.ref(model.layers[0].both.weight)
+    fast.run([rand(1, 1, WIDTH) for _ in range(16)])
+    gc.collect()
+    with collector_paused():
+        assert fast.stats().replays
+        del model, fast
+        assert weight() is None

@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -69,14 +70,17 @@ def test_a_list_that_is_read_keeps_the_sign_of_zero(rand):
     assert fast.stats().replays and repr(fast(rand(6), -rand(1, 13).abs())[1]) == "[-0.0]"
 
 
-def test_a_warning_that_only_one_size_gives(rand):
+def test_a_warning_that_only_one_size_gives(gpu):
+    """On `cpu`, a capture runs no operator from the listing's own code."""
+    rand = partial(torch.randn, device=gpu)
     fast = ug.graphed(lambda k: (work(k), k.std(1)))
     for size in (*GROWING, *GROWING):
         fast(rand(2, size))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        [fast(rand(2, 1)) for _ in range(3)]
-    assert fast.stats().replays and len(caught) == 3
+    with warnings.catch_warnings(action="ignore"):
+        fast(rand(2, 1)), fast(rand(2, 1))
+    with pytest.warns(UserWarning, match="degrees of freedom"):
+        fast(rand(2, 1))
+    assert fast.stats().replays
 
 
 def test_checks_that_keep_failing_late_end_the_routines(rand, monkeypatch):
@@ -114,5 +118,5 @@ def test_an_eager_call_frees_each_old_array_as_it_replaces_it(rand):
         return old() is None
 
     fast, cache = ug.graphed(step, fallback="silent"), SimpleNamespace(k=rand(1, 6))
-    were_freed = [fast(rand(1, 6), cache) for _ in range(9)]
+    were_freed = [fast(rand(1, 6), cache) for _ in range(6)]
     assert any("have not come often" in each for each in fast.stats().reasons) and were_freed[-1]

@@ -108,3 +108,17 @@ def test_the_graphs_give_way_to_other_work(rand):
     list(map(fast, batches))
     assert fast.stats().graphs and give_way(0) and not fast.stats().bytes
     assert all(torch.equal(fast(each), model(each)) for each in batches) and fast.stats().graphs
+
+
+def test_a_capture_keeps_the_casts_that_the_caller_shares(rand):
+    def program(wrap):
+        device = rand(1).device
+        helper = wrap(torch.no_grad()(Encoder().to(device)))
+        layer = torch.nn.Linear(WIDTH, WIDTH).to(device)
+        for length in LENGTHS:
+            with torch.enable_grad(), torch.autocast(device.type, torch.bfloat16):
+                y = layer(x := rand(2, length, WIDTH))
+                loss = (layer(y) * helper(x)[:, None]).sum()
+            yield torch.autograd.grad(loss, layer.weight)
+
+    as_eager(program, replays=22)

@@ -9,7 +9,6 @@ from unigraph.capture.program import Program
 from unigraph.driver import events
 from unigraph.location import is_library
 from unigraph.runner.fallback import Code, refusal
-from unigraph.runner.guards import origin
 from unigraph.runner.guards.eager_reach import EagerReach
 from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet
@@ -64,10 +63,11 @@ def require_device_work(program: Program, call: Call, guards: GuardSet) -> None:
 def _runs_users_code(
     program: Program, step: CheckedBreak, reach: GuardSet, is_method: bool
 ) -> bool:
-    """Return whether a step is more than operators, or a library's own method or effect."""
-    if not (is_method or step.host_call):
-        is_listed = origin.is_own(type(step.function).__module__)
-        return not (is_listed or program.backend.semantics.is_operator(step.function))
+    """Return whether a step is more than a library's own operators, method or effect."""
+    if step.is_listed:
+        return False
+    if not (is_method or step.host_call or program.backend.semantics.is_operator(step.function)):
+        return True
     return not all(is_library(e.__globals__.get("__name__")) for e in reach.reached_functions())
 
 

@@ -100,6 +100,8 @@ class Exposure:
         self, step: CheckedBreak, buffers: Mapping[int, Any], executable: Executable
     ) -> frozenset[int]:
         gradients, outlived = self._given.grad_buffers.buffers, executable.outlived
+        if step.is_listed:
+            return frozenset()
         if not step.runs_users_code:
             return frozenset(buffers).difference(gradients)
         return frozenset(n for n in buffers if n not in outlived or step in outlived[n])

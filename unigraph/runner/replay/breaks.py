@@ -19,6 +19,7 @@ from unigraph import trees
 from unigraph.backend import Layout, Semantics, Stream
 from unigraph.capture.breaks import Break, Diverged, EagerCall
 from unigraph.capture.session import Capture
+from unigraph.runner.guards import origin
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.hooks.site import Site
@@ -139,7 +140,7 @@ class CheckedBreak(Break):
         """The positions in its result of the new arrays that the graph goes on to write."""
         self.caller_arrays: CallerArrays | None = None
         self.runs_users_code = True
-        """Whether it is more than an operator, or a library's own method or effect."""
+        """Whether it is more than a library's own operator, method or effect."""
         self._layouts = [each.layout for each in call.operands]
         self._fingerprints = list(map(capture.backend.semantics.fingerprint, self.borrowed))
         self._keys = _keys_of_arrays(call)
@@ -159,6 +160,11 @@ class CheckedBreak(Break):
         self.rechecked: GuardSet | None = None
         """All the guards, if other threads may have changed the state while it waited."""
         self._watch_arguments()
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether it is a step of a listing, which uses only what it is given."""
+        return origin.is_own(type(self.function).__module__) and not self.host_call
 
     def _watch_arguments(self) -> None:
         """Prepare to notice a change to the arguments, or a new holder of one."""

@@ -79,7 +79,8 @@ class CallerArrays:
     def __init__(self, program: Program, accesses: Mapping[Break, Access], copies: Copies) -> None:
         self._backend, self._copy = program.backend, program.device.copy
         self._buffers, self._pool = copies.buffers, copies.pool
-        self._plans = dict(zip(accesses, _plans(program, accesses, copies), strict=True))
+        # By the id of each step, which holds this object.
+        self._plans = dict(zip(map(id, accesses), _plans(program, accesses, copies), strict=True))
         self._watched = {leaf for each in accesses.values() for leaf in each.leaves}
         self._containers = copies.containers
         # The rest belongs to the call that is being replayed.
@@ -113,7 +114,7 @@ class CallerArrays:
 
     def before(self, step: Break, stream: Stream) -> dict[int, Any]:
         """Bring the caller's arrays up to date. Return those to give the function, by position."""
-        plan, layouts, given = self._plans[step], self._layouts, {}
+        plan, layouts, given = self._plans[id(step)], self._layouts, {}
         for leaf in plan.copied_back:
             if leaf in layouts:
                 buffer = self._buffers[leaf]
@@ -127,7 +128,7 @@ class CallerArrays:
 
     def after(self, step: Break, stream: Stream) -> str | None:
         """Take in an eager call's writes. Return why the copies cannot be mended, if so."""
-        plan, layouts, leaves = self._plans[step], self._layouts, self._leaves
+        plan, layouts, leaves = self._plans[id(step)], self._layouts, self._leaves
         for leaf in plan.checked:
             if leaf in layouts and backend_of(leaves[leaf]).layout(leaves[leaf]) != layouts[leaf]:
                 self._stale = plan.stale | plan.copied_in

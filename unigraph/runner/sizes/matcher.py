@@ -108,5 +108,5 @@ class _Writer:
         lists = ", ".join(f"[{', '.join(each)}]" for each in parts)
         source = "\n    ".join(("def match(args, kwargs):", *self.text, f"return Parts({lists})"))
         exec(compile(source, "<matcher>", "exec"), self._namespace)
-        matcher: Matcher = self._namespace["match"]
+        matcher: Matcher = self._namespace.pop("match")
         return matcher

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from unigraph.capture.session import current_capture
@@ -46,12 +47,14 @@ class Router:
         make_body: BodyMaker | None,
     ) -> None:
         self.is_in_use = False
-        self.policy = Policy(lambda: self._replays)
+        self._steady = steady = SimpleNamespace(replays=0)  # so that the policy makes no cycle
+        self.policy = Policy(lambda: steady.replays)
+        self.policy.ignores_budget = options.fallback == "raise"
         self._function, self._options, self._parameters = function, options, parameters
         # These ask for what a listing cannot give: arguments in place, shared or bounded memory.
         is_ruled_out = options.static or options.pool or options.max_bytes or options.split_ops
         self._make_body = None if is_ruled_out or options.verify or options.buckets else make_body
-        self._report, self._replays, self._is_frozen = report, 0, False
+        self._report, self._is_frozen = report, False
         self._families: Families | None = None  # once a warm-up has shown that it could be listed
         self._builder: RoutineBuilder | None = None
         self._lock = threading.RLock()
@@ -161,7 +164,7 @@ class Router:
             return MISSED
         family.note_run(has_replayed, is_vain=routine.vain_calls > vain_calls)
         if has_replayed:
-            self._replays += not isinstance(routine.graphs, SizeGraphs)
+            self._steady.replays += not isinstance(routine.graphs, SizeGraphs)
             self._report.listed_replays += 1
         elif result is not MISSED and result is not UNCAPTURED:
             self._report.eager_calls += 1

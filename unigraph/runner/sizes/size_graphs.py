@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from unigraph.backend import pressure
@@ -68,8 +69,8 @@ class SizeGraphs:
     def __init__(
         self, body: Callable[..., Any], place: Placement, mode: str, report: Report
     ) -> None:
-        self.replays = 0
-        self.policy = Policy(lambda: self.replays)
+        self._counts = counts = SimpleNamespace(replays=0)  # so that the policy makes no cycle
+        self.policy = Policy(lambda: counts.replays)
         self.policy.is_modelled = place.has_modelled_costs
         self._may_capture = True
         self._body, self._place, self._mode, self._report = body, place, mode, report
@@ -85,7 +86,8 @@ class SizeGraphs:
         self._may_capture = False
 
     def stats(self) -> Stats:
-        counts = self.replays, self.replays, 0, 0, len(self._graphs), self.reserved_bytes, 0, 0
+        replays = self._counts.replays
+        counts = replays, replays, 0, 0, len(self._graphs), self.reserved_bytes, 0, 0
         return Stats(*counts, reasons={}, seconds_saved=self.policy.seconds_saved)
 
     @property
@@ -111,7 +113,7 @@ class SizeGraphs:
             if key not in self._missed:
                 self._graphs[key] = graph
             start, results = self.policy.clock(), graph.replay(given)
-            self.replays += results is not None
+            self._counts.replays += results is not None
             if graph.replays == 1:
                 self.policy.note_replay_time(graph.nodes, self.policy.clock() - start)
             return results
@@ -135,7 +137,7 @@ class SizeGraphs:
     def _capture(self, given: Sequence[Any]) -> SizeGraph:
         backend, device = self._place
         self._pool = self._pool or Pool(backend=backend, device=device)
-        with self.policy.attempt(Attempt.CAPTURE, None):
+        with self.policy.attempt(Attempt.CAPTURE, None), backend.semantics.keeping_sums():
             graph = SizeGraph(self._body, given, self._pool, self._mode)
         self.policy.note_capture(None)
         self._report.captures += 1

@@ -89,7 +89,7 @@ def functions_of(listing: Listing, partition: Partition, semantics: Semantics) -
             copies = [_copy(semantics, buffer, each, modes[each]) for buffer, each in pairs]
             given, result = [*given, *(buffer for buffer, _ in pairs)], None
         steps.add_step(f"step_{at}", given, loads, part.lines, checked, stores, copies, result)
-    first, *others, last = (_Step(steps.compiled()[f"step_{at}"]) for at in range(len(parts)))
+    first, *others, last = map(_Step, steps.compiled().values())
 
     lines, calls = [], iter(enumerate(others, 1))
     for each in partition.body:
@@ -128,9 +128,10 @@ class _Module:
         self._semantics, self._is_steady = semantics, is_steady
 
     def compiled(self) -> dict[str, Any]:
-        text, self._text = "\n".join(self._text), []
-        exec(compile(text, "<listing>", "exec"), self._namespace)
-        return self._namespace
+        """Return the functions by name. Their globals do not hold them, which would be a cycle."""
+        functions: dict[str, Any] = {}
+        exec(compile("\n".join(self._text), "<listing>", "exec"), self._namespace, functions)
+        return functions
 
     def add_function(
         self, name: str, given: Sequence[Value], statements: Iterable[str], result: Any
