@@ -65,18 +65,18 @@ def staying_eager():
     print(f"A call that stays eager: {ours:.1f} us, and eager's own {eager:.1f} {met}")
 
 
-def eager_programs():
+def eager_program():
     """Turn by turn, since programs.py times eager first and the host's speed drifts."""
-    for name in ("generate_dynamic", "ode_adaptive"):
-        wraps = {"eager": lambda f: f, "graphed": lambda f: ug.graphed(f, fallback="silent")}
-        times = {way: [] for way in wraps}
-        for _ in range(3):
-            runs = {way: seconds_of_turns(PROGRAMS[name], wrap) for way, wrap in wraps.items()}
-            turns = list(zip(*runs.values(), strict=True))
-            for way, column in zip(wraps, zip(*turns[len(turns) // 2 :], strict=True), strict=True):
-                times[way] += column
-        eager, ours = (statistics.median(each) * 1e3 for each in times.values())
-        print(f"{name}: {ours:.1f} ms a turn, and eager {eager:.1f}; {ours / eager:.3f}")
+    name = "ode_adaptive"
+    wraps = {"eager": lambda f: f, "graphed": lambda f: ug.graphed(f, fallback="silent")}
+    times = {way: [] for way in wraps}
+    for _ in range(3):
+        runs = {way: seconds_of_turns(PROGRAMS[name], wrap) for way, wrap in wraps.items()}
+        turns = list(zip(*runs.values(), strict=True))
+        for way, column in zip(wraps, zip(*turns[len(turns) // 2 :], strict=True), strict=True):
+            times[way] += column
+    eager, ours = (statistics.median(each) * 1e3 for each in times.values())
+    print(f"{name}: {ours:.1f} ms a turn, and eager {eager:.1f}; {ours / eager:.3f}")
 
 
 def seconds_of_turns(program, wrap):
@@ -120,7 +120,7 @@ def generate():
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name())
-    eager_programs()
+    eager_program()
     with torch.no_grad():
         guarded_read()
         staying_eager()

@@ -230,9 +230,14 @@ class Dispatcher:
         self, request: Request, builder: Builder, key: CallKey, call: Call, place: Placement
     ) -> Any:
         """Make a call that has no graph and return its result, or enter it and return `_Again`."""
+        if self.frozen and self.router.hands_over_debt(
+            request.arguments.args, request.arguments.keywords
+        ):
+            self.policy.owe(_case(request, key))
         if self.frozen and not self.policy.owes(_case(request, key)):
             return self._run_frozen(request)
         if (result := self._offer_to_router(request, place)) is not PASSED:
+            builder.siblings.note_run(key)
             return result
         if builder.relief.is_waiting():
             return self._run_short_of_memory(request, place)
@@ -458,7 +463,7 @@ class Dispatcher:
         with self._attempt(Attempt.WARM_UP, case):
             done = warm_up(subject, request.eager_arguments(), seed, request.taken.reads)
         request.guards = done.guards
-        self.router.note_warm_up(done, subject.place)
+        self.router.note_warm_up(done, request.arguments, subject.place)
         if done.needs_identity:
             self.keying.structures.close(subject.call)
         self._bypass.after_warm_up(any(builder.cache.graphs()) or done.is_promising)

@@ -122,3 +122,22 @@ def test_a_capture_keeps_the_casts_that_the_caller_shares(rand):
             yield torch.autograd.grad(loss, layer.weight)
 
     as_eager(program, replays=22)
+
+
+@pytest.mark.parametrize("fallback", ["warn", "raise"])
+@pytest.mark.parametrize("order", [sorted, list])
+def test_each_size_that_came_twice_replays_after_freeze(rand, order, fallback):
+    model, lengths = Encoder().to(rand(1).device), range(2, 20)
+    fast = ug.graphed(model, fallback=fallback)
+    for length in order([*lengths] * 2):
+        fast(rand(2, length, WIDTH))
+    if order is sorted:
+        assert fast.stats().graphs == len(lengths)
+    fast.freeze()
+    batches = [rand(2, each, WIDTH) for each in lengths]
+    for _ in range(3):
+        before = fast.stats().replays
+        assert all(torch.equal(fast(each), model(each)) for each in batches)
+    assert fast.stats().replays == before + len(batches)
+    with pytest.warns(ug.UnigraphWarning) if fallback == "warn" else pytest.raises(ug.CaptureError):
+        fast(rand(2, 30, WIDTH))

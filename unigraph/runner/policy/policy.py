@@ -127,9 +127,13 @@ class Policy:
 
     def freeze(self) -> None:
         """Let cases that have come twice, but were delayed, still be captured after `freeze()`."""
-        due = (case for case, seen in self._waiting.items() if seen + (case in self._open) > 1)
-        self._owed |= dict.fromkeys(due, thresholds.ATTEMPTS_AFTER_FREEZE)
+        for case, seen in list(self._waiting.items()):
+            if seen + (case in self._open) > 1:
+                self.owe(case)
         self._waiting.clear()
+
+    def owe(self, case: Hashable) -> None:
+        self._owed[case] = thresholds.ATTEMPTS_AFTER_FREEZE
 
     def owes(self, case: Hashable) -> bool:
         return case in self._owed

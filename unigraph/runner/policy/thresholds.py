@@ -57,7 +57,7 @@ MOST_HOOKINGS = 256  # functions and calls that are hooked, each of which takes 
 MOST_WIDENINGS = 16  # of the carried state, each of which drops all graphs
 
 # Sizes that change
-SIZES_IN_A_ROW = 4  # new ones, before a family of calls is listed
+SIZES_IN_A_ROW = 5  # new ones, before a family of calls is listed
 SIZES_IN_ALL = 12  # the same, with other calls in between
 CALLS_BEFORE_LISTING = 6  # of a family whose state grows, which spares a prompt's first call
 MISSES_BEFORE_LISTING = 2  # calls that no routine covers, before another is made

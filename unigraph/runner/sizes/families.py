@@ -42,6 +42,9 @@ class Family:
         self.surveyed: Surveyed | None = None
         self.sizes: Counter[int] = Counter()
         """How many calls each size has had."""
+        self.owed: set[int] = set()
+        """The sizes that came twice before `freeze()`, and so may still be captured."""
+        self._left: set[int] = set()  # the sizes that the dispatcher serves
         self.matchers: list[Matcher | None] = []
         """Its matcher, once it has been tried to make one."""
         self._new_in_a_row, self._waste, self._objects = 0, 0, objects
@@ -50,6 +53,18 @@ class Family:
         self._new_in_a_row = 0 if sizes in self.sizes else self._new_in_a_row + 1
         if sizes in self.sizes or len(self.sizes) < thresholds.MOST_LINES:
             self.sizes[sizes] += 1
+
+    def take(self, wait: int) -> None:
+        """Have its calls go to routines, but for sizes that the dispatcher has had twice."""
+        self.is_taken, self.wait = True, wait
+        self._left = {sizes for sizes, calls in self.sizes.items() if calls > 1}
+        self.sizes.subtract(list(self.sizes)[-1:])  # this call is about to be counted again
+
+    def leaves_to_dispatcher(self, sample: Sample) -> bool:
+        """Count a call. Return whether its size is better off with a native launcher."""
+        self.note_sizes(sizes := sample.sizes())
+        is_common = sizes in self._left or self.sizes[sizes] > thresholds.REPLAYS_BEFORE_PROMOTION
+        return is_common and not (sample.slots or sample.arguments.records())
 
     @property
     def keeps_changing(self) -> bool:
@@ -96,6 +111,14 @@ class Families:
 
     def routines(self) -> list[Routine]:
         return [each for family in list(self._families.values()) for each in family.routines]
+
+    def are_in_use(self) -> bool:
+        taken = (each for each in list(self._families.values()) if each.is_taken)
+        return any(each.routines or not each.is_given_up for each in taken)
+
+    def freeze(self) -> None:
+        for each in list(self._families.values()):
+            each.owed = {sizes for sizes, calls in each.sizes.items() if calls > 1}
 
     def find(self, sample: Sample) -> Family | None:
         family = self._families.get(sample.key)

@@ -42,7 +42,7 @@ def routine_of(
     if partition.is_steady:
         graphs = make_body(functions.body, place)
     else:
-        graphs = SizeGraphs(functions.body, place, options.mode, report)
+        graphs = SizeGraphs(functions.body, place, options, report)
     return Routine(listing, functions, graphs, listed.guards, listed.survey)
 
 

@@ -14,6 +14,7 @@ from unigraph.runner.options import Options, Parameters
 from unigraph.runner.policy import Policy, thresholds
 from unigraph.runner.record.warmup import WarmUp
 from unigraph.runner.signature import placement
+from unigraph.runner.signature.arguments import Arguments
 from unigraph.runner.signature.placement import Placement
 from unigraph.runner.sizes.builder import PASSED, EagerCaller, RoutineBuilder
 from unigraph.runner.sizes.eligibility import growing_slots, objection, shares_with_state
@@ -66,8 +67,20 @@ class Router:
         self._is_frozen = True
         for each in self.routines():
             each.graphs.freeze()
+        if self._families:
+            self._families.freeze()
 
-    def note_warm_up(self, done: WarmUp, place: Placement) -> None:
+    def hands_over_debt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Return, once, whether a call's size came twice before `freeze()` and is owed a graph."""
+        if not (families := self._families) or not self.is_in_use:
+            return False
+        family = families.find(sample := families.sample(args, kwargs))
+        is_owed = family is not None and sample.sizes() in family.owed
+        if family and is_owed:
+            family.owed.remove(sample.sizes())
+        return is_owed
+
+    def note_warm_up(self, done: WarmUp, arguments: Arguments, place: Placement) -> None:
         if not (self._make_body and place.backend.semantics.lists_calls) or self.is_in_use:
             return
         if objection(done) or done.findings.operators < thresholds.LEAST_LISTED:
@@ -78,6 +91,8 @@ class Router:
             self._builder = RoutineBuilder(
                 self._function, self._options, self._report, self.policy, families, self._make_body
             )
+            if (sample := families.sample(arguments.args, arguments.keywords)).key is not None:
+                families.add(sample).note_sizes(sample.sizes())  # it was offered too early
         self._families.grows = done.has_grown or bool(growing_slots(done, place.backend))
 
     def takes_over(self, args: tuple[Any, ...], kwargs: dict[str, Any], place: Placement) -> bool:
@@ -89,9 +104,9 @@ class Router:
         if (family := families.add(sample)).is_taken:  # and `call` has passed it on
             return False
         family.note_sizes(sample.sizes())
-        family.is_taken = families.grows or family.keeps_changing
-        family.wait = thresholds.CALLS_BEFORE_LISTING * families.grows
-        self.is_in_use |= family.is_taken
+        if families.grows or family.keeps_changing:
+            family.take(wait=thresholds.CALLS_BEFORE_LISTING * families.grows)
+            self.is_in_use = True
         return family.is_taken
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], eagerly: EagerCaller) -> Any:
@@ -116,12 +131,13 @@ class Router:
     ) -> Any:
         if not (family := families.find(sample)):
             return PASSED
-        has_size_graphs = any(isinstance(each.graphs, SizeGraphs) for each in family.routines)
-        if has_size_graphs and _is_promoted(family, sample):
+        if family.leaves_to_dispatcher(sample):
             return PASSED
         before = sample.state.copy()
         for routine in [each for each in family.routines if each is not tried]:
             result = self._replay(family, routine, sample.parts)
+            if result is UNCAPTURED and self._is_frozen:
+                return PASSED
             if result is UNCAPTURED:
                 assert isinstance(routine.graphs, SizeGraphs)
                 before.clear()
@@ -131,6 +147,8 @@ class Router:
                 families.note_replay(family, routine, sample)
                 return result
         before.clear()
+        if family.is_given_up and not self._is_frozen:
+            self.is_in_use = families.are_in_use()
         if family.is_given_up or self._is_frozen or family.has_settled(sample):
             return PASSED
         if (result := self._advance(family, sample, eagerly)) is not PASSED:
@@ -178,10 +196,3 @@ def _timed(eagerly: EagerCaller, reason: str, sample: Sample, policy: Policy) ->
     result = eagerly(reason, sample.args, sample.kwargs)
     policy.note_eager_call(policy.clock() - start)
     return result
-
-
-def _is_promoted(family: Family, sample: Sample) -> bool:
-    """Count a call, and return whether its size is common enough to deserve a native launcher."""
-    family.note_sizes(sizes := sample.sizes())
-    is_plain = not (sample.slots or sample.arguments.records())
-    return is_plain and family.sizes[sizes] > thresholds.REPLAYS_BEFORE_PROMOTION

@@ -14,6 +14,7 @@ from unigraph.capture import Pool
 from unigraph.capture.outcome import Outcome
 from unigraph.capture.session import Capture
 from unigraph.interrupts import signals_held
+from unigraph.runner.options import Options
 from unigraph.runner.policy import Attempt, Policy, thresholds
 from unigraph.runner.record.checks import require_self_contained
 from unigraph.runner.signature.placement import Placement
@@ -67,13 +68,14 @@ class SizeGraphs:
     """The graphs of one listing, in one pool. The one that has gone longest unused makes room."""
 
     def __init__(
-        self, body: Callable[..., Any], place: Placement, mode: str, report: Report
+        self, body: Callable[..., Any], place: Placement, options: Options, report: Report
     ) -> None:
         self._counts = counts = SimpleNamespace(replays=0)  # so that the policy makes no cycle
         self.policy = Policy(lambda: counts.replays)
         self.policy.is_modelled = place.has_modelled_costs
+        self.policy.ignores_budget = options.fallback == "raise"
         self._may_capture = True
-        self._body, self._place, self._mode, self._report = body, place, mode, report
+        self._body, self._place, self._mode, self._report = body, place, options.mode, report
         self._graphs: dict[Hashable, SizeGraph] = {}
         self._met: dict[Hashable, None] = {}  # by thread, since libraries set up for each
         self._missed: set[Hashable] = set()
