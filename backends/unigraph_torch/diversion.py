@@ -2,7 +2,7 @@
 
 `generate` calls `self(...)`, which would pass the wrapper by. So for that time the module gets a
 stand-in in the place where `Module.compile` puts its function. It forwards for other threads, and
-is absent during the wrapper's own calls, so that no guard comes to depend on it.
+is absent during the calls that it diverts, so that no guard comes to depend on it.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ class _StandIn:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return getattr(self._module, private.PLAIN_CALL)(*args, **kwargs)
-        module = sys._getframe(1).f_locals["self"]  # a copy of the module's namespace has it too
+        module = private.called_module(sys._getframe(1))  # a copy of the module may have it too
         wrapper = self.wrappers.get(threading.get_ident())
         if wrapper is None or module is not self._module:
             return getattr(module, private.PLAIN_CALL)(*args, **kwargs)

@@ -296,6 +296,11 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def called_module(frame: FrameType) -> Any:
+    """Return the module whose `__call__` is in this frame. Its `COMPILED_CALL` is not told."""
+    return frame.f_locals["self"]
+
+
 # A module's `__call__` prefers the first of these to the second. No public way diverts that call
 # for one module and one thread.
 COMPILED_CALL, PLAIN_CALL = "_compiled_call_impl", "_call_impl"

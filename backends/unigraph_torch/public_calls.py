@@ -90,7 +90,10 @@ def traits_of(value: Any) -> Hashable:
 
 
 def form_of(value: Any) -> Hashable:
-    """No kernel goes by the stride of an axis of length 1, which often varies with other sizes."""
+    """Return a tensor's shape, strides and dtype.
+
+    The stride of an axis of length 1 counts as 0. It addresses nothing, and often varies.
+    """
     if not issubclass(type(value), Tensor):
         return None
     if value.layout is not torch.strided or value.is_nested:

@@ -81,7 +81,8 @@ class Runner(Dispatcher):
             backward_replays=sum(child.report.replays for child in self._children()),
             fused=dict(sum((Counter(each.fused) for each in listed), self._fused())),
             seconds_saved=sum(each.seconds_saved for each in (*policies, *listed)),
-            seconds_spent=sum(each.seconds_spent for each in policies),
+            seconds_spent=sum(each.seconds_spent for each in policies)
+            + self.router.capture_seconds(),
             costs=dict(report.costs),
         )
 
@@ -105,9 +106,9 @@ class Runner(Dispatcher):
 
     def call_beside_cupti(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Only a replay shows that the caller is in no capture, where detaching would be unsafe."""
-        replays = self.fast_path.replays
+        replays = self.report.replays
         result = self.call(args, kwargs)
-        if self.fast_path.replays > replays:
+        if self.report.replays > replays:
             count_replay()
         return result
 

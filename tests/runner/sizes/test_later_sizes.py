@@ -120,3 +120,28 @@ def test_an_eager_call_frees_each_old_array_as_it_replaces_it(rand):
     fast, cache = ug.graphed(step, fallback="silent"), SimpleNamespace(k=rand(1, 6))
     were_freed = [fast(rand(1, 6), cache) for _ in range(6)]
     assert any("have not come often" in each for each in fast.stats().reasons) and were_freed[-1]
+
+
+def test_a_result_that_becomes_a_view_of_another(rand):
+    def function(x, k):
+        y, whole = work(x), k * 2
+        last = whole[:, -1].contiguous()
+        return work(y + last.sum()), whole, last
+
+    def program(wrap):
+        fast = wrap(function)
+        for size in (*GROWING, 1):
+            _, whole, last = fast(rand(2, 6), rand(2, size))
+            yield whole.zero_(), last
+
+    as_eager(program, replays=4)
+
+
+def test_a_keyword_that_becomes_a_view_is_written(rand):
+    def function(x, k):
+        y, whole = work(x), k * 2
+        last = torch.reshape(input=whole[:, :2], shape=(-1,))
+        y = work(y + last.sum())
+        return y, last.add_(y.sum()).sum(), whole
+
+    as_eager(at_sizes(rand, function, [*GROWING, 2]), replays=4)

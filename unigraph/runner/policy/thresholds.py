@@ -67,6 +67,7 @@ LEAST_LINES = 3  # between two steps. Fewer cost less as calls than as a graph
 REPLAYS_A_VAIN_CALL = 3  # that make up for one which launched graphs and then ran eagerly
 MOST_VAIN_CALLS = 32  # beyond those, before a family is given up
 MOST_LEAVES = 4096  # in a call's arguments, with all objects opened
+MOST_SIZES = 2048  # of one family, whose calls are counted
 MOST_FAMILIES = 32
 MOST_ROUTINES = 4  # of one family
 MOST_BYTES_FOR_SIZES = 512 << 20  # in a routine's pool, beyond which no more sizes get a graph

@@ -73,6 +73,7 @@ class RoutineBuilder:
                     listed = list_call(subject, sample.arguments, guards, survey)
                     if listed is not OTHER_PATH:
                         family.surveyed = None
+                        del subject  # which holds the arguments' arrays
                         return self._build(family, sample, listed, narrower, eagerly)
             with policy.attempt(Attempt.WARM_UP, case):
                 return self._survey(family, sample, subject)
@@ -120,16 +121,22 @@ class RoutineBuilder:
         if isinstance(trial, Fallback):
             self._note_failure(family, trial, is_final=not (trial.may_pass or family.routines))
             return PASSED
+        sample.release()
         with inline():
             result = eagerly(_COMPARED, sample.args, sample.kwargs)
-        if not trial.agrees_with(result, sample, self._place.backend.semantics):
+        try:
+            agrees = trial.agrees_with(result, sample, self._place.backend.semantics)
+        except Exception as error:  # as for want of memory; the call's result must not be lost
+            self._note_failure(family, Fallback(Code.LIMIT, f"it cannot be compared: {error}"))
+            return result
+        if not agrees:
             self._note_failure(family, _DIFFERS)
             return result
         routine = trial.routine
         if extension := native.load()[0]:
             install_guards(extension, routine.guards)
         if narrower and changes_in(routine.survey) > changes_in(narrower.survey):
-            family.drop(narrower)  # or else the two take different branches
+            family.drop(narrower)  # the new routine covers its sizes
         self._families.add_routine(family, routine)
         self._report.captures += not isinstance(routine.graphs, SizeGraphs)
         self._policy.note_capture(id(family))

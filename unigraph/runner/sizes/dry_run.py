@@ -78,10 +78,8 @@ def _list(
     observer.audit = lister.audit
     values, leaves = lister.begin(arguments.leaves, len(arguments.containers))
     copy = arguments.with_leaves(leaves)
-    edits, footing = (
-        EditWatch(copy.containers),
-        Following(subject.ground, semantics, id(subject), True, False),
-    )
+    edits = EditWatch(copy.containers)
+    footing = Following(subject.ground, semantics, id(subject), is_bound=True, has_compiled=False)
     watch, modes = Watch(walk, footing), semantics.modes()
     try:
         with (

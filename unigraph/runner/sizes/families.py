@@ -46,18 +46,18 @@ class Family:
         """The sizes that came twice before `freeze()`, and so may still be captured."""
         self._left: set[int] = set()  # the sizes that the dispatcher serves
         self.matchers: list[Matcher | None] = []
-        """Its matcher, once it has been tried to make one."""
+        """Empty until a matcher has been tried; then that matcher, or None."""
         self._new_in_a_row, self._waste, self._objects = 0, 0, objects
 
     def note_sizes(self, sizes: int) -> None:
         self._new_in_a_row = 0 if sizes in self.sizes else self._new_in_a_row + 1
-        if sizes in self.sizes or len(self.sizes) < thresholds.MOST_LINES:
+        if sizes in self.sizes or len(self.sizes) < thresholds.MOST_SIZES:
             self.sizes[sizes] += 1
 
-    def take(self, wait: int) -> None:
-        """Have its calls go to routines, but for sizes that the dispatcher has had twice."""
-        self.is_taken, self.wait = True, wait
-        self._left = {sizes for sizes, calls in self.sizes.items() if calls > 1}
+    def take(self, grows: bool) -> None:
+        """Have its calls go to routines, but for sizes that the dispatcher may have captured."""
+        self.is_taken, self.wait = True, thresholds.CALLS_BEFORE_LISTING * grows
+        self._left = {sizes for sizes, calls in self.sizes.items() if calls > 1 and not grows}
         self.sizes.subtract(list(self.sizes)[-1:])  # this call is about to be counted again
 
     def leaves_to_dispatcher(self, sample: Sample) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Container, Sequence
-from functools import cache
 from typing import Any, NoReturn
 
 from unigraph.backend import Audit, CallKind
@@ -16,6 +15,7 @@ from unigraph.runner.host.tracers import is_tracer
 from unigraph.runner.host.tracing import Tracing, identity
 from unigraph.runner.signature.placement import Placement
 from unigraph.runner.sizes.listing import Expected, Line, Result, Same, Value
+from unigraph.runner.sizes.shapes import shape_like
 from unigraph.values import is_number, is_plain_type, same
 
 CHANGES: Any = object()
@@ -29,48 +29,6 @@ OTHER_PATH = Fallback(Code.UNFORESEEN, "it goes another way at another size", ma
 def changes_in(survey: Survey) -> int:
     """Return how many of a survey's layouts and numbers change."""
     return sum(each is CHANGES for _, given in survey for each in given)
-
-
-class Shape(tuple[Any, ...]):
-    """A shape with tracers in it. The framework's own class would take their plain values."""
-
-    __slots__ = ()
-    original: type
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return self.original
-
-    def __getitem__(self, index: Any) -> Any:
-        item = tuple.__getitem__(self, index)
-        return type(self)(item) if type(index) is slice else item
-
-    def __add__(self, other: Any) -> Any:
-        return type(self)((*self, *other)) if isinstance(other, tuple) else NotImplemented
-
-    def __radd__(self, other: Any) -> Any:
-        return type(self)((*other, *self)) if isinstance(other, tuple) else NotImplemented
-
-    def __mul__(self, count: Any) -> Any:
-        return type(self)(tuple.__mul__(self, count))
-
-    __rmul__ = __mul__
-
-    def __repr__(self) -> str:
-        return repr(self.original(self))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.original(self), name) if hasattr(self.original, name) else _lack(name)
-
-
-def _lack(name: str) -> NoReturn:
-    raise AttributeError(name)
-
-
-@cache
-def _shape_like(kind: type) -> type:
-    members = {"original": kind, "__slots__": ()}
-    return tuple if kind is tuple else type(kind.__name__, (Shape,), members)
 
 
 class Lister:
@@ -225,7 +183,7 @@ class Lister:
         if not any(map(is_tracer, given)):
             return result
         sequence: Any = type(result)
-        return _shape_like(sequence)(given) if is_sequence else given[0]
+        return shape_like(sequence)(given) if is_sequence else given[0]
 
     def _convert(self, value: Any, tracers: list[Any]) -> tuple[Any, Any]:
         """Return an argument as a line has it, and as the framework is to get it."""

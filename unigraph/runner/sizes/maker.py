@@ -73,6 +73,7 @@ def trial_of(routine: Routine, arguments: Arguments) -> Trial | Fallback:
         if result is MISSED or result is UNCAPTURED:
             return Fallback(Code.MISMATCH, "its listing does not hold for its own call")
         if has_replayed:
+            copy.leaves.clear()  # the old arrays, which the eager call is to free
             return Trial(routine, result, copy)
     assert not isinstance(routine.graphs, SizeGraphs)
     told = routine.graphs.report.told

@@ -10,8 +10,9 @@ from unigraph import trees
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.signature.arguments import Arguments
-from unigraph.runner.sizes.lister import Lister, Shape
+from unigraph.runner.sizes.lister import Lister
 from unigraph.runner.sizes.listing import Value
+from unigraph.runner.sizes.shapes import Shape
 from unigraph.runner.state import edits
 from unigraph.values import is_plain_type
 

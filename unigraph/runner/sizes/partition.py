@@ -105,12 +105,12 @@ def _add_questions(listing: Listing, partition: Partition, steady: set[Value]) -
     """
     steps, home = _steps_of(partition), dict.fromkeys(listing.arguments, 0)
     own = {line: at for at, step in enumerate(steps) for line in step.lines}
-    is_made = set(partition.body)
+    in_body = set(partition.body)
     for step in steps:
         step.lines = []
     following = 1  # the step that comes after the latest line of the graph's
     for line in listing.lines:
-        if line in is_made:
+        if line in in_body:
             home |= dict.fromkeys(line.targets, following)
             continue
         if line in own:

@@ -13,6 +13,7 @@ from unigraph.runner.nesting import nesting
 from unigraph.runner.options import Options, Parameters
 from unigraph.runner.policy import Policy, thresholds
 from unigraph.runner.record.warmup import WarmUp
+from unigraph.runner.replay import stalls
 from unigraph.runner.signature import placement
 from unigraph.runner.signature.arguments import Arguments
 from unigraph.runner.signature.placement import Placement
@@ -27,6 +28,7 @@ from unigraph.runner.state import rebinding
 from unigraph.runner.stats import Report, log
 
 _WAITING = "its sizes change, and such calls have not come often enough to be listed"
+_BUSY = "its sizes change, and another thread's call has its state"
 _NO_GRAPH = "its sizes change, and its listing has no graph for this call"
 _NEW_SIZE = "its sizes change, and only those that come again are captured"
 
@@ -63,6 +65,11 @@ class Router:
     def routines(self) -> list[Routine]:
         return self._families.routines() if self._families else []
 
+    def capture_seconds(self) -> float:
+        """Return the time that single sizes' captures have taken, which `policy` does not count."""
+        graphs = (each.graphs for each in self.routines())
+        return sum(each.policy.seconds_spent for each in graphs if isinstance(each, SizeGraphs))
+
     def freeze(self) -> None:
         self._is_frozen = True
         for each in self.routines():
@@ -96,16 +103,16 @@ class Router:
         self._families.grows = done.has_grown or bool(growing_slots(done, place.backend))
 
     def takes_over(self, args: tuple[Any, ...], kwargs: dict[str, Any], place: Placement) -> bool:
-        """Note a call that has no graph, and return whether its family is now this one's."""
+        """Count a call that has no graph, and return whether the router now takes its family."""
         if not (families := self._families) or place != families.place or self._is_frozen:
             return False
         if (sample := families.sample(args, kwargs)).key is None:
             return False
-        if (family := families.add(sample)).is_taken:  # and `call` has passed it on
+        if (family := families.add(sample)).is_taken:  # `call` has already declined it
             return False
         family.note_sizes(sample.sizes())
         if families.grows or family.keeps_changing:
-            family.take(wait=thresholds.CALLS_BEFORE_LISTING * families.grows)
+            family.take(families.grows)
             self.is_in_use = True
         return family.is_taken
 
@@ -117,14 +124,20 @@ class Router:
             return PASSED
         tried = None
         if found := families.match_latest(args, kwargs):
-            tried = next(iter(found[0].routines), None)
+            steady = (e for e in found[0].routines if not isinstance(e.graphs, SizeGraphs))
+            tried = next(steady, None)
             if tried and (result := self._replay(found[0], tried, found[1])) is not MISSED:
                 return result
         del found
         if not families.slots:
             return self._call(families, families.sample(args, kwargs), eagerly, tried)
-        with self._lock:  # one call at a time reads the slots and writes them back
+        # One call at a time reads the slots and writes them back, unless it waits for this one.
+        if not stalls.acquire(self._lock, thresholds.LOCK_SECONDS):
+            return eagerly(_BUSY, args, kwargs)
+        try:
             return self._call(families, families.sample(args, kwargs), eagerly, tried)
+        finally:
+            self._lock.release()
 
     def _call(
         self, families: Families, sample: Sample, eagerly: EagerCaller, tried: Routine | None

@@ -42,7 +42,7 @@ class Routine:
     ) -> None:
         self.graphs, self.guards, self.survey = graphs, guards, survey
         self.vain_calls = 0
-        """How many have passed the checks of its head, and yet were not replayed to their end."""
+        """How many calls passed the head's checks, but did not replay to the end."""
         self._functions = functions
         self._finish: Callable[[list[Any]], Any] = listing.finish
         self._lock = threading.Lock()  # the frame serves one call at a time

@@ -132,7 +132,7 @@ class SizeGraphs:
         if case in self._met:
             return self._may_capture and not self._is_full and self.policy.can_afford_capture()
         self._met[case] = None
-        if len(self._met) > thresholds.MOST_LINES:
+        if len(self._met) > thresholds.MOST_SIZES:
             del self._met[next(iter(self._met))]
         return False
 

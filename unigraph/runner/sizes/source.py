@@ -63,7 +63,9 @@ def _part(lines: Sequence[Line], given: Iterable[Value] = (), kept: Iterable[Val
 
 def functions_of(listing: Listing, partition: Partition, semantics: Semantics) -> Functions:
     frame: dict[int, Any] = {}
-    steps, graph = _Module(semantics, frame, False), _Module(semantics, None, partition.is_steady)
+    returned = {each.root for each in values_in(listing.outcome)}
+    steps = _Module(semantics, frame, returned, is_steady=False)
+    graph = _Module(semantics, None, returned, partition.is_steady)
     inside, between = partition.inside, [each for each in partition.body if type(each) is Step]
     head = _part(partition.head.lines, given=listing.arguments)
     tail = _part(partition.tail.lines, kept=values_in(listing.outcome))
@@ -119,13 +121,19 @@ def _copy(semantics: Semantics, buffer: Value, array: Value, modes: Hashable) ->
 class _Module:
     """The text of some functions, and their globals."""
 
-    def __init__(self, semantics: Semantics, frame: dict[int, Any] | None, is_steady: bool) -> None:
+    def __init__(
+        self,
+        semantics: Semantics,
+        frame: dict[int, Any] | None,
+        returned: set[Value],
+        is_steady: bool,
+    ) -> None:
         self._text: list[str] = []
         self._names: dict[int, str] = {}
         self._namespace: dict[str, Any] = {"__name__": "listing", "frame": frame, "Miss": Miss}
         self._namespace |= {"under": semantics.under, "has_form": semantics.has_form}
         self._namespace |= {"same": same, "memory_of": semantics.memory_of}
-        self._semantics, self._is_steady = semantics, is_steady
+        self._semantics, self._returned, self._is_steady = semantics, returned, is_steady
 
     def compiled(self) -> dict[str, Any]:
         """Return the functions by name. Their globals do not hold them, which would be a cycle."""
@@ -208,7 +216,7 @@ class _Module:
         if isinstance(result, Same):
             return None if line.writes else f"{name} is not {self._code(result.operand)}"
         if isinstance(result, Value):
-            return self._aliasing(name, result, line.args[0]) if line.args else None
+            return self._aliasing(name, result, line)
         value = result.value
         if value is None or type(value) is bool:
             return f"{name} is not {value}"
@@ -218,17 +226,20 @@ class _Module:
             return f"repr({name}) != {self._constant(repr(value))}"
         return f"not same({name}, {self._constant(value)})"
 
-    def _aliasing(self, name: str, copy: Value, given: Any) -> str | None:
+    def _aliasing(self, name: str, copy: Value, line: Line) -> str | None:
         """Return a test of whether a copy has become a view, as `reshape` may at another size.
 
-        That matters only if either array is written in place.
+        That matters only if either array is written in place, or the caller gets the copy.
         """
-        is_value = type(given) is Value
-        is_array = given.form if is_value else self._semantics.form_of(given)
-        if self._is_steady or not (is_array and copy.form) or copy.source or copy.is_old:
+        if self._is_steady or not copy.form or copy.source or copy.is_old:
             return None
-        is_written = copy.is_written or (is_value and given.root.is_written)
-        return f"memory_of({name}) == memory_of({self._code(given)})" if is_written else None
+        is_seen, tests = copy.is_written or copy in self._returned, []
+        for given in (*line.args, *line.kwargs.values()):
+            is_value = type(given) is Value
+            is_array = given.form if is_value else self._semantics.form_of(given)
+            if is_array and (is_seen or (is_value and given.root.is_written)):
+                tests.append(f"memory_of({name}) == memory_of({self._code(given)})")
+        return " or ".join(tests)
 
     def _listed(self, items: Iterable[Any]) -> str:
         return "".join(f"{self._code(each)}, " for each in items)
