@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 
 class CallKind(enum.Enum):
@@ -33,8 +33,11 @@ class Audit(NamedTuple):
     """Why it must not run in a dry run, if so."""
 
 
-PublicCall = Callable[[Any, Any, dict[str, Any], CallKind], Any]
-"""Makes a call, given its function, arguments, keywords and kind."""
+class PublicCall(Protocol):
+    """The core's side of watching public calls."""
+
+    def __call__(self, function: Any, args: Any, kwargs: dict[str, Any], kind: CallKind) -> Any:
+        """Make the call, and return what its caller is to get."""
 
 
 class PublicCalls:

@@ -19,7 +19,6 @@ from unigraph import trees
 from unigraph.backend import Layout, Semantics, Stream
 from unigraph.capture.breaks import Break, Diverged, EagerCall
 from unigraph.capture.session import Capture
-from unigraph.runner.guards import origin
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.hooks.site import Site
@@ -102,6 +101,12 @@ def is_kept(
     return is_held()
 
 
+class ListedStep:
+    """Base class of a listing's steps, which hold only calls of the framework's."""
+
+    __slots__ = ()
+
+
 class BreakListener(Protocol):
     def calling(self, step: CheckedBreak) -> None:
         """Called before a replay makes the step's eager call."""
@@ -164,7 +169,7 @@ class CheckedBreak(Break):
     @property
     def is_listed(self) -> bool:
         """Whether it is a step of a listing, which uses only what it is given."""
-        return origin.is_own(type(self.function).__module__) and not self.host_call
+        return isinstance(self.function, ListedStep)
 
     def _watch_arguments(self) -> None:
         """Prepare to notice a change to the arguments, or a new holder of one."""

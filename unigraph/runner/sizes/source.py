@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from unigraph.backend import Semantics
 from unigraph.capture.eager_calls import eager
+from unigraph.runner.replay.breaks import ListedStep
 from unigraph.runner.sizes.listing import Expected, Line, Listing, Result, Same, Value, values_in
 from unigraph.runner.sizes.partition import Partition, Step
 from unigraph.values import same
@@ -19,7 +20,7 @@ class Miss(BaseException):
     """A check of a listing has failed. It is no `Exception`, which a replay would hand on."""
 
 
-class _Step:
+class _Step(ListedStep):
     """A step's function, behind an object of unigraph's own, which no walk looks into.
 
     It reaches only the frame and constants, and a walk of those for each step would be slow.
