@@ -145,3 +145,13 @@ def test_a_keyword_that_becomes_a_view_is_written(rand):
         return y, last.add_(y.sum()).sum(), whole
 
     as_eager(at_sizes(rand, function, [*GROWING, 2]), replays=4)
+
+
+def test_a_loop_that_keeps_reading_the_device_is_not_listed(rand):
+    def function(x, k):
+        for _ in range(20):
+            x = work(x) if x.isfinite().all() else -x
+        return x, k + 1
+
+    stats = as_eager(at_sizes(rand, function, range(3, 11)), replays=0, fallback="silent")
+    assert not any("its sizes change" in each for each in stats.reasons)
