@@ -116,8 +116,8 @@ def test_without_nvrtc_the_plain_graph_is_kept(choose, monkeypatch, caplog):
 SECOND_PROCESS = """
 import torch, unigraph as ug
 from cuda.bindings import nvrtc
-from unigraph.runner.passes import optimize
-optimize._NO_SLOWER = float("inf")  # on a busy GPU the timing could go either way
+from unigraph.runner.policy import thresholds
+thresholds.FUSED_RATIO = float("inf")  # on a busy GPU the timing could go either way
 compiled, compile_program = [], nvrtc.nvrtcCompileProgram
 nvrtc.nvrtcCompileProgram = lambda *given: (compiled.append(1), compile_program(*given))[1]
 fast, x = ug.graphed(lambda x: (x + 1) * x - 2, optimize=True), torch.ones(1 << 22, device="cuda")
