@@ -11,18 +11,12 @@ import time
 import torch
 import transformers
 
+import models
 import unigraph as ug
 
 TOKENS = 128
 CONFIGS = {
-    "llama": lambda: transformers.LlamaConfig(
-        hidden_size=576,
-        intermediate_size=1536,
-        num_hidden_layers=30,
-        num_attention_heads=9,
-        num_key_value_heads=3,
-        vocab_size=49152,
-    ),
+    "llama": models.llama_config,
     "qwen": lambda: transformers.Qwen2Config(
         hidden_size=896,
         intermediate_size=4864,

@@ -9,8 +9,8 @@ def _tokens(length):
     return [[torch.randint(1000, (1, length), device="cuda")] for _ in range(2)]
 
 
-def llama():
-    config = transformers.LlamaConfig(
+def llama_config():
+    return transformers.LlamaConfig(
         hidden_size=576,
         intermediate_size=1536,
         num_hidden_layers=30,
@@ -18,8 +18,11 @@ def llama():
         num_key_value_heads=3,
         vocab_size=49152,
     )
+
+
+def llama():
     with torch.device("cuda"):
-        model = transformers.LlamaForCausalLM(config).bfloat16().eval()
+        model = transformers.LlamaForCausalLM(llama_config()).bfloat16().eval()
     return lambda ids: model(ids, use_cache=False).logits, _tokens(1)
 
 

@@ -52,6 +52,8 @@ def _diverted(module: torch.nn.Module, wrapper: Callable[..., Any]) -> Iterator[
 
 
 class _StandIn:
+    """Takes a module's calls, and sends each to its thread's wrapper or on to the module."""
+
     def __init__(self, module: torch.nn.Module) -> None:
         self.wrappers: dict[int, Callable[..., Any]] = {}
         """By the thread that is running a method."""

@@ -31,6 +31,8 @@ _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()
 
 
 class CallWatcher(TorchFunctionMode):
+    """Hands each of PyTorch's public calls to the core, with its kind."""
+
     def __init__(self, call: PublicCall) -> None:
         super().__init__()
         self._call = call

@@ -35,7 +35,7 @@ from unigraph.runner.trace.trace import Trace
 
 
 class Try(NamedTuple):
-    """What came of one try at a capture."""
+    """The outcome of one try at a capture, with what is needed to blame a failure."""
 
     outcome: Captured | Fallback | None
     """None if it is to be made again at a later call."""

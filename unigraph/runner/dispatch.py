@@ -142,7 +142,7 @@ class Dispatcher:
         raise NotImplementedError
 
     def _body_maker(self) -> BodyMaker | None:
-        """For what graphs the steady lines of a listing. None if calls are not to be listed."""
+        """Return what graphs a listing's steady lines; or None, if calls are not to be listed."""
         raise NotImplementedError
 
     def _widen(self) -> bool:

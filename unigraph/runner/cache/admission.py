@@ -135,7 +135,7 @@ class Admission:
         """Return the reason for a delay. It brings a warning once waits outnumber replays."""
         if delay is Delay.BUDGET:
             return Fallback(Code.LIMIT, _OVER_BUDGET, may_pass=True)
-        replays = self._report.replays - self._report.captures  # one that captures gains nothing
+        replays = self._report.hits  # one that captures gains nothing
         self._waits, self._replays = max(self._waits - (replays - self._replays), 0) + 1, replays
         if delay is Delay.FAILURES and self._failure:
             return replace(self._failure, may_pass=False)

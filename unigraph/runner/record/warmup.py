@@ -28,7 +28,6 @@ from unigraph.runner.record.subject import Subject
 from unigraph.runner.signature.arguments import Arguments
 from unigraph.runner.state import rebinding
 from unigraph.runner.state.edits import EditWatch
-from unigraph.runner.state.rebinding import changed_slots
 
 
 class WarmUp(NamedTuple):
@@ -187,9 +186,7 @@ class WarmupTracer:
         subject = self._subject
         if subject.options.buckets or any(watch.draws()):
             return ()
-        slots = changed_slots(guards, self._backend)
-        is_all = all(each.path in slots for each in guards.changes())
-        return tuple(slots.values()) if is_all else ()
+        return rebinding.slots_for_all_changes(guards, self._backend)
 
     def _argument_fallback(self, guards: GuardSet) -> Fallback | None:
         """Such an argument is keyed by identity, and so would only ever be warmed up."""

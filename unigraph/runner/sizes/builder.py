@@ -41,7 +41,7 @@ _NO_PATH_RECURS = Fallback(Code.UNFORESEEN, "it goes another way at each size")
 
 
 class RoutineBuilder:
-    """A path's first call is watched and surveyed. One at another size is then listed."""
+    """Makes one function's routines: it surveys a path's first call, and lists a later one."""
 
     def __init__(
         self,
@@ -98,8 +98,10 @@ class RoutineBuilder:
             if sample.slots:  # state that keeps moving must not be chased for free
                 self._policy.note_setback()
             self._families.carry(slots, done.guards)
-        elif fallback := objection(done) or done.fault:
-            self._note_failure(family, fallback, is_final=bool(objection(done)))
+        elif fallback := objection(done):
+            self._note_failure(family, fallback)
+        elif fallback := done.fault:
+            self._note_failure(family, fallback, is_final=False)
         elif isinstance(listed := list_call(subject, before, done.guards, None), Fallback):
             self._note_failure(family, listed, is_final=not listed.may_pass)
         else:

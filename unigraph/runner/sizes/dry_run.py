@@ -34,6 +34,8 @@ _BUSY = Fallback(Code.LIMIT, "another thread is using its state", may_pass=True)
 
 
 class Listed(NamedTuple):
+    """What a dry run gives: a listing, with the survey and the guards under which it holds."""
+
     listing: Listing
     survey: Survey
     guards: GuardSet

@@ -1,4 +1,4 @@
-"""What a warm-up says about listing a call."""
+"""Decides from a warm-up whether a call can be listed, and which of its state grows."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from unigraph.runner.guards.slot import Slot
 from unigraph.runner.policy import thresholds
 from unigraph.runner.record.warmup import WarmUp
 from unigraph.runner.sizes.sample import Parts
-from unigraph.runner.state.rebinding import changed_slots
+from unigraph.runner.state.rebinding import slots_for_all_changes
 
 
 def objection(done: WarmUp) -> Fallback | None:
@@ -39,9 +39,8 @@ def growing_slots(done: WarmUp, backend: Backend) -> list[Slot]:
     """Return the slots that a call has rebound, if an array changed shape and nothing else did."""
     if not done.findings.mutations or done.findings.rebound:
         return []
-    slots = changed_slots(done.guards, backend, may_resize=True)
-    is_all = all(each.path in slots for each in done.guards.changes())
-    return list(slots.values()) if is_all and not any(e.grows for e in slots.values()) else []
+    slots = slots_for_all_changes(done.guards, backend, may_resize=True)
+    return [] if any(each.grows for each in slots) else list(slots)
 
 
 def shares_with_state(parts: Parts, guards: GuardSet) -> bool:

@@ -1,4 +1,4 @@
-"""A family is the calls that differ only in their arrays' sizes and in numbers."""
+"""Sorts calls into families, whose members differ only in arrays' sizes and in numbers."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ class Surveyed(NamedTuple):
 
 
 class Family:
+    """Counts the sizes of calls that differ in nothing else, and holds their routines."""
+
     def __init__(self, objects: list[Any]) -> None:
         """`objects` keeps alive, or watches, those whose ids are in its key."""
         self.is_taken = False

@@ -80,6 +80,8 @@ class Line:
 
 
 class Listing(NamedTuple):
+    """One run of the function, as the lines that lead from its arguments to its result."""
+
     arguments: list[Value]
     """One for each of the arguments' leaves, and then for each of their containers."""
     lines: list[Line]

@@ -18,7 +18,7 @@ Matcher = Callable[[tuple[Any, ...], dict[str, Any]], Parts | None]
 
 
 class _Unmatchable(Exception):
-    pass
+    """The arguments have a container or a repeat that a matcher has no test for."""
 
 
 def matcher_of(sample: Sample, semantics: Semantics) -> Matcher | None:
@@ -40,6 +40,8 @@ def matcher_of(sample: Sample, semantics: Semantics) -> Matcher | None:
 
 
 class _Writer:
+    """Writes a matcher's source, with one test for each container and leaf."""
+
     def __init__(self, leaves: list[Any], semantics: Semantics) -> None:
         self.text: list[str] = []
         self._samples, self._semantics = iter(leaves), semantics

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -29,7 +30,7 @@ def outcome_of(
     pairs = zip(arguments.parts, values, strict=True)
     given = {id(part): value for part, value in pairs if not is_plain_type(type(part))}
     stores, others = watch.split()
-    flattener = trees.Flattener(_Either(given, guards.ids), objects=True)
+    flattener = trees.Flattener(ChainMap(given, guards.ids), objects=True)
     spec = flattener.add((result, tuple(others), tuple(each for store in stores for each in store)))
     leaves = []
     for leaf in flattener.leaves:
@@ -49,14 +50,6 @@ def _finish(build: Callable[[list[Any]], Any], leaves: list[Any]) -> Any:
     for record, name, value in zip(each, each, each, strict=True):
         record.__dict__[name] = value
     return result
-
-
-class _Either:
-    def __init__(self, *sets: Any) -> None:
-        self._sets = sets
-
-    def __contains__(self, key: object) -> bool:
-        return any(key in each for each in self._sets)
 
 
 def _with_plain_shapes(spec: trees.TreeSpec) -> trees.TreeSpec:

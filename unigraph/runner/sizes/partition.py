@@ -16,10 +16,14 @@ from unigraph.runner.sizes.listing import Line, Listing, Same, Value, values_in
 
 @dataclass(eq=False)
 class Step:
+    """Neighbouring lines that run outside the graph, as one Python function."""
+
     lines: list[Line] = field(default_factory=list)
 
 
 class Partition(NamedTuple):
+    """A listing's lines, divided into those ahead of the graph, within it, and after it."""
+
     head: Step
     body: list[Line | Step]
     tail: Step

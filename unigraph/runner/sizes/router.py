@@ -34,7 +34,7 @@ _NEW_SIZE = "its sizes change, and only those that come again are captured"
 
 
 class Router:
-    """The calls of one function whose sizes change.
+    """Sends one function's calls to routines, once their sizes keep changing.
 
     1. `note_warm_up` learns from the dispatcher's warm-ups whether the function could be listed.
     2. `takes_over` is offered each call that has no graph, and takes families that keep changing.
@@ -82,10 +82,10 @@ class Router:
         if not (families := self._families) or not self.is_in_use:
             return False
         family = families.find(sample := families.sample(args, kwargs))
-        is_owed = family is not None and sample.sizes() in family.owed
-        if family and is_owed:
-            family.owed.remove(sample.sizes())
-        return is_owed
+        if not family or (sizes := sample.sizes()) not in family.owed:
+            return False
+        family.owed.remove(sizes)
+        return True
 
     def note_warm_up(self, done: WarmUp, arguments: Arguments, place: Placement) -> None:
         if not (self._make_body and place.backend.semantics.lists_calls) or self.is_in_use:

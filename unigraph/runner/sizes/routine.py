@@ -32,6 +32,8 @@ class Body(Protocol):
 
 
 class Routine:
+    """Runs a listing's head, graphs and tail, in place of a call of the user's function."""
+
     def __init__(
         self,
         listing: Listing,

@@ -29,7 +29,7 @@ _RECORDS = _Records()
 
 
 class Parts(NamedTuple):
-    """What `Arguments` has under these names."""
+    """The leaves, mutable containers and tuples of a call's arguments, in order of meeting."""
 
     leaves: list[Any]
     containers: list[Any]
@@ -37,7 +37,7 @@ class Parts(NamedTuple):
 
 
 class Sample:
-    """One call. What `slots` hold is one more argument, a dict, which the call may edit."""
+    """One call's arguments, taken apart. What `slots` hold is one more, a dict that it may edit."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Sample:
         self.objects: list[Any] = []
         """The leaves that are matched by identity."""
         self.key: Hashable = None
-        """That of its family. None if the call cannot be listed."""
+        """The key of its family. None if the call cannot be listed."""
         self._semantics = semantics
         tuples = arguments.tuples
         is_plain = len(set(map(id, tuples))) == len(tuples)  # a copy would part a tuple's twins

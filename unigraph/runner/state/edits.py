@@ -33,9 +33,9 @@ class EditWatch:
     def split(self) -> tuple[list[Store], list[Edit]]:
         """Return the edits in two kinds: stores to attributes that a record had, and all others."""
         stores: list[Store] = []
-        others, before = [], {id(each[0]): each for each in self._before}
-        for edit in self.edits():
-            (record, _, new), old = edit, before[id(edit[0])][2]
+        others = []
+        for (_, _, old), edit in self.changes():
+            record, _, new = edit
             is_plain = trees.is_record(type(record)) and not trees.slot_names(type(record))
             if is_plain and list(old) == list(new):
                 stores += ((record, name, e) for name, e in new.items() if e is not old[name])

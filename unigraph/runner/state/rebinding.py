@@ -197,6 +197,14 @@ def changed_slots(guards: GuardSet, backend: Backend, may_resize: bool = False) 
     return found
 
 
+def slots_for_all_changes(
+    guards: GuardSet, backend: Backend, may_resize: bool = False
+) -> tuple[Slot, ...]:
+    """Return the changed slots, if they account for every change that the guards show."""
+    slots = changed_slots(guards, backend, may_resize)
+    return tuple(slots.values()) if all(each.path in slots for each in guards.changes()) else ()
+
+
 def is_within(slot: Slot, reach: GuardSet) -> bool:
     if isinstance(slot.holder, dict):
         is_named = (
