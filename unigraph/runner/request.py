@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 
+from unigraph.runner.cache.admission import case_of
 from unigraph.runner.cache.entry import CacheLine
 from unigraph.runner.cache.paths import TakenPath
 from unigraph.runner.fallback import Fallback
@@ -12,6 +13,7 @@ from unigraph.runner.record.subject import Subject
 from unigraph.runner.record.warmup import WarmUp
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.signature.arguments import Arguments
+from unigraph.runner.signature.call import CallKey
 
 
 class Request:
@@ -34,6 +36,10 @@ class Request:
     def take_as(self, arguments: Arguments) -> None:
         """The same arguments, taken apart in another way."""
         self.arguments, self.taken.leaves = arguments, arguments.leaves
+
+    def case(self, key: CallKey) -> Hashable:
+        """Return what the policy knows the call by: its signature, and any path."""
+        return case_of(key, self.taken.side_exit)
 
     def may_capture(self, subject: Subject, state: Callable[[], GuardSet]) -> bool:
         """Asked before each warm-up or capture."""

@@ -11,7 +11,7 @@ import torch
 
 import unigraph as ug
 from twins import as_eager, mlp
-from unigraph.runner import dispatch
+from unigraph.runner import attempts, dispatch
 from unigraph.runner.guards.walk import Walk
 
 pytestmark = pytest.mark.paths("native", "parallel")
@@ -21,12 +21,12 @@ pytestmark = pytest.mark.paths("native", "parallel")
 def work(monkeypatch):
     """Counts the watched warm-ups, and the walks that are more than stand-ins."""
     counts = SimpleNamespace(warm_ups=0, walks=0)
-    warm_up, start = dispatch.warm_up, Walk._start
+    warm_up, start = attempts.warm_up, Walk._start
 
     def counted(name, function):
         return lambda *given: setattr(counts, name, getattr(counts, name) + 1) or function(*given)
 
-    monkeypatch.setattr(dispatch, "warm_up", counted("warm_ups", warm_up))
+    monkeypatch.setattr(attempts, "warm_up", counted("warm_ups", warm_up))
     monkeypatch.setattr(Walk, "_start", counted("walks", start))
     return counts
 
