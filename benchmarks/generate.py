@@ -1,7 +1,8 @@
 """`generate` with its default cache, through a wrapper: python benchmarks/generate.py [MODEL ...]
 
 Each way generates from four prompts of different lengths, after eager has met every length. The
-first prompt includes all set-up. `--peer` adds transformers' static cache, compiled.
+first prompt includes all set-up. `--peer` adds transformers' static cache, compiled. `--long`
+measures the memory of a long answer, and `--static` times a static cache on ever longer prompts.
 """
 
 import argparse
@@ -63,13 +64,51 @@ def compare(name, with_peer):
         assert is_same or options, wrapped.stats()
 
 
+def long_answer(name, tokens=2000):
+    """Print the peak of allocated memory, as a ratio to eager's plus the pool."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan for each of the lengths
+    model, ids = build(name), torch.randint(3, 999, (1, 20), device="cuda")
+    fast, counts = ug.graphed(model), {"min_new_tokens": tokens, "max_new_tokens": tokens}
+    generate(fast, ids)
+    captures, peaks, answers = fast.stats().captures, [], []
+    for each in (model, fast):
+        torch.cuda.reset_peak_memory_stats()
+        answers.append(each.generate(ids, pad_token_id=0, **counts))
+        peaks.append(torch.cuda.max_memory_allocated() / 2**20)
+    assert torch.equal(*answers)
+    pool, new = fast.stats().bytes / 2**20, fast.stats().captures - captures
+    print(
+        f"{name}, {tokens} tokens: eager {peaks[0]:.0f} MiB, graphed {peaks[1]:.0f} and a pool of "
+        f"{pool:.0f}, so {(peaks[1] + pool) / (peaks[0] + pool):.2f}; {new} new captures"
+    )
+
+
+def static_cache(name, tokens=32):
+    model, static = build(name), {"cache_implementation": "static", "disable_compile": True}
+    prompts = [torch.randint(3, 999, (1, length), device="cuda") for length in range(20, 26)]
+    runs = []
+    for each in (model, model, fast := ug.graphed(model)):  # the first round meets each length
+        vars(model).pop("_previous_max_cache_length", None)  # or each would get the longest cache
+        runs.append([generate(each, ids, tokens, **static) for ids in prompts])
+    pairs = list(zip(*runs[1:], strict=True))
+    assert all(torch.equal(a[1], b[1]) for a, b in pairs)
+    gains = ", ".join(f"{a[0] / b[0]:.2f}" for a, b in pairs)
+    print(f"{name}, static cache: {gains} times eager, after {fast.stats().captures} captures")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(CONFIGS), metavar="MODEL")
-    parser.add_argument("--peer", action="store_true")
+    for flag in ("--peer", "--long", "--static"):
+        parser.add_argument(flag, action="store_true")
     arguments = parser.parse_args()
     for name in arguments.models:
-        compare(name, arguments.peer)
+        if arguments.long:
+            long_answer(name)
+        elif arguments.static:
+            static_cache(name)
+        else:
+            compare(name, arguments.peer)
 
 
 if __name__ == "__main__":

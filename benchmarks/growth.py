@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import peft
+import psutil
 import torch
 import transformers
 from torch import nn
@@ -146,6 +147,28 @@ def sizes():
 
 
 @torch.no_grad()
+def many_sizes(count=500):
+    """What each of many lengths of BERT-base costs, once a few have come: time, and memory."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    forward, _ = models.bert()
+    batches = [torch.randint(999, (2, 512 - at), device="cuda") for at in range(count + 8)]
+    fast, start, batches = ours(forward), batches[:8], batches[8:]
+    eager = [statistics.median(seconds_of(forward, ids) for ids in batches) for _ in range(2)][-1]
+    for ids in start * 2:
+        fast(ids)
+    memory = lambda: psutil.Process().memory_info().rss - torch.cuda.mem_get_info()[0]  # noqa: E731
+    before = memory()
+    second = statistics.median([seconds_of(fast, ids) for _ in range(2)][1] for ids in batches)
+    print(f"BERT-base, {count} sizes: a capturing call takes {second / eager:.2f} eager calls")
+    for calls in range(2, 6):
+        each = (memory() - before) / count / 2**20
+        assert fast.stats().graphs >= count, fast.stats()
+        later = statistics.median(seconds_of(fast, ids) for ids in batches) / eager
+        print(f"  after {calls} calls each: {each:.2f} MiB a size; the next takes {later:.2f}")
+    assert all(torch.equal(fast(ids), forward(ids)) for ids in batches)
+
+
+@torch.no_grad()
 def optimized():
     """From wrapping to an optimised replay. The first round compiles the kernels."""
     forward, ((ids,), _) = models.llama()
@@ -167,6 +190,7 @@ def growth(work, count):
 
 PARTS = {
     "sizes": sizes,
+    "many_sizes": many_sizes,
     "optimized": optimized,
     "lora": lora,
     "layers": lambda: growth(trained_layers, 120),

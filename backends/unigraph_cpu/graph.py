@@ -76,6 +76,11 @@ class HostExecutable:
         for work in self._work:
             work()
 
+    def update(self, graph: HostGraph) -> bool:
+        if is_alike := len(graph) == len(self._work):
+            self._work = graph.instantiate()._work
+        return is_alike
+
     def close(self) -> None:
         self._work = ()
 

@@ -21,6 +21,8 @@ _NAMES = {
     CallKind.LAYOUT: """shape size numel nelement dim ndim ndimension __len__ is_contiguous dtype
         device get_device layout requires_grad element_size itemsize is_floating_point is_complex
         is_cuda is_cpu is_meta is_mps is_xpu is_xla is_sparse is_nested is_quantized result_type""",
+    CallKind.VIEW: "__getitem__ select narrow view transpose permute unbind detach",
+    CallKind.STORE: "__setitem__ copy_ index_copy_ fill_ zero_",
     CallKind.NUMBER: "item",
     CallKind.READ: """__bool__ __int__ __index__ __float__ __contains__ tolist equal allclose
         is_nonzero""",
@@ -79,8 +81,12 @@ def audit_of(traits: Traits, args: Any, kwargs: Any, given: list[Tensor], device
     places = [each.device for each in given] + [kwargs.get("device")]
     needs_host |= any(each and each.type != device for each in places)
     needs_host |= operator is torch.ops.aten.lift_fresh.default
-    writes = written_by(operator, args, kwargs) if traits.writes else ()
-    return Audit(set(map(private.storage_id, writes)), traits.only_relabels, needs_host, obstacle)
+    writes = memory_written_by(operator, args, kwargs) if traits.writes else ()
+    return Audit(writes, traits.only_relabels, needs_host, obstacle)
+
+
+def memory_written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> set[int]:
+    return set(map(private.storage_id, written_by(operator, args, kwargs)))
 
 
 def traits_of(value: Any) -> Hashable:

@@ -30,7 +30,7 @@ from unigraph_torch.operators import (
     written_by,
 )
 from unigraph_torch.pressure import with_second_try
-from unigraph_torch.public_calls import audit_of
+from unigraph_torch.public_calls import audit_of, memory_written_by
 from unigraph_torch.traffic import OTHER, Traffic
 from unigraph_torch.traits import PRINT, Traits, traits_of
 
@@ -93,6 +93,8 @@ class Watcher(DispatchMode):
             return self.in_parts(func, args, kwargs)
         if observer.capturing:
             return self._capture(traits, args, kwargs, given)
+        if traits.writes:
+            observer.written |= memory_written_by(func, args, kwargs)
         if observer.audit:
             observer.audit(audit_of(traits, args, kwargs, given, self._type))
         if host and traits.may_need_host:

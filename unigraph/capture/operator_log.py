@@ -28,6 +28,7 @@ class OperatorLog:
         self.uses_extensions = False
         self.spent: set[Hashable] = set()
         self.dispatched = 0
+        self.written: set[int] = set()
         self.audit: Callable[[Audit], None] | None = None
         self.host: Host | None = None
         self.fusion: Any = None

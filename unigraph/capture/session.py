@@ -76,6 +76,8 @@ class Capture:
         self.program = Program(pool)
         self.first_error: BaseException | None = None
         self.uses_raw_pointers = False
+        self.instantiates = True
+        """Whether each segment gets its executable as it ends."""
         self.before_next_segment: Callable[[Stream], None] | None = None
         self.is_open = True
         self._is_running = False
@@ -144,7 +146,8 @@ class Capture:
         segment = FlowSegment(recorded, self.device, block) if block else Segment(recorded)
         self.memory_tracker.end_segment()
         self.program.steps.append(segment)
-        segment.instantiate()
+        if self.instantiates:
+            segment.instantiate()
         return segment
 
     @contextmanager

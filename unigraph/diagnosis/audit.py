@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
@@ -51,6 +52,15 @@ class Audit(OperatorLog):
         if not self._is_eager:
             where = with_inner_line(model_line())
             self.costs.setdefault(where, finding(cause, remedy, where))
+
+    def note_listed(self, calls: Sequence[tuple[str, Location]]) -> None:
+        """Add a cost for each line whose calls a listing makes outside its graph."""
+        names: dict[Location, Counter[str]] = {}
+        for name, where in calls:
+            names.setdefault(where, Counter())[name] += 1
+        for where, counts in names.items():
+            cause = f"sizes change, so each replay calls {', '.join(counts)} outside the graph"
+            self.costs[where] = finding(f"{cause} ({counts.total()} in all)", "", where)
 
     def read(
         self,

@@ -24,7 +24,8 @@ from unigraph.location import Location, raising_line
 from unigraph.portable.work import audited
 from unigraph.runner.probe import MOVING_REMEDY, GuardSet, Observed, Probe
 
-_MOST_TRIAL_CALLS = 14  # DistributedDataParallel needs 11
+_MOST_TRIAL_CALLS = 14  # DistributedDataParallel needs 11, and a growing cache 12
+_CHANGES = "each call changes state"
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -112,7 +113,7 @@ class _Inquiry:
         self._found += audit.blockers.values()
         for change in changes:
             where = line_changing(guards, change.path)
-            self._add_if_alone(f"each call changes state: {change}", change.remedy, where)
+            self._add_if_alone(f"{_CHANGES}: {change}", change.remedy, where)
         return guards
 
     def _add_if_alone(self, reason: str, remedy: str, where: Location | None) -> None:
@@ -152,6 +153,9 @@ class _Inquiry:
             self._trace = probe.trace()
             if not probe.needs_host:
                 audit.costs.clear()
+            if listed := probe.listed_calls:  # a listing repeats the changes to the state
+                self._found = [e for e in self._found if not e.reason.startswith(_CHANGES)]
+                audit.note_listed(listed)
         elif not (self._found and self._place.backend.capabilities.watches_operators):
             for fallback in probe.told:
                 self._add_if_new(fallback.reason, fallback.remedy, fallback.where)

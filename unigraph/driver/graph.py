@@ -49,6 +49,10 @@ class GpuExecutable:
         elif status := self._launch(self._native, native)[0]:
             raise error_for(status, "cuGraphLaunch")
 
+    def update(self, graph: GpuGraph) -> bool:
+        with self._context.entered():
+            return not bindings().cuGraphExecUpdate(self._native, graph.handle)[0]
+
     def close(self) -> None:
         self._context.call("cuGraphExecDestroy", self._native)
 

@@ -31,6 +31,9 @@ class HostFlow:
     def launch(self, stream: int) -> None:
         self._run(self._block, stream)
 
+    def update(self, graph: object) -> bool:
+        return False
+
     def close(self) -> None:
         self._parts.clear()
 

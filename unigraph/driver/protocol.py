@@ -84,6 +84,12 @@ class Executable(Protocol):
 
     def launch(self, stream: int) -> None: ...
 
+    def update(self, graph: Any) -> bool:
+        """Have later launches do another graph's work, and return True.
+
+        Return False if that graph is too unlike. Then launch nothing until an update has worked.
+        """
+
     def close(self) -> None: ...
 
 

@@ -157,11 +157,11 @@ class Dispatcher(Attempts, Replays):
         """Have the router make the call, if its sizes keep changing. Otherwise give `PASSED`."""
         was_offered, request.was_offered = request.was_offered, True
         args, kwargs = request.arguments.args, request.arguments.keywords
-        if (
-            was_offered
-            or request.taken.side_exit
-            or not self.router.takes_over(args, kwargs, place)
-        ):
+        if was_offered or request.taken.side_exit:
+            return PASSED
+        refused = self.keying.varying.refusals(request.arguments)
+        untraced = [request.arguments.leaves[at] for at in refused]
+        if not self.router.takes_over(args, kwargs, place, untraced):
             return PASSED
         return self.router.call(args, kwargs, self._call_plainly)
 

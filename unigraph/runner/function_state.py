@@ -29,8 +29,8 @@ from unigraph.runner.replay import native
 from unigraph.runner.request import Request
 from unigraph.runner.signature.call import CallKey
 from unigraph.runner.signature.keys import Keying
-from unigraph.runner.sizes.maker import BodyMaker
 from unigraph.runner.sizes.router import Router
+from unigraph.runner.sizes.steady_graph import BodyMaker
 from unigraph.runner.state import gradients
 from unigraph.runner.state.carrying import Carrying
 from unigraph.runner.stats import Report

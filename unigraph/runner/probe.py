@@ -12,6 +12,7 @@ from unigraph.backend import Observer
 from unigraph.backend.operand import Operand
 from unigraph.capture.eager_calls import Listener
 from unigraph.capture.program import Program
+from unigraph.location import Location
 from unigraph.runner.api import dispatcher_of
 from unigraph.runner.fallback import Fallback, Refusal
 from unigraph.runner.guards.ground import Ground
@@ -179,6 +180,11 @@ class Probe:
         """Whether a graph of the calls so far has steps between its segments."""
         graphs = self._dispatcher.builder.cache.graphs()
         return any(ready.executable.program.has_breaks for *_, ready in graphs)
+
+    @property
+    def listed_calls(self) -> list[tuple[str, Location]]:
+        """The name and place of each call that a listing makes outside its graph."""
+        return [each for routine in self._dispatcher.router.routines() for each in routine.outside]
 
     def trace(self) -> str:
         """Return the trace of the latest graph as text, which is empty if there is no graph."""

@@ -27,7 +27,7 @@ from unigraph.runner.request import Request
 from unigraph.runner.signature.arguments import Arguments
 from unigraph.runner.signature.placement import Placement
 from unigraph.runner.sizes.builder import PASSED
-from unigraph.runner.sizes.maker import BodyMaker
+from unigraph.runner.sizes.steady_graph import BodyMaker
 from unigraph.runner.state import gradients
 from unigraph.runner.stats import Report, Stats
 
@@ -81,8 +81,7 @@ class Runner(Dispatcher):
             backward_replays=sum(child.report.replays for child in self._children()),
             fused=dict(sum((Counter(each.fused) for each in listed), self._fused())),
             seconds_saved=sum(each.seconds_saved for each in (*policies, *listed)),
-            seconds_spent=sum(each.seconds_spent for each in policies)
-            + self.router.capture_seconds(),
+            seconds_spent=sum(each.seconds_spent for each in (*policies, *listed)),
             costs=dict(report.costs),
         )
 

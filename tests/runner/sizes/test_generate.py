@@ -54,6 +54,16 @@ def test_padded_batches(device, options):
     assert as_eager(generating(device, "llama", 3, **options), replays=50).captures == 1
 
 
+def test_a_static_cache_is_not_captured_for_each_prompt(device):
+    def program(wrap):
+        model = wrap(build(*MODELS["llama"], device))
+        static = {"cache_implementation": "static", "disable_compile": True}
+        for length in range(3, 11):
+            yield logits_of(model, torch.randint(3, 99, (1, length), device=device), **static)
+
+    assert as_eager(program, replays=150).captures <= 4
+
+
 def test_fused(device):
     assert as_eager(generating(device, "llama"), replays=50, optimize=True).fused
 

@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import linecache
+import operator
 import threading
 import weakref
 from types import SimpleNamespace
@@ -154,11 +156,6 @@ def printing(x, keys):
     return x
 
 
-def writing(x, keys, total=[]):  # noqa: B006
-    total[:] = total or [x * 0]
-    return x + total[0].mul_(0)
-
-
 def catching(x, keys):
     try:
         return x + keys.view(-1, 2 * WIDTH).sum()
@@ -174,7 +171,6 @@ EAGER = {
     "text": lambda x, keys: x + len(str(keys.shape[1])),
     "draws": lambda x, keys: x + torch.rand_like(x),
     "an effect": printing,
-    "a write": writing,
     "an error that is caught": catching,
     "a stride": lambda x, keys: x + keys.stride(0),
 }
@@ -185,6 +181,27 @@ def test_what_no_listing_covers_is_still_eagers(rand, extra, capsys):
     stats = as_eager(with_extra(rand, extra), replays=0, fallback="silent")
     lines = capsys.readouterr().out.splitlines()
     assert stats.reasons and lines[: len(lines) // 2] == lines[len(lines) // 2 :]
+
+
+def test_state_that_is_written_beside_a_growing_cache(rand):
+    def program(wrap):
+        total = rand(1, 1, WIDTH)
+        model = decoder(rand, lambda x, keys: x + total.mul_(0.5).add_(x))
+        yield from decoding(rand, model, wrap(model))
+        yield total
+
+    as_eager(program, replays=14)
+
+
+def test_explain_lists_the_calls_between_segments(rand):
+    cache = Cache(3, rand(1).device)
+    keys = list(cache.keys)
+    explanation = ug.explain(decoder(rand), rand(1, 1, WIDTH), cache)
+    lines = [linecache.getline(each.file, each.line) for each in explanation.costs]
+    assert not explanation.blockers and len(lines) == 2
+    assert "torch.cat" in lines[0] and "calls cat outside" in explanation.costs[0].reason
+    assert "softmax" in lines[1] and "softmax" in explanation.costs[1].reason
+    assert cache.seen == 1 and all(map(operator.is_, cache.keys, keys))
 
 
 def test_an_error_at_one_size_leaves_the_cache_as_eager_does(rand):

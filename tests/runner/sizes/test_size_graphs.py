@@ -27,6 +27,25 @@ def test_each_size_is_captured_at_its_second_call(rand):
     assert stats.captures == stats.graphs == 14
 
 
+@pytest.mark.parametrize("room", [0, 600])
+def test_sizes_take_turns_at_shared_executables(rand, monkeypatch, room):
+    monkeypatch.setattr(thresholds, "MOST_INSTANTIATED", room)
+    monkeypatch.setattr(thresholds, "MOST_SHARED", 2)
+    as_eager(encoding(rand, lengths=LENGTHS * 2), replays=60)
+
+
+def test_an_updated_executable_has_the_kernels_of_its_size(gpu):
+    """cuBLAS picks other kernels, tiles and clusters as the rows grow."""
+
+    def program(wrap):
+        layers = (torch.nn.Linear(*e) for _ in range(16) for e in ((512, 1024), (1024, 512)))
+        fast = wrap(torch.nn.Sequential(*layers).to("cuda", torch.bfloat16))
+        for rows in [*range(1, 3000, 97), 2, 5, 16, 33] * 4:
+            yield fast(torch.randn(rows, 512, device="cuda", dtype=torch.bfloat16))
+
+    as_eager(program, replays=90, fallback="raise")
+
+
 def with_a_check(model):
     return lambda x: model(x if x.isfinite().all() else -x)
 

@@ -12,6 +12,10 @@ class CallKind(enum.Enum):
     """What a public call is for, as far as its name tells."""
 
     WORK = enum.auto()
+    VIEW = enum.auto()
+    """If it gives a view at one size then it does so at all, and reads no element."""
+    STORE = enum.auto()
+    """It writes elements of its first argument, and reads none of them."""
     LAYOUT = enum.auto()
     """It asks about an array's shape or type, which a copy would share."""
     NUMBER = enum.auto()

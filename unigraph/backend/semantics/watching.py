@@ -36,6 +36,8 @@ class Observer(Protocol):
 
     dispatched: int
     """Add 1 for each operator."""
+    written: set[int]
+    """Outside a capture, add the `memory_of` each array that an operator writes in place."""
     audit: Callable[[Audit], None] | None
     """If there is one, call it ahead of each operator that is no mere view."""
 

@@ -8,7 +8,7 @@ import itertools
 import queue
 import re
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -109,7 +109,12 @@ def with_nested(code: CodeType) -> Iterator[CodeType]:
 
 def evaluate(variable: Variable, frame: FrameType) -> Any:
     """Return a variable's value in a frame, or MISSING unless plain dicts hold the answer."""
-    value = (frame.f_globals if variable.is_global else frame.f_locals).get(variable.name, MISSING)
+    return evaluate_in(variable, frame.f_globals if variable.is_global else frame.f_locals)
+
+
+def evaluate_in(variable: Variable, scope: Mapping[str, Any]) -> Any:
+    """Do what `evaluate` does, given the frame's globals or locals, whichever hold the name."""
+    value = scope.get(variable.name, MISSING)
     for name in variable.attributes:
         if name == "__class__":
             value = value if value is MISSING else type(value)

@@ -15,7 +15,7 @@ import numpy as np
 
 from unigraph.location import is_library
 from unigraph.runner.guards import purity
-from unigraph.runner.guards.bytecode import Variable, evaluate, reads_of
+from unigraph.runner.guards.bytecode import Variable, evaluate_in, reads_of
 from unigraph.runner.guards.guard import MISSING
 from unigraph.runner.guards.purity import Role
 from unigraph.runner.guards.walk import Walk
@@ -37,9 +37,11 @@ def effectful_loads(
     # Before 3.13, reading a frame's variables copies them, which keeps a rebound one alive.
     reads, found = reads_of(frame.f_code), {}
     rebound = reads.rebound if sys.version_info < (3, 13) else ()
+    are_readable = not ((rebound and writes_back) or all(each.is_global for each in reads.loads))
+    variables = frame.f_locals if are_readable else None  # once, since it copies them all
     for variable, offsets in reads.loads.items():
-        is_readable = variable.is_global or not (rebound and writes_back)
-        loaded = _look_up(variable, frame) if is_readable else None
+        scope = frame.f_globals if variable.is_global else variables
+        loaded = None if scope is None else _look_up(variable, scope, frame)
         if loaded and (name := _effect_of(loaded, frame.f_code, walk, frameworks)):
             found.update(dict.fromkeys(offsets, name))
     if rebound and not writes_back:
@@ -79,12 +81,12 @@ def _finalizer_of(kind: type, frameworks: frozenset[str]) -> str | None:
     return f"{kind.__name__}.__del__" if role is Role.PROGRAM else None
 
 
-def _look_up(variable: Variable, frame: FrameType) -> _Loaded:
+def _look_up(variable: Variable, scope: dict[str, Any], frame: FrameType) -> _Loaded:
     """Evaluate an expression without running code, also if it ends in a method."""
-    if (value := evaluate(variable, frame)) is not MISSING:
+    if (value := evaluate_in(variable, scope)) is not MISSING:
         return _Loaded(None, value)
     if not variable.attributes:
         return _Loaded(None, frame.f_builtins.get(variable.name) if variable.is_global else None)
-    owner = evaluate(variable._replace(attributes=variable.attributes[:-1]), frame)
+    owner = evaluate_in(variable._replace(attributes=variable.attributes[:-1]), scope)
     members = (vars(each).get(variable.attributes[-1]) for each in type(owner).__mro__)
     return _Loaded(owner, next((each for each in members if each is not None), None))

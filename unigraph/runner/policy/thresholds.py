@@ -74,6 +74,10 @@ MOST_FAMILIES = 32
 MOST_ROUTINES = 4  # of one family
 MOST_BYTES_FOR_SIZES = 512 << 20  # in a routine's pool, beyond which no more sizes get a graph
 REPLAYS_BEFORE_PROMOTION = 512  # of one size, before it gets a signature and a native launcher
+WRITING_REPLAYS_BEFORE_PROMOTION = 64  # the same for a cache that is written in place, in steps
+UPDATES_BEFORE_INSTANTIATING = 2  # of a shared executable, for one size
+MOST_INSTANTIATED = 32_000  # nodes in a routine's executables that are not shared
+MOST_SHARED = 8  # executables of one routine; sizes may differ in their kernels' number and kind
 
 # Giving a signature up
 MOST_MOVING_CALLS = 3  # warm-ups in a row that change state which cannot be carried

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -74,8 +74,10 @@ class Findings:
     tracks_gradients: bool = False
     uses_extensions: bool = False
     """Whether it ran operators whose kernels may be anyone's."""
-    is_pure: bool = False
-    """Whether it wrote no array from before the call, and drew no random number on the device."""
+    written: Set[int] = field(default=frozenset(), compare=False)
+    """The memory that its operators wrote in place. See `Semantics.memory_of`."""
+    has_drawn: bool = False
+    """Whether it drew random numbers on the device."""
     operators: int = 0
     """How many it ran."""
     hooks: int = 0

@@ -86,7 +86,6 @@ class WarmupTracer:
         lengths = rebinding.lengths(subject.carried.slots)
         modes, edit_watch = semantics.modes(), EditWatch(arguments.containers)
         in_place = [(each.array, semantics.version(each.array)) for each in call.in_place.values()]
-        versions = [(each.array, semantics.version(each.array)) for each in call.copied.values()]
         copied, autograd = (each.array for each in call.copied.values()), semantics.autograd
         grad_fns = list(filter(autograd.has_history, copied)) if autograd else []
         try:
@@ -146,7 +145,8 @@ class WarmupTracer:
             second_order=second_order,
             tracks_gradients=observer.tracks_gradients or is_differentiable,
             uses_extensions=observer.uses_extensions,
-            is_pure=not self._has_written([*versions, *in_place, *walk.versions]),
+            written=observer.written,
+            has_drawn=bool(first_change(e for e in walk.mark if e.cell.kind == "device_random")),
             operators=observer.dispatched,
             hooks=generation,
         )
@@ -175,12 +175,6 @@ class WarmupTracer:
             grows,
             is_outdated,
         )
-
-    def _has_written(self, versions: list[tuple[Any, int]]) -> bool:
-        """Return whether the call has written one of these arrays, or drawn on the device."""
-        version = self._backend.semantics.version
-        draws = (each for each in self._walk.mark if each.cell.kind == "device_random")
-        return any(version(array) != old for array, old in versions) or bool(first_change(draws))
 
     def _rebound(self, guards: GuardSet, watch: Watch) -> tuple[Slot, ...]:
         subject = self._subject

@@ -20,12 +20,17 @@ from unigraph.runner.replay import native
 from unigraph.runner.signature.call import Call
 from unigraph.runner.sizes import maker
 from unigraph.runner.sizes.dry_run import Listed, list_call
-from unigraph.runner.sizes.eligibility import growing_slots, objection, shares_with_state
+from unigraph.runner.sizes.eligibility import (
+    growing_slots,
+    objection,
+    shares_with_state,
+    writes_older,
+)
 from unigraph.runner.sizes.families import Families, Family, Surveyed
 from unigraph.runner.sizes.lister import OTHER_PATH, Survey, changes_in
 from unigraph.runner.sizes.routine import Routine
 from unigraph.runner.sizes.sample import Sample
-from unigraph.runner.sizes.size_graphs import SizeGraphs
+from unigraph.runner.sizes.steady_graph import BodyMaker
 from unigraph.runner.state.gradients import Carried
 from unigraph.runner.stats import Report, log
 
@@ -50,7 +55,7 @@ class RoutineBuilder:
         report: Report,
         policy: Policy,
         families: Families,
-        make_body: maker.BodyMaker,
+        make_body: BodyMaker,
     ) -> None:
         self._function, self._options, self._report = function, options, report
         self._policy, self._families, self._make_body = policy, families, make_body
@@ -71,6 +76,9 @@ class RoutineBuilder:
             for survey, guards, narrower in _known_paths(family):
                 with policy.attempt(Attempt.CAPTURE, case):
                     listed = list_call(subject, sample.arguments, guards, survey)
+                    if listed is not OTHER_PATH and survey is None:
+                        self._note_survey(family, listed, sample.sizes)
+                        return PASSED
                     if listed is not OTHER_PATH:
                         family.surveyed = None
                         del subject  # which holds the arguments' arrays
@@ -85,16 +93,20 @@ class RoutineBuilder:
         return Subject(function, call, self._place, roots, options, carried, self._ground)
 
     def _survey(self, family: Family, sample: Sample, subject: Subject) -> Any:
-        """Make the call, watched. If it is pure, run it again to note its path and its layouts."""
-        before, sizes = sample.arguments.with_leaves(sample.arguments.leaves), sample.sizes()
+        """Make the call, watched. Then run it again, to note its path and its layouts.
+
+        One that has written its state cannot be repeated, so that is left to its next call.
+        """
+        before, sizes = sample.arguments.with_leaves(sample.arguments.leaves), sample.sizes
         self._report.eager_calls += 1
         done = warm_up(subject, sample.arguments, Usage(), ())
+        counters = list(done.findings.rebound) if self._families.counts_numbers else []
         if family.surveyed:
             family.surveyed = None
             self._note_failure(family, _NO_PATH_RECURS, is_final=False)
         if shares_with_state(sample.parts, done.guards):
             self._note_failure(family, _SHARED, is_final=False)
-        elif slots := growing_slots(done, self._place.backend):
+        elif slots := growing_slots(done, self._place.backend) or counters:
             if sample.slots:  # state that keeps moving must not be chased for free
                 self._policy.note_setback()
             self._families.carry(slots, done.guards)
@@ -102,11 +114,18 @@ class RoutineBuilder:
             self._note_failure(family, fallback)
         elif fallback := done.fault:
             self._note_failure(family, fallback, is_final=False)
-        elif isinstance(listed := list_call(subject, before, done.guards, None), Fallback):
+        elif writes_older(done, sample.arguments.leaves, self._place.backend.semantics):
+            family.surveyed = Surveyed(None, done.guards, None)
+        else:
+            self._note_survey(family, list_call(subject, before, done.guards, None), sizes)
+        return done.result
+
+    def _note_survey(self, family: Family, listed: Listed | Fallback, sizes: int) -> None:
+        if isinstance(listed, Fallback):
+            family.surveyed = None
             self._note_failure(family, listed, is_final=not listed.may_pass)
         else:
             family.surveyed = Surveyed(listed.survey, listed.guards, sizes)
-        return done.result
 
     def _build(
         self,
@@ -140,7 +159,7 @@ class RoutineBuilder:
         if narrower and changes_in(routine.survey) > changes_in(narrower.survey):
             family.drop(narrower)  # the new routine covers its sizes
         self._families.add_routine(family, routine)
-        self._report.captures += not isinstance(routine.graphs, SizeGraphs)
+        self._report.captures += routine.is_steady
         self._policy.note_capture(id(family))
         self._policy.note_reuse()
         return result
@@ -164,9 +183,9 @@ class RoutineBuilder:
             self._policy.note_failure(id(family))
 
 
-def _known_paths(family: Family) -> list[tuple[Survey, GuardSet, Routine | None]]:
+def _known_paths(family: Family) -> list[tuple[Survey | None, GuardSet, Routine | None]]:
     """Return the surveys that a call might follow, each with its guards and any routine."""
-    known: list[tuple[Survey, GuardSet, Routine | None]]
+    known: list[tuple[Survey | None, GuardSet, Routine | None]]
     known = [(each.survey, each.guards, each) for each in family.routines]
     if family.surveyed:
         known = [(family.surveyed.survey, family.surveyed.guards, None)]

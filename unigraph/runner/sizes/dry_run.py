@@ -1,7 +1,7 @@
 """Runs the function once more, on copies of its arguments' containers, to make a listing.
 
-Its operators do run, since sizes and reads are needed. But it writes no array from before the call,
-and stays on known ground, so that nothing of it lasts.
+Its operators do run, since sizes and reads are needed. But its writes to older arrays are taken
+back, and it stays on known ground, so that nothing of it lasts.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from unigraph.runner.sizes.listing import Listing
 from unigraph.runner.sizes.outcome import outcome_of
 from unigraph.runner.state.edits import EditWatch
 
-_BUSY = Fallback(Code.LIMIT, "another thread is using its state", may_pass=True)
+BUSY = Fallback(Code.LIMIT, "another thread is using its state", may_pass=True)
 
 
 class Listed(NamedTuple):
@@ -61,7 +61,7 @@ def _among_threads(
     with walk.hold.closed_after("A dry run") as hold:
         if not hold.begin() or walk.change():
             walk.finish()
-            return _BUSY
+            return BUSY
         try:
             return contextvars.copy_context().run(_list, subject, arguments, walk, earlier)
         finally:

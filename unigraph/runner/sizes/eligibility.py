@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from unigraph.backend import Backend
+from collections.abc import Sequence
+from typing import Any
+
+from unigraph.backend import Backend, Semantics
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.slot import Slot
@@ -18,7 +21,7 @@ def objection(done: WarmUp) -> Fallback | None:
     usage = guards.usage
     causes = {
         "it needs gradients": findings.tracks_gradients,
-        "it writes older arrays in place, or draws random numbers": not findings.is_pure,
+        "it draws random numbers": findings.has_drawn,
         "it has effects or eager breaks": findings.breaks,
         "it may run kernels that are not PyTorch's own": (
             guards.foreign or findings.uses_extensions or usage.assumes_all
@@ -33,6 +36,13 @@ def objection(done: WarmUp) -> Fallback | None:
     }
     cause = next((text for text, holds in causes.items() if holds), None)
     return done.fallback or (Fallback(Code.CAPTURE, cause) if cause else None)
+
+
+def writes_older(done: WarmUp, leaves: Sequence[Any], semantics: Semantics) -> bool:
+    """Return whether a call has written in place to its state, or to one of these leaves."""
+    arrays = filter(semantics.traits_of, (*leaves, *(each.array for each in done.guards.arrays)))
+    written = done.findings.written
+    return bool(written) and not written.isdisjoint(map(semantics.memory_of, arrays))
 
 
 def growing_slots(done: WarmUp, backend: Backend) -> list[Slot]:

@@ -17,16 +17,16 @@ from unigraph.runner.sizes.lister import Survey
 from unigraph.runner.sizes.matcher import Matcher, matcher_of
 from unigraph.runner.sizes.routine import Routine
 from unigraph.runner.sizes.sample import Parts, Sample
-from unigraph.runner.sizes.size_graphs import SizeGraphs
 from unigraph.runner.state.gradients import Carried
 
 
 class Surveyed(NamedTuple):
     """A path that has been run at one size, and has no routine yet."""
 
-    survey: Survey
+    survey: Survey | None
+    """None if it has only been watched."""
     guards: GuardSet
-    sizes: int
+    sizes: int | None
 
 
 class Family:
@@ -39,6 +39,8 @@ class Family:
         self.wait = 0
         """How many more calls that no routine covers are to run eagerly, before one is made."""
         self.failures = 0
+        self.writes = False
+        """Whether its calls write older arrays in place, which a graph of one size does faster."""
         self.routines: list[Routine] = []
         """One for each path, the latest to serve first."""
         self.surveyed: Surveyed | None = None
@@ -47,6 +49,9 @@ class Family:
         self.owed: set[int] = set()
         """The sizes that came twice before `freeze()`, and so may still be captured."""
         self._left: set[int] = set()  # the sizes that the dispatcher serves
+        self._holders: dict[int, weakref.ref[Any]] = {}  # an object that came with each size
+        self.has_new_holders = False
+        """Whether such an object has died, and one of other sizes has come in its place."""
         self.matchers: list[Matcher | None] = []
         """Empty until a matcher has been tried; then that matcher, or None."""
         self._new_in_a_row, self._waste, self._objects = 0, 0, objects
@@ -56,26 +61,42 @@ class Family:
         if sizes in self.sizes or len(self.sizes) < thresholds.MOST_SIZES:
             self.sizes[sizes] += 1
 
+    def note_holder(self, sample: Sample) -> None:
+        """Note whether an object has replaced one of other sizes, as a new prompt's cache does."""
+        records = [each for each in sample.arguments.records() if type(each).__weakrefoffset__]
+        if records:
+            others = (each for sizes, each in self._holders.items() if sizes != sample.sizes)
+            self.has_new_holders |= any(each() is None for each in others)
+            if sample.sizes in self.sizes:
+                self._holders[sample.sizes] = weakref.ref(records[0])
+
     def take(self, grows: bool) -> None:
         """Have its calls go to routines, but for sizes that the dispatcher may have captured."""
         self.is_taken, self.wait = True, thresholds.CALLS_BEFORE_LISTING * grows
-        self._left = {sizes for sizes, calls in self.sizes.items() if calls > 1 and not grows}
+        if not (grows or self.writes):
+            self._left = {sizes for sizes, calls in self.sizes.items() if calls > 1}
         self.sizes.subtract(list(self.sizes)[-1:])  # this call is about to be counted again
 
     def leaves_to_dispatcher(self, sample: Sample) -> bool:
         """Count a call. Return whether its size is better off with a native launcher."""
-        self.note_sizes(sizes := sample.sizes())
+        self.note_sizes(sizes := sample.sizes)
+        if self.has_new_holders:
+            return self.sizes[sizes] > thresholds.WRITING_REPLAYS_BEFORE_PROMOTION
         is_common = sizes in self._left or self.sizes[sizes] > thresholds.REPLAYS_BEFORE_PROMOTION
         return is_common and not (sample.slots or sample.arguments.records())
 
-    @property
-    def keeps_changing(self) -> bool:
+    def keeps_changing(self, has_position: bool) -> bool:
+        """Return whether to list it. `has_position` if it writes, and a number can't be traced."""
+        if has_position:
+            return self._new_in_a_row >= thresholds.NEW_NUMBERS
+        if self.writes:
+            return self.has_new_holders
         is_run = self._new_in_a_row >= thresholds.SIZES_IN_A_ROW
         return is_run or len(self.sizes) >= thresholds.SIZES_IN_ALL
 
     def has_settled(self, sample: Sample) -> bool:
         """Return whether a call has the surveyed sizes again, which would show nothing new."""
-        return bool(self.surveyed and self.surveyed.sizes == sample.sizes())
+        return bool(self.surveyed and self.surveyed.sizes == sample.sizes)
 
     @property
     def is_given_up(self) -> bool:
@@ -102,6 +123,8 @@ class Families:
         self.place, self._parameters, self._semantics = place, parameters, place.backend.semantics
         self.grows = False
         """Whether a call has been seen to replace an array of its state with a larger one."""
+        self.counts_numbers = False
+        """Whether numbers count as sizes, as the position does at which a call writes its cache."""
         self.slots: list[Slot] = []
         """The growing state that is not among its arguments."""
         self._families: dict[Hashable, Family] = {}
@@ -109,7 +132,7 @@ class Families:
 
     def sample(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sample:
         names = self._parameters.names(len(args))
-        return Sample(args, kwargs, names, self.slots, self._semantics)
+        return Sample(args, kwargs, names, self.slots, self._semantics, self.counts_numbers)
 
     def routines(self) -> list[Routine]:
         return [each for family in list(self._families.values()) for each in family.routines]
@@ -154,7 +177,8 @@ class Families:
     def note_replay(self, family: Family, routine: Routine, sample: Sample) -> None:
         family.prefer(routine)
         self._latest = None
-        if not any(isinstance(each.graphs, SizeGraphs) for each in family.routines):
+        # A matcher's calls are not counted by size, which a promotion needs.
+        if all(each.is_steady for each in family.routines) and not family.has_new_holders:
             family.matchers = family.matchers or [matcher_of(sample, self._semantics)]
             if match := family.matchers[0]:
                 self._latest = family, match, self._semantics.modes()

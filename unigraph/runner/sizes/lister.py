@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NoReturn
 
 from unigraph.backend import Audit, CallKind
-from unigraph.location import calling_line, with_inner_line
+from unigraph.location import calling_line, model_line, with_inner_line
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.monitor import Stop
 from unigraph.runner.host.script import UNCHECKED
 from unigraph.runner.host.tracers import is_tracer
 from unigraph.runner.host.tracing import Tracing, identity
+from unigraph.runner.policy import thresholds
 from unigraph.runner.signature.placement import Placement
-from unigraph.runner.sizes.listing import Expected, Line, Result, Same, Value
+from unigraph.runner.sizes.listing import Expected, Line, Result, Same, Value, name_of
 from unigraph.runner.sizes.shapes import shape_like
+from unigraph.runner.sizes.writes import OlderMemory, Operands
 from unigraph.values import is_number, is_plain_type, same
 
 CHANGES: Any = object()
@@ -49,6 +51,8 @@ class Lister:
         self.tracing = Tracing(place.backend, self._feed, lambda cause, *_: self.stop(cause))
         self.tracing.add_members(semantics.size_tracer_members())
         self.tracing.before_specializing = self._note_pin
+        self.older = OlderMemory(place)
+        self._given: dict[Value, Any] = {}  # the arrays among the arguments
         self._values: dict[int, Value] = {}  # by register
         self._arrays: dict[int, tuple[weakref.ref[Any], Value]] = {}  # by id
         self._answers: dict[tuple[Any, Value], Any] = {}
@@ -85,6 +89,7 @@ class Lister:
             values.append(value := self._new_value(is_argument=True, is_old=True))
             if self.semantics.form_of(leaf):
                 self._define(leaf, value, seen)
+                self._given[value] = leaf
             elif is_number(leaf) and seen is CHANGES:
                 leaf = self.tracing.stand_in(value.number, leaf)
             elif is_number(leaf):
@@ -156,12 +161,13 @@ class Lister:
         template, plain = self._convert((*args, *kwargs.values()), tracers)
         count, operands = len(args), self._operands
         if kind is CallKind.UNLISTABLE:
-            self.stop(f"it calls {_name_of(function)}, which a listing cannot repeat")
+            self.stop(f"it calls {name_of(function)}, which a listing cannot repeat")
         self._audits = audits
+        self.older.begin_call(operands, kind)
         try:
             result = function(*plain[:count], **dict(zip(kwargs, plain[count:], strict=True)))
         except Exception:  # the function may catch this, and no line would raise it again
-            self.refuse(f"{_name_of(function)} raises an error that is caught")
+            self.refuse(f"{name_of(function)} raises an error that is caught")
             raise
         finally:
             self._audits, self._operands = None, []
@@ -170,6 +176,8 @@ class Lister:
         )
         items = list(result) if is_sequence else [result]
         has_arrays = any(map(self.semantics.form_of, items))
+        if kind is CallKind.VIEW:
+            self.older.note_view(filter(self.semantics.traits_of, items))
         if self.fallback or not (operands or tracers or has_arrays or audits):
             return result  # as from a call that switches a mode
         names = dict(zip(kwargs, template[count:], strict=True))
@@ -180,6 +188,11 @@ class Lister:
         given = self._add_results(line, kind, items, operands, bool(audits))
         line.result = line.result if is_sequence else line.results[0]
         self.lines.append(line)
+        self.older.end_call(line)
+        is_steady = all(each.is_steady for each in (*line.operands, *line.targets))
+        writes_older = any(each.writes for each in audits) and self.older.has_written
+        if not line.is_question and (line.is_ungraphable or writes_older or not is_steady):
+            line.where = model_line()
         if not any(map(is_tracer, given)):
             return result
         sequence: Any = type(result)
@@ -213,17 +226,28 @@ class Lister:
             self.stop("an operator runs outside the framework's public calls")
         if audit.obstacle:
             self.stop(audit.obstacle)
-        if audit.writes:
-            for value in self._written(audit, self._operands):
-                if not value or value.root.is_old:
-                    self.stop("it writes an array from before the call")
-                if audit.relabels:
-                    self.stop("it reshapes an array in place")
+        if written := self._written(audit, self._operands):
+            if audit.relabels:
+                self.stop("it reshapes an array in place")
+            if older := [array for array, own in written if not own or own.is_old]:
+                if not all(map(self.semantics.is_graphable, older)):
+                    self.stop("it writes an array from before the call that is not on the device")
+                if obstacle := self._obstacle(self._operands):
+                    self.stop(obstacle)
+                self.older.before_writing(audit.writes)
         self._audits.append(audit)
 
-    def _written(self, audit: Audit, operands: list[tuple[Any, Any]]) -> list[Value | None]:
+    def _written(self, audit: Audit, operands: Operands) -> Operands:
         memory_of = self.semantics.memory_of
-        return [value for array, value in operands if memory_of(array) in audit.writes]
+        return [each for each in operands if audit.writes and memory_of(each[0]) in audit.writes]
+
+    def _obstacle(self, operands: Operands) -> str | None:
+        """Return why no line can be made here and now, with these operands."""
+        semantics, (backend, device) = self.semantics, self._place
+        if backend.stream_handle(device) != self._stream or backend.current_device() != device:
+            return "it uses a stream or a device of its own"
+        tracked = (semantics.requires_gradient(array) for array, _ in operands)
+        return "it needs gradients" if semantics.gradients_enabled() and any(tracked) else None
 
     def _describe(
         self,
@@ -233,25 +257,21 @@ class Lister:
         audits: list[Audit],
         is_work: bool,
     ) -> None:
-        semantics, (backend, device) = self.semantics, self._place
+        semantics = self.semantics
         if line.is_question:
             return
         if operands and not (is_work or kind is CallKind.READ or kind is CallKind.NUMBER):
-            self.refuse(f"it asks for {_name_of(line.function)}, which a listing cannot repeat")
+            self.refuse(f"it asks for {name_of(line.function)}, which a listing cannot repeat")
         if semantics.fixed_modes() != self._switches:
             self.refuse("it switches a library's settings", "Do that outside it")
-        if backend.stream_handle(device) != self._stream or backend.current_device() != device:
-            self.refuse("it uses a stream or a device of its own")
-        if semantics.gradients_enabled() and any(
-            semantics.requires_gradient(a) for a, _ in operands
-        ):
-            self.refuse("it needs gradients")
+        if obstacle := self._obstacle(operands):
+            self.refuse(obstacle)
         if not all(map(str.isidentifier, line.kwargs)):
             self.refuse("it passes a keyword that is no name")
-        line.needs_host = not is_work or any(each.needs_host for each in audits)
+        line.is_ungraphable = not is_work or any(each.needs_host for each in audits)
         modes = semantics.local_modes()
         line.modes = None if modes == self._modes else modes
-        written = (e for each in audits if each.writes for e in self._written(each, operands))
+        written = (own for each in audits for _, own in self._written(each, operands))
         line.writes = list({each.root: None for each in written if each})
         for root in line.writes:
             root.is_written = True
@@ -311,6 +331,11 @@ class Lister:
     def end(self) -> None:
         self.take_arithmetic()
         self.tracing.stop()
+        self.older.undo.restore()
+        self.lines[:0] = self.older.finish(self._given)
+        if self.older.saved_bytes > thresholds.MOST_COPIED_BACK:
+            cause = "it reads too much of its state before it writes that in place"
+            self.fallback = self.fallback or Fallback(Code.LIMIT, cause)
         if self._earlier is not None and len(self.survey) != len(self._earlier):
             self.fallback = self.fallback or OTHER_PATH
 
@@ -328,8 +353,3 @@ def _is_same(one: Any, other: Any) -> bool:
 
 def _copy_of(value: Any) -> Any:
     return list(map(_copy_of, value)) if type(value) is list else value
-
-
-def _name_of(function: Callable[..., Any]) -> str:
-    named = function.__self__ if function.__name__ in ("__get__", "__set__") else function  # type: ignore[attr-defined]
-    return str(getattr(named, "__name__", named))

@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from unigraph.location import Location
+
 
 @dataclass(eq=False, slots=True)
 class Value:
@@ -59,16 +61,24 @@ class Line:
     """A list stands for a sequence of that length."""
     is_question: bool = False
     """Whether it does no work on the device, and so may be made earlier than it was."""
-    needs_host: bool = False
-    """Whether it reads the device or uploads to it, so that no graph can hold it."""
+    is_ungraphable: bool = False
+    """Whether it reads the device, uploads to it, or uses older memory that the call writes."""
     modes: Hashable = None
     """The framework's local modes, unless they are those in which the call began."""
     writes: list[Value] = field(default_factory=list)
     """The roots that it writes in place."""
+    saves: list[Any] = field(default_factory=list)
+    """The older arrays that have to be saved before it writes them."""
+    where: Location | None = None
+    """The model's line, if there is a reason why it might run outside the graph."""
     operands: list[Value] = field(init=False)
 
     def __post_init__(self) -> None:
         self.operands = list(dict.fromkeys(values_in((*self.args, *self.kwargs.values()))))
+
+    @property
+    def name(self) -> str:
+        return name_of(self.function)
 
     @property
     def results(self) -> list[Result]:
@@ -89,6 +99,13 @@ class Listing(NamedTuple):
     """The values and constants that `finish` takes."""
     finish: Callable[[list[Any]], Any]
     """Makes the call's changes to its arguments' containers, and returns its result."""
+
+
+def name_of(function: Any) -> str:
+    """Return the name of a public call, or of the property that it gets or sets."""
+    is_property = getattr(function, "__name__", None) in ("__get__", "__set__")
+    named = function.__self__ if is_property else function
+    return str(getattr(named, "__name__", named))
 
 
 def values_in(template: Any) -> Iterator[Value]:

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from unigraph import trees
 from unigraph.backend import Semantics
 from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards.hold import Hold
 from unigraph.runner.options import Options
 from unigraph.runner.policy import thresholds
 from unigraph.runner.signature.arguments import REBOUND, Arguments
 from unigraph.runner.signature.placement import Placement
-from unigraph.runner.sizes.dry_run import Listed
+from unigraph.runner.sizes.dry_run import BUSY, Listed
 from unigraph.runner.sizes.partition import by_size, by_steadiness
-from unigraph.runner.sizes.routine import MISSED, UNCAPTURED, Body, Routine
+from unigraph.runner.sizes.routine import MISSED, UNCAPTURED, Graphs, Routine
 from unigraph.runner.sizes.sample import Sample
 from unigraph.runner.sizes.size_graphs import SizeGraphs
 from unigraph.runner.sizes.source import functions_of
+from unigraph.runner.sizes.steady_graph import BodyMaker, SteadyGraph
 from unigraph.runner.stats import Report
 from unigraph.values import same
-
-BodyMaker = Callable[[Callable[..., Any], Placement], Body]
 
 _NO_GAIN = Fallback(Code.LIMIT, "too few of its calls could go into a graph for all sizes")
 
@@ -30,20 +29,20 @@ def routine_of(
     listed: Listed, place: Placement, options: Options, report: Report, make_body: BodyMaker
 ) -> Routine | Fallback:
     """Return a routine with one graph for all sizes; or failing that, with one for each."""
-    listing, semantics = listed.listing, place.backend.semantics
+    listing = listed.listing
     # The usual graph of each size is slower to make, but is fused, and counts against a limit.
     may_go_by_size = not (options.optimize or options.max_graphs)
     if listed.pin:
         return listed.pin
     if not (partition := by_steadiness(listing) or (may_go_by_size and by_size(listing))):
         return _NO_GAIN
-    functions = functions_of(listing, partition, semantics)
-    graphs: Body | SizeGraphs
+    functions = functions_of(listing, partition, place)
+    graphs: Graphs
     if partition.is_steady:
-        graphs = make_body(functions.body, place)
+        graphs = SteadyGraph(make_body(functions.body, place))
     else:
         graphs = SizeGraphs(functions.body, place, options, report)
-    return Routine(listing, functions, graphs, listed.guards, listed.survey)
+    return Routine(listed, partition, functions, graphs)
 
 
 class Trial(NamedTuple):
@@ -66,15 +65,19 @@ class Trial(NamedTuple):
 
 
 def trial_of(routine: Routine, arguments: Arguments) -> Trial | Fallback:
-    """Run a routine until it has captured, and replays."""
+    """Run a routine until it has captured, and replays. Other threads see no write of that."""
+    with Hold().closed_after("A trial replay") as hold:
+        is_alone = not routine.saves or (hold.begin() and hold.await_operators())
+        return _first_replay(routine, arguments) if is_alone else BUSY
+
+
+def _first_replay(routine: Routine, arguments: Arguments) -> Trial | Fallback:
     for _ in range(thresholds.MOST_FAILURES + 1):
         copy = arguments.with_leaves(arguments.leaves)
-        result, has_replayed = routine.run(copy.parts, insists=True)
+        result, has_replayed = routine.run(copy.parts, is_trial=True)
         if result is MISSED or result is UNCAPTURED:
             return Fallback(Code.MISMATCH, "its listing does not hold for its own call")
         if has_replayed:
             copy.leaves.clear()  # the old arrays, which the eager call is to free
             return Trial(routine, result, copy)
-    assert not isinstance(routine.graphs, SizeGraphs)
-    told = routine.graphs.report.told
-    return next(iter(told.values()), Fallback(Code.CAPTURE, "its listing cannot be captured"))
+    return routine.graphs.obstacle() or Fallback(Code.CAPTURE, "its listing cannot be captured")

@@ -67,7 +67,7 @@ def by_steadiness(listing: Listing) -> Partition | None:
 def _is_question(line: Line) -> bool:
     """Return whether a line gives no new array and writes none, as a `to` that does nothing."""
     is_idle = all(type(each) is Same for each in line.results) and not line.writes
-    return line.is_question or (is_idle and len(line.operands) < 2 and not line.needs_host)
+    return line.is_question or (is_idle and len(line.operands) < 2 and not line.is_ungraphable)
 
 
 def _work_in(listing: Listing) -> int:
@@ -87,7 +87,7 @@ def _runs(
         if _is_question(line):
             continue
         is_graph = steady.issuperset(line.operands) and all(e.is_steady for e in line.targets)
-        is_graph &= not (line.needs_host or line in forced)
+        is_graph &= not (line.is_ungraphable or line in forced)
         viewed = {each.source for each in line.targets}
         for each in line.targets:
             if is_graph or (each.blank and not (each in viewed or each in outside)):
@@ -97,7 +97,7 @@ def _runs(
     return [(is_graph, [line for _, line in run]) for is_graph, run in groups], steady
 
 
-def _steps_of(partition: Partition) -> list[Step]:
+def steps_of(partition: Partition) -> list[Step]:
     between = [each for each in partition.body if type(each) is Step]
     return [partition.head, *between, partition.tail]
 
@@ -107,7 +107,7 @@ def _add_questions(listing: Listing, partition: Partition, steady: set[Value]) -
 
     One about steady arrays alone always has the same answer, and is left out.
     """
-    steps, home = _steps_of(partition), dict.fromkeys(listing.arguments, 0)
+    steps, home = steps_of(partition), dict.fromkeys(listing.arguments, 0)
     own = {line: at for at, step in enumerate(steps) for line in step.lines}
     in_body = set(partition.body)
     for step in steps:
@@ -145,23 +145,23 @@ def _add_views(listing: Listing, partition: Partition) -> bool:
                 yield from remade(line.operands, known)
                 yield line
 
-    for step in _steps_of(partition):
+    for step in steps_of(partition):
         known = {each for line in step.lines for each in line.targets}
         wanted = [each for line in step.lines for each in line.operands]
         wanted += values_in(listing.outcome) if step is partition.tail else ()
         lines = list(remade(wanted, known))
         if any(each.root.is_written for line in lines for each in line.operands):
             return False
-        if any(not known.issuperset(line.operands) and line.needs_host for line in lines):
+        if any(not known.issuperset(line.operands) and line.is_ungraphable for line in lines):
             return False
         step.lines[:0] = lines
     return True
 
 
 def by_size(listing: Listing) -> Partition | None:
-    """Put the longest run of lines that need no host in the graph, if that is most of them."""
-    groups = groupby(listing.lines, lambda line: line.needs_host)
-    runs = [(not needs_host, list(run)) for needs_host, run in groups]
+    """Put the longest run of lines that a graph can hold in one, if that is most of them."""
+    groups = groupby(listing.lines, lambda line: line.is_ungraphable)
+    runs = [(not is_outside, list(run)) for is_outside, run in groups]
     work = [sum(not _is_question(each) for each in run) * is_free for is_free, run in runs]
     if max(work, default=0) < max(thresholds.LEAST_LISTED, _work_in(listing) * 2 // 3):
         return None

@@ -18,12 +18,16 @@ from unigraph.runner.signature import placement
 from unigraph.runner.signature.arguments import Arguments
 from unigraph.runner.signature.placement import Placement
 from unigraph.runner.sizes.builder import PASSED, EagerCaller, RoutineBuilder
-from unigraph.runner.sizes.eligibility import growing_slots, objection, shares_with_state
+from unigraph.runner.sizes.eligibility import (
+    growing_slots,
+    objection,
+    shares_with_state,
+    writes_older,
+)
 from unigraph.runner.sizes.families import Families, Family
-from unigraph.runner.sizes.maker import BodyMaker
 from unigraph.runner.sizes.routine import MISSED, UNCAPTURED, Routine
 from unigraph.runner.sizes.sample import Parts, Sample
-from unigraph.runner.sizes.size_graphs import SizeGraphs
+from unigraph.runner.sizes.steady_graph import BodyMaker
 from unigraph.runner.state import rebinding
 from unigraph.runner.stats import Report, log
 
@@ -65,11 +69,6 @@ class Router:
     def routines(self) -> list[Routine]:
         return self._families.routines() if self._families else []
 
-    def capture_seconds(self) -> float:
-        """Return the time that single sizes' captures have taken, which `policy` does not count."""
-        graphs = (each.graphs for each in self.routines())
-        return sum(each.policy.seconds_spent for each in graphs if isinstance(each, SizeGraphs))
-
     def freeze(self) -> None:
         self._is_frozen = True
         for each in self.routines():
@@ -82,9 +81,9 @@ class Router:
         if not (families := self._families) or not self.is_in_use:
             return False
         family = families.find(sample := families.sample(args, kwargs))
-        if not family or (sizes := sample.sizes()) not in family.owed:
+        if not family or sample.sizes not in family.owed:
             return False
-        family.owed.remove(sizes)
+        family.owed.remove(sample.sizes)
         return True
 
     def note_warm_up(self, done: WarmUp, arguments: Arguments, place: Placement) -> None:
@@ -93,25 +92,38 @@ class Router:
         if objection(done) or done.findings.operators < thresholds.LEAST_LISTED:
             self._families = self._builder = None
             return
-        if not self._families or self._families.place != place:
+        families = known = self._families
+        if not families or families.place != place:
             self._families = families = Families(place, self._parameters)
             self._builder = RoutineBuilder(
                 self._function, self._options, self._report, self.policy, families, self._make_body
             )
-            if (sample := families.sample(arguments.args, arguments.keywords)).key is not None:
-                families.add(sample).note_sizes(sample.sizes())  # it was offered too early
-        self._families.grows = done.has_grown or bool(growing_slots(done, place.backend))
+        if (sample := families.sample(arguments.args, arguments.keywords)).key is not None:
+            family = families.add(sample)
+            family.writes |= writes_older(done, sample.arguments.leaves, place.backend.semantics)
+            if families is not known:  # it was offered too early
+                family.note_sizes(sample.sizes)
+        families.grows = done.has_grown or bool(growing_slots(done, place.backend))
 
-    def takes_over(self, args: tuple[Any, ...], kwargs: dict[str, Any], place: Placement) -> bool:
-        """Count a call that has no graph, and return whether the router now takes its family."""
+    def takes_over(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], place: Placement, untraced: list[Any]
+    ) -> bool:
+        """Count a call that has no graph, and return whether the router now takes its family.
+
+        `untraced` has those of its changing numbers for which each value needs a graph.
+        """
         if not (families := self._families) or place != families.place or self._is_frozen:
             return False
         if (sample := families.sample(args, kwargs)).key is None:
             return False
         if (family := families.add(sample)).is_taken:  # `call` has already declined it
             return False
-        family.note_sizes(sample.sizes())
-        if families.grows or family.keeps_changing:
+        has_position = family.writes and bool(untraced)
+        family.note_sizes(hash((sample.sizes, *untraced)) if has_position else sample.sizes)
+        if family.writes and not (families.grows or has_position):
+            family.note_holder(sample)
+        if families.grows or family.keeps_changing(has_position):
+            families.counts_numbers |= has_position
             family.take(families.grows)
             self.is_in_use = True
         return family.is_taken
@@ -124,8 +136,7 @@ class Router:
             return PASSED
         tried = None
         if found := families.match_latest(args, kwargs):
-            steady = (e for e in found[0].routines if not isinstance(e.graphs, SizeGraphs))
-            tried = next(steady, None)
+            tried = next((each for each in found[0].routines if each.is_steady), None)
             if tried and (result := self._replay(found[0], tried, found[1])) is not MISSED:
                 return result
         del found
@@ -152,7 +163,6 @@ class Router:
             if result is UNCAPTURED and self._is_frozen:
                 return PASSED
             if result is UNCAPTURED:
-                assert isinstance(routine.graphs, SizeGraphs)
                 before.clear()
                 return _timed(eagerly, _NEW_SIZE, sample, routine.graphs.policy)
             if result is not MISSED:
@@ -195,7 +205,7 @@ class Router:
             return MISSED
         family.note_run(has_replayed, is_vain=routine.vain_calls > vain_calls)
         if has_replayed:
-            self._steady.replays += not isinstance(routine.graphs, SizeGraphs)
+            self._steady.replays += routine.is_steady
             self._report.listed_replays += 1
         elif result is not MISSED and result is not UNCAPTURED:
             self._report.eager_calls += 1

@@ -6,12 +6,13 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.sizes.lister import Survey
-from unigraph.runner.sizes.listing import Listing
-from unigraph.runner.sizes.size_graphs import SizeGraphs
+from unigraph.location import Location
+from unigraph.runner.fallback import Fallback
+from unigraph.runner.policy import Policy
+from unigraph.runner.sizes.dry_run import Listed
+from unigraph.runner.sizes.partition import Partition, steps_of
 from unigraph.runner.sizes.source import Functions, Miss
-from unigraph.runner.stats import Report, Stats
+from unigraph.runner.stats import Stats
 
 MISSED: Any = object()
 """The call has not been made, since it is not one that the listing covers."""
@@ -19,12 +20,20 @@ UNCAPTURED: Any = object()
 """The call has not been made, since its size has no graph as yet."""
 
 
-class Body(Protocol):
-    """A graphed function of a listing's steady lines, whose steps are eager breaks."""
+class Graphs(Protocol):
+    """What runs a listing's body: `SteadyGraph` or `SizeGraphs`."""
 
-    report: Report
+    policy: Policy
+    """It decides on their captures."""
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def run(self, given: Sequence[Any], insists: bool) -> tuple[Any, bool]:
+        """Return the body's results, or None if it has not run; and whether graphs were launched.
+
+        A call that `insists` gets its graph as soon as can be.
+        """
+
+    def obstacle(self) -> Fallback | None:
+        """Return why the body runs with no graph, if it does."""
 
     def stats(self) -> Stats: ...
 
@@ -35,45 +44,43 @@ class Routine:
     """Runs a listing's head, graphs and tail, in place of a call of the user's function."""
 
     def __init__(
-        self,
-        listing: Listing,
-        functions: Functions,
-        graphs: Body | SizeGraphs,
-        guards: GuardSet,
-        survey: Survey,
+        self, listed: Listed, partition: Partition, functions: Functions, graphs: Graphs
     ) -> None:
-        self.graphs, self.guards, self.survey = graphs, guards, survey
+        self.graphs, self.guards, self.survey = graphs, listed.guards, listed.survey
+        self.is_steady = partition.is_steady
+        """Whether one graph serves all sizes."""
+        self.saves = any(each.saves for each in listed.listing.lines)
+        """Whether a call that misses may have writes to take back."""
+        lines = (line for step in steps_of(partition) for line in step.lines)
+        self.outside: list[tuple[str, Location]] = [(e.name, e.where) for e in lines if e.where]
+        """The name and the place of the calls that keep lines out of the graph."""
         self.vain_calls = 0
         """How many calls passed the head's checks, but did not replay to the end."""
         self._functions = functions
-        self._finish: Callable[[list[Any]], Any] = listing.finish
+        self._finish: Callable[[list[Any]], Any] = listed.listing.finish
         self._lock = threading.Lock()  # the frame serves one call at a time
 
-    def run(self, parts: Sequence[Any], insists: bool = False) -> tuple[Any, bool]:
-        """Make a call with these leaves and containers. One that `insists` gets its graph now.
+    def run(self, parts: Sequence[Any], is_trial: bool = False) -> tuple[Any, bool]:
+        """Make a call with these leaves and containers. Also return whether graphs were launched.
 
-        Also return whether graphs were launched. A body that has lost its own runs its lines.
+        A trial gets its graph now, and leaves the call to be made again.
         """
-        head, _, tail, frame = self._functions
+        head, _, tail, frame, undo = self._functions
         with self._lock:
             try:
                 given = head(*parts)
                 self.vain_calls += 1
-                left, has_replayed = self._launch(given, insists)
+                left, has_replayed = self.graphs.run(given, is_trial)
                 if left is None:
                     self.vain_calls -= 1
                     return UNCAPTURED, False
                 (outcome,) = tail(*left)
                 self.vain_calls -= has_replayed
+                if not is_trial:
+                    undo.clear()
             except Miss:
                 return MISSED, False
             finally:
                 frame.clear()
+                undo.restore()
         return self._finish(outcome), has_replayed
-
-    def _launch(self, given: tuple[Any, ...], insists: bool) -> tuple[Any, bool]:
-        graphs = self.graphs
-        if isinstance(graphs, SizeGraphs):
-            return graphs(given, insists), True
-        before = graphs.report.replays
-        return graphs.call(given, {}), graphs.report.replays > before

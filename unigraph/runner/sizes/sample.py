@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,7 @@ class Sample:
         names: list[str],
         slots: Sequence[Slot],
         semantics: Semantics,
+        counts_numbers: bool,
     ) -> None:
         self.args, self.kwargs, self.slots = args, kwargs, slots
         self.state = {each.path: each.get() for each in slots}
@@ -56,7 +58,7 @@ class Sample:
         """The leaves that are matched by identity."""
         self.key: Hashable = None
         """The key of its family. None if the call cannot be listed."""
-        self._semantics = semantics
+        self._semantics, self._counts_numbers = semantics, counts_numbers
         tuples = arguments.tuples
         is_plain = len(set(map(id, tuples))) == len(tuples)  # a copy would part a tuple's twins
         if is_plain and len(arguments.leaves) <= thresholds.MOST_LEAVES:
@@ -85,6 +87,9 @@ class Sample:
         self.arguments.tuples.clear()
         self.state.clear()
 
+    @cached_property
     def sizes(self) -> int:
-        """Return a hash of the arrays' layouts, which tells this call from its family's others."""
-        return hash(tuple(map(self._semantics.form_of, self.arguments.leaves)))
+        """A hash that tells this call from its family's others: of its layouts, and any numbers."""
+        leaves = self.arguments.leaves
+        numbers = filter(is_number, leaves) if self._counts_numbers else ()
+        return hash((*map(self._semantics.form_of, leaves), *numbers))

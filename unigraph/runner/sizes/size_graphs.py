@@ -14,10 +14,12 @@ from unigraph.capture import Pool
 from unigraph.capture.outcome import Outcome
 from unigraph.capture.session import Capture
 from unigraph.interrupts import signals_held
+from unigraph.runner.fallback import Fallback
 from unigraph.runner.options import Options
 from unigraph.runner.policy import Attempt, Policy, thresholds
 from unigraph.runner.record.checks import require_self_contained
 from unigraph.runner.signature.placement import Placement
+from unigraph.runner.sizes.executables import Executables
 from unigraph.runner.sizes.source import Miss
 from unigraph.runner.stats import Report, Stats
 from unigraph.values import is_plain_type, token
@@ -33,6 +35,7 @@ class SizeGraph:
     ) -> None:
         with signals_held():
             capture = Capture(pool, mode)
+            capture.instantiates = False
             try:
                 backend = self._backend = capture.backend
                 self._inputs = Outcome(backend, given, ())
@@ -44,11 +47,15 @@ class SizeGraph:
             finally:
                 capture.abort()
         require_self_contained(self.program)
-        self.nodes = sum(len(each.graph) for each in self.program.segments)
+        (self.segment,) = self.program.segments
+        self.nodes = len(self.segment.graph)
         self.replays = 0
 
-    def replay(self, given: Sequence[Any]) -> Any:
-        """Return the body's results; or None, if the graph does not suit the call."""
+    def replay(self, given: Sequence[Any], launch: Callable[[int], None] | None) -> Any:
+        """Return the body's results; or None, if the graph does not suit the call.
+
+        `launch` starts a shared executable, if the graph has none of its own.
+        """
         program, backend = self.program, self._backend
         copies = self._inputs.copies(given, (), self._buffers)
         if isinstance(copies, str):
@@ -58,7 +65,7 @@ class SizeGraph:
         with program.fence.lock, program.fence.passed_by(stream):
             for buffer, source in copies:
                 copy(buffer, source)
-            program.run(stream)
+            self.segment.launch(stream, launch)
             results = self._results.copied(copy)
         self.replays += 1
         return self._results.rebuilt(results, list(filter(backend.owns, given)))
@@ -80,6 +87,7 @@ class SizeGraphs:
         self._met: dict[Hashable, None] = {}  # by thread, since libraries set up for each
         self._missed: set[Hashable] = set()
         self._pool: Pool | None = None
+        self._executables = Executables()
         self._is_full = False
         self._lock = threading.RLock()
         pressure.add_holder(self)
@@ -90,20 +98,23 @@ class SizeGraphs:
     def stats(self) -> Stats:
         replays = self._counts.replays
         counts = replays, replays, 0, 0, len(self._graphs), self.reserved_bytes, 0, 0
-        return Stats(*counts, reasons={}, seconds_saved=self.policy.seconds_saved)
+        saved, spent = self.policy.seconds_saved, self.policy.seconds_spent
+        return Stats(*counts, reasons={}, seconds_saved=saved, seconds_spent=spent)
+
+    def obstacle(self) -> Fallback | None:
+        return None
 
     @property
     def reserved_bytes(self) -> int:
         return self._pool.reserved_bytes if self._pool else 0
 
-    def __call__(self, given: Sequence[Any], insists: bool = False) -> Any:
-        """Return the body's results from a replay, or None if the size has no graph as yet."""
+    def run(self, given: Sequence[Any], insists: bool) -> tuple[Any, bool]:
         key = tuple(map(self._key_of, given))
         with self._lock:
             graph = self._graphs.pop(key, None)
             if not graph or graph.program.damage():
                 if not (insists or self._is_due(key)):
-                    return None
+                    return None, False
                 if key in self._missed:
                     raise Miss
                 self._missed.add(key)  # unless the capture passes the listing's checks
@@ -114,11 +125,12 @@ class SizeGraphs:
                     self._missed.remove(key)
             if key not in self._missed:
                 self._graphs[key] = graph
-            start, results = self.policy.clock(), graph.replay(given)
+            launch = self._executables.launcher(graph.segment, graph.nodes, graph.replays)
+            start, results = self.policy.clock(), graph.replay(given, launch)
             self._counts.replays += results is not None
             if graph.replays == 1:
                 self.policy.note_replay_time(graph.nodes, self.policy.clock() - start)
-            return results
+            return results, results is not None
 
     def _key_of(self, value: Any) -> Hashable:
         if is_plain_type(type(value)):
@@ -153,6 +165,7 @@ class SizeGraphs:
             return 0
         try:
             freed, self._graphs, self._pool = self.reserved_bytes, {}, None
+            self._executables = Executables()
             self._met.clear()
             self._is_full = False
             return freed

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 from unigraph.backend import Semantics
 from unigraph.capture.eager_calls import eager
 from unigraph.runner.replay.breaks import ListedStep
+from unigraph.runner.signature.placement import Placement
 from unigraph.runner.sizes.listing import Expected, Line, Listing, Result, Same, Value, values_in
 from unigraph.runner.sizes.partition import Partition, Step
+from unigraph.runner.sizes.writes import Undo
 from unigraph.values import same
 
 
@@ -46,6 +48,8 @@ class Functions(NamedTuple):
     tail: Callable[..., Any]
     frame: dict[int, Any]
     """The values that one step leaves for a later one, by number. They are never copied."""
+    undo: Undo
+    """What the steps have saved, in the call that is running."""
 
 
 class _Part(NamedTuple):
@@ -62,11 +66,12 @@ def _part(lines: Sequence[Line], given: Iterable[Value] = (), kept: Iterable[Val
     return _Part(lines, list(made), [each for each in used if each not in made])
 
 
-def functions_of(listing: Listing, partition: Partition, semantics: Semantics) -> Functions:
+def functions_of(listing: Listing, partition: Partition, place: Placement) -> Functions:
+    semantics, undo = place.backend.semantics, Undo(place)
     frame: dict[int, Any] = {}
     returned = {each.root for each in values_in(listing.outcome)}
-    steps = _Module(semantics, frame, returned, is_steady=False)
-    graph = _Module(semantics, None, returned, partition.is_steady)
+    steps = _Module(semantics, {"frame": frame, "save": undo.save}, returned, is_steady=False)
+    graph = _Module(semantics, {}, returned, partition.is_steady)
     inside, between = partition.inside, [each for each in partition.body if type(each) is Step]
     head = _part(partition.head.lines, given=listing.arguments)
     tail = _part(partition.tail.lines, kept=values_in(listing.outcome))
@@ -107,7 +112,7 @@ def functions_of(listing: Listing, partition: Partition, semantics: Semantics) -
     )
     if partition.is_steady:
         first = _Step(partial(_conformed, first, [each.conform for each in handed[0]]))
-    return Functions(first, graph.compiled()["body"], last, frame)
+    return Functions(first, graph.compiled()["body"], last, frame, undo)
 
 
 def _conformed(head: _Step, conformers: list[Any], *parts: Any) -> tuple[Any, ...]:
@@ -125,13 +130,13 @@ class _Module:
     def __init__(
         self,
         semantics: Semantics,
-        frame: dict[int, Any] | None,
+        names: dict[str, Any],
         returned: set[Value],
         is_steady: bool,
     ) -> None:
         self._text: list[str] = []
         self._names: dict[int, str] = {}
-        self._namespace: dict[str, Any] = {"__name__": "listing", "frame": frame, "Miss": Miss}
+        self._namespace: dict[str, Any] = {"__name__": "listing", "Miss": Miss, **names}
         self._namespace |= {"under": semantics.under, "has_form": semantics.has_form}
         self._namespace |= {"same": same, "memory_of": semantics.memory_of}
         self._semantics, self._returned, self._is_steady = semantics, returned, is_steady
@@ -165,26 +170,24 @@ class _Module:
             f"{code(each)} = frame{f'.pop({each.number})' if is_last else f'[{each.number}]'}"
             for each, is_last in loads.items()
         ]
-        checks = {
-            e: f"if not has_form({code(e)}, {self._constant(e.form)}): raise Miss" for e in checked
-        }
-        text += (check for each, check in checks.items() if each.is_argument)
-        kept = (
-            *stores,
-            *checked,
-            *values_in(result),
-            *(e for line in copies for e in line.operands),
-        )
-        text += self.statements(lines, kept, loads)
-        text += (check for each, check in checks.items() if not each.is_argument)
+        text += (self._form_check(each) for each in checked if each.is_argument)
+        kept = (*stores, *values_in(result), *(e for line in copies for e in line.operands))
+        text += self.statements(lines, kept, loads, set(checked))
         text += self.statements(copies, (), ())
         text += (f"frame[{each.number}] = {code(each)}" for each in stores)
         self.add_function(name, given, text, result)
 
     def statements(
-        self, lines: Sequence[Line], kept: Iterable[Value], given: Iterable[Value]
+        self,
+        lines: Sequence[Line],
+        kept: Iterable[Value],
+        given: Iterable[Value],
+        checked: Collection[Value] = (),
     ) -> list[str]:
-        """Return the lines as text. Each value but the `kept` ones is dropped at its last use."""
+        """Return the lines as text. Each value but the `kept` ones is dropped at its last use.
+
+        The `checked` ones are tested as soon as they are made, and so ahead of any later write.
+        """
         last = {each: line for line in lines for each in (*line.operands, *line.targets)}
         own = {*given, *(each for line in lines for each in line.targets)}.difference(kept)
         text = []
@@ -193,10 +196,13 @@ class _Module:
             for line in run:
                 ended = [e for e in (*line.operands, *line.targets) if e in own and last[e] is line]
                 dropped = [f"del {self._listed(ended)}"] if ended else []
-                text += (
-                    "    " * bool(modes) + each for each in (*self._statements_of(line), *dropped)
-                )
+                checks = [self._form_check(each) for each in line.targets if each in checked]
+                statements = (*self._statements_of(line), *checks, *dropped)
+                text += ("    " * bool(modes) + each for each in statements)
         return text
+
+    def _form_check(self, value: Value) -> str:
+        return f"if not has_form({self._code(value)}, {self._constant(value.form)}): raise Miss"
 
     def _statements_of(self, line: Line) -> list[str]:
         keywords = (f"{name}={self._code(each)}" for name, each in line.kwargs.items())
@@ -205,7 +211,8 @@ class _Module:
             self._code(e) if type(e) is Value else f"t{at}" for at, e in enumerate(line.results)
         ]
         target = f"[{', '.join(names)}]" if type(line.result) is list else names[0]
-        text = [f"{target} = {self._constant(line.function)}({given})"]
+        text = [f"save({self._listed(line.saves)})"] if line.saves else []
+        text.append(f"{target} = {self._constant(line.function)}({given})")
         for name, result in zip(names, line.results, strict=True):
             if failure := self._failure(name, result, line):
                 text.append(f"if {failure}: raise Miss")
@@ -234,7 +241,7 @@ class _Module:
         """
         if self._is_steady or not copy.form or copy.source or copy.is_old:
             return None
-        is_seen, tests = copy.is_written or copy in self._returned, []
+        is_seen, tests = copy.is_written or copy in self._returned or line.is_ungraphable, []
         for given in (*line.args, *line.kwargs.values()):
             is_value = type(given) is Value
             is_array = given.form if is_value else self._semantics.form_of(given)

@@ -7,7 +7,7 @@ A list that only grows is no argument, and the result is what the call adds to i
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from unigraph.backend import Backend
@@ -156,12 +156,16 @@ class Lent:
                 self.set_by_others.append(slot)
 
 
-def _slots_of(guards: GuardSet) -> list[tuple[Slot, Any]]:
-    """Each with the value that is expected there."""
+def _slots_of(guards: GuardSet, edited: Container[int] = ()) -> list[tuple[Slot, Any]]:
+    """Return the slots that may have changed, each with the value that is expected there.
+
+    `edited` has the ids of the lists that have been changed in place.
+    """
     slots = [
         (Slot(each.namespace, key, each.path_to(key)), old)
         for each in guards.namespaces
         for key, old in (() if each.owner or type(each) is CacheGuard else each.expected.items())
+        if dict.get(each.namespace, key, MISSING) is not old or id(old) in edited
     ]
     for each in guards.containers:
         if type(table := each.container) in _TABLES and each.keys == list(table):
@@ -187,7 +191,7 @@ def changed_slots(guards: GuardSet, backend: Backend, may_resize: bool = False) 
         elif _are_alike(backend, old, new, may_resize):
             edited[id(new)] = [change.path for change in each.changes()]
     found: dict[str, Slot] = {}
-    for slot, old in _slots_of(guards):
+    for slot, old in _slots_of(guards, grown | edited.keys()):
         new = slot.get()
         if new is old:
             found |= dict.fromkeys(edited.get(id(old), ()), slot)
