@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from unigraph.backend import Graph, Move, Node, Topology
@@ -53,6 +53,9 @@ class HostGraph:
     def instantiate(self) -> HostExecutable:
         return HostExecutable(self._device, tuple(self._work))
 
+    def update_key(self) -> Hashable:
+        return tuple((each.kind, each.name) for each in self._nodes)
+
     def timer(self) -> HostTimer:
         return HostTimer(tuple(self._work))
 
@@ -77,9 +80,8 @@ class HostExecutable:
             work()
 
     def update(self, graph: HostGraph) -> bool:
-        if is_alike := len(graph) == len(self._work):
-            self._work = graph.instantiate()._work
-        return is_alike
+        self._work = graph.instantiate()._work
+        return True
 
     def close(self) -> None:
         self._work = ()

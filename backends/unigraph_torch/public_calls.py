@@ -111,6 +111,22 @@ def form_of(value: Any) -> Hashable:
     return shape, steps, value.dtype
 
 
+def form_test(form: Any) -> Callable[[Tensor], bool]:
+    """Return a test of a tensor's form, which is quick if its strides are the last one's."""
+    (shape, _, dtype), last = form, None
+
+    def test(tensor: Tensor) -> bool:
+        nonlocal last
+        if tensor.shape != shape or tensor.dtype is not dtype:
+            return False
+        if (strides := tensor.stride()) != last and form_of(tensor) != form:
+            return False
+        last = strides
+        return True
+
+    return test
+
+
 def have_same_bits(one: Any, other: Any) -> bool:
     if not traits_of(one) or (traits_of(one), form_of(one)) != (traits_of(other), form_of(other)):
         return False

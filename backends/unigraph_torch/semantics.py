@@ -84,6 +84,7 @@ class TorchSemantics(Semantics):
     size_tracer_members = staticmethod(public_calls.size_tracer_members)
     traits_of = staticmethod(public_calls.traits_of)
     form_of = staticmethod(public_calls.form_of)
+    form_test = staticmethod(public_calls.form_test)
     conformer = staticmethod(public_calls.conformer)
     blank_of = staticmethod(public_calls.blank_of)
     fill = staticmethod(Tensor.copy_)  # type: ignore[assignment]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from unigraph.driver import driver_dot, nodes, pointers
 from unigraph.driver.api import bindings, call, error_for
@@ -116,6 +116,15 @@ class GpuGraph:
 
     def instantiate(self) -> GpuExecutable:
         return GpuExecutable(self._context, self.handle)
+
+    def update_key(self) -> Hashable:
+        """Return the kind of each node, and each kernel's function and cluster.
+
+        An update to another function or cluster succeeds, but keeps some of the old launch
+        attributes, so that cuBLAS's kernels give wrong results or hang.
+        """
+        with self._context.entered():
+            return tuple(map(nodes.identity_of, nodes.handles(self.handle)))
 
     def clone(self) -> GpuGraph:
         return GpuGraph(self._context, int(self._context.call("cuGraphClone", self.handle)))

@@ -100,6 +100,16 @@ def launches(graph: int) -> Iterator[Any]:
     return (call("cuGraphKernelNodeGetParams", node) for node in kernels)
 
 
+def identity_of(node: Any) -> str | tuple[int, ...]:
+    """Return a kernel node's function and the dimensions of its cluster, or another's kind."""
+    if (kind := kind_of(node)) != "kernel":
+        return kind
+    attribute = bindings().CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    has_none, value = bindings().cuGraphKernelNodeGetAttribute(node, attribute)
+    cluster = () if has_none else (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z)
+    return int(function_of(call("cuGraphKernelNodeGetParams", node))), *cluster
+
+
 def function_of(parameters: Any) -> Any:
     return parameters.func if int(parameters.func) else call("cuKernelGetFunction", parameters.kern)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -85,9 +85,9 @@ class Executable(Protocol):
     def launch(self, stream: int) -> None: ...
 
     def update(self, graph: Any) -> bool:
-        """Have later launches do another graph's work, and return True.
+        """Have later launches do the work of a graph with the same `update_key`, and return True.
 
-        Return False if that graph is too unlike. Then launch nothing until an update has worked.
+        Return False if the driver refuses. Then launch nothing until an update has worked.
         """
 
     def close(self) -> None: ...
@@ -117,6 +117,9 @@ class Graph(Protocol):
         """Return whether a node copies to or from the host, or calls back into it."""
 
     def instantiate(self) -> Executable: ...
+
+    def update_key(self) -> Hashable:
+        """Return what another graph must have too, if its executable is to be updated to this."""
 
     def moved(self, moves: Sequence[Move]) -> Graph:
         """A copy with other addresses; `UnsupportedError` if a use could have been missed."""

@@ -30,7 +30,6 @@ def test_each_size_is_captured_at_its_second_call(rand):
 @pytest.mark.parametrize("room", [0, 600])
 def test_sizes_take_turns_at_shared_executables(rand, monkeypatch, room):
     monkeypatch.setattr(thresholds, "MOST_INSTANTIATED", room)
-    monkeypatch.setattr(thresholds, "MOST_SHARED", 2)
     as_eager(encoding(rand, lengths=LENGTHS * 2), replays=60)
 
 

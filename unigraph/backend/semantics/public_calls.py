@@ -69,8 +69,9 @@ class PublicCalls:
         """Return an array's shape, strides and type; or None for any other value."""
         return None
 
-    def has_form(self, array: Any, form: Any) -> bool:
-        return bool(self.form_of(array) == form)
+    def form_test(self, form: Any) -> Callable[[Any], bool]:
+        """Return a test of whether an array has a form. Each replay makes it for every step."""
+        return lambda array: bool(self.form_of(array) == form)
 
     def is_graphable(self, array: Any) -> bool:
         """Return whether an array has memory on the device, which a graph can be given."""

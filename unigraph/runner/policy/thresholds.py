@@ -76,8 +76,7 @@ MOST_BYTES_FOR_SIZES = 512 << 20  # in a routine's pool, beyond which no more si
 REPLAYS_BEFORE_PROMOTION = 512  # of one size, before it gets a signature and a native launcher
 WRITING_REPLAYS_BEFORE_PROMOTION = 64  # the same for a cache that is written in place, in steps
 UPDATES_BEFORE_INSTANTIATING = 2  # of a shared executable, for one size
-MOST_INSTANTIATED = 32_000  # nodes in a routine's executables that are not shared
-MOST_SHARED = 8  # executables of one routine; sizes may differ in their kernels' number and kind
+MOST_INSTANTIATED = 16_000  # nodes in a routine's executables, beyond which sizes go on sharing
 
 # Giving a signature up
 MOST_MOVING_CALLS = 3  # warm-ups in a row that change state which cannot be carried

@@ -64,8 +64,6 @@ def _runs_users_code(
     program: Program, step: CheckedBreak, reach: GuardSet, is_method: bool
 ) -> bool:
     """Return whether a step is more than a library's own operators, method or effect."""
-    if step.is_listed:
-        return False
     if not (is_method or step.host_call or program.backend.semantics.is_operator(step.function)):
         return True
     return not all(is_library(e.__globals__.get("__name__")) for e in reach.reached_functions())
@@ -85,6 +83,9 @@ def require_safe_breaks(
     writers = Index((each, at) for at, op in enumerate(program.ops) for each in written_by([op]))
     for step, seen in zip(steps, findings.breaks, strict=False):
         name, outcome, held, *_ = seen
+        if step.is_listed:  # it reaches no state that the graph uses, and returns nothing
+            step.runs_users_code = False
+            continue
         own = step.reach or reach.of(step.function, step.objects)
         step.shared, step.reach = reach.shared(own), None
         step.runs_users_code = _runs_users_code(program, step, own, seen.is_method)

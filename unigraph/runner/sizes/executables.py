@@ -1,4 +1,4 @@
-"""Lets the graphs of many sizes take turns at a few executables.
+"""Lets the graphs of sizes that launch the same kernels take turns at one executable.
 
 An executable takes about three times the memory of its graph. An update takes a third of the time
 that a new executable does, but is needed at each change of size. So a size shares until its updates
@@ -8,60 +8,65 @@ have cost about that much, and then gets its own, while there is room.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Hashable
 
 from unigraph.backend.capture_lock import capture_lock
 from unigraph.capture.segment import Segment
-from unigraph.driver.protocol import Executable
 from unigraph.runner.policy import thresholds
 
 
-@dataclass(eq=False)
-class _Shared:
-    executable: Executable
-    nodes: int
-    user: weakref.ref[Segment] | None = None
-    """The segment whose work it does now."""
+class Shared:
+    """An executable that does the work of one segment at a time. It lives as long as any user."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.executable, self.nodes = segment.graph.instantiate(), len(segment.graph)
+        self.user: weakref.ref[Segment] | None = weakref.ref(segment)
+        capture_lock.after_death(self, self.executable.close)
 
 
 class Executables:
-    """Finds an executable for each launch of one routine's graphs."""
+    """The executables of one routine's graphs."""
 
     def __init__(self) -> None:
-        self._shared: list[_Shared] = []  # the latest to serve first
+        self._shared: weakref.WeakValueDictionary[Hashable, Shared] = weakref.WeakValueDictionary()
         self._owners: weakref.WeakKeyDictionary[Segment, int] = weakref.WeakKeyDictionary()
-        capture_lock.after_death(self, partial(_close, self._shared))
 
-    def launcher(self, segment: Segment, nodes: int, replays: int) -> Callable[[int], None] | None:
-        """Return what launches a segment's work now; or None, if it does that by itself."""
-        if segment.executable or not segment.is_editable:
+    def shared_by(self, segment: Segment) -> Shared:
+        if not (shared := self._shared.get(key := segment.graph.update_key())):
+            shared = self._shared[key] = Shared(segment)
+        return shared
+
+    def has_room(self, nodes: int) -> bool:
+        taken = sum(self._owners.values()) + sum(each.nodes for each in self._shared.values())
+        return taken + nodes <= thresholds.MOST_INSTANTIATED
+
+    def instantiate(self, segment: Segment) -> None:
+        segment.instantiate()
+        self._owners[segment] = len(segment.graph)
+
+
+class Claim:
+    """Finds the executable for each launch of one segment, which has been made without one."""
+
+    def __init__(self, segment: Segment, executables: Executables) -> None:
+        self._segment, self._executables, self._updates = segment, executables, 0
+        self._shared = executables.shared_by(segment) if segment.is_editable else None
+
+    def launcher(self) -> Callable[[int], None] | None:
+        """Return what launches the segment's work now; or None, if it does that by itself."""
+        if not (shared := self._shared):
             return None
-        is_due = replays >= thresholds.UPDATES_BEFORE_INSTANTIATING
-        if is_due and sum(self._owners.values()) + nodes <= thresholds.MOST_INSTANTIATED:
-            segment.instantiate()
-            self._owners[segment] = nodes
-            return None
-        shared = self._updated(segment, nodes) or _Shared(segment.graph.instantiate(), nodes)
-        shared.user = weakref.ref(segment)
-        self._shared[:] = shared, *(each for each in self._shared if each is not shared)
-        if len(self._shared) > thresholds.MOST_SHARED:
-            self._shared.pop().executable.close()
+        if not (shared.user and shared.user() is self._segment):
+            self._updates += 1
+            is_due = self._updates > thresholds.UPDATES_BEFORE_INSTANTIATING
+            if (is_due and self._executables.has_room(shared.nodes)) or not self._update(shared):
+                self._executables.instantiate(self._segment)
+                self._shared = None
+                return None
         return shared.executable.launch
 
-    def _updated(self, segment: Segment, nodes: int) -> _Shared | None:
-        """Return a shared executable that does a segment's work, if one does or can be made to."""
-        alike = [each for each in self._shared if each.nodes == nodes]
-        if own := next((each for each in alike if each.user and each.user() is segment), None):
-            return own
-        for each in alike:
-            each.user = None
-            if each.executable.update(segment.graph):
-                return each
-        return None
-
-
-def _close(shared: list[_Shared]) -> None:
-    while shared:
-        shared.pop().executable.close()
+    def _update(self, shared: Shared) -> bool:
+        shared.user = None
+        if shared.executable.update(self._segment.graph):
+            shared.user = weakref.ref(self._segment)
+        return shared.user is not None

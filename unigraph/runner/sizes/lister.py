@@ -262,7 +262,8 @@ class Lister:
             return
         if operands and not (is_work or kind is CallKind.READ or kind is CallKind.NUMBER):
             self.refuse(f"it asks for {name_of(line.function)}, which a listing cannot repeat")
-        if semantics.fixed_modes() != self._switches:
+        # These are slow to read, and the lines of a first survey are never replayed.
+        if self._earlier is not None and semantics.fixed_modes() != self._switches:
             self.refuse("it switches a library's settings", "Do that outside it")
         if obstacle := self._obstacle(operands):
             self.refuse(obstacle)

@@ -19,7 +19,7 @@ from unigraph.runner.options import Options
 from unigraph.runner.policy import Attempt, Policy, thresholds
 from unigraph.runner.record.checks import require_self_contained
 from unigraph.runner.signature.placement import Placement
-from unigraph.runner.sizes.executables import Executables
+from unigraph.runner.sizes.executables import Claim, Executables
 from unigraph.runner.sizes.source import Miss
 from unigraph.runner.stats import Report, Stats
 from unigraph.values import is_plain_type, token
@@ -31,7 +31,12 @@ class SizeGraph:
     """The graph of one size. Its inputs and results lie in the pool, and are free between calls."""
 
     def __init__(
-        self, body: Callable[..., Any], given: Sequence[Any], pool: Pool, mode: str
+        self,
+        body: Callable[..., Any],
+        given: Sequence[Any],
+        pool: Pool,
+        mode: str,
+        executables: Executables,
     ) -> None:
         with signals_held():
             capture = Capture(pool, mode)
@@ -47,25 +52,22 @@ class SizeGraph:
             finally:
                 capture.abort()
         require_self_contained(self.program)
-        (self.segment,) = self.program.segments
-        self.nodes = len(self.segment.graph)
+        (self._segment,) = self.program.segments
+        self.nodes, self._claim = len(self._segment.graph), Claim(self._segment, executables)
         self.replays = 0
 
-    def replay(self, given: Sequence[Any], launch: Callable[[int], None] | None) -> Any:
-        """Return the body's results; or None, if the graph does not suit the call.
-
-        `launch` starts a shared executable, if the graph has none of its own.
-        """
+    def replay(self, given: Sequence[Any]) -> Any:
+        """Return the body's results; or None, if the graph does not suit the call."""
         program, backend = self.program, self._backend
         copies = self._inputs.copies(given, (), self._buffers)
         if isinstance(copies, str):
             return None
-        stream = backend.current_stream(program.device.index)
+        stream, launch = backend.current_stream(program.device.index), self._claim.launcher()
         copy = partial(program.device.copy, stream=stream.handle)
         with program.fence.lock, program.fence.passed_by(stream):
             for buffer, source in copies:
                 copy(buffer, source)
-            self.segment.launch(stream, launch)
+            self._segment.launch(stream, launch)
             results = self._results.copied(copy)
         self.replays += 1
         return self._results.rebuilt(results, list(filter(backend.owns, given)))
@@ -125,8 +127,7 @@ class SizeGraphs:
                     self._missed.remove(key)
             if key not in self._missed:
                 self._graphs[key] = graph
-            launch = self._executables.launcher(graph.segment, graph.nodes, graph.replays)
-            start, results = self.policy.clock(), graph.replay(given, launch)
+            start, results = self.policy.clock(), graph.replay(given)
             self._counts.replays += results is not None
             if graph.replays == 1:
                 self.policy.note_replay_time(graph.nodes, self.policy.clock() - start)
@@ -152,7 +153,7 @@ class SizeGraphs:
         backend, device = self._place
         self._pool = self._pool or Pool(backend=backend, device=device)
         with self.policy.attempt(Attempt.CAPTURE, None), backend.semantics.keeping_sums():
-            graph = SizeGraph(self._body, given, self._pool, self._mode)
+            graph = SizeGraph(self._body, given, self._pool, self._mode, self._executables)
         self.policy.note_capture(None)
         self._report.captures += 1
         self._is_full = self._pool.reserved_bytes > thresholds.MOST_BYTES_FOR_SIZES
@@ -165,7 +166,6 @@ class SizeGraphs:
             return 0
         try:
             freed, self._graphs, self._pool = self.reserved_bytes, {}, None
-            self._executables = Executables()
             self._met.clear()
             self._is_full = False
             return freed

@@ -137,7 +137,7 @@ class _Module:
         self._text: list[str] = []
         self._names: dict[int, str] = {}
         self._namespace: dict[str, Any] = {"__name__": "listing", "Miss": Miss, **names}
-        self._namespace |= {"under": semantics.under, "has_form": semantics.has_form}
+        self._namespace |= {"under": semantics.under}
         self._namespace |= {"same": same, "memory_of": semantics.memory_of}
         self._semantics, self._returned, self._is_steady = semantics, returned, is_steady
 
@@ -202,7 +202,8 @@ class _Module:
         return text
 
     def _form_check(self, value: Value) -> str:
-        return f"if not has_form({self._code(value)}, {self._constant(value.form)}): raise Miss"
+        test = self._constant(self._semantics.form_test(value.form))
+        return f"if not {test}({self._code(value)}): raise Miss"
 
     def _statements_of(self, line: Line) -> list[str]:
         keywords = (f"{name}={self._code(each)}" for name, each in line.kwargs.items())
