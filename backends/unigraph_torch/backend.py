@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from unigraph.backend import (
     require_gpu,
 )
 from unigraph.errors import BackendUnavailableError
-from unigraph_torch import memory, pressure, private
+from unigraph_torch import casts, memory, pressure, private
 from unigraph_torch.pool import TorchPool
 from unigraph_torch.semantics import TorchSemantics
 from unigraph_torch.streams import OwnStream, on_stream
@@ -77,14 +76,8 @@ class TorchBackend(GpuBackend):
         if not only_if_short or memory.is_short(device):
             torch.cuda.empty_cache()
 
-    @contextmanager
-    def capturing(self) -> Iterator[None]:
-        # Autocast frees an earlier cast with its block, and a captured one has no values yet.
-        torch.clear_autocast_cache()
-        try:
-            yield
-        finally:
-            torch.clear_autocast_cache()
+    def capturing(self) -> AbstractContextManager[object]:
+        return casts.emptied()
 
     def owns(self, value: object) -> bool:
         return isinstance(value, torch.Tensor) and value.is_cuda

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from itertools import compress
 from typing import Any
 
@@ -20,6 +21,8 @@ from unigraph_torch import private
 from unigraph_torch.dispatch import DispatchMode, autocast_depth
 
 Tensor = torch.Tensor
+
+_is_bypassed = ContextVar("is_bypassed", default=False)
 
 
 class _Probe(DispatchMode):
@@ -39,6 +42,35 @@ class _Probe(DispatchMode):
 def _operand(device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # of integers, which autocast leaves alone
         return torch.empty(0, 0, dtype=torch.int8, device=device)
+
+
+@contextmanager
+def bypassed() -> Iterator[None]:
+    """Surround a capture that needs no gradients. It neither uses the cache nor empties it.
+
+    That spares it `kept`, whose search of the heap takes as long as several such captures.
+    """
+    was_enabled, token = torch.is_autocast_cache_enabled(), _is_bypassed.set(True)
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+        _is_bypassed.reset(token)
+
+
+@contextmanager
+def emptied() -> Iterator[None]:
+    """Surround a capture, and empty the cache before and after, unless that is `bypassed`.
+
+    An earlier cast would be left out of the graph, and a captured one has no values yet.
+    """
+    clear: Callable[[], None] = (lambda: None) if _is_bypassed.get() else torch.clear_autocast_cache
+    clear()
+    try:
+        yield
+    finally:
+        clear()
 
 
 def in_block() -> bool:

@@ -26,6 +26,7 @@ from unigraph.backend import (
 )
 from unigraph_torch import (
     capture_query,
+    casts,
     copies,
     dropout,
     formulas,
@@ -115,17 +116,18 @@ class TorchSemantics(Semantics):
 
     @contextmanager
     def capturing_calls(self) -> Iterator[None]:
-        # A cast from before the capture would be left out of the graph, and freed with its block.
         # Under gradients the cache stays on, since it decides how a weight's gradients are summed.
         cached = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(cached and torch.is_grad_enabled())
-        torch.clear_autocast_cache()
         self._expect_workspaces()
         try:
-            yield
+            with casts.emptied():
+                yield
         finally:
             torch.set_autocast_cache_enabled(cached)
-            torch.clear_autocast_cache()
+
+    def sparing_caches(self) -> AbstractContextManager[object]:
+        return casts.bypassed()
 
     def watch_calls(self, call: PublicCall) -> AbstractContextManager[object]:
         return public_calls.CallWatcher(call)

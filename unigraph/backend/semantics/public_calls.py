@@ -61,6 +61,10 @@ class PublicCalls:
         """Surround listed calls that are captured with no watcher."""
         return nullcontext()
 
+    def sparing_caches(self) -> AbstractContextManager[object]:
+        """Surround that whole capture, so that the caller's cached casts outlast it."""
+        return nullcontext()
+
     def traits_of(self, value: Any) -> Hashable:
         """Return all but the sizes of an array that a listing can take; or else None."""
         return None

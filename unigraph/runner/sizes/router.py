@@ -89,7 +89,11 @@ class Router:
     def note_warm_up(self, done: WarmUp, arguments: Arguments, place: Placement) -> None:
         if not (self._make_body and place.backend.semantics.lists_calls) or self.is_in_use:
             return
-        if objection(done) or done.findings.operators < thresholds.LEAST_LISTED:
+        # A first call that sets libraries up is not typical, and the next warm-up may be far off.
+        findings = done.findings
+        is_set_up = self._report.eager_calls == 1 and findings.mutations and not findings.rebound
+        is_ruled_out = findings.tracks_gradients if is_set_up else objection(done)
+        if is_ruled_out or findings.operators < thresholds.LEAST_LISTED:
             self._families = self._builder = None
             return
         families = known = self._families

@@ -152,7 +152,7 @@ class SizeGraphs:
     def _capture(self, given: Sequence[Any]) -> SizeGraph:
         backend, device = self._place
         self._pool = self._pool or Pool(backend=backend, device=device)
-        with self.policy.attempt(Attempt.CAPTURE, None), backend.semantics.keeping_sums():
+        with self.policy.attempt(Attempt.CAPTURE, None), backend.semantics.sparing_caches():
             graph = SizeGraph(self._body, given, self._pool, self._mode, self._executables)
         self.policy.note_capture(None)
         self._report.captures += 1
