@@ -1,8 +1,10 @@
-/* Sets a trace function on another thread, which Python 3.11 has no way to do. See traps.py. */
+/* Sets a trace function on other threads, which Python 3.11 has no way to do. See traps.py. */
 #include <Python.h>
 
 static PyObject *callback;
-static PyObject *displaced; /* each trapped thread's own trace function, by the thread's id */
+static PyObject *displaced; /* each trapped thread's own trace function, by its state's id */
+static int watchers;        /* how many callers want new threads trapped */
+static PyObjectArenaAllocator arenas;
 
 static void set_function(PyThreadState *thread, Py_tracefunc function) {
     PyThreadState_EnterTracing(thread);
@@ -12,7 +14,7 @@ static void set_function(PyThreadState *thread, Py_tracefunc function) {
 
 static int on_event(PyObject *object, PyFrameObject *frame, int event, PyObject *argument) {
     PyThreadState *thread = PyThreadState_Get();
-    PyObject *id = PyLong_FromUnsignedLong(thread->thread_id);
+    PyObject *id = PyLong_FromUnsignedLongLong(thread->id);
     PyObject *address = id ? PyDict_GetItem(displaced, id) : NULL;
     Py_tracefunc own = address ? (Py_tracefunc)PyLong_AsVoidPtr(address) : NULL;
     if (!id) return -1;
@@ -20,7 +22,7 @@ static int on_event(PyObject *object, PyFrameObject *frame, int event, PyObject 
     /* It is taken out first, so that a trap which is set during the callback stays. */
     if (thread->c_tracefunc == on_event) {
         set_function(thread, own);
-        PyObject *function = Py_NewRef(callback); /* `set_trap` may replace it during the call */
+        PyObject *function = Py_NewRef(callback); /* `set_traps` may replace it during the call */
         PyObject *stays = PyObject_CallOneArg(function, (PyObject *)frame);
         Py_DECREF(function);
         if (!stays) return -1;
@@ -31,27 +33,69 @@ static int on_event(PyObject *object, PyFrameObject *frame, int event, PyObject 
     return own && thread->c_traceobj == object ? own(object, frame, event, argument) : 0;
 }
 
-/* Runs no Python code and keeps the GIL, so the thread cannot end meanwhile. */
-static PyObject *set_trap(PyObject *module, PyObject *args) {
-    PyObject *id, *function;
-    if (!PyArg_ParseTuple(args, "O!O", &PyLong_Type, &id, &function)) return NULL;
+/* C code makes a thread's state as it first calls Python. Two hooks precede its first instruction.
+ * Its first call allocates a stack, but a generator needs none. The frame evaluator sees both, but
+ * Dynamo may have that. */
+static void trap_if_new(PyThreadState *thread) {
+    if (watchers && thread && !thread->datastack_chunk && !thread->c_tracefunc)
+        set_function(thread, on_event);
+}
+
+static void *allocate(void *context, size_t size) {
+    trap_if_new(_PyThreadState_UncheckedGet());
+    return arenas.alloc(context, size);
+}
+
+static PyObject *evaluate(PyThreadState *thread, struct _PyInterpreterFrame *frame, int throws) {
+    /* It leaves only from the top. One that has come after it calls it, and will put it back. */
+    if (!watchers && _PyInterpreterState_GetEvalFrameFunc(thread->interp) == evaluate)
+        _PyInterpreterState_SetEvalFrameFunc(thread->interp, _PyEval_EvalFrameDefault);
+    trap_if_new(thread);
+    return _PyEval_EvalFrameDefault(thread, frame, throws);
+}
+
+static PyObject *watch_new_threads(PyObject *module, PyObject *is_on) {
+    PyInterpreterState *interpreter = PyInterpreterState_Get();
+    watchers += is_on == Py_True ? 1 : -1;
+    if (!arenas.alloc) {
+        PyObject_GetArenaAllocator(&arenas);
+        PyObject_SetArenaAllocator(&(PyObjectArenaAllocator){arenas.ctx, allocate, arenas.free});
+    }
+    /* On top of Dynamo's, it would be dropped as that leaves, or be called in a circle. */
+    if (watchers && _PyInterpreterState_GetEvalFrameFunc(interpreter) == _PyEval_EvalFrameDefault)
+        _PyInterpreterState_SetEvalFrameFunc(interpreter, evaluate);
+    Py_RETURN_NONE;
+}
+
+/* Traps the threads in a set of ids, and those that are outside Python. It runs no Python code and
+ * keeps the GIL, so none can end meanwhile. */
+static PyObject *set_traps(PyObject *module, PyObject *args) {
+    PyObject *wanted, *function;
+    if (!PyArg_ParseTuple(args, "O!O", &PySet_Type, &wanted, &function)) return NULL;
     Py_XSETREF(callback, Py_NewRef(function));
-    unsigned long wanted = PyLong_AsUnsignedLongMask(id);
     PyThreadState *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
     for (; thread; thread = PyThreadState_Next(thread)) {
-        /* A thread that has not begun has no frame, and still the id of the one that started it. */
-        if (thread->thread_id != wanted || !thread->cframe->current_frame) continue;
-        if (thread->c_tracefunc == on_event) continue;
+        /* One with no stack is new, and may still be in the making. */
+        if (!thread->datastack_chunk || thread->c_tracefunc == on_event) continue;
+        PyObject *ident = PyLong_FromUnsignedLong(thread->thread_id);
+        PyObject *id = PyLong_FromUnsignedLongLong(thread->id);
         PyObject *address = PyLong_FromVoidPtr((void *)thread->c_tracefunc);
-        int status = address ? PyDict_SetItem(displaced, id, address) : -1;
-        Py_XDECREF(address);
+        int status = ident && id && address ? PySet_Contains(wanted, ident) : -1;
+        if (status > 0 || (!status && !thread->cframe->current_frame)) {
+            status = PyDict_SetItem(displaced, id, address);
+            if (!status) set_function(thread, on_event);
+        }
+        Py_XDECREF(ident), Py_XDECREF(id), Py_XDECREF(address);
         if (status) return NULL;
-        set_function(thread, on_event);
     }
     Py_RETURN_NONE;
 }
 
-static PyMethodDef functions[] = {{"set_trap", set_trap, METH_VARARGS}, {NULL}};
+static PyMethodDef functions[] = {
+    {"set_traps", set_traps, METH_VARARGS},
+    {"watch_new_threads", watch_new_threads, METH_O},
+    {NULL},
+};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_trap", NULL, -1, functions};
 

@@ -24,8 +24,8 @@ Callback = Callable[[FrameType], bool]
 def set_traps(threads: Collection[int], callback: Callback, cleanup: ExitStack) -> bool:
     """Trap the threads with these ids until `cleanup` closes. Return whether that could be done.
 
-    All traps share one callback, and one thread sets them. From Python 3.12, threads that come
-    later call it too. On 3.11 a thread may still call it once afterwards.
+    All traps share one callback, and one thread sets them. Threads that come into Python later call
+    it too. On 3.11 a thread may still call it once afterwards.
     """
     if not has_gil():
         return False
@@ -37,8 +37,9 @@ def set_traps(threads: Collection[int], callback: Callback, cleanup: ExitStack) 
         return True
     if not (extension := _extension()):
         return False
-    for each in threads:
-        extension.set_trap(each, partial(_on_trace, callback))
+    extension.set_traps(set(threads), partial(_on_trace, callback))
+    extension.watch_new_threads(True)
+    cleanup.callback(extension.watch_new_threads, False)
     for frame in _frames_of(threads):
         _report_opcodes(frame, True)
     return True
