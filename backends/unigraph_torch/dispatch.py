@@ -39,6 +39,7 @@ _AUTOGRAD_LAYERS = (
 )
 _EXPAND = torch.ops.aten.expand.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_SNAPSHOT = torch._C.DispatchKey.PythonTLSSnapshot
 _PASSED: dict[int, tuple[Any, bool]] = {}
 """`_layers_passed` and `is_custom` by id, which is quicker. Their caches hold the operators."""
 
@@ -178,6 +179,12 @@ def are_modes_skipped() -> bool:
 
 def innermost_mode() -> Any:
     return _get_current_dispatch_mode()
+
+
+def is_under_mode() -> bool:
+    """Return whether this thread has a mode, or is calling one, which is then off the stack."""
+    is_calling = torch._C._dispatch_tls_is_dispatch_key_excluded(_SNAPSHOT)
+    return is_calling or bool(_get_current_dispatch_mode_stack())
 
 
 def own_modes() -> list[TorchDispatchMode]:

@@ -321,6 +321,8 @@ saved_tensor_hooks: Callable[[], Any] = partial(
 )
 allows_saved_hooks: Callable[[], bool] = vars(torch._C._autograd)["_saved_tensors_hooks_is_enabled"]
 backward_number: Callable[[], int] = torch._C._current_graph_task_id
+# How the names of PyTorch's threads start. Nothing else shows whose they are between two tasks.
+ENGINES_THREADS, POOLS_THREADS = b"pt_autograd", (b"PTThreadPool", b"pt_gloo", b"pt_nccl")
 
 
 # Every backward goes through this function. Nothing public tells of one before its first node runs.

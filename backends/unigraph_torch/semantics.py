@@ -38,6 +38,7 @@ from unigraph_torch import (
     public_calls,
     scripted,
     shared_casts,
+    threads,
 )
 from unigraph_torch.autograd import TorchAutograd, note_casts
 from unigraph_torch.dispatch import AsDispatched, is_operator
@@ -57,6 +58,7 @@ from unigraph_torch.training import needs_of
 from unigraph_torch.watcher import Watcher
 
 Tensor = torch.Tensor
+Semantics.worker_tests.append(threads.is_worker)
 
 
 class TorchSemantics(Semantics):

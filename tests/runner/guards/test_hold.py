@@ -556,7 +556,6 @@ def test_a_thread_whose_target_is_written_in_c(waits):
     assert seen == {"total": 1}
 
 
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
 def test_a_thread_that_comes_into_python_during_a_capture(rand, waits, monkeypatch):
     meter, seen = Meter(rand), []
     x = due_for_capture(fast := ug.graphed(meter.step), rand)
@@ -573,23 +572,12 @@ def test_a_thread_that_comes_into_python_during_a_capture(rand, waits, monkeypat
         seen.append(results.get(timeout=PATIENCE))
         return replay(*args)
 
-    monkeypatch.setattr(thresholds, "HELPER_SECONDS", PATIENCE)
+    monkeypatch.setattr(thresholds, "HELPER_SECONDS", 0.0)
+    monkeypatch.setattr(thresholds, "CALLBACK_SECONDS", PATIENCE)
     monkeypatch.setattr(rebinding.Lent, "left", call_back)
     monkeypatch.setattr(Executable, "replay", replaying)
     fast(x)
     assert seen[1:] == [before] and fast.stats().replays == replays + 1
-
-
-@pytest.mark.parametrize("name", ["backward", "synchronize"])
-def test_a_thread_of_cs_serves_the_call_that_the_holder_is_in(monkeypatch, name):
-    """A backward does not have to last for that."""
-    monkeypatch.setattr(thresholds, "HELPER_SECONDS", 1e9 if name == "backward" else 0.0)
-    (done := threading.Lock()).acquire()
-    source = f"def {name}(): return done.acquire(timeout={PATIENCE})\nf = {name}"
-    with hold.Hold().closed_after("A test") as held:
-        assert held.begin()
-        _thread.start_new_thread(lambda: done.release(), ())
-        assert function_of("torch.autograd", source, done=done)()
 
 
 def test_autograds_thread_may_be_in_a_finalizer_as_a_hold_begins():

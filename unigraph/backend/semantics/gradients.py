@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from types import FrameType
+from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     from unigraph.backend.autograd import Autograd
@@ -15,6 +16,11 @@ class Gradients:
 
     autograd: Autograd | None = None
     """Without it, calls that need gradients run eagerly."""
+    worker_tests: ClassVar[list[Callable[[FrameType], bool]]] = []
+    """Add one if the framework calls Python on threads of its own, which a capture may wait for.
+
+    It takes the calling thread's outermost frame, and returns whether that is such a thread.
+    """
 
     def gradients_enabled(self) -> bool:
         return False

@@ -9,8 +9,9 @@ unigraph, `logging` and imports, while the state is still real. Should the holde
 the same, that thread takes the holder's writes back, and all go on. If the writes cannot be taken
 back, all go on too, and the holder's call raises.
 
-A thread that C code has made may work for the holder, as autograd's does in a captured backward.
-Such a helper waits only until the holder is in a backward, or in any other long call.
+A framework's own thread may work for the holder, as autograd's does in a captured backward. Such a
+helper waits only until the holder is in a backward, or in any other long call. Any other thread
+that C code has made waits like the rest, but takes the writes back sooner, as C may well await it.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
+from unigraph.backend import Semantics
 from unigraph.backend.capture_lock import capture_lock
 from unigraph.errors import CaptureError
 from unigraph.location import is_library
@@ -30,10 +32,11 @@ from unigraph.runner.guards.threads import (
     entry_of,
     frame_of,
     has_gil,
-    is_engines_thread,
+    is_foreign,
     is_running,
     is_starting_thread,
     may_have_lock,
+    only_finalizes,
     only_synchronizes,
     other_frames,
     position_of,
@@ -61,11 +64,14 @@ class Hold:
         self._caught: set[int] = set()  # that have met their trap since the hold began
         self._waiting: set[int] = set()
         self._helpers: set[int] = set()
-        self._is_settling = self._has_failed = False
-        self._is_logged, self._giving_way = True, threading.Lock()
+        self._is_settling = self._is_awaiting = self._has_failed = False
+        self._giving_way = threading.Lock()
+        self._on_return: Callable[[], None] | None = None
         self.is_in_use = False
+        self.is_logged = True
+        """Whether `take_back` covers all that the holder may write."""
         self.take_back: Callable[[], bool] | None = None
-        """Undoes the logged writes, on a waiting thread, and returns whether it could."""
+        """Undoes the logged writes, on a waiting thread; or does nothing, and returns False."""
         self.has_given_way = False
         """Whether the holder's writes were taken back, since it seemed to wait for a thread."""
         self.was_broken = False
@@ -77,7 +83,7 @@ class Hold:
         They get `patience` seconds to come to a place where they can wait. What the caller is about
         to write `is_logged` if `take_back` will undo it.
         """
-        self._is_logged &= is_logged
+        self.is_logged &= is_logged
         if self.is_in_use or self._has_failed:
             return self.is_in_use
         self.close()  # in case it has given way
@@ -101,17 +107,25 @@ class Hold:
         deadline, frames = time.monotonic() + thresholds.SETTLING_SECONDS, other_frames()
         in_backward = [each for each, frame in frames.items() if awaits_backward(frame)]
         busy = [each for each in self._trapped if each in in_backward or not only_backwards]
-        while busy := self._busy_among(busy):
-            if time.monotonic() > deadline:
-                return False
-        return True
+        self._is_awaiting = True
+        while (busy := self._busy_among(busy)) and time.monotonic() < deadline:
+            pass
+        self._is_awaiting = False
+        return not busy
+
+    def trap_holder(self, callback: Callable[[], None]) -> bool:
+        """Have the holder make a call before its next instruction, and return whether it will."""
+        if is_in_event(frame_of(self._holder)):
+            return False
+        self._on_return = callback
+        return set_traps([self._holder], _on_trap, self._cleanup)
 
     def close(self) -> None:
         self.is_in_use = False
         if self in _holds:
             _holds.remove(self)
         self._is_over.set()
-        self._trapped = {}
+        self._trapped, self._on_return = {}, None
         self._cleanup.close()
 
     @contextmanager
@@ -187,7 +201,7 @@ class Hold:
         if not (frame := frame_of(thread)) or thread in self._waiting:
             return False
         if awaits_backward(frame):  # the engine runs a device's nodes one at a time
-            return not is_engines_thread()
+            return not is_foreign(self._holder)
         return _is_running(thread)
 
     # On the other threads
@@ -195,6 +209,10 @@ class Hold:
     def _on_trap(self, thread: int, frame: FrameType) -> bool:
         """Wait if need be, and return whether the trap is to stay."""
         is_over = self._is_over
+        if thread == self._holder and (callback := self._on_return):
+            with self._giving_way:  # which the other thread has until the writes are back
+                self._on_return = None
+            callback()
         if thread == self._holder or thread in self._helpers or is_over.is_set():
             return False
         if self._is_settling:
@@ -204,54 +222,76 @@ class Hold:
             self._caught.add(thread)
         if only_synchronizes(frame):
             return True
-        if self._may_help(thread, frame):
-            self._wait(thread, is_over, is_helper=True)
-            self._helpers.add(thread)
-        elif thread in self._trapped and not self._wait(thread, is_over, is_helper=False):
+        is_from_c = is_foreign(thread)
+        if not (is_from_c or thread in self._trapped):
+            return False
+        is_helper = is_from_c and self._may_help(thread, frame)
+        if is_from_c and not is_helper and only_finalizes(frame):
+            return True
+        if not self._wait(thread, is_over, is_helper):
             self._give_way(is_over)
+        elif is_helper:
+            self._helpers.add(thread)
         return False
 
-    def _give_way(self, is_over: threading.Event) -> None:
+    def _give_way(self, is_over: threading.Event, only_if_undone: bool = False) -> None:
         """Let all threads go on, after taking the holder's writes back if that can be done."""
         with self._giving_way:
             if is_over.is_set():
                 return
-            place, is_undone = self._progress(), False
+            place, is_undone, is_kept = self._progress(), False, False
             try:
-                is_undone = bool(self._is_logged and self.take_back and self.take_back())
+                is_undone = bool(self.is_logged and self.take_back and self.take_back())
+                is_kept = only_if_undone and not is_undone
             finally:
-                self.is_in_use, self.has_given_way = False, True
-                self.was_broken |= not is_undone or self._progress() != place
-                is_over.set()
+                if not is_kept:
+                    self.is_in_use, self.has_given_way = False, True
+                    self.was_broken |= not is_undone or self._progress() != place
+                    is_over.set()
 
     def _may_help(self, thread: int, frame: FrameType) -> bool:
-        """Return whether a thread is one of C's, on which a call of the holder's may depend.
+        """Return whether a thread of C's is a framework's, on which the holder's call may depend.
 
         It is not if it has been in one call of the program's since before the hold, unless that
         may be a hook in another thread's backward.
         """
-        if not (is_engines_thread() and (entry := entry_of(frame))):
+        entry = entry_of(frame)
+        if not (entry and any(test(entry) for test in Semantics.worker_tests)):
             return False
-        if entry is not self._trapped.get(thread) or is_library(entry.f_globals.get("__name__")):
-            return True
+        is_new = entry is not self._trapped.get(thread)
+        return is_new or is_library(entry.f_globals.get("__name__")) or self._has_other_backward()
+
+    def _has_other_backward(self) -> bool:
         return any(awaits_backward(f) for each, f in other_frames().items() if each != self._holder)
 
+    def _needs_helpers(self, stalled: float) -> bool:
+        """Return whether the holder, in one call for `stalled` seconds, may be waiting for them."""
+        if self._is_awaiting or any(map(awaits_backward, stack_of(frame_of(self._holder)))):
+            return True
+        if stalled <= thresholds.HELPER_SECONDS:
+            return False
+        # If the holder is the engine's thread, that other backward is the one which it serves.
+        return is_foreign(self._holder) or not self._has_other_backward()
+
     def _wait(self, thread: int, is_over: threading.Event, is_helper: bool) -> bool:
-        """Return True once the hold is over, or False once its holder may need this thread."""
-        patience = thresholds.HELPER_SECONDS if is_helper else thresholds.DEADLOCK_SECONDS
-        deadline = time.monotonic() + thresholds.LONGEST_HOLD_SECONDS  # the holder may be spinning
-        last, since = None, 0.0
+        """Return True once the thread may go on, or False once all have to, whatever they see."""
+        moved = awake = time.monotonic()
+        deadline = moved + thresholds.LONGEST_HOLD_SECONDS  # the holder may be spinning
+        last, stalled, is_from_c = None, 0.0, is_foreign(thread)
         self._waiting.add(thread)
         try:
-            while not (is_helper and any(map(awaits_backward, stack_of(frame_of(self._holder))))):
-                if is_over.wait(_POLL):
-                    return True
-                now = self._progress()
-                if now != last or (not is_helper and is_running(self._native_id)):
-                    last, since = now, time.monotonic()
-                if time.monotonic() > min(since + patience, deadline):
-                    break
-            return is_over.is_set()
+            while not ((is_helper and self._needs_helpers(stalled)) or is_over.wait(_POLL)):
+                place, now = self._progress(), time.monotonic()
+                if place != last:
+                    last, moved, awake = place, now, now
+                elif is_running(self._native_id):
+                    awake = now
+                stalled = now - moved
+                if is_from_c and stalled > thresholds.CALLBACK_SECONDS:
+                    self._give_way(is_over, only_if_undone=True)
+                if now > min(awake + thresholds.DEADLOCK_SECONDS, deadline):
+                    return is_over.is_set()
+            return True
         finally:
             self._waiting.discard(thread)
 

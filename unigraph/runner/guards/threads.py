@@ -7,13 +7,14 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from unigraph.location import is_framework
+from unigraph.location import is_framework, is_library
 from unigraph.runner.guards import origin
 
 has_gil: Callable[[], bool] = getattr(sys, "_is_gil_enabled", lambda: True)
 """Whether the GIL is on, without which it is unsafe to read another thread's frames."""
 
 _IMPORTERS = ("importlib", "_frozen_importlib", "_frozen_importlib_external")
+_FINALIZERS = ("weakref", "_weakrefset", "torch.utils.weak")
 _START = threading.Thread.start.__code__
 
 
@@ -86,11 +87,17 @@ def awaits_backward(frame: FrameType) -> bool:
     return is_framework(module) and not origin.is_own(module) and "backward" in frame.f_code.co_name
 
 
-def is_engines_thread() -> bool:
-    """Return whether the calling thread was started without `threading`, as autograd's are."""
-    *_, outermost = stack_of(sys._getframe(1))
-    is_main = threading.get_ident() == threading.main_thread().ident
-    return not is_main and outermost.f_globals.get("__name__") != threading.__name__
+def is_foreign(thread: int) -> bool:
+    """Return whether a thread was started without `threading`, as those of C code are."""
+    entry = entry_of(sys._getframe(1) if thread == threading.get_ident() else frame_of(thread))
+    is_usual = not entry or entry.f_globals.get("__name__") == threading.__name__
+    return not (is_usual or thread == threading.main_thread().ident)
+
+
+def only_finalizes(frame: FrameType) -> bool:
+    """Return whether a thread is in a weak reference's callback, and in no code of the user's."""
+    modules = [each.f_globals.get("__name__") for each in stack_of(frame)]
+    return modules[-1] in _FINALIZERS and all(map(is_library, modules))
 
 
 def is_running(native_id: int | None) -> bool:
