@@ -22,6 +22,7 @@ from unigraph import trees
 from unigraph.capture.session import Capture
 from unigraph.location import is_library
 from unigraph.runner.guards.edits import Rebinding, take_back
+from unigraph.runner.guards.guard import MISSING
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.hold import Hold
 from unigraph.runner.guards.monitor import UNREPORTED, Monitor
@@ -109,6 +110,13 @@ class Journal:
                 if not self._hold.begin(thresholds.LOCK_SECONDS, is_logged=True):
                     stop(frame)
             latest.readings = read()
+
+    def log_all(self, outermost: FrameType) -> None:
+        """Hold other threads, and count every change from now on as one of the capture's."""
+        self.reach.update()
+        self._hold.begin(thresholds.LOCK_SECONDS, is_logged=True)
+        readings = self.reach.read(_ANY_WRITE, MISSING, with_arrays=True)
+        self._running.append(_Running(id(outermost), _ANY_WRITE, MISSING, True, 0, readings))
 
     @property
     def is_writing(self) -> bool:

@@ -155,7 +155,7 @@ class Recorder:
         # Carried gradients are back already, and the walk may have met their stand-ins.
         carried = {id(walk.gradients.get(id(each))) for each in self._subject.carried.owners()}
         mark = (each for each in walk.mark if id(each) not in carried)
-        if len(sys._current_frames()) > 1:  # another thread may have drawn from those
+        if len(sys._current_frames()) > 1 or walk.hold.has_given_way:  # a thread may have drawn
             mark = (each for each in mark if not is_process_random(each))
         return undo(walk, [*mark, *walk.caches, *iterators])
 
@@ -175,7 +175,7 @@ class Recorder:
             if self._walk.had_other_threads:
                 self._hold_other_threads()
             else:  # C code may yet call Python on a thread of its own
-                self._walk.hold.begin()
+                self._walk.hold.begin(is_logged=not self._uses_operators_state())
             self._has_begun = True
             if not self._plan.is_rewritten:  # or an earlier capture has been checked
                 detecting = strays.detector_for(subject.place, suspects, is_seen)
@@ -185,7 +185,9 @@ class Recorder:
             except UnigraphError as error:
                 raise refusal(Code.CAPTURE, str(error)) from error
             self._cleanup.callback(capture.abort)
-            captured = self._record(self._begin(capture, detector))
+            captured = self._record(call := self._begin(capture, detector))
+        if self._walk.hold.has_given_way:  # after the function had returned
+            raise call.given_up()
         if backend.semantics.modes() != modes:
             raise Refusal(failures.changed_state(Change("the framework's mode", "changed")))
         kept = captured.executable.program.kept
@@ -200,10 +202,14 @@ class Recorder:
         self._walk.note_complete()
         return captured
 
+    def _uses_operators_state(self) -> bool:
+        """Return whether it swaps gradients or parameters, or captures a stream of all threads."""
+        is_shared = not self._subject.place.backend.capabilities.thread_streams
+        return self._subject.carried.has_gradients or self._findings.is_differentiable or is_shared
+
     def _hold_other_threads(self) -> None:
         """Keep other threads from the places that get stand-ins, and from what no journal logs."""
-        walk, carried = self._walk, self._subject.carried
-        hold, has_gradients = walk.hold, carried.has_gradients or self._findings.is_differentiable
+        walk, carried, hold = self._walk, self._subject.carried, self._walk.hold
         # Where threads share a stream, the capture would swallow their operators.
         is_shared = not self._subject.place.backend.capabilities.thread_streams
         # A whole step swaps only gradients, which no running operator but a backward looks up.
@@ -212,7 +218,7 @@ class Recorder:
             hold_for_unlogged(walk)
             and (not carried.slots or hold.begin(is_logged=True))
             and (
-                not (has_gradients or is_shared) or (hold.begin() and hold.await_operators(is_step))
+                not self._uses_operators_state() or (hold.begin() and hold.await_operators(is_step))
             )
         )
         if not is_held or (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -21,6 +22,8 @@ from unigraph.runner.guards.journal import Journal
 from unigraph.runner.guards.monitor import Stop
 from unigraph.runner.guards.origin import is_installed
 from unigraph.runner.guards.substitution import in_users_globals
+from unigraph.runner.guards.threads import stack_of
+from unigraph.runner.guards.undo import hold_for_unlogged
 from unigraph.runner.guards.walk import Walk
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.hooks.hooks import Place
@@ -62,7 +65,7 @@ class CapturedCall:
         self.suspects = strays.suspects(walk.guards, findings)
         self.has_stopped = False
         """Whether the function was stopped, before an effect or an unknown instruction."""
-        self._walk, self._is_plain = walk, is_plain
+        self._walk, self._is_plain, self._began_alone = walk, is_plain, not walk.had_other_threads
         self.observer = observer = CallObserver(capture, rewriting.branches, detector)
         observer.fusion = rewriting.fuser
         self.host = HostCapture(capture, observer, findings, is_plain)
@@ -133,14 +136,15 @@ class CapturedCall:
                 hold.take_back = self._take_back
                 try:
                     result = arguments.call(subject.function)
-                finally:
-                    hold.take_back = None
+                except BaseException:
+                    hold.take_back = None  # the writes before the user's own exception may stay
+                    raise
         except Refusal:
             raise
         except BaseException as raised:
             host.tracing.stop()
             if isinstance(raised, Exception | Stop) and hold.has_given_way:
-                raise self._given_up() from raised
+                raise self.given_up() from raised
             if isinstance(raised, Exception | Stop) and self._footing.cause:
                 raise self._stopped() from raised
             on_error(raised)
@@ -151,18 +155,34 @@ class CapturedCall:
             watch.close()
         if hold.has_given_way or self._footing.cause:
             del result
-            raise self._given_up() if hold.has_given_way else self._stopped()
+            raise self.given_up() if hold.has_given_way else self._stopped()
         return result
 
     def _take_back(self) -> bool:
         """Put the real state back, while the function stands still. Return whether it could."""
-        if not (journal := self._walk.journal) or journal.is_writing:
+        walk, hold = self._walk, self._walk.hold
+        if self._began_alone:  # so nothing tells its later writes from the thread's
+            if not (hold_for_unlogged(walk) and hold.is_logged and hold.trap_holder(self._log_all)):
+                return False
+        elif not walk.journal or walk.journal.is_writing:
             return False
         self.given.lent.close()
-        journal.undo()
+        if walk.journal:
+            walk.journal.undo()
+        elif walk.guards.restore(()):
+            hold.was_broken = True
         return True
 
-    def _given_up(self) -> Refusal:
+    def _log_all(self) -> None:
+        """Start a journal, as the function goes on after another thread has run."""
+        walk, (*_, outermost) = self._walk, stack_of(sys._getframe())
+        if not walk.journal:
+            walk.had_other_threads = True
+            walk.journal = Journal(self.guards, self.capture, walk.hold, is_bound=False)
+            walk.journal.reach.add_slots(self.subject.carried.slots)
+        walk.journal.log_all(outermost)
+
+    def given_up(self) -> Refusal:
         self.has_stopped = bool(self._footing.cause)
         reason = "its capture waited for another thread, while it had changed the state"
         return refusal(Code.STATE, reason, "Make its first calls before that thread starts")
@@ -200,6 +220,7 @@ class CapturedCall:
         return Refusal(failures.stopped(cause))
 
     def close(self) -> None:
+        self._walk.hold.take_back = None
         self.host.close()
         self.observer.unmonitored = nullcontext
 

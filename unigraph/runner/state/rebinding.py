@@ -16,6 +16,7 @@ from unigraph.backend.registry import find_owner
 from unigraph.runner.guards import cells
 from unigraph.runner.guards.guard import MISSING, CacheGuard
 from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.guards.journal import Journal
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.guards.walk import Walk
 from unigraph.values import Traced, is_number, is_plain_type, same
@@ -104,7 +105,7 @@ class Lent:
         lend: ListLender,
         walk: Walk,
     ) -> None:
-        self._slots, self._real, self._journal = slots, [e.get() for e in slots], walk.journal
+        self._slots, self._real, self._walk = slots, [e.get() for e in slots], walk
         if self._journal:
             self._journal.reach.add_slots(slots)
         self.set_by_others: list[Slot] = []
@@ -120,6 +121,10 @@ class Lent:
             if (is_traced and not same(real, value.example)) or not slot.replace(real, value):
                 self.set_by_others.append(slot)  # since the call began
             self.start.append(value)
+
+    @property
+    def _journal(self) -> Journal | None:
+        return self._walk.journal  # which a capture may get only as it gives way to a thread
 
     def store(self, at: int, value: Any) -> None:
         """Set a slot for the capture, as an eager call will in a replay."""
