@@ -63,7 +63,7 @@ class Builder:
         self.missing = Missing()
         self._changes: Counter[tuple[int, Any]] = Counter()
         self._values: dict[tuple[int, Any], Any] = {}
-        self._turned_away = 0
+        self._turned_away = self._crowded_out = 0
         self.lock = threading.RLock()
         self.cache = Cache(options.max_graphs, report.fast_path.launchers)
         self.pools = Pools(self.cache, options.pool)
@@ -293,14 +293,17 @@ class Builder:
             return None
         if isinstance(outcome, Captured):
             guards, line.failures = self.cache.adopt(key, line, attempt.guards), 0
-            self._report.captures += 1
+            self._report.captures, self._crowded_out = self._report.captures + 1, 0
             ready = Ready(outcome.executable, state)
             entry = self.cache.transition(line, entry or CacheEntry(guards, ready), ready, guards)
             self.packing.note_capture(ready)
             self.siblings.note_capture(state.is_shared)
             return entry
         self.pools.drop_idle()  # the eager call that follows may need what the attempt has taken
-        if hooks.generation != generation or (outcome.code is Code.LIMIT and outcome.may_pass):
+        is_crowded_out = outcome.code is Code.LIMIT and outcome.may_pass
+        if is_crowded_out:
+            self._note_crowding(outcome)
+        if is_crowded_out or hooks.generation != generation:
             self._report.retry(outcome.summary)  # the function is not to blame
             return None
         if state.is_shared:
@@ -308,6 +311,13 @@ class Builder:
             self.siblings.note_failure()
             return None
         return self._after_failure(key, line, entry, subject, attempt)
+
+    def _note_crowding(self, fallback: Fallback) -> None:
+        """Count a capture that another thread has kept off, and warn if that goes on."""
+        self._report.count(fallback.summary)
+        self._crowded_out += 1
+        if self._crowded_out >= thresholds.MOST_FAILURES:
+            self._report.tell(replace(fallback, remedy="Make its first calls while that is idle"))
 
     def _after_failure(
         self,
