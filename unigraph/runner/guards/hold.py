@@ -19,7 +19,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
@@ -99,16 +99,14 @@ class Hold:
             self.close()
         return self.is_in_use
 
-    def await_operators(self, only_backwards: bool = False) -> bool:
-        """Wait for the threads' operators, which need no GIL, and return whether they end.
+    def await_operators(self, matters: Callable[[FrameType], bool] = bool) -> bool:
+        """Wait for the threads' long calls, which need no GIL, and return whether they end.
 
-        Any long call into C looks like an operator, so wait for no more than is needed.
+        `matters` picks among them, by a thread's innermost frame.
         """
-        deadline, frames = time.monotonic() + thresholds.SETTLING_SECONDS, other_frames()
-        in_backward = [each for each, frame in frames.items() if awaits_backward(frame)]
-        busy = [each for each in self._trapped if each in in_backward or not only_backwards]
+        deadline, busy = time.monotonic() + thresholds.SETTLING_SECONDS, list(self._trapped)
         self._is_awaiting = True
-        while (busy := self._busy_among(busy)) and time.monotonic() < deadline:
+        while (busy := self._busy_among(busy, matters)) and time.monotonic() < deadline:
             pass
         self._is_awaiting = False
         return not busy
@@ -188,21 +186,21 @@ class Hold:
         is_caught = thread in self._caught or thread in self._waiting
         return not is_caught and is_in_event(frame_of(thread))
 
-    def _busy_among(self, threads: Collection[int]) -> list[int]:
+    def _busy_among(self, threads: list[int], matters: Callable[[FrameType], bool]) -> list[int]:
         """Return the threads that are busy at one of two looks, as an operator may pause."""
         if not threads:
             return []
-        busy = set(filter(self._is_busy, threads))
+        busy = {each for each in threads if self._is_busy(each, matters)}
         time.sleep(_POLL / 10)
-        return [each for each in threads if each in busy or self._is_busy(each)]
+        return [each for each in threads if each in busy or self._is_busy(each, matters)]
 
-    def _is_busy(self, thread: int) -> bool:
+    def _is_busy(self, thread: int, matters: Callable[[FrameType], bool]) -> bool:
         """Return whether a thread may be inside an operator, or a backward that can go on."""
         if not (frame := frame_of(thread)) or thread in self._waiting:
             return False
         if awaits_backward(frame):  # the engine runs a device's nodes one at a time
             return not is_foreign(self._holder)
-        return _is_running(thread)
+        return _is_running(thread) and matters(frame)
 
     # On the other threads
 

@@ -12,6 +12,7 @@ import itertools
 import math
 import weakref
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from inspect import CO_VARARGS, CO_VARKEYWORDS
 from types import CodeType
 from typing import Any, NamedTuple
@@ -91,6 +92,11 @@ def sites_of(code: CodeType) -> Sites:
     return sites
 
 
+def actors_at(code: CodeType, offset: int) -> list[Any]:
+    """Describe whose code a running instruction is in: its callee's, or a binary operator's."""
+    return _Scan(code).actors_at(offset)
+
+
 def is_in_place_name(name: str) -> bool:
     """Return whether a name is like those of arrays' in-place methods, such as `add_`."""
     return name.endswith("_") and not name.endswith("__")
@@ -115,11 +121,8 @@ class _Scan(StackScan):
 
     def sites(self) -> Sites:
         steps = list(dis.get_instructions(self._code))
-        for step in steps:
-            if step.is_jump_target:
-                self._stack.clear()
-            if step.opname not in NO_EFFECT:
-                self._run(step)
+        for step in self._effective(steps):
+            self._run(step)
         found = {at: each for at, each in self._writes.items() if not self._is_own(each.target)}
         if unseen := self._unseen_write():
             for at in (each.offset for each in steps if each.opname in _CALLS):
@@ -134,6 +137,25 @@ class _Scan(StackScan):
         for name, count in self._operands.values():
             operands[name] = max(count, operands.get(name, 0))
         return Sites(frozenset(self._stored), writes, ends, operands)
+
+    def actors_at(self, offset: int) -> list[Any]:
+        steps = self._effective(dis.get_instructions(self._code))
+        while (step := next(steps, None)) and step.offset < offset:
+            self._run(step)
+        if not step or step.opname not in _CALLS:
+            return self._pop(2) if step and step.opname == "BINARY_OP" else []
+        # On 3.11 a call's stack effect leaves out its arguments.
+        is_plain, effect = step.opname == "CALL", dis.stack_effect(step.opcode, step.arg)
+        one, other, *_ = self._pop(2 + (step.arg or 0) if is_plain else 1 - effect)
+        is_filler = one is _Marker.FRESH or (type(one) is Named and one.is_global)  # for a NULL
+        return [other if is_filler and other is not _Marker.FRESH else one]
+
+    def _effective(self, steps: Iterable[dis.Instruction]) -> Iterator[dis.Instruction]:
+        for step in steps:
+            if step.is_jump_target:
+                self._stack.clear()
+            if step.opname not in NO_EFFECT:
+                yield step
 
     def _unseen_write(self) -> Write | None:
         """Return what any call may do, since a method has gone out of sight or `out=` is given."""

@@ -22,8 +22,10 @@ from unigraph.location import raised_by_user
 from unigraph.runner.autograd import second_order
 from unigraph.runner.autograd.holders import Holdings
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
+from unigraph.runner.guards.callees import may_run_operator
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.guard_set import GuardSet, first_change
+from unigraph.runner.guards.threads import awaits_backward
 from unigraph.runner.guards.undo import hold_for_unlogged, undo
 from unigraph.runner.guards.walk import Walk
 from unigraph.runner.guards.watch import is_process_random
@@ -214,11 +216,12 @@ class Recorder:
         is_shared = not self._subject.place.backend.capabilities.thread_streams
         # A whole step swaps only gradients, which no running operator but a backward looks up.
         is_step = not (self._findings.is_differentiable or is_shared)
+        matters = awaits_backward if is_step else may_run_operator
         is_held = (
             hold_for_unlogged(walk)
             and (not carried.slots or hold.begin(is_logged=True))
             and (
-                not self._uses_operators_state() or (hold.begin() and hold.await_operators(is_step))
+                not self._uses_operators_state() or (hold.begin() and hold.await_operators(matters))
             )
         )
         if not is_held or (
