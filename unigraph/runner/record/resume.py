@@ -26,6 +26,7 @@ from unigraph.errors import CaptureError
 from unigraph.runner.guards.eager_methods import EagerMethods
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.hold import Hold
+from unigraph.runner.guards.threads import awaits_backward
 from unigraph.runner.hooks import site as hooks
 from unigraph.runner.host.script import Site
 from unigraph.runner.host.steps import HostStep
@@ -86,7 +87,9 @@ def _hold_other_threads(stop: ReplayDiverged, hold: Hold, held: ExitStack) -> bo
     if not (stop.saved.executable.carried or stop.moved):
         return True
     held.callback(hold.close)
-    return hold.begin(thresholds.DEADLOCK_SECONDS)
+    if is_held := hold.begin(thresholds.DEADLOCK_SECONDS):
+        hold.await_operators(awaits_backward)  # or its hooks would run during the rerun's backward
+    return is_held
 
 
 def _crowded_out(stop: ReplayDiverged, arguments: Arguments) -> CaptureError:
