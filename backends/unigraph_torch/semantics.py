@@ -41,7 +41,7 @@ from unigraph_torch import (
     threads,
 )
 from unigraph_torch.autograd import TorchAutograd, note_casts
-from unigraph_torch.dispatch import AsDispatched, is_operator
+from unigraph_torch.dispatch import AsDispatched, is_custom, is_operator
 from unigraph_torch.effects import EFFECTFUL
 from unigraph_torch.errors import classify
 from unigraph_torch.footprint import flag_offsets, footprint_of
@@ -294,6 +294,9 @@ class TorchSemantics(Semantics):
 
     def is_operator(self, name: Any) -> bool:
         return bool(overloads_of(name))
+
+    def is_custom_operator(self, name: Any) -> bool:
+        return any(map(is_custom, overloads_of(name)))
 
     def splitting(
         self, names: Collection[Any], call: EagerCaller

@@ -69,6 +69,10 @@ class Breaks(State):
         """Whether one of `split_ops` stands for anything."""
         return False
 
+    def is_custom_operator(self, name: Any) -> bool:
+        """Whether it stands for an operator whose kernel may be anyone's code, with any state."""
+        return False
+
     def splitting(
         self, names: Collection[Any], call: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
     ) -> AbstractContextManager[object]:

@@ -66,7 +66,10 @@ def _runs_users_code(
     """Return whether a step is more than a library's own operators, method or effect."""
     if step.is_listed:
         return False
-    if not (is_method or step.host_call or program.backend.semantics.is_operator(step.function)):
+    semantics = program.backend.semantics
+    if semantics.is_custom_operator(step.function):  # its kernel may be in C++
+        return True
+    if not (is_method or step.host_call or semantics.is_operator(step.function)):
         return True
     return not all(is_library(e.__globals__.get("__name__")) for e in reach.reached_functions())
 
