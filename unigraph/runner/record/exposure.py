@@ -93,6 +93,7 @@ class Exposure:
             self._given.passed_containers(),
             is_opaque,
             Ranges(pool),
+            any(each.runs_users_code for each in self._parts),
         )
         return CallerArrays(program, accesses, copies) or None
 

@@ -6,7 +6,8 @@ is given the caller's own arrays, and they are copied in again before the next w
 Nothing has to tell whether a write took place.
 
 An argument that lies in the graph's pool, as a borrowed result does, expires as the replay starts.
-Its copy alone counts from then on. A change to one of the caller's containers stops the replay.
+Its copy alone counts from then on, so a graph that calls the user's code takes no such argument. A
+change to one of the caller's containers stops the replay.
 """
 
 from __future__ import annotations
@@ -59,6 +60,7 @@ class Copies(NamedTuple):
     """Whether kernels may use the copies unseen."""
     pool: Ranges
     """The memory of the graph's pool, if an argument may lie there."""
+    runs_users_code: bool
 
 
 class _Plan(NamedTuple):
@@ -79,6 +81,8 @@ class CallerArrays:
     def __init__(self, program: Program, accesses: Mapping[Break, Access], copies: Copies) -> None:
         self._backend, self._copy = program.backend, program.device.copy
         self._buffers, self._pool = copies.buffers, copies.pool
+        self.expiring = copies.pool if copies.runs_users_code else Ranges()
+        """The memory in which no argument may lie, since an eager call could find it expired."""
         # By the id of each step, which holds this object.
         self._plans = dict(zip(map(id, accesses), _plans(program, accesses, copies), strict=True))
         self._watched = {leaf for each in accesses.values() for leaf in each.leaves}
