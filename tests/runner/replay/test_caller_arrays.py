@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import unigraph as ug
-from twins import as_eager, batches, calls, exactly, mlp
+from twins import as_eager, batches, calls, exactly, mlp, unseen
 
 pytestmark = pytest.mark.paths("native", "python")
 
@@ -196,6 +196,45 @@ def test_a_borrowed_result_is_passed_back(rand, request, is_opaque):
     as_eager(program, replays=7, outputs="borrowed")
 
 
+@pytest.mark.parametrize("is_opaque", [False, True])
+def test_it_reaches_a_result_that_is_passed_back(rand, request, is_opaque):
+    if is_opaque:
+        request.getfixturevalue("opaque")
+
+    def program(wrap):
+        late, seen = [], []
+        touch = ug.eager(lambda: seen.extend(each.mul_(2).clone() for each in late))
+        fast, x = wrap(lambda x: ((y := x.sin() + 1), touch(), y + x.cos())[-1]), rand(4)
+        for at in range(8):
+            late[:] = [x] * (at >= 4)
+            yield (x := fast(x))
+        yield seen
+
+    as_eager(program, replays=7, outputs="borrowed")
+
+
+def test_a_result_that_cannot_be_passed_back_stays_borrowed(rand):
+    touch = ug.eager(lambda: None)
+    fast = ug.graphed(lambda x: (x.sin(), touch(), x.long())[-1], outputs="borrowed")
+    *_, one, other = map(fast, batches(rand))
+    assert one.data_ptr() == other.data_ptr()
+
+
+def test_another_graphs_borrowed_result_runs_eagerly(rand):
+    def program(wrap):
+        late, seen, pool = [], [], ug.Pool()
+        touch = ug.eager(lambda: seen.extend(each.clone() for each in late))
+        second = wrap(lambda x: (x.sin() + 1, x.cos(), touch(), x.tan()), pool=pool)
+        first = wrap(lambda x: x.exp().neg().exp(), pool=pool, outputs="borrowed")
+        for at, x in enumerate(batches(rand, 10)):
+            late[:] = [first(x) if at in (5, 6, 7) else x]
+            yield second(late[0])
+        yield seen
+
+    with pytest.warns(ug.UnigraphWarning, match="an argument is a borrowed result"):
+        assert as_eager(program, replays=7).eager_calls == 3
+
+
 def test_a_shared_pool_may_be_empty(rand):
     def in_place(touch):
         return lambda x: (x.add_(1), touch(), x.mul_(3), None)[-1]
@@ -319,15 +358,25 @@ def test_the_arrays_that_it_is_given_are_reused(rand):
 held_by_operator = []
 
 
-@torch.library.custom_op("test_caller_arrays::clip", mutates_args=())
-def clipping_operator(x: torch.Tensor) -> torch.Tensor:
+def clip_held(x: torch.Tensor) -> torch.Tensor:
     for each in held_by_operator:
         each.clamp_(-0.1, 0.1)
     return x.clone()
 
 
+clipping_operator = torch.library.custom_op("test_caller_arrays::clip", clip_held, mutates_args=())
+
+# Nothing shows this kernel's code or state, as for one in C++.
+library = torch.library.Library("test_caller_arrays", "FRAGMENT")
+library.define("clip_natively(Tensor x) -> Tensor")
+library.impl("clip_natively", unseen(clip_held), "CompositeExplicitAutograd")
+
+
 @pytest.mark.parametrize("first", [0, 5])
-def test_a_split_operator_holds_the_gradients(rand, first):
+@pytest.mark.parametrize("name", ["clip", "clip_natively"])
+def test_a_split_operator_holds_the_gradients(rand, first, name):
+    clip = clipping_operator if name == "clip" else torch.ops.test_caller_arrays.clip_natively
+
     def program(wrap):
         model = mlp(rand)
         for each in model.parameters():
@@ -335,7 +384,7 @@ def test_a_split_operator_holds_the_gradients(rand, first):
 
         def step(x):
             model(x).square().sum().backward()
-            return clipping_operator(x), model[0].bias.grad.sin()
+            return clip(x), model[0].bias.grad.sin()
 
         fast = wrap(step)
         for at, x in enumerate(batches(rand, 10)):
@@ -344,4 +393,4 @@ def test_a_split_operator_holds_the_gradients(rand, first):
                 yield exactly((fast(x), list(model.parameters())))
         held_by_operator.clear()
 
-    as_eager(program, replays=5, split_ops=[clipping_operator])
+    as_eager(program, replays=5, split_ops=[clip])

@@ -10,7 +10,7 @@ from unigraph.runner.record import checks
 from unigraph.runner.record.captured_call import CapturedCall
 from unigraph.runner.record.scripts import playback_of
 from unigraph.runner.replay.executable import Executable
-from unigraph.runner.replay.outputs import Outputs
+from unigraph.runner.replay.outputs import Fresh, Outputs
 from unigraph.runner.replay.rollback import add_rollback
 
 
@@ -45,6 +45,11 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
     # A replay that is undone could have overwritten a borrowed result among its arguments.
     is_undoable = playback and program.has_breaks
     must_own = is_undoable or subject.carried or call.given.edits or findings.is_differentiable
+    if outputs and any(each.runs_users_code for each in breaks):
+        # Such a graph takes no borrowed argument, so it lends nothing that could be passed back.
+        dtypes = {each.layout.dtype for each in subject.call.copied.values()}
+        made = (each.layout.dtype for each in outputs.sources if isinstance(each, Fresh))
+        must_own = must_own or not dtypes.isdisjoint(made)
     asks_kinds = not guards.usage.names.isdisjoint(("is_leaf", "grad_fn", "retain_grad"))
     executable = Executable(
         program,

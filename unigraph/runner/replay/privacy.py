@@ -48,7 +48,12 @@ def sharing_check(
 
 
 def sharing_fallback(executable: Executable, call: Call, guards: GuardSet) -> Fallback | None:
-    """Return a fallback for a call that fails its `sharing_check`."""
+    """Return a fallback for a call that fails its `sharing_check`, or whose argument expires."""
+    if (arrays := executable.caller_arrays) is not None and arrays.expiring.extents:
+        extents = (call.copied[each.leaf].layout.extent for each in executable.inputs)
+        if any(map(arrays.expiring.overlaps, extents)):
+            reason = "an argument is a borrowed result, which would expire before its eager break"
+            return Fallback(Code.BREAK, reason, "Pass a copy, or give it a pool of its own")
     if (is_shared := sharing_check(executable, call, guards)) and is_shared(call.arguments.parts):
         reason = "state that it changes, or a host array, is also reached in another way"
         return Fallback(Code.STATE, reason, "Give it a copy")

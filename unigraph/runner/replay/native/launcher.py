@@ -64,6 +64,7 @@ def _build(
         each.storage.extent for each in guards.arrays if id(each.array) in guards.identities
     )
     in_place += guards.addresses.extents
+    in_place += executable.caller_arrays.expiring.extents if executable.caller_arrays else ()
     if guards.usage.compares_identity and not guards.identities <= guards.ids.keys():
         raise NotNativeError
     pattern = _pattern(extension, executable, call)
