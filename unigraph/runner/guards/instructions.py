@@ -63,6 +63,35 @@ def is_in_try(code: CodeType, offset: int) -> bool:
     return False
 
 
+def may_swallow(code: CodeType, offset: int) -> bool:
+    """Return whether an exception at an instruction may reach a handler that raises none in turn.
+
+    Such a handler has a way out through `POP_EXCEPT`. A `with` counts as raising.
+    """
+    if not code.co_exceptiontable:
+        return False
+    handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    steps = {e.offset: (e, then) for e, then in itertools.pairwise(dis.get_instructions(code))}
+
+    def handler_of(at: int) -> list[int]:
+        return [each.target for each in handlers if each.start <= at < each.end]
+
+    reached = handler_of(offset)
+    for at in filter(steps.__contains__, reached):  # which grows meanwhile
+        step, then = steps[at]
+        if step.opname == "POP_EXCEPT" and then.opname != "RERAISE":
+            return True
+        if step.opname in ("RERAISE", "RAISE_VARARGS", "WITH_EXCEPT_START"):
+            following = handler_of(at)
+        else:
+            following = [step.argval] * (step.opcode in dis.hasjrel)
+            following += [then.offset] * (
+                not step.opname.startswith(("JUMP_FORWARD", "JUMP_BACKWARD"))
+            )
+        reached += (each for each in following if each not in reached)
+    return False
+
+
 def is_guarded(frame: FrameType) -> bool:
     """Return whether a frame is inside a `try` or a `with`, which an exception would run."""
     handlers = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
