@@ -174,6 +174,32 @@ def test_so_does_one_inside_the_try_of_an_installed_package(rand, opaque, tmp_pa
         as_eager(program, replays=0)
 
 
+HANDLERS = {
+    "except ValueError: pass": True,
+    "except ValueError as error:\n  if not error.args: raise": True,
+    "except KeyError: raise\n except Exception: return": True,
+    "finally:\n  for _ in 'a': return": True,
+    "except ValueError:\n  try: raise\n  except Exception: pass": True,
+    "except ValueError: raise": False,
+    "except ValueError as error:\n  with torch.no_grad(): raise error": False,
+    "except:\n  for _ in 'ab':\n   try: len(_)\n   except TypeError: continue\n  raise": False,
+    "finally: len('a')": False,
+}
+
+
+@pytest.mark.parametrize(("handler", "swallows"), HANDLERS.items(), ids=range(len(HANDLERS)))
+def test_a_frameworks_try_counts_if_it_may_swallow_the_error(rand, opaque, handler, swallows):
+    source = f"def call(f):\n try:\n  with torch.no_grad(): f()\n {handler}"
+    exec(source, namespace := {"__name__": "transformers.utils.lenient", "torch": torch})
+
+    def program(wrap):
+        check, call = failing(7), namespace["call"]
+        yield from calls(wrap(lambda x: call(check) or x.sin()), batches(rand))
+
+    stats = as_eager(program, replays=0 if swallows else 5, fallback="silent")
+    assert any("inside a try" in each for each in stats.reasons) == swallows
+
+
 def test_an_eager_function_inside_a_with_replays(rand, opaque):
     def program(wrap):
         check = failing(7)

@@ -18,7 +18,8 @@ from unigraph.location import is_framework
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.guards.effects import frames_of_call
 from unigraph.runner.guards.guard_set import GuardSet
-from unigraph.runner.guards.instructions import is_in_try
+from unigraph.runner.guards.instructions import is_in_try, may_swallow
+from unigraph.runner.guards.origin import is_own
 from unigraph.runner.host.script import Frame, types_in
 from unigraph.runner.host.tracers import HostArrayTracer, ListTracer
 from unigraph.runner.host.tracing import example_of, examples_in, getter
@@ -36,6 +37,9 @@ from unigraph.runner.replay.kept_containers import Contents, containers_in
 from unigraph.runner.replay.races import Store, registers_of
 from unigraph.runner.state.gradients import Carried, read
 from unigraph.values import is_number, is_plain_type, token
+
+_HandlerTest = Callable[[CodeType, int], bool]
+"""Whether an error at an instruction needs its handler. A framework's that raises is not needed."""
 
 
 class BreakRecorder:
@@ -58,7 +62,7 @@ class BreakRecorder:
         self.latest: dict[int, Callable[[Frame], Any]] = {}
         """What reads each of the `stored` values from a replay's frame, by position."""
         self._exposure = Exposure(given)
-        self._callers: dict[CheckedBreak, list[tuple[CodeType, int]]] = {}
+        self._callers: dict[CheckedBreak, list[tuple[_HandlerTest, CodeType, int]]] = {}
         self._births: list[range] = []  # of the buffers of each step's result
         self._lent: list[tuple[CheckedBreak, Any, Contents]] = []
 
@@ -119,15 +123,18 @@ class BreakRecorder:
             }
         if not seen.returned:  # a host call is judged by itself
             frames = frames_of_call(sys._getframe(1))  # with this one, they would be a cycle
-            own = (each for each in frames if not is_framework(each.f_globals.get("__name__")))
-            self._callers[step] = [(each.f_code, each.f_lasti) for each in own]
+            self._callers[step] = [
+                (may_swallow if is_framework(module) else is_in_try, each.f_code, each.f_lasti)
+                for each in frames
+                if not is_own(module := each.f_globals.get("__name__"))
+            ]
 
     def _require_final(self) -> None:
         """Among opaque kernels an error ends the call, so nothing may be left to do by then."""
         for step, callers in self._callers.items():
             if step.is_behind:
                 cause, remedy = "follows a change to a list or an array", "Make that change later"
-            elif any(is_in_try(*each) for each in callers):
+            elif any(is_handled(code, offset) for is_handled, code, offset in callers):
                 cause, remedy = "is called inside a try", "Move the try into it"
             else:
                 continue
