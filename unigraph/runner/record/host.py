@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import sys
-from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -24,10 +21,10 @@ from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.host.script import Site
 from unigraph.runner.host.steps import HostStep, arrays_of, outline, post
-from unigraph.runner.host.tracers import ListCopy, ListTracer, NumberTracer, Tracer, is_tracer
-from unigraph.runner.host.tracing import Tracing, examples_in, identity, replaced
+from unigraph.runner.host.tracers import ListCopy, ListTracer, is_tracer
+from unigraph.runner.host.tracing import Tracing, examples_in, identity
 from unigraph.runner.policy.thresholds import MOST_READS
-from unigraph.runner.record import failures
+from unigraph.runner.record import failures, number_ranges
 from unigraph.runner.record.findings import Findings
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.reads import arrays_in, digest, site_of
@@ -35,11 +32,6 @@ from unigraph.runner.record.rewriting.feeds import Feeds, numbers_in
 
 _MOST_STEPS = 1024
 _MOST_SPECIALIZED_BYTES = 4096
-# The largest numbers of float16, of the wide integer types, of bfloat16, float32 and float64.
-_LARGEST: list[float] = [65504, 2**31 - 1, 2**32 - 1, 2**63 - 1, 2**64 - 1]
-_LARGEST += 2**128 - 2**120, 2**128 - 2**104, sys.float_info.max
-_NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16")
-_LARGEST_FLOAT8 = {"float8_e4m3fn": 448, "float8_e5m2": 57344}
 
 
 class Progress(NamedTuple):
@@ -253,8 +245,9 @@ class HostCapture:
         if may_fuse and (feeds := self._feeds_for(args, kwargs)):
             return feeds.call(self.tracing, function, args, kwargs)
         capture, backend, program = self._capture, self._backend, self._capture.program
-        numbers = _numbers_among(args, kwargs)
-        self._check_ranges(numbers)
+        numbers = number_ranges.numbers_among(args, kwargs)
+        checked = (e for e in numbers if self.tracing.is_early(e) or not self.has_eager_calls)
+        number_ranges.check_magnitudes(self.tracing, checked)
         plain_args, plain_kwargs = examples_in((args, kwargs))
         arrays = arrays_in(backend, plain_args, plain_kwargs)
         with self._between_segments(name):
@@ -278,14 +271,12 @@ class HostCapture:
                 step.set_buffers({at: backend.layout(each) for at, each in made.items()})
         self.progress[-1] = self.progress_so_far()
         dtypes = [backend.layout(e).dtype for e in (*arrays, *arrays_in(backend, result))]
-        has_float8 = not _LARGEST_FLOAT8.keys().isdisjoint(dtypes)
         if self.has_eager_calls:  # nothing could be undone by then, so check before the launch
             early = list(filter(self.tracing.is_early, numbers))
-            for number in early if has_float8 or any("int" in each for each in dtypes) else ():
-                self.tracing.check(partial(_sides_of, _narrow_limits(dtypes)), number)
+            number_ranges.check_narrow_ranges(self.tracing, early, dtypes)
             if len(early) < len(numbers) and self._may_refuse(function, plain_args, plain_kwargs):
                 self._note_refusing(step)
-        elif has_float8 or not all("float" in each for each in dtypes):
+        elif number_ranges.has_float8(dtypes) or not all("float" in each for each in dtypes):
             self._note_refusing(step)
         return result
 
@@ -307,12 +298,6 @@ class HostCapture:
             return None
         may_check = not self.has_eager_calls or all(map(tracing.is_early, numbers))
         return fuser.feeds if may_check and fuser.feeds.takes_next() else None
-
-    def _check_ranges(self, numbers: list[Tracer]) -> None:
-        """An operator raises for a number that its type cannot hold, and should do so eagerly."""
-        for each in numbers:
-            if self.tracing.is_early(each) or not self.has_eager_calls:
-                self.tracing.check(_magnitude_of, each)
 
     def require_unwritten(self, array: Any) -> None:
         block = self._backend.storage(array).extent
@@ -423,28 +408,3 @@ def _swap(value: Any, aliases: dict[int, Any]) -> Any:
 
 def _contents(view: Callable[[Any], Any], array: Any) -> bytes:
     return bytes(view(array).tobytes())
-
-
-def _numbers_among(*values: Any) -> list[Tracer]:
-    tracers: list[Tracer] = []
-    replaced(values, tracers.append)
-    return [each for each in tracers if issubclass(type(each), NumberTracer)]
-
-
-def _narrow_limits(dtypes: Collection[str]) -> list[float]:
-    """Return the numbers at which an operator on these types may begin or cease to raise."""
-    ranges = [np.iinfo(each) for each in _NARROW_INTEGERS if each in dtypes]
-    limits: list[float] = [0, *(each.min for each in ranges), *(each.max + 1 for each in ranges)]
-    for largest in filter(None, map(_LARGEST_FLOAT8.get, dtypes)):
-        limits += -largest, math.nextafter(largest, math.inf)
-    return limits
-
-
-def _sides_of(limits: list[float], number: Any) -> int:
-    return sum(bool(number.real >= each) for each in limits)
-
-
-def _magnitude_of(number: Any) -> int:
-    """Return how many of the number types are too small for a number, or -1 if it is NaN."""
-    size = abs(number if type(number) is int else complex(number))
-    return bisect_left(_LARGEST, size) if size == size else -1
