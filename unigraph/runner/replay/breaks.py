@@ -12,22 +12,21 @@ import sys
 import time
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial, update_wrapper
-from itertools import accumulate
 from typing import Any, Protocol
 
 from unigraph import trees
 from unigraph.backend import Layout, Semantics, Stream
-from unigraph.capture.breaks import Break, Diverged, EagerCall
+from unigraph.capture.breaks import Diverged, EagerCall
 from unigraph.capture.session import Capture
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.hooks.site import Site
 from unigraph.runner.host.script import Frame, Script, types_in
 from unigraph.runner.host.steps import HostStep
-from unigraph.runner.replay.caller_arrays import CallerArrays
 from unigraph.runner.replay.host_calls import Edited, HostCall
 from unigraph.runner.replay.kept_containers import containers_in
 from unigraph.runner.replay.races import Store
+from unigraph.runner.replay.swapping import Check, SwappingBreak
 from unigraph.runner.state import gradients
 from unigraph.runner.state.edits import Edit
 from unigraph.runner.state.rebinding import replaced
@@ -38,7 +37,6 @@ _CHANGED_ARGUMENT = "it changed a container among the arguments of the graphed f
 _KEPT = "it kept an array or a container of the graph's, which replays reuse; keep a copy"
 _KEPT_RESULT = "it kept an array that it returned, which the call goes on to write"
 _PATIENCE = 0.05  # seconds, for a library's worker thread to let go of an argument
-_Check = Callable[[Any], None] | None
 
 
 class ReplayDiverged(Exception):
@@ -115,7 +113,7 @@ class BreakListener(Protocol):
         """Called once the result is where the next segment reads it. See `Outcome.new_arrays`."""
 
 
-class CheckedBreak(Break):
+class CheckedBreak(SwappingBreak):
     """Each replay checks what the warm-up did, since the function may take another path."""
 
     def __init__(self, capture: Capture, call: EagerCall, guards: GuardSet) -> None:
@@ -123,7 +121,7 @@ class CheckedBreak(Break):
         self.shared: GuardSet | None = None
         """The guarded state that the function could change."""
         self.objects = [leaf for leaf in call.leaves if not capture.backend.owns(leaf)]
-        self._backend, self._state = capture.backend, guards.ids
+        self._state = guards.ids
         self.fed: dict[int | str, Callable[[Frame], Any]] = {}
         """Its arguments that change from call to call, by position or name."""
         self.slots: Sequence[Slot] = ()
@@ -143,14 +141,8 @@ class CheckedBreak(Break):
         """Whether the call goes on to change a container that has no array in it."""
         self.written_later: list[int] = []
         """The positions in its result of the new arrays that the graph goes on to write."""
-        self.caller_arrays: CallerArrays | None = None
         self.runs_users_code = True
         """Whether it is more than a library's own operator, method or effect."""
-        self._layouts = [each.layout for each in call.operands]
-        self._fingerprints = list(map(capture.backend.semantics.fingerprint, self.borrowed))
-        self._keys = _keys_of_arrays(call)
-        self._replaced: set[int] = set()  # the positions of the caller's arrays in the last call
-        self._callers: Iterable[Any] = ()  # the caller's arrays in its containers, during a call
         self._least_holders: int | None = None
         self.listener: BreakListener | None = None
         self.allocations_after = self.allocations
@@ -245,37 +237,13 @@ class CheckedBreak(Break):
         stop.moved = moved
         return stop
 
-    def _call(self, fed: dict[Any, Any], stream: Stream, check: _Check) -> None:
-        """Make the call, with the caller's own arrays in place of the graph's copies of them."""
-        real = self.caller_arrays.before(self, stream) if self.caller_arrays is not None else None
-        if real is not None and real.keys() != self._replaced:  # other things hold the rest now
-            self._replaced, self._counts = set(real), None
-        if not real:
-            self._call_with(fed, stream, check)
-        elif real.keys() <= self._keys.keys():
-            self.arrays = [real.get(at, each) for at, each in enumerate(self.arrays)]
-            try:
-                self._call_with(fed | {self._keys[at]: e for at, e in real.items()}, stream, check)
-            finally:
-                self.arrays = [self._leaves[number] for number in self._numbers]
-        else:
-            own = {at: self.arrays[at] for at in real}
-            try:
-                self._replace_arrays(real)
-                self._callers, self._count_holders = real.values(), None
-                self._call_with(fed, stream, check)
-            finally:
-                self._replace_arrays(own)
-                self._callers, self._given, self._count_holders = (), None, None
+    def _forget_counts(self) -> None:
+        self._counts = None
 
-    def _replace_arrays(self, arrays: Mapping[int, Any]) -> None:
-        """Make the arguments and their containers anew, with other arrays at some positions."""
-        leaves = self._leaves.copy()
-        for at, array in arrays.items():
-            leaves[self._numbers[at]] = array
-        self._set_arguments(leaves)
+    def _forget_arguments(self) -> None:
+        self._given, self._count_holders = None, None
 
-    def _call_with(self, fed: dict[Any, Any], stream: Stream, check: _Check) -> None:
+    def _call_with(self, fed: dict[Any, Any], stream: Stream, check: Check) -> None:
         """Make the call with some arguments replaced, and see that it keeps nothing lent."""
         args, kwargs = self.args, self.kwargs
         if fed:
@@ -331,21 +299,8 @@ class CheckedBreak(Break):
             lambda: [holders(new_arrays[at]) for at in positions], least, backend.semantics
         )
 
-    def _has_reshaped(self) -> bool:
-        """Return whether an array that the function was given is no longer as the graph has it."""
-        backend, layouts = self._backend, self._layouts
-        if list(map(backend.semantics.fingerprint, self.borrowed)) != self._fingerprints:
-            lent = (at for at in range(len(layouts)) if at not in self._replaced)
-            if any(backend.layout(self.arrays[at]) != layouts[at] for at in lent):
-                return True
-        for at in self._replaced:
-            now = backend.layout(self.arrays[at])
-            if now.shape != layouts[at].shape or not now.steps_like(layouts[at]):
-                return True
-        return False
-
     def _checked_call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], stream: Stream, check: _Check
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], stream: Stream, check: Check
     ) -> Any:
         arrays = self.caller_arrays
         try:
@@ -401,18 +356,6 @@ class _Holders(trees.Flattener):
         if spec and not self._arrays.isdisjoint(map(id, self.leaves[first:])):
             self.found.append(value)
         return spec
-
-
-def _keys_of_arrays(call: EagerCall) -> dict[int, int | str]:
-    """Return the position or name of each array that is an argument by itself, by its place."""
-    keys: list[int | str] = [*range(len(call.args)), *call.kwargs]
-    starts = accumulate(map(_leaf_count, call.specs), initial=0)
-    alone = {n: key for n, key, spec in zip(starts, keys, call.specs, strict=False) if spec is None}
-    return {at: alone[number] for at, number in enumerate(call.numbers) if number in alone}
-
-
-def _leaf_count(spec: trees.TreeSpec) -> int:
-    return sum(map(_leaf_count, spec.children)) if type(spec) is trees.Branch else int(spec is None)
 
 
 def _with_references(count: Callable[[], list[int]], containers: list[Any]) -> list[int]:
