@@ -94,6 +94,16 @@ def test_an_operator_refuses_an_argument(rand, opaque, last, numbers, has_break)
     as_eager(program, replays=0 if is_fixed else 4, fallback="silent")
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
+def test_a_number_overflows_its_type_after_an_optimizers_step(rand, dtype):
+    def last(x, level):
+        return x.new_full((2,), level, dtype=dtype)
+
+    most = torch.iinfo(dtype).max
+    numbers = [*range(most - 12, most + 3), 5, 6]
+    as_eager(training(rand, last, lambda: beside(rand, numbers)), replays=8, fallback="silent")
+
+
 @pytest.mark.parametrize("has_break", [False, True])
 @pytest.mark.parametrize("is_opaque", [False, True])
 def test_values_do_not_fit_a_mask(rand, request, has_break, is_opaque):
@@ -123,6 +133,16 @@ def failing(at):
             raise ValueError("not now")
 
     return check
+
+
+def called_by(rand, caller):
+    """Return a program whose function has `caller` call an eager function that will raise."""
+
+    def program(wrap):
+        check = failing(7)
+        yield from calls(wrap(lambda x: caller(check) or x.sin()), batches(rand))
+
+    return program
 
 
 @pytest.mark.parametrize("set_to_none", [False, True])
@@ -163,15 +183,10 @@ def test_an_eager_function_inside_a_try_runs_eagerly(rand, opaque):
 def test_so_does_one_inside_the_try_of_an_installed_package(rand, opaque, tmp_path):
     source = "def tolerate(f):\n    try:\n        f()\n    except ValueError:\n        pass\n"
     (folder := tmp_path / "site-packages").mkdir()
-
-    def program(wrap):
-        check = failing(7)
-        with Project(folder, {"lenient.py": source}) as load:
-            tolerate = load("lenient").tolerate
-            yield from calls(wrap(lambda x: tolerate(check) or x.sin()), batches(rand))
-
-    with pytest.warns(ug.UnigraphWarning, match="inside a try"):
-        as_eager(program, replays=0)
+    with Project(folder, {"lenient.py": source}) as load:
+        program = called_by(rand, load("lenient").tolerate)
+        with pytest.warns(ug.UnigraphWarning, match="inside a try"):
+            as_eager(program, replays=0)
 
 
 HANDLERS = {
@@ -191,11 +206,7 @@ HANDLERS = {
 def test_a_frameworks_try_counts_if_it_may_swallow_the_error(rand, opaque, handler, swallows):
     source = f"def call(f):\n try:\n  with torch.no_grad(): f()\n {handler}"
     exec(source, namespace := {"__name__": "transformers.utils.lenient", "torch": torch})
-
-    def program(wrap):
-        check, call = failing(7), namespace["call"]
-        yield from calls(wrap(lambda x: call(check) or x.sin()), batches(rand))
-
+    program = called_by(rand, namespace["call"])
     stats = as_eager(program, replays=0 if swallows else 5, fallback="silent")
     assert any("inside a try" in each for each in stats.reasons) == swallows
 

@@ -139,31 +139,6 @@ def test_an_index_error_beside_an_optimizers_step(on_cpu, is_after_step):
     as_eager(program, replays=6)
 
 
-@pytest.mark.paths("native", "python")
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
-def test_a_number_overflows_its_type_after_an_optimizers_step(rand, dtype, monkeypatch):
-    monkeypatch.setattr(rollback, "_Rollback", lambda _: None)  # as on a GPU
-    most = torch.iinfo(dtype).max
-
-    def program(wrap):
-        model, state = mlp(rand), SimpleNamespace(steps=0)
-        optimizer = torch.optim.Adam(model.parameters())
-
-        def step(x, level):
-            optimizer.zero_grad()
-            model(x).square().sum().backward()
-            optimizer.step()
-            state.steps += 1
-            return x.add_(1).new_full((2,), level, dtype=dtype)
-
-        levels = [*range(most - 12, most + 3), 5, 6]
-        with torch.enable_grad():
-            arguments = ((rand(4), level) for level in levels)
-            yield from calls(wrap(step), arguments, state, list(model.parameters()))
-
-    as_eager(program, replays=8, fallback="silent")
-
-
 REFUSING = {
     "as it parses": lambda x, number: x.new_full((2,), number * 1e18 * 1e18 * 30),
     "in its kernel": lambda x, number: x.new_full((2,), number * 22, dtype=torch.uint8),
