@@ -180,6 +180,20 @@ def test_that_hook_goes_on_while_the_holder_awaits_its_backward(monkeypatch):
     thread.join()
 
 
+def test_autograds_thread_for_another_device_waits_for_a_captured_backward(news):
+    state, seen, others = SimpleNamespace(total=1), [], []
+
+    def node():
+        with holding():
+            state.total = "a stand-in"
+            others.append(Foreign(lambda: seen.append(state.total), b"pt_autograd_1"))
+            news.get(timeout=PATIENCE), in_framework("backward", pause())
+            state.total = 1
+
+    Foreign(node, b"pt_autograd_0").join(), others[0].join()
+    assert seen == [1]
+
+
 def sine(x):
     return x.sin()
 

@@ -16,10 +16,11 @@ class Gradients:
 
     autograd: Autograd | None = None
     """Without it, calls that need gradients run eagerly."""
-    worker_tests: ClassVar[list[Callable[[FrameType], bool]]] = []
+    worker_tests: ClassVar[list[Callable[[FrameType, int], bool]]] = []
     """Add one if the framework calls Python on threads of its own, which a capture may wait for.
 
-    It takes the calling thread's outermost frame, and returns whether that is such a thread.
+    It takes the calling thread's outermost frame, and the native id of the thread that captures. It
+    returns whether the first may work for the second.
     """
 
     def gradients_enabled(self) -> bool:

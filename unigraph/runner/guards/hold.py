@@ -254,7 +254,7 @@ class Hold:
         may be a hook in another thread's backward.
         """
         entry = entry_of(frame)
-        if not (entry and any(test(entry) for test in Semantics.worker_tests)):
+        if not (entry and any(test(entry, self._native_id) for test in Semantics.worker_tests)):
             return False
         is_new = entry is not self._trapped.get(thread)
         return is_new or is_library(entry.f_globals.get("__name__")) or self._has_other_backward()
