@@ -82,7 +82,6 @@ def in_an_unknown_call(pipe):
 def busy_thread(monkeypatch, work):
     """Keep a thread in a call, and have it pass for running."""
     monkeypatch.setattr(hold, "_is_running", lambda thread: True)
-    monkeypatch.setattr(thresholds, "SETTLING_SECONDS", 0.02)
     pipe, end = os.pipe()
     (thread := threading.Thread(target=work, args=(pipe,))).start()
     calls = [each.offset for each in dis.get_instructions(work) if "CALL" in each.opname]
@@ -114,6 +113,7 @@ def test_a_module_is_captured_beside_a_call_that_is_no_operator(rand, monkeypatc
 
 
 def test_beside_any_other_it_says_why_it_waits(rand, monkeypatch):
+    monkeypatch.setattr(thresholds, "SETTLING_SECONDS", 0.02)
     model = mlp(rand)
     fast = ug.graphed(model)
     with busy_thread(monkeypatch, in_an_unknown_call), pytest.warns(ug.UnigraphWarning) as told:

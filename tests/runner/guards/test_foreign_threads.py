@@ -16,7 +16,7 @@ import torch
 
 import unigraph as ug
 from twins import batches, exactly, mlp, unseen
-from unigraph.runner.guards import hold
+from unigraph.runner.guards import hold, walk
 from unigraph.runner.policy import thresholds
 from unigraph.runner.record import checks
 from unigraph.runner.record.observer import CallObserver
@@ -49,6 +49,12 @@ class Foreign:
 def with_pytorch():
     """Load PyTorch's semantics, as any graphed call has done by the time of its capture."""
     assert ug.get_backend("cpu").semantics.autograd
+
+
+@pytest.fixture(autouse=True)
+def without_ended_threads(monkeypatch):
+    """`threading` goes on counting any thread of C's that has captured, as in an earlier test."""
+    monkeypatch.setattr(walk, "has_other_threads", lambda: bool(hold._others()))
 
 
 @pytest.fixture
@@ -252,7 +258,7 @@ def test_a_capture_that_waits_for_it_gives_way(rand, monkeypatch, is_alone, orde
     meter, seen, parts = Meter(rand), [], order.split()
 
     def work():
-        seen.append((meter.report(), len(meter.log) % len(parts)))
+        seen.append((meter.total, len(meter.log) % len(parts)))
         meter.table["calls"] += 100
 
     wait = unseen(waiting_for(work))
@@ -268,7 +274,8 @@ def test_a_capture_that_waits_for_it_gives_way(rand, monkeypatch, is_alone, orde
         for x in batches(rand, 12):
             before.append((twin.report(), 0))
             fast(x), [twin.step(x) for _ in range(parts.count("step"))]
-    assert len(seen) >= parts.count("wait") and set(seen) <= set(before)
+    assert len(seen) >= parts.count("wait")
+    assert {(exactly(total), extra) for total, extra in seen} <= set(before)
     assert (meter.report(), meter.log) == (twin.report(), parts * 12)
     assert meter.table["calls"] == twin.table["calls"] + 100 * len(seen)
 
