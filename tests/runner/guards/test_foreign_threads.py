@@ -37,9 +37,10 @@ class Foreign:
     def __init__(self, work, name=b"callbacks"):
         self._work, self._id = ctypes.CFUNCTYPE(None)(work), ctypes.c_ulong()
         libc.prctl(16, own := ctypes.create_string_buffer(16))
-        libc.prctl(15, name)
-        assert not libc.pthread_create(ctypes.byref(self._id), None, self._work, None)
-        libc.prctl(15, own)
+        # All in one step that keeps the GIL, so that no thread finds the creator renamed.
+        rename, create = partial((held := ctypes.PyDLL(None)).prctl, 15), held.pthread_create
+        start = partial(create, ctypes.byref(self._id), None, self._work, None)
+        assert not any(map(operator.call, [partial(rename, name), start, partial(rename, own)]))
 
     def join(self):
         assert not libc.pthread_join(self._id, None)
