@@ -179,6 +179,21 @@ def test_a_hook_of_another_threads_backward_waits_through_a_long_call(news):
     assert seen == [1]
 
 
+def test_that_hook_takes_the_writes_back_before_a_backward_of_the_holders():
+    state, seen = SimpleNamespace(total=1), []
+    with other_backward() as done, hold.Hold().closed_after("A test") as held:
+        assert held.begin(PATIENCE, is_logged=True)
+        held.take_back = lambda: setattr(state, "total", 1) or True
+        state.total = "a stand-in"
+        (served := threading.Lock()).acquire()
+        thread = Foreign(
+            lambda: seen.append(state.total) or done.release() or served.release(), b"pt_autograd_0"
+        )
+        assert in_framework("backward", partial(served.acquire, timeout=PATIENCE))
+    thread.join()
+    assert seen == [1] and held.has_given_way
+
+
 def test_that_hook_goes_on_while_the_holder_awaits_its_backward(monkeypatch):
     monkeypatch.setattr(thresholds, "SETTLING_SECONDS", PATIENCE)
     with other_backward() as done, holding() as held:

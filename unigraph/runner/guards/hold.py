@@ -229,6 +229,8 @@ class Hold:
         if not self._wait(thread, is_over, is_helper):
             self._give_way(is_over)
         elif is_helper:
+            if self._shares_engine() and not self._is_awaiting:  # so it may run the other's hooks
+                self._give_way(is_over, only_if_undone=True)
             self._helpers.add(thread)
         return False
 
@@ -266,10 +268,11 @@ class Hold:
         """Return whether the holder, in one call for `stalled` seconds, may be waiting for them."""
         if self._is_awaiting or any(map(awaits_backward, stack_of(frame_of(self._holder)))):
             return True
-        if stalled <= thresholds.HELPER_SECONDS:
-            return False
-        # If the holder is the engine's thread, that other backward is the one which it serves.
-        return is_foreign(self._holder) or not self._has_other_backward()
+        return stalled > thresholds.HELPER_SECONDS and not self._shares_engine()
+
+    def _shares_engine(self) -> bool:
+        """Return whether another thread is in a backward, and not one that the holder serves."""
+        return self._has_other_backward() and not is_foreign(self._holder)
 
     def _wait(self, thread: int, is_over: threading.Event, is_helper: bool) -> bool:
         """Return True once the thread may go on, or False once all have to, whatever they see."""
