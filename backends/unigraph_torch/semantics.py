@@ -39,9 +39,10 @@ from unigraph_torch import (
     public_calls,
     scripted,
     shared_casts,
+    threads,
 )
 from unigraph_torch.autograd import TorchAutograd, note_casts
-from unigraph_torch.dispatch import AsDispatched, is_operator
+from unigraph_torch.dispatch import AsDispatched, is_custom, is_operator
 from unigraph_torch.effects import EFFECTFUL
 from unigraph_torch.errors import classify
 from unigraph_torch.footprint import flag_offsets, footprint_of
@@ -58,6 +59,7 @@ from unigraph_torch.training import needs_of
 from unigraph_torch.watcher import Watcher
 
 Tensor = torch.Tensor
+Semantics.worker_tests.append(threads.is_worker)
 
 
 class TorchSemantics(Semantics):
@@ -295,6 +297,9 @@ class TorchSemantics(Semantics):
 
     def is_operator(self, name: Any) -> bool:
         return bool(overloads_of(name))
+
+    def is_custom_operator(self, name: Any) -> bool:
+        return any(map(is_custom, overloads_of(name)))
 
     def splitting(
         self, names: Collection[Any], call: EagerCaller
