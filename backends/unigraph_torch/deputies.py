@@ -16,6 +16,7 @@ import torch
 from unigraph.backend import Link
 from unigraph.errors import UnsupportedError
 from unigraph_torch import handover, private
+from unigraph_torch.additions import Additions
 from unigraph_torch.further import Further, end_at, older_of
 from unigraph_torch.inner import Gradients, Wanted
 from unigraph_torch.section import Section
@@ -41,20 +42,32 @@ def with_history(
     given = [seeds.get(id(each), each) for each in gradients]
     wanted = wanted._replace(starts=[(end, seeds.get(id(e), e)) for end, e in wanted.starts])
     with section.turns.noted() if section.turns else nullcontext() as run:
-        found = section.spread(section.differentiate(given, wanted, create_graph=True), wanted)
+        additions = Additions(node, section.exits if wanted.leaves else (), run)
+        with additions.noted():
+            found = section.spread(section.differentiate(given, wanted, create_graph=True), wanted)
     results = {id(seeds[key]): each for key, each in tracked.items()}  # those that pass unchanged
     made = {id(e): e for e in found if e is not None and e.requires_grad and id(e) not in results}
-    if outputs := list(made.values()):
-        further = Further.of(outputs, section, older._replace(real=real))
+    outputs, older = list(made.values()), older._replace(real=real)
+    handed = {at for at, _, _ in section.handed()} if isinstance(section, Further) else ()
+    taps = additions.tap(
+        [None if at in handed else e for at, e in enumerate(found)], outputs, older
+    )
+    if outputs:
+        further = Further.of(outputs, taps, section, older)
         next_link = link._replace(inputs=further.leaves, lease=list(link.lease))
         detours: dict[int, Tensor] = {}
         if run:
             further.turns = run.turns
             inputs = () if isinstance(section, Further) else link.inputs
             run.turns.shared |= tracked | {id(each): each for each in inputs}
-            detours = run.aliases(further.nodes, further.exits, further.leaves)
+            detours = run.aliases(further.exits, further.leaves)
         results.update(zip(made, attach(further, outputs, next_link, detours), strict=True))
-    return [results.get(id(each), each) for each in found]
+    found = [results.get(id(each), each) for each in found]
+    further_node = results[id(outputs[0])].grad_fn if outputs else None
+    if run and further_node:
+        run.renumber(further_node)
+    additions.expect(found, further_node)
+    return found
 
 
 def hand_over(section: Further, shares: Gradients) -> Gradients:

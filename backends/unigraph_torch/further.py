@@ -31,7 +31,7 @@ class Older(NamedTuple):
     """The sections that a further one is made from, and what stands for them in real histories."""
 
     outputs: Sequence[Tensor]
-    real: Mapping[End, Tensor]
+    real: dict[End, Tensor]
     """The caller's tensor for each of their leaves and outputs."""
     owners: Mapping[Any, tuple[Any, Tensor]]
     """Each older node's replayed node, and a tensor whose history has that run."""
@@ -43,14 +43,17 @@ class Further(Section):
 
     older: Older = field(default_factory=lambda: Older((), {}, {}))
     nodes: Sequence[Any] = ()
-    exits: Sequence[Edge] = ()
+    taps: Sequence[Tensor] = ()
+    """Where the gradients of autograd's own additions enter it."""
     stop: Any = None
     """The result of a `_Stop`, which is a root of each run."""
 
     @classmethod
-    def of(cls, outputs: Sequence[Tensor], section: Section, older: Older) -> Further:
+    def of(
+        cls, outputs: Sequence[Tensor], taps: Sequence[Tensor], section: Section, older: Older
+    ) -> Further:
         """Return the history of the gradients that a run of `section` has given."""
-        nodes, exits, leaves = list(_nodes_before(outputs, older)), [], []
+        nodes, exits, leaves = list(nodes_before([*outputs, *taps], older)), [], []
         own = set(nodes)
         edges = ((node, slot) for node in nodes for slot in range(len(node.next_functions)))
         for edge in sorted(edges, key=turn_of):
@@ -63,7 +66,9 @@ class Further(Section):
         stop = private.apply(_Stop, *older.outputs)
         private.set_node_number(stop.grad_fn, 0)
         shared = Uses({}), section.saved, section.contexts, section.outside
-        return cls(outputs, leaves, *shared, older=older, nodes=nodes, exits=exits, stop=stop)
+        return cls(
+            outputs, leaves, *shared, older=older, nodes=nodes, exits=exits, taps=taps, stop=stop
+        )
 
     def handed(self) -> Iterator[tuple[int, Any, End]]:
         """Yield each exit whose share is handed over: its position, the replayed node, its end."""
@@ -120,7 +125,7 @@ def _entry_to(node: Any, owner: Any, anchor: Any) -> Any:
     return owner.gates.entry(node, anchor, anchor.grad_fn.results) if owner.gates else anchor
 
 
-def _nodes_before(outputs: Sequence[Tensor], older: Older) -> Iterator[Any]:
+def nodes_before(outputs: Sequence[Tensor], older: Older) -> Iterator[Any]:
     """Yield the nodes of the outputs' history, as far as the older sections and any leaves."""
     waiting: list[Any] = [each.grad_fn for each in outputs]
     seen = {None, *older.owners}

@@ -33,6 +33,6 @@ def arrange(node: Any) -> None:
                 private.set_node_number(behind, _LEAF_NUMBER)
             is_free = node.first is not None and node.first <= private.node_number(end) < number
         else:
-            is_free = leaf_at(end) is not None
+            is_free = leaf_at(end) is not None and not node.section.turns
         if is_free:
             private.set_node_number(end, _LEAF_NUMBER - rank)

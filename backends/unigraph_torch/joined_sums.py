@@ -51,14 +51,14 @@ def joined(node: Any) -> Collection[int]:
 
 
 def _before_backward(frame: FrameType) -> None:
-    is_differentiated = bool(_nodes) and private.creates_graph(frame)
-    if not (live := _nodes if is_differentiated else _with_long_sums):
+    if not (live := _with_long_sums):
         return
+    is_differentiated = private.creates_graph(frame)
     with _lock:
         live.difference_update([each for each in live if each.is_spent])
         nodes = list(live)
     # A share goes to the first sum that autograd comes to, whose hook is registered first.
-    if not (found := sorted(_sums_of(nodes, is_differentiated), key=lambda each: -each[0])):
+    if not (found := sorted(_sums_of(nodes, False), key=lambda each: -each[0])):
         return
     sums: dict[Any, list[tuple[Any, int, Any]]] = {}
     leaves: dict[Any, set[int]] = {}
@@ -71,9 +71,9 @@ def _before_backward(frame: FrameType) -> None:
         others.add(other)
         if end[0] in leaves:
             reached[weakref.ref(end[0])] = leaves[end[0]]
-        for node, leaf, own in (each for each in sums.get(end, ()) if each[0] is not other):
+        for node, leaf, own in (each for each in sums.get(end, ()) if not _is_own(other, each[0])):
             section = node.section
-            if other is None or not section or (section.has_room and not is_differentiated):
+            if other is None or not section or section.has_room:
                 leaves[node].discard(leaf)
             else:
                 hook = partial(_divert, weakref.ref(node), leaf, own, slot)
@@ -98,6 +98,11 @@ def _sums_of(nodes: list[Any], are_all: bool) -> Iterator[tuple[int, Any, Any, i
                 for at in section.sums if are_all else section.long_sums:
                     if at not in node.detours:
                         yield number, node, ends[at], at, section.sums[at]
+
+
+def _is_own(other: Any, node: Any) -> bool:
+    """Return whether a node is a replayed one, or one of its detours."""
+    return other is node or any(node.next_functions[at][0] is other for at in node.detours)
 
 
 def _join(reached: dict[weakref.ref[Any], set[int]], backward: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import enum
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
@@ -340,6 +341,21 @@ def creates_graph(frame: FrameType) -> bool:
     return bool(args[2] if len(args) > 2 else options.get("create_graph"))
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Have the running backward call this as it ends. Only the engine's own object offers that."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def after_running_node(callback: Callable[[], None]) -> None:
+    """Have this called once autograd has added the running node's gradients to their sums.
+
+    No hook runs then, but the engine puts the thread's state back, and so drops what is kept there.
+    """
+    token: set[None] = set()
+    weakref.finalize(token, callback)
+    torch._C._stash_obj_in_tls(f"unigraph {id(token)}", token)
+
+
 def backward_is_selective() -> bool:
     """Return whether the running backward may have been given `inputs`. Only this query tells."""
     return not torch.autograd._is_checkpoint_valid()
@@ -455,6 +471,26 @@ def intercept_hooks(tensor: Any, hook: Callable[[Any], Any], later: dict[int, An
     tensor._backward_hooks = {0: hook}
     tensor.grad_fn._register_hook_dict(tensor)
     tensor._backward_hooks = later
+
+
+def hook_once(end: tuple[Any, int], hook: Callable[[Any], None]) -> None:
+    """Show `hook` the next gradient at a node, also one that `autograd.grad` takes there.
+
+    Only a tensor's hook sees that, and the tensor may be gone, or have another history by now.
+    """
+
+    def once(gradient: Any) -> None:
+        remove()
+        hook(gradient)
+
+    node, at = end
+    if node.name() == "torch::autograd::AccumulateGrad":
+        remove = node.variable.register_hook(once).remove
+    else:
+        stand_in: Any = torch.empty(at + 1, device="cpu", requires_grad=True).unbind()[at]
+        stand_in._backward_hooks = {0: once}
+        remove = stand_in._backward_hooks.clear
+        node._register_hook_dict(stand_in)
 
 
 def is_multi_grad_hook(hook: object) -> bool:

@@ -13,7 +13,7 @@ from unigraph_torch.contexts import Contexts
 from unigraph_torch.inner import Gradients, Levels, Wanted
 from unigraph_torch.outside_gradients import OutsideGradients
 from unigraph_torch.saved import Saved
-from unigraph_torch.shares import Uses
+from unigraph_torch.shares import Edge, Uses
 from unigraph_torch.turns import Turns
 
 Tensor = torch.Tensor
@@ -42,6 +42,8 @@ class Section:
     """Whether all shares can be held at once."""
     order: list[int] = field(default_factory=list)
     """A replayed node's edges, as eager would bring their gradients to the leaves."""
+    exits: Sequence[Edge] = ()
+    """The edge in the section that each of a replayed node's stands for."""
     turns: Turns | None = None
     skips_unwanted: bool = False
     """Whether a backward must leave out the gradients that were not asked for."""

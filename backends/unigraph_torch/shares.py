@@ -102,6 +102,11 @@ class Uses:
     def __getitem__(self, leaf: int) -> Sequence[Edge]:
         return self._edges.get(leaf) or [self._only[leaf]]
 
+    def exits(self, leaves: int) -> list[Edge]:
+        """Return the edge that each of a replayed node's stands for."""
+        further = (edge for found in self._edges.values() for edge in found[1:])
+        return [*(self[number][0] for number in range(leaves)), *further]
+
     def fits(self, leaves: Sequence[Tensor]) -> bool:
         """Return whether there is room to hold all these shares at once."""
         sizes = (max(len(found) - 2, 0) * leaves[n].nbytes for n, found in self._edges.items())
@@ -186,11 +191,11 @@ def end_of(edge: Edge) -> tuple[Any, int]:
     return end
 
 
-def detours(parts: Sequence[tuple[Uses, list[int]]], for_all: bool = False) -> list[Detour]:
+def detours(parts: Sequence[tuple[Uses, list[int]]], ends_all: bool = False) -> list[Detour]:
     """Return the nodes that put shares in eager's order, in the order in which to make them.
 
     `parts` has the uses and the leaves of each replayed node, in the order in which they are made.
-    With `for_all`, each edge gets one, so that the leaves' hooks are in eager's order too.
+    With `ends_all`, each leaf's last share gets one, so that its hooks are in eager's order too.
     """
     arrivals: dict[int, list[tuple[Turn, Detour]]] = {}
     for part, (uses, leaves) in reversed(list(enumerate(parts))):
@@ -198,8 +203,9 @@ def detours(parts: Sequence[tuple[Uses, list[int]]], for_all: bool = False) -> l
             arrivals.setdefault(leaves[number], []).append((turn, Detour(part, at, dtype)))
     needed = (
         found
+        if any(each.dtype for _, each in found) or found != sorted(found)
+        else found[-1:] * ends_all
         for found in arrivals.values()
-        if for_all or any(each.dtype for _, each in found) or found != sorted(found)
     )
     return [each for _, each in sorted(itertools.chain.from_iterable(needed), reverse=True)]
 

@@ -12,7 +12,7 @@ import torch
 
 from unigraph.backend import Link
 from unigraph.errors import UnsupportedError
-from unigraph_torch import casts, hook_order, joined_sums, private, replayed, shared_casts
+from unigraph_torch import casts, joined_sums, private, replayed, shared_casts
 from unigraph_torch.contexts import Contexts
 from unigraph_torch.dispatch import autocast_depth
 from unigraph_torch.history import is_custom, leaf_at, meeting, nodes_behind
@@ -152,14 +152,13 @@ class _Division:
         """The leaves at whose cached casts the tape makes the sums itself."""
         places = {id(leaf): at for at, leaf in enumerate(whole.leaves)}
         histories = [list(nodes_behind([whole.outputs[at] for at in group])) for group in groups]
-        turns = Turns.of(histories) if len(groups) > 1 else None
         for group, nodes, contexts in zip(groups, histories, whole.contexts, strict=True):
             outputs = [whole.outputs[at] for at in group]
             leaves = sorted(places[id(leaf)] for leaf in map(leaf_at, nodes) if leaf is not None)
             own, uses = [whole.leaves[at] for at in leaves], whole.uses.within(nodes, leaves)
             section = Section(outputs, own, uses, whole.saved, [contexts], whole.outside)
             section.levels, section.skips_unwanted = Levels(outputs), whole.skips_unwanted
-            section.has_room, section.turns = whole.has_room, turns
+            section.has_room, section.exits = whole.has_room, uses.exits(len(own))
             section.reread = [at for at, y in enumerate(outputs) if y in whole.saved]
             numbers = {id(leaf): at for at, leaf in enumerate(own)}
             for node in filter(cached.__contains__, nodes):
@@ -170,7 +169,6 @@ class _Division:
             self.parts.append(_Part(section, group, leaves))
         parts = [(each.section.uses, each.leaves) for each in self.parts]
         self._detours = detours(parts)
-        self._detours_for_hooks = detours(parts, for_all=True) if len(parts) > 1 else []
         # Separate parts' uses may alternate, and then no part's sum is one of eager's.
         detoured = {(each.part, each.edge) for each in self._detours}
         for number, (section, _, leaves) in enumerate(self.parts):
@@ -180,6 +178,11 @@ class _Division:
                 if (number, at) not in detoured
             }
             section.long_sums = [at for at in section.sums if leaves[at] in long]
+        if len(parts) > 1 and ((turns := Turns.of(histories)).alternate or self._detours):
+            self._detours = detours(parts, ends_all=True)  # a hook may be registered at any time
+            for section, *_ in self.parts:
+                section.turns = turns
+                turns.note_exits(section.exits, section.edges(section.leaves))
 
     def attach(self, outputs: Sequence[Tensor], link: Link, *options: str) -> Sequence[Tensor]:
         """Attach each part. The options tell `Tape.differentiate` which division this is."""
@@ -190,9 +193,8 @@ class _Division:
         ends: list[dict[int, Tensor]] = [{} for _ in self.parts]
         edges = [each.section.edges([link.inputs[at] for at in each.leaves]) for each in self.parts]
         first = private.next_node_number() if len(self.parts) == 1 else None
-        is_hooked = self._detours_for_hooks and hook_order.any_hooked(link.inputs)
         with torch.enable_grad():
-            for number, at, dtype in self._detours_for_hooks if is_hooked else self._detours:
+            for number, at, dtype in self._detours:
                 end = edges[number][at]
                 ends[number][at] = casts.cast_of(end, dtype) if dtype else aten.alias(end)
         for part, own_ends in zip(self.parts, ends, strict=True):

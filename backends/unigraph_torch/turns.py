@@ -11,7 +11,7 @@ from __future__ import annotations
 import weakref
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -24,6 +24,8 @@ from unigraph_torch.shares import Edge
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
+Place = tuple[float, ...]
+"""Sorts nodes in the order in which eager makes them."""
 
 _ROOM = 16  # for the shares of one tensor that stem from one node
 
@@ -32,20 +34,27 @@ class Turns:
     """The order in which eager runs the nodes of several sections, which alternate."""
 
     def __init__(self) -> None:
-        self.places: dict[Any, tuple[int, int]] = {}
+        self.places: dict[Any, Place] = {}
         """Eager runs the node with the highest first."""
         self.shared: dict[int, Tensor] = {}
         """The tensors that may get shares from several of the sections, by id."""
+        self.shapes: dict[Edge, torch.Size] = {}
+        """The shape of the share at each exit of the sections."""
+        self.alternate = True
         self._backwards: dict[int, tuple[int, weakref.ref[Turns]]] = {}
 
     @classmethod
-    def of(cls, parts: Sequence[Sequence[Any]]) -> Turns | None:
-        """Return the turns of these parts' nodes, unless each part follows the one before."""
+    def of(cls, parts: Sequence[Sequence[Any]]) -> Turns:
+        """Return the turns of these parts' nodes, though each part may follow the one before."""
         turns = cls()
         for at, nodes in enumerate(parts):
             turns.places |= {e: (private.node_number(e), at) for e in nodes if leaf_at(e) is None}
         owners = [at for _, at in sorted(turns.places.values())]
-        return None if owners == sorted(owners) else turns
+        turns.alternate = owners != sorted(owners)
+        return turns
+
+    def note_exits(self, exits: Sequence[Edge], leaves: Sequence[Tensor]) -> None:
+        self.shapes |= {edge: leaf.shape for edge, leaf in zip(exits, leaves, strict=True)}
 
     @contextmanager
     def noted(self) -> Iterator[Run]:
@@ -55,21 +64,24 @@ class Turns:
             first, further = private.next_node_number(), Turns()
             self._backwards = {private.backward_number(): (first, weakref.ref(further))}
             spare = torch.empty(0, device="cpu", requires_grad=True)
-            for _ in range(_ROOM * len(self.places)):  # only a new node moves the counter
+            for _ in range((_ROOM + 1) * len(self.places)):  # only a new node moves the counter
                 aten.alias(spare)
         further.shared |= self.shared
-        run = Run(first, further)
+        nodes = sorted(self.places, key=self.places.__getitem__, reverse=True)
+        run = Run(first, further, {node: rank for rank, node in enumerate(nodes)}, self.shapes)
         with ExitStack() as hooks:
-            for rank, node in enumerate(sorted(self.places, key=self.places.__getitem__)[::-1]):
+            for node, rank in run.ranks.items():
                 hooks.enter_context(add_hook(node, "register_prehook", partial(run.note, rank)))
             yield run
 
 
 class Run:
-    """One section's run. The numbers from `first` on have been set aside for the aliases."""
+    """One section's run. The numbers from `first` on have been set aside for its outer nodes."""
 
-    def __init__(self, first: int, turns: Turns) -> None:
-        self._first, self.turns = first, turns
+    def __init__(
+        self, first: int, turns: Turns, ranks: Mapping[Any, int], shapes: Mapping[Edge, torch.Size]
+    ) -> None:
+        self._first, self.turns, self.ranks, self.shapes = first, turns, ranks, shapes
         # For each node that has run: the number of the first node that it made, and its rank.
         self._starts, self._ranks = [0], [0]
 
@@ -77,18 +89,22 @@ class Run:
         self._starts.append(private.next_node_number())
         self._ranks.append(rank)
 
-    def aliases(
-        self, nodes: Iterable[Any], exits: Sequence[Edge], leaves: Sequence[Tensor]
-    ) -> dict[int, Tensor]:
-        """Place the nodes that the run has made. Return a detour for each shared exit of theirs."""
-        for node in nodes:
-            number = private.node_number(node)
-            self.turns.places[node] = self._ranks[bisect_right(self._starts, number) - 1], number
+    def rank_at(self, number: int) -> int:
+        """Return the rank of the node that has made the node with this number."""
+        return self._ranks[bisect_right(self._starts, number) - 1]
+
+    def renumber(self, further: Any) -> None:
+        """Have a further section's node run after the additions of all sections' shares."""
+        private.set_node_number(further, self._first + _ROOM * len(self.ranks) + self._ranks[-1])
+
+    def aliases(self, exits: Sequence[Edge], leaves: Sequence[Tensor]) -> dict[int, Tensor]:
+        """Return a detour for each shared exit of the further section."""
+        self.turns.note_exits(exits, leaves)
         found: dict[int, Tensor] = {}
         counts: Counter[tuple[int, int]] = Counter()
         for at, ((node, _), leaf) in enumerate(zip(exits, leaves, strict=True)):
             if id(leaf) in self.turns.shared:
-                rank, _ = self.turns.places[node]
+                rank = int(self.turns.places[node][0])
                 counts[rank, id(leaf)] += 1
                 found[at] = aten.alias(leaf)
                 number = self._first + _ROOM * rank + max(_ROOM - counts[rank, id(leaf)], 0)
