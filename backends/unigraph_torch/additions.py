@@ -45,8 +45,9 @@ class Additions:
         self._noted: dict[Any, tuple[_Span, list[End | None]]] = {}
         self._sums: dict[End, list[tuple[Edge, Any, int]]] = {}
         self._taps: dict[_Key, int] = {}
-        key = private.backward_number(), id(run.turns if run else node)
-        self._search = _running[key] = _running.get(key) or _Search()
+        owner = run.turns if run else node
+        key = private.backward_number(), id(owner)
+        self._search = _running[key] = _running.get(key) or _Search(owner)
 
     @contextmanager
     def noted(self) -> Iterator[None]:
@@ -168,7 +169,8 @@ class _Span:
 class _Search:
     """Finds, as the running backward ends, the additions of a section or of those that alternate."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: object) -> None:
+        self._owner = owner  # which a part that makes no further section would not keep alive
         self.moments: dict[Edge, Place] = {}
         self.taps: list[tuple[Any, set[Edge], Mapping[_Key, int]]] = []
         """Each further section's node, the moments that are its own, and its taps."""

@@ -353,7 +353,10 @@ def after_running_node(callback: Callable[[], None]) -> None:
     """
     token: set[None] = set()
     weakref.finalize(token, callback)
+    references = sys.getrefcount(token)
     torch._C._stash_obj_in_tls(f"unigraph {id(token)}", token)
+    if sys.getrefcount(token) == references:  # 2.11 drops one that it never took
+        _add_reference(token)
 
 
 def backward_is_selective() -> bool:
