@@ -15,11 +15,13 @@ import torch
 
 from unigraph.backend import Link
 from unigraph.errors import UnsupportedError
-from unigraph_torch import handover, private
-from unigraph_torch.additions import Additions
+from unigraph_torch import casts, handover, private
+from unigraph_torch.additions import Additions, Span
 from unigraph_torch.further import Further, end_at, older_of
 from unigraph_torch.inner import Gradients, Wanted
 from unigraph_torch.section import Section
+from unigraph_torch.shares import Edge, end_of
+from unigraph_torch.taps import Taps
 
 Tensor = torch.Tensor
 Attach = Callable[[Section, Sequence[Tensor], Link, Mapping[int, Tensor]], Sequence[Tensor]]
@@ -41,19 +43,21 @@ def with_history(
     real = {**older.real, **{end_at(seeds[key]): each for key, each in tracked.items()}}
     given = [seeds.get(id(each), each) for each in gradients]
     wanted = wanted._replace(starts=[(end, seeds.get(id(e), e)) for end, e in wanted.starts])
+    exits = section.exits if wanted.leaves else ()
+    routes = {} if not exits else _routes(node)
     with section.turns.noted() if section.turns else nullcontext() as run:
-        additions = Additions(node, section.exits if wanted.leaves else (), run)
-        with additions.noted():
+        taps = Taps({*exits, *routes}, run)
+        with taps.noted():
             found = section.spread(section.differentiate(given, wanted, create_graph=True), wanted)
     results = {id(seeds[key]): each for key, each in tracked.items()}  # those that pass unchanged
     made = {id(e): e for e in found if e is not None and e.requires_grad and id(e) not in results}
     outputs, older = list(made.values()), older._replace(real=real)
-    handed = {at for at, _, _ in section.handed()} if isinstance(section, Further) else ()
-    taps = additions.tap(
-        [None if at in handed else e for at, e in enumerate(found)], outputs, older
-    )
+    shares = {edge: each for edge, each in zip(exits, found, strict=False) if each is not None}
+    aliases = taps.make(shares, outputs, older)
+    additions = Additions.of(run.turns if run else node)
+    additions.moments |= taps.moments
     if outputs:
-        further = Further.of(outputs, taps, section, older)
+        further = Further.of(outputs, aliases, section, older)
         next_link = link._replace(inputs=further.leaves, lease=list(link.lease))
         detours: dict[int, Tensor] = {}
         if run:
@@ -61,21 +65,45 @@ def with_history(
             inputs = () if isinstance(section, Further) else link.inputs
             run.turns.shared |= tracked | {id(each): each for each in inputs}
             detours = run.aliases(further.exits, further.leaves)
-        results.update(zip(made, attach(further, outputs, next_link, detours), strict=True))
+        attached = attach(further, outputs, next_link, detours)
+        results.update(zip(made, attached, strict=True))
+        additions.taps.append((attached[0].grad_fn, taps.moments, taps.positions))
+        if run:
+            run.renumber(attached[0].grad_fn)
     found = [results.get(id(each), each) for each in found]
-    further_node = results[id(outputs[0])].grad_fn if outputs else None
-    if run and further_node:
-        run.renumber(further_node)
-    additions.expect(found, further_node)
+    returned = hand_over(section, found, additions) if isinstance(section, Further) else found
+    span = Span()
+    for edge, end, share, kept in zip(exits, node.next_functions, found, returned, strict=False):
+        if share is not None and share is kept and edge not in routes:
+            additions.expect(end, span, edge, share)
+    for edge, detour in routes.items():
+        if edge in taps.moments and private.will_run(end_of((detour, 0))[0]):
+            additions.expect(end_of((detour, 0)), Span(detour), edge)
+    return returned
+
+
+def _routes(node: Any) -> dict[Edge, Any]:
+    """Return a replayed node's own detours, each by the edge of the section that it stands for."""
+    found, ends, exits = {}, node.next_functions, node.section.exits
+    for at, detour in ((at, ends[at][0]) for at in node.detours):
+        if not casts.is_cast(detour) and not casts.is_successor(detour):
+            found[exits[at]] = detour
+        elif private.node_number(detour) >= node.first:
+            found[end_of(exits[at])[0], 0] = detour
     return found
 
 
-def hand_over(section: Further, shares: Gradients) -> Gradients:
-    """Give older nodes the shares that belong inside them. Their deputies get an empty gradient."""
+def hand_over(section: Further, shares: Gradients, additions: Additions | None = None) -> Gradients:
+    """Give older nodes the shares that belong inside them. Their deputies get an empty gradient.
+
+    With `additions`, each is added to its sum at once.
+    """
     found = list(shares)
     for at, owner, end in section.handed():
         if (share := found[at]) is not None:
             handover.give(owner, end, share)
+            if additions and (addition := handover.add_up(owner, end)):
+                additions.found[addition] = section.exits[at]
         found[at] = section.leaves[at].detach()
     return found
 

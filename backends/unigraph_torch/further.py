@@ -20,7 +20,7 @@ from unigraph_torch import private
 from unigraph_torch.history import leaf_at, nodes_behind
 from unigraph_torch.inner import Gradients, Wanted
 from unigraph_torch.section import Section
-from unigraph_torch.shares import Edge, Uses, end_of, turn_of
+from unigraph_torch.shares import Uses, end_of, turn_of
 
 Tensor = torch.Tensor
 End = tuple[Any, int]

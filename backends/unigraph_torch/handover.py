@@ -27,23 +27,17 @@ def offer(node: Any, end: tuple[Any, int], gradient: Tensor | None) -> bool:
 
 def give(node: Any, end: tuple[Any, int], gradient: Tensor) -> None:
     """Have a node start the sum at `end` with a gradient, when the running backward gets to it."""
-    given = node.handed.setdefault(private.backward_number(), [])
-    given.append((GradientEdge(*end), gradient, _stream_of(gradient)))
+    sums = node.handed.setdefault(private.backward_number(), {})
+    sums.setdefault(end, []).append((gradient, _stream_of(gradient)))
 
 
-def add_up(node: Any) -> None:
-    """Add up what a node has been given for each sum so far, where this stream can do that."""
-    given: list[Any] = []
-    last: dict[GradientEdge, int | None] = {}
-    for end, gradient, stream in node.handed.get(private.backward_number(), ()):
-        is_plain = not gradient.is_sparse and stream == _stream_of(gradient)
-        if is_plain and (at := last.get(end)) is not None:
-            given[at] = end, given[at][1] + gradient, stream
-        else:
-            last[end] = len(given) if is_plain and end not in last else None
-            given.append((end, gradient, stream))
-    if given:
-        node.handed[private.backward_number()] = given
+def add_up(node: Any, end: tuple[Any, int]) -> Any:
+    """Add up what a node has been given for a sum, where this stream can. Return any last node."""
+    given, addition = node.handed.get(private.backward_number(), {}).get(end, ()), None
+    while len(given) > 1 and all(not e.is_sparse and on == _stream_of(e) for e, on in given[:2]):
+        total = given[0][0] + given[1][0]
+        given[:2], addition = [(total, given[0][1])], total.grad_fn
+    return addition
 
 
 def _stream_of(gradient: Tensor) -> Any:
@@ -53,10 +47,11 @@ def _stream_of(gradient: Tensor) -> Any:
 def take(node: Any) -> Sequence[Start]:
     """Return, in order, what a node has been given in the running backward, which now runs it."""
     node.last_backward, starts = private.backward_number(), []
-    for end, gradient, stream in node.handed.pop(node.last_backward, ()):
+    sums = node.handed.pop(node.last_backward, {})
+    for end, gradient, stream in ((end, *each) for end in sums for each in sums[end]):
         if stream is not None and stream != (own := torch.cuda.current_stream(stream.device)):
             own.wait_stream(stream)  # as autograd does along an edge
             if not (gradient.is_sparse or private.is_batched(gradient)):
                 gradient.record_stream(own)
-        starts.append((end, gradient))
+        starts.append((GradientEdge(*end), gradient))
     return starts

@@ -31,8 +31,8 @@ def arrange(node: Any) -> None:
         if at in node.detours:
             if leaf_at(behind := end.next_functions[0][0]) is not None:
                 private.set_node_number(behind, _LEAF_NUMBER)
-            is_free = node.first is not None and node.first <= private.node_number(end) < number
+            is_free = node.first <= private.node_number(end) < number
         else:
-            is_free = leaf_at(end) is not None and not node.section.turns
+            is_free = leaf_at(end) is not None
         if is_free:
             private.set_node_number(end, _LEAF_NUMBER - rank)

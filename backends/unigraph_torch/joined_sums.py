@@ -1,14 +1,11 @@
-"""Decides, for each backward, which leaves' sums a replay makes itself: the *joined* sums.
+"""Decides, for each backward, which long sums a replay makes itself: the *joined* sums.
 
 A replayed node has an edge for each share, so it can always return them apart, and it does in a
-backward that Python does not report. Any other's graph is searched as it starts, for two reasons:
+backward that Python does not report. But each share costs an eager addition. So any other's graph is
+searched as it starts, and a long sum is joined if no other edge leads to it.
 
-- Each share costs an eager addition. So a long sum is joined if no other edge leads to it, or if
-  there is no room for all its shares.
-- Under `create_graph=True` each addition makes a node, whose place among the others decides the
-  order of a second derivative's sums. So all sums are joined.
-
-What other nodes send to a joined sum ahead of the replayed one is handed over to start it.
+So it is if there is no room for all its shares. What other nodes send to it ahead of the replayed
+one is then handed over to start it.
 """
 
 from __future__ import annotations
@@ -27,7 +24,6 @@ from unigraph_torch.history import add_hook
 from unigraph_torch.roots import Roots
 
 _nodes: weakref.WeakSet[Any] = weakref.WeakSet()
-_with_long_sums: weakref.WeakSet[Any] = weakref.WeakSet()
 _lock = threading.RLock()
 
 
@@ -37,11 +33,9 @@ def can_watch() -> bool:
 
 
 def expect(node: Any) -> None:
-    """Remember, for as long as it lives, a replayed node that has sums to join."""
+    """Remember, for as long as it lives, a replayed node that has long sums."""
     with _lock:
         _nodes.add(node)
-        if node.section.long_sums:
-            _with_long_sums.add(node)
 
 
 def joined(node: Any) -> Collection[int]:
@@ -51,14 +45,13 @@ def joined(node: Any) -> Collection[int]:
 
 
 def _before_backward(frame: FrameType) -> None:
-    if not (live := _with_long_sums):
+    if not _nodes:
         return
-    is_differentiated = private.creates_graph(frame)
     with _lock:
-        live.difference_update([each for each in live if each.is_spent])
-        nodes = list(live)
+        _nodes.difference_update([each for each in _nodes if each.is_spent])
+        nodes = list(_nodes)
     # A share goes to the first sum that autograd comes to, whose hook is registered first.
-    if not (found := sorted(_sums_of(nodes, False), key=lambda each: -each[0])):
+    if not (found := sorted(_sums_of(nodes), key=lambda each: -each[0])):
         return
     sums: dict[Any, list[tuple[Any, int, Any]]] = {}
     leaves: dict[Any, set[int]] = {}
@@ -66,7 +59,7 @@ def _before_backward(frame: FrameType) -> None:
         sums.setdefault(end, []).append((node, leaf, own))
         leaves.setdefault(node, set()).add(leaf)
     roots, reached, others = Roots(frame), {}, set()
-    shares: Counter[tuple[Any, int]] = Counter()
+    shares: Counter[tuple[Any, Any]] = Counter()
     for other, slot, end in roots.edges(last=next(iter(leaves)) if len(leaves) == 1 else None):
         others.add(other)
         if end[0] in leaves:
@@ -78,26 +71,25 @@ def _before_backward(frame: FrameType) -> None:
             else:
                 hook = partial(_divert, weakref.ref(node), leaf, own, slot)
                 add_hook(other, "register_hook", hook)
-                shares[node, leaf] += 1
+                shares[node, own] += 1
     # Autograd adds a node's shares by position, after its hooks. A first share is added as it is
     # diverted. Any other has to come after autograd's own additions, so as the next node starts.
-    adding = {weakref.ref(node) for (node, _), count in shares.items() if count > 1}
-    if is_differentiated and adding:
+    adding = {(weakref.ref(node), own) for (node, own), count in shares.items() if count > 1}
+    if adding and private.creates_graph(frame):
         for other in others - {None}:
             add_hook(other, "register_prehook", partial(_add_up, adding))
     if reached:
         roots.once_running(partial(_join, reached))
 
 
-def _sums_of(nodes: list[Any], are_all: bool) -> Iterator[tuple[int, Any, Any, int, Any]]:
+def _sums_of(nodes: list[Any]) -> Iterator[tuple[int, Any, Any, int, Any]]:
     """Yield for each sum: a number and its node, an end and its leaf, and the tape's end."""
     for node in nodes:
         if section := node.section:  # another thread's backward may just have released it
             with suppress(RuntimeError):  # a kept `grad_fn` may outlive autograd's own node
                 number, ends = private.node_number(node), node.next_functions
-                for at in section.sums if are_all else section.long_sums:
-                    if at not in node.detours:
-                        yield number, node, ends[at], at, section.sums[at]
+                for at, own in section.long_sums.items():
+                    yield number, node, ends[at], at, own
 
 
 def _is_own(other: Any, node: Any) -> bool:
@@ -111,10 +103,10 @@ def _join(reached: dict[weakref.ref[Any], set[int]], backward: int) -> None:
             node.joined[backward] = leaves
 
 
-def _add_up(references: set[weakref.ref[Any]], _: object) -> None:
-    for reference in references:
+def _add_up(sums: set[tuple[weakref.ref[Any], Any]], _: object) -> None:
+    for reference, own in sums:
         if node := reference():
-            handover.add_up(node)
+            handover.add_up(node, (own, 0))
 
 
 def _divert(
@@ -124,5 +116,5 @@ def _divert(
     if not (node and leaf in joined(node) and handover.offer(node, (own, 0), gradients[slot])):
         return None
     if not slot:
-        handover.add_up(node)
+        handover.add_up(node, (own, 0))
     return (*gradients[:slot], None, *gradients[slot + 1 :])

@@ -394,6 +394,12 @@ def node_class(function: Any) -> Any:
     return function._backward_cls
 
 
+def kind_at(end: tuple[Any, int]) -> tuple[tuple[int, ...], torch.dtype]:
+    """Return the shape and type of the gradient at a node, which only a private field has."""
+    metadata = end[0]._input_metadata[end[1]]
+    return () if metadata.is_nested_tensor else tuple(metadata.shape), metadata.dtype
+
+
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 

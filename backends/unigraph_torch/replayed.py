@@ -32,12 +32,12 @@ def attach(
     outputs: Sequence[Tensor],
     link: Link,
     detours: Mapping[int, Tensor] | None = None,
-    first: int | None = None,
+    first: int = 0,
 ) -> Sequence[Tensor]:
     """Return a replay's values of a section's outputs, with a node that leads to its inputs.
 
     `detours` has other ends for some of the node's edges. Those whose nodes have at least the
-    number `first` were made for this node alone.
+    number `first` were made for this replay alone.
     """
     edges = section.edges(link.inputs)
     for at, end in (detours := detours or {}).items():
@@ -47,7 +47,7 @@ def attach(
         if section.casts and casts.in_block():
             leaves = [link.inputs[at] for at, _, _ in section.casts]
             shared_casts.expect(attached[0].grad_fn, leaves, section.casts[0][2])
-        if section.sums:
+        if section.long_sums:
             joined_sums.expect(attached[0].grad_fn)
         if section.levels.inner:
             node = attached[0].grad_fn
@@ -81,7 +81,7 @@ class _Replayed(torch.autograd.Function):
 def _backward(node: Any, gradients: Gradients, frees: bool) -> Any:
     """Do a replayed node's backward. If it `frees`, one that keeps no graph is the last."""
     found: Gradients | None = ()
-    if node.link and hook_order.any_hooked(node.link.inputs):
+    if node.link and not node.section.turns and hook_order.any_hooked(node.link.inputs):
         hook_order.arrange(node)
     try:
         found = node.gates.backward(gradients) if node.gates else _run(node, gradients, _LEAVES)
@@ -133,9 +133,8 @@ def _run(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
         for each in section.contexts:
             each.put_changes()
         if torch.is_grad_enabled():
-            found = deputies.with_history(node, gradients, wanted, attach, _backward)
-        else:
-            found = section.spread(section.differentiate(gradients, wanted), wanted)
+            return deputies.with_history(node, gradients, wanted, attach, _backward)
+        found = section.spread(section.differentiate(gradients, wanted), wanted)
     return deputies.hand_over(section, found) if isinstance(section, Further) else found
 
 

@@ -34,10 +34,8 @@ class Section:
     """The outputs that the backward reads."""
     casts: list[tuple[int, Any, torch.dtype]] = field(default_factory=list)
     """The cached casts whose sums it makes itself, each as a leaf, a node and a type."""
-    sums: dict[int, Any] = field(default_factory=dict)
-    """The leaves whose shares it may add up itself, each with the node where it does."""
-    long_sums: list[int] = field(default_factory=list)
-    """Those of them whose shares are dear to return apart."""
+    long_sums: dict[int, Any] = field(default_factory=dict)
+    """The leaves whose shares are dear to return apart, each with the node where it adds them."""
     has_room: bool = True
     """Whether all shares can be held at once."""
     order: list[int] = field(default_factory=list)

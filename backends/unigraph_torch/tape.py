@@ -172,17 +172,15 @@ class _Division:
         # Separate parts' uses may alternate, and then no part's sum is one of eager's.
         detoured = {(each.part, each.edge) for each in self._detours}
         for number, (section, _, leaves) in enumerate(self.parts):
-            section.sums = {
+            section.long_sums = {
                 at: end_of(section.uses[at][0])[0]
                 for at in range(len(leaves))
-                if (number, at) not in detoured
+                if leaves[at] in long and (number, at) not in detoured
             }
-            section.long_sums = [at for at in section.sums if leaves[at] in long]
         if len(parts) > 1 and ((turns := Turns.of(histories)).alternate or self._detours):
             self._detours = detours(parts, ends_all=True)  # a hook may be registered at any time
             for section, *_ in self.parts:
                 section.turns = turns
-                turns.note_exits(section.exits, section.edges(section.leaves))
 
     def attach(self, outputs: Sequence[Tensor], link: Link, *options: str) -> Sequence[Tensor]:
         """Attach each part. The options tell `Tape.differentiate` which division this is."""
@@ -192,7 +190,7 @@ class _Division:
         attached = list(outputs)
         ends: list[dict[int, Tensor]] = [{} for _ in self.parts]
         edges = [each.section.edges([link.inputs[at] for at in each.leaves]) for each in self.parts]
-        first = private.next_node_number() if len(self.parts) == 1 else None
+        first = private.next_node_number()
         with torch.enable_grad():
             for number, at, dtype in self._detours:
                 end = edges[number][at]

@@ -38,8 +38,6 @@ class Turns:
         """Eager runs the node with the highest first."""
         self.shared: dict[int, Tensor] = {}
         """The tensors that may get shares from several of the sections, by id."""
-        self.shapes: dict[Edge, torch.Size] = {}
-        """The shape of the share at each exit of the sections."""
         self.alternate = True
         self._backwards: dict[int, tuple[int, weakref.ref[Turns]]] = {}
 
@@ -53,9 +51,6 @@ class Turns:
         turns.alternate = owners != sorted(owners)
         return turns
 
-    def note_exits(self, exits: Sequence[Edge], leaves: Sequence[Tensor]) -> None:
-        self.shapes |= {edge: leaf.shape for edge, leaf in zip(exits, leaves, strict=True)}
-
     @contextmanager
     def noted(self) -> Iterator[Run]:
         """Surround a section's run under `create_graph=True`."""
@@ -68,7 +63,7 @@ class Turns:
                 aten.alias(spare)
         further.shared |= self.shared
         nodes = sorted(self.places, key=self.places.__getitem__, reverse=True)
-        run = Run(first, further, {node: rank for rank, node in enumerate(nodes)}, self.shapes)
+        run = Run(first, further, {node: rank for rank, node in enumerate(nodes)})
         with ExitStack() as hooks:
             for node, rank in run.ranks.items():
                 hooks.enter_context(add_hook(node, "register_prehook", partial(run.note, rank)))
@@ -78,10 +73,11 @@ class Turns:
 class Run:
     """One section's run. The numbers from `first` on have been set aside for its outer nodes."""
 
-    def __init__(
-        self, first: int, turns: Turns, ranks: Mapping[Any, int], shapes: Mapping[Edge, torch.Size]
-    ) -> None:
-        self._first, self.turns, self.ranks, self.shapes = first, turns, ranks, shapes
+    def __init__(self, first: int, turns: Turns, ranks: Mapping[Any, int]) -> None:
+        self._first, self.turns, self.ranks = first, turns, ranks
+        ends = {(e, at): end for e in ranks for at, (end, _) in enumerate(e.next_functions)}
+        self.exits = [edge for edge, end in ends.items() if end and end not in ranks]
+        """The edges that leave any of the sections."""
         # For each node that has run: the number of the first node that it made, and its rank.
         self._starts, self._ranks = [0], [0]
 
@@ -99,7 +95,6 @@ class Run:
 
     def aliases(self, exits: Sequence[Edge], leaves: Sequence[Tensor]) -> dict[int, Tensor]:
         """Return a detour for each shared exit of the further section."""
-        self.turns.note_exits(exits, leaves)
         found: dict[int, Tensor] = {}
         counts: Counter[tuple[int, int]] = Counter()
         for at, ((node, _), leaf) in enumerate(zip(exits, leaves, strict=True)):
