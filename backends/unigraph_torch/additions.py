@@ -58,6 +58,7 @@ class Additions:
         self.taps: list[tuple[Any, Mapping[Edge, Place], Mapping[TapKey, int]]] = []
         """Each further section's node, its own moments, and the positions of its taps."""
         self._sums: dict[End, tuple[list[Any], dict[Span, list[tuple[Edge, End | None]]]]] = {}
+        self._later: dict[Edge, int] = {}
         private.after_backward(self._finish)
 
     @classmethod
@@ -74,6 +75,11 @@ class Additions:
         operand = share if share is None else end_at(share) if share.requires_grad else (None, 0)
         self._sums[end][1].setdefault(span, []).append((edge, operand))
 
+    def adopt(self, end: End, span: Span, edge: Edge) -> None:
+        """Expect an addition that was made ahead of the section, and give it a number after it."""
+        self.expect(end, span, edge)
+        self._later[edge] = private.node_number(torch.empty(0, requires_grad=True).view(0).grad_fn)
+
     def _finish(self) -> None:
         for totals, spans in self._sums.values():
             shares = {number: each for span, each in spans.items() for number in span.numbers}
@@ -81,13 +87,16 @@ class Additions:
                 each = shares.get(private.node_number(node))
                 if each and is_addition(node) and each[-1][1] in (None, node.next_functions[1]):
                     self.found[node], _ = each.pop()
+        for node, edge in self.found.items():
+            if edge in self._later:
+                private.set_node_number(node, self._later[edge])
         renumber({node: self.moments[edge] for node, edge in self.found.items()})
         for node, edge in self.found.items():
             taps = [
                 list(self._taps_at(e, edge, side)) for side, e in enumerate(node.next_functions)
             ]
             if any(taps):
-                node.register_hook(partial(_withhold, taps))
+                node.register_hook(partial(_withhold, taps, node.next_functions))
         vars(self).clear()  # the engine may keep this for as long as it likes
 
     def _taps_at(self, end: End, edge: Edge, side: int) -> Iterator[tuple[weakref.ref[Any], int]]:
@@ -115,14 +124,17 @@ def _behind(node: Any, lowest: int) -> Iterator[Any]:
         node = next((each for each in earlier if private.node_number(each) >= lowest), None)
 
 
-def _withhold(taps: Sequence[Sequence[tuple[Any, int]]], gradients: Gradients, _: object) -> Any:
+def _withhold(
+    taps: Sequence[Sequence[tuple[Any, int]]], ends: Sequence[End], gradients: Gradients, _: object
+) -> Any:
     """Hand each gradient of an addition to the first of its taps whose section is yet to run."""
-
-    def is_taken(gradient: Tensor | None, node: Any, at: int) -> bool:
-        section = node and node.section
-        return bool(section) and handover.offer(node, end_at(section.taps[at]), gradient)
-
-    return tuple(
-        None if any(is_taken(gradient, node(), at) for node, at in own) else gradient
-        for gradient, own in zip(gradients, taps, strict=True)
-    )
+    kept, taker = list(gradients), None
+    for side, own in enumerate(taps):
+        for node, at in ((reference(), at) for reference, at in own):
+            tap = node and node.section and end_at(node.section.taps[at])
+            if tap and handover.offer(node, tap, kept[side]):
+                kept[side], taker = None, (node, tap)
+    if taker and torch.is_grad_enabled():  # autograd may make an addition for the other operand
+        beside = taker[0].beside.setdefault(private.backward_number(), [])
+        beside += [(e, Span(), taker[1]) for e, g in zip(ends, kept, strict=True) if g is not None]
+    return tuple(kept)

@@ -45,8 +45,9 @@ def with_history(
     wanted = wanted._replace(starts=[(end, seeds.get(id(e), e)) for end, e in wanted.starts])
     exits = section.exits if wanted.leaves else ()
     routes = {} if not exits else _routes(node)
+    beside = [each for each in node.beside.pop(private.backward_number(), ()) if each[1].numbers]
     with section.turns.noted() if section.turns else nullcontext() as run:
-        taps = Taps({*exits, *routes}, run)
+        taps = Taps({*exits, *routes, *(tap for _, _, tap in beside)}, run)
         with taps.noted():
             found = section.spread(section.differentiate(given, wanted, create_graph=True), wanted)
     results = {id(seeds[key]): each for key, each in tracked.items()}  # those that pass unchanged
@@ -72,6 +73,8 @@ def with_history(
             run.renumber(attached[0].grad_fn)
     found = [results.get(id(each), each) for each in found]
     returned = hand_over(section, found, additions) if isinstance(section, Further) else found
+    for each in beside:
+        additions.adopt(*each)
     span = Span()
     for edge, end, share, kept in zip(exits, node.next_functions, found, returned, strict=False):
         if share is not None and share is kept and edge not in routes:

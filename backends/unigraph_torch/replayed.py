@@ -63,7 +63,7 @@ class _Replayed(torch.autograd.Function):
         ctx.section, ctx.link, outputs, detours, ctx.first = call
         ctx.gates, ctx.is_spent, ctx.replay = None, False, ctx.section.saved.replays
         ctx.handed, ctx.last_backward, ctx.may_share, ctx.reported = {}, None, False, set()
-        ctx.deputies, ctx.detours, ctx.joined = (), dict.fromkeys(detours), {}
+        ctx.deputies, ctx.detours, ctx.joined, ctx.beside = (), dict.fromkeys(detours), {}, {}
         ctx.set_materialize_grads(False)
         reread = [(ctx.section.outputs[at], outputs[at]) for at in ctx.section.reread]
         ctx.originals = Originals(ctx.link.saved, [*ctx.link.copies, *reread])

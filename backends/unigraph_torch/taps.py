@@ -81,7 +81,7 @@ class Taps:
                 operand = outputs[0].new_empty((), dtype=kind[1]).expand(kind[0]).requires_grad_()
                 older.real[end_at(operand)] = older.real[end]
             for side, edges in enumerate((left, right)):
-                for edge in (e for e in edges if last > moments[e][: 1 if run else None]):
+                for edge in (e for e in edges if True):
                     self.positions[key, edge, side] = len(taps)
                     taps.append(aten.alias(operand))
                     places[taps[-1].grad_fn] = moments[edge]
@@ -105,7 +105,7 @@ def _last_uses(
 ) -> dict[End | int, tuple[Place, End]]:
     """Return where these nodes last use each of the caller's tensors, and each output."""
     positions = {end_at(each): at for at, each in enumerate(outputs)}
-    found: dict[End | int, tuple[Place, End]] = {}
+    found: dict[End | int, tuple[Place, End]] = {at: ((), end) for end, at in positions.items()}
     for node in sorted(places, key=places.__getitem__):
         for end in node.next_functions:
             if end in older.real:
