@@ -22,7 +22,7 @@ from unigraph_torch.turns import Place
 
 Tensor = torch.Tensor
 TapKey = tuple[End | int, Edge, int]
-"""An operand, as a caller's tensor or an output's position, a moment, and a side of the addition."""
+"""An operand, as a caller's tensor or an output's position, a moment, and the operand's side."""
 
 _running: weakref.WeakValueDictionary[Any, Additions] = weakref.WeakValueDictionary()
 
@@ -68,6 +68,8 @@ class Additions:
 
     def expect(self, end: End, span: Span, edge: Edge, share: Tensor | None = None) -> None:
         """Note the next share of the sum at `end`. It may be left out if the span has no other."""
+        if edge not in self.moments:  # no gradient has come that way
+            return
         if end not in self._sums:
             totals: list[Any] = []
             self._sums[end] = totals, {}
@@ -92,12 +94,10 @@ class Additions:
                 private.set_node_number(node, self._later[edge])
         renumber({node: self.moments[edge] for node, edge in self.found.items()})
         for node, edge in self.found.items():
-            taps = [
-                list(self._taps_at(e, edge, side)) for side, e in enumerate(node.next_functions)
-            ]
+            ends = node.next_functions
+            taps = [list(self._taps_at(end, edge, side)) for side, end in enumerate(ends)]
             if any(taps):
-                node.register_hook(partial(_withhold, taps, node.next_functions))
-        vars(self).clear()  # the engine may keep this for as long as it likes
+                node.register_hook(partial(_withhold, taps, ends))
 
     def _taps_at(self, end: End, edge: Edge, side: int) -> Iterator[tuple[weakref.ref[Any], int]]:
         for node, _, positions in sorted(self.taps, key=lambda each: edge not in each[1]):

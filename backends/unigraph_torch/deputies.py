@@ -43,22 +43,21 @@ def with_history(
     real = {**older.real, **{end_at(seeds[key]): each for key, each in tracked.items()}}
     given = [seeds.get(id(each), each) for each in gradients]
     wanted = wanted._replace(starts=[(end, seeds.get(id(e), e)) for end, e in wanted.starts])
-    exits = section.exits if wanted.leaves else ()
-    routes = {} if not exits else _routes(node)
+    routes = _routes(node)
     beside = [each for each in node.beside.pop(private.backward_number(), ()) if each[1].numbers]
     with section.turns.noted() if section.turns else nullcontext() as run:
-        taps = Taps({*exits, *routes, *(tap for _, _, tap in beside)}, run)
+        taps = Taps({*section.exits, *routes, *(tap for _, _, tap in beside)}, run)
         with taps.noted():
             found = section.spread(section.differentiate(given, wanted, create_graph=True), wanted)
     results = {id(seeds[key]): each for key, each in tracked.items()}  # those that pass unchanged
     made = {id(e): e for e in found if e is not None and e.requires_grad and id(e) not in results}
     outputs, older = list(made.values()), older._replace(real=real)
-    shares = {edge: each for edge, each in zip(exits, found, strict=False) if each is not None}
-    aliases = taps.make(shares, outputs, older)
+    pairs = zip(section.exits if wanted.leaves else (), found, strict=False)
+    tapped = taps.make({edge: each for edge, each in pairs if each is not None}, outputs, older)
     additions = Additions.of(run.turns if run else node)
     additions.moments |= taps.moments
     if outputs:
-        further = Further.of(outputs, aliases, section, older)
+        further = Further.of(outputs, tapped, section, older)
         next_link = link._replace(inputs=further.leaves, lease=list(link.lease))
         detours: dict[int, Tensor] = {}
         if run:
@@ -71,18 +70,25 @@ def with_history(
         additions.taps.append((attached[0].grad_fn, taps.moments, taps.positions))
         if run:
             run.renumber(attached[0].grad_fn)
-    found = [results.get(id(each), each) for each in found]
-    returned = hand_over(section, found, additions) if isinstance(section, Further) else found
     for each in beside:
         additions.adopt(*each)
-    span = Span()
-    for edge, end, share, kept in zip(exits, node.next_functions, found, returned, strict=False):
-        if share is not None and share is kept and edge not in routes:
+    found = [results.get(id(each), each) for each in found]
+    return _send(node, found, routes, additions) if wanted.leaves else found
+
+
+def _send(
+    node: Any, found: Gradients, routes: Mapping[Edge, Any], additions: Additions
+) -> Gradients:
+    """Return what a node gives autograd for its shares, and have their additions found."""
+    section, span = node.section, Span()
+    sent = hand_over(section, found, additions) if isinstance(section, Further) else found
+    for edge, end, share, own in zip(section.exits, node.next_functions, sent, found, strict=False):
+        if share is not None and share is own and edge not in routes:
             additions.expect(end, span, edge, share)
     for edge, detour in routes.items():
-        if edge in taps.moments and private.will_run(end_of((detour, 0))[0]):
-            additions.expect(end_of((detour, 0)), Span(detour), edge)
-    return returned
+        if private.will_run((end := end_of((detour, 0)))[0]):
+            additions.expect(end, Span(detour), edge)
+    return sent
 
 
 def _routes(node: Any) -> dict[Edge, Any]:

@@ -48,7 +48,7 @@ def take(node: Any) -> Sequence[Start]:
     """Return, in order, what a node has been given in the running backward, which now runs it."""
     node.last_backward, starts = private.backward_number(), []
     sums = node.handed.pop(node.last_backward, {})
-    for end, gradient, stream in ((end, *each) for end in sums for each in sums[end]):
+    for end, gradient, stream in ((at, *each) for at, given in sums.items() for each in given):
         if stream is not None and stream != (own := torch.cuda.current_stream(stream.device)):
             own.wait_stream(stream)  # as autograd does along an edge
             if not (gradient.is_sparse or private.is_batched(gradient)):

@@ -1,11 +1,11 @@
 """Decides, for each backward, which long sums a replay makes itself: the *joined* sums.
 
 A replayed node has an edge for each share, so it can always return them apart, and it does in a
-backward that Python does not report. But each share costs an eager addition. So any other's graph is
-searched as it starts, and a long sum is joined if no other edge leads to it.
+backward that Python does not report. But each share costs an eager addition. So any other's graph
+is searched as it starts, and a long sum is joined if no other edge leads to it.
 
-So it is if there is no room for all its shares. What other nodes send to it ahead of the replayed
-one is then handed over to start it.
+A sum is also joined if there is no room for all its shares. What other nodes send to it ahead of
+the replayed one is then handed over to start it.
 """
 
 from __future__ import annotations

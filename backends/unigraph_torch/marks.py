@@ -1,9 +1,9 @@
 """Finds a *mark*: a leaf whose cast is the first to go when autocast's cache is emptied.
 
-Nothing reports `torch.clear_autocast_cache()` in advance. But as a mark's cast dies, the cache still
-has the casts of other leaves. It is a hash table, which is emptied from its first slot on. Whatever
-its size, a leaf with at least twice the mark's hash is in a later slot, or both want the first. That
-stays with whichever was cast earlier.
+Nothing reports `torch.clear_autocast_cache()` in advance. But as a mark's cast dies, the cache
+still has the casts of other leaves. It is a hash table, which is emptied from its first slot on.
+Whatever its size, a leaf with at least twice the mark's hash is in a later slot, or both belong in
+the first, which stays with whichever was cast earlier.
 """
 
 from __future__ import annotations

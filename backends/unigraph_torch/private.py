@@ -502,7 +502,8 @@ def hook_once(end: tuple[Any, int], hook: Callable[[Any], None]) -> None:
 
     node, at = end
     if node.name() == "torch::autograd::AccumulateGrad":
-        remove = node.variable.register_hook(once).remove
+        if node.variable.requires_grad:  # a leaf that has been frozen since keeps no gradient
+            remove = node.variable.register_hook(once).remove
     else:
         stand_in: Any = torch.empty(at + 1, device="cpu", requires_grad=True).unbind()[at]
         stand_in._backward_hooks = {0: once}

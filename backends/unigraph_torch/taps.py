@@ -6,11 +6,12 @@ the next backward runs it too early. That shows if the section uses one of its o
 does the gradient of a residual connection.
 
 Nothing tells a node what a sum has so far. So the further section gets a *tap*, an alias that is
-numbered as the moment, for each tensor that may be such an operand. See `additions.py` for the rest.
+numbered as the moment, for each tensor that may be an operand then. `additions.py` feeds the taps.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -56,32 +57,18 @@ class Taps:
         self, shares: Mapping[Edge, Tensor], outputs: Sequence[Tensor], older: Older
     ) -> list[Tensor]:
         """Return the taps, numbered among the further section's nodes, and add to `older.real`."""
-        run, numbers = self._run, {e: private.node_number(e) for e in nodes_before(outputs, older)}
-        places: dict[Any, Place] = {
-            e: (run.rank_at(n) if run else 0, n) for e, n in numbers.items()
-        }
+        run, taps = self._run, list[Tensor]()
+        numbers = {node: private.node_number(node) for node in nodes_before(outputs, older)}
         self._find_moments({n: e.next_functions[1] for e, n in numbers.items() if is_addition(e)})
-        # Of the shares of other parts, only the ranks are known.
+        places: dict[Any, Place]
+        places = {node: (run.rank_at(at) if run else 0, at) for node, at in numbers.items()}
+        # Of the moments of other parts, only the ranks are known.
+        moments: dict[Edge, Place]
         moments = {(e, slot): (run.ranks[e], 0, slot) for e, slot in run.exits} if run else {}
-        by_kind: dict[Any, list[Edge]] = {}
-        for edge in (moments := moments | self.moments):
-            by_kind.setdefault(private.kind_at(end_of(edge)), []).append(edge)
-        own: dict[int, list[Edge]] = {}
-        firsts: dict[End, int] = {}
-        for edge in sorted(shares, key=moments.__getitem__):
-            own.setdefault(id(shares[edge]), []).append(edge)
-            firsts.setdefault(end_of(edge), id(shares[edge]))
-        waiting, taps = set(firsts.values()), list[Tensor]()
-        for key, (last, end) in _last_uses(places, outputs, older).items():
-            left = right = by_kind.get(kind := private.kind_at(end), [])
-            if isinstance(key, int):
-                operand = outputs[key]
-                left, right = left if id(operand) in waiting else [], own[id(operand)]
-            else:
-                operand = outputs[0].new_empty((), dtype=kind[1]).expand(kind[0]).requires_grad_()
-                older.real[end_at(operand)] = older.real[end]
-            for side, edges in enumerate((left, right)):
-                for edge in (e for e in edges if True):
+        moments |= self.moments
+        for key, operand, *sides in self._operands(moments, shares, outputs, numbers, older):
+            for side, edges in enumerate(sides):
+                for edge in edges:
                     self.positions[key, edge, side] = len(taps)
                     taps.append(aten.alias(operand))
                     places[taps[-1].grad_fn] = moments[edge]
@@ -89,6 +76,44 @@ class Taps:
         if run:
             run.turns.places |= places
         return taps
+
+    def _operands(
+        self,
+        moments: Mapping[Edge, Place],
+        shares: Mapping[Edge, Tensor],
+        outputs: Sequence[Tensor],
+        nodes: Collection[Any],
+        older: Older,
+    ) -> Iterator[tuple[End | int, Tensor, Sequence[Edge], Sequence[Edge]]]:
+        """Yield a key and a tensor, and the moments at which it may be a sum so far, or a share."""
+        by_kind, by_sum, by_share = (defaultdict[Any, list[Edge]](list) for _ in range(3))
+        for edge in sorted(moments, key=moments.__getitem__):
+            end = end_of(edge)
+            by_kind[private.kind_at(end), edge in self.moments].append(edge)
+            by_sum[end_at(older.real[end]) if end in older.real else end].append(edge)
+            by_share[id(shares.get(edge))].append(edge)
+        used = dict.fromkeys(end for node in nodes for end in node.next_functions)
+        begun, totals = defaultdict[int, list[Edge]](list), set()
+        for edges in by_sum.values():
+            if given := [id(shares[each]) for each in edges if each in shares]:
+                begun[given[0]] += edges
+                if len(given) == 1 and end_of(edges[0]) in older.real:
+                    totals.add(given[0])
+        for at, output in enumerate(outputs):
+            end, own = end_at(output), by_share[id(output)]
+            # The caller may ask for the gradient of a sum's only share, so that has to arrive.
+            if len(own) == 1 or id(output) not in totals or end in used:
+                others = by_kind[private.kind_at(end), False] if id(output) in begun else []
+                yield at, output, [*dict.fromkeys(begun[id(output)] + others)], own
+        for key, end in {end_at(older.real[e]): e for e in used if e in older.real}.items():
+            shape, dtype = kind = private.kind_at(end)
+            edges = by_kind[kind, True] + by_kind[kind, False]
+            if isinstance(older.real[end], torch.nn.Parameter):  # of which there are many alike
+                edges = by_sum[key]
+            stand_in = torch.empty((), dtype=dtype, device=outputs[0].device).expand(shape)
+            stand_in.requires_grad_()
+            older.real[end_at(stand_in)] = older.real[end]
+            yield key, stand_in, edges, edges
 
     def _find_moments(self, operands: Mapping[int, End]) -> None:
         """Place each edge. `operands` has the second of each addition in the section, by number."""
@@ -98,18 +123,3 @@ class Taps:
             ahead = sum(e in operands and operands[e] in ends[:slot] for e in span.numbers)
             rank = self._run.ranks[node] if self._run else 0
             self.moments[node, slot] = rank, span.numbers.start + ahead - 0.5, turn, slot
-
-
-def _last_uses(
-    places: Mapping[Any, Place], outputs: Sequence[Tensor], older: Older
-) -> dict[End | int, tuple[Place, End]]:
-    """Return where these nodes last use each of the caller's tensors, and each output."""
-    positions = {end_at(each): at for at, each in enumerate(outputs)}
-    found: dict[End | int, tuple[Place, End]] = {at: ((), end) for end, at in positions.items()}
-    for node in sorted(places, key=places.__getitem__):
-        for end in node.next_functions:
-            if end in older.real:
-                found[end_at(older.real[end])] = places[node], end
-            elif end in positions:
-                found[positions[end]] = places[node], end
-    return found
