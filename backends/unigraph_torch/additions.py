@@ -24,6 +24,7 @@ Tensor = torch.Tensor
 TapKey = tuple[End | int, Edge, int]
 """An operand, as a caller's tensor or an output's position, a moment, and the operand's side."""
 
+_LEAVES = 2**63  # the nodes of leaves have higher numbers
 _running: weakref.WeakValueDictionary[Any, Additions] = weakref.WeakValueDictionary()
 
 
@@ -118,10 +119,12 @@ def renumber(places: Mapping[Any, Place]) -> None:
 
 def _behind(node: Any, lowest: int) -> Iterator[Any]:
     """Yield the nodes of a sum, from its last addition or hook back to the number `lowest`."""
-    while node:
+    nodes = [node]
+    while node := next(
+        (e for e in nodes if e and lowest <= private.node_number(e) < _LEAVES), None
+    ):
         yield node
-        earlier = (each for each, _ in node.next_functions if each and each.next_functions)
-        node = next((each for each in earlier if private.node_number(each) >= lowest), None)
+        nodes = [each for each, _ in node.next_functions]
 
 
 def _withhold(

@@ -87,10 +87,11 @@ class Taps:
     ) -> Iterator[tuple[End | int, Tensor, Sequence[Edge], Sequence[Edge]]]:
         """Yield a key and a tensor, and the moments at which it may be a sum so far, or a share."""
         by_kind, by_sum, by_share = (defaultdict[Any, list[Edge]](list) for _ in range(3))
+        outer = {end: end_at(each) for end, each in older.real.items() if each.requires_grad}
         for edge in sorted(moments, key=moments.__getitem__):
             end = end_of(edge)
             by_kind[private.kind_at(end), edge in self.moments].append(edge)
-            by_sum[end_at(older.real[end]) if end in older.real else end].append(edge)
+            by_sum[outer.get(end, end)].append(edge)
             by_share[id(shares.get(edge))].append(edge)
         used = dict.fromkeys(end for node in nodes for end in node.next_functions)
         begun, totals = defaultdict[int, list[Edge]](list), set()
@@ -105,7 +106,7 @@ class Taps:
             if len(own) == 1 or id(output) not in totals or end in used:
                 others = by_kind[private.kind_at(end), False] if id(output) in begun else []
                 yield at, output, [*dict.fromkeys(begun[id(output)] + others)], own
-        for key, end in {end_at(older.real[e]): e for e in used if e in older.real}.items():
+        for key, end in {outer[end]: end for end in used if end in outer}.items():
             shape, dtype = kind = private.kind_at(end)
             edges = by_kind[kind, True] + by_kind[kind, False]
             if isinstance(older.real[end], torch.nn.Parameter):  # of which there are many alike

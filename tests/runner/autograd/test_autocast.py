@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 import pytest
 import torch
@@ -405,18 +405,27 @@ HOOKED = {
 
 
 @pytest.mark.parametrize("name", HOOKED)
+@pytest.mark.parametrize("is_late", [False, True])
 @pytest.mark.parametrize("make", [Attention, Mixed, Heads, Alternating])
-def test_hooks_are_called_in_eagers_order_and_change_no_sum(rand, make, name):
+def test_hooks_are_called_in_eagers_order_and_change_no_sum(rand, make, is_late, name):
     def program(wrap):
         model, called = make().to(rand(1).device), []
-        for path, each in model.named_parameters():
-            each.register_hook(lambda _, path=path: called.append(path))
+
+        def hook_all():
+            for path, each in model.named_parameters():
+                hooks.enter_context(each.register_hook(lambda _, path=path: called.append(path)))
+
         fast = wrap(model)
         with torch.enable_grad():
             for _ in range(4):
-                with autocast(rand):
-                    total = HOOKED[name](fast, model, rand(16, 32))
-                (total + model.q.weight.square().sum()).backward()
+                with ExitStack() as hooks:
+                    if not is_late:
+                        hook_all()
+                    with autocast(rand):
+                        total = HOOKED[name](fast, model, rand(16, 32))
+                    if is_late:
+                        hook_all()
+                    (total + model.q.weight.square().sum()).backward()
                 yield [each.grad for each in model.parameters()]
         yield " ".join(called)
 

@@ -1,6 +1,5 @@
 """The first second derivative of a module that has been replayed has eager's bits."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -255,7 +254,7 @@ AROUND = {
 }
 
 
-def around(rand, make, name, use):
+def around(rand, make, name, use, dtype=None):
     def program(wrap):
         model = make().to(rand(1).device)
         graphed = wrap(model)
@@ -265,21 +264,100 @@ def around(rand, make, name, use):
 
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             for step in range(4):
-                x = rand(16, 32).requires_grad_() * 2
-                found = (use if step == 3 else first)(
-                    AROUND[name](fast, x).sin(), [x, *model.parameters()]
-                )
+                x = rand(16, 32).requires_grad_()
+                x = x if dtype else x * 2  # autocast keeps only a leaf's cast
+                with torch.autocast(x.device.type, torch.bfloat16, dtype is not None):
+                    y = AROUND[name](fast, x).sin()
+                found = (use if step == 3 else first)(y, [x, *model.parameters()])
                 yield [each if each is None else each.detach() for each in found]
 
     return program
 
 
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
 @pytest.mark.parametrize("use", [with_the_loss, third])
 @pytest.mark.parametrize("name", AROUND)
 @pytest.mark.parametrize("make", [Block, Shortcut, Branches])
 def test_a_residual_connection_and_other_code_use_the_argument(rand, make, name, use):
     as_eager(around(rand, make, name, use), replays=3, fallback="silent")
+
+
+def at_a_root(y, inputs):
+    roots, seeds = [y.sum(), inputs[0]], [None, y.cos()]
+    return grad(grad(roots, inputs[0], seeds, create_graph=True)[0].sin().sum(), inputs)
+
+
+def unreported(y, inputs):
+    engine, loss = torch.autograd.Variable._execution_engine, y.sum()
+    seeds = (torch.ones_like(loss),)
+    (slope,) = engine.run_backward((loss,), seeds, True, True, (inputs[0],), False, False)
+    return grad(slope.sin().sum() + loss, inputs)
+
+
+def with_a_hooked_argument(y, inputs):
+    inputs[0].register_hook(lambda gradient: inputs[-1] * gradient)
+    return with_the_loss(y, inputs)
+
+
+def again(y, inputs):
+    penalty = penalty_of(y.sum(), inputs[:1])
+    return [*grad(penalty, inputs[1], retain_graph=True), *grad(penalty, inputs)]
+
+
+class Crossed(Residual):
+    """Two results with separate histories, whose residual connections are among each other's."""
+
+    def forward(self, x):
+        left, right = self.cell(x).tanh(), self.cell(x.sin())
+        left, right = left + x, right.sigmoid() + x
+        return left * self.cell.bias + x, right + x
+
+
+class Doubled(Residual):
+    def forward(self, x):
+        return self.cell(x).tanh() * x + x + x
+
+
+@pytest.mark.parametrize("use", [at_a_root, unreported, with_a_hooked_argument, again])
+@pytest.mark.parametrize("name", ["alone", "a residual", "a gradient that goes three ways"])
+@pytest.mark.parametrize("make", [Block, Crossed, Doubled])
+def test_a_residual_connection_in_any_backward(rand, make, name, use):
+    as_eager(around(rand, make, name, use), replays=3, fallback="silent")
+
+
+@pytest.mark.parametrize("name", ["alone", "a residual"])
+def test_a_residual_connection_beside_a_cast_of_the_argument(rand, name):
+    class Late(Residual):
+        def forward(self, x):
+            scale = self.cell.weight[:16].sin() * self.cell.weight[16:].cos()
+            return scale.tanh() * scale + self.cell(x) + x
+
+    as_eager(around(rand, Late, name, by_all, "own"), replays=3, fallback="silent")
+
+
+def by_all(y, inputs):
+    return grad(penalty_of(y.sin().sum(), inputs), inputs)
+
+
+def test_the_gradient_of_a_slope_that_is_also_a_term_of_another(rand):
+    def program(wrap):
+        fast = wrap(lambda x, z: (x + z).tanh())
+        with torch.enable_grad():
+            for step in range(4):
+                x, z = (rand(8).requires_grad_() for _ in range(2))
+                slopes = grad((fast(x, z) * x).sum(), [x, z], create_graph=step == 3)
+            yield grad((slopes[0] * slopes[1]).sum(), slopes[1])
+
+    as_eager(program, replays=3, fallback="silent")
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_parameter_that_is_frozen_before_the_backward(rand):
+    def use(y, inputs):
+        inputs[1].requires_grad_(False)
+        y.sum().backward(create_graph=True)
+        return [each.grad for each in inputs[1:]]
+
+    as_eager(around(rand, Block, "a residual", use), replays=3, fallback="silent")
 
 
 @pytest.mark.parametrize("use", [alone, with_the_loss, by_parameters, third])
