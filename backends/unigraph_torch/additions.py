@@ -53,17 +53,20 @@ class Additions:
     """One backward's additions of the shares of a section, or of sections that take turns."""
 
     def __init__(self, owner: object) -> None:
-        self._owner = owner
+        self._owner = owner  # so that its id is not used again
         self.found: dict[Any, Edge] = {}
+        """Each addition, and the edge whose share it adds."""
         self.moments: dict[Edge, Place] = {}
         self.taps: list[tuple[Any, Mapping[Edge, Place], Mapping[TapKey, int]]] = []
         """Each further section's node, its own moments, and the positions of its taps."""
+        # For each sum: the node of its total, once that has arrived, and its shares in each span.
         self._sums: dict[End, tuple[list[Any], dict[Span, list[tuple[Edge, End | None]]]]] = {}
-        self._later: dict[Edge, int] = {}
+        self._later: dict[Edge, int] = {}  # the numbers for the adopted additions
         private.after_backward(self._finish)
 
     @classmethod
     def of(cls, owner: object) -> Additions:
+        """Return those of a replayed node or of a `Turns`, in the running backward."""
         key = private.backward_number(), id(owner)
         return _running.get(key) or _running.setdefault(key, cls(owner))
 
@@ -81,7 +84,8 @@ class Additions:
     def adopt(self, end: End, span: Span, edge: Edge) -> None:
         """Expect an addition that was made ahead of the section, and give it a number after it."""
         self.expect(end, span, edge)
-        self._later[edge] = private.node_number(torch.empty(0, requires_grad=True).view(0).grad_fn)
+        spare = torch.empty(0, device="cpu", requires_grad=True)
+        self._later[edge] = private.node_number(spare.view(0).grad_fn)
 
     def _finish(self) -> None:
         for totals, spans in self._sums.values():
@@ -120,24 +124,26 @@ def renumber(places: Mapping[Any, Place]) -> None:
 def _behind(node: Any, lowest: int) -> Iterator[Any]:
     """Yield the nodes of a sum, from its last addition or hook back to the number `lowest`."""
     nodes = [node]
-    while node := next(
-        (e for e in nodes if e and lowest <= private.node_number(e) < _LEAVES), None
-    ):
-        yield node
-        nodes = [each for each, _ in node.next_functions]
+    while nodes := [e for e in nodes if e and lowest <= private.node_number(e) < _LEAVES]:
+        yield nodes[0]
+        nodes = [each for each, _ in nodes[0].next_functions]
 
 
 def _withhold(
     taps: Sequence[Sequence[tuple[Any, int]]], ends: Sequence[End], gradients: Gradients, _: object
 ) -> Any:
-    """Hand each gradient of an addition to the first of its taps whose section is yet to run."""
+    """Hand each gradient of an addition to the first of its taps whose section is yet to run.
+
+    If this backward is differentiated too, the gradient of an operand that has no tap may be added
+    to a sum. The section that takes the other one adopts that addition, which is made *beside* it.
+    """
     kept, taker = list(gradients), None
     for side, own in enumerate(taps):
         for node, at in ((reference(), at) for reference, at in own):
             tap = node and node.section and end_at(node.section.taps[at])
             if tap and handover.offer(node, tap, kept[side]):
                 kept[side], taker = None, (node, tap)
-    if taker and torch.is_grad_enabled():  # autograd may make an addition for the other operand
+    if taker and torch.is_grad_enabled():
         beside = taker[0].beside.setdefault(private.backward_number(), [])
         beside += [(e, Span(), taker[1]) for e, g in zip(ends, kept, strict=True) if g is not None]
     return tuple(kept)

@@ -94,7 +94,8 @@ def _sums_of(nodes: list[Any]) -> Iterator[tuple[int, Any, Any, int, Any]]:
 
 def _is_own(other: Any, node: Any) -> bool:
     """Return whether a node is a replayed one, or one of its detours."""
-    return other is node or any(node.next_functions[at][0] is other for at in node.detours)
+    ends = node.next_functions if node.detours and other is not node else ()
+    return other is node or any(ends[at][0] is other for at in node.detours)
 
 
 def _join(reached: dict[weakref.ref[Any], set[int]], backward: int) -> None:

@@ -169,21 +169,29 @@ def test_what_follows_a_late_use_in_its_block(rand, then):
     as_eager(program, replays=4, fallback="silent")
 
 
-def emptying(rand, rest):
-    """Return a program whose block goes on with `rest(fast, model, y, step)` after a call."""
+def seven_steps(rand, take):
+    """Return a program that yields `take(fast, model, step)` for each step."""
 
     def program(wrap):
         model = Attention().to(rand(1).device)
         fast = wrap(model)
         with torch.enable_grad():
-            for step in range(7):
-                with autocast(rand):
-                    total = rest(fast, model, fast(rand(16, 32)), step).float().sin().sum()
-                with autocast(rand):
-                    total = total + model.q(rand(16, 32)).float().sum()
-                yield torch.autograd.grad(total, list(model.parameters()))
+            yield from (take(fast, model, step) for step in range(7))
 
     return program
+
+
+def emptying(rand, rest):
+    """Return a program whose block goes on with `rest(fast, model, y, step)` after a call."""
+
+    def take(fast, model, step):
+        with autocast(rand):
+            total = rest(fast, model, fast(rand(16, 32)), step).float().sin().sum()
+        with autocast(rand):
+            total = total + model.q(rand(16, 32)).float().sum()
+        return torch.autograd.grad(total, list(model.parameters()))
+
+    return seven_steps(rand, take)
 
 
 def cleared(result):
@@ -253,23 +261,19 @@ def test_a_backward_that_python_does_not_report(rand, is_in_block, first_use):
         engine = torch.autograd.Variable._execution_engine
         engine.run_backward((y,), (y.detach().cos(),), False, False, (), True, True)
 
-    def program(wrap):
-        model = Attention().to(rand(1).device)
-        fast = wrap(model)
-        with torch.enable_grad():
-            for step in range(7):
-                with autocast(rand):
-                    y = fast(rand(16, 32))
-                    y = model.q(y) if step >= first_use else y
-                    if is_in_block:
-                        backward(y)
-                if not is_in_block:
-                    backward(y)
-                yield model.q.weight.grad
+    def take(fast, model, step):
+        with autocast(rand):
+            y = fast(rand(16, 32))
+            y = model.q(y) if step >= first_use else y
+            if is_in_block:
+                backward(y)
+        if not is_in_block:
+            backward(y)
+        return model.q.weight.grad
 
     is_hidden = WATCHES and is_in_block and first_use == 4
     with pytest.raises(ug.UnsupportedError, match="bypasses") if is_hidden else nullcontext():
-        as_eager(program, replays=6, fallback="silent")
+        as_eager(seven_steps(rand, take), replays=6, fallback="silent")
 
 
 def test_calls_in_separate_blocks_share_nothing(rand):
@@ -312,19 +316,12 @@ def test_a_module_that_is_alone_casts_only_in_its_graph(rand):
 
 
 def test_an_overflow_does_not_hide_a_later_use(rand):
-    def loss(fast, model, x, step):
-        return model.q(fast(x)) * (float("inf") if step < 3 else 1)
+    def take(fast, model, step):
+        with autocast(rand):
+            y = model.q(fast(rand(16, 32))) * (float("inf") if step < 3 else 1)
+        return torch.autograd.grad(y.float().sum(), list(model.parameters()))
 
-    def program(wrap):
-        model = Attention().to(rand(1).device)
-        fast = wrap(model)
-        with torch.enable_grad():
-            for step in range(6):
-                with autocast(rand):
-                    y = loss(fast, model, rand(16, 32), step)
-                yield torch.autograd.grad(y.float().sum(), list(model.parameters()))
-
-    as_eager(program, replays=5)
+    as_eager(seven_steps(rand, take), replays=6)
 
 
 @pytest.mark.parametrize("is_one_backward", [False, True])

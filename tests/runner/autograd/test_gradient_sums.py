@@ -198,6 +198,32 @@ def test_a_use_beside_very_many_of_a_hooked_module_with_separate_results(rand):
     as_eager(training(rand, Two, loss, steps=4), replays=3)
 
 
+@pytest.mark.parametrize("name", ["alone", "a penalty"])
+def test_very_many_uses_by_each_of_two_results_that_alternate(rand, name):
+    class Pair(Recurrent):
+        def __init__(self):
+            super().__init__()
+            self.other = nn.Linear(32, 32)
+
+        def forward(self, x):
+            left, right = x.sin(), x.cos()
+            for _ in range(70):
+                left, right = self.cell(left).tanh(), self.other(right).tanh()
+            return left, right
+
+    def loss(fast, model, x, step):
+        left, right = fast(x)
+        if name == "alone" and fast is not model and step:
+            left.grad_fn.register_hook(
+                lambda sent, _: counts.append(sum(map(torch.is_tensor, sent)))
+            )
+        return LOSSES[name](lambda _: left * right, model, x, step)
+
+    counts = []
+    assert as_eager(training(rand, Pair, loss, steps=4), replays=3).backward_replays >= 2
+    assert set(counts) <= {3 if WATCHES else 141}
+
+
 def as_a_root(y, x, weight):
     torch.autograd.backward([y.sum(), x, weight], [None, y.detach().cos(), weight.detach().sin()])
 
