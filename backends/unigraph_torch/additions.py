@@ -77,7 +77,10 @@ class Additions:
         if end not in self._sums:
             totals: list[Any] = []
             self._sums[end] = totals, {}
-            private.hook_once(end, lambda total: totals.append(getattr(total, "grad_fn", None)))
+            private.hook_once(
+                end, lambda total: totals.append(getattr(private.unbatched(total), "grad_fn", None))
+            )
+        share = private.unbatched(share)
         operand = share if share is None else end_at(share) if share.requires_grad else (None, 0)
         self._sums[end][1].setdefault(span, []).append((edge, operand))
 

@@ -38,17 +38,23 @@ def with_history(
     deputy: Any = anchor.grad_fn
     older = older_of(section, deputy.results, deputy.edges, (node, anchor))
     incoming = [*gradients, *(start for _, start in wanted.starts)]
-    tracked = {id(each): each for each in incoming if each is not None and each.requires_grad}
+    plain = {id(each): private.unbatched(each) for each in incoming if each is not None}
+    tracked = {id(each): each for each in plain.values() if each.requires_grad}
     seeds = {key: each.detach().requires_grad_() for key, each in tracked.items()}
     real = {**older.real, **{end_at(seeds[key]): each for key, each in tracked.items()}}
-    given = [seeds.get(id(each), each) for each in gradients]
-    wanted = wanted._replace(starts=[(end, seeds.get(id(e), e)) for end, e in wanted.starts])
+    given = [private.batched_like(e, seeds.get(id(p := plain.get(id(e))), p)) for e in incoming]
+    starts = zip(wanted.starts, given[len(gradients) :], strict=True)
+    given, wanted = (
+        given[: len(gradients)],
+        wanted._replace(starts=[(e, g) for (e, _), g in starts]),
+    )
     routes = _routes(node)
     beside = [each for each in node.beside.pop(private.backward_number(), ()) if each[1].numbers]
     with section.turns.noted() if section.turns else nullcontext() as run:
         taps = Taps({*section.exits, *routes, *(tap for _, _, tap in beside)}, run)
         with taps.noted():
-            found = section.spread(section.differentiate(given, wanted, create_graph=True), wanted)
+            shares = section.spread(section.differentiate(given, wanted, create_graph=True), wanted)
+    found = list(map(private.unbatched, shares))
     results = {id(seeds[key]): each for key, each in tracked.items()}  # those that pass unchanged
     made = {id(e): e for e in found if e is not None and e.requires_grad and id(e) not in results}
     outputs, older = list(made.values()), older._replace(real=real)
@@ -72,7 +78,7 @@ def with_history(
             run.renumber(attached[0].grad_fn)
     for each in beside:
         additions.adopt(*each)
-    found = [results.get(id(each), each) for each in found]
+    found = list(map(private.batched_like, shares, [results.get(id(e), e) for e in found]))
     return _send(node, found, routes, additions) if wanted.leaves else found
 
 

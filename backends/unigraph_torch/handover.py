@@ -36,7 +36,7 @@ def add_up(node: Any, end: tuple[Any, int]) -> Any:
     given, addition = node.handed.get(private.backward_number(), {}).get(end, ()), None
     while len(given) > 1 and all(not e.is_sparse and on == _stream_of(e) for e, on in given[:2]):
         total = given[0][0] + given[1][0]
-        given[:2], addition = [(total, given[0][1])], total.grad_fn
+        given[:2], addition = [(total, given[0][1])], private.unbatched(total).grad_fn
     return addition
 
 

@@ -387,6 +387,30 @@ def is_batched(gradient: torch.Tensor | None) -> bool:
     return is_legacy or are_transforms_active()
 
 
+def unbatched(gradient: Any) -> Any:
+    """Return the tensor that holds a gradient of `is_grads_batched`. Only that has its history."""
+    return _without_batches(gradient)[0]
+
+
+def batched_like(gradient: Any, tensor: Any) -> Any:
+    """Return what stands for `tensor` as `gradient` does for its own `unbatched` tensor."""
+    for level in _without_batches(gradient)[1]:
+        tensor = torch._add_batch_dim(tensor, 0, level)
+    return tensor
+
+
+def _without_batches(gradient: Any) -> tuple[Any, list[int]]:
+    """Also return the levels. Nothing lists them, but one that it lacks gives an empty batch."""
+    functorch: Any = torch._C._functorch
+    levels: list[int] = []
+    for level in reversed(range(1, 64)):
+        if gradient is None or not functorch.is_legacy_batchedtensor(gradient):
+            break
+        if (inner := torch._remove_batch_dim(gradient, level, 0, 0)).shape[0]:
+            gradient, levels = inner, [level, *levels]
+    return gradient, levels
+
+
 are_transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 

@@ -45,7 +45,8 @@ class Taps:
         """Surround the run."""
 
         def note(node: Any, gradients: Gradients, _: object) -> None:
-            ends = [end_at(e) if e is not None and e.requires_grad else None for e in gradients]
+            plain = map(private.unbatched, gradients)
+            ends = [end_at(e) if e is not None and e.requires_grad else None for e in plain]
             self._noted[node] = len(self._noted), Span(), ends
 
         with ExitStack() as hooks:
@@ -103,12 +104,15 @@ class Taps:
         for at, output in enumerate(outputs):
             end, own = end_at(output), by_share[id(output)]
             # The caller may ask for the gradient of a sum's only share, so that has to arrive.
-            if len(own) == 1 or id(output) not in totals or end in used:
+            if (len(own) == 1 or id(output) not in totals or end in used) and _is_dense(output):
                 others = by_kind[private.kind_at(end), False] if id(output) in begun else []
                 yield at, output, [*dict.fromkeys(begun[id(output)] + others)], own
-        for key, end in {outer[end]: end for end in used if end in outer}.items():
+        for key, end in {
+            outer[end]: end for end in used if end in outer and _is_dense(older.real[end])
+        }.items():
             shape, dtype = kind = private.kind_at(end)
-            edges = by_kind[kind, True] + by_kind[kind, False]
+            kinds = dict.fromkeys([kind, (shape[1:], dtype)])  # it may hold a batch of gradients
+            edges = [e for each in kinds for e in by_kind[each, True] + by_kind[each, False]]
             if isinstance(older.real[end], torch.nn.Parameter):  # of which there are many alike
                 edges = by_sum[key]
             stand_in = torch.empty((), dtype=dtype, device=outputs[0].device).expand(shape)
@@ -124,3 +128,7 @@ class Taps:
             ahead = sum(e in operands and operands[e] in ends[:slot] for e in span.numbers)
             rank = self._run.ranks[node] if self._run else 0
             self.moments[node, slot] = rank, span.numbers.start + ahead - 0.5, turn, slot
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested

@@ -135,6 +135,28 @@ def test_batched_second_derivatives(rand):
     as_eager(late(rand, deep, use), replays=3, fallback="silent")
 
 
+@pytest.mark.parametrize("make", [deep, Residual])
+def test_the_derivative_of_a_batch_of_slopes(rand, make):
+    def use(y, inputs):
+        seeds, options = rand(2, 16, 32), {"create_graph": True, "is_grads_batched": True}
+        (slopes,) = grad((y + inputs[0]).sin(), inputs[0], seeds, **options)
+        return grad(slopes.sin().sum(), inputs)
+
+    as_eager(late(rand, make, use), replays=3, fallback="silent")
+
+
+def test_a_sparse_gradient_that_keeps_its_history(rand):
+    def program(wrap):
+        table = nn.Embedding(9, 4, sparse=True).to(device := rand(1).device)
+        fast, rows = wrap(lambda at: (table(at) * table(at)).tanh()), torch.arange(3, device=device)
+        with torch.enable_grad():
+            for step in range(4):
+                total = fast(rows).sum() + table(rows).sin().sum()
+                yield grad(total, table.weight, create_graph=step == 3)[0].to_dense()
+
+    as_eager(program, replays=3, fallback="silent")
+
+
 def test_a_second_derivative_of_a_result_that_was_written(rand):
     def use(y, inputs):
         return with_the_loss(y.mul_(2), inputs)
