@@ -1,7 +1,8 @@
 """Has the leaves' hooks called in eager's order, though a replay gives all gradients at once.
 
 Of the nodes that are ready, autograd runs the one with the highest number. So the nodes that a
-replayed node makes ready are numbered as eager would come to them.
+replayed node makes ready are numbered as eager would come to them. Parts that take turns need none
+of this, since each leaf's last share has a detour there.
 """
 
 from __future__ import annotations
