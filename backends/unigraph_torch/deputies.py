@@ -15,10 +15,13 @@ import torch
 
 from unigraph.backend import Link
 from unigraph.errors import UnsupportedError
-from unigraph_torch import handover, private
+from unigraph_torch import casts, handover, private
+from unigraph_torch.additions import Additions, Span
 from unigraph_torch.further import Further, end_at, older_of
 from unigraph_torch.inner import Gradients, Wanted
 from unigraph_torch.section import Section
+from unigraph_torch.shares import Edge, end_of
+from unigraph_torch.taps import Taps
 
 Tensor = torch.Tensor
 Attach = Callable[[Section, Sequence[Tensor], Link, Mapping[int, Tensor]], Sequence[Tensor]]
@@ -35,34 +38,87 @@ def with_history(
     deputy: Any = anchor.grad_fn
     older = older_of(section, deputy.results, deputy.edges, (node, anchor))
     incoming = [*gradients, *(start for _, start in wanted.starts)]
-    tracked = {id(each): each for each in incoming if each is not None and each.requires_grad}
+    plain = {id(each): private.unbatched(each) for each in incoming if each is not None}
+    tracked = {id(each): each for each in plain.values() if each.requires_grad}
     seeds = {key: each.detach().requires_grad_() for key, each in tracked.items()}
     real = {**older.real, **{end_at(seeds[key]): each for key, each in tracked.items()}}
-    given = [seeds.get(id(each), each) for each in gradients]
-    wanted = wanted._replace(starts=[(end, seeds.get(id(e), e)) for end, e in wanted.starts])
+    given = [private.batched_like(e, seeds.get(id(p := plain.get(id(e))), p)) for e in incoming]
+    starts = zip(wanted.starts, given[len(gradients) :], strict=True)
+    given, wanted = (
+        given[: len(gradients)],
+        wanted._replace(starts=[(e, g) for (e, _), g in starts]),
+    )
+    routes = _routes(node)
+    beside = [each for each in node.beside.pop(private.backward_number(), ()) if each[1].numbers]
     with section.turns.noted() if section.turns else nullcontext() as run:
-        found = section.spread(section.differentiate(given, wanted, create_graph=True), wanted)
+        taps = Taps({*section.exits, *routes, *(tap for _, _, tap in beside)}, run)
+        with taps.noted():
+            shares = section.spread(section.differentiate(given, wanted, create_graph=True), wanted)
+    found = list(map(private.unbatched, shares))
     results = {id(seeds[key]): each for key, each in tracked.items()}  # those that pass unchanged
     made = {id(e): e for e in found if e is not None and e.requires_grad and id(e) not in results}
-    if outputs := list(made.values()):
-        further = Further.of(outputs, section, older._replace(real=real))
+    outputs, older = list(made.values()), older._replace(real=real)
+    pairs = zip(section.exits if wanted.leaves else (), found, strict=False)
+    tapped = taps.make({edge: each for edge, each in pairs if each is not None}, outputs, older)
+    additions = Additions.of(run.turns if run else node)
+    additions.moments |= taps.moments
+    if outputs:
+        further = Further.of(outputs, tapped, section, older)
         next_link = link._replace(inputs=further.leaves, lease=list(link.lease))
         detours: dict[int, Tensor] = {}
         if run:
             further.turns = run.turns
             inputs = () if isinstance(section, Further) else link.inputs
             run.turns.shared |= tracked | {id(each): each for each in inputs}
-            detours = run.aliases(further.nodes, further.exits, further.leaves)
-        results.update(zip(made, attach(further, outputs, next_link, detours), strict=True))
-    return [results.get(id(each), each) for each in found]
+            detours = run.aliases(further.exits, further.leaves)
+        attached = attach(further, outputs, next_link, detours)
+        results.update(zip(made, attached, strict=True))
+        additions.taps.append((attached[0].grad_fn, taps.moments, taps.positions))
+        if run:
+            run.renumber(attached[0].grad_fn)
+    for each in beside:
+        additions.adopt(*each)
+    found = list(map(private.batched_like, shares, [results.get(id(e), e) for e in found]))
+    return _send(node, found, routes, additions) if wanted.leaves else found
 
 
-def hand_over(section: Further, shares: Gradients) -> Gradients:
-    """Give older nodes the shares that belong inside them. Their deputies get an empty gradient."""
+def _send(
+    node: Any, found: Gradients, routes: Mapping[Edge, Any], additions: Additions
+) -> Gradients:
+    """Return what a node gives autograd for its shares, and have their additions found."""
+    section, span = node.section, Span()
+    sent = hand_over(section, found, additions) if isinstance(section, Further) else found
+    for edge, end, share, own in zip(section.exits, node.next_functions, sent, found, strict=False):
+        if share is not None and share is own and edge not in routes:
+            additions.expect(end, span, edge, share)
+    for edge, detour in routes.items():
+        if private.will_run((end := end_of((detour, 0)))[0]):
+            additions.expect(end, Span(detour), edge)
+    return sent
+
+
+def _routes(node: Any) -> dict[Edge, Any]:
+    """Return a replayed node's own detours, each by the edge of the section that it stands for."""
+    found, ends, exits = {}, node.next_functions, node.section.exits
+    for at, detour in ((at, ends[at][0]) for at in node.detours):
+        if not casts.is_cast(detour) and not casts.is_successor(detour):
+            found[exits[at]] = detour
+        elif private.node_number(detour) >= node.first:
+            found[end_of(exits[at])[0], 0] = detour
+    return found
+
+
+def hand_over(section: Further, shares: Gradients, additions: Additions | None = None) -> Gradients:
+    """Give older nodes the shares that belong inside them. Their deputies get an empty gradient.
+
+    With `additions`, each is added to its sum at once.
+    """
     found = list(shares)
     for at, owner, end in section.handed():
         if (share := found[at]) is not None:
             handover.give(owner, end, share)
+            if additions and (addition := handover.add_up(owner, end)):
+                additions.found[addition] = section.exits[at]
         found[at] = section.leaves[at].detach()
     return found
 

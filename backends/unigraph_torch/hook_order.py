@@ -1,7 +1,8 @@
 """Has the leaves' hooks called in eager's order, though a replay gives all gradients at once.
 
 Of the nodes that are ready, autograd runs the one with the highest number. So the nodes that a
-replayed node makes ready are numbered as eager would come to them.
+replayed node makes ready are numbered as eager would come to them. Parts that take turns need none
+of this, since each leaf's last share has a detour there.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ def arrange(node: Any) -> None:
         if at in node.detours:
             if leaf_at(behind := end.next_functions[0][0]) is not None:
                 private.set_node_number(behind, _LEAF_NUMBER)
-            is_free = node.first is not None and node.first <= private.node_number(end) < number
+            is_free = node.first <= private.node_number(end) < number
         else:
             is_free = leaf_at(end) is not None
         if is_free:

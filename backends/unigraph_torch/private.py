@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import enum
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
@@ -257,6 +258,14 @@ def impl_address(wrapper: Any) -> int:
     return int(wrapper._cdata)
 
 
+def cache_hash(leaf: torch.Tensor) -> float:
+    """Return how far into autocast's table a leaf's cast belongs, from 0 to 1. Nothing tells.
+
+    The table multiplies the address by the golden ratio. `marks.go_first` tests that.
+    """
+    return impl_address(leaf) * 0x9E3779B97F4A7C15 % 2**64 / 2**64
+
+
 def script_module_of(value: Any) -> Any:
     """Return the C++ module behind a scripted module or method, which has no public name."""
     if isinstance(value, getattr(torch, "ScriptMethod", ())):
@@ -342,6 +351,24 @@ def creates_graph(frame: FrameType) -> bool:
     return bool(args[2] if len(args) > 2 else options.get("create_graph"))
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Have the running backward call this as it ends. Only the engine's own object offers that."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def after_running_node(callback: Callable[[], None]) -> None:
+    """Have this called once autograd has added the running node's gradients to their sums.
+
+    No hook runs then, but the engine puts the thread's state back, and so drops what is kept there.
+    """
+    token: set[None] = set()
+    weakref.finalize(token, callback)
+    references = sys.getrefcount(token)
+    torch._C._stash_obj_in_tls(f"unigraph {id(token)}", token)
+    if sys.getrefcount(token) == references:  # 2.11 drops one that it never took
+        _add_reference(token)
+
+
 def backward_is_selective() -> bool:
     """Return whether the running backward may have been given `inputs`. Only this query tells."""
     return not torch.autograd._is_checkpoint_valid()
@@ -362,6 +389,30 @@ def is_batched(gradient: torch.Tensor | None) -> bool:
     return is_legacy or are_transforms_active()
 
 
+def unbatched(gradient: Any) -> Any:
+    """Return the tensor that holds a gradient of `is_grads_batched`. Only that has its history."""
+    return _without_batches(gradient)[0]
+
+
+def batched_like(gradient: Any, tensor: Any) -> Any:
+    """Return what stands for `tensor` as `gradient` does for its own `unbatched` tensor."""
+    for level in _without_batches(gradient)[1]:
+        tensor = torch._add_batch_dim(tensor, 0, level)
+    return tensor
+
+
+def _without_batches(gradient: Any) -> tuple[Any, list[int]]:
+    """Also return the levels. Nothing lists them, but one that it lacks gives an empty batch."""
+    functorch: Any = torch._C._functorch
+    levels: list[int] = []
+    for level in reversed(range(1, 64)):
+        if gradient is None or not functorch.is_legacy_batchedtensor(gradient):
+            break
+        if (inner := torch._remove_batch_dim(gradient, level, 0, 0)).shape[0]:
+            gradient, levels = inner, [level, *levels]
+    return gradient, levels
+
+
 are_transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 
@@ -375,6 +426,12 @@ def apply(function: Any, *args: Any) -> Any:
 def node_class(function: Any) -> Any:
     """Return the class of a custom Function's nodes, which has no public name."""
     return function._backward_cls
+
+
+def kind_at(end: tuple[Any, int]) -> tuple[tuple[int, ...], torch.dtype]:
+    """Return the shape and type of the gradient at a node, which only a private field has."""
+    metadata = end[0]._input_metadata[end[1]]
+    return () if metadata.is_nested_tensor else tuple(metadata.shape), metadata.dtype
 
 
 def node_number(node: Any) -> int:
@@ -457,6 +514,27 @@ def intercept_hooks(tensor: Any, hook: Callable[[Any], Any], later: dict[int, An
     tensor._backward_hooks = {0: hook}
     tensor.grad_fn._register_hook_dict(tensor)
     tensor._backward_hooks = later
+
+
+def hook_once(end: tuple[Any, int], hook: Callable[[Any], None]) -> None:
+    """Show `hook` the next gradient at a node, also one that `autograd.grad` takes there.
+
+    Only a tensor's hook sees that, and the tensor may be gone, or have another history by now.
+    """
+
+    def once(gradient: Any) -> None:
+        remove()
+        hook(gradient)
+
+    node, at = end
+    if node.name() == "torch::autograd::AccumulateGrad":
+        if node.variable.requires_grad:  # a leaf that has been frozen since keeps no gradient
+            remove = node.variable.register_hook(once).remove
+    else:
+        stand_in: Any = torch.empty(at + 1, device="cpu", requires_grad=True).unbind()[at]
+        stand_in._backward_hooks = {0: once}
+        remove = stand_in._backward_hooks.clear
+        node._register_hook_dict(stand_in)
 
 
 def is_multi_grad_hook(hook: object) -> bool:

@@ -13,7 +13,7 @@ from unigraph_torch.contexts import Contexts
 from unigraph_torch.inner import Gradients, Levels, Wanted
 from unigraph_torch.outside_gradients import OutsideGradients
 from unigraph_torch.saved import Saved
-from unigraph_torch.shares import Uses
+from unigraph_torch.shares import Edge, Uses
 from unigraph_torch.turns import Turns
 
 Tensor = torch.Tensor
@@ -34,14 +34,14 @@ class Section:
     """The outputs that the backward reads."""
     casts: list[tuple[int, Any, torch.dtype]] = field(default_factory=list)
     """The cached casts whose sums it makes itself, each as a leaf, a node and a type."""
-    sums: dict[int, Any] = field(default_factory=dict)
-    """The leaves whose shares it may add up itself, each with the node where it does."""
-    long_sums: list[int] = field(default_factory=list)
-    """Those of them whose shares are dear to return apart."""
+    long_sums: dict[int, Any] = field(default_factory=dict)
+    """The leaves whose shares are dear to return apart, each with the node where it adds them."""
     has_room: bool = True
     """Whether all shares can be held at once."""
     order: list[int] = field(default_factory=list)
     """A replayed node's edges, as eager would bring their gradients to the leaves."""
+    exits: Sequence[Edge] = ()
+    """The edge in the section that each of a replayed node's stands for."""
     turns: Turns | None = None
     skips_unwanted: bool = False
     """Whether a backward must leave out the gradients that were not asked for."""

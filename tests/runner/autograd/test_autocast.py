@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 import pytest
 import torch
@@ -169,21 +169,29 @@ def test_what_follows_a_late_use_in_its_block(rand, then):
     as_eager(program, replays=4, fallback="silent")
 
 
-def emptying(rand, rest):
-    """Return a program whose block goes on with `rest(fast, model, y, step)` after a call."""
+def seven_steps(rand, take):
+    """Return a program that yields `take(fast, model, step)` for each step."""
 
     def program(wrap):
         model = Attention().to(rand(1).device)
         fast = wrap(model)
         with torch.enable_grad():
-            for step in range(7):
-                with autocast(rand):
-                    total = rest(fast, model, fast(rand(16, 32)), step).float().sin().sum()
-                with autocast(rand):
-                    total = total + model.q(rand(16, 32)).float().sum()
-                yield torch.autograd.grad(total, list(model.parameters()))
+            yield from (take(fast, model, step) for step in range(7))
 
     return program
+
+
+def emptying(rand, rest):
+    """Return a program whose block goes on with `rest(fast, model, y, step)` after a call."""
+
+    def take(fast, model, step):
+        with autocast(rand):
+            total = rest(fast, model, fast(rand(16, 32)), step).float().sin().sum()
+        with autocast(rand):
+            total = total + model.q(rand(16, 32)).float().sum()
+        return torch.autograd.grad(total, list(model.parameters()))
+
+    return seven_steps(rand, take)
 
 
 def cleared(result):
@@ -196,6 +204,12 @@ CLEARS = {
     "before a late use": lambda fast, model, y, step: cleared(model.q(y) if step > 3 else y),
     "late, after no cast": lambda fast, model, y, step: (
         cleared(y * model.q.weight[0]) if step > 3 else y
+    ),
+    "late, after a cast of the user's own": lambda fast, model, y, step: (
+        cleared(functional.linear(y, model.q.weight.to(torch.bfloat16))) if step > 3 else y
+    ),
+    "late, after casts of all weights by the user": lambda fast, model, y, step: (
+        cleared(y * sum(e.bfloat16().sum() for e in model.parameters())) if step > 3 else y
     ),
     "late, before a use": lambda fast, model, y, step: model.q(cleared(y)) if step > 3 else y,
     "late, between two calls": lambda fast, model, y, step: fast(cleared(y)) if step > 3 else y,
@@ -247,23 +261,19 @@ def test_a_backward_that_python_does_not_report(rand, is_in_block, first_use):
         engine = torch.autograd.Variable._execution_engine
         engine.run_backward((y,), (y.detach().cos(),), False, False, (), True, True)
 
-    def program(wrap):
-        model = Attention().to(rand(1).device)
-        fast = wrap(model)
-        with torch.enable_grad():
-            for step in range(7):
-                with autocast(rand):
-                    y = fast(rand(16, 32))
-                    y = model.q(y) if step >= first_use else y
-                    if is_in_block:
-                        backward(y)
-                if not is_in_block:
-                    backward(y)
-                yield model.q.weight.grad
+    def take(fast, model, step):
+        with autocast(rand):
+            y = fast(rand(16, 32))
+            y = model.q(y) if step >= first_use else y
+            if is_in_block:
+                backward(y)
+        if not is_in_block:
+            backward(y)
+        return model.q.weight.grad
 
     is_hidden = WATCHES and is_in_block and first_use == 4
     with pytest.raises(ug.UnsupportedError, match="bypasses") if is_hidden else nullcontext():
-        as_eager(program, replays=6, fallback="silent")
+        as_eager(seven_steps(rand, take), replays=6, fallback="silent")
 
 
 def test_calls_in_separate_blocks_share_nothing(rand):
@@ -306,19 +316,12 @@ def test_a_module_that_is_alone_casts_only_in_its_graph(rand):
 
 
 def test_an_overflow_does_not_hide_a_later_use(rand):
-    def loss(fast, model, x, step):
-        return model.q(fast(x)) * (float("inf") if step < 3 else 1)
+    def take(fast, model, step):
+        with autocast(rand):
+            y = model.q(fast(rand(16, 32))) * (float("inf") if step < 3 else 1)
+        return torch.autograd.grad(y.float().sum(), list(model.parameters()))
 
-    def program(wrap):
-        model = Attention().to(rand(1).device)
-        fast = wrap(model)
-        with torch.enable_grad():
-            for step in range(6):
-                with autocast(rand):
-                    y = loss(fast, model, rand(16, 32), step)
-                yield torch.autograd.grad(y.float().sum(), list(model.parameters()))
-
-    as_eager(program, replays=5)
+    as_eager(seven_steps(rand, take), replays=6)
 
 
 @pytest.mark.parametrize("is_one_backward", [False, True])
@@ -399,18 +402,27 @@ HOOKED = {
 
 
 @pytest.mark.parametrize("name", HOOKED)
+@pytest.mark.parametrize("is_late", [False, True])
 @pytest.mark.parametrize("make", [Attention, Mixed, Heads, Alternating])
-def test_hooks_are_called_in_eagers_order_and_change_no_sum(rand, make, name):
+def test_hooks_are_called_in_eagers_order_and_change_no_sum(rand, make, is_late, name):
     def program(wrap):
         model, called = make().to(rand(1).device), []
-        for path, each in model.named_parameters():
-            each.register_hook(lambda _, path=path: called.append(path))
+
+        def hook_all():
+            for path, each in model.named_parameters():
+                hooks.enter_context(each.register_hook(lambda _, path=path: called.append(path)))
+
         fast = wrap(model)
         with torch.enable_grad():
             for _ in range(4):
-                with autocast(rand):
-                    total = HOOKED[name](fast, model, rand(16, 32))
-                (total + model.q.weight.square().sum()).backward()
+                with ExitStack() as hooks:
+                    if not is_late:
+                        hook_all()
+                    with autocast(rand):
+                        total = HOOKED[name](fast, model, rand(16, 32))
+                    if is_late:
+                        hook_all()
+                    (total + model.q.weight.square().sum()).backward()
                 yield [each.grad for each in model.parameters()]
         yield " ".join(called)
 
