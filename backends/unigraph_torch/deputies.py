@@ -7,6 +7,7 @@ node's own section, and these lead to a *deputy* of the node.
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -18,7 +19,7 @@ from unigraph.errors import UnsupportedError
 from unigraph_torch import casts, handover, private
 from unigraph_torch.additions import Additions, Span
 from unigraph_torch.further import Further, end_at, older_of
-from unigraph_torch.inner import Gradients, Wanted
+from unigraph_torch.inner import Gradients, Levels, Wanted
 from unigraph_torch.section import Section
 from unigraph_torch.shares import Edge, end_of
 from unigraph_torch.taps import Taps
@@ -59,11 +60,17 @@ def with_history(
     made = {id(e): e for e in found if e is not None and e.requires_grad and id(e) not in results}
     outputs, older = list(made.values()), older._replace(real=real)
     pairs = zip(section.exits if wanted.leaves else (), found, strict=False)
-    tapped = taps.make({edge: each for edge, each in pairs if each is not None}, outputs, older)
+    by_edge = {edge: each for edge, each in pairs if each is not None}
+    tapped = taps.make(by_edge, outputs, older)
     additions = Additions.of(run.turns if run else node)
     additions.moments |= taps.moments
     if outputs:
         further = Further.of(outputs, tapped, section, older)
+        counts = Counter(map(end_of, by_edge))
+        parts = {id(each) for each in found[: len(section.exits) * wanted.leaves]}
+        parts -= {id(each) for edge, each in by_edge.items() if counts[end_of(edge)] == 1}
+        if further.has_inner(each for each in outputs if id(each) not in parts):
+            further.levels = Levels(outputs)  # the caller may get one of those, and no sum of it
         next_link = link._replace(inputs=further.leaves, lease=list(link.lease))
         detours: dict[int, Tensor] = {}
         if run:
@@ -73,9 +80,10 @@ def with_history(
             detours = run.aliases(further.exits, further.leaves)
         attached = attach(further, outputs, next_link, detours)
         results.update(zip(made, attached, strict=True))
-        additions.taps.append((attached[0].grad_fn, taps.moments, taps.positions))
+        replayed = attached[further.levels.members[0][0][0] if further.levels.inner else 0].grad_fn
+        additions.taps.append((replayed, taps.moments, taps.positions))
         if run:
-            run.renumber(attached[0].grad_fn)
+            run.renumber(replayed)
     for each in beside:
         additions.adopt(*each)
     found = list(map(private.batched_like, shares, [results.get(id(e), e) for e in found]))

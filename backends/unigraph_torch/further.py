@@ -8,9 +8,11 @@ for each. Exits to inputs and results are edges of its node. The others' shares 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
+from operator import setitem
 from typing import Any, NamedTuple
 
 import torch
@@ -79,22 +81,38 @@ class Further(Section):
     def differentiate(
         self, gradients: Gradients, wanted: Wanted, create_graph: bool = False
     ) -> tuple[Any, ...]:
-        """Return the share of each exit."""
+        """Return the share of each exit, if those are wanted, and each wanted result's gradient."""
         pairs = zip(self.outputs, gradients, strict=True)
         given: list[Any] = [*wanted.starts, *(each for each in pairs if each[1] is not None)]
-        ends = [end_of(each) for at, each in enumerate(self.exits) if at not in wanted.skipped]
+        exits = self.exits if wanted.leaves else ()
+        ends = [end_of(each) for at, each in enumerate(exits) if at not in wanted.skipped]
+        ends += (end_at(self.outputs[at]) for at in wanted.results)
         if not (given and ends):
-            return (None,) * len(self.exits)
+            return (None,) * (len(exits) + len(wanted.results))
         outputs, seeds = zip(*given, (self.stop, self.stop.detach()), strict=True)
         inputs = [GradientEdge(*each) for each in dict.fromkeys(ends)]
         streams: set[Any] = set()
-        one_queue = torch.autograd.set_multithreading_enabled(False)  # so the stop comes last
-        diverted = Uses({0: list(self.exits)}).diverted(streams=streams)
-        with one_queue, diverted as shares, suppress(_Stopped):
-            torch.autograd.grad(outputs, inputs, seeds, True, create_graph, allow_unused=True)
+        results: dict[int, Tensor] = {}  # noted by hooks, since the stop leaves no return value
+        with ExitStack() as stack:
+            stack.enter_context(
+                torch.autograd.set_multithreading_enabled(False)
+            )  # so it stops last
+            shares = stack.enter_context(Uses({0: list(exits)}).diverted(streams=streams))[0]
+            for at in wanted.results:
+                stack.enter_context(self.outputs[at].register_hook(partial(setitem, results, at)))
+            for at, register in wanted.hooks:
+                stack.enter_context(register(self.outputs[at]))
+            with suppress(_Stopped):
+                torch.autograd.grad(outputs, inputs, seeds, True, create_graph, allow_unused=True)
         for stream in streams:  # which autograd leaves undone if a node raises
             torch.cuda.current_stream(stream.device).wait_stream(stream)
-        return tuple(map(self._lasting, shares[0]))
+        return tuple(map(self._lasting, (*shares, *map(results.get, wanted.results))))
+
+    def has_inner(self, results: Iterable[Tensor]) -> bool:
+        """Return whether another output is computed from any of these, as for a sum's two terms."""
+        nodes = nodes_before(self.outputs, self.older)
+        used = {end for node in nodes for end in node.next_functions}
+        return not used.isdisjoint(map(end_at, results))
 
 
 def older_of(

@@ -135,7 +135,8 @@ def _run(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
         if torch.is_grad_enabled():
             return deputies.with_history(node, gradients, wanted, attach, _backward)
         found = section.spread(section.differentiate(gradients, wanted), wanted)
-    return deputies.hand_over(section, found) if isinstance(section, Further) else found
+    is_handed = isinstance(section, Further) and wanted.leaves
+    return deputies.hand_over(node.section, found) if is_handed else found
 
 
 def _obstacle(node: Any, wanted: Wanted) -> str | None:

@@ -386,3 +386,63 @@ def test_a_parameter_that_is_frozen_before_the_backward(rand):
 @pytest.mark.parametrize("name", ["alone", "a product", "two calls"])
 def test_results_that_take_turns_at_a_weight(rand, name, use):
     as_eager(around(rand, Towers, name, use), replays=3, fallback="silent")
+
+
+class Summing(nn.Module):
+    """The slope by `z` is computed from the one by `x`."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.Linear(32, 32)
+
+    def forward(self, x, z):
+        return self.cell((x + z.sin()).tanh()).sin()
+
+
+def by_the_earlier_slope(by_x, by_z, weight):
+    return grad(by_z.cos().sum(), by_x)
+
+
+def by_that_and_a_weight(by_x, by_z, weight):
+    return grad((by_x * by_z).sin().sum(), (by_x, weight))
+
+
+def by_that_once_more(by_x, by_z, weight):
+    (slope,) = grad((by_x * by_z).sin().sum(), by_x, create_graph=True)
+    return slope, *grad(slope.cos().sum(), weight)
+
+
+def with_a_hook_on_it(by_x, by_z, weight):
+    seen = []
+    by_x.register_hook(lambda gradient: seen.append(gradient) or gradient * 2)
+    (by_x * by_z).sin().sum().backward(inputs=weight)
+    return *seen, weight.grad
+
+
+def with_its_gradient_retained(by_x, by_z, weight):
+    by_x.retain_grad()
+    (by_x * by_z).sin().sum().backward()
+    return by_x.grad, weight.grad
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        by_the_earlier_slope,
+        by_that_and_a_weight,
+        by_that_once_more,
+        with_a_hook_on_it,
+        with_its_gradient_retained,
+    ],
+)
+def test_a_slope_that_another_is_computed_from(rand, use):
+    def program(wrap):
+        model = Summing().to(rand(1).device)
+        fast = wrap(model)
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            for step in range(4):
+                x, z = (rand(4, 32).requires_grad_() for _ in range(2))
+                slopes = grad(fast(x, z).sum(), (x, z), create_graph=step == 3)
+            yield from use(*slopes, model.cell.weight)
+
+    as_eager(program, replays=3, fallback="silent")
