@@ -24,6 +24,9 @@ Tensor = torch.Tensor
 TapKey = tuple[End | int, Edge, int]
 """An operand, as a caller's tensor or an output's position, a moment, and the operand's side."""
 
+_Tap = tuple[weakref.ref[Any], int, int | None]
+"""A further section's node, the position of a tap, and that of any output behind the tap."""
+
 _LEAVES = 2**63  # the nodes of leaves have higher numbers
 _running: weakref.WeakValueDictionary[Any, Additions] = weakref.WeakValueDictionary()
 
@@ -59,6 +62,8 @@ class Additions:
         self.moments: dict[Edge, Place] = {}
         self.taps: list[tuple[Any, Mapping[Edge, Place], Mapping[TapKey, int]]] = []
         """Each further section's node, its own moments, and the positions of its taps."""
+        self.outputs: dict[End, tuple[Any, int]] = {}
+        """The node and the position of each of their outputs, by its end, which may be a gate."""
         # For each sum: the node of its total, once that has arrived, and its shares in each span.
         self._sums: dict[End, tuple[list[Any], dict[Span, list[tuple[Edge, End | None]]]]] = {}
         self._later: dict[Edge, int] = {}  # the numbers for the adopted additions
@@ -107,10 +112,11 @@ class Additions:
             if any(taps):
                 node.register_hook(partial(_withhold, taps, ends))
 
-    def _taps_at(self, end: End, edge: Edge, side: int) -> Iterator[tuple[weakref.ref[Any], int]]:
+    def _taps_at(self, end: End, edge: Edge, side: int) -> Iterator[_Tap]:
+        owner, output = self.outputs.get(end, (None, -1))
         for node, _, positions in sorted(self.taps, key=lambda each: edge not in each[1]):
-            if (key := (end[1] if end[0] is node else end, edge, side)) in positions:
-                yield weakref.ref(node), positions[key]
+            if (key := (output if owner is node else end, edge, side)) in positions:
+                yield weakref.ref(node), positions[key], output if owner is node else None
 
 
 def is_addition(node: Any) -> bool:
@@ -133,7 +139,7 @@ def _behind(node: Any, lowest: int) -> Iterator[Any]:
 
 
 def _withhold(
-    taps: Sequence[Sequence[tuple[Any, int]]], ends: Sequence[End], gradients: Gradients, _: object
+    taps: Sequence[Sequence[_Tap]], ends: Sequence[End], gradients: Gradients, _: object
 ) -> Any:
     """Hand each gradient of an addition to the first of its taps whose section is yet to run.
 
@@ -142,10 +148,12 @@ def _withhold(
     """
     kept, taker = list(gradients), None
     for side, own in enumerate(taps):
-        for node, at in ((reference(), at) for reference, at in own):
+        for node, at, output in ((each[0](), *each[1:]) for each in own):
             tap = node and node.section and end_at(node.section.taps[at])
-            if tap and handover.offer(node, tap, kept[side]):
+            if node and tap and handover.offer(node, tap, kept[side]):
                 kept[side], taker = None, (node, tap)
+                if node.gates and output is not None:
+                    node.gates.pass_by(output)
     if taker and torch.is_grad_enabled():
         beside = taker[0].beside.setdefault(private.backward_number(), [])
         beside += [(e, Span(), taker[1]) for e, g in zip(ends, kept, strict=True) if g is not None]

@@ -81,6 +81,7 @@ def with_history(
         attached = attach(further, outputs, next_link, detours)
         results.update(zip(made, attached, strict=True))
         replayed = attached[further.levels.members[0][0][0] if further.levels.inner else 0].grad_fn
+        additions.outputs |= {end_at(each): (replayed, at) for at, each in enumerate(attached)}
         additions.taps.append((replayed, taps.moments, taps.positions))
         if run:
             run.renumber(replayed)

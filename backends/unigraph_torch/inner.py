@@ -242,6 +242,10 @@ class Gates:
                 progress.batched = gradient
         return self._send(progress, sources)
 
+    def pass_by(self, at: int) -> None:
+        """Note that a result's gradient has been handed to the tape, and will not meet its gate."""
+        self._progress().reached.update(self._levels.sources[at])
+
     def enter(self, sources: list[int]) -> Gradients:
         """Do the backward of an `entry`. Return what it sends to its sources."""
         if (progress := self._progress()).is_finished:

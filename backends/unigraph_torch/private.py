@@ -258,14 +258,6 @@ def impl_address(wrapper: Any) -> int:
     return int(wrapper._cdata)
 
 
-def cache_hash(leaf: torch.Tensor) -> float:
-    """Return how far into autocast's table a leaf's cast belongs, from 0 to 1. Nothing tells.
-
-    The table multiplies the address by the golden ratio. `marks.go_first` tests that.
-    """
-    return impl_address(leaf) * 0x9E3779B97F4A7C15 % 2**64 / 2**64
-
-
 def script_module_of(value: Any) -> Any:
     """Return the C++ module behind a scripted module or method, which has no public name."""
     if isinstance(value, getattr(torch, "ScriptMethod", ())):

@@ -6,9 +6,8 @@ is looked at before it is emptied, and before a backward. What then arrives at i
 to the replay's tape, which starts its sums with it.
 
 Nothing reports `torch.clear_autocast_cache()` in advance. Once a block is found to have lost its
-cache that way, the tape's replays use the cache's own casts. For that one block, a mark tells which
-weights the cache had. A later cast of any other is the user's own. A cast of one of those may be
-either, and their nodes are alike, so its backward raises.
+cache that way, the tape's replays use the cache's own casts. For that one block, a later cast of a
+weight may have been the cache's or the user's own. Their nodes are alike, so its backward raises.
 """
 
 from __future__ import annotations
@@ -19,12 +18,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from unigraph.errors import UnsupportedError
-from unigraph_torch import callbacks, casts, handover, marks, private
+from unigraph_torch import callbacks, casts, handover, private
 from unigraph_torch.dispatch import autocast_depth
 from unigraph_torch.roots import Roots
 
@@ -38,27 +37,16 @@ _CLEARED = _UNSEEN.format("torch.clear_autocast_cache() has hidden whether they 
 _BYPASSED = _UNSEEN.format("this backward is on another thread, or bypasses torch.autograd")
 
 
-class _Loss(NamedTuple):
-    """An unreported emptying of the cache, by the thread of the block."""
-
-    number: int
-    """Of the first node after it."""
-    uncast: set[int]
-    """The ids of the replays' leaves of which the cache had no cast."""
-
-
 class _Block(threading.local):
     """The replayed nodes of the present autocast block that have their own casts."""
 
     def __init__(self) -> None:
         self.nodes: dict[int, weakref.ref[Any]] = {}  # by the id of each leaf that they cast
         self.mark: Tensor | None = None  # a leaf whose cast leaves the cache as the block ends
-        self.next_mark: Tensor | None = None
-        self.marked: weakref.WeakSet[Any] = weakref.WeakSet()
-        """The sections whose leaves the next block's mark suits."""
         self.dtype = torch.bfloat16
         self.cast: weakref.ref[Tensor] | None = None
-        self.loss: _Loss | None = None
+        self.lost_at: int | None = None
+        """The number of the first node after this thread emptied the cache unreported."""
 
     def is_open(self) -> bool:
         """Return whether there are such nodes, and the cache is still the one that they met."""
@@ -66,31 +54,29 @@ class _Block(threading.local):
 
     def follow(self, mark: Tensor, dtype: torch.dtype) -> None:
         """Put a mark's cast into the cache, and arrange to note when it leaves."""
-        self.mark, self.dtype, self.loss = mark, dtype, None
+        self.mark, self.dtype, self.lost_at = mark, dtype, None
         self.cast = weakref.ref(casts.cast_of(mark, dtype), self._note_loss)
 
     def _note_loss(self, cast: object) -> None:
         # The cache is locked now. Another thread may empty it at any time, also in eager.
-        if cast is self.cast and (mark := self.mark) is not None:
-            leaves = (leaf for node in _awaiting(self.nodes.values()) for leaf in _leaves_of(node))
-            uncast = {id(leaf) for leaf in leaves if marks.rules_out(mark, leaf)}
-            self.loss = _Loss(private.next_node_number(), uncast)
+        if cast is self.cast:
+            self.lost_at = private.next_node_number()
 
     def close(self) -> None:
         """Forget the nodes, whose casts no further code can share."""
         for node in _awaiting(self.nodes.values()):
-            if self.loss is None:
+            if self.lost_at is None:
                 node.may_share = False
             else:
                 node.section.outside.is_present = True
                 with _lock:
-                    _lost[node] = self.loss
-        self.nodes, self.cast, self.loss = {}, None, None
+                    _lost[node] = self.lost_at
+        self.nodes, self.cast, self.lost_at = {}, None, None
 
 
 _block = _Block()
-_lost: weakref.WeakKeyDictionary[Any, _Loss] = weakref.WeakKeyDictionary()
-"""The nodes whose cache was emptied unreported, each with its block's loss."""
+_lost: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+"""The nodes whose cache was emptied unreported, each with its block's `lost_at`."""
 _lock = threading.RLock()
 
 
@@ -102,11 +88,10 @@ def can_watch() -> bool:
 
 def expect(node: Any, leaves: Sequence[Tensor], dtype: torch.dtype) -> None:
     """Remember, until the block ends, that a replayed node has cast these leaves to this type."""
-    mark = _block.next_mark
-    if mark is None or node.section not in _block.marked or mark.device != leaves[0].device:
-        mark = _block.next_mark = marks.find(leaves, mark)
-        _block.marked.add(node.section)
     if not _block.nodes:
+        if (mark := _block.mark) is None or mark.device != leaves[0].device:
+            options: dict[str, Any] = {"dtype": torch.float32, "device": leaves[0].device}
+            mark = torch.empty(0, **options, requires_grad=True)
         _block.follow(mark, dtype)
     node.may_share = True
     _block.nodes.update(dict.fromkeys(map(id, leaves), weakref.ref(node)))
@@ -169,7 +154,7 @@ def _before_backward(frame: FrameType) -> None:
     if not (_block.nodes or _lost):
         return
     _share_if_cast()
-    if _block.loss is not None:
+    if _block.lost_at is not None:
         _block.close()
     with _lock:
         for node in [each for each in _lost if each.is_spent]:
@@ -181,7 +166,7 @@ def _before_backward(frame: FrameType) -> None:
         roots.once_running(partial(_note_reported, list(map(weakref.ref, nodes))))
 
 
-def _reached(roots: Roots, lost: dict[Any, _Loss]) -> set[Any]:
+def _reached(roots: Roots, lost: dict[Any, int]) -> set[Any]:
     """Return the lost nodes of a backward. Raise if it has a cast that one may have to share."""
     reached, later = set(), {}
     for node, _, end in roots.edges():
@@ -190,12 +175,11 @@ def _reached(roots: Roots, lost: dict[Any, _Loss]) -> set[Any]:
             later[private.node_number(node)] = end
     reached.intersection_update(lost)
     for node in reached:
-        ends, doubtful = node.next_functions, range(private.node_number(node), lost[node].number)
-        own = {ends[at]: node.link.inputs[at] for at, _, _ in node.section.casts}
-        if leaves := [own[end] for at, end in later.items() if at in doubtful and end in own]:
-            with kept(leaves[0].device.type):
-                if not (lost[node].uncast.issuperset(map(id, leaves)) and marks.go_first()):
-                    raise UnsupportedError(_CLEARED)
+        ends = node.next_functions
+        own = {ends[at] for at, _, _ in node.section.casts}
+        doubtful = range(private.node_number(node), lost[node])
+        if any(number in doubtful and end in own for number, end in later.items()):
+            raise UnsupportedError(_CLEARED)
     return reached
 
 

@@ -102,10 +102,12 @@ class Taps:
                 if len(given) == 1 and end_of(edges[0]) in older.real:
                     totals.add(given[0])
         for at, output in enumerate(outputs):
-            end, own = end_at(output), by_share[id(output)]
+            own = by_share[id(output)]
             # The caller may ask for the gradient of a sum's only share, so that has to arrive.
-            if (len(own) == 1 or id(output) not in totals or end in used) and _is_dense(output):
-                others = by_kind[private.kind_at(end), False] if id(output) in begun else []
+            if (len(own) == 1 or id(output) not in totals) and _is_dense(output):
+                others = (
+                    by_kind[private.kind_at(end_at(output)), False] if id(output) in begun else []
+                )
                 yield at, output, [*dict.fromkeys(begun[id(output)] + others)], own
         for key, end in {
             outer[end]: end for end in used if end in outer and _is_dense(older.real[end])

@@ -205,12 +205,6 @@ CLEARS = {
     "late, after no cast": lambda fast, model, y, step: (
         cleared(y * model.q.weight[0]) if step > 3 else y
     ),
-    "late, after a cast of the user's own": lambda fast, model, y, step: (
-        cleared(functional.linear(y, model.q.weight.to(torch.bfloat16))) if step > 3 else y
-    ),
-    "late, after casts of all weights by the user": lambda fast, model, y, step: (
-        cleared(y * sum(e.bfloat16().sum() for e in model.parameters())) if step > 3 else y
-    ),
     "late, before a use": lambda fast, model, y, step: model.q(cleared(y)) if step > 3 else y,
     "late, between two calls": lambda fast, model, y, step: fast(cleared(y)) if step > 3 else y,
 }
