@@ -26,6 +26,7 @@ from unigraph.runner.probe import MOVING_REMEDY, GuardSet, Observed, Probe
 
 _MOST_TRIAL_CALLS = 14  # DistributedDataParallel needs 11, and a growing cache 12
 _CHANGES = "each call changes state"
+_POSITION = "it writes at a changing position, so the calls that use that run outside the graph"
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -144,7 +145,7 @@ class _Inquiry:
     def _try_capture(self, backup: Backup, audit: Audit) -> None:
         probe = self._probe
         for _ in range(_MOST_TRIAL_CALLS):
-            if probe.has_replayed or probe.told:
+            if probe.has_replayed or probe.told or probe.has_position:
                 break
             backup.restore()
             probe.call_graphed()
@@ -156,6 +157,8 @@ class _Inquiry:
             if listed := probe.listed_calls:  # a listing repeats the changes to the state
                 self._found = [e for e in self._found if not e.reason.startswith(_CHANGES)]
                 audit.note_listed(listed)
+        elif probe.has_position:
+            audit.costs[_POSITION] = finding(_POSITION, "", self._definition)
         elif not (self._found and self._place.backend.capabilities.watches_operators):
             for fallback in probe.told:
                 self._add_if_new(fallback.reason, fallback.remedy, fallback.where)

@@ -182,6 +182,11 @@ class Probe:
         return any(ready.executable.program.has_breaks for *_, ready in graphs)
 
     @property
+    def has_position(self) -> bool:
+        """Whether the calls move on through a cache of fixed size, which more could overrun."""
+        return self._dispatcher.router.has_position
+
+    @property
     def listed_calls(self) -> list[tuple[str, Location]]:
         """The name and place of each call that a listing makes outside its graph."""
         return [each for routine in self._dispatcher.router.routines() for each in routine.outside]

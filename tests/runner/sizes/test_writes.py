@@ -1,6 +1,7 @@
 """A cache that is written in place is listed too, and a check that fails late loses no write."""
 
 import random
+import threading
 
 import pytest
 import torch
@@ -164,6 +165,100 @@ def test_an_argument_that_comes_to_lie_in_the_cache(rand, is_state):
             yield fast(x) if is_state else fast(x, cache), *cache.arrays()
 
     as_eager(program, replays=8, fallback="silent")
+
+
+def work(x):
+    for _ in range(15):
+        x = x + x.sin() * 0.1
+    return x
+
+
+def stepping(rand, make, calls=30):
+    """`make(cache, table, index)` gives a step of `x` and a position, and has state of its own."""
+
+    def program(wrap):
+        index = torch.ones((), dtype=torch.long, device=rand(1).device)
+        fast = wrap(make(cache := rand(40, 4), rand(40, 4), index))
+        yield from ((fast(rand(4), n), cache.clone()) for n in range(1, calls))
+
+    return program
+
+
+def test_an_index_on_the_device_that_is_then_overwritten(rand):
+    def make(cache, table, index):
+        def step(x, n):
+            cache[n] = x
+            y = work(x + table[index] + cache[:index].sum(0))
+            index.fill_(n + 1)
+            return y
+
+        return step
+
+    as_eager(stepping(rand, make), replays=12)
+
+
+def test_a_view_that_outlasts_its_index(rand):
+    def make(cache, table, index):
+        def step(x, n):
+            row = (table * work(x))[: n + 2][index]
+            index.add_(1)
+            y = work(x)
+            cache[n] = row
+            return y
+
+        return step
+
+    assert as_eager(stepping(rand, make), replays=0, fallback="silent").reasons
+
+
+def test_two_storages_of_one_memory(rand):
+    def make(cache, table, index):
+        alias = torch.from_dlpack(table[3])
+
+        def step(x, n):
+            cache[n] = y = work(x - alias)
+            table[3] = x
+            return y
+
+        return step
+
+    stats = as_eager(stepping(rand, make), replays=0, fallback="silent")
+    assert any("two storages" in each for each in stats.reasons)
+
+
+def test_a_late_miss_keeps_the_writes_of_another_thread(rand):
+    cache, stop, additions = rand(2, 99, 4).zero_(), threading.Event(), []
+
+    def step(x, n):
+        cache[0, n] += x
+        y = work(work(x) + cache[0, :n].sum(0))
+        return y + 1 if y[0].item() > 1e6 else y
+
+    def add_to_the_other_row():
+        while not stop.is_set():
+            additions.append(cache[1].add_(1) is None)
+
+    fast, thread = (
+        ug.graphed(step, fallback="silent"),
+        threading.Thread(target=add_to_the_other_row),
+    )
+    try:
+        for n in range(60):
+            if n == 20:
+                thread.start()
+            fast(rand(4) + (1e7 if n > 20 and n % 7 == 0 else 0), n)
+            cache[0, n] = 0
+    finally:
+        stop.set()
+        thread.join()
+    assert (cache[1] == len(additions)).all() and fast.stats().replays >= 10
+
+
+def test_explain_stops_short_of_a_small_caches_end(rand):
+    cache = Bounded(rand(1).device, 11)
+    function, _ = in_attributes(Decoder().to(rand(1).device), cache)
+    explanation = ug.explain(function, rand(1, 1, WIDTH))
+    assert not explanation.blockers and cache.seen == 0 and not cache.keys[0].any()
 
 
 LINES = [

@@ -104,8 +104,10 @@ class Hold:
 
         `matters` picks among them, by a thread's innermost frame.
         """
-        deadline, busy = time.monotonic() + thresholds.SETTLING_SECONDS, list(self._trapped)
+        deadline = time.monotonic() + thresholds.SETTLING_SECONDS
         self._is_awaiting = True
+        parked = {each for each, frame in other_frames().items() if only_synchronizes(frame)}
+        busy = [each for each in self._trapped if each not in parked]
         while (busy := self._busy_among(busy, matters)) and time.monotonic() < deadline:
             pass
         self._is_awaiting = False

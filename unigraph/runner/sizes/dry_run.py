@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from unigraph.capture.eager_calls import listening
 from unigraph.errors import CaptureError
-from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.fallback import Fallback
 from unigraph.runner.guards.ground import Following
 from unigraph.runner.guards.guard_set import GuardSet, first_change
 from unigraph.runner.guards.monitor import Stop
@@ -25,12 +25,10 @@ from unigraph.runner.record import failures
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.subject import Subject
 from unigraph.runner.signature.arguments import REBOUND, Arguments
-from unigraph.runner.sizes.lister import OTHER_PATH, Lister, Survey
+from unigraph.runner.sizes.lister import BUSY, OTHER_PATH, Lister, Survey
 from unigraph.runner.sizes.listing import Listing
 from unigraph.runner.sizes.outcome import outcome_of
 from unigraph.runner.state.edits import EditWatch
-
-BUSY = Fallback(Code.LIMIT, "another thread is using its state", may_pass=True)
 
 
 class Listed(NamedTuple):
@@ -76,7 +74,7 @@ def _list(
     subject: Subject, arguments: Arguments, walk: Walk, earlier: Survey | None
 ) -> Listed | Fallback:
     semantics, guards = subject.place.backend.semantics, walk.guards
-    lister, observer = Lister(subject.place, guards.ids, earlier), CallObserver()
+    lister, observer = Lister(subject.place, guards.ids, earlier, walk.hold), CallObserver()
     observer.audit = lister.audit
     values, leaves = lister.begin(arguments.leaves, len(arguments.containers))
     copy = arguments.with_leaves(leaves)

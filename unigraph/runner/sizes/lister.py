@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 from unigraph.backend import Audit, CallKind
 from unigraph.location import calling_line, model_line, with_inner_line
 from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.guards.hold import Hold
 from unigraph.runner.guards.monitor import Stop
 from unigraph.runner.host.script import UNCHECKED
 from unigraph.runner.host.tracers import is_tracer
 from unigraph.runner.host.tracing import Tracing, identity
-from unigraph.runner.policy import thresholds
 from unigraph.runner.signature.placement import Placement
 from unigraph.runner.sizes.listing import Expected, Line, Result, Same, Value, name_of
 from unigraph.runner.sizes.shapes import shape_like
@@ -25,6 +25,7 @@ CHANGES: Any = object()
 Survey = list[tuple[Any, list[Any]]]
 """For each public call of a path: its function, and the layouts and plain values that it gave."""
 
+BUSY = Fallback(Code.LIMIT, "another thread is using its state", may_pass=True)
 OTHER_PATH = Fallback(Code.UNFORESEEN, "it goes another way at another size", may_pass=True)
 
 
@@ -36,10 +37,14 @@ def changes_in(survey: Survey) -> int:
 class Lister:
     """Makes and lists each public call. What differs from the `earlier` survey becomes a tracer.
 
-    `state` has the ids of the guarded objects, which a listing may keep as constants.
+    `state` has the ids of the guarded objects, which a listing may keep as constants. `hold` is
+    keeping the other threads waiting.
     """
 
-    def __init__(self, place: Placement, state: Container[int], earlier: Survey | None) -> None:
+    def __init__(
+        self, place: Placement, state: Container[int], earlier: Survey | None, hold: Hold
+    ) -> None:
+        self._hold = hold
         self.lines: list[Line] = []
         self.survey: Survey = []
         """The earlier one, widened by this run."""
@@ -234,6 +239,9 @@ class Lister:
                     self.stop("it writes an array from before the call that is not on the device")
                 if obstacle := self._obstacle(self._operands):
                     self.stop(obstacle)
+                if not (self.older.has_written or self._hold.await_operators()):
+                    self.fallback = BUSY  # that operator's writes could be lost in the undoing
+                    raise Stop
                 self.older.before_writing(audit.writes)
         self._audits.append(audit)
 
@@ -334,8 +342,7 @@ class Lister:
         self.tracing.stop()
         self.older.undo.restore()
         self.lines[:0] = self.older.finish(self._given)
-        if self.older.saved_bytes > thresholds.MOST_COPIED_BACK:
-            cause = "it reads too much of its state before it writes that in place"
+        if cause := self.older.obstacle():
             self.fallback = self.fallback or Fallback(Code.LIMIT, cause)
         if self._earlier is not None and len(self.survey) != len(self._earlier):
             self.fallback = self.fallback or OTHER_PATH

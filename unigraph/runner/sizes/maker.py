@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from unigraph import trees
 from unigraph.backend import Semantics
 from unigraph.runner.fallback import Code, Fallback
-from unigraph.runner.guards.hold import Hold
 from unigraph.runner.options import Options
 from unigraph.runner.policy import thresholds
 from unigraph.runner.signature.arguments import REBOUND, Arguments
 from unigraph.runner.signature.placement import Placement
-from unigraph.runner.sizes.dry_run import BUSY, Listed
+from unigraph.runner.sizes.dry_run import Listed
+from unigraph.runner.sizes.lister import BUSY
 from unigraph.runner.sizes.partition import by_size, by_steadiness
-from unigraph.runner.sizes.routine import MISSED, UNCAPTURED, Graphs, Routine
+from unigraph.runner.sizes.routine import CROWDED, MISSED, UNCAPTURED, Graphs, Routine
 from unigraph.runner.sizes.sample import Sample
 from unigraph.runner.sizes.size_graphs import SizeGraphs
 from unigraph.runner.sizes.source import functions_of
@@ -65,16 +65,12 @@ class Trial(NamedTuple):
 
 
 def trial_of(routine: Routine, arguments: Arguments) -> Trial | Fallback:
-    """Run a routine until it has captured, and replays. Other threads see no write of that."""
-    with Hold().closed_after("A trial replay") as hold:
-        is_alone = not routine.saves or (hold.begin() and hold.await_operators())
-        return _first_replay(routine, arguments) if is_alone else BUSY
-
-
-def _first_replay(routine: Routine, arguments: Arguments) -> Trial | Fallback:
+    """Run a routine until it has captured, and replays."""
     for _ in range(thresholds.MOST_FAILURES + 1):
         copy = arguments.with_leaves(arguments.leaves)
         result, has_replayed = routine.run(copy.parts, is_trial=True)
+        if result is CROWDED:
+            return BUSY
         if result is MISSED or result is UNCAPTURED:
             return Fallback(Code.MISMATCH, "its listing does not hold for its own call")
         if has_replayed:

@@ -152,7 +152,7 @@ def _add_views(listing: Listing, partition: Partition) -> bool:
         lines = list(remade(wanted, known))
         if any(each.root.is_written for line in lines for each in line.operands):
             return False
-        if any(not known.issuperset(line.operands) and line.is_ungraphable for line in lines):
+        if any(line.is_ungraphable for line in lines):
             return False
         step.lines[:0] = lines
     return True

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from unigraph.capture.session import current_capture
+from unigraph.runner.guards.hold import BrokenHoldError
 from unigraph.runner.guards.monitor import can_monitor
 from unigraph.runner.nesting import nesting
 from unigraph.runner.options import Options, Parameters
@@ -25,7 +26,7 @@ from unigraph.runner.sizes.eligibility import (
     writes_older,
 )
 from unigraph.runner.sizes.families import Families, Family
-from unigraph.runner.sizes.routine import MISSED, UNCAPTURED, Routine
+from unigraph.runner.sizes.routine import CROWDED, MISSED, UNCAPTURED, Routine
 from unigraph.runner.sizes.sample import Parts, Sample
 from unigraph.runner.sizes.steady_graph import BodyMaker
 from unigraph.runner.state import rebinding
@@ -68,6 +69,11 @@ class Router:
 
     def routines(self) -> list[Routine]:
         return self._families.routines() if self._families else []
+
+    @property
+    def has_position(self) -> bool:
+        """Whether it has taken calls that write their state at a position which keeps changing."""
+        return bool(self._families and self._families.counts_numbers)
 
     def freeze(self) -> None:
         self._is_frozen = True
@@ -202,12 +208,16 @@ class Router:
         vain_calls = routine.vain_calls
         try:
             result, has_replayed = routine.run(parts.leaves + parts.containers)
+        except BrokenHoldError:  # the call may have been made
+            raise
         except Exception as error:  # the eager call raises it again, if it is the function's
             log.info("%s drops a listing: %s", self._report.name, error)
             family.drop(routine)
             family.failures += 1
             return MISSED
-        family.note_run(has_replayed, is_vain=routine.vain_calls > vain_calls)
+        family.note_run(has_replayed, is_vain=routine.vain_calls > vain_calls or result is CROWDED)
+        if result is CROWDED:
+            return MISSED
         if has_replayed:
             self._steady.replays += routine.is_steady
             self._report.listed_replays += 1

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from unigraph.location import Location
 from unigraph.runner.fallback import Fallback
+from unigraph.runner.guards.hold import Hold, has_other_threads
 from unigraph.runner.policy import Policy
 from unigraph.runner.sizes.dry_run import Listed
 from unigraph.runner.sizes.partition import Partition, steps_of
@@ -18,6 +19,8 @@ MISSED: Any = object()
 """The call has not been made, since it is not one that the listing covers."""
 UNCAPTURED: Any = object()
 """The call has not been made, since its size has no graph as yet."""
+CROWDED: Any = object()
+"""The call has not been made, since other threads could not be made to wait for it."""
 
 
 class Graphs(Protocol):
@@ -49,8 +52,7 @@ class Routine:
         self.graphs, self.guards, self.survey = graphs, listed.guards, listed.survey
         self.is_steady = partition.is_steady
         """Whether one graph serves all sizes."""
-        self.saves = any(each.saves for each in listed.listing.lines)
-        """Whether a call that misses may have writes to take back."""
+        self._saves = any(each.saves for each in listed.listing.lines)
         lines = (line for step in steps_of(partition) for line in step.lines)
         self.outside: list[tuple[str, Location]] = [(e.name, e.where) for e in lines if e.where]
         """The name and the place of the calls that keep lines out of the graph."""
@@ -65,22 +67,30 @@ class Routine:
 
         A trial gets its graph now, and leaves the call to be made again.
         """
-        head, _, tail, frame, undo = self._functions
         with self._lock:
-            try:
-                given = head(*parts)
-                self.vain_calls += 1
-                left, has_replayed = self.graphs.run(given, is_trial)
-                if left is None:
-                    self.vain_calls -= 1
-                    return UNCAPTURED, False
-                (outcome,) = tail(*left)
-                self.vain_calls -= has_replayed
-                if not is_trial:
-                    undo.clear()
-            except Miss:
-                return MISSED, False
-            finally:
-                frame.clear()
-                undo.restore()
+            if not (self._saves and has_other_threads()):
+                return self._run(parts, is_trial)
+            # To restore an array would also undo what another thread has written to it meanwhile.
+            with Hold().closed_after("A replay") as hold:
+                is_alone = hold.begin() and hold.await_operators()
+                return self._run(parts, is_trial) if is_alone else (CROWDED, False)
+
+    def _run(self, parts: Sequence[Any], is_trial: bool) -> tuple[Any, bool]:
+        head, _, tail, frame, undo = self._functions
+        try:
+            given = head(*parts)
+            self.vain_calls += 1
+            left, has_replayed = self.graphs.run(given, is_trial)
+            if left is None:
+                self.vain_calls -= 1
+                return UNCAPTURED, False
+            (outcome,) = tail(*left)
+            self.vain_calls -= has_replayed
+            if not is_trial:
+                undo.clear()
+        except Miss:
+            return MISSED, False
+        finally:
+            frame.clear()
+            undo.restore()
         return self._finish(outcome), has_replayed

@@ -7,12 +7,14 @@ overwrite, as `keys[:, position] = key` does. Memory that has been read by then,
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence, Set
+from collections.abc import Container, Iterable, Sequence, Set
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
-from unigraph.backend import CallKind, Layout
-from unigraph.backend.memory import without_broadcast
+from unigraph.backend import Backend, CallKind, Extent, Layout
+from unigraph.backend.memory import Ranges, overlapping, without_broadcast
+from unigraph.runner.policy import thresholds
 from unigraph.runner.replay.snapshot import Snapshot
 from unigraph.runner.signature.placement import Placement
 from unigraph.runner.sizes.listing import Expected, Line, Value
@@ -55,12 +57,12 @@ class OlderMemory:
     def __init__(self, place: Placement) -> None:
         self.undo = Undo(place)
         """Takes back all of the dry run's writes."""
-        self.saved_bytes = 0
-        """How much each replay would save."""
+        self._saved_bytes = 0  # by each replay
         self._backend, self._memory_of = place.backend, place.backend.semantics.memory_of
         self._read: set[int] = set()
         self._written: set[int] = set()
         self._state: set[int] = set()
+        self._extents: dict[int, Extent] = {}
         self._uses: list[tuple[Line, Set[int]]] = []
         # The rest belongs to the public call that is running.
         self._operands: list[tuple[int, Any, Value | None]] = []
@@ -70,14 +72,25 @@ class OlderMemory:
     def has_written(self) -> bool:
         return bool(self._written)
 
+    def obstacle(self) -> str | None:
+        """Return why the run's writes rule a listing out, if they do."""
+        if self._saved_bytes > thresholds.MOST_COPIED_BACK:
+            return "it reads too much of its state before it writes that in place"
+        groups = (group for _, group in overlapping(self._extents) if len(group) > 1)
+        if self._written and any(not self._written.isdisjoint(each) for each in groups):
+            return "it writes memory that two storages share, as after from_dlpack"
+        return None
+
     def begin_call(self, operands: Operands, kind: CallKind) -> None:
         older = [(array, own) for array, own in operands if not own or own.is_old]
         self._operands, self._saves = [(self._memory_of(a), a, own) for a, own in older], {}
         if older and kind is not CallKind.LAYOUT:
-            is_stored = kind is CallKind.STORE and older[0][0] is operands[0][0]
-            self._state.update(memory for memory, _, own in self._operands if not own)
-            if kind is not CallKind.VIEW:
-                self._read.update(each[0] for each in self._operands[is_stored:])
+            is_spared = kind in (CallKind.STORE, CallKind.VIEW) and older[0][0] is operands[0][0]
+            self._read.update(each[0] for each in self._operands[is_spared:])
+            for memory, array, own in self._operands:
+                if memory not in self._extents:
+                    self._extents[memory] = self._backend.storage(array).extent
+                self._state.update(() if own else [memory])
 
     def note_view(self, results: Iterable[Any]) -> None:
         """Take a call of the kind `VIEW` for a read, if it has given a copy."""
@@ -91,7 +104,7 @@ class OlderMemory:
             self._written.add(memory)
             if memory in self._read and id(array) not in self._saves:
                 self._saves[id(array)] = own or array
-                self.saved_bytes += self._backend.layout(array).nbytes
+                self._saved_bytes += self._backend.layout(array).nbytes
 
     def end_call(self, line: Line) -> None:
         line.saves = list(self._saves.values())
@@ -108,13 +121,15 @@ class OlderMemory:
             return []
         for line, memories in self._uses:
             line.is_ungraphable |= not self._written.isdisjoint(memories)
-        sharing = partial(_sharing, self._memory_of, self._state)
+        sharing = partial(
+            _sharing, self._backend, Ranges(map(self._extents.__getitem__, self._state))
+        )
         expected = Expected(sharing(*arguments.values()))
         return [Line(sharing, tuple(arguments), {}, expected, is_ungraphable=True)]
 
 
-def _sharing(memory_of: Callable[[Any], int], state: Set[int], *arrays: Any) -> tuple[int, ...]:
-    """Return the position of the first array with each one's memory; or that, if it is state."""
-    first: dict[int, int] = {}
-    memories = enumerate(map(memory_of, arrays))
-    return tuple([each if each in state else first.setdefault(each, at) for at, each in memories])
+def _sharing(backend: Backend, state: Ranges, *arrays: Any) -> list[object]:
+    """Describe how the arrays' storages overlap the state, and each other."""
+    extents, first = [backend.storage(each).extent for each in arrays], dict[Extent, int]()
+    owners = [e if state.overlaps(e) else first.setdefault(e, at) for at, e in enumerate(extents)]
+    return [*owners, *(first[b] for a, b in pairwise(sorted(first)) if a.overlaps(b))]
