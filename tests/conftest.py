@@ -32,7 +32,11 @@ def _hide_present_threads(patch):
     def others():
         return {each for each, frame in _outermost_frames().items() if older.get(each) is not frame}
 
+    def on_trap(self, thread, frame, on_trap=hold.Hold._on_trap):
+        return older.get(thread) is not entry_of(frame) and on_trap(self, thread, frame)
+
     patch.setattr(hold, "_others", others)
+    patch.setattr(hold.Hold, "_on_trap", on_trap)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -66,11 +66,10 @@ def with_history(
     additions.moments |= taps.moments
     if outputs:
         further = Further.of(outputs, tapped, section, older)
-        counts = Counter(map(end_of, by_edge))
-        parts = {id(each) for each in found[: len(section.exits) * wanted.leaves]}
-        parts -= {id(each) for edge, each in by_edge.items() if counts[end_of(edge)] == 1}
-        if further.has_inner(each for each in outputs if id(each) not in parts):
-            further.levels = Levels(outputs)  # the caller may get one of those, and no sum of it
+        if further.has_inner(
+            _visible(outputs, by_edge, found[len(section.exits) * wanted.leaves :])
+        ):
+            further.levels = Levels(outputs)
         next_link = link._replace(inputs=further.leaves, lease=list(link.lease))
         detours: dict[int, Tensor] = {}
         if run:
@@ -89,6 +88,16 @@ def with_history(
         additions.adopt(*each)
     found = list(map(private.batched_like, shares, [results.get(id(e), e) for e in found]))
     return _send(node, found, routes, additions) if wanted.leaves else found
+
+
+def _visible(
+    outputs: Sequence[Tensor], shares: Mapping[Edge, Tensor], results: Gradients
+) -> list[Tensor]:
+    """Return the outputs that the caller may get as they are: results, and sums' only shares."""
+    counts = Counter(map(end_of, shares))
+    alone = (each for edge, each in shares.items() if counts[end_of(edge)] == 1)
+    visible = set(map(id, (*alone, *results)))
+    return [each for each in outputs if id(each) in visible]
 
 
 def _send(

@@ -94,9 +94,8 @@ class Further(Section):
         streams: set[Any] = set()
         results: dict[int, Tensor] = {}  # noted by hooks, since the stop leaves no return value
         with ExitStack() as stack:
-            stack.enter_context(
-                torch.autograd.set_multithreading_enabled(False)
-            )  # so it stops last
+            # With one queue, the stop comes last.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             shares = stack.enter_context(Uses({0: list(exits)}).diverted(streams=streams))[0]
             for at in wanted.results:
                 stack.enter_context(self.outputs[at].register_hook(partial(setitem, results, at)))

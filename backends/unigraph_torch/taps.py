@@ -117,7 +117,7 @@ class Taps:
             edges = [e for each in kinds for e in by_kind[each, True] + by_kind[each, False]]
             if isinstance(older.real[end], torch.nn.Parameter):  # of which there are many alike
                 edges = by_sum[key]
-            stand_in = torch.empty((), dtype=dtype, device=outputs[0].device).expand(shape)
+            stand_in = torch.empty((), dtype=dtype, device=older.real[end].device).expand(shape)
             stand_in.requires_grad_()
             older.real[end_at(stand_in)] = older.real[end]
             yield key, stand_in, edges, edges

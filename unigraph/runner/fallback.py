@@ -63,3 +63,6 @@ class Refusal(Exception):
 
 def refusal(code: Code, reason: str, remedy: str = "", where: Location | None = None) -> Refusal:
     return Refusal(Fallback(code, reason, remedy, where))
+
+
+BUSY = Fallback(Code.LIMIT, "another thread is using its state", may_pass=True)

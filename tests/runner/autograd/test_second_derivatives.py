@@ -276,7 +276,7 @@ AROUND = {
 }
 
 
-def around(rand, make, name, use, dtype=None):
+def around(rand, make, name, use, dtype=None, has_threads=False):
     def program(wrap):
         model = make().to(rand(1).device)
         graphed = wrap(model)
@@ -284,7 +284,7 @@ def around(rand, make, name, use, dtype=None):
         def fast(x):
             return y[0] * y[1] if type(y := graphed(x)) is tuple else y
 
-        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(has_threads):
             for step in range(4):
                 x = rand(16, 32).requires_grad_()
                 x = x if dtype else x * 2  # autocast keeps only a leaf's cast
@@ -386,6 +386,22 @@ def test_a_parameter_that_is_frozen_before_the_backward(rand):
 @pytest.mark.parametrize("name", ["alone", "a product", "two calls"])
 def test_results_that_take_turns_at_a_weight(rand, name, use):
     as_eager(around(rand, Towers, name, use), replays=3, fallback="silent")
+
+
+@pytest.mark.parametrize("use", [with_the_loss, third])
+@pytest.mark.parametrize("name", AROUND)
+def test_autograds_own_thread_loses_no_term(rand, name, use):
+    """There eager's own order of sums varies, so only the last bits may differ."""
+    program, runs, wrapped = around(rand, Block, name, use, has_threads=True), [], []
+    for wrap in (
+        lambda e: e,
+        lambda e: wrapped.append(ug.graphed(e, fallback="silent")) or wrapped[0],
+    ):
+        torch.manual_seed(0)
+        runs.append(list(program(wrap))[-1])
+    for eager, ours in zip(*runs, strict=True):
+        assert eager is ours is None or (ours - eager).norm() <= 1e-3 * eager.norm()
+    assert wrapped[0].stats().replays >= 3
 
 
 class Summing(nn.Module):

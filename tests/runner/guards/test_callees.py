@@ -115,6 +115,7 @@ def test_a_module_is_captured_beside_a_call_that_is_no_operator(rand, monkeypatc
 def test_beside_any_other_it_says_why_it_waits(rand, monkeypatch):
     monkeypatch.setattr(thresholds, "SETTLING_SECONDS", 0.02)
     model = mlp(rand)
+    list(train(rand, model, model, 1))  # a first backward may warn as it sets cuBLAS up
     fast = ug.graphed(model)
     with busy_thread(monkeypatch, in_an_unknown_call), pytest.warns(ug.UnigraphWarning) as told:
         list(train(rand, fast, model, 24))

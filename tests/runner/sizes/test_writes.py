@@ -250,7 +250,8 @@ def test_a_late_miss_keeps_the_writes_of_another_thread(rand):
             cache[0, n] = 0
     finally:
         stop.set()
-        thread.join()
+        if thread.ident:
+            thread.join()
     assert (cache[1] == len(additions)).all() and fast.stats().replays >= 10
 
 

@@ -290,7 +290,8 @@ class Hold:
                 elif is_running(self._native_id):
                     awake = now
                 stalled = now - moved
-                if is_from_c and stalled > thresholds.CALLBACK_SECONDS:
+                is_asleep = now - awake > thresholds.CALLBACK_SECONDS  # and not compiling
+                if is_from_c and (is_asleep or stalled > thresholds.DEADLOCK_SECONDS):
                     self._give_way(is_over, only_if_undone=True)
                 if now > min(awake + thresholds.DEADLOCK_SECONDS, deadline):
                     return is_over.is_set()

@@ -93,7 +93,7 @@ STALL_SECONDS = 5e-3  # in a host call, after which other threads stop waiting f
 # Threads that wait for a capture
 SETTLING_SECONDS = 0.25  # that a capture waits for other threads to leave locks and operators
 HELPER_SECONDS = 0.05  # that a capture is in one call, before a framework's threads may serve it
-CALLBACK_SECONDS = 1.0  # the same, before it gives way to any other thread that C has made
+CALLBACK_SECONDS = 1.0  # that it sleeps, before it gives way to any other thread that C has made
 DEADLOCK_SECONDS = 30.0  # that a capture sleeps in one call, before threads go on and it raises
 LONGEST_HOLD_SECONDS = 600.0  # after which threads go on, whatever the capture does
 

@@ -21,7 +21,7 @@ from unigraph.fusion.dataflow import Dataflow
 from unigraph.location import raised_by_user
 from unigraph.runner.autograd import second_order
 from unigraph.runner.autograd.holders import Holdings
-from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
+from unigraph.runner.fallback import BUSY, Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.callees import may_run_operator
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.guard_set import GuardSet, first_change
@@ -206,17 +206,18 @@ class Recorder:
 
     def _uses_operators_state(self) -> bool:
         """Return whether it swaps gradients or parameters, or captures a stream of all threads."""
-        is_shared = not self._subject.place.backend.capabilities.thread_streams
-        return self._subject.carried.has_gradients or self._findings.is_differentiable or is_shared
+        return self._subject.carried.has_gradients or self._disturbs_operators()
+
+    def _disturbs_operators(self) -> bool:
+        """Return whether it swaps parameters, or would swallow the operators of other threads."""
+        has_own_stream = self._subject.place.backend.capabilities.thread_streams
+        return self._findings.is_differentiable or not has_own_stream
 
     def _hold_other_threads(self) -> None:
         """Keep other threads from the places that get stand-ins, and from what no journal logs."""
         walk, carried, hold = self._walk, self._subject.carried, self._walk.hold
-        # Where threads share a stream, the capture would swallow their operators.
-        is_shared = not self._subject.place.backend.capabilities.thread_streams
         # A whole step swaps only gradients, which no running operator but a backward looks up.
-        is_step = not (self._findings.is_differentiable or is_shared)
-        matters = awaits_backward if is_step else may_run_operator
+        matters = may_run_operator if self._disturbs_operators() else awaits_backward
         is_held = (
             hold_for_unlogged(walk)
             and (not carried.slots or hold.begin(is_logged=True))
@@ -227,7 +228,7 @@ class Recorder:
         if not is_held or (
             hold.is_in_use and (walk.change() or first_change(walk.gradients.values()))
         ):
-            raise Refusal(Fallback(Code.LIMIT, "another thread is using its state", may_pass=True))
+            raise Refusal(BUSY)
 
     def _begin(self, capture: Capture, detector: Detector | None) -> CapturedCall:
         subject, findings = self._subject, self._findings

@@ -39,7 +39,7 @@ from unigraph.runner.state.gradients import Carried, read
 from unigraph.values import is_number, is_plain_type, token
 
 _HandlerTest = Callable[[CodeType, int], bool]
-"""Whether an error at an instruction needs its handler. A framework's that raises is not needed."""
+"""Whether an error at an instruction needs its handler. Not so a framework's that re-raises."""
 
 
 class BreakRecorder:

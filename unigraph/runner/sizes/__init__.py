@@ -11,6 +11,6 @@ The two lines in the middle become an eager break, made as they were written. So
 eager's kernels, and no shape is ever inferred. Where most lines change, as for a padded batch, each
 size that comes again gets a graph, captured from the listing and with none of the user's Python.
 
-Only pure calls are listed: they write no array from before the call, draw no random numbers and
-have no effects. So when a check fails midway, nothing has to be undone. The call runs eagerly.
+A listed call draws no random numbers and has no effects, and its writes to older arrays can be made
+again or taken back. So when a check fails midway, the call simply runs eagerly.
 """

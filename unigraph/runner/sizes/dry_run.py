@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from unigraph.capture.eager_calls import listening
 from unigraph.errors import CaptureError
-from unigraph.runner.fallback import Fallback
+from unigraph.runner.fallback import BUSY, Fallback
 from unigraph.runner.guards.ground import Following
 from unigraph.runner.guards.guard_set import GuardSet, first_change
 from unigraph.runner.guards.monitor import Stop
@@ -25,7 +25,7 @@ from unigraph.runner.record import failures
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.record.subject import Subject
 from unigraph.runner.signature.arguments import REBOUND, Arguments
-from unigraph.runner.sizes.lister import BUSY, OTHER_PATH, Lister, Survey
+from unigraph.runner.sizes.lister import OTHER_PATH, Lister, Survey
 from unigraph.runner.sizes.listing import Listing
 from unigraph.runner.sizes.outcome import outcome_of
 from unigraph.runner.state.edits import EditWatch

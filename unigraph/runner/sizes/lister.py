@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from unigraph.backend import Audit, CallKind
 from unigraph.location import calling_line, model_line, with_inner_line
-from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.fallback import BUSY, Code, Fallback
 from unigraph.runner.guards.hold import Hold
 from unigraph.runner.guards.monitor import Stop
 from unigraph.runner.host.script import UNCHECKED
@@ -25,7 +25,6 @@ CHANGES: Any = object()
 Survey = list[tuple[Any, list[Any]]]
 """For each public call of a path: its function, and the layouts and plain values that it gave."""
 
-BUSY = Fallback(Code.LIMIT, "another thread is using its state", may_pass=True)
 OTHER_PATH = Fallback(Code.UNFORESEEN, "it goes another way at another size", may_pass=True)
 
 
@@ -239,7 +238,7 @@ class Lister:
                     self.stop("it writes an array from before the call that is not on the device")
                 if obstacle := self._obstacle(self._operands):
                     self.stop(obstacle)
-                if not (self.older.has_written or self._hold.await_operators()):
+                if not (self.older.has_written or self.older.undo.await_others(self._hold)):
                     self.fallback = BUSY  # that operator's writes could be lost in the undoing
                     raise Stop
                 self.older.before_writing(audit.writes)

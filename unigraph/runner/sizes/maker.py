@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 from unigraph import trees
 from unigraph.backend import Semantics
-from unigraph.runner.fallback import Code, Fallback
+from unigraph.runner.fallback import BUSY, Code, Fallback
 from unigraph.runner.options import Options
 from unigraph.runner.policy import thresholds
 from unigraph.runner.signature.arguments import REBOUND, Arguments
 from unigraph.runner.signature.placement import Placement
 from unigraph.runner.sizes.dry_run import Listed
-from unigraph.runner.sizes.lister import BUSY
 from unigraph.runner.sizes.partition import by_size, by_steadiness
 from unigraph.runner.sizes.routine import CROWDED, MISSED, UNCAPTURED, Graphs, Routine
 from unigraph.runner.sizes.sample import Sample

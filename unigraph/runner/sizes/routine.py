@@ -70,9 +70,8 @@ class Routine:
         with self._lock:
             if not (self._saves and has_other_threads()):
                 return self._run(parts, is_trial)
-            # To restore an array would also undo what another thread has written to it meanwhile.
             with Hold().closed_after("A replay") as hold:
-                is_alone = hold.begin() and hold.await_operators()
+                is_alone = hold.begin() and self._functions.undo.await_others(hold)
                 return self._run(parts, is_trial) if is_alone else (CROWDED, False)
 
     def _run(self, parts: Sequence[Any], is_trial: bool) -> tuple[Any, bool]:

@@ -14,6 +14,7 @@ from typing import Any
 
 from unigraph.backend import Backend, CallKind, Extent, Layout
 from unigraph.backend.memory import Ranges, overlapping, without_broadcast
+from unigraph.runner.guards.hold import Hold, has_other_threads
 from unigraph.runner.policy import thresholds
 from unigraph.runner.replay.snapshot import Snapshot
 from unigraph.runner.signature.placement import Placement
@@ -30,6 +31,14 @@ class Undo:
         self._place = place
         self._snapshot: Snapshot | None = None
         self._saved: set[Layout] = set()
+
+    def await_others(self, hold: Hold) -> bool:
+        """Let the held threads' writes land, which `restore` would undo. Return whether they do."""
+        if not has_other_threads():
+            return True
+        if have_ended := hold.await_operators():
+            self._place.backend.device(self._place.device).synchronize()
+        return have_ended
 
     def save(self, *arrays: Any) -> None:
         layouts = (without_broadcast(self._place.backend.layout(each)) for each in arrays)
