@@ -9,16 +9,16 @@ import torch
 
 import unigraph as ug
 from twins import as_eager
-from unigraph.runner import dispatch
+from unigraph.runner import attempts, dispatch, replays
 from unigraph.runner.cache import judge
 from unigraph.runner.policy import Attempt, policy, thresholds
 
 pytestmark = pytest.mark.paths("native")
 
 
-def count_calls(monkeypatch, name):
-    made, original = [], getattr(dispatch, name)
-    monkeypatch.setattr(dispatch, name, lambda *a, **k: made.append(1) or original(*a, **k))
+def count_calls(monkeypatch, module, name):
+    made, original = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *a, **k: made.append(1) or original(*a, **k))
     return made
 
 
@@ -34,7 +34,7 @@ def test_a_changing_float_replays(rand):
 def test_a_float_in_the_key_gets_a_reason_soon_and_replays_once_it_settles(
     rand, monkeypatch, static, first, watched
 ):
-    warm_ups = count_calls(monkeypatch, "warm_up")
+    warm_ups = count_calls(monkeypatch, attempts, "warm_up")
     fast, x = ug.graphed(lambda x, dt: x * float(np.sqrt(np.array(dt))), static=static), rand(4)
     with pytest.warns(ug.UnigraphWarning, match="argument dt keeps changing"):
         for call in range(first):
@@ -55,7 +55,7 @@ def test_an_index_that_comes_round_again_gets_no_warning(rand, use):
 
 
 def test_calls_that_stay_eager_skip_the_key_and_are_still_counted(rand, monkeypatch):
-    keys = count_calls(monkeypatch, "Call")
+    keys = count_calls(monkeypatch, dispatch, "Call")
     fast, x = (
         ug.graphed(lambda x, read: x * (ug.to_numpy(x).item(0) if read else 2), fallback="silent"),
         rand(4),
@@ -72,7 +72,7 @@ def test_calls_that_stay_eager_skip_the_key_and_are_still_counted(rand, monkeypa
 def test_rare_sizes_among_replays_are_not_watched_and_get_a_graph_if_they_come_again(
     rand, monkeypatch, fallback, waiting
 ):
-    warm_ups = count_calls(monkeypatch, "warm_up")
+    warm_ups = count_calls(monkeypatch, attempts, "warm_up")
     fast = ug.graphed(torch.sin, fallback=fallback)
 
     def call(*sizes):
@@ -90,7 +90,8 @@ def serve(model, x):
 
 
 def test_calls_that_keep_raising_are_seldom_watched(rand, monkeypatch):
-    warm_ups, fast = count_calls(monkeypatch, "warm_up"), ug.graphed(serve, fallback="silent")
+    warm_ups = count_calls(monkeypatch, attempts, "warm_up")
+    fast = ug.graphed(serve, fallback="silent")
     for _ in range(600):
         with pytest.raises(ValueError, match="Size"):
             fast(torch.sin, rand(4))
@@ -102,7 +103,7 @@ def test_new_lambdas_are_seldom_watched_beside_calls_that_replay(rand, monkeypat
         fast = wrap(lambda x, finish: finish(x * 2))
         yield [fast(rand(4), (lambda y: y + 1) if at % 2 else torch.sin) for at in range(600)]
 
-    warm_ups = count_calls(monkeypatch, "warm_up")
+    warm_ups = count_calls(monkeypatch, attempts, "warm_up")
     assert as_eager(program, replays=299) and len(warm_ups) < 30
 
 
@@ -187,7 +188,7 @@ def test_a_new_cache_that_each_call_grows_is_seldom_watched(rand, monkeypatch, i
         cache.keys = torch.cat([cache.keys, x])
         return len(cache.keys)
 
-    warm_ups = count_calls(monkeypatch, "warm_up")
+    warm_ups = count_calls(monkeypatch, attempts, "warm_up")
     fast, x = ug.graphed(step, fallback="silent"), rand(1)
     for cache in (Cache() for _ in range(40)):
         assert all(fast(x, cache, rand(n) if is_masked else None) == n for n in range(2, 10))
@@ -239,7 +240,7 @@ def test_replays_that_need_the_host_are_timed_against_eager(rand, monkeypatch, p
 
     clock.eager = clock.replays = 0
     monkeypatch.setattr(judge, "time", SimpleNamespace(perf_counter=perf_counter))
-    monkeypatch.setattr(dispatch, "is_doubtful", lambda executable: True)
+    monkeypatch.setattr(replays, "is_doubtful", lambda executable: True)
     fast, x = ug.graphed(lambda x, t: x * t, fallback="silent"), rand(4)
     assert all(torch.equal(fast(x, t / 7), x * (t / 7)) for t in range(350))
     before = fast.stats().replays

@@ -224,6 +224,7 @@ def forked_sine(x):
     return torch.jit.wait(torch.jit.fork(sine, x))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_thread_that_has_inherited_the_holders_mode_serves_it(choose):
     choose("cpu")

@@ -14,7 +14,7 @@ import torch
 
 import unigraph as ug
 from twins import as_eager, batches, signed
-from unigraph.runner import dispatch
+from unigraph.runner import replays
 
 pytestmark = pytest.mark.paths("native", "python")
 
@@ -52,7 +52,7 @@ def test_a_locked_counter_in_eight_threads(rand, backend, kind, is_around_work):
 
 
 def test_a_reporter_resets_the_counter_under_the_lock(rand, monkeypatch):
-    monkeypatch.setattr(dispatch, "is_doubtful", lambda _: False)  # or a GPU's clock would decide
+    monkeypatch.setattr(replays, "is_doubtful", lambda _: False)  # or a GPU's clock would decide
 
     def program(wrap):
         state, lock, done = SimpleNamespace(calls=0), threading.Lock(), threading.Event()
