@@ -32,9 +32,12 @@ def _hide_present_threads(patch):
     def others():
         return {each for each, frame in _outermost_frames().items() if older.get(each) is not frame}
 
-    def on_trap(self, thread, frame, on_trap=hold.Hold._on_trap):
-        return older.get(thread) is not entry_of(frame) and on_trap(self, thread, frame)
-
+    # It passes for the module's own. In the tests' code a thread would seem to have left its lock.
+    on_trap = eval(
+        "lambda self, thread, frame: "
+        "older.get(thread) is not entry_of(frame) and original(self, thread, frame)",
+        vars(hold) | {"older": older, "original": hold.Hold._on_trap},
+    )
     patch.setattr(hold, "_others", others)
     patch.setattr(hold.Hold, "_on_trap", on_trap)
 

@@ -5,6 +5,7 @@ static PyObject *callback;
 static PyObject *displaced; /* each trapped thread's own trace function, by its state's id */
 static int watchers;        /* how many callers want new threads trapped */
 static PyObjectArenaAllocator arenas;
+static PyMemAllocatorEx raw;
 
 static void set_function(PyThreadState *thread, Py_tracefunc function) {
     PyThreadState_EnterTracing(thread);
@@ -54,16 +55,32 @@ static PyObject *evaluate(PyThreadState *thread, struct _PyInterpreterFrame *fra
     return _PyEval_EvalFrameDefault(thread, frame, throws);
 }
 
+/* Under an evaluator every caller keeps its arguments alive, so it waits for a new thread. On top
+ * of Dynamo's, it would be dropped as that leaves, or be called in a circle. */
+static void begin_evaluating(void) {
+    PyInterpreterState *interpreter = PyInterpreterState_Main();
+    if (watchers && _PyInterpreterState_GetEvalFrameFunc(interpreter) == _PyEval_EvalFrameDefault)
+        _PyInterpreterState_SetEvalFrameFunc(interpreter, evaluate);
+}
+
+static void *allocate_zeroed(void *context, size_t count, size_t size) {
+    if (count == 1 && size == sizeof(PyThreadState)) begin_evaluating();
+    return raw.calloc(context, count, size);
+}
+
 static PyObject *watch_new_threads(PyObject *module, PyObject *is_on) {
-    PyInterpreterState *interpreter = PyInterpreterState_Get();
     watchers += is_on == Py_True ? 1 : -1;
     if (!arenas.alloc) {
         PyObject_GetArenaAllocator(&arenas);
         PyObject_SetArenaAllocator(&(PyObjectArenaAllocator){arenas.ctx, allocate, arenas.free});
+        PyMem_GetAllocator(PYMEM_DOMAIN_RAW, &raw);
+        PyMemAllocatorEx hooked = raw;
+        hooked.calloc = allocate_zeroed;
+        PyMem_SetAllocator(PYMEM_DOMAIN_RAW, &hooked);
     }
-    /* On top of Dynamo's, it would be dropped as that leaves, or be called in a circle. */
-    if (watchers && _PyInterpreterState_GetEvalFrameFunc(interpreter) == _PyEval_EvalFrameDefault)
-        _PyInterpreterState_SetEvalFrameFunc(interpreter, evaluate);
+    PyThreadState *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
+    for (; thread; thread = PyThreadState_Next(thread))
+        if (!thread->datastack_chunk) begin_evaluating();
     Py_RETURN_NONE;
 }
 
