@@ -8,12 +8,14 @@ measures the memory of a long answer, and `--static` times a static cache on eve
 import argparse
 import statistics
 import time
+from contextlib import nullcontext
 
 import torch
 import transformers
 
 import models
 import unigraph as ug
+from timing import turn
 
 TOKENS = 128
 CONFIGS = {
@@ -49,14 +51,20 @@ def compare(name, with_peer):
     prompts = [torch.randint(3, 999, (1, length), device="cuda") for length in (20, 31, 25, 22)]
     generate(model, prompts[0], TOKENS + 12)
     generate(model, prompts[1], 1), generate(model, prompts[2], 1), generate(model, prompts[3], 1)
-    eager = [generate(model, ids) for ids in prompts]
+    with turn():
+        eager = [generate(model, ids) for ids in prompts]
     baseline = statistics.median(seconds for seconds, _ in eager)
     print(f"{name}: eager {1e3 * baseline / TOKENS:.2f} ms a token", flush=True)
     ways = {"graphed": (ug.graphed(model), {}), "optimize": (ug.graphed(model, optimize=True), {})}
     if with_peer:
         ways["static cache, compiled"] = model, {"cache_implementation": "static"}
     for way, (wrapped, options) in ways.items():
-        runs = [generate(wrapped, ids, **options) for ids in prompts]
+        with nullcontext() if options else turn():  # compiling would keep others waiting
+            runs = [generate(wrapped, ids, **options) for ids in prompts]
+        if options:
+            print(f"  {way}: ready after {sum(seconds for seconds, _ in runs):.0f} s", flush=True)
+            with turn():
+                runs = [generate(wrapped, ids, **options) for ids in prompts]
         is_same = all(torch.equal(a[1], b[1]) for a, b in zip(runs, eager, strict=True))
         gains = ", ".join(f"{baseline / seconds:.2f}" for seconds, _ in runs)
         bits = "eager's bits" if is_same else "other bits"
@@ -89,7 +97,8 @@ def static_cache(name, tokens=32):
     runs = []
     for each in (model, model, fast := ug.graphed(model)):  # the first round meets each length
         vars(model).pop("_previous_max_cache_length", None)  # or each would get the longest cache
-        runs.append([generate(each, ids, tokens, **static) for ids in prompts])
+        with turn() if runs else nullcontext():
+            runs.append([generate(each, ids, tokens, **static) for ids in prompts])
     pairs = list(zip(*runs[1:], strict=True))
     assert all(torch.equal(a[1], b[1]) for a, b in pairs)
     gains = ", ".join(f"{a[0] / b[0]:.2f}" for a, b in pairs)

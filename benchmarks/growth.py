@@ -16,7 +16,7 @@ from torch import nn
 import models
 import unigraph as ug
 from peers import ours
-from timing import verdict
+from timing import turn, verdict
 
 
 def seconds_to_replay(fast, calls):
@@ -203,4 +203,5 @@ if __name__ == "__main__":
     print(torch.cuda.get_device_name())
     trained_layers(2)  # imports
     for name in sys.argv[1:] or PARTS:
-        PARTS[name]()
+        with turn():
+            PARTS[name]()

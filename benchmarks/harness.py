@@ -9,10 +9,13 @@ import sys
 import time
 import traceback
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
+
+import timing
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -139,6 +142,10 @@ def main(programs, usage):
     if sys.argv[1:] == ["--list"]:
         print(*programs, sep="\n")
     elif len(sys.argv) == 2 and sys.argv[1] in programs:
-        print(json.dumps(measure(programs[sys.argv[1]], os.environ.get("PEER"))))
+        program = programs[sys.argv[1]]
+        with suppress(ImportError):  # which `measure` reports
+            next(program(lambda fn: fn))  # its imports need no turn
+        with timing.turn():
+            print(json.dumps(measure(program, os.environ.get("PEER"))))
     else:
         sys.exit(usage)

@@ -1,9 +1,23 @@
 """Times several ways of doing one thing, interleaved, so that drift hits them all alike."""
 
+import fcntl
+import os
 import statistics
+import tempfile
 import time
+from contextlib import contextmanager
 
 
+@contextmanager
+def turn():
+    """Wait until no other benchmark that names the same file in BENCHMARK_LOCK is timing."""
+    path = os.environ.get("BENCHMARK_LOCK")
+    with open(path, "w") if path else tempfile.TemporaryFile() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@turn()
 def compare(ways, synchronize, *, calls=1000, rounds=15, sync_each=False):
     """Each way's median microseconds a call, and its interquartile range."""
     samples = {name: [] for name in ways}
