@@ -50,9 +50,8 @@ def main():
         inputs = tokenizer.apply_chat_template(
             history, add_generation_prompt=True, return_dict=True, return_tensors="pt"
         ).to(device)
-        answer(
-            model, inputs, arguments.tokens
-        )  # attention plans for each new length, which is slow
+        # Attention plans for each new length, which is slow, so the first answer is not timed.
+        answer(model, inputs, arguments.tokens)
         _, expected, eager_rate = answer(model, inputs, arguments.tokens)
         new, logits, rate = answer(fast, inputs, arguments.tokens)
         text = tokenizer.decode(new, skip_special_tokens=True)

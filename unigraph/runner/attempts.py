@@ -20,7 +20,7 @@ from unigraph.runner.cache.install import install_guards
 from unigraph.runner.fallback import Code, Fallback, refusal
 from unigraph.runner.function_state import FunctionState
 from unigraph.runner.guards.monitor import can_monitor
-from unigraph.runner.policy import Attempt
+from unigraph.runner.policy import Attempt, Work
 from unigraph.runner.record.subject import Subject, roots_of, survey
 from unigraph.runner.record.warmup import warm_up
 from unigraph.runner.replay.privacy import sharing_fallback
@@ -115,11 +115,11 @@ class Attempts(FunctionState):
         return decided
 
     @contextmanager
-    def _attempt(self, kind: Attempt, case: Hashable) -> Iterator[None]:
+    def _attempt(self, kind: Attempt, case: Hashable) -> Iterator[Work]:
         before = self.policy.seconds_spent
         try:
-            with self.policy.attempt(kind, case):
-                yield
+            with self.policy.attempt(kind, case) as work:
+                yield work
         finally:
             self.report.charge(self.policy.seconds_spent - before)
 
@@ -159,8 +159,9 @@ class Attempts(FunctionState):
         self.report.eager_calls += 1
         seed, side_exit = self._seed.joined(line.seed), request.taken.side_exit
         case, is_first = request.case(key), not (line.entries or line.moving_calls)
-        with self._attempt(Attempt.WARM_UP, case):
+        with self._attempt(Attempt.WARM_UP, case) as work:
             done = warm_up(subject, request.eager_arguments(), seed, request.taken.reads)
+            work.operators = done.findings.operators
         request.guards = done.guards
         self.router.note_warm_up(done, request.arguments, subject.place)
         if done.needs_identity:

@@ -13,6 +13,7 @@ from torch import nn
 import unigraph as ug
 from twins import mlp
 from unigraph.runner.api import dispatcher_of
+from unigraph.runner.guards.walk import Walk
 
 pytestmark = pytest.mark.paths("native")
 
@@ -40,6 +41,15 @@ def test_object_that_holds_its_own_bound_method_is_freed(rand):
     del net
     gc.collect()
     assert reference() is None and not Net.forward.stats().graphs
+
+
+def test_a_walk_sets_off_no_collection(rand, monkeypatch):
+    states, visit = [], Walk._visit
+    monkeypatch.setattr(Walk, "_visit", lambda *a: states.append(gc.isenabled()) or visit(*a))
+    fast = ug.graphed(nn.Linear(4, 4, device=rand(1).device).requires_grad_(False))
+    for _ in range(3):
+        fast(rand(4))
+    assert set(states) == {False} and gc.isenabled() and fast.stats().replays
 
 
 def test_replaced_weights_are_freed(rand):

@@ -122,6 +122,16 @@ def test_imports_are_not_charged(monkeypatch):
     assert function("c") is None and function.policy.seconds_spent > 5
 
 
+@pytest.mark.parametrize(("operators", "delay"), [(100, None), (50_000, Delay.BUDGET)])
+def test_an_import_does_not_hide_what_a_long_warm_up_costs(monkeypatch, operators, delay):
+    function = Function(warm_up=0.01, capture=0.01)
+    assert function.policy.delay("a", is_new=True) is None
+    with function.policy.attempt(Attempt.WARM_UP, "a") as work:
+        monkeypatch.setitem(sys.modules, "slow_to_import", ModuleType("slow_to_import"))
+        function.now, work.operators = function.now + 5, operators
+    assert function("b") is delay
+
+
 @pytest.mark.parametrize("fate", ["fails", "raises"])
 def test_attempts_that_go_wrong_are_made_ever_more_seldom(fate):
     function = Function(warm_up=1e-9, capture=1e-9)

@@ -68,6 +68,21 @@ def test_fused(device):
     assert as_eager(generating(device, "llama"), replays=50, optimize=True).fused
 
 
+def test_a_pipeline_whose_model_is_wrapped(device):
+    tokenizers = pytest.importorskip("tokenizers")
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(99)}, "0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="0")
+
+    def program(wrap):
+        model = wrap(build(*MODELS["llama"], device))
+        pipe = transformers.pipeline("text-generation", model, tokenizer=tokenizer, device=device)
+        for word in "45":
+            (answer,) = pipe(word, min_new_tokens=22, max_new_tokens=22, return_tensors=True)
+            yield answer["generated_token_ids"]
+
+    as_eager(program, replays=28)
+
+
 def test_whisper(device):
     settings = BOTH | {"num_mel_bins": 8, "max_source_positions": 16, "begin_suppress_tokens": None}
 

@@ -25,6 +25,7 @@ from unigraph.backend.memory import Ranges
 from unigraph.backend.registry import find_owner
 from unigraph.capture.eager_calls import is_eager
 from unigraph.class_cache import per_class
+from unigraph.collector import collector_paused
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards import arithmetic, cells, contexts, origin
 from unigraph.runner.guards.attributes import Attributes
@@ -258,6 +259,13 @@ class Walk:
             self._add_value(self._for_backward.pop())
 
     def drain(self) -> None:
+        # Most guards live only as long as one call. Collections among so many new objects would
+        # count them as long-lived, and soon set off a full one, which takes longer than a walk.
+        if self._queue:
+            with collector_paused():
+                self._visit_queued()
+
+    def _visit_queued(self) -> None:
         while self._queue:
             path, value = self._queue.popleft()
             try:

@@ -8,6 +8,6 @@ return, the back-off soon asks each to come twice, and then four times, before i
 
 from unigraph.runner.policy.backoff import Backoff
 from unigraph.runner.policy.budget import Attempt
-from unigraph.runner.policy.policy import Delay, Policy
+from unigraph.runner.policy.policy import Delay, Policy, Work
 
-__all__ = ["Attempt", "Backoff", "Delay", "Policy"]
+__all__ = ["Attempt", "Backoff", "Delay", "Policy", "Work"]

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from unigraph.runner.policy import thresholds
@@ -27,6 +28,13 @@ class Delay(enum.Enum):
     FAILURES = enum.auto()
     """The same, after other cases were given up."""
     BUDGET = enum.auto()
+
+
+@dataclass
+class Work:
+    """What an attempt has done, as far as its maker tells."""
+
+    operators: int = 0
 
 
 class Policy:
@@ -141,12 +149,12 @@ class Policy:
     # Learning
 
     @contextmanager
-    def attempt(self, kind: Attempt, case: Hashable) -> Iterator[None]:
+    def attempt(self, kind: Attempt, case: Hashable) -> Iterator[Work]:
         """Time a warm-up or a capture. If that raises, the case has to start again."""
-        start, modules = self.clock(), len(sys.modules)
+        start, modules, work = self.clock(), len(sys.modules), Work()
         is_free = not self._has_tried and (kind is Attempt.CAPTURE or self._starts <= 1)
         try:
-            yield
+            yield work
         except BaseException:
             _remember(self._open, case, False)
             raise
@@ -154,7 +162,8 @@ class Policy:
             seconds = self.clock() - start
             self.seconds_spent += seconds
             if len(sys.modules) > modules:  # imports happen once, so they are not charged
-                seconds = min(seconds, self._measured.estimates[kind])
+                watching = work.operators * thresholds.WATCHED_SECONDS_AN_OPERATOR
+                seconds = min(seconds, max(self._measured.estimates[kind], watching))
             self._measured.note_attempt(kind, seconds, is_free)
             self._modelled.note_attempt(kind, _MODELLED[kind], is_free)
             if self._parent:
