@@ -21,7 +21,7 @@ import chart
 import models
 import unigraph as ug
 from peers import by_hand, ours
-from timing import compare, verdict
+from timing import compare, turn, verdict
 
 
 def tokens(*shape):
@@ -160,7 +160,8 @@ def proofs_in_process(with_unknown_version):
     log.addHandler(records)
     function, sample = llama(1, 1)
     ways = {"real": ours(function, optimize=True, outputs="borrowed")}
-    until_fast(ways["real"], sample)
+    with turn():
+        until_fast(ways["real"], sample)
     proofs = [each.args for each in records.buffer if each.msg.startswith("Proving")]
     rules, seconds = (sum(each[at] for each in proofs) for at in (0, 1))
     if not with_unknown_version:

@@ -1,8 +1,9 @@
 """`generate` with its default cache, through a wrapper: python benchmarks/generate.py [MODEL ...]
 
 Each way generates from four prompts of different lengths, after eager has met every length. The
-first prompt includes all set-up. `--peer` adds transformers' static cache, compiled. `--long`
-measures the memory of a long answer, and `--static` times a static cache on ever longer prompts.
+first prompt includes all set-up. `--peer` adds transformers' static cache, compiled, which has an
+untimed round first. `--long` measures the memory of a long answer, and `--static` times a static
+cache on ever longer prompts.
 """
 
 import argparse
@@ -59,16 +60,16 @@ def compare(name, with_peer):
     if with_peer:
         ways["static cache, compiled"] = model, {"cache_implementation": "static"}
     for way, (wrapped, options) in ways.items():
-        with nullcontext() if options else turn():  # compiling would keep others waiting
+        ready = ""
+        if options:  # outside a turn, which would keep others waiting for the compiler
+            seconds = sum(generate(wrapped, ids, **options)[0] for ids in prompts)
+            ready = f", after {seconds:.0f} s for a first round"
+        with turn():
             runs = [generate(wrapped, ids, **options) for ids in prompts]
-        if options:
-            print(f"  {way}: ready after {sum(seconds for seconds, _ in runs):.0f} s", flush=True)
-            with turn():
-                runs = [generate(wrapped, ids, **options) for ids in prompts]
         is_same = all(torch.equal(a[1], b[1]) for a, b in zip(runs, eager, strict=True))
         gains = ", ".join(f"{baseline / seconds:.2f}" for seconds, _ in runs)
         bits = "eager's bits" if is_same else "other bits"
-        print(f"  {way}: {gains} times eager; first {runs[0][0]:.2f} s; {bits}", flush=True)
+        print(f"  {name}, {way}: {gains} times eager{ready}; {bits}", flush=True)
         assert is_same or options, wrapped.stats()
 
 

@@ -143,7 +143,7 @@ def main(programs, usage):
         print(*programs, sep="\n")
     elif len(sys.argv) == 2 and sys.argv[1] in programs:
         program = programs[sys.argv[1]]
-        with suppress(ImportError):  # which `measure` reports
+        with suppress(Exception):  # which `measure` reports
             next(program(lambda fn: fn))  # its imports need no turn
         with timing.turn():
             print(json.dumps(measure(program, os.environ.get("PEER"))))

@@ -14,7 +14,7 @@ import torch
 import models
 from peers import by_hand, floor, from_tensordict, ours, race
 from portable import own_code_race
-from timing import verdict
+from timing import turn, verdict
 from unigraph.runner.api import dispatcher_of
 
 HAND, CLONING = "by hand, _foreach_copy_", "by hand, _foreach_copy_ and clone"
@@ -62,6 +62,7 @@ def large():
     yield "one 256 MiB input", race(ways, samples, torch.relu, calls=20), targets
 
 
+@turn()
 def profile_guards(fast):
     """A synced call waits for its guards, where a queued one hides them behind the last replay."""
     ((_, entry, _),) = dispatcher_of(fast).builder.cache.graphs()
@@ -111,7 +112,8 @@ def compiled():
     model, samples = models.llama()
     model(*samples[0])
     torch.compiler.reset()
-    plain, first = until_replayed(lambda: ours(model), samples[0])
+    with turn():
+        plain, first = until_replayed(lambda: ours(model), samples[0])
     assert plain.stats().replays
     theirs, second = until_replayed(lambda: torch.compile(model, mode=COMPILED), samples[0])
     times = {"once": {OWNED: first, COMPILED: second}}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import unigraph as ug
-from timing import compare, verdict
+from timing import compare, turn, verdict
 
 gpt = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train_gpt.py"))
 DEVICE = torch.device("cuda")
@@ -26,6 +26,7 @@ def show(title, ways, base, targets):
             print(f"  {name:32}{median:9.0f} us +-{spread:5.0f}{ratio:8.3f}{goal}", flush=True)
 
 
+@turn()
 def show_apart(ways):
     """The host's time with the GPU idle, and the GPU's with the host kept ahead of it."""
     for name, way in ways.items():

@@ -55,8 +55,8 @@ static PyObject *evaluate(PyThreadState *thread, struct _PyInterpreterFrame *fra
     return _PyEval_EvalFrameDefault(thread, frame, throws);
 }
 
-/* Under an evaluator every caller keeps its arguments alive, so it waits for a new thread. On top
- * of Dynamo's, it would be dropped as that leaves, or be called in a circle. */
+/* An evaluator makes callers keep their arguments alive, so it is set only as a thread's state is
+ * being made. On top of Dynamo's, it would be dropped as that leaves, or be called in a circle. */
 static void begin_evaluating(void) {
     PyInterpreterState *interpreter = PyInterpreterState_Main();
     if (watchers && _PyInterpreterState_GetEvalFrameFunc(interpreter) == _PyEval_EvalFrameDefault)
@@ -78,9 +78,13 @@ static PyObject *watch_new_threads(PyObject *module, PyObject *is_on) {
         hooked.calloc = allocate_zeroed;
         PyMem_SetAllocator(PYMEM_DOMAIN_RAW, &hooked);
     }
+    PyMemAllocatorEx current;
+    PyMem_GetAllocator(PYMEM_DOMAIN_RAW, &current);
+    if (current.calloc != allocate_zeroed) begin_evaluating(); /* tracemalloc may have dropped it */
     PyThreadState *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
     for (; thread; thread = PyThreadState_Next(thread))
-        if (!thread->datastack_chunk) begin_evaluating();
+        if (thread->_initialized) trap_if_new(thread);
+        else begin_evaluating();
     Py_RETURN_NONE;
 }
 

@@ -8,7 +8,7 @@ FIRST_RECURRENCES = 3  # calls that a signature after the first needs for such a
 EAGER_SAMPLES = 16  # of the latest plain calls, whose quickest stands for eager's time
 EAGER_SECONDS_A_NODE = 8e-6  # stands in for that, until a call has run unwatched
 REPLAY_SECONDS_A_NODE = 1.5e-6  # the least that a replay is taken to need
-WATCHED_SECONDS_AN_OPERATOR = 150e-6  # the most that a warm-up is charged for, if it also imports
+WATCHED_SECONDS_AN_OPERATOR = 150e-6  # stands in for the time of a warm-up that also imports
 
 # The seconds that a rehearsal or a rank assumes, so that every run decides alike
 MODELLED_EAGER = 1e-3

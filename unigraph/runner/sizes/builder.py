@@ -13,7 +13,7 @@ from unigraph.runner.guards.ground import Ground
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.nesting import inline
 from unigraph.runner.options import Options
-from unigraph.runner.policy import Attempt, Policy, thresholds
+from unigraph.runner.policy import Attempt, Policy, Work, thresholds
 from unigraph.runner.record.subject import Subject, roots_of
 from unigraph.runner.record.warmup import warm_up
 from unigraph.runner.replay import native
@@ -83,8 +83,8 @@ class RoutineBuilder:
                         family.surveyed = None
                         del subject  # which holds the arguments' arrays
                         return self._build(family, sample, listed, narrower, eagerly)
-            with policy.attempt(Attempt.WARM_UP, case):
-                return self._survey(family, sample, subject)
+            with policy.attempt(Attempt.WARM_UP, case) as work:
+                return self._survey(family, sample, subject, work)
 
     def _subject(self, sample: Sample) -> Subject:
         call, carried = Call(sample.arguments, ()), Carried((), sample.slots)
@@ -92,7 +92,7 @@ class RoutineBuilder:
         roots = roots_of(self._report.name, function, call, options, carried)
         return Subject(function, call, self._place, roots, options, carried, self._ground)
 
-    def _survey(self, family: Family, sample: Sample, subject: Subject) -> Any:
+    def _survey(self, family: Family, sample: Sample, subject: Subject, work: Work) -> Any:
         """Make the call, watched. Then run it again, to note its path and its layouts.
 
         One that has written its state cannot be repeated, so that is left to its next call.
@@ -100,6 +100,7 @@ class RoutineBuilder:
         before, sizes = sample.arguments.with_leaves(sample.arguments.leaves), sample.sizes
         self._report.eager_calls += 1
         done = warm_up(subject, sample.arguments, Usage(), ())
+        work.operators = done.findings.operators
         counters = list(done.findings.rebound) if self._families.counts_numbers else []
         if family.surveyed:
             family.surveyed = None

@@ -70,12 +70,12 @@ class Family:
             if sample.sizes in self.sizes:
                 self._holders[sample.sizes] = weakref.ref(records[0])
 
-    def take(self, grows: bool) -> None:
+    def take(self, grows: bool, latest: int) -> None:
         """Have its calls go to routines, but for sizes that the dispatcher may have captured."""
         self.is_taken, self.wait = True, thresholds.CALLS_BEFORE_LISTING * grows
         if not (grows or self.writes):
             self._left = {sizes for sizes, calls in self.sizes.items() if calls > 1}
-        self.sizes.subtract(list(self.sizes)[-1:])  # this call is about to be counted again
+        self.sizes.subtract([latest])  # this call is about to be counted again
 
     def leaves_to_dispatcher(self, sample: Sample) -> bool:
         """Count a call. Return whether its size is better off with a native launcher."""

@@ -129,12 +129,13 @@ class Router:
         if (family := families.add(sample)).is_taken:  # `call` has already declined it
             return False
         has_position = family.writes and bool(untraced)
-        family.note_sizes(hash((sample.sizes, *untraced)) if has_position else sample.sizes)
+        sizes = hash((sample.sizes, *untraced)) if has_position else sample.sizes
+        family.note_sizes(sizes)
         if family.writes and not (families.grows or has_position):
             family.note_holder(sample)
         if families.grows or family.keeps_changing(has_position):
             families.counts_numbers |= has_position
-            family.take(families.grows)
+            family.take(families.grows, sizes)
             self.is_in_use = True
         return family.is_taken
 

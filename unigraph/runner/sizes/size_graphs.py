@@ -120,7 +120,7 @@ class SizeGraphs:
                 if key in self._missed:
                     raise Miss
                 self._missed.add(key)  # unless the capture passes the listing's checks
-                # Python makes this as code warns, which a later replay would not do again.
+                # Python adds this global as code warns. A replay would not, so it gets no graph.
                 self._body.__globals__.pop(_WARNED, None)
                 graph = self._capture(given)
                 if _WARNED not in self._body.__globals__:
