@@ -70,6 +70,30 @@ def test_a_list_that_is_read_keeps_the_sign_of_zero(rand):
     assert fast.stats().replays and repr(fast(rand(6), -rand(1, 13).abs())[1]) == "[-0.0]"
 
 
+@pytest.mark.parametrize("kind", ["writes", "draws"])
+def test_a_call_that_does_less_while_its_operand_is_empty(rand, kind):
+    """The branch at the end fails once, after that call, and the whole is then made again."""
+
+    def program(wrap):
+        device = rand(1).device
+        norm = torch.nn.BatchNorm1d(4, device=device)
+        attention = torch.nn.MultiheadAttention(4, 1, dropout=0.5, device=device)
+
+        @wrap
+        def step(x, cache):
+            cache.k = torch.cat([cache.k, work(x)])
+            old = cache.k[: cache.k.shape[0] // 32 * 32]
+            y = norm(old).sum(0) if kind == "writes" else attention(work(x), old, old)[0]
+            return -work(x + y) if x[0, 0] < 0 else work(x + y)
+
+        cache = SimpleNamespace(k=rand(1, 4))
+        for at in range(40):
+            yield step(rand(1, 4).abs() * (-1 if at == 36 else 1), cache)
+        yield norm.running_mean
+
+    as_eager(program, replays=15, fallback="silent")
+
+
 def test_a_warning_that_only_one_size_gives(gpu):
     """On `cpu`, a capture runs no operator from the listing's own code."""
     rand = partial(torch.randn, device=gpu)

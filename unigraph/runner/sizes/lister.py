@@ -191,6 +191,8 @@ class Lister:
         )
         given = self._add_results(line, kind, items, operands, bool(audits))
         line.result = line.result if is_sequence else line.results[0]
+        if kind is CallKind.WORK:
+            self._keep_empty(operands)
         self.lines.append(line)
         self.older.end_call(line)
         is_steady = all(each.is_steady for each in (*line.operands, *line.targets))
@@ -201,6 +203,12 @@ class Lister:
             return result
         sequence: Any = type(result)
         return shape_like(sequence)(given) if is_sequence else given[0]
+
+    def _keep_empty(self, operands: Operands) -> None:
+        """Check that empty operands stay so. For those, a call may skip its writes and draws."""
+        for array, own in operands:
+            if own and _is_empty(array):
+                self.lines.append(Line(_is_empty, (own,), {}, Expected(True), is_question=True))
 
     def _convert(self, value: Any, tracers: list[Any]) -> tuple[Any, Any]:
         """Return an argument as a line has it, and as the framework is to get it."""
@@ -345,6 +353,10 @@ class Lister:
             self.fallback = self.fallback or Fallback(Code.LIMIT, cause)
         if self._earlier is not None and len(self.survey) != len(self._earlier):
             self.fallback = self.fallback or OTHER_PATH
+
+
+def _is_empty(array: Any) -> bool:
+    return 0 in array.shape
 
 
 def _is_plain(value: Any) -> bool:
