@@ -32,7 +32,7 @@ class Delay(enum.Enum):
 
 @dataclass
 class Work:
-    """What an attempt has done, as far as its maker tells."""
+    """Counts a warm-up's operators, which stand in for its time if that includes imports."""
 
     operators: int = 0
 

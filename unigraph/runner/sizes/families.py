@@ -71,7 +71,10 @@ class Family:
                 self._holders[sample.sizes] = weakref.ref(records[0])
 
     def take(self, grows: bool, latest: int) -> None:
-        """Have its calls go to routines, but for sizes that the dispatcher may have captured."""
+        """Send the family's calls to routines, except sizes that the dispatcher may have captured.
+
+        `latest` has the sizes of the call that is being made.
+        """
         self.is_taken, self.wait = True, thresholds.CALLS_BEFORE_LISTING * grows
         if not (grows or self.writes):
             self._left = {sizes for sizes, calls in self.sizes.items() if calls > 1}

@@ -205,7 +205,10 @@ class Lister:
         return shape_like(sequence)(given) if is_sequence else given[0]
 
     def _keep_empty(self, operands: Operands) -> None:
-        """Check that empty operands stay so. For those, a call may skip its writes and draws."""
+        """List a check that each empty operand of a call is still empty at a replay.
+
+        A call may skip its writes and draws for an empty operand, and the listing would lack them.
+        """
         for array, own in operands:
             if own and _is_empty(array):
                 self.lines.append(Line(_is_empty, (own,), {}, Expected(True), is_question=True))
