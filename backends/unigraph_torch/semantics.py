@@ -110,23 +110,19 @@ class TorchSemantics(Semantics):
             answers: AbstractContextManager[object] = nullcontext()
             if observer.capturing:
                 stack.enter_context(self.capturing_calls())
+                # Cached casts would hold the pool's memory. But under gradients the cache decides
+                # how a weight's are summed, and Dynamo compiles again if it is switched.
+                is_needed = torch.is_grad_enabled() or observer.has_compiled
+                torch.set_autocast_cache_enabled(cached and is_needed)
                 answers = capture_query.answering(observer, self._type == "cpu")
             with torch.autograd.set_multithreading_enabled(False), uploads, answers, watcher:
                 yield
             if observer.capturing:
                 note_casts(self._type)
 
-    @contextmanager
-    def capturing_calls(self) -> Iterator[None]:
-        # Under gradients the cache stays on, since it decides how a weight's gradients are summed.
-        cached = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(cached and torch.is_grad_enabled())
+    def capturing_calls(self) -> AbstractContextManager[object]:
         self._expect_workspaces()
-        try:
-            with casts.emptied():
-                yield
-        finally:
-            torch.set_autocast_cache_enabled(cached)
+        return casts.emptied()
 
     def sparing_caches(self) -> AbstractContextManager[object]:
         return casts.bypassed()

@@ -204,3 +204,17 @@ def test_the_backend_replays_a_rebound_state_and_gives_its_stats(rand, is_buffer
     fast = torch.compile(model, backend="unigraph")
     assert all(torch.equal(fast(x := rand(4)), plain(x)) for _ in range(10))
     assert fx.compiled_modules()[-1].stats().replays >= 6
+
+
+@pytest.mark.paths("native")
+@pytest.mark.parametrize("casts", [False, True])
+def test_a_capture_does_not_compile_again(gpu, casts):
+    """On `cpu`, a capture runs no compiled code."""
+    graphs, model = [], mlp(gpu)
+    inner = torch.compile(model, backend=lambda gm, _: graphs.append(gm) or gm.forward)
+    fast = ug.graphed(inner, fallback="raise")
+    for _ in range(4):
+        with torch.autocast("cuda", enabled=casts):
+            assert torch.equal(fast(x := torch.randn(2, 4, device=gpu)), inner(x))
+        model[0].weight.add_(1)
+    assert len(graphs) == 1 and fast.stats().replays >= 2

@@ -73,3 +73,12 @@ def test_a_host_read_that_is_not_dispatched(rand, function):
         n = torch.tensor(n, device=rand(1).device)
         assert torch.equal(fast(x, n), function(x, n))
     assert fast.stats().reasons and not fast.stats().replays
+
+
+@replays(3)
+def test_a_tuple_that_is_passed_through_is_the_callers_own(wrap, rand):
+    fast = wrap(lambda x, state, seen: (seen.append(state), (x + state[0],), state[1], state))
+    for _ in range(4):
+        state, seen = (rand(4), (rand(4), 2, ())), []
+        _, new, inner, outer = fast(rand(4), state, seen)
+        yield new, inner is state[1], outer is state, seen[0] is state

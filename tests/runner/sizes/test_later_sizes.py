@@ -107,6 +107,35 @@ def test_a_warning_that_only_one_size_gives(gpu):
     assert fast.stats().replays
 
 
+def test_a_step_warns_as_eager_does_though_a_later_check_fails(rand):
+    def function(x, k):
+        y = work(x)
+        spread = k[:, : 2 - k.shape[1] // 30].std(1)  # of one column, from 30 on
+        y = work(y)
+        return spread.nan_to_num(), -y if x[0, 0] < 0 else y
+
+    def program(wrap):
+        fast = wrap(function)
+        with warnings.catch_warnings(record=True, action="always") as seen:
+            for size in range(3, 34):
+                yield exactly(fast(rand(2, 6).abs() * (-1) ** (size == 32), rand(2, size)))
+        yield [each.filename == __file__ for each in seen if "freedom" in str(each.message)]
+
+    as_eager(program, replays=15)
+
+
+def test_a_tuple_that_is_passed_through_is_the_callers_own(rand):
+    def program(wrap):
+        fast = wrap(lambda x, past: (work(x), [(torch.cat((past[0][0], x)),), past[1]]))
+        past = [(rand(1, 6),), (rand(2), None)]
+        for _ in range(30):
+            y, new = fast(rand(1, 6), past)
+            yield y, new[1] is past[1]
+            past = new
+
+    as_eager(program, replays=15)
+
+
 def test_checks_that_keep_failing_late_end_the_routines(rand, monkeypatch):
     fast, first = (
         ug.graphed(lambda x, k: (int(work(x).argmax()), k + 1), fallback="silent"),

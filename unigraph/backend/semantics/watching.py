@@ -19,6 +19,8 @@ class Observer(Protocol):
     """The core's side of watching a call's operators."""
 
     capturing: bool
+    has_compiled: bool
+    """Whether the call may run compiled code, which needs the modes that it was compiled in."""
     uses_libraries: bool
     """Set it for an operator that a library's switches, such as TF32, might affect."""
 

@@ -91,6 +91,7 @@ class CapturedCall:
             observer.outline.add_blocks(capture.memory_tracker.allocations)
         capture.memory_tracker.allocations.clear()
         semantics, has_compiled = capture.backend.semantics, self.guards.usage.assumes_all
+        observer.has_compiled = has_compiled
         self._footing = Following(subject.ground, semantics, id(subject), is_warm, has_compiled)
         if self._walk.had_other_threads:
             is_bound = is_warm and not has_compiled

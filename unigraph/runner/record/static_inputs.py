@@ -127,7 +127,7 @@ class StaticInputs:
         return bool(self._edit_watch.edits())
 
     def leaves(self) -> list[Any]:
-        """The arguments' stand-ins that are still alive, and then their containers."""
+        """The arguments' stand-ins that are still alive, and then their containers and tuples."""
         survivors = self.grad_buffers.survivors()
         return [survivors.get(number, leaf) for number, leaf in enumerate(self.arguments.parts)]
 

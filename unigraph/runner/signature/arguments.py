@@ -63,7 +63,12 @@ class Arguments:
     @property
     def parts(self) -> list[Any]:
         """All that a result may refer to."""
-        return self.leaves + self.containers
+        return self.leaves + self.containers + self.tuples
+
+    def release(self) -> None:
+        """Drop the lists' hold on the arrays, so that a call frees each as it replaces it."""
+        self.leaves.clear()
+        self.tuples.clear()
 
     def passed(self) -> list[Any]:
         """Return the containers and tuples that the caller has passed, without what is carried."""

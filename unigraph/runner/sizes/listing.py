@@ -93,7 +93,7 @@ class Listing(NamedTuple):
     """One run of the function, as the lines that lead from its arguments to its result."""
 
     arguments: list[Value]
-    """One for each of the arguments' leaves, and then for each of their containers."""
+    """One for each of `Arguments.parts`."""
     lines: list[Line]
     outcome: list[Any]
     """The values and constants that `finish` takes."""

@@ -73,6 +73,6 @@ def trial_of(routine: Routine, arguments: Arguments) -> Trial | Fallback:
         if result is MISSED or result is UNCAPTURED:
             return Fallback(Code.MISMATCH, "its listing does not hold for its own call")
         if has_replayed:
-            copy.leaves.clear()  # the old arrays, which the eager call is to free
+            copy.release()
             return Trial(routine, result, copy)
     return routine.graphs.obstacle() or Fallback(Code.CAPTURE, "its listing cannot be captured")

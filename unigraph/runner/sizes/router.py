@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -208,7 +209,7 @@ class Router:
             return MISSED
         vain_calls = routine.vain_calls
         try:
-            result, has_replayed = routine.run(parts.leaves + parts.containers)
+            result, has_replayed = routine.run(list(chain(*parts)))
         except BrokenHoldError:  # the call may have been made
             raise
         except Exception as error:  # the eager call raises it again, if it is the function's

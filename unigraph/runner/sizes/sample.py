@@ -82,9 +82,8 @@ class Sample:
         return tuple(tokens)
 
     def release(self) -> None:
-        """Let go of the arrays, so that an eager call can free each as it replaces it."""
-        self.arguments.leaves.clear()
-        self.arguments.tuples.clear()
+        """Let go of the arrays, ahead of an eager call."""
+        self.arguments.release()
         self.state.clear()
 
     @cached_property

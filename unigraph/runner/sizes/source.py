@@ -110,9 +110,10 @@ def functions_of(listing: Listing, partition: Partition, place: Placement) -> Fu
     graph.add_function(
         "body", handed[0], graph.statements(lines, taken[-1], handed[0]), (*taken[-1],)
     )
+    body = graph.compiled()["body"]
     if partition.is_steady:
         first = _Step(partial(_conformed, first, [each.conform for each in handed[0]]))
-    return Functions(first, graph.compiled()["body"], last, frame, undo)
+    return Functions(first, body if partition.is_steady else _Step(body), last, frame, undo)
 
 
 def _conformed(head: _Step, conformers: list[Any], *parts: Any) -> tuple[Any, ...]:
@@ -139,6 +140,10 @@ class _Module:
         self._namespace: dict[str, Any] = {"__name__": "listing", "Miss": Miss, **names}
         self._namespace |= {"under": semantics.under}
         self._namespace |= {"same": same, "memory_of": semantics.memory_of}
+        if not is_steady:
+            # Python raises TypeError at any warning from such globals. So a size that warns is a
+            # miss, and the eager call gives the warning: once, and from the program's own line.
+            self._namespace["__warningregistry__"] = ()
         self._semantics, self._returned, self._is_steady = semantics, returned, is_steady
 
     def compiled(self) -> dict[str, Any]:

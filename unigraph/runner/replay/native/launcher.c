@@ -147,13 +147,16 @@ static PyObject *replay(const Launcher *self, Leaves *leaves, void *stream) {
     return arrays;
 }
 
-/* The leaves, and then the containers. */
+/* The leaves, then the mutable containers, and then the tuples. */
 static PyObject *list_of(const Leaves *leaves) {
-    PyObject *list = PyList_New(leaves->count + leaves->container_count);
+    PyObject *list = PyList_New(leaves->count + leaves->container_count + leaves->tuple_count);
+    Py_ssize_t next = 0;
     for (Py_ssize_t at = 0; list && at < leaves->count; at++)
-        PyList_SET_ITEM(list, at, Py_NewRef(leaves->leaves[at]));
+        PyList_SET_ITEM(list, next++, Py_NewRef(leaves->leaves[at]));
     for (Py_ssize_t at = 0; list && at < leaves->container_count; at++)
-        PyList_SET_ITEM(list, leaves->count + at, Py_NewRef(leaves->containers[at]));
+        PyList_SET_ITEM(list, next++, Py_NewRef(leaves->containers[at]));
+    for (Py_ssize_t at = 0; list && at < leaves->tuple_count; at++)
+        PyList_SET_ITEM(list, next++, Py_NewRef(leaves->tuples[at]));
     return list;
 }
 
@@ -208,9 +211,9 @@ int launcher_try(PyObject *object, PyObject *args, PyObject *kwargs, PyObject **
     Py_ssize_t room = self->leaf_count + SIZE(self->outputs);
     uint64_t *memory = room <= ON_STACK ? on_stack : PyMem_Malloc(room * EACH);
     if (!memory) return PyErr_NoMemory(), -1;
-    PyObject *containers[MOST_CONTAINERS];
-    Leaves leaves = {(PyObject **)memory, memory + room, (Transfer *)(memory + 2 * room), 0, 0,
-                     containers, NULL, NULL};
+    PyObject *containers[MOST_CONTAINERS], *tuples[MOST_CONTAINERS];
+    Leaves leaves = {(PyObject **)memory, memory + room, (Transfer *)(memory + 2 * room),
+                     .containers = containers, .tuples = tuples};
 
     int outcome = 0;
     if (arguments_match(self->pattern, args, kwargs, &leaves) && probes_hold(self->modes, NULL) &&
@@ -224,6 +227,7 @@ int launcher_try(PyObject *object, PyObject *args, PyObject *kwargs, PyObject **
     Py_XDECREF(leaves.claim);
     while (leaves.count) Py_DECREF(leaves.leaves[--leaves.count]);
     while (leaves.container_count) Py_DECREF(containers[--leaves.container_count]);
+    while (leaves.tuple_count) Py_DECREF(tuples[--leaves.tuple_count]);
     if (memory != on_stack) PyMem_Free(memory);
     return outcome;
 }

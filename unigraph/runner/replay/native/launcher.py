@@ -136,7 +136,7 @@ def _ranges(*groups: Iterable[Extent]) -> bytes:
 
 def _pattern(extension: Any, executable: Executable, call: Call) -> tuple[Any, Any]:
     arguments = call.arguments
-    if len(arguments.containers) >= extension.MOST_CONTAINERS:
+    if max(len(arguments.containers), len(arguments.tuples)) >= extension.MOST_CONTAINERS:
         raise NotNativeError
     # A step mostly drops the old gradients unread, and then their lazy flags do not matter.
     unread = set(arguments.gradient_leaves()).difference(each.leaf for each in executable.inputs)
@@ -223,14 +223,15 @@ def _start(executable: Executable, call: Call, guards: GuardSet) -> Any:
     is_copied = executable.edits_arguments or call.arguments.records()
     known, tests = lookalikes(call, guards), copy_tests(call, guards.usage)
     if any(isinstance(each, tuple) for each in known) or has_twin_tuples(call, guards.usage):
-        raise NotNativeError  # tuples are not among the parts
+        raise NotNativeError  # only mutable containers are tested below
     if not (is_copied or is_shared or known or tests):
         return start
     state = {*guards.ids, *guards.identities} if is_copied else set(map(id, known))
     count = len(call.arguments.leaves)
+    containers = slice(count, count + len(call.arguments.containers))
 
     def start_unless_shared(parts: list[Any]) -> Frame | None:
-        if not state.isdisjoint(map(id, parts[count:])) or (is_shared and is_shared(parts)):
+        if not state.isdisjoint(map(id, parts[containers])) or (is_shared and is_shared(parts)):
             return None
         if tests and not all(is_as_copy(parts[number]) for number, is_as_copy in tests):
             return None

@@ -91,8 +91,8 @@ typedef struct {
     PyObject **leaves;
     uint64_t *addresses;
     Transfer *transfers;
-    Py_ssize_t count, container_count;
-    PyObject **containers;
+    Py_ssize_t count, container_count, tuple_count;
+    PyObject **containers, **tuples; /* the mutable containers; the tuples that are not empty */
     PyObject *claim;       /* what `launch` gave, to be held until the result is made */
     PyObject *frame;       /* what `start` gave, or None */
 } Leaves;

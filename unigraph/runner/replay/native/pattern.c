@@ -29,10 +29,8 @@ static bool is_new(PyObject *container, Leaves *leaves) {
     return true;
 }
 
-static bool sequence_matches(PyObject *node, PyObject *value, Leaves *leaves) {
+static bool items_match(PyObject *node, PyObject *value, Leaves *leaves) {
     PyObject *children = AT(node, 2);
-    if ((PyObject *)Py_TYPE(value) != AT(node, 1)) return false;
-    if (PyList_CheckExact(value) && !is_new(value, leaves)) return false;
     for (Py_ssize_t at = 0; Py_SIZE(value) == SIZE(children); at++) {
         if (at == SIZE(children)) return true;
         PyObject *item = Py_NewRef(PySequence_Fast_GET_ITEM(value, at));
@@ -41,6 +39,13 @@ static bool sequence_matches(PyObject *node, PyObject *value, Leaves *leaves) {
         if (!fits) break;
     }
     return false;
+}
+
+static bool sequence_matches(PyObject *node, PyObject *value, Leaves *leaves) {
+    if ((PyObject *)Py_TYPE(value) != AT(node, 1)) return false;
+    if (PyList_CheckExact(value)) return is_new(value, leaves) && items_match(node, value, leaves);
+    if (SIZE(AT(node, 2))) leaves->tuples[leaves->tuple_count++] = Py_NewRef(value);
+    return items_match(node, value, leaves);
 }
 
 static bool entries_match(PyObject *node, PyObject *value, Leaves *leaves) {
@@ -86,5 +91,5 @@ static bool matches(PyObject *node, PyObject *value, Leaves *leaves) {
 }
 
 bool arguments_match(PyObject *pattern, PyObject *args, PyObject *kwargs, Leaves *leaves) {
-    return matches(AT(pattern, 0), args, leaves) && entries_match(AT(pattern, 1), kwargs, leaves);
+    return items_match(AT(pattern, 0), args, leaves) && entries_match(AT(pattern, 1), kwargs, leaves);
 }
