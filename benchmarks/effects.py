@@ -63,12 +63,13 @@ def main(inside, outside):
         "returns it, then the effects": lambda: report(quiet(*batch)),
         "eager, prints and logs it": lambda: eager(*batch),
     }
-    times = compare(ways, torch.cuda.synchronize, calls=15, rounds=21, sync_each=False)
+    times = compare(ways, torch.cuda.synchronize, calls=15, rounds=41, sync_each=False)
     for name, (median, spread) in times.items():
         print(f"{name:32}{median:9.0f} us +-{spread:5.0f}")
-    base, with_effects, effects, *_ = (median for median, _ in times.values())
+    base, with_effects, effects, by_hand, _ = (median for median, _ in times.values())
     ratio = (with_effects - effects) / base
     print(f"less the effects' own time: {ratio:.3f}  {verdict(ratio <= TARGET)} {TARGET}")
+    print(f"over the same effects outside the graphed step: {with_effects / by_hand:.3f}")
 
 
 if __name__ == "__main__":

@@ -381,7 +381,9 @@ class TorchSemantics(Semantics):
     def can_copy(self, array: Any) -> bool:
         if not isinstance(array, Tensor):
             return True
-        return type(array) is Tensor and all(name.startswith("_dynamo") for name in vars(array))
+        if type(array) is not Tensor:
+            return False
+        return not (names := vars(array)) or all(each.startswith("_dynamo") for each in names)
 
     def mode_for(self, array: Any) -> Callable[[], AbstractContextManager[object]] | None:
         if isinstance(array, Tensor) and array.is_inference() != torch.is_inference_mode_enabled():

@@ -102,12 +102,14 @@ def launches(graph: int) -> Iterator[Any]:
 
 def identity_of(node: Any) -> str | tuple[int, ...]:
     """Return a kernel node's function and the dimensions of its cluster, or another's kind."""
-    if (kind := kind_of(node)) != "kernel":
-        return kind
-    attribute = bindings().CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    has_none, value = bindings().cuGraphKernelNodeGetAttribute(node, attribute)
-    cluster = () if has_none else (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z)
-    return int(function_of(call("cuGraphKernelNodeGetParams", node))), *cluster
+    driver = bindings()
+    is_other, parameters = driver.cuGraphKernelNodeGetParams(node)
+    if is_other:
+        return kind_of(node)
+    attribute = driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    has_none, value = driver.cuGraphKernelNodeGetAttribute(node, attribute)
+    cluster = () if has_none else ((size := value.clusterDim).x, size.y, size.z)
+    return int(function_of(parameters)), *cluster
 
 
 def function_of(parameters: Any) -> Any:

@@ -13,6 +13,7 @@ from unigraph.capture import Pool, session
 from unigraph.capture.default_stream import count_replay
 from unigraph.runner.autograd.backward import Child
 from unigraph.runner.builder import Builder
+from unigraph.runner.cache.entry import CacheEntry
 from unigraph.runner.cache.judge import Judge
 from unigraph.runner.dispatch import Dispatcher
 from unigraph.runner.guards.guard_set import Usage
@@ -190,6 +191,10 @@ class _BodyRunner(Runner):
 
     def _body_maker(self) -> None:
         return None
+
+    def _trusts(self, entry: CacheEntry) -> bool:
+        """The routine has checked its own guards, which cover all that the body uses."""
+        return True
 
 
 def _body_runner(options: Options, name: str, function: Any, place: Placement) -> Runner:

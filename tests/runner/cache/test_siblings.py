@@ -228,3 +228,13 @@ def test_two_calls_of_each_size_are_enough_before_a_freeze(rand):
     before = fast.stats().replays
     sizes(rand, fast, calls=2)
     assert fast.stats().replays == before + 12
+
+
+@pytest.mark.paths("native")
+def test_a_new_size_leaves_the_others_on_the_fast_path(rand):
+    fast = ug.graphed(lambda x: x.sin() + 1)
+    for size in (4, 4, 4, 5, 5):
+        fast(rand(size))
+    before, x = fast.stats().native_replays, rand(4)
+    assert torch.equal(fast(x), x.sin() + 1)
+    assert (fast.stats().graphs, fast.stats().native_replays) == (2, before + 1)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import unigraph as ug
 from twins import as_eager
 
 transformers = pytest.importorskip("transformers")
@@ -91,3 +92,13 @@ def test_whisper(device):
         yield from (logits_of(model, torch.randn(1, 8, 32, device=device)) for _ in range(2))
 
     as_eager(program, replays=28)
+
+
+def test_prompts_of_one_length_come_to_replay_too(device):
+    plain = build(*MODELS["llama"], device)
+    model, counts = ug.graphed(plain), []
+    for _ in range(12):
+        ids = torch.randint(3, 99, (1, 5), device=device)
+        assert all(map(torch.equal, logits_of(model, ids), logits_of(plain, ids)))
+        counts.append(model.stats().eager_calls)
+    assert counts[-1] == counts[-3]

@@ -34,6 +34,7 @@ class Cache:
         `Eager` holds for the whole line, unless it is given guards.
         """
         others = [each for each in line.entries if each is not entry]
+        graphs = [each for each in line.entries if isinstance(each.settled, Ready)]
         if isinstance(state, Eager) and not guards:
             others, guards = [], GuardSet.empty()
         others.sort(key=lambda each: not isinstance(each.settled, Ready))
@@ -42,7 +43,9 @@ class Cache:
         room = thresholds.MOST_STATES + paths
         line.entries = (*[entry] * bool(state), *others[: room - 1])
         line.trusted = line.trusted if line.trusted in line.entries else None
-        self.launchers.clear()
+        # While it only gains graphs, those that it has go on replaying natively.
+        if isinstance(state, Eager) or any(e is entry or e not in line.entries for e in graphs):
+            self.launchers.clear()
         return entry
 
     def add_line(self, key: CallKey, call: Call) -> CacheLine:

@@ -21,7 +21,7 @@ from unigraph.runner.guards.guard import Change, ValueGuard
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.record.findings import EagerResult
-from unigraph.runner.replay.breaks import is_kept
+from unigraph.runner.replay.breaks import ListedStep, is_kept
 from unigraph.runner.state.rebinding import is_within
 from unigraph.values import BOUND_TYPES, is_plain_type, same
 
@@ -63,6 +63,8 @@ class BreakTracer:
     ) -> Any:
         # It runs at every replay, so what it reads needs no guard.
         with self._watch.monitor.paused():
+            if isinstance(function, ListedStep):
+                return self._make_listed(function, args)
             try:
                 call = EagerCall(function, args, kwargs, self._backend, self._guards.ids, True)
             except (TypeError, RuntimeError):
@@ -70,6 +72,11 @@ class BreakTracer:
                 self._object(name_of(function), cause, "Make it dense")
                 return function(*args, **kwargs)
             return self._make(call)
+
+    def _make_listed(self, step: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        """Make a listing's step. It reaches no state and returns nothing, so it needs no checks."""
+        step(*args)
+        self.results.append(EagerResult(name_of(step), Outcome(self._backend, None, ()), []))
 
     def _make(self, call: EagerCall) -> Any:
         guards, walk = self._guards, self._watch.walk

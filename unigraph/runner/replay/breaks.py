@@ -104,6 +104,9 @@ class ListedStep:
 
     __slots__ = ()
 
+    def __call__(self, *given: Any) -> Any:
+        raise NotImplementedError
+
 
 class BreakListener(Protocol):
     def calling(self, step: CheckedBreak) -> None:

@@ -74,6 +74,10 @@ class _Plan(NamedTuple):
     stale: frozenset[int]
     """Those whose copies may be out of date from then on."""
 
+    def leaves(self) -> frozenset[int]:
+        """Return those with which it does anything."""
+        return self.copied_back | self.checked | {each.leaf for each in self.parts}
+
 
 class CallerArrays:
     """The arguments to synchronize around one graph's eager calls. It is false if there is none."""
@@ -85,7 +89,8 @@ class CallerArrays:
         """The memory in which no argument may lie, since an eager call could find it expired."""
         # By the id of each step, which holds this object.
         self._plans = dict(zip(map(id, accesses), _plans(program, accesses, copies), strict=True))
-        self._watched = {leaf for each in accesses.values() for leaf in each.leaves}
+        reached = {leaf for each in accesses.values() for leaf in each.leaves}
+        self._watched = {n for each in self._plans.values() for n in each.leaves()} & reached
         self._containers = copies.containers
         # The rest belongs to the call that is being replayed.
         self._leaves: Sequence[Any] = ()
@@ -165,6 +170,8 @@ def _plans(program: Program, accesses: Mapping[Break, Access], copies: Copies) -
         used, written, checked = *work[at + 1], stale
         if step is steps[-1]:
             written = written.union(copies.written)
+            if not copies.runs_users_code:  # a library reshapes at most what it is given
+                checked &= {each.leaf for access in accesses.values() for each in access.parts}
         else:
             following = accesses[steps[at + 1]]
             written |= following.lent

@@ -97,10 +97,6 @@ class Family:
         is_run = self._new_in_a_row >= thresholds.SIZES_IN_A_ROW
         return is_run or len(self.sizes) >= thresholds.SIZES_IN_ALL
 
-    def has_settled(self, sample: Sample) -> bool:
-        """Return whether a call has the surveyed sizes again, which would show nothing new."""
-        return bool(self.surveyed and self.surveyed.sizes == sample.sizes)
-
     @property
     def is_given_up(self) -> bool:
         return self.failures >= thresholds.MOST_FAILURES
@@ -151,6 +147,16 @@ class Families:
     def find(self, sample: Sample) -> Family | None:
         family = self._families.get(sample.key)
         return family if family and family.is_taken else None
+
+    def has_settled(self, family: Family, sample: Sample) -> bool:
+        """Return whether a call has sizes that would show nothing new, and suits a plain graph.
+
+        Prompts of one length need no survey, once another family has shown that no slot grows.
+        """
+        if family.surveyed:
+            return family.surveyed.sizes == sample.sizes
+        is_constant = len(family.sizes) == 1 and family.sizes[sample.sizes] > 1
+        return is_constant and family.wait <= 0 and not self.slots and bool(self.routines())
 
     def add(self, sample: Sample) -> Family:
         """Return a sample's family, which may be new."""

@@ -184,7 +184,7 @@ class Router:
         before.clear()
         if family.is_given_up and not self._is_frozen:
             self.is_in_use = families.are_in_use()
-        if family.is_given_up or self._is_frozen or family.has_settled(sample):
+        if family.is_given_up or self._is_frozen or families.has_settled(family, sample):
             return PASSED
         if (result := self._advance(family, sample, eagerly)) is not PASSED:
             return result
