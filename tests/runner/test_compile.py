@@ -218,3 +218,22 @@ def test_a_capture_does_not_compile_again(gpu, casts):
             assert torch.equal(fast(x := torch.randn(2, 4, device=gpu)), inner(x))
         model[0].weight.add_(1)
     assert len(graphs) == 1 and fast.stats().replays >= 2
+
+
+def test_a_call_with_compiled_code_finishes_eagerly_under_autocast(device, rand, compiled):
+    def program(wrap):
+        layer, inner = nn.Linear(4, 4).to(device), compiled(lambda x: x + 1)
+        effect = ug.eager(lambda y: None)
+
+        @wrap
+        def step(x, sign):
+            y = layer(layer(inner(x)))
+            effect(z := layer(y) * 2)
+            return (-z if sign[0] < 0 else z) + y
+
+        for turn in range(8):
+            with torch.no_grad(), torch.autocast(torch.device(device).type, torch.bfloat16):
+                result = step(rand(2, 4), rand(1).abs() * (-1) ** (turn == 6))
+            yield result
+
+    as_eager(program, replays=3)

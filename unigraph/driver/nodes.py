@@ -103,9 +103,11 @@ def launches(graph: int) -> Iterator[Any]:
 def identity_of(node: Any) -> str | tuple[int, ...]:
     """Return a kernel node's function and the dimensions of its cluster, or another's kind."""
     driver = bindings()
-    is_other, parameters = driver.cuGraphKernelNodeGetParams(node)
-    if is_other:
-        return kind_of(node)
+    has_failed, parameters = driver.cuGraphKernelNodeGetParams(node)  # most nodes are kernels
+    if has_failed:
+        if (kind := kind_of(node)) != "kernel":
+            return kind
+        parameters = call("cuGraphKernelNodeGetParams", node)  # which raises the error
     attribute = driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     has_none, value = driver.cuGraphKernelNodeGetAttribute(node, attribute)
     cluster = () if has_none else ((size := value.clusterDim).x, size.y, size.z)

@@ -82,3 +82,11 @@ def test_a_tuple_that_is_passed_through_is_the_callers_own(wrap, rand):
         state, seen = (rand(4), (rand(4), 2, ())), []
         _, new, inner, outer = fast(rand(4), state, seen)
         yield new, inner is state[1], outer is state, seen[0] is state
+
+
+def test_a_tuple_beside_a_padded_argument_is_the_callers_own(rand):
+    fast = ug.graphed(lambda x, state: (state, x * 2 + state[0]), buckets=ug.Buckets([8], args="x"))
+    for size in (3, 4, 5, 6, 5, 4, 7):
+        same, y = fast(x := rand(size), state := (rand(1), 2))
+        assert same is state and torch.equal(y, x * 2 + state[0])
+    assert fast.stats().replays >= 3

@@ -124,6 +124,12 @@ def test_a_step_warns_as_eager_does_though_a_later_check_fails(rand):
     as_eager(program, replays=15)
 
 
+@pytest.mark.filterwarnings("ignore:std")
+def test_a_step_whose_warning_is_ignored_at_every_size(rand):
+    function = lambda x, k: (work(x), k[:, :1].std(1).nan_to_num(), k + 1)  # noqa: E731
+    as_eager(at_sizes(rand, function, range(3, 30)), replays=15)
+
+
 def test_a_tuple_that_is_passed_through_is_the_callers_own(rand):
     def program(wrap):
         fast = wrap(lambda x, past: (work(x), [(torch.cat((past[0][0], x)),), past[1]]))

@@ -171,6 +171,10 @@ class Padding:
                 # Eager's result would have no gaps. Aliases must stay aliases, though.
                 is_own = key not in aliased and not self._is_view_of_argument(operand)
                 real[key] = _compact(head) if is_own and operand.layout.is_dense else head
+        if tuples := self.arguments.tuples:  # `shapes` has counted the leaves within these
+            real |= zip(map(id, tuples), self.original.tuples, strict=True)
+            flattener = trees.Flattener(closed=_Either(real, state), objects=True)
+            spec, leaves = flattener.add(result), flattener.leaves
         if not any(id(leaf) in real for leaf in leaves):
             return result
         return trees.rebuild(spec, [real.get(id(leaf), leaf) for leaf in leaves])

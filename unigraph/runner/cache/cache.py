@@ -43,7 +43,7 @@ class Cache:
         room = thresholds.MOST_STATES + paths
         line.entries = (*[entry] * bool(state), *others[: room - 1])
         line.trusted = line.trusted if line.trusted in line.entries else None
-        # While it only gains graphs, those that it has go on replaying natively.
+        # Launchers stay valid unless a graph is dropped or replaced, or an entry turns eager.
         if isinstance(state, Eager) or any(e is entry or e not in line.entries for e in graphs):
             self.launchers.clear()
         return entry

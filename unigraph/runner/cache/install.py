@@ -29,13 +29,13 @@ def install(
     entry: CacheEntry,
     ready: Ready,
     call: Call,
-    frozen: bool,
+    is_trusted: bool,
     veto: Veto,
 ) -> None:
     guards, executable = entry.guards, ready.executable
-    if not (frozen or install_guards(extension, guards)):
+    if not (is_trusted or install_guards(extension, guards)):
         return
-    checked = None if frozen else guards.native
+    checked = None if is_trusted else guards.native
     if checked not in ready.launchers:
         for step in executable.program.steps:
             if isinstance(step, CheckedBreak) and step.shared and not step.shared.native:
@@ -45,7 +45,7 @@ def install(
         if ready.launchers:
             cache.launchers.clear()
         ready.launchers = {
-            checked: build_launcher(extension, executable, call, guards, frozen, veto)
+            checked: build_launcher(extension, executable, call, guards, is_trusted, veto)
         }
     launcher = ready.launchers[checked]
     if launcher and launcher not in cache.launchers:

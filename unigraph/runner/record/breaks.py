@@ -73,7 +73,7 @@ class BreakTracer:
                 return function(*args, **kwargs)
             return self._make(call)
 
-    def _make_listed(self, step: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    def _make_listed(self, step: ListedStep, args: tuple[Any, ...]) -> None:
         """Make a listing's step. It reaches no state and returns nothing, so it needs no checks."""
         step(*args)
         self.results.append(EagerResult(name_of(step), Outcome(self._backend, None, ()), []))

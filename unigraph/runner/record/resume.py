@@ -201,6 +201,7 @@ class _CatchUp:
         on_done: Callable[[], None],
     ) -> None:
         self.observer = CallObserver(capture)
+        self.observer.has_compiled = guards.usage.assumes_all  # so that it casts as the graph did
         self.host = HostCapture(capture, self.observer, _trace_of(stop), is_plain=True)
         self.host.before_read = self._before_read
         self.is_done = False

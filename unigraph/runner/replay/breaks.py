@@ -10,6 +10,7 @@ import gc
 import operator
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial, update_wrapper
 from typing import Any, Protocol
@@ -99,13 +100,13 @@ def is_kept(
     return is_held()
 
 
-class ListedStep:
+class ListedStep(ABC):
     """Base class of a listing's steps, which hold only calls of the framework's."""
 
     __slots__ = ()
 
-    def __call__(self, *given: Any) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def __call__(self, *given: Any) -> Any: ...
 
 
 class BreakListener(Protocol):
@@ -185,6 +186,7 @@ class CheckedBreak(SwappingBreak):
         Return what moves the old ones out of the pool. If nothing can, do nothing.
         """
         semantics, given = self._backend.semantics, set(map(id, self.arrays))
+        self._are_in_place = self._counts = None  # that test is one of their holders
         old = [each for each in self.borrowed if id(each) in given]
         if move := semantics.mover(old, is_thorough):
             new = {id(each): semantics.unowned(each) for each in old}
@@ -256,6 +258,8 @@ class CheckedBreak(SwappingBreak):
             self._watch_arguments()
         assert self._count_holders
         if self._counts is None:
+            if self.runs_users_code and not self._are_in_place:
+                self._describe_borrowed()
             self._counts = self._count_holders()
         count, counts = self._count_holders, self._counts
         if self.counts_containers:

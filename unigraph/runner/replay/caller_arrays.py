@@ -75,7 +75,7 @@ class _Plan(NamedTuple):
     """Those whose copies may be out of date from then on."""
 
     def leaves(self) -> frozenset[int]:
-        """Return those with which it does anything."""
+        """Return the leaves that it copies, checks or passes."""
         return self.copied_back | self.checked | {each.leaf for each in self.parts}
 
 

@@ -10,7 +10,9 @@ from unigraph import trees
 from unigraph.backend import Stream
 from unigraph.capture.breaks import Break, EagerCall
 from unigraph.capture.session import Capture
+from unigraph.runner.replay import native
 from unigraph.runner.replay.caller_arrays import CallerArrays
+from unigraph.runner.replay.native.guards import array_guards
 
 Check = Callable[[Any], None] | None
 """Takes an eager call's result, and raises if the replay cannot go on."""
@@ -25,6 +27,7 @@ class SwappingBreak(Break):
         self._backend = capture.backend
         self._layouts = [each.layout for each in call.operands]
         self._fingerprints = list(map(capture.backend.semantics.fingerprint, self.borrowed))
+        self._are_in_place: Callable[[], bool] | None = None  # a quicker test of the same
         self._keys = _keys_of_arrays(call)
         self._replaced: set[int] = set()  # the positions of the caller's arrays in the last call
         self._callers: Iterable[Any] = ()  # the caller's arrays in its containers, during a call
@@ -73,10 +76,19 @@ class SwappingBreak(Break):
         self._set_arguments(leaves)
         self._forget_arguments()
 
+    def _describe_borrowed(self) -> None:
+        """Have the extension test the borrowed arrays, if they are as they were. It holds them."""
+        extension, self._are_in_place = native.load()[0], None
+        if extension and self._have_fingerprints():
+            self._are_in_place = array_guards(extension, self._backend, self.borrowed)
+
+    def _have_fingerprints(self) -> bool:
+        return list(map(self._backend.semantics.fingerprint, self.borrowed)) == self._fingerprints
+
     def _has_reshaped(self) -> bool:
         """Return whether an array that the function was given is no longer as the graph has it."""
         backend, layouts = self._backend, self._layouts
-        if list(map(backend.semantics.fingerprint, self.borrowed)) != self._fingerprints:
+        if not (self._are_in_place or self._have_fingerprints)():
             lent = (at for at in range(len(layouts)) if at not in self._replaced)
             if any(backend.layout(self.arrays[at]) != layouts[at] for at in lent):
                 return True

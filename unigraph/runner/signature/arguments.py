@@ -62,7 +62,7 @@ class Arguments:
 
     @property
     def parts(self) -> list[Any]:
-        """All that a result may refer to."""
+        """All that a result may refer to. `Parts` and the extension list them in this order too."""
         return self.leaves + self.containers + self.tuples
 
     def release(self) -> None:

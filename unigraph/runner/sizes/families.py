@@ -151,12 +151,14 @@ class Families:
     def has_settled(self, family: Family, sample: Sample) -> bool:
         """Return whether a call has sizes that would show nothing new, and suits a plain graph.
 
-        Prompts of one length need no survey, once another family has shown that no slot grows.
+        Prompts of one length skip the survey, which could only find a slot that grows. None is
+        expected if the call is given a cache, and another family is listed without any slot.
         """
         if family.surveyed:
             return family.surveyed.sizes == sample.sizes
         is_constant = len(family.sizes) == 1 and family.sizes[sample.sizes] > 1
-        return is_constant and family.wait <= 0 and not self.slots and bool(self.routines())
+        is_due = is_constant and family.wait <= 0 and sample.parts.containers
+        return bool(is_due and not self.slots and self.routines())
 
     def add(self, sample: Sample) -> Family:
         """Return a sample's family, which may be new."""

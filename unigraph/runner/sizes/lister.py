@@ -86,8 +86,8 @@ class Lister:
 
     # The arguments
 
-    def begin(self, leaves: Sequence[Any], containers: int) -> tuple[list[Value], list[Any]]:
-        """Return a value for each leaf and container, and the leaves that the run is to get."""
+    def begin(self, leaves: Sequence[Any], others: int) -> tuple[list[Value], list[Any]]:
+        """Return a value for each leaf and each other part, and the leaves for the run to get."""
         values, given = [], []
         for leaf, seen in zip(leaves, self._widened(None, leaves), strict=True):
             values.append(value := self._new_value(is_argument=True, is_old=True))
@@ -99,7 +99,7 @@ class Lister:
             elif is_number(leaf):
                 self.lines.append(Line(identity, (value,), {}, Expected(leaf), is_question=True))
             given.append(leaf)
-        return values + [self._new_value(is_argument=True) for _ in range(containers)], given
+        return values + [self._new_value(is_argument=True) for _ in range(others)], given
 
     def _new_value(self, **facts: Any) -> Value:
         register = self.tracing.result_of_step()

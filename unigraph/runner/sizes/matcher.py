@@ -106,7 +106,8 @@ class _Writer:
         self.require(f"list(map({self.constant(semantics.traits_of)}, arrays)) == {traits}")
         self.require(f"all(map({self.constant(semantics.can_copy)}, arrays))")
         distinct = [*arrays, *parts.containers, *parts.tuples]
-        identity = self.constant(object.__hash__)  # `id` calls audit hooks, as filelock's
+        # As unique as `id`, whose audit event is slow once any library has added a hook.
+        identity = self.constant(object.__hash__)
         self.require(f"len(set(map({identity}, [{', '.join(distinct)}]))) == {len(distinct)}")
         lists = ", ".join(f"[{', '.join(each)}]" for each in parts)
         source = "\n    ".join(("def match(args, kwargs):", *self.text, f"return Parts({lists})"))

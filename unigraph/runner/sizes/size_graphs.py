@@ -118,7 +118,10 @@ class SizeGraphs:
                 if key in self._missed:
                     raise Miss
                 self._missed.add(key)  # unless the capture passes the listing's checks
-                graph = self._capture(given)
+                try:
+                    graph = self._capture(given)
+                except TypeError as error:  # see `Functions.miss_at_warnings`
+                    raise Miss from error
                 self._missed.remove(key)
             self._graphs[key] = graph
             start, results = self.policy.clock(), graph.replay(given)

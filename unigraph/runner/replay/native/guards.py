@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-from unigraph.backend import Extent
+from unigraph.backend import Backend, Extent
 from unigraph.runner.guards.cells import closure_cell_of
 from unigraph.runner.guards.guard import MISSING
 from unigraph.runner.guards.guard_set import GuardSet
@@ -67,6 +67,19 @@ def build_guards(extension: Any, guards: GuardSet) -> Any:
     functions = chain(*guards.functions)
     parts = (empty, dicts, entries, iterables, instances, functions, cells, arrays, asked)
     return extension.Guards(*map(tuple, parts), b"".join(footprints), MISSING)
+
+
+def array_guards(extension: Any, backend: Backend, arrays: Sequence[Any]) -> Any:
+    """Return a test that holds these arrays, and fails if one may have been moved or reshaped.
+
+    It is None if they cannot be described.
+    """
+    try:
+        pairs = [(each, describe(extension, backend, each, False)) for each in arrays]
+    except NotNativeError:
+        return None
+    footprints = b"".join(_copy_of(backend.semantics.footprint(each)) for each in arrays)
+    return extension.Guards(*[()] * 7, tuple(chain(*pairs)), (), footprints, MISSING)
 
 
 def _copy_of(footprint: Sequence[Extent]) -> bytes:

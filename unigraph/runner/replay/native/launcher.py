@@ -34,17 +34,27 @@ Veto = Callable[[], object] | None
 
 
 def build_launcher(
-    extension: Any, executable: Executable, call: Call, guards: GuardSet, frozen: bool, veto: Veto
+    extension: Any,
+    executable: Executable,
+    call: Call,
+    guards: GuardSet,
+    is_trusted: bool,
+    veto: Veto,
 ) -> Any:
     """A launcher for calls like this one, in the present modes; None if it cannot have one."""
     try:
-        return _build(extension, executable, call, guards, frozen, veto)
+        return _build(extension, executable, call, guards, is_trusted, veto)
     except (NotNativeError, UnigraphError):  # the second: no NVRTC for the copy kernel
         return None
 
 
 def _build(
-    extension: Any, executable: Executable, call: Call, guards: GuardSet, frozen: bool, veto: Veto
+    extension: Any,
+    executable: Executable,
+    call: Call,
+    guards: GuardSet,
+    is_trusted: bool,
+    veto: Veto,
 ) -> Any:
     program, results = executable.program, executable.outputs
     backend, device, fence = program.backend, program.device, program.fence
@@ -77,7 +87,7 @@ def _build(
         pattern=pattern,
         leaf_count=len(call.arguments.leaves),
         modes=_modes(executable, guards, veto),
-        guards=None if frozen else guards.native,
+        guards=None if is_trusted else guards.native,
         inputs=_pack(
             (leaf, buffer.address, buffer.nbytes, alignment_of(call.copied[leaf].layout), written)
             for leaf, buffer, written in executable.inputs
@@ -223,7 +233,7 @@ def _start(executable: Executable, call: Call, guards: GuardSet) -> Any:
     is_copied = executable.edits_arguments or call.arguments.records()
     known, tests = lookalikes(call, guards), copy_tests(call, guards.usage)
     if any(isinstance(each, tuple) for each in known) or has_twin_tuples(call, guards.usage):
-        raise NotNativeError  # only mutable containers are tested below
+        raise NotNativeError  # `start_unless_shared` does not test tuples' identities
     if not (is_copied or is_shared or known or tests):
         return start
     state = {*guards.ids, *guards.identities} if is_copied else set(map(id, known))

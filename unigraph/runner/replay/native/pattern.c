@@ -91,5 +91,6 @@ static bool matches(PyObject *node, PyObject *value, Leaves *leaves) {
 }
 
 bool arguments_match(PyObject *pattern, PyObject *args, PyObject *kwargs, Leaves *leaves) {
-    return items_match(AT(pattern, 0), args, leaves) && entries_match(AT(pattern, 1), kwargs, leaves);
+    return PyTuple_CheckExact(args) && items_match(AT(pattern, 0), args, leaves) &&
+           entries_match(AT(pattern, 1), kwargs, leaves);
 }
