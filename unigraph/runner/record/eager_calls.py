@@ -171,7 +171,7 @@ class BreakRecorder:
             ]
         arrays = self._exposure.plan(executable, may_borrow)
         for step in self.steps:
-            step.caller_arrays = arrays
+            step.caller_arrays = arrays if arrays and arrays.concerns(step) else None
         return arrays
 
     def _fed(

@@ -92,6 +92,13 @@ class CallerArrays:
         reached = {leaf for each in accesses.values() for leaf in each.leaves}
         self._watched = {n for each in self._plans.values() for n in each.leaves()} & reached
         self._containers = copies.containers
+        plans = self._plans.items()
+        earlier = [frozenset[int](), *(each.stale for _, each in plans)]
+        self._idle = {
+            key
+            for (key, each), stale in zip(plans, earlier, strict=False)
+            if not (each.leaves() or each.stale != stale or self._containers)
+        }
         # The rest belongs to the call that is being replayed.
         self._leaves: Sequence[Any] = ()
         self._layouts: dict[int, Layout] = {}  # empty in a profile, which has no arguments
@@ -100,6 +107,10 @@ class CallerArrays:
 
     def __bool__(self) -> bool:
         return bool(self._watched or self._containers)
+
+    def concerns(self, step: Break) -> bool:
+        """Return whether there is anything to do or to note around a step."""
+        return id(step) not in self._idle
 
     def begin(self, leaves: Sequence[Any]) -> None:
         """Start a replay, whose arguments have just been copied in."""
