@@ -92,7 +92,8 @@ def _footprint(tensor: torch.Tensor, offsets: _Offsets) -> list[Extent]:
     impl = _read(id(tensor) + offsets.impl)
     start, stop = (impl + each for each in offsets.fields)
     storage, autograd = _read(start), _read(start + _WORD)
-    words = [storage + offsets.data, *(autograd + each for each in offsets.autograd if autograd)]
+    words = [impl + offsets.keys, storage + offsets.data]
+    words += (autograd + each for each in offsets.autograd if autograd)
     pointer = _word(id(tensor) + offsets.impl)
     return [_type_word(tensor), pointer, Extent(start, stop), *map(_word, words)]
 

@@ -313,7 +313,8 @@ class TorchSemantics(Semantics):
         if not isinstance(array, Tensor):
             return super().fingerprint(array)
         try:
-            return array.data_ptr(), array.shape, array.stride(), array.dtype, array.requires_grad
+            flags = array.requires_grad, array.is_conj(), array.is_neg()
+            return array.data_ptr(), array.shape, array.stride(), array.dtype, flags
         except RuntimeError:
             if torch.nn.parameter.is_lazy(array):
                 raise ValueError("The tensor has not been initialised.") from None
@@ -433,11 +434,12 @@ class TorchSemantics(Semantics):
     def array_probes(self, array: Any, is_argument: bool) -> Sequence[Any]:
         if not isinstance(array, Tensor):
             return ()
-        lazy: list[Any] = [Tensor.is_neg, *[Tensor.is_conj] * array.is_complex()]
-        if not self.is_parameter(array):  # a gradient would make it one
-            lazy += [Tensor.is_leaf, private.VIEW_PROBE] * array.requires_grad
-            lazy += [Tensor.grad if leaves.keeps_gradient(array) else Tensor.retains_grad]
-        return [Tensor.requires_grad, *(lazy if is_argument else ())]
+        probes: list[Any] = [Tensor.requires_grad, Tensor.is_neg]
+        probes += [Tensor.is_conj] * array.is_complex()
+        if is_argument and not self.is_parameter(array):  # a gradient would make it one
+            probes += [Tensor.is_leaf, private.VIEW_PROBE] * array.requires_grad
+            probes += [Tensor.grad if leaves.keeps_gradient(array) else Tensor.retains_grad]
+        return probes
 
     def flag_offsets(self, array: Any) -> Sequence[int]:
         return flag_offsets(array) if isinstance(array, Tensor) else ()

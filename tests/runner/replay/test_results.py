@@ -90,3 +90,32 @@ def test_a_tuple_beside_a_padded_argument_is_the_callers_own(rand):
         same, y = fast(x := rand(size), state := (rand(1), 2))
         assert same is state and torch.equal(y, x * 2 + state[0])
     assert fast.stats().replays >= 3
+
+
+@falls_back("attribute of a tuple")
+def test_an_attribute_is_set_on_a_tuple(wrap, rand):
+    class Batch(tuple):
+        pass
+
+    def score(batch):
+        batch.loss = batch[0].sum()
+        return batch
+
+    fast = wrap(score)
+    yield from (fast(Batch([rand(4)])).loss for _ in range(6))
+
+
+@falls_back("may return a tuple that it is given")
+def test_a_tuple_that_an_eager_function_returns_is_compared(wrap, rand):
+    hook = ug.eager(lambda state: state)
+    fast = wrap(lambda x, state: x + 1 if hook(state) is state else x - 1)
+    yield from (fast(rand(4), (rand(1), 2)) for _ in range(4))
+
+
+@replays(4)
+def test_state_that_is_conjugated_lazily(wrap, rand):
+    weight = torch.view_as_complex(rand(4, 2)).clone()
+    fast = wrap(lambda x: x * weight)
+    for turn in range(12):
+        weight.data = weight.data.conj() if turn in (4, 8) else weight.data
+        yield fast(rand(4))

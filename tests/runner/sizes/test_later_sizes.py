@@ -107,19 +107,24 @@ def test_a_warning_that_only_one_size_gives(gpu):
     assert fast.stats().replays
 
 
-def test_a_step_warns_as_eager_does_though_a_later_check_fails(rand):
-    def function(x, k):
-        y = work(x)
-        spread = k[:, : 2 - k.shape[1] // 30].std(1)  # of one column, from 30 on
-        y = work(y)
-        return spread.nan_to_num(), -y if x[0, 0] < 0 else y
+def test_a_warning_that_a_later_size_gives_to_a_step_is_not_lost(rand):
+    fast = ug.graphed(lambda x, k: (work(x), k[:, : 2 - k.shape[1] // 30].std(1)))
+    for size in range(3, 30):
+        fast(rand(2, 6), rand(2, size))
+    with pytest.warns(UserWarning, match="degrees of freedom"):
+        fast(rand(2, 6), rand(2, 30))
+    assert fast.stats().replays >= 15
 
+
+def test_each_call_has_an_autocast_block_of_its_own(device, rand):
     def program(wrap):
-        fast = wrap(function)
-        with warnings.catch_warnings(record=True, action="always") as seen:
-            for size in range(3, 34):
-                yield exactly(fast(rand(2, 6).abs() * (-1) ** (size == 32), rand(2, size)))
-        yield [each.filename == __file__ for each in seen if "freedom" in str(each.message)]
+        layers = torch.nn.Sequential(*(torch.nn.Linear(6, 6) for _ in range(40))).to(device)
+        fast, cache = wrap(lambda x, k: torch.cat((k, layers(x)))), rand(1, 6)
+        for turn in range(30):
+            with torch.autocast(torch.device(device).type, torch.bfloat16):
+                cache = fast(rand(1, 6), cache)
+            layers[turn].bias.add_(1)
+            yield cache
 
     as_eager(program, replays=15)
 

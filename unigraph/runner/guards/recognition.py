@@ -103,20 +103,21 @@ def known_containers(arguments: Arguments, guards: GuardSet) -> set[int]:
     }
     if guards.usage.computes_with_ids:
         known.update(map(id, arguments.passed()))
-    elif _compares_tuples(guards.usage) and len(arguments.tuples) > 1:
+    elif compares_tuples(guards.usage) and len(arguments.tuples) > 1:
         # a capture would get a copy for each place
         counts = Counter(id(each) for each in arguments.passed() if isinstance(each, tuple))
         known.update(key for key, count in counts.items() if count > 1)
     return known
 
 
-def _compares_tuples(usage: Usage) -> bool:
+def compares_tuples(usage: Usage) -> bool:
+    """Return whether the code may compare two tuples by identity."""
     return usage.compares_identity and usage.compares_variables
 
 
 def has_twin_tuples(call: Call, usage: Usage) -> bool:
     """Return whether a call that fits this signature could pass one tuple twice, and tell."""
-    if not (_compares_tuples(usage) and len(call.arguments.tuples) > 1):
+    if not (compares_tuples(usage) and len(call.arguments.tuples) > 1):
         return False
     tuples = [each for each in call.arguments.passed() if isinstance(each, tuple)]
     forms = [_form_of(each, bool(call.traced)) for each in tuples]

@@ -18,6 +18,7 @@ from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards import cells
 from unigraph.runner.guards.eager_reach import EagerReach
 from unigraph.runner.guards.guard import Change, ValueGuard
+from unigraph.runner.guards.recognition import compares_tuples
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.record.findings import EagerResult
@@ -47,6 +48,7 @@ class BreakTracer:
         self._modes = backend.semantics.fixed_modes()
         self._enclosed: list[tuple[str, Callable[[], Any], Any]] = []
         self._memory = 0, Ranges()
+        self._echoes: str | None = None  # a function that may return a tuple which it is given
 
     def fallback(self, arguments: Collection[int]) -> Fallback | None:
         """Once the call has ended. It takes the ids of its containers."""
@@ -56,6 +58,9 @@ class BreakTracer:
         for name, get, value in self._enclosed:
             if not same(value, get()):
                 self._object(name, "encloses a variable that is rebound", "Pass it as an argument")
+        if self._echoes and compares_tuples(self._guards.usage):
+            cause = "may return a tuple that it is given, which `is` could tell from a copy"
+            self._object(self._echoes, cause, "Return its items")
         return self._fallback
 
     def __call__(
@@ -99,6 +104,8 @@ class BreakTracer:
                 self._kept.append((call.name, call.containers[at], _ids_in(call.containers[at])))
         self._kept += ((call.name, each, _ids_in(each)) for each in self._held_results(box))
         self.given.update(map(id, call.containers))
+        if self._tuple_forms(box) & self._tuple_forms([*call.args, *call.kwargs.values()]):
+            self._echoes = call.name
         self._excuse_draws()
         if any(each.change() for each in mark if each.cell.kind == "gradient"):
             self._object(call.name, "sets gradients", "Do that outside it")
@@ -117,6 +124,12 @@ class BreakTracer:
             result = EagerResult(call.name, outcome, held, moved, slots, moves is not None)
             self.results.append(result)
         return box[0]
+
+    def _tuple_forms(self, values: list[Any]) -> set[tuple[type, int]]:
+        """Return the class and the length of each tuple within these values."""
+        flattener = trees.Flattener(self._guards.ids, objects=True)
+        flattener.add(values)
+        return {(type(each), len(each)) for each in flattener.tuples}
 
     def _excuse_draws(self) -> None:
         """Forget what an eager call has drawn on the host, or taken from iterators."""

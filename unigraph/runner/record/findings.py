@@ -72,6 +72,9 @@ class Findings:
     is_differentiable: bool = False
     second_order: SecondOrder | None = field(default=None, compare=False)
     tracks_gradients: bool = False
+    """Whether autograd recorded anything, if only a cast that autocast has cached."""
+    needs_gradients: bool = False
+    """Whether it ran a backward, or its results await one."""
     uses_extensions: bool = False
     """Whether it ran operators whose kernels may be anyone's."""
     written: Set[int] = field(default=frozenset(), compare=False)

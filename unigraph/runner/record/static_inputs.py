@@ -35,6 +35,8 @@ def change_to_arguments(
     is_recast = list(map(type, arguments.containers)) != arguments.kinds
     if is_recast or (not may_edit and arguments.changed()):
         return Change("a list, dict or dataclass among its arguments", "was changed")
+    if arguments.has_edited_tuple():
+        return Change("an attribute of a tuple among its arguments", "was set")
     differentiable = set(call.differentiable)
     for number, (array, backend, layout) in operands.items():
         if backend.layout(array) != layout:

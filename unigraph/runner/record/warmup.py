@@ -144,6 +144,7 @@ class WarmupTracer:
             is_differentiable=is_differentiable,
             second_order=second_order,
             tracks_gradients=observer.tracks_gradients or is_differentiable,
+            needs_gradients=bool(is_differentiable or sets_gradients or observer.spent),
             uses_extensions=observer.uses_extensions,
             written=observer.written,
             has_drawn=bool(first_change(e for e in walk.mark if e.cell.kind == "device_random")),

@@ -102,7 +102,7 @@ def _list(
     fallback = OTHER_PATH if footing.cause else lister.fallback or subject.objection(guards)
     if change := watch.moved() or first_change(walk.caches):
         fallback = fallback or failures.changed_state(change)
-    if semantics.modes() != modes or walk.is_outgrown:
+    if semantics.modes() != modes or walk.is_outgrown or copy.has_edited_tuple():
         fallback = fallback or OTHER_PATH
     outcome = fallback or outcome_of(result, copy, edits, values, lister, guards)
     lister.tracing.close()

@@ -20,7 +20,7 @@ def objection(done: WarmUp) -> Fallback | None:
     findings, guards = done.findings, done.guards
     usage = guards.usage
     causes = {
-        "it needs gradients": findings.tracks_gradients,
+        "it needs gradients": findings.needs_gradients,
         "it draws random numbers": findings.has_drawn,
         "it has effects or eager breaks": findings.breaks,
         "it may run kernels that are not PyTorch's own": (

@@ -74,6 +74,5 @@ def trial_of(routine: Routine, arguments: Arguments) -> Trial | Fallback:
             return Fallback(Code.MISMATCH, "its listing does not hold for its own call")
         if has_replayed:
             copy.release()
-            routine.functions.miss_at_warnings()
             return Trial(routine, result, copy)
     return routine.graphs.obstacle() or Fallback(Code.CAPTURE, "its listing cannot be captured")

@@ -99,7 +99,7 @@ class Router:
         # A first call that sets libraries up is not typical, and the next warm-up may be far off.
         findings = done.findings
         is_set_up = self._report.eager_calls == 1 and findings.mutations and not findings.rebound
-        is_ruled_out = findings.tracks_gradients if is_set_up else objection(done)
+        is_ruled_out = findings.needs_gradients if is_set_up else objection(done)
         if is_ruled_out or findings.operators < thresholds.LEAST_LISTED:
             self._families = self._builder = None
             return

@@ -58,7 +58,7 @@ class Routine:
         """The name and the place of the calls that keep lines out of the graph."""
         self.vain_calls = 0
         """How many calls passed the head's checks, but did not replay to the end."""
-        self.functions = functions
+        self._functions = functions
         self._finish: Callable[[list[Any]], Any] = listed.listing.finish
         self._lock = threading.Lock()  # the frame serves one call at a time
 
@@ -71,11 +71,11 @@ class Routine:
             if not (self._saves and has_other_threads()):
                 return self._run(parts, is_trial)
             with Hold().closed_after("A replay") as hold:
-                is_alone = hold.begin() and self.functions.undo.await_others(hold)
+                is_alone = hold.begin() and self._functions.undo.await_others(hold)
                 return self._run(parts, is_trial) if is_alone else (CROWDED, False)
 
     def _run(self, parts: Sequence[Any], is_trial: bool) -> tuple[Any, bool]:
-        head, _, tail, frame, undo, _ = self.functions
+        head, _, tail, frame, undo = self._functions
         try:
             given = head(*parts)
             self.vain_calls += 1

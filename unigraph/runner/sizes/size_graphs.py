@@ -24,6 +24,8 @@ from unigraph.runner.sizes.source import Miss
 from unigraph.runner.stats import Report, Stats
 from unigraph.values import is_plain_type, token
 
+_WARNED = "__warningregistry__"
+
 
 class SizeGraph:
     """The graph of one size. Its inputs and results lie in the pool, and are free between calls."""
@@ -118,12 +120,13 @@ class SizeGraphs:
                 if key in self._missed:
                     raise Miss
                 self._missed.add(key)  # unless the capture passes the listing's checks
-                try:
-                    graph = self._capture(given)
-                except TypeError as error:  # see `Functions.miss_at_warnings`
-                    raise Miss from error
-                self._missed.remove(key)
-            self._graphs[key] = graph
+                # Python adds this global as code warns. A replay would not, so it gets no graph.
+                self._body.__globals__.pop(_WARNED, None)
+                graph = self._capture(given)
+                if _WARNED not in self._body.__globals__:
+                    self._missed.remove(key)
+            if key not in self._missed:
+                self._graphs[key] = graph
             start, results = self.policy.clock(), graph.replay(given)
             self._counts.replays += results is not None
             if graph.replays == 1:

@@ -50,17 +50,6 @@ class Functions(NamedTuple):
     """The values that one step leaves for a later one, by number. They are never copied."""
     undo: Undo
     """What the steps have saved, in the call that is running."""
-    namespaces: list[dict[str, Any]]
-    """The globals of the code that meets new sizes."""
-
-    def miss_at_warnings(self) -> None:
-        """Leave a size that warns to the eager call, which warns once, from the program's line.
-
-        Python raises TypeError at a warning from globals whose registry is no dict. Code that has
-        warned already has a dict there, and keeps it, since it may warn at every size.
-        """
-        for each in self.namespaces:
-            each.setdefault("__warningregistry__", ())
 
 
 class _Part(NamedTuple):
@@ -121,12 +110,9 @@ def functions_of(listing: Listing, partition: Partition, place: Placement) -> Fu
     graph.add_function(
         "body", handed[0], graph.statements(lines, taken[-1], handed[0]), (*taken[-1],)
     )
-    namespaces = [steps.namespace]
     if partition.is_steady:
         first = _Step(partial(_conformed, first, [each.conform for each in handed[0]]))
-    else:
-        namespaces.append(graph.namespace)
-    return Functions(first, graph.compiled()["body"], last, frame, undo, namespaces)
+    return Functions(first, graph.compiled()["body"], last, frame, undo)
 
 
 def _conformed(head: _Step, conformers: list[Any], *parts: Any) -> tuple[Any, ...]:
@@ -150,15 +136,15 @@ class _Module:
     ) -> None:
         self._text: list[str] = []
         self._names: dict[int, str] = {}
-        self.namespace: dict[str, Any] = {"__name__": "listing", "Miss": Miss, **names}
-        self.namespace |= {"under": semantics.under}
-        self.namespace |= {"same": same, "memory_of": semantics.memory_of}
+        self._namespace: dict[str, Any] = {"__name__": "listing", "Miss": Miss, **names}
+        self._namespace |= {"under": semantics.under}
+        self._namespace |= {"same": same, "memory_of": semantics.memory_of}
         self._semantics, self._returned, self._is_steady = semantics, returned, is_steady
 
     def compiled(self) -> dict[str, Any]:
         """Return the functions by name. Their globals do not hold them, which would be a cycle."""
         functions: dict[str, Any] = {}
-        exec(compile("\n".join(self._text), "<listing>", "exec"), self.namespace, functions)
+        exec(compile("\n".join(self._text), "<listing>", "exec"), self._namespace, functions)
         return functions
 
     def add_function(
@@ -281,5 +267,5 @@ class _Module:
 
     def _constant(self, value: Any) -> str:
         name = self._names.setdefault(id(value), f"c{len(self._names)}")
-        self.namespace[name] = value
+        self._namespace[name] = value
         return name

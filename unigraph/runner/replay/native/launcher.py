@@ -148,7 +148,7 @@ def _pattern(extension: Any, executable: Executable, call: Call) -> tuple[Any, A
     arguments = call.arguments
     if max(len(arguments.containers), len(arguments.tuples)) >= extension.MOST_CONTAINERS:
         raise NotNativeError
-    # A step mostly drops the old gradients unread, and then their lazy flags do not matter.
+    # A step mostly drops the old gradients unread, and then autograd's flags do not matter.
     unread = set(arguments.gradient_leaves()).difference(each.leaf for each in executable.inputs)
     leaves = (_leaf(extension, call, at, at not in unread) for at in range(len(arguments.leaves)))
     nodes = tuple(_node(spec, leaves) for spec in arguments.spec.children)
