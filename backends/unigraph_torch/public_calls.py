@@ -51,7 +51,7 @@ class CallWatcher(TorchFunctionMode):
 
 
 def _may_drop_out(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Return whether a call is a dropout that may draw at another size, as if its rate changes."""
+    """Return whether a call is a dropout that is on, and whose rate is not a plain 0."""
     if "dropout" in name:
         given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
         rate, is_on = given.get("p", 0.5), given.get("train", given.get("training", True))

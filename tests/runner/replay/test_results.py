@@ -112,6 +112,21 @@ def test_a_tuple_that_an_eager_function_returns_is_compared(wrap, rand):
     yield from (fast(rand(4), (rand(1), 2)) for _ in range(4))
 
 
+@falls_back("may return a tuple that it is given")
+def test_the_callers_tuple_comes_back_through_an_eager_function(wrap, rand):
+    hook = ug.eager(lambda state: state)
+    fast = wrap(lambda x, state: (x + 1, hook(state)))
+    yield from (fast(rand(4), state := (rand(1), 2))[1] is state for _ in range(4))
+
+
+@replays(3)
+def test_an_eager_function_makes_a_tuple_like_the_one_it_is_given(wrap, rand):
+    cell, unset = ug.eager(lambda state: (state[0] + 1, state[1] * 2)), object()
+    scaled = lambda x, by=unset: x if by is unset else x * by  # noqa: E731
+    fast = wrap(lambda x: cell((scaled(x), x + 1)))
+    yield from (fast(rand(4)) for _ in range(4))
+
+
 @replays(4)
 def test_state_that_is_conjugated_lazily(wrap, rand):
     weight = torch.view_as_complex(rand(4, 2)).clone()

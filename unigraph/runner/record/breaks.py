@@ -13,9 +13,10 @@ from unigraph.backend import Backend
 from unigraph.backend.memory import Ranges
 from unigraph.capture.breaks import EagerCall, name_of
 from unigraph.capture.outcome import Given, New, Outcome, Value
-from unigraph.location import is_library
+from unigraph.location import is_library, users_frame
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards import cells
+from unigraph.runner.guards.bytecode import reads_of
 from unigraph.runner.guards.eager_reach import EagerReach
 from unigraph.runner.guards.guard import Change, ValueGuard
 from unigraph.runner.guards.recognition import compares_tuples
@@ -25,6 +26,8 @@ from unigraph.runner.record.findings import EagerResult
 from unigraph.runner.replay.breaks import ListedStep, is_kept
 from unigraph.runner.state.rebinding import is_within
 from unigraph.values import BOUND_TYPES, is_plain_type, same
+
+_ECHO = "may return a tuple that it is given, which `is` could tell from a copy", "Return its items"
 
 
 class BreakTracer:
@@ -48,19 +51,19 @@ class BreakTracer:
         self._modes = backend.semantics.fixed_modes()
         self._enclosed: list[tuple[str, Callable[[], Any], Any]] = []
         self._memory = 0, Ranges()
-        self._echoes: str | None = None  # a function that may return a tuple which it is given
+        self._echoes: dict[int, str] = {}  # the functions that returned a given tuple, by its id
 
     def fallback(self, arguments: Collection[int]) -> Fallback | None:
-        """Once the call has ended. It takes the ids of its containers."""
+        """Once the call has ended. It takes the ids of its containers and tuples."""
         for name, container, contents in self._kept:
             if id(container) in arguments or _ids_in(container) != contents:
                 self._object(name, "keeps a container that the call goes on to use", "Keep a copy")
         for name, get, value in self._enclosed:
             if not same(value, get()):
                 self._object(name, "encloses a variable that is rebound", "Pass it as an argument")
-        if self._echoes and compares_tuples(self._guards.usage):
-            cause = "may return a tuple that it is given, which `is` could tell from a copy"
-            self._object(self._echoes, cause, "Return its items")
+        for key, name in self._echoes.items():
+            if key in arguments or compares_tuples(self._guards.usage):
+                self._object(name, *_ECHO)
         return self._fallback
 
     def __call__(
@@ -104,8 +107,7 @@ class BreakTracer:
                 self._kept.append((call.name, call.containers[at], _ids_in(call.containers[at])))
         self._kept += ((call.name, each, _ids_in(each)) for each in self._held_results(box))
         self.given.update(map(id, call.containers))
-        if self._tuple_forms(box) & self._tuple_forms([*call.args, *call.kwargs.values()]):
-            self._echoes = call.name
+        self._note_echoes(call, box)
         self._excuse_draws()
         if any(each.change() for each in mark if each.cell.kind == "gradient"):
             self._object(call.name, "sets gradients", "Do that outside it")
@@ -125,11 +127,23 @@ class BreakTracer:
             self.results.append(result)
         return box[0]
 
-    def _tuple_forms(self, values: list[Any]) -> set[tuple[type, int]]:
-        """Return the class and the length of each tuple within these values."""
+    def _note_echoes(self, call: EagerCall, box: list[Any]) -> None:
+        """Note the tuples that a function gives back, where a replay would have an equal copy.
+
+        One that returns a like tuple may give it back later, which matters if its caller compares.
+        """
+        given, returned = map(self._tuples_in, ([*call.args, *call.kwargs.values()], box))
+        self._echoes |= dict.fromkeys(set(map(id, given)) & set(map(id, returned)), call.name)
+        forms = {(type(each), len(each)) for each in given}
+        if any((type(each), len(each)) in forms for each in returned):
+            frame = users_frame()
+            if frame and reads_of(frame.f_code).compares_variables:
+                self._object(call.name, *_ECHO)
+
+    def _tuples_in(self, values: list[Any]) -> list[Any]:
         flattener = trees.Flattener(self._guards.ids, objects=True)
         flattener.add(values)
-        return {(type(each), len(each)) for each in flattener.tuples}
+        return flattener.tuples
 
     def _excuse_draws(self) -> None:
         """Forget what an eager call has drawn on the host, or taken from iterators."""

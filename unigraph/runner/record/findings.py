@@ -74,7 +74,7 @@ class Findings:
     tracks_gradients: bool = False
     """Whether autograd recorded anything, if only a cast that autocast has cached."""
     needs_gradients: bool = False
-    """Whether it ran a backward, or its results await one."""
+    """Whether it set gradients or used up a history, or its results await a backward."""
     uses_extensions: bool = False
     """Whether it ran operators whose kernels may be anyone's."""
     written: Set[int] = field(default=frozenset(), compare=False)

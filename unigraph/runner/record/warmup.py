@@ -117,7 +117,7 @@ class WarmupTracer:
             observer.tracks_gradients,
             sets_gradients,
         )
-        containers = set(map(id, arguments.containers))
+        containers = set(map(id, (*arguments.containers, *arguments.tuples)))
         fallback = subject.objection(guards) or fallback or breaks.fallback(containers)
         fallback = fallback or self._history_fallback([*in_place, *walk.versions], bool(passed))
         fallback = fallback or self._argument_fallback(guards)

@@ -170,7 +170,9 @@ class CheckedBreak(SwappingBreak):
     def _watch_arguments(self) -> None:
         """Prepare to notice a change to the arguments, or a new holder of one."""
         given = EagerCall(self.function, self.args, self.kwargs, self._backend, self._state, True)
-        self._given = given if given.containers else None
+        kinds = (kind for spec in given.specs for kind in trees.kinds_in(spec))
+        has_attributes = any(each.__dictoffset__ for each in kinds)  # as a tuple's subclass may
+        self._given = given if given.containers or has_attributes else None
         count = self._backend.semantics.holder_counter(self.borrowed)
         self._count_holders: Callable[[], list[int]] | None = count
         finder = _Holders([*self.borrowed, *self._callers], self._state)
@@ -186,7 +188,7 @@ class CheckedBreak(SwappingBreak):
         Return what moves the old ones out of the pool. If nothing can, do nothing.
         """
         semantics, given = self._backend.semantics, set(map(id, self.arrays))
-        self._are_in_place = self._counts = None  # that test is one of their holders
+        self._are_in_place = self._counts = None  # `_are_in_place` holds the old arrays
         old = [each for each in self.borrowed if id(each) in given]
         if move := semantics.mover(old, is_thorough):
             new = {id(each): semantics.unowned(each) for each in old}

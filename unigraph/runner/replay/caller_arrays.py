@@ -93,6 +93,7 @@ class CallerArrays:
         self._watched = {n for each in self._plans.values() for n in each.leaves()} & reached
         self._containers = copies.containers
         plans = self._plans.items()
+        # The steps at which `before` and `after` would do nothing
         earlier = [frozenset[int](), *(each.stale for _, each in plans)]
         self._idle = {
             key

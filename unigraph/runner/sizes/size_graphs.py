@@ -87,7 +87,7 @@ class SizeGraphs:
         self._body, self._place, self._mode, self._report = body, place, options.mode, report
         self._graphs: dict[Hashable, SizeGraph] = {}
         self._met: dict[Hashable, None] = {}  # by thread, since libraries set up for each
-        self._missed: set[Hashable] = set()
+        self._missed: set[Hashable] = set()  # the sizes whose captures failed a check, or warned
         self._pool: Pool | None = None
         self._executables = Executables()
         self._is_full = False
@@ -120,7 +120,7 @@ class SizeGraphs:
                 if key in self._missed:
                     raise Miss
                 self._missed.add(key)  # unless the capture passes the listing's checks
-                # Python adds this global as code warns. A replay would not, so it gets no graph.
+                # Python adds this global as code warns. Replays are silent, so such a size misses.
                 self._body.__globals__.pop(_WARNED, None)
                 graph = self._capture(given)
                 if _WARNED not in self._body.__globals__:
