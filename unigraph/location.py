@@ -15,19 +15,11 @@ from typing import NamedTuple
 from unigraph.errors import UnigraphWarning
 
 _STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
+# Messages point past these to the user's line. Their code is also spared the guesses, as at hidden
+# effects, that would make a call run eagerly if it were the program's own.
 _LIBRARIES = {
-    *(
-        "cuda",
-        "cupy",
-        "cupyx",
-        "cupy_backends",
-        "numpy",
-        "paddle",
-        "torch",
-        "torchvision",
-        "transformers",
-        "triton",
-    ),
+    *("cuda", "cupy", "cupyx", "cupy_backends", "numpy", "paddle"),
+    *("torch", "torchvision", "transformers", "triton"),
     *("_pytest", "pytest", "unigraph", "unigraph_cpu", "unigraph_cuda", "unigraph_cupy"),
     *("unigraph_paddle", "unigraph_torch"),
 }
