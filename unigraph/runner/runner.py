@@ -193,7 +193,7 @@ class _BodyRunner(Runner):
         return None
 
     def _trusts(self, entry: CacheEntry) -> bool:
-        """The routine has checked its own guards, which cover all that the body uses."""
+        """Skip the body's guards. The routine has checked its own, which cover all that it uses."""
         return True
 
 

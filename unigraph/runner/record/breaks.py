@@ -54,7 +54,10 @@ class BreakTracer:
         self._echoes: dict[int, str] = {}  # the functions that returned a given tuple, by its id
 
     def fallback(self, arguments: Collection[int]) -> Fallback | None:
-        """Once the call has ended. It takes the ids of its containers and tuples."""
+        """Return why the ended call's eager functions rule out a graph, if they do.
+
+        `arguments` has the ids of the call's containers and tuples.
+        """
         for name, container, contents in self._kept:
             if id(container) in arguments or _ids_in(container) != contents:
                 self._object(name, "keeps a container that the call goes on to use", "Keep a copy")
@@ -128,9 +131,10 @@ class BreakTracer:
         return box[0]
 
     def _note_echoes(self, call: EagerCall, box: list[Any]) -> None:
-        """Note the tuples that a function gives back, where a replay would have an equal copy.
+        """Note the tuples that an eager function was given and returns; a replay has only copies.
 
-        One that returns a like tuple may give it back later, which matters if its caller compares.
+        One that returns a tuple of the same class and length may return the given one later. That
+        rules out a graph if its caller has an `is` between variables.
         """
         given, returned = map(self._tuples_in, ([*call.args, *call.kwargs.values()], box))
         self._echoes |= dict.fromkeys(set(map(id, given)) & set(map(id, returned)), call.name)

@@ -72,9 +72,9 @@ class Findings:
     is_differentiable: bool = False
     second_order: SecondOrder | None = field(default=None, compare=False)
     tracks_gradients: bool = False
-    """Whether autograd recorded anything, if only a cast that autocast has cached."""
+    """Whether autograd recorded any operator, even a mere cast for autocast."""
     needs_gradients: bool = False
-    """Whether it set gradients or used up a history, or its results await a backward."""
+    """Whether the call set gradients or used up a history, or its results await a backward."""
     uses_extensions: bool = False
     """Whether it ran operators whose kernels may be anyone's."""
     written: Set[int] = field(default=frozenset(), compare=False)

@@ -75,7 +75,7 @@ class _Plan(NamedTuple):
     """Those whose copies may be out of date from then on."""
 
     def leaves(self) -> frozenset[int]:
-        """Return the leaves that it copies, checks or passes."""
+        """Return the leaves that this plan copies, checks or passes."""
         return self.copied_back | self.checked | {each.leaf for each in self.parts}
 
 
@@ -110,7 +110,7 @@ class CallerArrays:
         return bool(self._watched or self._containers)
 
     def concerns(self, step: Break) -> bool:
-        """Return whether there is anything to do or to note around a step."""
+        """Return whether the caller's arguments need any copy, check or note around a step."""
         return id(step) not in self._idle
 
     def begin(self, leaves: Sequence[Any]) -> None:

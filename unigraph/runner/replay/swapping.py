@@ -77,7 +77,10 @@ class SwappingBreak(Break):
         self._forget_arguments()
 
     def _describe_borrowed(self) -> None:
-        """Have the extension test the borrowed arrays, if they are as they were. It holds them."""
+        """Build `_are_in_place`, the native test that no borrowed array has moved.
+
+        It holds the arrays. There is none without the extension, or if one has moved already.
+        """
         extension, self._are_in_place = native.load()[0], None
         if extension and self._have_fingerprints():
             self._are_in_place = array_guards(extension, self._backend, self.borrowed)

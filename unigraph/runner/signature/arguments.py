@@ -64,11 +64,14 @@ class Arguments:
 
     @property
     def parts(self) -> list[Any]:
-        """All that a result may refer to. `Parts` and the extension list them in this order too."""
+        """The leaves, containers and tuples: all that a result may refer to.
+
+        `Parts` and the extension list them in this order too.
+        """
         return self.leaves + self.containers + self.tuples
 
     def release(self) -> None:
-        """Drop the lists' hold on the arrays, so that a call frees each as it replaces it."""
+        """Empty `leaves` and `tuples`, so that a call frees each array as it replaces it."""
         self.leaves.clear()
         self.tuples.clear()
         self._attributes.clear()
@@ -113,7 +116,7 @@ class Arguments:
         return [path if owner == REBOUND else f"argument {path}" for owner, path in pairs]
 
     def has_edited_tuple(self) -> bool:
-        """Return whether a tuple's attribute has been set since, which no replay would repeat."""
+        """Return whether a tuple among the arguments has had an attribute set or deleted."""
         return not all(
             now.keys() == old.keys() and all(now[name] is old[name] for name in old)
             for now, old in self._attributes
