@@ -27,7 +27,7 @@ from unigraph.runner.sizes.eligibility import (
     writes_older,
 )
 from unigraph.runner.sizes.families import Families, Family, Surveyed
-from unigraph.runner.sizes.lister import OTHER_PATH, Survey, changes_in
+from unigraph.runner.sizes.lister import OTHER_PATH, Survey
 from unigraph.runner.sizes.routine import Routine
 from unigraph.runner.sizes.sample import Sample
 from unigraph.runner.sizes.steady_graph import BodyMaker
@@ -157,8 +157,9 @@ class RoutineBuilder:
         routine = trial.routine
         if extension := native.load()[0]:
             install_guards(extension, routine.guards)
-        if narrower and changes_in(routine.survey) > changes_in(narrower.survey):
-            family.drop(narrower)  # the new routine covers its sizes
+        # The new routine covers a narrower one's sizes, but would have to capture each again.
+        if narrower and routine.is_steady and routine.changes > narrower.changes:
+            family.drop(narrower)
         self._families.add_routine(family, routine)
         self._report.captures += routine.is_steady
         self._policy.note_capture(id(family))
@@ -187,7 +188,8 @@ class RoutineBuilder:
 def _known_paths(family: Family) -> list[tuple[Survey | None, GuardSet, Routine | None]]:
     """Return the surveys that a call might follow, each with its guards and any routine."""
     known: list[tuple[Survey | None, GuardSet, Routine | None]]
-    known = [(each.survey, each.guards, each) for each in family.routines]
+    widest_first = sorted(family.routines, key=lambda each: -each.changes)
+    known = [(each.survey, each.guards, each) for each in widest_first]
     if family.surveyed:
         known = [(family.surveyed.survey, family.surveyed.guards, None)]
     return [each for each in known if each[1].check()]

@@ -36,8 +36,10 @@ class Family:
         """`objects` keeps alive, or watches, those whose ids are in its key."""
         self.is_taken = False
         """Whether its calls go to routines, in place of a signature for each size."""
-        self.wait = 0
+        self.wait = 0.0
         """How many more calls that no routine covers are to run eagerly, before one is made."""
+        self.covered = 0
+        """How many calls its routines have covered since the latest that they did not."""
         self.failures = 0
         self.writes = False
         """Whether its calls write older arrays in place, which a graph of one size does faster."""
@@ -107,9 +109,21 @@ class Family:
         if self._waste > thresholds.MOST_VAIN_CALLS * thresholds.REPLAYS_A_VAIN_CALL:
             self.failures, self.routines = thresholds.MOST_FAILURES, []
 
+    def note_miss(self) -> bool:
+        """Count a call that no routine covers, and return whether another routine is due.
+
+        A rare miss counts for little, since a listing costs as much as a hundred eager calls.
+        """
+        is_rare = self.covered >= thresholds.CALLS_BETWEEN_RARE_MISSES and self.wait > 0
+        self.wait -= thresholds.WEIGHT_OF_A_RARE_MISS if is_rare else 1
+        self.covered = 0
+        return self.wait <= -1
+
     def prefer(self, routine: Routine) -> None:
+        """Try a routine first from now on; but after narrower ones, which have their own graphs."""
         others = [each for each in self.routines if each is not routine]
-        self.routines = [routine, *others[: thresholds.MOST_ROUTINES - 1]]
+        latest = [routine, *others[: thresholds.MOST_ROUTINES - 1]]
+        self.routines = sorted(latest, key=lambda each: 0 if each.is_steady else each.changes)
 
     def drop(self, routine: Routine) -> None:
         self.routines = [each for each in self.routines if each is not routine]
@@ -190,7 +204,7 @@ class Families:
         self._latest = None
         # A matcher's calls are not counted by size, which a promotion needs.
         if all(each.is_steady for each in family.routines) and not family.has_new_holders:
-            family.matchers = family.matchers or [matcher_of(sample, self._semantics)]
+            family.matchers = family.matchers or [matcher_of(sample, self.place.backend)]
             if match := family.matchers[0]:
                 self._latest = family, match, self._semantics.modes()
 

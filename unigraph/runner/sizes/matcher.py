@@ -6,11 +6,13 @@ as straight code, from one sample's structure.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from unigraph import trees
-from unigraph.backend import Semantics
+from unigraph.backend import Backend
+from unigraph.runner.replay.native.arrays import likeness_test
 from unigraph.runner.sizes.sample import Parts, Sample
 from unigraph.values import is_number, is_plain_type, same
 
@@ -21,12 +23,12 @@ class _Unmatchable(Exception):
     """The arguments have a container or a repeat that a matcher has no test for."""
 
 
-def matcher_of(sample: Sample, semantics: Semantics) -> Matcher | None:
+def matcher_of(sample: Sample, backend: Backend) -> Matcher | None:
     """Return the test for a sample's family; or None, if its arguments are not plain enough."""
     arguments = sample.arguments
-    if sample.slots or sample.objects or arguments.closed:
+    if sample.slots or arguments.closed:
         return None
-    writer = _Writer(arguments.leaves, semantics)
+    writer = _Writer(sample, backend)
     try:
         names = [writer.name() for _ in arguments.spec.children]
         writer.require(f"len(args) == {len(sample.args)}")
@@ -42,9 +44,10 @@ def matcher_of(sample: Sample, semantics: Semantics) -> Matcher | None:
 class _Writer:
     """Writes a matcher's source, with one test for each container and leaf."""
 
-    def __init__(self, leaves: list[Any], semantics: Semantics) -> None:
+    def __init__(self, sample: Sample, backend: Backend) -> None:
         self.text: list[str] = []
-        self._samples, self._semantics = iter(leaves), semantics
+        self._samples, self._backend = iter(sample.arguments.leaves), backend
+        self._objects = set(map(id, sample.objects))
         self._namespace: dict[str, Any] = {"__name__": __name__, "same": same, "Parts": Parts}
         self._parts = Parts([], [], [])  # by their names
         self._arrays: dict[str, Any] = {}
@@ -94,17 +97,24 @@ class _Writer:
             self.require(f"type({name}) is {self.constant(type(leaf))}")
         elif is_plain_type(type(leaf)):
             self.require("{0} is {1} or same({0}, {1})".format(name, self.constant(leaf)))
-        else:
+        elif id(leaf) not in self._objects:
             self._arrays[name] = leaf
+        elif type(leaf).__weakrefoffset__:  # the family goes as it dies
+            self.require(f"{name} is {self.constant(weakref.ref(leaf))}()")
+        else:
+            raise _Unmatchable
 
     def compiled(self) -> Matcher:
-        semantics, arrays, parts = self._semantics, self._arrays, self._parts
+        semantics, arrays, parts = self._backend.semantics, self._arrays, self._parts
         if len(set(map(id, arrays.values()))) < len(arrays):
             raise _Unmatchable
         traits = self.constant(list(map(semantics.traits_of, arrays.values())))
-        self.text.append(f"arrays = [{', '.join(arrays)}]")
-        self.require(f"list(map({self.constant(semantics.traits_of)}, arrays)) == {traits}")
-        self.require(f"all(map({self.constant(semantics.can_copy)}, arrays))")
+        self.text.append(f"arrays = ({''.join(f'{each}, ' for each in arrays)})")
+        self.require(
+            f"{self.constant(likeness_test(self._backend, list(arrays.values())))}(arrays) or "
+            f"list(map({self.constant(semantics.traits_of)}, arrays)) == {traits} and "
+            f"all(map({self.constant(semantics.can_copy)}, arrays))"
+        )
         distinct = [*arrays, *parts.containers, *parts.tuples]
         # As unique as `id`, whose audit event is slow once any library has added a hook.
         identity = self.constant(object.__hash__)

@@ -191,8 +191,7 @@ class Router:
         return _timed(eagerly, _WAITING, sample, self.policy)
 
     def _advance(self, family: Family, sample: Sample, eagerly: EagerCaller) -> Any:
-        family.wait -= 1
-        if family.wait >= 0 or not (can_monitor() and self._lock.acquire(blocking=False)):
+        if not (family.note_miss() and can_monitor() and self._lock.acquire(blocking=False)):
             return PASSED
         try:
             return self._builder.advance(family, sample, eagerly) if self._builder else PASSED
@@ -220,6 +219,7 @@ class Router:
         family.note_run(has_replayed, is_vain=routine.vain_calls > vain_calls or result is CROWDED)
         if result is CROWDED:
             return MISSED
+        family.covered += result is not MISSED
         if has_replayed:
             self._steady.replays += routine.is_steady
             self._report.listed_replays += 1

@@ -11,6 +11,7 @@ from unigraph.runner.fallback import Fallback
 from unigraph.runner.guards.hold import Hold, has_other_threads
 from unigraph.runner.policy import Policy
 from unigraph.runner.sizes.dry_run import Listed
+from unigraph.runner.sizes.lister import changes_in
 from unigraph.runner.sizes.partition import Partition, steps_of
 from unigraph.runner.sizes.source import Functions, Miss
 from unigraph.runner.stats import Stats
@@ -52,6 +53,8 @@ class Routine:
         self.graphs, self.guards, self.survey = graphs, listed.guards, listed.survey
         self.is_steady = partition.is_steady
         """Whether one graph serves all sizes."""
+        self.changes = changes_in(listed.survey)
+        """How many of its layouts and numbers change. A wider routine of its path has more."""
         self._saves = any(each.saves for each in listed.listing.lines)
         lines = (line for step in steps_of(partition) for line in step.lines)
         self.outside: list[tuple[str, Location]] = [(e.name, e.where) for e in lines if e.where]

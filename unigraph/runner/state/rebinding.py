@@ -174,8 +174,11 @@ def _slots_of(guards: GuardSet, edited: Container[int] = ()) -> list[tuple[Slot,
     ]
     for each in guards.containers:
         if type(table := each.container) in _TABLES and each.keys == list(table):
-            pairs = enumerate(zip(each.keys, each.items, strict=True))
-            slots += ((Slot(table, key, each.path_to(at)), old) for at, (key, old) in pairs)
+            slots += (
+                (Slot(table, key, each.path_to(at)), old)
+                for at, (key, old) in enumerate(zip(each.keys, each.items, strict=True))
+                if dict.get(table, key, MISSING) is not old or id(old) in edited
+            )
     for cell, old in guards.values:
         if (closure := cells.closure_cell_of(cell)) is not None:
             slots.append((Slot(closure, None, cell.name), old))

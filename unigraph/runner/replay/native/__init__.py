@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 import sysconfig
 from typing import Any
 
@@ -17,6 +18,7 @@ class NoFastPath:
     def __init__(self) -> None:
         self.launchers: list[Any] = []
         self.replays = self.native_replays = 0
+        self.due = sys.maxsize
 
     def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self

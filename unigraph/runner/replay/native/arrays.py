@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
 from unigraph.backend import Array, Backend
 from unigraph.backend.dlpack import capsule_pointer
 from unigraph.class_cache import per_class
+from unigraph.runner.replay.native import load
 
 _TENSOR_READER = 5  # the slot of dltensor_from_py_object_no_sync in DLPack's table
 _OWN_LAYOUT = operator.attrgetter("layout")
@@ -64,3 +66,15 @@ def describe(extension: Any, backend: Backend, array: Any, is_argument: bool) ->
         except (RuntimeError, BufferError, TypeError, ValueError):  # a dtype that DLPack lacks
             pass
     raise NotNativeError
+
+
+def likeness_test(backend: Backend, arrays: Sequence[Any]) -> Callable[[tuple[Any, ...]], bool]:
+    """Return a quick test that passes only arrays which differ from these in layout alone.
+
+    It may fail such arrays too, as it fails all without the extension.
+    """
+    if extension := load()[0]:
+        with contextlib.suppress(NotNativeError):
+            descriptions = tuple(describe(extension, backend, each, True) for each in arrays)
+            return functools.partial(extension.are_alike, descriptions)
+    return lambda _: False

@@ -124,6 +124,10 @@ static bool has_flags(PyObject *flags, PyObject *array) {
     return inner;
 }
 
+static bool has_traits(PyObject *description, PyObject *array) {
+    return has_flags(AT(description, 4), array) || probes_hold(AT(description, 3), array);
+}
+
 /* A description is (type, getter or None, what was read, probes, flags). */
 bool array_fits(PyObject *description, PyObject *array, uint64_t *address) {
     PyObject *getter = AT(description, 1), *expected = AT(description, 2);
@@ -131,7 +135,7 @@ bool array_fits(PyObject *description, PyObject *array, uint64_t *address) {
     bool fits = getter == Py_None
                     ? tensor_fits((Header *)PyBytes_AS_STRING(expected), array, address)
                     : fields_fit(getter, expected, array, address);
-    return fits && (has_flags(AT(description, 4), array) || probes_hold(AT(description, 3), array));
+    return fits && has_traits(description, array);
 }
 
 bool array_is_in_place(PyObject *description, PyObject *array) {
@@ -147,4 +151,25 @@ bool has_attributes(PyObject *array) {
     /* Private, but the public getter would make a dict for every array that has none. */
     PyObject **namespace = _PyObject_GetDictPtr(array);
     return namespace && *namespace && PyDict_GET_SIZE(*namespace);
+}
+
+static bool is_alike(PyObject *description, PyObject *array) {
+    if ((PyObject *)Py_TYPE(array) != AT(description, 0) || AT(description, 1) != Py_None)
+        return false;
+    const Header *header = (Header *)PyBytes_AS_STRING(AT(description, 2));
+    Tensor tensor;
+    if (header->read(array, &tensor)) return is_true(-1);
+    return !memcmp(&tensor.kind, &header->kind, sizeof(Kind)) && has_traits(description, array) &&
+           !has_attributes(array);
+}
+
+/* Whether each array of a tuple fits its description in all but address, sizes and strides. */
+PyObject *are_alike(PyObject *module, PyObject *args) {
+    PyObject *descriptions, *arrays;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &descriptions, &PyTuple_Type, &arrays))
+        return NULL;
+    bool alike = SIZE(descriptions) == SIZE(arrays);
+    for (Py_ssize_t at = 0; alike && at < SIZE(arrays); at++)
+        alike = is_alike(AT(descriptions, at), AT(arrays, at));
+    return PyBool_FromLong(alike);
 }

@@ -7,6 +7,7 @@ typedef struct {
     PyObject_HEAD
     PyObject *launchers; /* a list, the most recently used first */
     long long replays, native_replays;
+    long long due;       /* with this many replays, calls take the Python path */
 } FastPath;
 
 static void move_to_front(PyObject *list, Py_ssize_t at, PyObject *launcher) {
@@ -21,6 +22,7 @@ static PyObject *fast_path_attempt(FastPath *self, PyObject *const *given, Py_ss
     if (count != 2) return PyErr_Format(PyExc_TypeError, "attempt takes args and kwargs.");
     PyObject *result = NULL;
     int outcome = 0;
+    if (self->replays >= self->due) return Py_NewRef(self);
     for (Py_ssize_t at = 0; !outcome && at < PyList_GET_SIZE(self->launchers); at++) {
         PyObject *launcher = Py_NewRef(PyList_GET_ITEM(self->launchers, at));
         if (Py_IS_TYPE(launcher, &LauncherType))
@@ -38,6 +40,7 @@ static PyObject *fast_path_attempt(FastPath *self, PyObject *const *given, Py_ss
 static PyObject *fast_path_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     FastPath *self = (FastPath *)type->tp_alloc(type, 0);
     if (self && !(self->launchers = PyList_New(0))) Py_CLEAR(self);
+    if (self) self->due = LLONG_MAX;
     return (PyObject *)self;
 }
 
@@ -55,6 +58,7 @@ static void fast_path_dealloc(FastPath *self) {
 static PyMemberDef fast_path_members[] = {
     {"launchers", T_OBJECT_EX, offsetof(FastPath, launchers), READONLY},
     {"replays", T_LONGLONG, offsetof(FastPath, replays), 0},
+    {"due", T_LONGLONG, offsetof(FastPath, due), 0},
     {"native_replays", T_LONGLONG, offsetof(FastPath, native_replays), READONLY},
     {NULL},
 };
@@ -78,6 +82,7 @@ static PyTypeObject FastPathType = {
 
 static PyMethodDef functions[] = {
     {"describe_tensor", describe_tensor, METH_VARARGS},
+    {"are_alike", are_alike, METH_VARARGS},
     {NULL},
 };
 

@@ -31,6 +31,7 @@ bool array_fits(PyObject *description, PyObject *array, uint64_t *address);
 bool array_is_in_place(PyObject *description, PyObject *array);
 bool has_attributes(PyObject *array);
 PyObject *describe_tensor(PyObject *module, PyObject *args);
+PyObject *are_alike(PyObject *module, PyObject *args);
 
 /* guards.c */
 
