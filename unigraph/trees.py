@@ -72,6 +72,16 @@ def is_rebuildable(kind: type) -> bool:
     return in_python and kind.__new__ is object.__new__ and is_inert and not is_array  # type: ignore[comparison-overlap]
 
 
+class AnyOf:
+    """A union of sets of ids, which copies none of them."""
+
+    def __init__(self, *sets: Container[int]) -> None:
+        self._sets = sets
+
+    def __contains__(self, item: object) -> bool:
+        return any(item in each for each in self._sets)
+
+
 class Flattener:
     """`objects` also opens ordinary objects: all, or those of some `kinds`.
 
@@ -143,11 +153,7 @@ def rebuild(spec: TreeSpec, leaves: list[Any]) -> Any:
 
 def builder(spec: TreeSpec) -> Callable[[list[Any]], Any]:
     """As `rebuild`, and quicker for a spec that is used again and again."""
-    return partial(rebuild, spec) if _has_repeats(spec) else _builder(spec, 0)[0]
-
-
-def _has_repeats(spec: TreeSpec) -> bool:
-    return any(map(_has_repeats, spec.children)) if isinstance(spec, Branch) else spec is not None
+    return partial(rebuild, spec) if list(repeats_in(spec)) else _builder(spec, 0)[0]
 
 
 def _builder(spec: TreeSpec, start: int) -> tuple[Callable[[list[Any]], Any], int]:
@@ -213,6 +219,15 @@ def kinds_in(spec: TreeSpec) -> Iterator[type]:
         yield spec.kind
         for child in spec.children:
             yield from kinds_in(child)
+
+
+def repeats_in(spec: TreeSpec) -> Iterator[int]:
+    """Yield the mutable containers that are met again, each by its order of first meeting."""
+    if isinstance(spec, Branch):
+        for child in spec.children:
+            yield from repeats_in(child)
+    elif spec is not None:
+        yield spec
 
 
 def keys_in(spec: TreeSpec) -> Iterator[Any]:

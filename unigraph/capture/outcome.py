@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import nullcontext
+from operator import is_
 from typing import Any, NamedTuple
 
 from unigraph import trees
@@ -121,16 +122,21 @@ class Outcome:
         ]
         return trees.rebuild(self.spec, leaves)
 
-    def rebased(self, result: Any, given: Sequence[Any], others: Sequence[Any]) -> Any:
-        """A result as it would be had the function got `others`."""
-        spec, leaves = self.flatten(result)
+    def rebased(
+        self, result: Any, given: Sequence[Any], others: Sequence[Any], parts: Mapping[int, Any]
+    ) -> Any:
+        """Return a result as it would be had the function got the arrays `others`.
+
+        `parts` has what it would have got for each tuple and container, by the id of that.
+        """
+        flattener = trees.Flattener(trees.AnyOf(self._closed, parts), objects=True)
+        spec, leaves = flattener.add(result), flattener.leaves
         sources = [self._source(leaf, given) for leaf in leaves]
-        if not any(isinstance(source, Given) for source in sources):
-            return result
-        pairs = zip(sources, leaves, strict=True)
-        return trees.rebuild(
-            spec, [self.resolve(s, others) if isinstance(s, Given) else leaf for s, leaf in pairs]
-        )
+        rebased = [
+            self.resolve(source, others) if isinstance(source, Given) else parts.get(id(leaf), leaf)
+            for source, leaf in zip(sources, leaves, strict=True)
+        ]
+        return result if all(map(is_, rebased, leaves)) else trees.rebuild(spec, rebased)
 
     def copies(
         self, result: Any, given: Sequence[Any], buffers: dict[int, Layout]

@@ -105,14 +105,14 @@ def test_an_attribute_is_set_on_a_tuple(wrap, rand):
     yield from (fast(Batch([rand(4)])).loss for _ in range(6))
 
 
-@falls_back("may return a tuple that it is given")
+@falls_back("returns a tuple or a container that it is given")
 def test_a_tuple_that_an_eager_function_returns_is_compared(wrap, rand):
     hook = ug.eager(lambda state: state)
     fast = wrap(lambda x, state: x + 1 if hook(state) is state else x - 1)
     yield from (fast(rand(4), (rand(1), 2)) for _ in range(4))
 
 
-@falls_back("may return a tuple that it is given")
+@falls_back("returns a tuple or a container that it is given")
 def test_the_callers_tuple_comes_back_through_an_eager_function(wrap, rand):
     hook = ug.eager(lambda state: state)
     fast = wrap(lambda x, state: (x + 1, hook(state)))

@@ -155,7 +155,7 @@ class Padding:
     def cut(self, result: Any, shapes: Shapes, state: Container[int]) -> Any:
         """Return a replay's result with its arrays cut to `shapes`, and the caller's arguments."""
         real = self.counterparts()
-        flattener = trees.Flattener(closed=_Either(real, state), objects=True)
+        flattener = trees.Flattener(closed=trees.AnyOf(real, state), objects=True)
         spec, leaves = flattener.add(result), flattener.leaves
         for at, shape in shapes.items():
             if isinstance(leaf := leaves[at], np.ndarray):
@@ -173,7 +173,7 @@ class Padding:
                 real[key] = _compact(head) if is_own and operand.layout.is_dense else head
         if tuples := self.arguments.tuples:  # `shapes` has counted the leaves within these
             real |= zip(map(id, tuples), self.original.tuples, strict=True)
-            flattener = trees.Flattener(closed=_Either(real, state), objects=True)
+            flattener = trees.Flattener(closed=trees.AnyOf(real, state), objects=True)
             spec, leaves = flattener.add(result), flattener.leaves
         if not any(id(leaf) in real for leaf in leaves):
             return result
@@ -204,14 +204,6 @@ def _compact(array: Any) -> Any:
         compact = portable.empty(like=array)
         portable.copy(compact, array)
     return compact
-
-
-class _Either:
-    def __init__(self, *sets: Container[int]) -> None:
-        self._sets = sets
-
-    def __contains__(self, item: object) -> bool:
-        return any(item in each for each in self._sets)
 
 
 def _as(operand: Operand, **changes: Any) -> Array:

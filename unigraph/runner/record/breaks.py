@@ -13,10 +13,9 @@ from unigraph.backend import Backend
 from unigraph.backend.memory import Ranges
 from unigraph.capture.breaks import EagerCall, name_of
 from unigraph.capture.outcome import Given, New, Outcome, Value
-from unigraph.location import is_library, users_frame
+from unigraph.location import is_library
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards import cells
-from unigraph.runner.guards.bytecode import reads_of
 from unigraph.runner.guards.eager_reach import EagerReach
 from unigraph.runner.guards.guard import Change, ValueGuard
 from unigraph.runner.guards.recognition import compares_tuples
@@ -24,10 +23,9 @@ from unigraph.runner.guards.slot import Slot
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.record.findings import EagerResult
 from unigraph.runner.replay.breaks import ListedStep, is_kept
+from unigraph.runner.replay.echoes import echoes_in
 from unigraph.runner.state.rebinding import is_within
 from unigraph.values import BOUND_TYPES, is_plain_type, same
-
-_ECHO = "may return a tuple that it is given, which `is` could tell from a copy", "Return its items"
 
 
 class BreakTracer:
@@ -51,12 +49,13 @@ class BreakTracer:
         self._modes = backend.semantics.fixed_modes()
         self._enclosed: list[tuple[str, Callable[[], Any], Any]] = []
         self._memory = 0, Ranges()
-        self._echoes: dict[int, str] = {}  # the functions that returned a given tuple, by its id
+        self._echoes: dict[int, str] = {}  # the function that returned each echo, by the echo's id
 
-    def fallback(self, arguments: Collection[int]) -> Fallback | None:
+    def fallback(self, arguments: Collection[int], left: Any) -> Fallback | None:
         """Return why the ended call's eager functions rule out a graph, if they do.
 
-        `arguments` has the ids of the call's containers and tuples.
+        `arguments` has the ids of the call's containers and tuples, and `left` has its result
+        and its effects.
         """
         for name, container, contents in self._kept:
             if id(container) in arguments or _ids_in(container) != contents:
@@ -64,9 +63,11 @@ class BreakTracer:
         for name, get, value in self._enclosed:
             if not same(value, get()):
                 self._object(name, "encloses a variable that is rebound", "Pass it as an argument")
+        repeated = self._repeated_in(left) if self._echoes else ()
         for key, name in self._echoes.items():
-            if key in arguments or compares_tuples(self._guards.usage):
-                self._object(name, *_ECHO)
+            if key in arguments or key in repeated or compares_tuples(self._guards.usage):
+                cause = "returns a tuple or a container that it is given, and `is` could tell"
+                self._object(name, cause, "Return its items")
         return self._fallback
 
     def __call__(
@@ -110,7 +111,7 @@ class BreakTracer:
                 self._kept.append((call.name, call.containers[at], _ids_in(call.containers[at])))
         self._kept += ((call.name, each, _ids_in(each)) for each in self._held_results(box))
         self.given.update(map(id, call.containers))
-        self._note_echoes(call, box)
+        echoes = self._note_echoes(call, box)
         self._excuse_draws()
         if any(each.change() for each in mark if each.cell.kind == "gradient"):
             self._object(call.name, "sets gradients", "Do that outside it")
@@ -126,28 +127,21 @@ class BreakTracer:
                 for at, each in enumerate(self._slots)
                 if each.identity in declared or not same(before[at], each.get())
             )
-            result = EagerResult(call.name, outcome, held, moved, slots, moves is not None)
+            is_method = moves is not None
+            result = EagerResult(call.name, outcome, held, moved, slots, is_method, echoes=echoes)
             self.results.append(result)
         return box[0]
 
-    def _note_echoes(self, call: EagerCall, box: list[Any]) -> None:
-        """Note the tuples that an eager function was given and returns; a replay has only copies.
+    def _note_echoes(self, call: EagerCall, box: list[Any]) -> frozenset[int]:
+        """Note the echoes in an eager call's result, and return their positions."""
+        echoes = echoes_in(box[0], (*call.args, *call.kwargs.values()), self._guards.ids)
+        self._echoes |= dict.fromkeys(map(id, echoes.values()), call.name)
+        return frozenset(echoes)
 
-        One that returns a tuple of the same class and length may return the given one later. That
-        rules out a graph if its caller has an `is` between variables.
-        """
-        given, returned = map(self._tuples_in, ([*call.args, *call.kwargs.values()], box))
-        self._echoes |= dict.fromkeys(set(map(id, given)) & set(map(id, returned)), call.name)
-        forms = {(type(each), len(each)) for each in given}
-        if any((type(each), len(each)) in forms for each in returned):
-            frame = users_frame()
-            if frame and reads_of(frame.f_code).compares_variables:
-                self._object(call.name, *_ECHO)
-
-    def _tuples_in(self, values: list[Any]) -> list[Any]:
+    def _repeated_in(self, value: Any) -> set[int]:
+        """Return the ids of the mutable containers that a value has in more than one place."""
         flattener = trees.Flattener(self._guards.ids, objects=True)
-        flattener.add(values)
-        return flattener.tuples
+        return {id(flattener.containers[at]) for at in trees.repeats_in(flattener.add(value))}
 
     def _excuse_draws(self) -> None:
         """Forget what an eager call has drawn on the host, or taken from iterators."""

@@ -105,6 +105,7 @@ class BreakRecorder:
         self._note_pending(step, foreseen[0])
         first = len(capture.program.buffers)
         result = step.expect(capture, foreseen[0].outcome, call)
+        step.watch_echoes(foreseen[0].echoes)
         self._births.append(range(first, len(capture.program.buffers)))
         step.allocations_after = len(capture.memory_tracker.allocations)
         return result

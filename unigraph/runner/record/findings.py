@@ -41,6 +41,8 @@ class EagerResult(NamedTuple):
     """Whether its reach is all that it uses, as for an eager method and most host calls."""
     returned: Returned | None = None
     """What a host call returned. None for an eager function."""
+    echoes: frozenset[int] = frozenset()
+    """The tuples and containers that it was given and returned, as `echoes_in` numbers them."""
 
 
 class HostFindings(NamedTuple):

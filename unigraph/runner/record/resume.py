@@ -38,6 +38,7 @@ from unigraph.runner.record.host import HostCapture
 from unigraph.runner.record.interception import Interceptor
 from unigraph.runner.record.observer import CallObserver
 from unigraph.runner.replay.breaks import CheckedBreak, ReplayDiverged, eager_call
+from unigraph.runner.replay.echoes import parts_in
 from unigraph.runner.replay.executable import SavedIntermediates
 from unigraph.runner.replay.host_calls import HostCall, leave_all
 from unigraph.runner.replay.kept_containers import KeptContainers, containers_in
@@ -304,14 +305,19 @@ class _CatchUp:
         self, outcome: Outcome, call: EagerCall, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         stop = self._stop
-        self._take_over()
-        result = None if stop.error else outcome.rebased(stop.result, stop.given, call.arrays)
-        if stop.move_kept:
-            stop.move_kept(dict(zip(map(id, stop.given), call.arrays, strict=True)))
         for key, edited in stop.edited.items():
             trees.set_contents(
                 kwargs[key] if type(key) is str else args[int(key)], *trees.contents(edited)
             )
+        # The arguments have the replay's structure here. Taking over may change the caller's.
+        own = parts_in((*call.args, *call.kwargs.values()), self._guards.ids)
+        parts = dict(zip(stop.parts, own, strict=False))
+        self._take_over()
+        result = None
+        if not stop.error:
+            result = outcome.rebased(stop.result, stop.given, call.arrays, parts)
+        if stop.move_kept:
+            stop.move_kept(dict(zip(map(id, stop.given), call.arrays, strict=True)))
         if stop.move_kept:  # or later replays still use them
             self.kept.pair(stop.containers, containers_in(args, kwargs, self._guards.ids))
         self._finish_step()

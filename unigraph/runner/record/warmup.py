@@ -118,7 +118,8 @@ class WarmupTracer:
             sets_gradients,
         )
         containers = set(map(id, (*arguments.containers, *arguments.tuples)))
-        fallback = subject.objection(guards) or fallback or breaks.fallback(containers)
+        fallback = subject.objection(guards) or fallback
+        fallback = fallback or breaks.fallback(containers, (result, effects))
         fallback = fallback or self._history_fallback([*in_place, *walk.versions], bool(passed))
         fallback = fallback or self._argument_fallback(guards)
         operands = call.copied | call.in_place if arguments is call.arguments else {}

@@ -24,6 +24,7 @@ from unigraph.runner.guards.slot import Slot
 from unigraph.runner.hooks.site import Site
 from unigraph.runner.host.script import Frame, Script, types_in
 from unigraph.runner.host.steps import HostStep
+from unigraph.runner.replay.echoes import echoes_in, may_echo, parts_in
 from unigraph.runner.replay.host_calls import Edited, HostCall
 from unigraph.runner.replay.kept_containers import containers_in
 from unigraph.runner.replay.races import Store
@@ -35,6 +36,7 @@ from unigraph.values import is_plain_type, same
 
 _CHANGED_CONTAINER = "it changed a container that it was given"
 _CHANGED_ARGUMENT = "it changed a container among the arguments of the graphed function"
+_ECHOED = "it returned a tuple or a container that it was given"
 _KEPT = "it kept an array or a container of the graph's, which replays reuse; keep a copy"
 _KEPT_RESULT = "it kept an array that it returned, which the call goes on to write"
 _PATIENCE = 0.05  # seconds, for a library's worker thread to let go of an argument
@@ -71,6 +73,8 @@ class ReplayDiverged(Exception):
         """The graphed function's containers that it has changed, as they were and as they are."""
         self.containers: list[Any] = []
         """The containers that the eager call got, if it may still hold one."""
+        self.parts: list[int] = []
+        """The ids of the containers and tuples that it got, any of which `result` may hold."""
         self.frame: Frame = []
         self.saved: Any = None
         """What the executable has saved for the rest of the call."""
@@ -160,12 +164,18 @@ class CheckedBreak(SwappingBreak):
         """All that a host call could reach, until `shared` is known."""
         self.rechecked: GuardSet | None = None
         """All the guards, if other threads may have changed the state while it waited."""
+        self._echoes: frozenset[int] | None = None  # the warm-up's; None if there can be none
         self._watch_arguments()
 
     @property
     def is_listed(self) -> bool:
         """Whether it is a step of a listing, which uses only what it is given."""
         return isinstance(self.function, ListedStep)
+
+    def watch_echoes(self, harmless: frozenset[int]) -> None:
+        """Have replays stop at any echo but those at the `harmless` positions."""
+        assert self.outcome
+        self._echoes = harmless if may_echo(self.outcome.spec, self._spec.children) else None
 
     def _watch_arguments(self) -> None:
         """Prepare to notice a change to the arguments, or a new holder of one."""
@@ -276,6 +286,8 @@ class CheckedBreak(SwappingBreak):
                 raise ReplayDiverged(self, _CHANGED_ARGUMENT, result)
         except ReplayDiverged as diverged:
             diverged.changed = arrays.changed() if arrays is not None else []
+            if not self.host_call:
+                diverged.parts = list(map(id, parts_in((*args, *kwargs.values()), self._state)))
             # The result or the error may hold one. A host call has been given only copies.
             if count() != counts and not self.host_call:
                 diverged.containers = containers_in(args, kwargs, self._state)
@@ -349,6 +361,10 @@ class CheckedBreak(SwappingBreak):
                 self.carry(result, self.arrays, stream)
             except Diverged as diverged:
                 raise ReplayDiverged(self, diverged.how, result) from None
+            if self._echoes is not None:
+                found = set(echoes_in(result, (*args, *kwargs.values()), self._state))
+                if found - self._echoes:
+                    raise ReplayDiverged(self, _ECHOED, result)
         return result
 
 
