@@ -30,12 +30,12 @@ _LONG_NUMBER = re.compile(r"0x[0-9a-f]{6,16}|[1-9][0-9]{6,19}")
 
 
 def change_to_arguments(
-    call: Call, arguments: Arguments, operands: dict[int, Operand], may_edit: bool
+    call: Call, arguments: Arguments, watch: EditWatch, operands: dict[int, Operand], may_edit: bool
 ) -> Change | None:
     is_recast = list(map(type, arguments.containers)) != arguments.kinds
     if is_recast or (not may_edit and arguments.changed()):
         return Change("a list, dict or dataclass among its arguments", "was changed")
-    if arguments.has_edited_tuple():
+    if watch.has_edited_tuple():
         return Change("an attribute of a tuple among its arguments", "was set")
     differentiable = set(call.differentiable)
     for number, (array, backend, layout) in operands.items():
@@ -119,9 +119,10 @@ class StaticInputs:
             lent = rebinding.Lent(self._slots, values, self._host.growing_list, self._walk)
             self.lent = lent
             with closing(lent), gradients.swapped(owners, _drain(self._gradients)):
-                self._edit_watch = EditWatch(self.arguments.containers)
+                self._edit_watch = EditWatch(self.arguments.containers, self.arguments.tuples)
                 yield self.arguments
-                self.edits, self._edit_watch = self._edit_watch.edits(), EditWatch(())
+                self.edits = self._edit_watch.edits()
+                self._edit_watch.release_containers()
                 self.left = {GRADIENTS: gradients.read(owners), REBOUND: lent.left()}
 
     def has_edits(self) -> bool:
@@ -145,7 +146,9 @@ class StaticInputs:
                 raise refusal(Code.RESULT, cause, "Name it in static=")
 
     def change(self, may_edit: bool) -> Change | None:
-        return change_to_arguments(self._call, self.arguments, self.operands, may_edit)
+        return change_to_arguments(
+            self._call, self.arguments, self._edit_watch, self.operands, may_edit
+        )
 
     def versioned(self) -> tuple[list[int], list[Any]]:
         """The arguments, and the state that autograd may have saved, that the call has written."""

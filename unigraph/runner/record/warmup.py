@@ -84,7 +84,7 @@ class WarmupTracer:
         log = ReadLog(self._backend)
         observer.host, watch.on_upload = cast(Host, log), partial(uploads.in_warm_up, observer)
         lengths = rebinding.lengths(subject.carried.slots)
-        modes, edit_watch = semantics.modes(), EditWatch(arguments.containers)
+        modes, edit_watch = semantics.modes(), EditWatch(arguments.containers, arguments.tuples)
         in_place = [(each.array, semantics.version(each.array)) for each in call.in_place.values()]
         copied, autograd = (each.array for each in call.copied.values()), semantics.autograd
         grad_fns = list(filter(autograd.has_history, copied)) if autograd else []
@@ -126,7 +126,7 @@ class WarmupTracer:
         # A padded call has copies of the containers, and an eager function may read the real ones.
         may_edit = not subject.options.buckets and all(each.is_method for each in breaks.results)
         change = breaks.moved or watch.moved()
-        change = change or change_to_arguments(call, arguments, operands, may_edit)
+        change = change or change_to_arguments(call, arguments, edit_watch, operands, may_edit)
         if not change and (shared := breaks.reach.changed()):
             change = Change(shared.first_path(), "was changed by an eager function")
         if semantics.modes() != modes:

@@ -40,8 +40,6 @@ class Arguments:
             specs.append(flattener.add(value))
             self.owners += [name] * (len(self.leaves) - len(self.owners))
         self.kinds = list(map(type, self.containers))
-        subclassed = (each for each in self.tuples if type(each).__dictoffset__)
-        self._attributes = [(vars(each), vars(each).copy()) for each in subclassed]
         self.spec = trees.Branch(tuple, None, tuple(kwargs), (), tuple(specs))
 
     @property
@@ -74,7 +72,6 @@ class Arguments:
         """Empty `leaves` and `tuples`, so that a call frees each array as it replaces it."""
         self.leaves.clear()
         self.tuples.clear()
-        self._attributes.clear()
 
     def passed(self) -> list[Any]:
         """Return the containers and tuples that the caller has passed, without what is carried."""
@@ -114,13 +111,6 @@ class Arguments:
         """What a message calls each leaf."""
         pairs = zip(self.owners, self.paths(), strict=True)
         return [path if owner == REBOUND else f"argument {path}" for owner, path in pairs]
-
-    def has_edited_tuple(self) -> bool:
-        """Return whether a tuple among the arguments has had an attribute set or deleted."""
-        return not all(
-            now.keys() == old.keys() and all(now[name] is old[name] for name in old)
-            for now, old in self._attributes
-        )
 
     def changed(self) -> bool:
         """Whether a container among the arguments has been changed since they were taken apart."""

@@ -78,7 +78,7 @@ def _list(
     observer.audit = lister.audit
     values, leaves = lister.begin(arguments.leaves, len(arguments.parts) - len(arguments.leaves))
     copy = arguments.with_leaves(leaves)
-    edits = EditWatch(copy.containers)
+    edits = EditWatch(copy.containers, copy.tuples)
     footing = Following(subject.ground, semantics, id(subject), is_bound=True, has_compiled=False)
     watch, modes = Watch(walk, footing), semantics.modes()
     try:
@@ -102,7 +102,7 @@ def _list(
     fallback = OTHER_PATH if footing.cause else lister.fallback or subject.objection(guards)
     if change := watch.moved() or first_change(walk.caches):
         fallback = fallback or failures.changed_state(change)
-    if semantics.modes() != modes or walk.is_outgrown or copy.has_edited_tuple():
+    if semantics.modes() != modes or walk.is_outgrown or edits.has_edited_tuple():
         fallback = fallback or OTHER_PATH
     outcome = fallback or outcome_of(result, copy, edits, values, lister, guards)
     lister.tracing.close()

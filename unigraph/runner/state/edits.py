@@ -19,8 +19,17 @@ Store = tuple[Any, str, Any]
 
 
 class EditWatch:
-    def __init__(self, containers: Sequence[Any]) -> None:
+    def __init__(self, containers: Sequence[Any], tuples: Sequence[Any] = ()) -> None:
         self._before = [(each, *trees.contents(each)) for each in containers]
+        self._attributes = [(vars(e), _flat(vars(e))) for e in tuples if type(e).__dictoffset__]
+
+    def has_edited_tuple(self) -> bool:
+        """Return whether one of the tuples has had an attribute set or deleted."""
+        return not all(are_same(_flat(now), old) for now, old in self._attributes)
+
+    def release_containers(self) -> None:
+        """Stop watching the containers, so that the values which they had can be freed."""
+        self._before = []
 
     def edits(self) -> list[Edit]:
         return [new for _, new in self.changes()]
