@@ -201,8 +201,8 @@ class _CatchUp:
         real: list[Any],
         on_done: Callable[[], None],
     ) -> None:
-        self.observer = CallObserver(capture)
-        self.observer.has_compiled = guards.usage.assumes_all  # so that it casts as the graph did
+        # The rerun has to cast as the graph did, which depends on `has_compiled`.
+        self.observer = CallObserver(capture, has_compiled=guards.usage.assumes_all)
         self.host = HostCapture(capture, self.observer, _trace_of(stop), is_plain=True)
         self.host.before_read = self._before_read
         self.is_done = False
