@@ -9,7 +9,7 @@ import sys
 import time
 import traceback
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -104,7 +104,8 @@ def wrapper_for(peer):
     return unigraph.graphed
 
 
-def measure(program, peer):
+def measure(program, peer, held=None):
+    """Return a program's row. The ExitStack `held` takes the benchmarks' lock, after imports."""
     fields = "status calls replay_share captures reason eager_ms wrapped_ms wrapped_total_s"
     row = {"name": program.__name__, "peer": peer or "graphed", **dict.fromkeys(fields.split())}
     wrapper, wrapped = wrapper_for(peer), []
@@ -115,6 +116,8 @@ def measure(program, peer):
 
     try:
         next(program(lambda fn: fn))  # imports are slow, and some draw random numbers
+        if held:
+            held.enter_context(timing.turn())
         expected, row["eager_ms"] = run(program, lambda fn: fn)
     except ImportError as error:
         return row | {"status": "missing", "error": short(error)}
@@ -142,10 +145,7 @@ def main(programs, usage):
     if sys.argv[1:] == ["--list"]:
         print(*programs, sep="\n")
     elif len(sys.argv) == 2 and sys.argv[1] in programs:
-        program = programs[sys.argv[1]]
-        with suppress(Exception):  # which `measure` reports
-            next(program(lambda fn: fn))  # its imports need no turn
-        with timing.turn():
-            print(json.dumps(measure(program, os.environ.get("PEER"))))
+        with ExitStack() as held:
+            print(json.dumps(measure(programs[sys.argv[1]], os.environ.get("PEER"), held)))
     else:
         sys.exit(usage)

@@ -171,8 +171,10 @@ class Padding:
                 # Eager's result would have no gaps. Aliases must stay aliases, though.
                 is_own = key not in aliased and not self._is_view_of_argument(operand)
                 real[key] = _compact(head) if is_own and operand.layout.is_dense else head
-        if tuples := self.arguments.tuples:  # `shapes` has counted the leaves within these
-            real |= zip(map(id, tuples), self.original.tuples, strict=True)
+        # `shapes` counts the leaves within the arguments' tuples, so those were opened above.
+        tuples = dict(zip(map(id, self.arguments.tuples), self.original.tuples, strict=True))
+        if any(id(each) in tuples for each in flattener.tuples):
+            real |= tuples
             flattener = trees.Flattener(closed=trees.AnyOf(real, state), objects=True)
             spec, leaves = flattener.add(result), flattener.leaves
         if not any(id(leaf) in real for leaf in leaves):

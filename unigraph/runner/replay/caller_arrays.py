@@ -73,6 +73,8 @@ class _Plan(NamedTuple):
     copied_in: frozenset[int]
     stale: frozenset[int]
     """Those whose copies may be out of date from then on."""
+    is_idle: bool = False
+    """Whether there is nothing to do before the call or after it."""
 
     def leaves(self) -> frozenset[int]:
         """Return the leaves that this plan copies, checks or passes."""
@@ -92,14 +94,6 @@ class CallerArrays:
         reached = {leaf for each in accesses.values() for leaf in each.leaves}
         self._watched = {n for each in self._plans.values() for n in each.leaves()} & reached
         self._containers = copies.containers
-        plans = self._plans.items()
-        # The steps at which `before` and `after` would do nothing
-        earlier = [frozenset[int](), *(each.stale for _, each in plans)]
-        self._idle = {
-            key
-            for (key, each), stale in zip(plans, earlier, strict=False)
-            if not (each.leaves() or each.stale != stale or self._containers)
-        }
         # The rest belongs to the call that is being replayed.
         self._leaves: Sequence[Any] = ()
         self._layouts: dict[int, Layout] = {}  # empty in a profile, which has no arguments
@@ -111,7 +105,7 @@ class CallerArrays:
 
     def concerns(self, step: Break) -> bool:
         """Return whether the caller's arguments need any copy, check or note around a step."""
-        return id(step) not in self._idle
+        return not self._plans[id(step)].is_idle
 
     def begin(self, leaves: Sequence[Any]) -> None:
         """Start a replay, whose arguments have just been copied in."""
@@ -177,6 +171,7 @@ def _plans(program: Program, accesses: Mapping[Break, Access], copies: Copies) -
     newer: frozenset[int] = frozenset()  # the copies that may be newer than their arguments
     stale: frozenset[int] = frozenset()
     for at, (step, (leaves, parts, lent)) in enumerate(accesses.items()):
+        was_stale = stale
         newer |= work[at].written | lent
         copied_back, newer, stale = newer & leaves, newer - leaves, stale | leaves
         used, written, checked = *work[at + 1], stale
@@ -193,7 +188,8 @@ def _plans(program: Program, accesses: Mapping[Break, Access], copies: Copies) -
         freed = (leaf for leaf, held_at in copies.outlived.items() if step not in held_at)
         copied_in = (stale & used).difference(freed)
         stale -= copied_in
-        yield _Plan(copied_back, parts, checked | copied_in, copied_in, stale)
+        plan = _Plan(copied_back, parts, checked | copied_in, copied_in, stale)
+        yield plan._replace(is_idle=not (plan.leaves() or stale != was_stale or copies.containers))
 
 
 class _Work(NamedTuple):
