@@ -22,8 +22,9 @@ from unigraph.runner.guards.recognition import compares_tuples
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.record.findings import EagerResult
-from unigraph.runner.replay.breaks import ListedStep, is_kept
+from unigraph.runner.replay.breaks import ListedStep
 from unigraph.runner.replay.echoes import echoes_in
+from unigraph.runner.replay.holders import is_kept
 from unigraph.runner.state.rebinding import is_within
 from unigraph.values import BOUND_TYPES, is_plain_type, same
 

@@ -6,17 +6,14 @@ and may fail at any point.
 
 from __future__ import annotations
 
-import gc
-import operator
 import sys
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, update_wrapper
 from typing import Any, Protocol
 
 from unigraph import trees
-from unigraph.backend import Layout, Semantics, Stream
+from unigraph.backend import Layout, Stream
 from unigraph.capture.breaks import Diverged, EagerCall
 from unigraph.capture.session import Capture
 from unigraph.runner.guards.guard_set import GuardSet
@@ -25,6 +22,7 @@ from unigraph.runner.hooks.site import Site
 from unigraph.runner.host.script import Frame, Script, types_in
 from unigraph.runner.host.steps import HostStep
 from unigraph.runner.replay.echoes import echoes_in, may_echo, parts_in
+from unigraph.runner.replay.holders import is_kept, with_containers, with_references
 from unigraph.runner.replay.host_calls import Edited, HostCall
 from unigraph.runner.replay.kept_containers import containers_in
 from unigraph.runner.replay.races import Store
@@ -39,7 +37,6 @@ _CHANGED_ARGUMENT = "it changed a container among the arguments of the graphed f
 _ECHOED = "it returned a tuple or a container that it was given"
 _KEPT = "it kept an array or a container of the graph's, which replays reuse; keep a copy"
 _KEPT_RESULT = "it kept an array that it returned, which the call goes on to write"
-_PATIENCE = 0.05  # seconds, for a library's worker thread to let go of an argument
 
 
 class ReplayDiverged(Exception):
@@ -82,26 +79,6 @@ class ReplayDiverged(Exception):
 
 class _GradientsSet(Exception):
     """Its arguments are the eager call's result, and the gradients that it set."""
-
-
-def is_kept(
-    count_holders: Callable[[], list[int]], before: list[int], semantics: Semantics
-) -> bool:
-    """Whether something new holds one of the counted arrays."""
-
-    def is_held() -> bool:
-        return any(map(operator.gt, count_holders(), before))
-
-    if not is_held():
-        return False
-    semantics.drop_caches()
-    if not is_held():
-        return False
-    gc.collect()
-    deadline = time.monotonic() + _PATIENCE
-    while is_held() and time.monotonic() < deadline:
-        time.sleep(0.001)
-    return is_held()
 
 
 class ListedStep(ABC):
@@ -183,13 +160,12 @@ class CheckedBreak(SwappingBreak):
         kinds = (kind for spec in given.specs for kind in trees.kinds_in(spec))
         has_attributes = any(each.__dictoffset__ for each in kinds)  # as a tuple's subclass may
         self._given = given if given.containers or has_attributes else None
-        count = self._backend.semantics.holder_counter(self.borrowed)
-        self._count_holders: Callable[[], list[int]] | None = count
-        finder = _Holders([*self.borrowed, *self._callers], self._state)
-        for each in (*self.args, *self.kwargs.values()):
-            finder.add(each)
-        if holders := finder.found:
-            self._count_holders = lambda: [*count(), *map(sys.getrefcount, holders)]
+        self._count_holders: Callable[[], list[int]] | None = with_containers(
+            self._backend.semantics.holder_counter(self.borrowed),
+            (*self.args, *self.kwargs.values()),
+            [*self.borrowed, *self._callers],
+            self._state,
+        )
         self._counts: list[int] | None = None
 
     def _give_up_arguments(self, is_thorough: bool) -> Callable[[Mapping[int, Any]], None] | None:
@@ -275,7 +251,7 @@ class CheckedBreak(SwappingBreak):
             self._counts = self._count_holders()
         count, counts = self._count_holders, self._counts
         if self.counts_containers:
-            count = partial(_with_references, count, containers_in(args, kwargs, self._state))
+            count = partial(with_references, count, containers_in(args, kwargs, self._state))
             counts = count()
         if self.listener:
             self.listener.calling(self)
@@ -366,25 +342,6 @@ class CheckedBreak(SwappingBreak):
                 if found - self._echoes:
                     raise ReplayDiverged(self, _ECHOED, result)
         return result
-
-
-class _Holders(trees.Flattener):
-    """Finds the containers, tuples too, that have one of some arrays in them."""
-
-    def __init__(self, arrays: Iterable[Any], closed: Container[int]) -> None:
-        super().__init__(closed, objects=True)
-        self.found: list[Any] = []
-        self._arrays = set(map(id, arrays))
-
-    def add(self, value: Any, depth: int = 0) -> trees.TreeSpec:
-        first, spec = len(self.leaves), super().add(value, depth)
-        if spec and not self._arrays.isdisjoint(map(id, self.leaves[first:])):
-            self.found.append(value)
-        return spec
-
-
-def _with_references(count: Callable[[], list[int]], containers: list[Any]) -> list[int]:
-    return [*count(), *map(sys.getrefcount, containers)]
 
 
 def _parts(container: Any) -> tuple[object, list[int], bool]:
