@@ -6,17 +6,14 @@ and may fail at any point.
 
 from __future__ import annotations
 
-import gc
-import operator
 import sys
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, update_wrapper
 from typing import Any, Protocol
 
 from unigraph import trees
-from unigraph.backend import Layout, Semantics, Stream
+from unigraph.backend import Layout, Stream
 from unigraph.capture.breaks import Diverged, EagerCall
 from unigraph.capture.session import Capture
 from unigraph.runner.guards.guard_set import GuardSet
@@ -24,6 +21,8 @@ from unigraph.runner.guards.slot import Slot
 from unigraph.runner.hooks.site import Site
 from unigraph.runner.host.script import Frame, Script, types_in
 from unigraph.runner.host.steps import HostStep
+from unigraph.runner.replay.echoes import echoes_in, may_echo, parts_in
+from unigraph.runner.replay.holders import is_kept, with_containers, with_references
 from unigraph.runner.replay.host_calls import Edited, HostCall
 from unigraph.runner.replay.kept_containers import containers_in
 from unigraph.runner.replay.races import Store
@@ -35,9 +34,9 @@ from unigraph.values import is_plain_type, same
 
 _CHANGED_CONTAINER = "it changed a container that it was given"
 _CHANGED_ARGUMENT = "it changed a container among the arguments of the graphed function"
+_ECHOED = "it returned a tuple or a container that it was given"
 _KEPT = "it kept an array or a container of the graph's, which replays reuse; keep a copy"
 _KEPT_RESULT = "it kept an array that it returned, which the call goes on to write"
-_PATIENCE = 0.05  # seconds, for a library's worker thread to let go of an argument
 
 
 class ReplayDiverged(Exception):
@@ -71,6 +70,8 @@ class ReplayDiverged(Exception):
         """The graphed function's containers that it has changed, as they were and as they are."""
         self.containers: list[Any] = []
         """The containers that the eager call got, if it may still hold one."""
+        self.parts: list[int] = []
+        """The ids of the containers and tuples that it got, any of which `result` may hold."""
         self.frame: Frame = []
         self.saved: Any = None
         """What the executable has saved for the rest of the call."""
@@ -78,26 +79,6 @@ class ReplayDiverged(Exception):
 
 class _GradientsSet(Exception):
     """Its arguments are the eager call's result, and the gradients that it set."""
-
-
-def is_kept(
-    count_holders: Callable[[], list[int]], before: list[int], semantics: Semantics
-) -> bool:
-    """Whether something new holds one of the counted arrays."""
-
-    def is_held() -> bool:
-        return any(map(operator.gt, count_holders(), before))
-
-    if not is_held():
-        return False
-    semantics.drop_caches()
-    if not is_held():
-        return False
-    gc.collect()
-    deadline = time.monotonic() + _PATIENCE
-    while is_held() and time.monotonic() < deadline:
-        time.sleep(0.001)
-    return is_held()
 
 
 class ListedStep(ABC):
@@ -160,6 +141,7 @@ class CheckedBreak(SwappingBreak):
         """All that a host call could reach, until `shared` is known."""
         self.rechecked: GuardSet | None = None
         """All the guards, if other threads may have changed the state while it waited."""
+        self._echoes: frozenset[int] | None = None  # the warm-up's; None if there can be none
         self._watch_arguments()
 
     @property
@@ -167,19 +149,23 @@ class CheckedBreak(SwappingBreak):
         """Whether it is a step of a listing, which uses only what it is given."""
         return isinstance(self.function, ListedStep)
 
+    def watch_echoes(self, harmless: frozenset[int]) -> None:
+        """Have replays stop at any echo but those at the `harmless` positions."""
+        assert self.outcome
+        self._echoes = harmless if may_echo(self.outcome.spec, self._spec.children) else None
+
     def _watch_arguments(self) -> None:
         """Prepare to notice a change to the arguments, or a new holder of one."""
         given = EagerCall(self.function, self.args, self.kwargs, self._backend, self._state, True)
         kinds = (kind for spec in given.specs for kind in trees.kinds_in(spec))
         has_attributes = any(each.__dictoffset__ for each in kinds)  # as a tuple's subclass may
         self._given = given if given.containers or has_attributes else None
-        count = self._backend.semantics.holder_counter(self.borrowed)
-        self._count_holders: Callable[[], list[int]] | None = count
-        finder = _Holders([*self.borrowed, *self._callers], self._state)
-        for each in (*self.args, *self.kwargs.values()):
-            finder.add(each)
-        if holders := finder.found:
-            self._count_holders = lambda: [*count(), *map(sys.getrefcount, holders)]
+        self._count_holders: Callable[[], list[int]] | None = with_containers(
+            self._backend.semantics.holder_counter(self.borrowed),
+            (*self.args, *self.kwargs.values()),
+            [*self.borrowed, *self._callers],
+            self._state,
+        )
         self._counts: list[int] | None = None
 
     def _give_up_arguments(self, is_thorough: bool) -> Callable[[Mapping[int, Any]], None] | None:
@@ -265,7 +251,7 @@ class CheckedBreak(SwappingBreak):
             self._counts = self._count_holders()
         count, counts = self._count_holders, self._counts
         if self.counts_containers:
-            count = partial(_with_references, count, containers_in(args, kwargs, self._state))
+            count = partial(with_references, count, containers_in(args, kwargs, self._state))
             counts = count()
         if self.listener:
             self.listener.calling(self)
@@ -276,6 +262,8 @@ class CheckedBreak(SwappingBreak):
                 raise ReplayDiverged(self, _CHANGED_ARGUMENT, result)
         except ReplayDiverged as diverged:
             diverged.changed = arrays.changed() if arrays is not None else []
+            if not self.host_call:
+                diverged.parts = list(map(id, parts_in((*args, *kwargs.values()), self._state)))
             # The result or the error may hold one. A host call has been given only copies.
             if count() != counts and not self.host_call:
                 diverged.containers = containers_in(args, kwargs, self._state)
@@ -349,26 +337,11 @@ class CheckedBreak(SwappingBreak):
                 self.carry(result, self.arrays, stream)
             except Diverged as diverged:
                 raise ReplayDiverged(self, diverged.how, result) from None
+            if self._echoes is not None:
+                found = set(echoes_in(result, (*args, *kwargs.values()), self._state))
+                if found - self._echoes:
+                    raise ReplayDiverged(self, _ECHOED, result)
         return result
-
-
-class _Holders(trees.Flattener):
-    """Finds the containers, tuples too, that have one of some arrays in them."""
-
-    def __init__(self, arrays: Iterable[Any], closed: Container[int]) -> None:
-        super().__init__(closed, objects=True)
-        self.found: list[Any] = []
-        self._arrays = set(map(id, arrays))
-
-    def add(self, value: Any, depth: int = 0) -> trees.TreeSpec:
-        first, spec = len(self.leaves), super().add(value, depth)
-        if spec and not self._arrays.isdisjoint(map(id, self.leaves[first:])):
-            self.found.append(value)
-        return spec
-
-
-def _with_references(count: Callable[[], list[int]], containers: list[Any]) -> list[int]:
-    return [*count(), *map(sys.getrefcount, containers)]
 
 
 def _parts(container: Any) -> tuple[object, list[int], bool]:
