@@ -14,6 +14,7 @@ from unigraph.backend.contract import (
     Replayer,
     Storage,
 )
+from unigraph.backend.diversion import Diversion, Route, StandIn
 from unigraph.backend.fence import Fence
 from unigraph.backend.guests import BackendGuest, Guest
 from unigraph.backend.host import Host
@@ -63,6 +64,7 @@ __all__ = [
     "CaptureStatus",
     "Cell",
     "Device",
+    "Diversion",
     "Extent",
     "Fence",
     "GpuBackend",
@@ -87,7 +89,9 @@ __all__ = [
     "Recorded",
     "Recording",
     "Replayer",
+    "Route",
     "Semantics",
+    "StandIn",
     "Storage",
     "Stream",
     "Tape",

@@ -23,7 +23,7 @@ class Entry(NamedTuple):
     install: str = "Install what it needs"
     compiler_fence: str | None = None  # "module:function"; see `keep_compilers_out`
     rehearsal: str | None = None  # "module:function": gives the owner of its host arrays, or None
-    diverter: str | None = None  # "module:function"; see `runner/methods.py`
+    stand_in: str | None = None  # "module:class": takes the calls of its modules
 
 
 BUILT_IN = {
@@ -32,13 +32,14 @@ BUILT_IN = {
         "torch",
         "Install it with: pip install torch",
         "unigraph_torch.dynamo:keep_out",
-        diverter="unigraph_torch.diversion:diverting",
+        stand_in="unigraph_torch.diversion:ModuleStandIn",
     ),
     "paddle": Entry(
         "unigraph_paddle:PaddleBackend",
         "paddle",
         "Install paddlepaddle-gpu as https://www.paddlepaddle.org.cn/en/install shows",
         rehearsal="unigraph_cpu.paddle_backend:rehearsal",
+        stand_in="unigraph_paddle.diversion:LayerStandIn",
     ),
     "cupy": Entry(
         "unigraph_cupy:CupyBackend",

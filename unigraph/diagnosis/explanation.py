@@ -6,7 +6,7 @@ import html
 import linecache
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from unigraph.inspection.names import printable
 
@@ -37,6 +37,8 @@ class Explanation:
     """What a replay handles at a price, such as a wait for the device."""
     trace: str = ""
     """What a replay would do, with a line for each op. Empty if the call gets no graph."""
+    parts: Mapping[str, str] = field(default_factory=dict)
+    """With blockers: whether each module that it calls replays, or else why not, by path."""
 
     def __repr__(self) -> str:
         lines = [self._headline()]
@@ -66,6 +68,8 @@ class Explanation:
         return f"{self.name} cannot be graphed: {count} blocker{'s' * (count > 1)}."
 
     def _lists(self) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+        if self.parts:
+            yield "Its parts", list(self.parts.items())
         if self.advice:
             yield "Also", [("-", f"{each}.") for each in self.advice]
         if self.writes:

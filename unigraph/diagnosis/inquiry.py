@@ -46,7 +46,7 @@ class _Inquiry:
         self._probe, self._place = probe, probe.place
         self._definition = definition_of(probe.function)
         self._found: list[Finding] = []
-        self._trace = ""
+        self._trace, self._parts = "", dict[str, str]()
         for fallback in probe.fallbacks:
             self._add(fallback.reason, fallback.remedy, None)
 
@@ -75,7 +75,9 @@ class _Inquiry:
         )
         is_advised = found or guards.eager_methods
         advice = tuple({each.advice: 0 for each in guards.needs if each.advice and is_advised})
-        return Explanation(probe.name, found, writes, frozen, advice, costs, self._trace)
+        return Explanation(
+            probe.name, found, writes, frozen, advice, costs, self._trace, self._parts
+        )
 
     def _add(self, reason: str, remedy: str, where: Location | None) -> None:
         found = finding(reason, remedy, where or self._definition)
@@ -145,7 +147,7 @@ class _Inquiry:
     def _try_capture(self, backup: Backup, audit: Audit) -> None:
         probe = self._probe
         for _ in range(_MOST_TRIAL_CALLS):
-            if probe.has_replayed or probe.told or probe.has_position:
+            if probe.has_replayed or probe.has_position or (probe.told and not probe.awaits_parts):
                 break
             backup.restore()
             probe.call_graphed()
@@ -164,6 +166,7 @@ class _Inquiry:
                 self._add_if_new(fallback.reason, fallback.remedy, fallback.where)
             if not self._found:
                 self._add("no two calls were alike enough to share a graph", MOVING_REMEDY, None)
+        self._parts = probe.parts()
         probe.close()
 
 

@@ -163,6 +163,7 @@ class Attempts(FunctionState):
             done = warm_up(subject, request.eager_arguments(), seed, request.taken.reads)
             work.operators = done.findings.operators
         request.guards = done.guards
+        self.parts.note_reach(done.guards, request.arguments, subject.place)
         self.router.note_warm_up(done, request.arguments, subject.place)
         if done.needs_identity:
             self.keying.structures.close(subject.call)
@@ -196,5 +197,5 @@ class Attempts(FunctionState):
         if line.entries and isinstance(state := line.entries[0].settled, Eager):
             self._admission.note_failure(case, state.fallback)
         else:
-            self._admission.note_warm_up(case, done, is_first)
+            self._admission.note_warm_up(case, done, is_first, self.parts.has_modules)
         return done.result

@@ -66,7 +66,7 @@ class Builder:
         self._turned_away = self._crowded_out = 0
         self.lock = threading.RLock()
         self.cache = Cache(options.max_graphs, report.fast_path.launchers)
-        self.pools = Pools(self.cache, options.pool)
+        self.pools = Pools(self.cache, options)
         self.siblings = Siblings(self.cache)
         self.packing = Packing(self.cache, self.pools)
         self.relief = Relief(self.cache, self.pools, self.lock, report)

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from unigraph.backend import pressure
+from unigraph.backend.registry import find_owner
+from unigraph.capture.session import current_capture
 from unigraph.runner.autograd.lending import lending
 from unigraph.runner.fallback import Code, Fallback, refusal
 from unigraph.runner.function_state import FunctionState
-from unigraph.runner.nesting import splitting_for_outer
+from unigraph.runner.guards.walk import Roots
+from unigraph.runner.nesting import nesting, splitting_for_outer
 from unigraph.runner.policy import thresholds
 from unigraph.runner.record.observer import CallObserver
+from unigraph.runner.record.subject import survey
 from unigraph.runner.request import Request
+from unigraph.runner.signature import placement
+from unigraph.runner.signature.arguments import Arguments
 from unigraph.runner.signature.placement import Placement
 
 
@@ -26,16 +33,41 @@ class EagerCalls(FunctionState):
         if fallback and fallback.code is Code.LIMIT and fallback.may_pass:
             self.report.count(fallback.summary)
         elif fallback:
+            if self.parts.needs_reach and fallback.code is not Code.PLACEMENT:
+                self._find_modules(request.arguments)
+            request.is_given_up = True
             self.report.fall_back(fallback)
             if request.may_bypass and self._loses_no_replays():
                 self._bypass.after_fallback(fallback, is_final)
         with splitting_for_outer(self.options.split_ops):
             arguments = request.eager_arguments()
-            return self._timed(arguments.call, (self.function,), {}, request.is_first)
+            function = self._with_parts(arguments.call, request.is_given_up)
+            return self._timed(function, (self.function,), {}, request.is_first)
 
-    def _call_plainly(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_plainly(
+        self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any], is_given_up: bool = False
+    ) -> Any:
         self.report.count(reason)
-        return self._timed(self.function, args, kwargs)
+        return self._timed(self._with_parts(self.function, is_given_up), args, kwargs)
+
+    def _with_parts(self, function: Callable[..., Any], is_given_up: bool) -> Callable[..., Any]:
+        """Return what makes an eager call. It has parts, unless the whole may soon have a graph."""
+        report = self.report
+        is_wanted = is_given_up or report.held_warnings or (report.told and not report.replays)
+        if not (is_wanted and self.parts.has_modules) or nesting.depth or current_capture():
+            return function
+        return partial(self.parts.call, function)
+
+    def _find_modules(self, arguments: Arguments) -> None:
+        """Look for the modules of a function that has been refused before any warm-up."""
+        leaves = zip(arguments.paths(), arguments.leaves, strict=True)
+        objects = [(path, each) for path, each in leaves if not find_owner(each)]
+        guards = survey(Roots([*objects, (self.report.name, self.function)], (), (), ()), None)
+        arrays = [(each.backend, each.array) for each in guards.arrays]
+        if arrays:
+            place = placement.of_state(arrays, self.options.backend)
+            self.parts.note_reach(guards, arguments, place)
+        self.parts.needs_reach = False
 
     def _run_frozen(self, request: Request) -> Any:
         remedy = "Make such a call before freeze()"
@@ -52,6 +84,7 @@ class EagerCalls(FunctionState):
 
     def _run_off_path(self, request: Request, fallback: Fallback) -> Any:
         self.report.leave_path(fallback)
+        request.is_given_up = not fallback.may_pass
         if fallback.code is Code.LIMIT and not fallback.may_pass and request.may_bypass:
             self.fast_path.launchers.clear()
             self._bypass.after_fallback(fallback)

@@ -23,6 +23,8 @@ from unigraph.runner.guards.ground import Ground
 from unigraph.runner.guards.guard_set import Usage
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.options import Options, Parameters
+from unigraph.runner.parts.part import RunnerMaker
+from unigraph.runner.parts.parts import Parts
 from unigraph.runner.policy import Policy
 from unigraph.runner.record.subject import arrays_in_reach
 from unigraph.runner.replay import native
@@ -66,8 +68,8 @@ class FunctionState:
         with self._fast_path_lock:
             self._carrying, self._judge = Carrying(), Judge(self.options.fallback != "raise")
             is_raising = self.options.fallback == "raise"
-            self.policy = Policy(partial(getattr, self.fast_path, "replays"), parent=self._forward)
-            self.policy.ignores_budget |= is_raising
+            replays = partial(getattr, self.fast_path, "replays")
+            self.policy = self.options.new_policy(replays, self._forward)
             self._admission = Admission(self.policy, self.report, is_raising)
             # `verify` and a bucket's check run a call twice, which would double a host call.
             self.ground = Ground(makes_host_calls=not (self.options.verify or self.options.buckets))
@@ -79,6 +81,9 @@ class FunctionState:
             self.router = Router(
                 self.function, self.options, self.parameters, self.report, make_body
             )
+            make_part = None if self._disabled else self._part_maker()
+            self.parts = Parts(self.function, self.options, self.report, self.policy, make_part)
+            self.report.holds_warnings = False
             self._start_over(gradients.Carried((), self._slots))
 
     def _start_over(self, carried: gradients.Carried) -> None:
@@ -94,6 +99,10 @@ class FunctionState:
 
     def _body_maker(self) -> BodyMaker | None:
         """Return what graphs a listing's steady lines; or None, if calls are not to be listed."""
+        raise NotImplementedError
+
+    def _part_maker(self) -> RunnerMaker | None:
+        """Return what graphs a module's calls; or None, if eager calls are to have no parts."""
         raise NotImplementedError
 
     def _widen(self) -> bool:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-import pkgutil
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
 from typing import Any
 
-from unigraph.backend.registry import BUILT_IN
+from unigraph.backend import Diversion
 from unigraph.capture.session import current_capture
 from unigraph.runner.nesting import nesting
+from unigraph.runner.parts.modules import stand_in_class_of
 
 
 def through(wrapper: Callable[..., Any], method: MethodType) -> Callable[..., Any]:
@@ -31,6 +30,15 @@ def through(wrapper: Callable[..., Any], method: MethodType) -> Callable[..., An
 
 
 def _diverting(method: MethodType, wrapper: Callable[..., Any]) -> AbstractContextManager[object]:
-    entries = (e for e in BUILT_IN.values() if e.diverter and sys.modules.get(e.framework or ""))
-    found = (pkgutil.resolve_name(str(each.diverter))(method, wrapper) for each in entries)
-    return next(filter(None, found), nullcontext())
+    if not ((kind := stand_in_class_of(method.__self__)) and kind.suits_method(method)):
+        return nullcontext()
+    stand_in = kind.of(method.__self__)
+
+    def route(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stand_in.count(absences=1)  # so that the guards are those of a direct call
+        try:
+            return wrapper(*args, **kwargs)
+        finally:
+            stand_in.count(absences=-1)
+
+    return Diversion({stand_in: route})

@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import inspect
 import numbers
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, fields
-from typing import Any, Literal
+from collections.abc import Callable, Collection, MutableMapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, NamedTuple
 
 from unigraph import config
-from unigraph.backend import Backend, registry
+from unigraph.backend import Backend, Device, registry
 from unigraph.capture import Pool
 from unigraph.runner.bucket_sizes import Buckets, named_arguments
+from unigraph.runner.policy import Policy
 
 _FALLBACKS = ("warn", "raise", "silent")
 
 OnVerify = Callable[[Any, Any, Any], object]
+
+
+class Sharing(NamedTuple):
+    """What the parts of one function have in common."""
+
+    payer: Policy
+    """The policy of the function that the user wrapped, whose budget pays for their attempts."""
+    pools: MutableMapping[tuple[Backend, Device], Pool]
+    """The one on each device, for as long as a graph uses it."""
+    is_first_free: bool = False
+    """Whether this part's first graph is tried for at any cost."""
 
 
 @dataclass(kw_only=True)
@@ -46,6 +58,8 @@ class Options(Given):
     static: frozenset[str]
     fallback: Any
     mode: Any
+    sharing: Sharing | None = None
+    """Set for a part."""
 
     def __init__(self, /, **given: Any) -> None:
         known = [each.name for each in fields(Given)]
@@ -88,6 +102,27 @@ class Options(Given):
         self.mode = config.capture_mode(self.mode)
         if isinstance(self.backend, str):
             registry.name_in(config.Setting(self.backend, "the backend argument"))
+
+    def but(self, **changes: Any) -> Options:
+        """Return these options, with some of them changed."""
+        options = replace(self, **changes)
+        options.sharing = self.sharing
+        return options
+
+    def new_policy(self, replays: Callable[[], int], parent: Policy | None = None) -> Policy:
+        sharing = self.sharing
+        policy = Policy(replays, parent=parent)
+        policy.ignores_budget |= self.fallback == "raise"
+        if sharing:
+            policy.join(sharing.payer, sharing.is_first_free)
+        return policy
+
+    def new_pool(self, backend: Backend, device: int) -> Pool:
+        """Return the pool for a first graph on a device."""
+        if self.pool or not self.sharing:
+            return self.pool or Pool(backend=backend, device=device)
+        pools, key = self.sharing.pools, (backend, backend.device(device))
+        return pools.get(key) or pools.setdefault(key, Pool(backend=backend, device=device))
 
     @property
     def may_borrow(self) -> bool:

@@ -202,5 +202,18 @@ class Probe:
         """The fallbacks of graphed calls."""
         return list(self._dispatcher.report.told.values())
 
+    @property
+    def awaits_parts(self) -> bool:
+        """Whether the calls have fallen back, and their parts have yet to settle."""
+        return bool(self._dispatcher.report.held_warnings)
+
+    def parts(self) -> dict[str, str]:
+        """Return what becomes of each part, by its path."""
+        return {
+            path: "replays" if stats.replays else f"runs eagerly: {stats.commonest_reason}"
+            for path, stats in self._dispatcher.parts.stats().items()
+            if stats.replays or stats.reasons
+        }
+
     def close(self) -> None:
         self._dispatcher.clear()

@@ -76,6 +76,8 @@ class Replays(EagerCalls):
             return self.resume(stop, call.arguments)
         self.fast_path.replays += 1
         self._bypass.after_replay()
+        if report.held_warnings:
+            report.give_warnings()
         self.keying.structures.note_replay(call, executable.bytes_copied_back)
         may_judge = request.may_bypass and not self.options.split_ops and is_doubtful(executable)
         veto, cache = self._judge.holds_back if may_judge else None, self.builder.cache

@@ -26,6 +26,8 @@ class Request:
         """Whether a plain call of the function is all that a fallback would amount to."""
         self.is_first = False
         """Whether it is known to be the first call of its size."""
+        self.is_given_up = False
+        """Whether it runs eagerly for a reason that will last, so that its parts get graphs."""
         self.was_offered = False
         """Whether the router has seen it."""
         self.line: CacheLine | None = None

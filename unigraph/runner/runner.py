@@ -21,6 +21,7 @@ from unigraph.runner.guards.slot import Slot
 from unigraph.runner.host.script import GuardFailure
 from unigraph.runner.nesting import nesting
 from unigraph.runner.options import Options
+from unigraph.runner.parts.part import RunnerMaker
 from unigraph.runner.policy import Policy, thresholds
 from unigraph.runner.replay import stalls
 from unigraph.runner.replay.breaks import ReplayDiverged
@@ -48,8 +49,12 @@ class Runner(Dispatcher):
     def _body_maker(self) -> BodyMaker | None:
         return partial(_body_runner, self.options, self.report.name)
 
+    def _part_maker(self) -> RunnerMaker | None:
+        return None if self._forward else partial(_part_runner, self._on_mismatch)
+
     def freeze(self) -> None:
         self.router.freeze()
+        self.parts.freeze()
         with self._fast_path_lock:
             self.frozen, self._judge.is_wanted, self._judge.is_due = True, False, False
             self.fast_path.launchers.clear()
@@ -69,22 +74,28 @@ class Runner(Dispatcher):
         policies = [each._collected() for each in (self, *self._children())]
         policies.append(self.router.policy)
         listed = [each.graphs.stats() for each in self.router.routines()]
+        saved, spent = self.parts.seconds()
         return Stats(
             calls=report.replays + report.eager_calls,
             replays=report.replays,
             captures=report.captures,
             eager_calls=report.eager_calls,
             graphs=len(list(builder.cache.graphs())) + sum(each.graphs for each in listed),
-            bytes=builder.pools.reserved_bytes() + sum(each.bytes for each in listed),
+            bytes=sum(each.reserved_bytes for each in self.pools()),
             parallel_bytes=report.parallel_bytes,
             native_replays=self.fast_path.native_replays,
             reasons=dict(report.reasons),
             backward_replays=sum(child.report.replays for child in self._children()),
             fused=dict(sum((Counter(each.fused) for each in listed), self._fused())),
-            seconds_saved=sum(each.seconds_saved for each in (*policies, *listed)),
-            seconds_spent=sum(each.seconds_spent for each in (*policies, *listed)),
+            seconds_saved=saved + sum(each.seconds_saved for each in (*policies, *listed)),
+            seconds_spent=spent + sum(each.seconds_spent for each in (*policies, *listed)),
             costs=dict(report.costs),
+            parts=self.parts.stats(),
         )
+
+    def pools(self) -> set[Pool]:
+        listed = (each.graphs.pools() for each in self.router.routines())
+        return self.builder.pools.all().union(*listed, self.parts.pools())
 
     def _collected(self) -> Policy:
         self._timings.collect()
@@ -129,11 +140,13 @@ class Runner(Dispatcher):
         bypass = self._bypass
         if bypass.calls_left > 0 and not (nesting.depth or session.active):
             bypass.calls_left -= 1
-            return self._call_plainly(bypass.reason, args, kwargs)
+            return self._call_plainly(bypass.reason, args, kwargs, is_given_up=True)
         if self.router.is_in_use and (
             (result := self.router.call(args, kwargs, self._call_plainly)) is not PASSED
         ):
             bypass.after_replay()
+            if self.report.held_warnings and self.report.replays:
+                self.report.give_warnings()
             return result
         if self._judge.is_due and not (nesting.depth or session.active):
             return self._call_on_trial(args, kwargs)
@@ -192,6 +205,9 @@ class _BodyRunner(Runner):
     def _body_maker(self) -> None:
         return None
 
+    def _part_maker(self) -> None:
+        return None
+
     def _trusts(self, entry: CacheEntry) -> bool:
         """Skip the body's guards. The routine has checked its own, which cover all that it uses."""
         return True
@@ -200,7 +216,18 @@ class _BodyRunner(Runner):
 def _body_runner(options: Options, name: str, function: Any, place: Placement) -> Runner:
     function.__name__ = f"The listing of {name}"
     own: dict[str, Any] = {"outputs": "owned", "fallback": "silent", "backend": place.backend}
-    return _BodyRunner(function, replace(options, warmup=1, **own))
+    options = options.but(warmup=1, **own)
+    if options.sharing:  # its first graph is paid for as a part of the listing
+        options.sharing = options.sharing._replace(is_first_free=True)
+    return _BodyRunner(function, options)
+
+
+def _part_runner(
+    on_mismatch: Callable[[Any, Any], object], function: Any, options: Options, name: str
+) -> Runner:
+    runner = Runner(function, options, on_mismatch)
+    runner.report.name, runner.report.is_part = name, True
+    return runner
 
 
 def _backward_runner(
@@ -217,7 +244,7 @@ def _backward_runner(
     Hooks and custom backwards read objects that only the forward pass's code leads to.
     """
     plain: dict[str, Any] = {"static": (), "buckets": None, "max_bytes": None, "on_verify": None}
-    options = replace(options, pool=pool, warmup=1, outputs="owned", verify=0, **plain)
+    options = options.but(pool=pool, warmup=1, outputs="owned", verify=0, **plain)
     seed = replace(forward, reads_gradients=False)
     child = Runner(function, options, seed=seed, slots=slots, forward=policy)
     child.report.costs = parent.costs

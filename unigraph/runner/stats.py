@@ -17,6 +17,7 @@ log.addHandler(logging.NullHandler())  # or Python would print each warning a se
 
 _MOST_REASONS = 256
 _MOST_PRINTED = 8
+_MOST_PARTS = 16
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Stats:
     """In warm-ups and captures."""
     costs: Mapping[str, float] = field(default_factory=dict, compare=False)
     """The seconds of the eager calls and warm-ups that each of `reasons` has caused."""
+    parts: Mapping[str, Stats] = field(default_factory=dict)
+    """The modules that eager calls have graphed, by path. `bytes` and the seconds include them."""
 
     def __str__(self) -> str:
         lines = [
@@ -62,7 +65,22 @@ class Stats:
             lines.append(f"{cost:8.2f} s {count:>13}  {reason}")
         if others := len(reasons[_MOST_PRINTED:]):
             lines.append(f"and {others} more, in `reasons`")
+        parts = [f"  {path}: {each._outline()}" for path, each in self.parts.items()]
+        if parts:
+            lines += "Its parts:", *parts[:_MOST_PARTS]
+        if others := len(parts[_MOST_PARTS:]):
+            lines.append(f"and {others} more, in `parts`")
         return "\n".join(lines)
+
+    @property
+    def commonest_reason(self) -> str | None:
+        return max(self.reasons, key=self.reasons.__getitem__, default=None)
+
+    def _outline(self) -> str:
+        """Return one line: how many calls replayed, and the commonest reason if most did not."""
+        counts = f"{self.replays:,} of {_counted(self.calls, 'call')} replayed"
+        reason = self.commonest_reason
+        return f"{counts}; {reason}" if reason and self.replays < self.eager_calls else counts
 
 
 def _counted(count: int, noun: str) -> str:
@@ -71,7 +89,7 @@ def _counted(count: int, noun: str) -> str:
 
 class Report:
     def __init__(self, name: str, policy: str, fast_path: Any) -> None:
-        self.name = name
+        self.name, self.is_part = name, False
         self.fast_path = fast_path
         self.listed_replays = 0
         self.captures = self.eager_calls = self.parallel_bytes = 0
@@ -80,6 +98,9 @@ class Report:
         self._uncharged: str | None = None
         self._policy = policy
         self.told: dict[str, Fallback] = {}
+        self.holds_warnings = False
+        """Whether warnings wait until they can say which parts replay, while nothing else does."""
+        self.held_warnings: list[str] = []
 
     @property
     def replays(self) -> int:
@@ -133,7 +154,13 @@ class Report:
         cause = fallback.reason
         if cause not in self.told and len(self.told) < _MOST_REASONS:
             self.told[cause] = fallback
-            message = f"{self.name} runs eagerly: {fallback}"
-            log.warning("%s", message)
+            self.held_warnings.append(f"{self.name} runs eagerly: {fallback}")
+            if self.replays or not self.holds_warnings:
+                self.give_warnings()
+
+    def give_warnings(self, addition: str = "") -> None:
+        held, self.held_warnings = self.held_warnings, []
+        for message in (f"{each} {addition}".rstrip() for each in held):
+            log.log(logging.INFO if self.is_part else logging.WARNING, "%s", message)
             if self._policy == "warn":
                 warn(message)

@@ -29,6 +29,9 @@ _VALUE_REMEDY = (
     "Keep that on the device, as with torch.where; or read it with item(), and only compare, "
     "return or store it"
 )
+_LOOP = Fallback(
+    Code.LIMIT, "it is a whole loop, which is captured only for arguments whose sizes keep coming"
+)
 _OVER_BUDGET = "it waits for a graph, since capturing has so far cost more than replays have saved"
 
 
@@ -47,6 +50,7 @@ class Admission:
         self._unused: list[tuple[weakref.ref[Ready], int]] = []  # each with the replays before it
         self._objects: dict[Hashable, list[weakref.ref[object]]] = {}
         self._failure: Fallback | None = None
+        self._is_loop = False  # whether the latest warm-up was of a whole loop over modules
         self._faults = self._waits = self._replays = self._insisting = 0
 
     @contextmanager
@@ -74,8 +78,11 @@ class Admission:
         changes.add(key, call)
         least = 2 if changes.numbers_in_a_row >= thresholds.NEW_NUMBERS else 1
         self._note_objects(case := case_of(key, None), call)
-        if not (delay := self._delay(case, not is_warm, least, is_free=is_free)):
+        recurrences = thresholds.FIRST_RECURRENCES if self._is_loop else least
+        if not (delay := self._delay(case, not is_warm, recurrences, is_free=is_free)):
             return None
+        if self._is_loop and not self._is_raising:
+            return _LOOP
         reason = f"{changes.commonest} keeps changing, so only calls that come again are captured"
         fallback = Fallback(Code.LIMIT, reason, _CHANGING_REMEDY)
         is_sure = least > 1 and changes.has_float  # an integer may be an index, and come round
@@ -160,9 +167,10 @@ class Admission:
         self._policy.note_failure(case)
         self._failure, self._faults = fallback, 0
 
-    def note_warm_up(self, case: Hashable, done: WarmUp, is_first: bool) -> None:
+    def note_warm_up(self, case: Hashable, done: WarmUp, is_first: bool, has_modules: bool) -> None:
         """Count a run of new signatures whose first warm-ups changed state as a failure."""
         fault = done.fault
+        self._is_loop = done.is_whole_loop and has_modules
         if done.findings.host.reads > thresholds.MOST_READS:
             self._policy.note_setback()
         if is_first or not fault:

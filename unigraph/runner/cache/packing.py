@@ -43,7 +43,7 @@ class Packing:
     def note_capture(self, ready: Ready) -> None:
         """Of a new graph. Only those lead to a trial, so moves come to an end."""
         pool = ready.executable.pool
-        if self._pools.is_given:
+        if self._pools.is_shared:
             return
         history = self._histories.setdefault(pool, _History())
         before, history.reserved = history.reserved, pool.reserved_bytes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import sys
 import time
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -67,6 +68,33 @@ class Policy:
         self._owed: dict[Hashable, int] = {}  # the attempts that each has left
         self._starts = 0
         self._has_tried = False  # whether the free attempts at a first graph are over
+        self.progress = 0
+        """Counts its parts' attempts and first calls. It stands still once they have settled."""
+        self._payer: Policy | None = None
+        self._members = weakref.WeakSet[Policy]()  # the policies that it is the payer of
+        self._savings: float | None = None  # theirs, which take long to add up
+
+    def join(self, payer: Policy, is_first_free: bool) -> None:
+        """Have another's budget pay for all attempts, and take what the replays save."""
+        self._payer, self._has_tried = payer, not is_first_free
+        self.is_modelled = payer.is_modelled
+        payer._members.add(self)
+
+    def forget_savings(self) -> None:
+        """Add up its members' savings anew, when they are next needed."""
+        self._savings = None
+
+    @property
+    def _budget(self) -> Budget:
+        return self._modelled if self.is_modelled else self._measured
+
+    def _left(self) -> float:
+        if self._payer:
+            return self._payer._left()
+        if (savings := self._savings) is None:
+            members = list(self._members)
+            savings = self._savings = sum(e._budget.saved(e._replays()) for e in members)
+        return self._budget.left(self._replays()) + savings
 
     @property
     def seconds_saved(self) -> float:
@@ -117,8 +145,7 @@ class Policy:
         is_for_first_graph = not (is_start and self._starts) or is_likely
         if self.ignores_budget or (is_for_first_graph and not self._has_tried):
             return True
-        budget = self._modelled if self.is_modelled else self._measured
-        left, costs = budget.left(self._replays()), budget.estimates
+        left, costs = self._left(), self._budget.estimates
         if not is_start:
             return max(costs.values()) <= left
         # With room for only one more, it goes to a case that comes about as often as any.
@@ -128,6 +155,11 @@ class Policy:
     def can_afford_capture(self) -> bool:
         """Return whether the budget has room for one more capture, which needs no warm-up."""
         return self._can_afford(0, is_start=False)
+
+    def can_afford_part(self, eager_seconds: float) -> bool:
+        """Return whether the budget has room for the first graph of a part that takes this long."""
+        measured = eager_seconds * thresholds.EAGER_CALLS_A_FIRST_GRAPH
+        return (sum(_MODELLED.values()) if self.is_modelled else measured) <= self._left()
 
     def forget(self, case: Hashable) -> None:
         """Take a case for one that has never come, since its objects' addresses were reused."""
@@ -166,8 +198,16 @@ class Policy:
                 seconds = min(seconds, max(self._measured.estimates[kind], watching))
             self._measured.note_attempt(kind, seconds, is_free)
             self._modelled.note_attempt(kind, _MODELLED[kind], is_free)
-            if self._parent:
+            if self._payer:
+                self._payer._pay_for_member(kind, self._measured.estimates[kind], is_free)
+            elif self._parent:
                 self._parent._pay_for_backward(kind, seconds)
+
+    def _pay_for_member(self, kind: Attempt, seconds: float, is_free: bool) -> None:
+        self.progress += 1
+        if not is_free:
+            self._measured.spent += seconds
+            self._modelled.spent += _MODELLED[kind]
 
     def _pay_for_backward(self, kind: Attempt, seconds: float) -> None:
         if self._starts > 1 and self._measured.spent:  # the first graph's backward is free too

@@ -65,8 +65,6 @@ MISSES_BEFORE_LISTING = 2  # calls that no routine covers, before another is mad
 CALLS_BETWEEN_RARE_MISSES = 32  # that routines cover
 WEIGHT_OF_A_RARE_MISS = 1 / 8  # among those misses
 LEAST_LISTED = 32  # calls that a routine's graphs have to stand for, to pay for its checks
-MOST_LISTED = 10_000  # operators in a call, each of which takes about a millisecond to list
-MOST_LISTED_READS = 16  # of the device, in one call
 LINES_A_STEP = 4  # further ones, for each step between its graphs
 LEAST_LINES = 3  # between two steps. Fewer cost less as calls than as a graph
 REPLAYS_A_VAIN_CALL = 3  # that make up for one which launched graphs and then ran eagerly
@@ -80,6 +78,16 @@ REPLAYS_BEFORE_PROMOTION = 512  # of one size, before it gets a signature and a 
 WRITING_REPLAYS_BEFORE_PROMOTION = 64  # the same for a cache that is written in place, in steps
 UPDATES_BEFORE_INSTANTIATING = 2  # of a shared executable, for one size
 MOST_INSTANTIATED = 16_000  # nodes in a routine's executables, beyond which sizes go on sharing
+
+# A call with more than these is a whole loop. It is not listed, and has parts while it waits
+MOST_STEP_OPERATORS = 10_000  # each of which takes about a millisecond to list
+MOST_STEP_READS = 16  # of the device
+
+# Parts
+LEAST_PART_SECONDS = 30e-6  # of a module's eager call, which is about what a replay takes
+EAGER_CALLS_A_FIRST_GRAPH = 40  # what a part's warm-up and capture are expected to cost
+LEADING_SHARE = 1 / 8  # of the outer call's time, above which a part's first graph is free
+CALLS_BEFORE_WARNING = 8  # eager ones, after which the warning waits no longer for the parts
 
 # Giving a signature up
 MOST_MOVING_CALLS = 3  # warm-ups in a row that change state which cannot be carried

@@ -17,6 +17,7 @@ from unigraph.runner.guards.slot import Slot
 from unigraph.runner.guards.watch import Watch
 from unigraph.runner.host.script import Reads
 from unigraph.runner.nesting import watched
+from unigraph.runner.policy import thresholds
 from unigraph.runner.record import failures, uploads
 from unigraph.runner.record.failures import moving_state, with_advice
 from unigraph.runner.record.findings import Findings
@@ -54,6 +55,13 @@ class WarmUp(NamedTuple):
         if self.fallback:
             return self.fallback
         return with_advice(moving_state(self.findings.mutations[0]), self.guards)
+
+    @property
+    def is_whole_loop(self) -> bool:
+        """Whether the call is as long, or reads the device as often, as a loop over a model."""
+        findings = self.findings
+        is_long = findings.operators > thresholds.MOST_STEP_OPERATORS
+        return is_long or findings.host.reads > thresholds.MOST_STEP_READS
 
     @property
     def is_promising(self) -> bool:

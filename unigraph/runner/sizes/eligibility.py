@@ -9,7 +9,6 @@ from unigraph.backend import Backend, Semantics
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.slot import Slot
-from unigraph.runner.policy import thresholds
 from unigraph.runner.record.warmup import WarmUp
 from unigraph.runner.sizes.sample import Parts
 from unigraph.runner.state.rebinding import slots_for_all_changes
@@ -28,10 +27,7 @@ def objection(done: WarmUp) -> Fallback | None:
         ),
         "it has an operator that a function mode would change": not findings.host.may_be_traced,
         "it may tell a changing size from a number, by type() or is": usage.tells_tracers,
-        "it is a whole loop, whose path would seldom come again": (
-            findings.operators > thresholds.MOST_LISTED
-            or findings.host.reads > thresholds.MOST_LISTED_READS
-        ),
+        "it is a whole loop, whose path would seldom come again": done.is_whole_loop,
         "it computes with ids": usage.computes_with_ids,
     }
     cause = next((text for text, holds in causes.items() if holds), None)

@@ -57,8 +57,7 @@ class Router:
     ) -> None:
         self.is_in_use = False
         self._steady = steady = SimpleNamespace(replays=0)  # so that the policy makes no cycle
-        self.policy = Policy(lambda: steady.replays)
-        self.policy.ignores_budget = options.fallback == "raise"
+        self.policy = options.new_policy(lambda: steady.replays)
         self._function, self._options, self._parameters = function, options, parameters
         # These ask for what a listing cannot give: arguments in place, shared or bounded memory.
         is_ruled_out = options.static or options.pool or options.max_bytes or options.split_ops
@@ -99,7 +98,8 @@ class Router:
         # A first call that sets libraries up is not typical, and the next warm-up may be far off.
         findings = done.findings
         is_set_up = self._report.eager_calls == 1 and findings.mutations and not findings.rebound
-        is_ruled_out = findings.needs_gradients if is_set_up else objection(done)
+        is_lasting = findings.needs_gradients or done.is_whole_loop
+        is_ruled_out = is_lasting if is_set_up else objection(done)
         if is_ruled_out or findings.operators < thresholds.LEAST_LISTED:
             self._families = self._builder = None
             return

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from unigraph.capture import Pool
 from unigraph.location import Location
 from unigraph.runner.fallback import Fallback
 from unigraph.runner.guards.hold import Hold, has_other_threads
@@ -40,6 +41,8 @@ class Graphs(Protocol):
         """Return why the body runs with no graph, if it does."""
 
     def stats(self) -> Stats: ...
+
+    def pools(self) -> set[Pool]: ...
 
     def freeze(self) -> None: ...
 

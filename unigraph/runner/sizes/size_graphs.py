@@ -16,7 +16,7 @@ from unigraph.capture.session import Capture
 from unigraph.interrupts import signals_held
 from unigraph.runner.fallback import Fallback
 from unigraph.runner.options import Options
-from unigraph.runner.policy import Attempt, Policy, thresholds
+from unigraph.runner.policy import Attempt, thresholds
 from unigraph.runner.record.checks import require_self_contained
 from unigraph.runner.signature.placement import Placement
 from unigraph.runner.sizes.executables import Claim, Executables
@@ -80,9 +80,9 @@ class SizeGraphs:
         self, body: Callable[..., Any], place: Placement, options: Options, report: Report
     ) -> None:
         self._counts = counts = SimpleNamespace(replays=0)  # so that the policy makes no cycle
-        self.policy = Policy(lambda: counts.replays)
+        self.policy = options.new_policy(lambda: counts.replays)
         self.policy.is_modelled = place.has_modelled_costs
-        self.policy.ignores_budget = options.fallback == "raise"
+        self._new_pool = options.new_pool
         self._may_capture = True
         self._body, self._place, self._mode, self._report = body, place, options.mode, report
         self._graphs: dict[Hashable, SizeGraph] = {}
@@ -102,6 +102,9 @@ class SizeGraphs:
         counts = replays, replays, 0, 0, len(self._graphs), self.reserved_bytes, 0, 0
         saved, spent = self.policy.seconds_saved, self.policy.seconds_spent
         return Stats(*counts, reasons={}, seconds_saved=saved, seconds_spent=spent)
+
+    def pools(self) -> set[Pool]:
+        return set(filter(None, [self._pool]))
 
     def obstacle(self) -> Fallback | None:
         return None
@@ -151,7 +154,7 @@ class SizeGraphs:
 
     def _capture(self, given: Sequence[Any]) -> SizeGraph:
         backend, device = self._place
-        self._pool = self._pool or Pool(backend=backend, device=device)
+        self._pool = self._pool or self._new_pool(backend, device)
         with self.policy.attempt(Attempt.CAPTURE, None), backend.semantics.sparing_caches():
             graph = SizeGraph(self._body, given, self._pool, self._mode, self._executables)
         self.policy.note_capture(None)

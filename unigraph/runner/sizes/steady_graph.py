@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
+from unigraph.capture import Pool
 from unigraph.runner.fallback import Fallback
 from unigraph.runner.policy import Policy
 from unigraph.runner.signature.placement import Placement
@@ -21,6 +22,8 @@ class Body(Protocol):
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
     def stats(self) -> Stats: ...
+
+    def pools(self) -> set[Pool]: ...
 
     def freeze(self) -> None: ...
 
@@ -45,6 +48,9 @@ class SteadyGraph:
     def stats(self) -> Stats:
         """Return the body's, less the time of its capture, which was a part of the router's."""
         return replace(self._body.stats(), seconds_spent=0.0)
+
+    def pools(self) -> set[Pool]:
+        return self._body.pools()
 
     def freeze(self) -> None:
         self._body.freeze()

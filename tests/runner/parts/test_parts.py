@@ -1,0 +1,333 @@
+"""A call that cannot be graphed whole has graphs for its modules."""
+
+import copy
+import gc
+import pickle
+import threading
+import warnings
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import unigraph as ug
+from runner.twins import as_eager
+from unigraph.runner.parts import part
+from unigraph.runner.policy import thresholds
+
+pytestmark = pytest.mark.paths("native", "python")
+
+
+def sparsely(x):
+    """No graph can hold this."""
+    return x.to_sparse().to_dense()
+
+
+def block():
+    return nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.25), nn.Tanh(), nn.Linear(4, 4))
+
+
+class Selector(nn.Module):
+    """Cannot be graphed, though its head can."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = block()
+
+    def forward(self, x):
+        return sparsely(self.head(x))
+
+
+class Detector(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.selector = block(), Selector()
+
+    def forward(self, x):
+        return self.selector(self.backbone(x))
+
+    def twice(self, x):
+        return self(x).sum() + sparsely(self.backbone(x)).sum()
+
+
+def detector(rand):
+    return Detector().to(rand(1).device)
+
+
+def replaying(stats):
+    return {path for path, each in stats.parts.items() if each.replays}
+
+
+def quietly(program, **options):
+    return as_eager(program, replays=0, fallback="silent", **options)
+
+
+def test_modules_replay_from_the_outermost_down(rand):
+    def program(wrap):
+        fast = wrap(detector(rand))
+        yield from [fast(rand(5, 4)) for _ in range(16)]
+
+    with pytest.warns(ug.UnigraphWarning) as caught:
+        stats = as_eager(program, replays=0)
+    assert replaying(stats) == {"backbone", "selector.head"}
+    assert stats.parts["backbone"].replays >= 12 and stats.parts["selector"].reasons
+    (warning,) = caught
+    assert "Detector runs eagerly" in str(warning.message)
+    assert "These parts replay: backbone, selector.head." in str(warning.message)
+    assert warning.filename == __file__
+    assert "backbone: 1" in str(stats)
+
+
+def test_forward_and_backward_of_a_step(rand):
+    def program(wrap):
+        model = detector(rand)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            (loss := model(x).square().mean()).backward()
+            optimizer.step()
+            return loss.detach()
+
+        with torch.enable_grad():
+            yield from [step(rand(5, 4)) for _ in range(24)]
+        yield from model.parameters()
+
+    stats = quietly(program)
+    assert replaying(stats) == {"model.backbone", "model.selector.head"}
+    assert stats.parts["model.backbone"].backward_replays >= 5
+
+
+@pytest.mark.parametrize("form", ["method", "through", "forward"])
+def test_methods(rand, form):
+    def program(wrap):
+        model = detector(rand)
+        if form == "forward":
+            model.forward = wrap(model.forward)
+        call = {"method": lambda: wrap(model.twice), "through": lambda: wrap(model).twice}
+        fast = call.get(form, lambda: model)()
+        yield from [fast(rand(5, 4)) for _ in range(24)]
+
+    assert replaying(quietly(program)) >= {"backbone", "selector.head"}
+
+
+def test_a_function_that_is_refused_for_its_arguments(rand):
+    def program(wrap):
+        model = block().to(rand(1).device)
+        fast = wrap(lambda x, sparse: model(x) + sparse.to_dense())
+        yield from [fast(rand(5, 4), rand(5, 4).to_sparse()) for _ in range(10)]
+
+    assert replaying(quietly(program)) == {"model"}
+
+
+def test_changes_to_a_parts_state_are_seen(rand):
+    def program(wrap):
+        model = detector(rand)
+        fast = wrap(model)
+        changes = (
+            model.eval,
+            lambda: model.backbone[0].weight.mul_(2),
+            lambda: model.backbone.register_forward_hook(lambda *given: given[2] + 1),
+            lambda: model.backbone.__setitem__(2, nn.Sigmoid()),
+            lambda: setattr(model, "backbone", block().to(rand(1).device)),
+        )
+        for change in changes:
+            yield from [fast(rand(5, 4)) for _ in range(10)]
+            change()
+        yield from [fast(rand(5, 4)) for _ in range(30)]
+
+    assert quietly(program).parts["backbone"].replays >= 5
+
+
+def test_a_part_within_a_part_is_guarded(rand):
+    """The outer part's calls of the inner one pass through the inner one's stand-in."""
+
+    def program(wrap):
+        inner = nn.LeakyReLU(0.1)
+        outer = nn.Sequential(nn.Linear(4, 4), inner).to(rand(1).device)
+        fast = wrap(lambda x: (outer(x), inner(x), sparsely(x)))
+        for slope in (0.1, 0.5, 0.9):
+            inner.negative_slope = slope
+            yield from [fast(rand(5, 4)) for _ in range(12)]
+
+    assert len(replaying(quietly(program))) == 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(rand, reentrant):
+    def program(wrap):
+        first, second = (block().to(rand(1).device) for _ in range(2))
+
+        @wrap
+        def step(x):
+            y = checkpoint(second, first(x), use_reentrant=reentrant)
+            sparsely(y).sum().backward()
+
+        with torch.enable_grad():
+            for _ in range(12):
+                step(rand(5, 4))
+                yield [each.grad.clone() for each in (*first.parameters(), *second.parameters())]
+
+    assert "first" in replaying(quietly(program))
+
+
+def test_nothing_is_left_on_the_modules_and_copies_notice_nothing(rand):
+    model, seen = detector(rand).eval(), []
+    before = [list(vars(each)) for each in model.modules()]
+
+    def function(x, fails):
+        seen[:] = copy.deepcopy(model), pickle.loads(pickle.dumps(model)), copy.copy(model.backbone)
+        if fails:
+            raise KeyError
+        return sparsely(model.backbone(x))
+
+    fast, x = ug.graphed(function, fallback="silent"), rand(5, 4)
+    for _ in range(12):
+        fast(x, False)
+    with pytest.raises(KeyError):
+        fast(x, True)
+    assert replaying(fast.stats()) == {"model.backbone"}
+    assert [list(vars(each)) for each in model.modules()] == before
+    assert all(list(vars(each)) == before[1] for each in (seen[0].backbone, seen[1].backbone))
+    assert torch.equal(seen[2](x), model.backbone(x))
+
+
+def test_another_threads_calls_are_plain(rand):
+    model, x, results = block().to(rand(1).device).eval(), rand(5, 4), []
+
+    def elsewhere():
+        with torch.no_grad():
+            results.append(model(x))
+
+    def function(x):
+        (thread := threading.Thread(target=elsewhere)).start()
+        thread.join()
+        return sparsely(model(x))
+
+    fast = ug.graphed(function, fallback="silent")
+    for _ in range(12):
+        fast(x)
+    assert 0 < fast.stats().parts["model"].replays < fast.stats().parts["model"].calls < 12
+    assert len(results) == 12 and all(torch.equal(each, model(x)) for each in results)
+
+
+def test_a_module_that_is_an_argument_can_die(rand):
+    fast = ug.graphed(lambda model, x: model(x), fallback="silent")
+    model = detector(rand)
+    for _ in range(20):
+        fast(model, rand(5, 4))
+    assert "model.backbone" in replaying(fast.stats())
+    weight = weakref.ref(model.backbone[0].weight)
+    del model
+    gc.collect()
+    fast(detector(rand), rand(5, 4))
+    gc.collect()
+    assert weight() is None
+
+
+def test_parts_share_one_pool(rand):
+    layers = [block().to(rand(1).device) for _ in range(4)]
+    fast = ug.graphed(lambda x: [sparsely(each(x)) for each in layers], fallback="silent")
+    for _ in range(8):
+        fast(rand(5, 4))
+    stats = fast.stats()
+    assert len(replaying(stats)) == 4
+    assert {each.bytes for each in stats.parts.values()} == {stats.bytes} != {0}
+    fast.clear()
+    assert not fast.stats().parts and not fast.stats().bytes
+
+
+def test_parts_share_one_budget(rand, monkeypatch):
+    monkeypatch.setattr(thresholds, "GRACE", 0.05)
+    layers = [nn.Sequential(nn.Tanh()) for _ in range(40)]
+    fast = ug.graphed(lambda x: [sparsely(each(x)) for each in layers], fallback="silent")
+    counts = []
+    for _ in range(3):
+        for _ in range(6):
+            fast(rand(5, 4))
+        counts.append(len(replaying(fast.stats())))
+    assert 0 < counts[0] < 15 and counts[0] < counts[-1]
+
+
+def test_a_part_that_does_not_pay_goes_back_to_eager(rand, monkeypatch):
+    monkeypatch.setattr(thresholds, "REPLAYS_BEFORE_TIMING", 8)
+    monkeypatch.setattr(part, "Judge", lambda *_, Judge=part.Judge, **__: Judge(True, 0.0))
+
+    def program(wrap):
+        model = block().to(rand(1).device)
+        fast = wrap(lambda x: sparsely(model(x)))
+        yield from [fast(rand(5, 4)) for _ in range(80)]
+
+    stats = quietly(program)
+    assert 0 < stats.parts["model"].replays < 40 and not stats.bytes
+    assert any("no faster" in each for each in stats.parts["model"].reasons)
+
+
+def test_raise_still_raises(rand):
+    fast = ug.graphed(detector(rand), fallback="raise")
+    with pytest.raises(ug.CaptureError):
+        for _ in range(4):
+            fast(rand(5, 4))
+    assert not fast.stats().parts
+
+
+def test_frozen_parts_go_on_and_none_is_added(rand):
+    model = detector(rand)
+    fast = ug.graphed(model, fallback="silent")
+    for _ in range(16):
+        fast(rand(5, 4))
+    fast.freeze()
+    before = fast.stats().parts["backbone"]
+    for rows in (5, 6, 6, 6, 6, 5):
+        fast(rand(rows, 4))
+    after = fast.stats().parts["backbone"]
+    assert (after.replays, after.captures) == (before.replays + 2, before.captures)
+
+
+def test_a_wrapped_module_within_keeps_its_own_graph(rand):
+    model = detector(rand)
+    model.backbone = inner = ug.graphed(model.backbone)
+    fast = ug.graphed(model, fallback="silent")
+    for _ in range(20):
+        fast(rand(5, 4))
+    assert replaying(fast.stats()) == {"selector.head"}
+    assert inner.stats().captures == 1 and inner.stats().replays >= 12
+
+
+def test_a_function_with_no_modules_warns_at_once(rand):
+    fast = ug.graphed(sparsely)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            fast(rand(4))
+    assert len(caught) == 1 and "These parts" not in str(caught[0].message)
+
+
+def test_explain_lists_the_parts(rand):
+    found = ug.explain(detector(rand), rand(5, 4))
+    assert found.blockers and found.parts["backbone"] == found.parts["selector.head"] == "replays"
+    assert found.parts["selector"].startswith("runs eagerly: ")
+    assert "Its parts:" in str(found)
+
+
+def test_beam_search_replays_its_decoder(rand):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 16}
+    each = {f"{side}_{k}": v for side in ("encoder", "decoder") for k, v in sizes.items()}
+    tokens = {"pad_token_id": 1, "decoder_start_token_id": 1}
+    config = transformers.MarianConfig(vocab_size=64, d_model=16, **each, **tokens)
+
+    def program(wrap):
+        device = rand(1).device
+        translate = wrap(transformers.MarianMTModel(config).to(device).eval().generate)
+        for length in (5, 7, 6, 9, 8):
+            ids = torch.randint(3, 60, (2, length), device=device)
+            outputs = {"return_dict_in_generate": True, "output_logits": True}
+            yield translate(
+                ids, num_beams=2, min_new_tokens=14, max_new_tokens=14, **outputs
+            ).logits
+
+    assert quietly(program).parts["self"].replays >= 12

@@ -1,0 +1,65 @@
+"""Finds the modules that a call can reach, and their paths."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from unigraph.backend import StandIn
+from unigraph.backend.registry import BUILT_IN
+
+_resolve = functools.cache(pkgutil.resolve_name)
+
+
+def stand_in_classes() -> list[type[StandIn]]:
+    """Return the stand-ins' class for each framework that has modules, and has been imported."""
+    entries = (each for each in BUILT_IN.values() if sys.modules.get(each.framework or ""))
+    return [_resolve(each.stand_in) for each in entries if each.stand_in]
+
+
+def stand_in_class_of(value: object) -> type[StandIn] | None:
+    return next((each for each in stand_in_classes() if issubclass(type(value), each.base)), None)
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def descendants(path: str, module: Any) -> Iterator[tuple[str, Any]]:
+    """Yield each module below this one, once, with its path.
+
+    One that is compiled or wrapped is left out, with all that is below it.
+    """
+    kind, seen, level = stand_in_class_of(module), {id(module)}, [(path, module)]
+    assert kind
+    while level:
+        named = [(joined(at, name), e) for at, each in level for name, e in each.named_children()]
+        level = []
+        for each in named:
+            if id(each[1]) not in seen and kind.suits(each[1]):
+                seen.add(id(each[1]))
+                level.append(each)
+        yield from level
+
+
+def outermost(found: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Return the modules among some named values, other than those below an earlier one."""
+    bases = tuple(each.base for each in stand_in_classes())
+    modules, below = [], set[int]()
+    for path, value in found:
+        if issubclass(type(value), bases) and id(value) not in below:
+            modules.append((path, value))
+            below.update(_ids_from(value, below))
+    return modules
+
+
+def _ids_from(module: Any, known: set[int]) -> Iterator[int]:
+    """Yield the ids of a module and of all below it. The caller adds each to `known` at once."""
+    yield id(module)
+    for _, child in module.named_children():
+        inner = getattr(child, "__dict__", {}).get("__wrapped__", child)
+        if id(inner) not in known:
+            yield from _ids_from(inner, known)

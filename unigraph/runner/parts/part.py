@@ -1,0 +1,109 @@
+"""One module's calls within an eager call: it is timed, graphed if that may pay, and judged."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol
+
+from unigraph.backend import StandIn
+from unigraph.capture import Pool
+from unigraph.runner.cache.judge import Judge
+from unigraph.runner.options import Options
+from unigraph.runner.policy import Policy, thresholds
+from unigraph.runner.signature.placement import Placement
+from unigraph.runner.stats import Report, Stats, log
+
+_NO_GAIN = "its replays were no faster than its eager calls"
+
+
+class PartRunner(Protocol):
+    """A graphed function of a module and its arguments."""
+
+    function: Callable[..., Any]
+    report: Report
+    policy: Policy
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def stats(self) -> Stats: ...
+
+    def pools(self) -> set[Pool]: ...
+
+    def freeze(self) -> None: ...
+
+
+RunnerMaker = Callable[[Callable[..., Any], Options, str], PartRunner]
+"""Takes the function, its options and the module's path."""
+
+
+class Part:
+    """A module that the eager call has called directly."""
+
+    def __init__(self, path: str, stand_in: StandIn, place: Placement) -> None:
+        self.path, self.stand_in, self._place = path, stand_in, place
+        self.runner: PartRunner | None = None
+        self.seconds: float | None = None
+        """The time of its quickest eager call, once it has had one."""
+        self.first_called = 0.0
+        """When its first call began, by a clock that runs only during the outer calls."""
+        self.is_dropped = False
+        """Whether it has gone back to plain eager calls, for good."""
+        self._last_stats: Stats | None = None
+        self._judge = Judge(not place.has_modelled_costs, tolerance=1.0)
+
+    def stats(self) -> Stats | None:
+        """Return its counts; or None, if it has never been graphed."""
+        runner = self.runner
+        return runner.stats() if runner else self._last_stats
+
+    def call_timed(
+        self, clock: Callable[[], float], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Make an eager call, and drop the part if no replay could be quicker."""
+        start = clock()
+        result = self.stand_in.call_plainly(module, args, kwargs)
+        seconds = clock() - start
+        self.seconds = min(seconds, self.seconds or seconds)
+        if not self._place.has_modelled_costs:
+            self.is_dropped = seconds < thresholds.LEAST_PART_SECONDS
+        elif self._place.backend.semantics.is_distributed():  # ranks have to decide alike
+            self.is_dropped = not any(module.named_children())
+        return result
+
+    def call_graphed(
+        self, runner: PartRunner, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if runner.function is not self.stand_in.plain_function(module):  # its class was patched
+            return self.stand_in.call_plainly(module, args, kwargs)
+        if not self._judge.holds_back():
+            return runner.call((module, *args), kwargs)
+        # Copies in and out cost the device's time, and so the trial waits for that.
+        self._finished(lambda: None)
+        result = self._judge.try_call(
+            partial(self._finished, partial(runner.call, (module, *args), kwargs)),
+            partial(self._finished, partial(self.stand_in.call_plainly, module, args, kwargs)),
+        )
+        if self._judge.verdict:
+            self._drop(runner)
+        return result
+
+    def _finished(self, call: Callable[[], Any]) -> Any:
+        result, (backend, device) = call(), self._place
+        backend.device(device).synchronize(backend.stream_handle(device))
+        return result
+
+    def _drop(self, runner: PartRunner) -> None:
+        log.info("%s goes back to eager: %s.", runner.report.name, _NO_GAIN)
+        stats = runner.stats()
+        reasons = {**stats.reasons, _NO_GAIN: 1}
+        self._last_stats = replace(stats, graphs=0, bytes=0, reasons=reasons, parts={})
+        self.runner, self.is_dropped = None, True
+
+    def freeze(self) -> None:
+        self._judge.is_wanted = self._judge.is_due = False
+        if self.runner:
+            self.runner.freeze()
+        else:
+            self.is_dropped = True

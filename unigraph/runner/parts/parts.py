@@ -1,0 +1,226 @@
+"""Makes a function's eager calls, and sends the modules that those call to their parts."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from unigraph.backend import Diversion, Route, StandIn
+from unigraph.capture import Pool
+from unigraph.capture.session import current_capture
+from unigraph.runner.guards.guard import readable
+from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.nesting import nesting
+from unigraph.runner.options import Options, Sharing
+from unigraph.runner.parts import modules
+from unigraph.runner.parts.part import Part, RunnerMaker
+from unigraph.runner.policy import Policy, thresholds
+from unigraph.runner.signature.arguments import Arguments
+from unigraph.runner.signature.placement import Placement
+from unigraph.runner.stats import Report, Stats
+
+_MOST_NAMED = 6  # parts, in a warning
+
+
+class Parts:
+    """The parts of one function.
+
+    1. `note_reach` learns which modules the function can reach.
+    2. `call` makes an eager call. In the first, and then ever more seldom, every such module has a
+       stand-in as a *scout*, and those that are called outside any other become parts.
+    3. A part's first call is timed. It gets a runner once the budget has room for its graph.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: Options,
+        report: Report,
+        policy: Policy,
+        make_runner: RunnerMaker | None,
+    ) -> None:
+        # A pool that several graphed functions share never shrinks back under a bound.
+        is_ruled_out = options.fallback == "raise" or options.max_bytes
+        self._make_runner = None if is_ruled_out else make_runner
+        self.needs_reach = self._make_runner is not None
+        """Whether it could have parts, and nothing has looked for the function's modules."""
+        self._function, self._options, self._report = function, options, report
+        self._sharing = options.sharing or Sharing(policy, weakref.WeakValueDictionary())
+        self._roots: dict[StandIn, tuple[str, bool]] = {}  # the path; whether it may be a part
+        self._parts: dict[StandIn, Part] = {}
+        self._place: Placement | None = None
+        self._calls, self._seconds, self._is_frozen = 0, 0.0, False
+
+    @property
+    def has_modules(self) -> bool:
+        return bool(self._roots)
+
+    def note_reach(self, guards: GuardSet, arguments: Arguments, place: Placement) -> None:
+        """Note the modules among a call's state and arguments."""
+        if not self._make_runner:
+            return
+        self._place, self.needs_reach = place, False
+        self._sharing.payer.is_modelled |= place.has_modelled_costs
+        if guards.usage.assumes_all and guards.entered:  # a compiler would see the stand-ins
+            self._make_runner, self._roots, self._parts = None, {}, {}
+        else:
+            roots = {e: v for e, v in self._roots.items() if e.module() is not None}
+            found = dict(self._roots_among(guards, arguments))
+            if found.keys() - roots.keys():
+                self._calls = 0  # so that the next call has scouts
+            self._roots = found | roots
+        self._report.holds_warnings = self.has_modules
+
+    def _roots_among(
+        self, guards: GuardSet, arguments: Arguments
+    ) -> Iterator[tuple[StandIn, tuple[str, bool]]]:
+        function, is_part = self._function, self._options.sharing is not None
+        owner = arguments.args[0] if is_part else getattr(function, "__self__", function)
+        is_whole = is_part or owner is function or getattr(function, "__name__", "") == "forward"
+        found: list[tuple[str, Any]] = [("", owner)]
+        if not is_part:
+            found += zip(arguments.paths(), arguments.leaves, strict=True)
+            found += ((each.path, each.value) for each in guards.instances)
+        for path, module in modules.outermost(found):
+            kind = modules.stand_in_class_of(module)
+            is_own = module is owner and is_whole
+            if kind and (is_own or kind.suits(module)):
+                yield kind.of(module), (readable(path), not is_own)
+
+    def _candidates(self) -> Iterator[tuple[str, Any]]:
+        for root, (path, may_be_part) in self._roots.items():
+            if (module := root.module()) is not None:
+                yield from [(path or "self", module)] * may_be_part
+                yield from modules.descendants(path, module)
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Make an eager call of the function, in which the parts replay."""
+        payer, self._calls = self._sharing.payer, self._calls + 1
+        if not self._options.sharing:
+            payer.forget_savings()
+        self._parts = {e: part for e, part in self._parts.items() if e.module() is not None}
+        start, progress = payer.clock(), self._sharing.payer.progress
+        routes: dict[StandIn, Route] = {
+            each: partial(self._call_part, part, start)
+            for each, part in self._parts.items()
+            if not part.is_dropped
+        }
+        diversion = Diversion(routes)
+        if self._calls.bit_count() == 1 and not self._is_frozen:
+            self._add_scouts(routes, diversion, start)
+        try:
+            with diversion:
+                result = function(*args, **kwargs)
+        finally:
+            routes.clear()  # the scouts' hold the diversion
+            self._seconds += payer.clock() - start
+        is_settled = payer.progress == progress or self._calls >= thresholds.CALLS_BEFORE_WARNING
+        if is_settled and self._report.held_warnings:
+            self._report.give_warnings(_sentence(self.stats()))
+        return result
+
+    def _add_scouts(self, routes: dict[StandIn, Route], diversion: Diversion, start: float) -> None:
+        for path, module in self._candidates():
+            kind = modules.stand_in_class_of(module)
+            assert kind
+            stand_in = kind.of(module)
+            routes[stand_in] = partial(self._scout, path, stand_in, diversion, start)
+
+    def _scout(
+        self,
+        path: str,
+        stand_in: StandIn,
+        diversion: Diversion,
+        start: float,
+        module: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Make a module a part. The scouts below it are absent meanwhile, as in other calls."""
+        if nesting.depth or current_capture() or not self._place:
+            return stand_in.call_plainly(module, args, kwargs)
+        if not (part := self._parts.get(stand_in)):
+            part = Part(path, stand_in, self._place)
+            self._parts = self._parts | {stand_in: part}
+        below = (type(stand_in).of(each) for _, each in modules.descendants("", module))
+        absent = diversion.take_away(
+            each for each in below if each not in self._parts or self._parts[each].is_dropped
+        )
+        try:
+            return self._call_part(part, start, module, args, kwargs)
+        finally:
+            diversion.put(absent)
+
+    def _call_part(
+        self, part: Part, start: float, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if part.is_dropped or nesting.depth or current_capture():
+            return part.stand_in.call_plainly(module, args, kwargs)
+        if runner := part.runner:
+            return part.call_graphed(runner, module, args, kwargs)
+        payer = self._sharing.payer
+        now = self._seconds + payer.clock() - start
+        if part.seconds is None:
+            part.first_called, payer.progress = now, payer.progress + 1
+        elif self._make_runner and (sharing := self._admitted(part, part.seconds, now)):
+            function, name = part.stand_in.plain_function(module), self._name_of(part)
+            part.runner = runner = self._make_runner(function, self._options_with(sharing), name)
+            runner.policy.note_eager_call(part.seconds)
+            return part.call_graphed(runner, module, args, kwargs)
+        return part.call_timed(payer.clock, module, args, kwargs)
+
+    def _admitted(self, part: Part, seconds: float, now: float) -> Sharing | None:
+        """Return the terms on which a part is graphed; or None, if it has to wait for the budget.
+
+        One that takes much of the outer call's time stands in for that call's first graph, which
+        is always tried for.
+        """
+        payer, elapsed = self._sharing.payer, now - part.first_called
+        may_lead = not (self._options.sharing or payer.is_modelled)
+        leads = may_lead and seconds >= thresholds.LEADING_SHARE * elapsed
+        is_admitted = leads or payer.can_afford_part(seconds)
+        return self._sharing._replace(is_first_free=leads) if is_admitted else None
+
+    def _name_of(self, part: Part) -> str:
+        return modules.joined(self._report.name if self._options.sharing else "", part.path)
+
+    def _options_with(self, sharing: Sharing) -> Options:
+        whole_only: dict[str, Any] = {"static": (), "buckets": None, "outputs": "owned"}
+        options = self._options.but(fallback="silent", **whole_only)
+        options.sharing = sharing
+        return options
+
+    def stats(self) -> dict[str, Stats]:
+        """Return the counts of each part that has been graphed, at any depth, by its path."""
+        found: dict[str, Stats] = {}
+        for part in self._parts.values():
+            if stats := part.stats():
+                found[part.path] = stats
+                prefix = "" if part.path == "self" else part.path
+                found |= {modules.joined(prefix, at): each for at, each in stats.parts.items()}
+        return found
+
+    def pools(self) -> Iterable[Pool]:
+        runners = filter(None, [each.runner for each in self._parts.values()])
+        return [pool for each in runners for pool in each.pools()]
+
+    def seconds(self) -> tuple[float, float]:
+        """Return what all the parts have saved, and what they have spent."""
+        each = list(filter(None, [part.stats() for part in self._parts.values()]))
+        return sum(e.seconds_saved for e in each), sum(e.seconds_spent for e in each)
+
+    def freeze(self) -> None:
+        self._is_frozen = True
+        for part in self._parts.values():
+            part.freeze()
+
+
+def _sentence(parts: dict[str, Stats]) -> str:
+    """Return what a warning says of the parts."""
+    paths = [path for path, stats in parts.items() if stats.replays and stats.graphs]
+    if not paths:
+        return ""
+    more = f" and {len(paths) - _MOST_NAMED} more" * (len(paths) > _MOST_NAMED)
+    return f"These parts replay: {', '.join(paths[:_MOST_NAMED])}{more}. See stats().parts."
