@@ -49,8 +49,8 @@ def trainer(size, report=None):
 def main(inside, outside):
     size = gpt["Size"]()
     batch = gpt["batch_of"](size, DEVICE)
-    quiet = ug.graphed(trainer(size), fallback="raise")
-    loud = ug.graphed(trainer(size, reporter(inside)), fallback="raise")
+    quiet = ug.graphed(trainer(size), fallback="raise", optimize=False)
+    loud = ug.graphed(trainer(size, reporter(inside)), fallback="raise", optimize=False)
     eager, report = trainer(size, reporter(outside)), reporter(outside)
     losses = [loud(*batch) for _ in range(12)]
     inside.seek(0)

@@ -4,7 +4,9 @@ import gc
 import os
 import statistics
 import sys
+import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -15,8 +17,8 @@ from torch import nn
 
 import models
 import unigraph as ug
-from peers import ours
-from timing import turn, verdict
+from peers import by_hand, ours
+from timing import compare, turn, verdict
 
 
 def seconds_to_replay(fast, calls):
@@ -180,6 +182,28 @@ def optimized():
     print(f"Llama 135M with optimize=True: {seconds:.2f} s {verdict(seconds <= 1.2)}")
 
 
+@torch.no_grad()
+def unasked(calls=1500):
+    """Llama's token with no option, over a hand-written graph. The first round has no kernels."""
+    forward, ((ids,), _) = models.llama()
+    expected, theirs = forward(ids), by_hand(forward, [ids])
+    with tempfile.TemporaryDirectory() as os.environ["UNIGRAPH_CACHE_DIR"]:
+        for cache in ("empty", "filled"):
+            fast = ug.graphed(forward)
+            with turn():
+                times = [seconds_of(fast, ids) for _ in range(calls)]
+            ways = {"ours": partial(fast, ids), "hand": partial(theirs, ids)}
+            medians = compare(ways, torch.cuda.synchronize, calls=20, rounds=9)
+            ratio, stats = medians["ours"][0] / medians["hand"][0], fast.stats()
+            pauses = [f"{e:.2f} s at {at}" for at, e in enumerate(times) if at > 9 and e > 0.1]
+            print(
+                f"Llama 135M after {calls} calls, kernel cache {cache}: {ratio:.2f} of a "
+                f"hand-written graph {verdict(ratio <= 0.45)}; pauses: {', '.join(pauses)}; "
+                f"{stats.seconds_saved:.1f} s saved; {stats.parallel_bytes >> 20} MiB more"
+            )
+            assert torch.equal(fast(ids), expected) and stats.captures == 1
+
+
 def growth(work, count):
     small, large = min(work(count), work(count)), work(10 * count)
     print(
@@ -192,6 +216,7 @@ PARTS = {
     "sizes": sizes,
     "many_sizes": many_sizes,
     "optimized": optimized,
+    "unasked": unasked,
     "lora": lora,
     "layers": lambda: growth(trained_layers, 120),
     "results": lambda: growth(results, 200),

@@ -35,8 +35,9 @@ def by_hand(function, sample, *, foreach=True, clone=False):
     return with_foreach if foreach else with_copies
 
 
-def ours(function, **options):
-    return ug.graphed(function, fallback="raise", **options)
+def ours(function, optimize=False, **options):
+    """A graph that is optimized only if asked, so that a race compares the same kernels."""
+    return ug.graphed(function, fallback="raise", optimize=optimize, **options)
 
 
 def from_tensordict(function):

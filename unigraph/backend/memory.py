@@ -55,6 +55,10 @@ class Ranges:
                 merged.append(extent)
                 stops.append(stop)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(stop - start for start, stop in self.extents)
+
     def overlaps(self, extent: Extent) -> bool:
         at = bisect.bisect_right(self._stops, extent.start)
         return at < len(self._stops) and self.extents[at].overlaps(extent)

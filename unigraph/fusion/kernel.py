@@ -83,14 +83,23 @@ def arguments_of(lowered: Lowered, addresses: Mapping[int, int]) -> list[Any]:
     return [*pointers, *(np.void(each.data) for each in lowered.scalars)]
 
 
-def compile_side_by_side(codes: Iterable[KernelSource], device: Device) -> None:
+Check = Callable[[], None]
+"""Called between pieces of long work, which it may end by raising."""
+
+
+def compile_side_by_side(codes: Iterable[KernelSource], device: Device, check: Check) -> None:
     """Compiles kernels ahead of their launches. Any error comes again as its kernel is loaded."""
     if not isinstance(device, GpuDevice):
         return
     nvrtc.version()  # raises if there is no NVRTC, which no kernel should be blamed for
+
+    def compile_one(source: str, name: str, options: tuple[str, ...]) -> None:
+        check()
+        nvrtc.compile_kernel(source, name, device.compute_capability, options)
+
     with ThreadPoolExecutor(_COMPILING_THREADS) as threads:
-        for source, name, options in {(each.source, each.name, each.options) for each in codes}:
-            threads.submit(nvrtc.compile_kernel, source, name, device.compute_capability, options)
+        for code in {(each.source, each.name, each.options) for each in codes}:
+            threads.submit(compile_one, *code)
 
 
 def _title(steps: Sequence[Step]) -> str:

@@ -32,7 +32,7 @@ from unigraph.fusion.expression import (
     reads_in,
     scalars_in,
 )
-from unigraph.fusion.kernel import Backend, compile_side_by_side
+from unigraph.fusion.kernel import Backend, Check, compile_side_by_side
 from unigraph.fusion.trial import TOOLS, Operands, Trial, tool
 from unigraph.fusion.verdicts import Setting, Verdict
 
@@ -60,7 +60,13 @@ def assume_rules(flow: Dataflow) -> Dataflow:
     return _choosing(flow, lambda _: 0)
 
 
-def prove_rules(flow: Dataflow, backend: Backend, device: Device, flags: tuple[str, ...]) -> Proven:
+def prove_rules(
+    flow: Dataflow,
+    backend: Backend,
+    device: Device,
+    flags: tuple[str, ...],
+    check: Check = lambda: None,
+) -> Proven:
     prover = _Prover(backend, device, flags)
     asked = {
         at: prover.question(step)
@@ -73,7 +79,7 @@ def prove_rules(flow: Dataflow, backend: Backend, device: Device, flags: tuple[s
     new = {each: step for each, step in examples.items() if each not in answers}
     if new:
         start = time.perf_counter()
-        answers |= prover.prove(new)
+        answers |= prover.prove(new, check)
         _log.info("Proving %d fusion rules took %.2f s.", len(new), time.perf_counter() - start)
     return Proven(
         _choosing(flow, lambda at: answers[asked[at]].formula if at in asked else 0),
@@ -117,14 +123,18 @@ class _Prover:
         self._questions[key] = _Question(self._settings[library], call, f"{call} {formulas}")
         return self._questions[key]
 
-    def prove(self, examples: dict[_Question, Step]) -> dict[_Question, Verdict]:
+    def prove(self, examples: dict[_Question, Step], check: Check) -> dict[_Question, Verdict]:
         stream = self._backend.stream_handle(self._device.index)
         if self._device.capture_status(stream) != CaptureStatus.NONE:
             raise UnsupportedError("its rules cannot be proven while the stream is being captured")
         trials = {question: self._trials(step) for question, step in examples.items()}
         first = (each[0].code for each in trials.values())
-        compile_side_by_side([*map(tool, TOOLS), *first], self._device)
-        return {each: self._verdict(each, step, trials[each]) for each, step in examples.items()}
+        compile_side_by_side([*map(tool, TOOLS), *first], self._device, check)
+        found = {}
+        for question, step in examples.items():
+            check()
+            found[question] = self._verdict(question, step, trials[question])
+        return found
 
     def _trials(self, step: Step) -> list[Trial]:
         assert step.formula

@@ -256,8 +256,9 @@ def graphed(fn: Any = None, **options: Any) -> Any:
         The absolute tolerance of `verify`, with the same default.
     on_verify=None
         Called as `on_verify(graphed, eager_result, graph_result)` in place of that error.
-    optimize=False
-        Fuses kernels, and runs independent ones in parallel, where that is faster.
+    optimize=None
+        Fuses kernels, and runs independent ones in parallel, where that is faster. True does it at
+        each capture, False never, and None once a graph's replays have saved enough time.
     pool=None
         A `Pool` of memory to share with other functions; call the largest size first. None gives
         it one of its own on each device.

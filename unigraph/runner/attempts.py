@@ -123,7 +123,11 @@ class Attempts(FunctionState):
         finally:
             self.report.charge(self.policy.seconds_spent - before)
 
-    def _move(
+    def _is_due(self, entry: CacheEntry, ready: Ready) -> bool:
+        """Return whether a graph should be captured again: in another pool, or optimized."""
+        return not self.frozen and (ready.is_due or self._tiering.picks(entry, ready))
+
+    def _replace(
         self,
         request: Request,
         builder: Builder,
@@ -133,17 +137,33 @@ class Attempts(FunctionState):
         call: Call,
         place: Placement,
     ) -> None:
-        """The call has a graph, so it waits for no other thread."""
+        """Capture a graph that is due again. The call can replay, so it waits for no thread."""
         executable = ready.executable
         if request.objection(executable) or sharing_fallback(executable, call, entry.guards):
             return
         with shield:
             if can_monitor() and builder.lock.acquire(blocking=False):
                 try:
-                    with self._attempt(Attempt.CAPTURE, None):
-                        builder.move(key, entry, ready, self._subject(builder, call, place))
+                    subject = self._subject(builder, call, place)
+                    if ready.is_due:
+                        with self._attempt(Attempt.CAPTURE, None):
+                            builder.move(key, entry, ready, subject)
+                    else:
+                        self._optimize(builder, key, entry, ready, subject)
                 finally:
                     builder.lock.release()
+
+    def _optimize(
+        self, builder: Builder, key: CallKey, entry: CacheEntry, ready: Ready, subject: Subject
+    ) -> None:
+        if not (allowance := self._tiering.begin(entry, ready)):
+            return
+        start = self.policy.clock()
+        try:
+            ready, is_parallel = builder.optimize(key, entry, ready, subject, allowance)
+        finally:
+            self.policy.note_optimization(self.policy.clock() - start, not allowance.is_exceeded)
+        self._tiering.end(ready, allowance, is_parallel)
 
     def _warm_up(
         self,

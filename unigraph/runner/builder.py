@@ -26,6 +26,7 @@ from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.host.script import SideExit
 from unigraph.runner.options import Options
+from unigraph.runner.passes.allowance import Allowance
 from unigraph.runner.policy import thresholds
 from unigraph.runner.record.capture import Captured
 from unigraph.runner.record.failures import moving_state, with_advice
@@ -364,15 +365,27 @@ class Builder:
         report = self._report
 
         def capture_in(pool: Pool) -> Executable | None:
-            parallel_bytes, findings = report.parallel_bytes, ready.warming.findings
-            outcome, guards, *_ = self._capturer.make(subject, findings, entry.guards, pool)
+            parallel_bytes = report.parallel_bytes
+            captured = self._capturer.again(subject, entry, ready, pool)
             report.parallel_bytes = parallel_bytes  # counted at its first capture
-            if isinstance(outcome, Captured) and (
-                guards is entry.guards or guards.is_twin_of(entry.guards)
-            ):
-                return outcome.executable
-            return None
+            return captured.executable if captured else None
 
         if self.packing.move(key, entry, ready, capture_in):
             report.captures += 1
             report.recapture("it moves to a smaller pool")
+
+    def optimize(
+        self, key: CallKey, entry: CacheEntry, ready: Ready, subject: Subject, allowance: Allowance
+    ) -> tuple[Ready, bool]:
+        """Optimize a graph unasked. Return the one that now serves, and whether it has branches."""
+        subject = subject._replace(options=subject.options.but(optimize=True))
+        best = self._capturer.again(subject, entry, ready, ready.executable.pool, allowance)
+        # A plain graph replaces only one whose branches have since been found slower.
+        if not (best and (best.trace.is_rewritten or ready.stream_choices)):
+            return ready, False
+        if allowance.is_exceeded or not self.cache.is_current(key, entry, ready):
+            return ready, False
+        optimized = Ready(best.executable, ready.warming, ready.recency(), is_timed=True)
+        optimized.stream_choices = ready.stream_choices
+        self.cache.transition(self.cache.lines[key], entry, optimized)
+        return optimized, best.trace.is_scheduled

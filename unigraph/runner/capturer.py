@@ -6,7 +6,7 @@ import gc
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from unigraph.backend import pressure
 from unigraph.capture import Pool
@@ -16,12 +16,14 @@ from unigraph.collector import collector_paused
 from unigraph.interrupts import signals_held
 from unigraph.runner.autograd.backward import Child
 from unigraph.runner.autograd.lending import lending
+from unigraph.runner.cache.entry import CacheEntry, Ready
 from unigraph.runner.cache.packing import Packing
 from unigraph.runner.cache.pools import Pools
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard_set import GuardSet, Usage
 from unigraph.runner.nesting import inline
 from unigraph.runner.options import Options
+from unigraph.runner.passes.allowance import Allowance
 from unigraph.runner.passes.optimize import Optimizer
 from unigraph.runner.policy import thresholds
 from unigraph.runner.record.capture import Captured, Recorder
@@ -88,8 +90,27 @@ class Capturer:
         backend.release_cache(device, only_if_short=False)
         return self.make(subject, findings, known)
 
+    def again(
+        self,
+        subject: Subject,
+        entry: CacheEntry,
+        ready: Ready,
+        pool: Pool,
+        allowance: Allowance | None = None,
+    ) -> Captured | None:
+        """Return another capture of a graph's call, if that succeeds under the same guards."""
+        known = entry.guards
+        outcome, guards, *_ = self.make(subject, ready.warming.findings, known, pool, allowance)
+        is_alike = isinstance(outcome, Captured) and (guards is known or guards.is_twin_of(known))
+        return cast(Captured, outcome) if is_alike else None
+
     def make(
-        self, subject: Subject, findings: Findings | None, known: GuardSet, pool: Pool | None = None
+        self,
+        subject: Subject,
+        findings: Findings | None,
+        known: GuardSet,
+        pool: Pool | None = None,
+        allowance: Allowance | None = None,
     ) -> Try:
         is_taped = findings and findings.is_differentiable
         if findings and not self._varying.traces_reads:
@@ -124,20 +145,22 @@ class Capturer:
                 return attempt
             objection = outcome.holdings and outcome.holdings.release()
             objection = objection or objection_to_tracers(subject, pool, findings, known, outcome)
-            return attempt._replace(outcome=objection or self._finish(subject, outcome))
+            return attempt._replace(outcome=objection or self._finish(subject, outcome, allowance))
 
-    def _finish(self, subject: Subject, captured: Captured) -> Captured | Fallback | None:
-        options, usage = self._options, captured.guards.usage
-        executable = captured.executable
+    def _finish(
+        self, subject: Subject, captured: Captured, allowance: Allowance | None
+    ) -> Captured | Fallback | None:
+        options, usage = subject.options, captured.guards.usage
         if options.optimize:
 
             def recorder(pool: Pool, plan: Trace) -> Recorder:
                 return Recorder(subject, pool, captured.findings, captured.guards, plan)
 
             optimizer = Optimizer(
-                captured, subject.call, recorder, self._pools, options, self._report
+                captured, subject.call, recorder, self._pools, options, self._report, allowance
             )
-            executable = optimizer.best()
+            captured = optimizer.best()
+        executable = captured.executable
         if executable.backward:
             child = lambda function: self._make_child(executable.pool, usage, function)  # noqa: E731
             executable.backward.start(executable.program, subject.function, child)
@@ -150,7 +173,7 @@ class Capturer:
             return None if may_fit_alone and not is_thrashing else excess
         if folder := dump_folder():
             dump_into(folder, executable.program, self._report.name)
-        return captured._replace(executable=executable)
+        return captured
 
     def _excess(self, executable: Executable, limit: int) -> Fallback | None:
         def total() -> int:

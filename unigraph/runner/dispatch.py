@@ -75,7 +75,7 @@ class Dispatcher(Attempts, Replays):
 
     def _run(self, request: Request, builder: Builder, call: Call, place: Placement) -> Any:
         modes, device = place.backend.semantics.modes(), place.backend.device(place.device)
-        awaiting, entry, has_moved = 0, None, False
+        awaiting, entry, is_replaced = 0, None, False
         kinds: tuple[Hashable, ...] = ()
         while True:
             key = call.key(modes, device, awaiting)
@@ -101,10 +101,9 @@ class Dispatcher(Attempts, Replays):
                     kinds, entry = call.kinds(), None
                 case Ready(executable) if entangled := executable.entangled(call):
                     call, entry = call.with_pinned(entangled), None
-                case Ready(is_due=True) as ready if not (has_moved or self.frozen):
-                    assert entry
-                    self._move(request, builder, key, entry, ready, call, place)
-                    has_moved, entry = True, None
+                case Ready() as ready if entry and not is_replaced and self._is_due(entry, ready):
+                    self._replace(request, builder, key, entry, ready, call, place)
+                    is_replaced, entry = True, None
                 case Ready() as ready:
                     assert entry
                     try:

@@ -18,6 +18,7 @@ from unigraph.runner.cache.entry import (
     Ready,
 )
 from unigraph.runner.cache.judge import Judge
+from unigraph.runner.cache.tiering import Tiering
 from unigraph.runner.cache.timings import Timings
 from unigraph.runner.guards.ground import Ground
 from unigraph.runner.guards.guard_set import Usage
@@ -74,6 +75,10 @@ class FunctionState:
             # `verify` and a bucket's check run a call twice, which would double a host call.
             self.ground = Ground(makes_host_calls=not (self.options.verify or self.options.buckets))
             self._timings = Timings(self.policy)
+            # A pool never shrinks, so a graph that is captured twice may come to exceed a bound.
+            is_ruled_out = self._forward or self.options.max_bytes
+            is_unasked = self.options.optimize is None and not is_ruled_out
+            self._tiering = Tiering(self.fast_path, self.policy, is_unasked)
             finder = partial(arrays_in_reach, self.report.name, self.function, self.options)
             self.keying = Keying(self.options, self.parameters, finder)
             self.flatten = self.keying.flatten

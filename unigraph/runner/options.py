@@ -46,7 +46,7 @@ class Given:
     rtol: float | None = None
     atol: float | None = None
     on_verify: OnVerify | None = None
-    optimize: bool = False
+    optimize: bool | None = None
     pool: Pool | None = None
     mode: str | None = None
     backend: str | Backend | None = None
@@ -86,7 +86,7 @@ class Options(Given):
         self._require("fallback", self.fallback in _FALLBACKS, f"one of {_FALLBACKS}")
         self._require("outputs", self.outputs in ("owned", "borrowed"), "'owned' or 'borrowed'")
         self._require("buckets", isinstance(self.buckets, Buckets | None), "a ug.Buckets")
-        self._require("optimize", isinstance(self.optimize, bool), "True or False")
+        self._require("optimize", isinstance(self.optimize, bool | None), "True, False or None")
         self._require("pool", isinstance(self.pool, Pool | None), "a ug.Pool")
         self._require("backend", isinstance(self.backend, str | Backend | None), "a backend's name")
         is_valid = self.on_verify is None or (callable(self.on_verify) and self.verify > 0)

@@ -57,6 +57,7 @@ class Runner(Dispatcher):
         self.parts.freeze()
         with self._fast_path_lock:
             self.frozen, self._judge.is_wanted, self._judge.is_due = True, False, False
+            self._tiering.stop()
             self.fast_path.launchers.clear()
         self.policy.freeze()
         self.builder.packing.stop()
@@ -137,6 +138,10 @@ class Runner(Dispatcher):
         return self.resume(stop, self.flatten(args, kwargs))
 
     def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.fast_path.replays >= self.fast_path.due:
+            with self._fast_path_lock:
+                self._tiering.look(self.builder.cache)
+            return self.call(args, kwargs)
         bypass = self._bypass
         if bypass.calls_left > 0 and not (nesting.depth or session.active):
             bypass.calls_left -= 1

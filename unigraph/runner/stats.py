@@ -31,7 +31,7 @@ class Stats:
     graphs: int
     bytes: int
     parallel_bytes: int
-    """How much the pools have grown for `optimize=True`."""
+    """How much the pools have grown for parallel branches."""
     native_replays: int
     reasons: Mapping[str, int]
     """Why calls ran eagerly, warm-up apart, or were captured again; and how often."""

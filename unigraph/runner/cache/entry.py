@@ -47,6 +47,10 @@ class Ready:
     spare: Executable | None = None
     """The same graph, in the pool that its neighbours are to move to."""
     is_timed: bool = False
+    next_optimization: int = 0
+    """How many replays the function has to have made before this graph is optimized unasked."""
+    stream_choices: tuple[bool, ...] = ()
+    """Whether each such optimization has chosen parallel branches."""
 
     @functools.cached_property
     def nodes(self) -> int:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from unigraph.backend import Backend, Device
 from unigraph.fusion.dataflow import Dataflow
+from unigraph.fusion.kernel import Check
 from unigraph.runner.passes.fusion import fuse
 from unigraph.runner.trace.trace import Trace
 
@@ -14,7 +15,11 @@ _MOST_DRY_CAPTURES = 3
 
 
 def fuse_with_feeds(
-    trace: Trace, dry_capture: Callable[[Trace], Dataflow | None], backend: Backend, device: Device
+    trace: Trace,
+    dry_capture: Callable[[Trace], Dataflow | None],
+    backend: Backend,
+    device: Device,
+    check: Check,
 ) -> Trace | None:
     """`dry_capture` makes a capture that it discards. A feed that gets no kernel stays a step."""
     chosen = frozenset(range(trace.fusion.feeds if trace.fusion.flow else 0))
@@ -25,7 +30,9 @@ def fuse_with_feeds(
         if chosen != flow.feeds.keys():  # each that is left out is a barrier, and moves the groups
             chosen = frozenset(flow.feeds)
             continue
-        fused = fuse(replace(inline, fusion=inline.fusion._replace(flow=flow)), backend, device)
+        fused = fuse(
+            replace(inline, fusion=inline.fusion._replace(flow=flow)), backend, device, check
+        )
         kernels = (fused.fusion.kernels if fused else None) or {}
         covered = frozenset(at for at, steps in flow.feeds.items() if kernels.keys() >= set(steps))
         if covered == chosen:

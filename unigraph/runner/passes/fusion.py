@@ -12,23 +12,28 @@ from unigraph.capture.ops import Buffer, Kind, Op, Value
 from unigraph.errors import UnigraphError
 from unigraph.fusion.dataflow import Dataflow, origin_of
 from unigraph.fusion.grouping import groups_of
-from unigraph.fusion.kernel import FusedKernel, compile_side_by_side, placed
+from unigraph.fusion.kernel import Check, FusedKernel, compile_side_by_side, placed
 from unigraph.fusion.proof import gives_same_bits
 from unigraph.fusion.prover import assume_rules, prove_rules
 from unigraph.runner.stats import log
 from unigraph.runner.trace.trace import Trace
 
 
-def fuse(trace: Trace, backend: Backend, device: Device) -> Trace | None:
+def fuse(
+    trace: Trace, backend: Backend, device: Device, check: Check = lambda: None
+) -> Trace | None:
     """None if there is nothing to fuse. A kernel that fails leaves its operators as they are."""
     if not (flow := trace.fusion.flow):
         return None
     flags = backend.semantics.compiler_options
-    proven = assume_rules(flow) if device.is_host else _proven(flow, backend, device)
+    proven = assume_rules(flow) if device.is_host else _proven(flow, backend, device, check)
     kernels = [FusedKernel(group, proven, backend, device, flags) for group in groups_of(proven)]
     distinct: dict[Hashable, FusedKernel] = {each.group.members: each for each in kernels}
-    compile_side_by_side((each.code for each in distinct.values()), device)
-    good = {members for members, kernel in distinct.items() if _is_good(kernel)}
+    compile_side_by_side((each.code for each in distinct.values()), device, check)
+    good = set[Hashable]()
+    for members, kernel in distinct.items():
+        check()
+        good.update([members] if _is_good(kernel) else ())
     by_step = {
         at: each for each in kernels if each.group.members in good for at in each.group.steps
     }
@@ -78,8 +83,8 @@ def _launch(kernel: FusedKernel, values: Sequence[tuple[Extent, Layout]]) -> lis
     return []
 
 
-def _proven(flow: Dataflow, backend: Backend, device: Device) -> Dataflow:
-    proven = prove_rules(flow, backend, device, backend.semantics.compiler_options)
+def _proven(flow: Dataflow, backend: Backend, device: Device, check: Check) -> Dataflow:
+    proven = prove_rules(flow, backend, device, backend.semantics.compiler_options, check)
     for rule, evidence in dict.fromkeys((each.rule, each.evidence) for each in proven.off):
         log.warning("The fusion rule for %s is off: %s.", rule, evidence)
     return proven.flow

@@ -1,8 +1,7 @@
-"""`optimize=True`: fuses operators, then tries parallel branches, and keeps what is faster."""
+"""Optimizes a graph: fuses operators, then tries parallel branches, and keeps what is faster."""
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,10 +16,12 @@ from unigraph.runner.emit import emit
 from unigraph.runner.fallback import Fallback
 from unigraph.runner.guards.hold import BrokenHoldError
 from unigraph.runner.options import Options
+from unigraph.runner.passes.allowance import Allowance, OutOfTime
 from unigraph.runner.passes.dry_run import DryRun, Reading, alone
 from unigraph.runner.passes.feeds import fuse_with_feeds
 from unigraph.runner.passes.fusion import fuse
 from unigraph.runner.passes.streams import spread_over_streams
+from unigraph.runner.passes.verify import maybe_borrowed
 from unigraph.runner.policy import thresholds
 from unigraph.runner.record.capture import Captured, Recorder
 from unigraph.runner.replay.executable import Executable
@@ -51,10 +52,13 @@ class Optimizer:
         pools: PoolKeeper,
         options: Options,
         report: Report,
+        allowance: Allowance | None,
     ) -> None:
+        """Only an optimization that nobody has asked for has an `allowance`."""
+        self._allowance, self._check = allowance, allowance.check if allowance else lambda: None
         self._plain, self._call, self._recorder = plain, call, recorder
         self._pools, self._max_bytes, self._report = pools, options.max_bytes, report
-        self._mode = options.mode
+        self._mode, self._exposed = options.mode, maybe_borrowed(call.copied.values(), options)
         executable = plain.executable
         self._pool, self._program = executable.pool, executable.program
         self._may_try = self._is_triable(plain)
@@ -79,7 +83,7 @@ class Optimizer:
         except Exception:  # also for want of memory, which a graph can be fused without
             return False
 
-    def best(self) -> Executable:
+    def best(self) -> Captured:
         best = self._plain
         if best.executable.uses_collectives:
             raise UnsupportedError(
@@ -88,23 +92,27 @@ class Optimizer:
             )
         for name, rewrite in (("fusion", self._fused), ("parallel branches", self._parallel)):
             try:
+                self._check()
                 best = rewrite(best)
+            except OutOfTime:
+                self._report.optimized(f"{name} put off, until replays have saved more", 0)
+                break
             except UnsupportedError as reason:
                 self._report.optimized(f"{name} not used: {reason}", 0)
             except BrokenHoldError:
                 raise
             except Exception:  # such as no memory for the trial
                 log.warning("%s: %s could not be tried.", self._report.name, name, exc_info=True)
-        return best.executable
+        return best
 
     def _fused(self, plain: Captured) -> Captured:
         backend, device = self._program.backend, self._program.device
-        if trace := fuse_with_feeds(plain.trace, self._dry_capture, backend, device):
+        if trace := fuse_with_feeds(plain.trace, self._dry_capture, backend, device, self._check):
             try:
                 return self._with_kernels(plain, trace)
             except UnsupportedError as reason:
                 self._report.optimized(f"changing numbers not fused: {reason}", 0)
-        if not (trace := fuse(plain.trace, backend, device)):
+        if not (trace := fuse(plain.trace, backend, device, self._check)):
             raise UnsupportedError("it has no run of elementwise operators that can be seen into")
         return self._with_kernels(plain, trace)
 
@@ -112,13 +120,16 @@ class Optimizer:
         return self._recorder(self._pool, trace).dataflow()
 
     def _with_kernels(self, plain: Captured, trace: Trace) -> Captured:
+        self._check()
         is_bounded = bool(self._max_bytes)
         fused = self._on_trial(trace) if is_bounded else self._captured(self._pool, trace)
         outcome = f"{len(fused.executable.fused)} fused kernels"
         may_try = self._may_try or self._is_triable(fused)  # its only steps may have been feeds
+        if self._allowance and not may_try:
+            raise UnsupportedError("it cannot be compared with the plain graph")
         if may_try:
             with self._dry_run() as dry_run:
-                ratio = time_ratio(plain.executable, fused.executable, dry_run, True)
+                ratio = time_ratio(plain.executable, fused.executable, dry_run, not self._allowance)
             outcome += f" take {_accepted(ratio, thresholds.FUSED_RATIO):.2f} of the time"
         fused = self._captured(self._pool, trace) if is_bounded else fused
         self._report.optimized(outcome, 0)
@@ -131,7 +142,12 @@ class Optimizer:
         trace = spread_over_streams(serial.trace, self._program.backend.semantics.takes_workspace)
         if len({each.stream for each in trace.ops} - {None}) <= 1:
             raise UnsupportedError("each operator needs the one before")
+        self._require_room(self._pool)  # its branches are first tried in a second pool
         parallel = self._on_trial(trace)
+        self._require_room(parallel.executable.pool)
+        self._check()
+        if self._allowance:
+            self._allowance.has_timed_streams = True
         with self._dry_run() as dry_run:
             ratio = time_ratio(serial.executable, parallel.executable, dry_run)
         outcome = (
@@ -145,12 +161,16 @@ class Optimizer:
         self._report.optimized(f"{outcome}, and {extra} more bytes", extra)
         return parallel
 
+    def _require_room(self, pool: Pool) -> None:
+        if self._allowance and pool.reserved_bytes > self._allowance.nbytes:
+            raise UnsupportedError("they would take too much memory")
+
     @contextmanager
     def _dry_run(self) -> Iterator[DryRun]:
         """Save the state for replays on trial, while other threads wait."""
         noticed = partial(UnsupportedError, "another thread could notice its trial")
         with self._program.fence.lock, alone(self._program, noticed):
-            yield DryRun(self._plain.executable, self._call, self._plain.guards)
+            yield DryRun(self._plain.executable, self._call, self._plain.guards, self._exposed)
 
     def _on_trial(self, trace: Trace) -> Captured:
         """In a pool that goes with it, since a pool never shrinks."""
@@ -226,7 +246,7 @@ def time_ratio(
                 with dry_run.replayed(executable):
                     device.synchronize(stream)
                     samples.append(time.perf_counter() - start)
-    return statistics.median(times[new]) / statistics.median(times[old])
+    return min(times[new]) / min(times[old])  # other work on the card only ever adds time
 
 
 def _bits(executable: Executable, dry_run: DryRun) -> list[bytes]:

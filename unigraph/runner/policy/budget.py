@@ -20,6 +20,8 @@ class Budget:
         self.spent = 0.0
         self.estimates = dict.fromkeys(Attempt, 0.0)
         """What the latest attempt of each kind cost."""
+        self.optimizing = 0.0
+        """The part of `spent` that went into optimizing unasked."""
         self._in_eager_calls = 0.0
         self._excused: list[float] = []  # seconds of each free attempt at a first graph
         self._eager: deque[float] = deque(maxlen=thresholds.EAGER_SAMPLES)
@@ -62,7 +64,10 @@ class Budget:
         gain = max(eager - self._replay_total / self._graphs, 0)
         return self._settled + max(replays - self._settled_replays, 0) * gain
 
+    def in_replays(self, replays: int) -> float:
+        return replays * self._replay_total / max(self._graphs, 1)
+
     def left(self, replays: int) -> float:
         """Return what further attempts may cost."""
-        in_calls = self._in_eager_calls + replays * self._replay_total / max(self._graphs, 1)
+        in_calls = self._in_eager_calls + self.in_replays(replays)
         return self.saved(replays) + thresholds.SHARE * in_calls + thresholds.GRACE - self.spent

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import sys
 import time
 import weakref
@@ -59,6 +60,7 @@ class Policy:
         """In all attempts, with those that the budget is not charged for."""
         self._replays, self._parent = replays, parent
         self._measured, self._modelled = Budget(), Budget()
+        self._modelled.note_eager_call(thresholds.MODELLED_EAGER, True, 0)
         self._warm_ups = Backoff(thresholds.FREE_WARM_UPS)
         self._recurring = Backoff(thresholds.FREE_RECURRING)
         self._captures = Backoff(thresholds.FREE_CAPTURES)
@@ -66,7 +68,7 @@ class Policy:
         self._waiting: dict[Hashable, int] = {}  # how often each has come
         self._open: dict[Hashable, bool] = {}  # whether each may go on; not if it raised
         self._owed: dict[Hashable, int] = {}  # the attempts that each has left
-        self._starts = 0
+        self._starts = self._optimizations = 0
         self._has_tried = False  # whether the free attempts at a first graph are over
         self.progress = 0
         """Counts its parts' attempts and first calls. It stands still once they have settled."""
@@ -161,6 +163,22 @@ class Policy:
         measured = eager_seconds * thresholds.EAGER_CALLS_A_FIRST_GRAPH
         return (sum(_MODELLED.values()) if self.is_modelled else measured) <= self._left()
 
+    def seconds_to_optimize(self) -> float | None:
+        """Return how long an optimization may take now; or None, if that would not be enough.
+
+        It also waits until each one has had replays for as long as it is expected to take. Until
+        then, even a graph that took no time at all would not have made up for it.
+        """
+        budget, replays = self._budget, self._replays()
+        cost = thresholds.OPTIMIZING_CAPTURES * budget.estimates[Attempt.CAPTURE]
+        cost += thresholds.OPTIMIZING_SECONDS
+        cost = thresholds.MODELLED_OPTIMIZATION if self.is_modelled else cost
+        share = thresholds.OPTIMIZING_SHARE * budget.saved(replays) - budget.optimizing
+        seconds = min(share, self._left())
+        if seconds < cost or budget.in_replays(replays) < cost * (self._optimizations + 1):
+            return None
+        return math.inf if self.is_modelled else seconds
+
     def forget(self, case: Hashable) -> None:
         """Take a case for one that has never come, since its objects' addresses were reused."""
         self._waiting.pop(case, None)
@@ -199,15 +217,22 @@ class Policy:
             self._measured.note_attempt(kind, seconds, is_free)
             self._modelled.note_attempt(kind, _MODELLED[kind], is_free)
             if self._payer:
-                self._payer._pay_for_member(kind, self._measured.estimates[kind], is_free)
+                self._payer.progress += 1
+                if not is_free:
+                    self._payer._pay(self._measured.estimates[kind], _MODELLED[kind])
             elif self._parent:
                 self._parent._pay_for_backward(kind, seconds)
 
-    def _pay_for_member(self, kind: Attempt, seconds: float, is_free: bool) -> None:
-        self.progress += 1
-        if not is_free:
-            self._measured.spent += seconds
-            self._modelled.spent += _MODELLED[kind]
+    def _pay(self, measured: float, modelled: float) -> None:
+        self._measured.spent += measured
+        self._modelled.spent += modelled
+
+    def note_optimization(self, seconds: float, is_complete: bool) -> None:
+        self._optimizations += is_complete
+        self.seconds_spent += seconds
+        self._measured.optimizing += seconds
+        self._modelled.optimizing += thresholds.MODELLED_OPTIMIZATION
+        (self._payer or self)._pay(seconds, thresholds.MODELLED_OPTIMIZATION)
 
     def _pay_for_backward(self, kind: Attempt, seconds: float) -> None:
         if self._starts > 1 and self._measured.spent:  # the first graph's backward is free too

@@ -15,6 +15,7 @@ MODELLED_EAGER = 1e-3
 MODELLED_REPLAY = 0.25e-3
 MODELLED_WARM_UP = 2e-3
 MODELLED_CAPTURE = 4e-3
+MODELLED_OPTIMIZATION = 0.1
 
 # The back-off. After so many of each, every further one doubles the wait for the next attempt
 FREE_WARM_UPS = 12  # that have led to no capture
@@ -113,6 +114,16 @@ OPERATORS_A_STEP = 12  # a step costs the host about as much as three eager oper
 REPLAYS_BEFORE_TIMING = 256
 TIMED_CALLS = 15  # of each kind
 TOLERATED_SLOWDOWN = 1.1
+
+# Optimizing unasked
+REPLAYS_BEFORE_OPTIMIZING = 256
+LOOKS_A_DOUBLING = 8  # of the replays, at whether it can be afforded
+OPTIMIZING_SHARE = 0.25  # of what replays have saved
+OPTIMIZING_CAPTURES = 4  # a first optimization is expected to cost this many captures,
+OPTIMIZING_SECONDS = 0.5  # and this much for compiling and proofs
+OPTIMIZING_MEMORY_SHARE = 0.1  # of the function's state and pool,
+OPTIMIZING_BYTES = 128 << 20  # or this much if that is more
+REPLAYS_BETWEEN_TIMINGS = 8  # of parallel branches, as a multiple of the replays so far
 
 # The most that an optimized graph's time may be, as a ratio to that of the graph before
 FUSED_RATIO = 1.02  # within the timing's noise

@@ -232,7 +232,7 @@ class Recorder:
 
     def _begin(self, capture: Capture, detector: Detector | None) -> CapturedCall:
         subject, findings = self._subject, self._findings
-        optimizes = subject.options.optimize and not self._is_plain
+        optimizes = bool(subject.options.optimize) and not self._is_plain
         self._rewriting = rewriting = Rewriting(capture, self._pool, self._plan, optimizes)
         self._cleanup.callback(rewriting.close)
         call = CapturedCall(
