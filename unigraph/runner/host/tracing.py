@@ -17,9 +17,11 @@ from unigraph.runner.host.tracers import HostArrayTracer, NumberTracer, Tracer, 
 from unigraph.runner.host.value_tracers import (
     VALUE_TYPES,
     Handle,
+    Sealed,
     Unknown,
     ValueTracer,
     handle_type,
+    sealed_type,
 )
 from unigraph.values import is_number
 
@@ -89,6 +91,10 @@ class Tracing:
 
     def argument(self, leaf: int, value: Any) -> Any:
         return self.stand_in(self.leaf(leaf), value)
+
+    def sealed(self, leaf: int, value: Any) -> Tracer:
+        """Return the stand-in for an object among the arguments, which may only be passed on."""
+        return self._tracer(sealed_type(type(value)), self.leaf(leaf), Unknown(type(value)))
 
     def leaf(self, number: int) -> int:
         """Return a register that holds one of the call's arguments."""
@@ -233,6 +239,9 @@ class Tracing:
         if self.is_open:
             self.before_specializing()
             leaves = self._origins[tracer.register].leaves
+            if issubclass(type(tracer), Sealed):
+                cause = f"it looks into a {tracer.example.kind.__name__} among its arguments"
+                self._refuse(cause, "Do that outside it", leaves)
             if issubclass(type(tracer), Handle):
                 kind = tracer.example.kind.__name__
                 self.refuse(f"it looks into a {kind} that a host call gives", "Do that outside it")

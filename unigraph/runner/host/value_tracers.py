@@ -127,6 +127,31 @@ class Handle(Tracer):
     __hash__ = Tracer.__hash__
 
 
+class Sealed(Handle):
+    """A handle for an object among the arguments. Not even its methods can be looked up."""
+
+    def __init__(self, tracing: Any, register: int, value: Unknown) -> None:
+        for name, each in ("tracing", tracing), ("register", register), ("example", value):
+            object.__setattr__(self, name, each)
+
+    @property
+    def __dict__(self) -> Any:  # type: ignore[override]
+        return self.tracing.specialize(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.tracing.specialize(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and not hasattr(self.example.kind, name):
+            raise AttributeError(name)
+        return self.tracing.specialize(self)
+
+
+@per_class
+def sealed_type(kind: Any) -> type[Sealed]:
+    return type(Sealed.__name__, (Sealed, handle_type(kind)), {})
+
+
 @per_class
 def handle_type(kind: Any) -> type[Handle]:
     """Return a class of handles with the special methods of `kind`, each of which refuses."""

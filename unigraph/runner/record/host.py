@@ -195,8 +195,10 @@ class HostCapture:
 
     # Changing values
 
-    def argument(self, leaf: int, value: Any) -> Any:
-        return value if self._is_plain else self.tracing.argument(leaf, value)
+    def argument(self, leaf: int, value: Any, is_sealed: bool = False) -> Any:
+        if self._is_plain:
+            return value
+        return (self.tracing.sealed if is_sealed else self.tracing.argument)(leaf, value)
 
     def reload(self, value: Any) -> tuple[int, Any]:
         """A register for what the latest step leaves in a slot, and the stand-in for that."""

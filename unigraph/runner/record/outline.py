@@ -10,6 +10,7 @@ from unigraph import trees
 from unigraph.backend import Backend, Extent
 from unigraph.backend.operand import Operand
 from unigraph.runner.host.tracing import example_of
+from unigraph.runner.host.value_tracers import Unknown
 from unigraph.values import is_plain_type, token
 
 
@@ -41,6 +42,8 @@ class Outline:
             elif backend.owns(leaf):
                 with suppress(TypeError, RuntimeError):  # such a result is refused anyway
                     self.add(self.name_of(Operand.of(leaf)))
+            elif type(leaf) is Unknown:  # where a plain capture has the object itself
+                self.add(leaf.kind)
             else:
                 self.add(id(leaf) if id(leaf) in state else type(leaf))
         return self.items

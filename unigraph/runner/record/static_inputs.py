@@ -69,8 +69,9 @@ class StaticInputs:
         self.originals = self._leaves.originals
         for number, first in call.repeats.items():
             leaves[number] = leaves[first]
+        sealed = set(call.sealed())
         for number in sorted(call.traced):
-            leaves[number] = host.argument(number, leaves[number])
+            leaves[number] = host.argument(number, leaves[number], number in sealed)
         self._host = host
         self.grad_buffers = gradients.GradBuffers(capture, call, leaves)
         self._owners, self._slots = carried.owners(), carried.slots

@@ -20,16 +20,17 @@ def sharing_check(
     """Takes the parts of a call's arguments. None if there is nothing to check.
 
     It tells whether a growing list, the holder of a carried value, or a host array that the
-    function could recognise or that the graph writes, is also state or another argument.
+    function could recognise or that the graph writes, is also state or another argument. The
+    same goes for a sealed object.
     """
     lists = [each for each in executable.carried.slots if each.grows]
-    arrays = call.host_arrays()
+    arrays, sealed = call.host_arrays(), call.sealed()
     holders = {id(each.holder) for each in executable.carried.slots}
     has_containers = len(call.arguments.containers) > 2  # those of the carried values
-    if not (lists or arrays or (holders and has_containers)):
+    if not (lists or arrays or sealed or (holders and has_containers)):
         return None
     state = guards.ids
-    known = arrays if guards.usage.compares_identity else []
+    known = sealed + (arrays if guards.usage.compares_identity else [])
     written = executable.written if executable.program.device.is_host else Ranges()
     count = len(call.arguments.leaves)
 
@@ -40,7 +41,7 @@ def sharing_check(
         if any(id(each) in holders or id(namespace_of(each)) in holders for each in parts[count:]):
             return True
         given = {id(parts[number]) for number in known}
-        if len(given) < len(known) or any(each in state for each in given):
+        if len(given) < len(known) or any(e in state or e in guards.identities for e in given):
             return True
         return bool(written.extents) and any(written.overlaps(_extent(parts[n])) for n in arrays)
 

@@ -14,6 +14,7 @@ from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.signature.arguments import GRADIENTS, Arguments
+from unigraph.runner.signature.sealed import may_be_sealed
 from unigraph.values import is_number, is_plain_type, token
 
 
@@ -35,8 +36,8 @@ class Call:
     """Arguments sorted by how a graph gets them. Each collection goes by the leaf's number.
 
     `pinned` arrays are used in place because they share memory with the function's state, and
-    `identical` ones because the function may tell them from a copy. `traced` numbers and host
-    arrays are keyed by their type alone, and a capture gets tracers for them.
+    `identical` ones because the function may tell them from a copy. `traced` numbers, host
+    arrays and sealed objects are keyed by their type alone, and a capture gets tracers for them.
     """
 
     def __init__(
@@ -144,8 +145,12 @@ class Call:
         return Call(arguments, self._static, self.pinned, self._identical, self.traced)
 
     def host_arrays(self) -> list[int]:
-        """The traced leaves that are no numbers."""
-        return [each for each in self.traced if not is_number(self.arguments.leaves[each])]
+        """The traced leaves that are arrays."""
+        return [each for each in self.traced if not is_keyed_by_type(self.arguments.leaves[each])]
+
+    def sealed(self) -> list[int]:
+        """The traced leaves that are objects."""
+        return [each for each in self.traced if may_be_sealed(type(self.arguments.leaves[each]))]
 
     def among(self, ids: Collection[int]) -> list[int]:
         """The copied arrays that have one of these ids."""
@@ -179,10 +184,15 @@ class Call:
         return [*self.copied.values(), *self.in_place.values()]
 
 
+def is_keyed_by_type(leaf: Any) -> bool:
+    """Return whether a traced leaf is a number or a sealed object, and so has no layout."""
+    return is_number(leaf) or may_be_sealed(type(leaf))
+
+
 def form_of(leaf: Any) -> object:
-    """All that a graph relies on, of a traced number or host array."""
+    """All that a graph relies on, of a traced leaf."""
     kind = type(leaf)
-    if is_number(leaf):
+    if is_keyed_by_type(leaf):
         return kind
     if kind is np.ndarray:
         return kind, leaf.shape, leaf.strides, leaf.dtype

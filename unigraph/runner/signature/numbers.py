@@ -10,6 +10,7 @@ from unigraph.runner.fallback import Fallback
 from unigraph.runner.policy import thresholds
 from unigraph.runner.signature.arguments import REBOUND, Arguments
 from unigraph.runner.signature.call import Call
+from unigraph.runner.signature.sealed import sealable
 from unigraph.values import is_number, token
 
 _Position = tuple[str, int]
@@ -25,6 +26,7 @@ class Varying:
         self._static = static
         self._traced: set[_Position] = set()
         self._refused: dict[_Position, Fallback] = {}
+        self._unsealed: set[type] = set()
         self._values: dict[_Position, set[object]] = {}
         self._recent: dict[tuple[_Position, type], set[object]] = {}
 
@@ -44,7 +46,10 @@ class Varying:
             is_moving = position in self._traced or position[0] == REBOUND
             if is_moving and position not in self._refused:
                 leaves.add(number)
-        return leaves
+        kept = (
+            at for at in sealable(arguments) if type(arguments.leaves[at]) not in self._unsealed
+        )
+        return leaves.union(kept)
 
     def note_new_key(self, call: Call) -> bool:
         """Gives whether more numbers are traced from now on."""
@@ -68,13 +73,21 @@ class Varying:
 
     def refuse(self, call: Call, leaves: Collection[int], fallback: Fallback) -> bool:
         """With no leaves, everything is to blame. Gives whether another capture would differ."""
+        if self._unseal(call, leaves):
+            return True
         numbers = dict(self._numbers(call.arguments))
         if any(each not in numbers for each in leaves):  # a host array has no other way in
             return False
         blamed = [numbers[each] for each in leaves or call.traced if each in numbers]
         self._refused |= dict.fromkeys(blamed, fallback)
         had_reads, self.traces_reads = self.traces_reads, self.traces_reads and bool(leaves)
-        return bool(blamed) or had_reads != self.traces_reads
+        return bool(blamed) or had_reads != self.traces_reads or self._unseal(call, call.traced)
+
+    def _unseal(self, call: Call, leaves: Collection[int]) -> bool:
+        """Key the sealed objects among some leaves by identity. Return whether there are any."""
+        kinds = {type(call.arguments.leaves[at]) for at in call.sealed() if at in leaves}
+        self._unsealed |= kinds
+        return bool(kinds)
 
     def stop_tracing(self, fallback: Fallback) -> bool:
         """Key the arguments by value again, in case they settle. Gives whether any was traced."""

@@ -24,9 +24,8 @@ from unigraph.runner.replay.native.copies import copying_graphs
 from unigraph.runner.replay.outputs import Fresh, Outputs
 from unigraph.runner.replay.playback import Substitutes
 from unigraph.runner.replay.privacy import sharing_check
-from unigraph.runner.signature.call import Call, form_of
+from unigraph.runner.signature.call import Call, form_of, is_keyed_by_type
 from unigraph.trees import Branch, TreeSpec, is_rebuildable, slot_names
-from unigraph.values import is_number
 
 _SEQUENCE, _DICT, _VALUE, _OBJECT, _IN_PLACE, _COPIED, _REPEAT, _TRACED, _RECORD = range(9)
 Veto = Callable[[], object] | None
@@ -178,7 +177,7 @@ def _leaf(extension: Any, call: Call, number: int, is_read: bool) -> Any:
     if number in call.repeats:
         return _REPEAT, call.repeats[number]
     if number in call.traced:
-        describe_leaf = type if is_number(leaf) else form_of
+        describe_leaf = type if is_keyed_by_type(leaf) else form_of
         return _TRACED, describe_leaf, describe_leaf(leaf)
     if number in call.objects:
         return _OBJECT, _reference(leaf)
