@@ -302,3 +302,40 @@ def test_functional_gradients_of_a_module(wrap, rand, follows):
 def test_normal_checks_its_deviations_on_the_host(wrap, rand):
     fast = wrap(lambda x: (torch.normal(x.view(4, 1), x), torch.normal(0.5, x.expand(8, 4))))
     yield from calls(fast, signed(rand, "++++++-+++++"))
+
+
+# Labels
+
+LOOKUPS = {
+    "dict": lambda labels, at: labels[at],
+    "list": lambda labels, at: list(labels.values())[at],
+    "get": lambda labels, at: labels.get(at + 1, "other"),
+}
+
+
+@pytest.mark.parametrize("way", LOOKUPS)
+def test_labels_and_rounded_scores_need_one_graph(rand, way):
+    look_up = LOOKUPS[way]
+
+    def program(wrap):
+        labels = dict(enumerate("abcde"))
+
+        @wrap
+        def classify(x):
+            scores, indices = x.softmax(-1).max(-1)
+            pairs = zip(indices.tolist(), scores.tolist(), strict=True)
+            return [{"label": look_up(labels, at), "score": round(each, 3)} for at, each in pairs]
+
+        yield from (exactly(classify(rand(3, 5))) for _ in range(12))
+
+    assert as_eager(program, replays=10).captures == 1
+
+
+@replays(12)
+def test_labels_that_are_missing_or_edited(wrap, rand):
+    labels = dict(enumerate("abc"))
+    fast = wrap(lambda x: labels.get(x.argmax().item()))
+    for at in range(40):
+        if at == 20:
+            labels.update({0: "z", 3: "d"})
+        yield exactly(fast(rand(4)))

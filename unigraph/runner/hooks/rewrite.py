@@ -181,8 +181,8 @@ class _Rewriter(ast.NodeTransformer):
         given = (*node.args, *(each.value for each in node.keywords))
         named = (each for each in given if isinstance(each, ast.Name | ast.Attribute))
         site.callee, site.arguments = _span_of(callee), [_span_of(each).start for each in named]
-        site.takes_tracers = name in _VALUE_FUNCTIONS
-        site.is_optional = not site.takes_tracers
+        site.is_optional = name not in _VALUE_FUNCTIONS
+        site.takes_tracers = name == "get" or not site.is_optional
         self.generic_visit(node)
         if self._is_hooked(site):
             hooked = ast.Subscript(ast.Constant(mark), node.func, ast.Load())

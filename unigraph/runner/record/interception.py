@@ -47,6 +47,8 @@ class Interceptor:
     def callee(self, site: Site, function: Any) -> Any:
         if type(function) is Method or self._is_returned(getattr(function, "__self__", None)):
             return partial(self._host_call, site, function) if self._takes(site, True) else function
+        if _is_method_of(dict, function, "get"):
+            return partial(self._get, function)
         if id(function) in _COMPUTING or _is_method_of_text(function):
             return partial(self._compute, site, function)
         return partial(self._host_call, site, function) if self._takes(site, function) else function
@@ -100,6 +102,15 @@ class Interceptor:
             return self.call_from(frame, site, function, args, kwargs)
         return relay()(function, args, kwargs)
 
+    def _get(self, get: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a dict's `get`. If the key is a tracer, each replay looks it up again."""
+        table = get.__self__
+        if args and not kwargs and _is_lookup(table, args[0]):
+            operands = (table, *args)
+            if all(map(_is_value, args[1:])) and is_computable(operands):
+                return args[0].tracing.compute(dict.get, *operands, may_fail=True, is_coarse=True)
+        return relay_of([sys._getframe(1)])(get, args, kwargs)
+
     def _with_scalars(self, function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Read an array with `item()`, where the function would take its one number anyway."""
         if function is operator.getitem:
@@ -143,16 +154,20 @@ def _record(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
 
 
 def _is_method_of_text(function: Any, name: str | None = None) -> bool:
-    is_method = type(function) is BuiltinFunctionType and type(function.__self__) is str
+    return _is_method_of(str, function, name)
+
+
+def _is_method_of(kind: type, function: Any, name: str | None) -> bool:
+    is_method = type(function) is BuiltinFunctionType and type(function.__self__) is kind
     return is_method and name in (None, function.__name__)
 
 
 def _is_lookup(table: Any, key: Any) -> bool:
     """Return whether a tracer indexes a list, tuple or dict whose items are all immutable."""
-
-    def is_value(item: Any) -> bool:
-        kind: type = type(item)
-        return all(map(is_value, item)) if kind is tuple else is_plain_type(kind) or is_tracer(item)
-
     items = table.values() if type(table) is dict else table
-    return is_tracer(key) and type(table) in (list, tuple, dict) and all(map(is_value, items))
+    return is_tracer(key) and type(table) in (list, tuple, dict) and all(map(_is_value, items))
+
+
+def _is_value(item: Any) -> bool:
+    kind: type = type(item)
+    return all(map(_is_value, item)) if kind is tuple else is_plain_type(kind) or is_tracer(item)
