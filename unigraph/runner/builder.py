@@ -24,6 +24,7 @@ from unigraph.runner.cache.siblings import Sibling, Siblings
 from unigraph.runner.capturer import Capturer, Try
 from unigraph.runner.fallback import Code, Fallback, Refusal
 from unigraph.runner.guards.guard_set import GuardSet, Usage
+from unigraph.runner.host.counting import Counting
 from unigraph.runner.host.script import SideExit
 from unigraph.runner.options import Options
 from unigraph.runner.policy import thresholds
@@ -64,6 +65,7 @@ class Builder:
         self._changes: Counter[tuple[int, Any]] = Counter()
         self._values: dict[tuple[int, Any], Any] = {}
         self._turned_away = self._crowded_out = 0
+        self._counting = Counting()
         self.lock = threading.RLock()
         self.cache = Cache(options.max_graphs, report.fast_path.launchers)
         self.pools = Pools(self.cache, options.pool)
@@ -140,6 +142,10 @@ class Builder:
         line, side_exit = request.line, request.taken.side_exit
         if not (line and side_exit):
             return None
+        if self._report.hits <= 0 and (why := self._counting.note(side_exit, self._report.replays)):
+            with self.locked():
+                self.give_up(line, why, None)
+            return why
         graphs = sum(isinstance(each.settled, Ready) for each in line.entries)
         fallback = line.failed_paths.get(side_exit) or too_many_paths(side_exit, graphs)
         return fallback and self.advised(line, fallback)

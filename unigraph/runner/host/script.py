@@ -48,6 +48,8 @@ class SideExit(NamedTuple):
     outcome: Hashable
     is_continuous: bool = False
     """Whether the outcome is a float or an array's contents, which seldom come twice."""
+    integer: int | None = None
+    """The outcome itself, if the path goes by the very value of an integer."""
 
 
 class GuardFailure(Exception):
@@ -121,7 +123,9 @@ def run(stage: list[Instruction], frame: Frame, may_exit: bool) -> SideExit | No
                 raise
             return SideExit(target, where, type(error).__name__)
         if expected is not UNCHECKED and value is not expected and not same(value, expected):
-            return SideExit(target, where, hash(token(value)), isinstance(value, float | bytes))
+            is_continuous = isinstance(value, float | bytes)
+            integer = value if type(value) is int else None
+            return SideExit(target, where, hash(token(value)), is_continuous, integer)
     return None
 
 

@@ -83,6 +83,7 @@ MOST_INSTANTIATED = 16_000  # nodes in a routine's executables, beyond which siz
 MOST_MOVING_CALLS = 3  # warm-ups in a row that change state which cannot be carried
 MOST_FAILURES = 3  # captures
 FAILURES_AMONG_TRACERS = 2  # captures, before the next does without tracers
+STEPS_OF_A_COUNTER = 7  # new paths in a row whose integers rise or fall; by chance, 1 in 2,520
 MOST_READS = 256  # of the device, in one call
 MOST_OUTGROWN = 3  # captures that needed more than one set of guards, before each walks anew
 MOST_REWARMS = 2  # times that a signature warms up anew after its replays kept stopping midway
