@@ -30,7 +30,7 @@ def test_each_eager_call_that_is_no_warm_up_has_a_reason_and_a_cost(rand):
     fast = ug.graphed(torch.sin)
     assert all(torch.equal(fast(x), x.sin()) for x in map(rand, [1, 1, *range(2, 30)]))
     stats = fast.stats()
-    assert (stats.replays, stats.eager_calls - sum(stats.reasons.values())) == (1, 13)
+    assert (stats.replays, stats.eager_calls - sum(stats.reasons.values())) == (1, 1)
     assert stats.costs.keys() == stats.reasons.keys() and min(stats.costs.values()) > 0
     assert stats.seconds_spent > 0
 

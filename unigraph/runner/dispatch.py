@@ -33,6 +33,7 @@ from unigraph.runner.signature.placement import Placement
 from unigraph.runner.sizes.builder import PASSED
 
 _INLINE = "it is called inside a capture, a graphed function or a transform, and so runs inline"
+_FIRST_OF_SIZE = "it is the first call with its sizes, which are captured if they come again"
 
 _OUTDATED = Fallback(Code.LIMIT, "another thread has found more state to carry", may_pass=True)
 
@@ -182,6 +183,8 @@ class Dispatcher(Attempts, Replays):
                 builder.share_warm_up(key, call, sibling)
                 return _Again(None)
         request.is_first = not has_run
+        if not wait:
+            self.report.count(_FIRST_OF_SIZE)
         device = place.backend.device(place.device)
         with nullcontext() if wait else inline(), builder.relief.own_call():
             if not wait and isinstance(device, GpuDevice) and device.is_half_full():

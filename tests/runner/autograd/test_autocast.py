@@ -108,7 +108,7 @@ LOSSES = {
 @pytest.mark.parametrize("make", [Attention, Tied])
 def test_a_cast_is_shared_with_the_rest_of_the_block(rand, make, name):
     stats = as_eager(training(rand, make, LOSSES[name]), replays=6)
-    assert stats.backward_replays >= 3 and not stats.reasons
+    assert stats.backward_replays >= 3 and all("first call" in each for each in stats.reasons)
 
 
 SECOND_CALLS = {

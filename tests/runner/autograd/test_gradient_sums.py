@@ -178,7 +178,7 @@ def from_step(first, name):
 def test_a_use_beside_very_many_that_comes_late(rand, name):
     program = training(rand, Long, from_step(4, name), steps=9)
     stats = as_eager(program, replays=8, fallback="silent")
-    assert stats.backward_replays >= 4 and not stats.reasons
+    assert stats.backward_replays >= 4 and all("first call" in each for each in stats.reasons)
 
 
 def test_a_use_beside_very_many_of_a_hooked_module_with_separate_results(rand):

@@ -68,6 +68,10 @@ def test_calls_that_stay_eager_skip_the_key_and_are_still_counted(rand, monkeypa
     assert fast.stats().replays > 100
 
 
+def waits_of(fast):
+    return {why: count for why, count in fast.stats().reasons.items() if "first call" not in why}
+
+
 @pytest.mark.parametrize(("fallback", "waiting"), [("warn", 8), ("raise", 0)])
 def test_rare_sizes_among_replays_are_not_watched_and_get_a_graph_if_they_come_again(
     rand, monkeypatch, fallback, waiting
@@ -82,7 +86,7 @@ def test_rare_sizes_among_replays_are_not_watched_and_get_a_graph_if_they_come_a
         call(prompt, *[1] * 10)
     assert (len(warm_ups), fast.stats().replays) == (2, 199)
     call(21, 21)
-    assert (fast.stats().graphs, sum(fast.stats().reasons.values())) == (2, waiting)
+    assert (fast.stats().graphs, sum(waits_of(fast).values())) == (2, waiting)
 
 
 def serve(model, x):
@@ -132,7 +136,7 @@ def twice_each(fast, rand, sizes):
 def test_a_size_waits_with_a_reason_until_replays_have_paid(rand, dear_captures):
     fast = ug.graphed(torch.sin)
     twice_each(fast, rand, range(1, 7))
-    ((reason, count),) = fast.stats().reasons.items()
+    ((reason, count),) = waits_of(fast).items()
     assert (fast.stats().graphs, count) == (3, 3) and "cost more than replays have saved" in reason
     twice_each(fast, rand, [1] * 600 + [6])
     assert fast.stats().graphs == 4

@@ -40,7 +40,8 @@ def test_only_the_first_size_is_watched_and_walked(rand, work):
         yield sizes(rand, wrap(mlp(rand)))
 
     stats = as_eager(program, replays=12)
-    assert (stats.graphs, stats.reasons, work.warm_ups, work.walks) == (6, {}, 1, 1)
+    assert (stats.graphs, work.warm_ups, work.walks) == (6, 1, 1)
+    assert [("first call" in each, count) for each, count in stats.reasons.items()] == [(True, 5)]
 
 
 def test_a_training_step_with_an_eager_optimizer_shares_its_warm_up(rand, work):
