@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ def needs_of(value: object, device_type: str) -> Needs | None:
         return Needs(eager_methods=("step",), moves=_moved_by(value))
     if isinstance(value, torch.amp.GradScaler):
         return Needs(scratch=frozenset([private.SCALER_STEPS]))
+    if isinstance(value, torch.autocast):  # a capture may switch the cache off, and this notes that
+        return Needs(scratch=frozenset(["prev_cache_enabled"]))
     if not isinstance(value, DistributedDataParallel):
         return None
     searches = value.find_unused_parameters and not value.static_graph
@@ -46,10 +49,12 @@ def needs_of(value: object, device_type: str) -> Needs | None:
 def _optimizer(optimizer: torch.optim.Optimizer, device_type: str) -> Needs:
     advice = _advice(optimizer, device_type)
     advice = advice.format(name=type(optimizer).__name__)
+    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+        return Needs(advice=advice)  # no step of theirs replays, whatever else is wrong
+    names = type(optimizer).__name__, os.path.dirname(torch.optim.__file__)
     if _steps_on_host(optimizer, device_type):
-        return Needs(advice=advice, eager_methods=("step",))
-    is_plain = not isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam)
-    return Needs(advice=advice, spare_methods=("step",) * is_plain)
+        return Needs(advice=advice, eager_methods=("step",), names=names)
+    return Needs(advice=advice, spare_methods=("step",), names=names)
 
 
 def _steps_on_host(optimizer: torch.optim.Optimizer, device_type: str) -> bool:
@@ -57,7 +62,7 @@ def _steps_on_host(optimizer: torch.optim.Optimizer, device_type: str) -> bool:
     owner = next(each for each in type(optimizer).__mro__ if "step" in vars(each))
     if not owner.__module__.startswith("torch.optim"):
         return False
-    if isinstance(optimizer, (*_READY, torch.optim.LBFGS, torch.optim.SparseAdam)):
+    if isinstance(optimizer, _READY):
         return False
     if device_type == "cpu" and isinstance(optimizer, _READY_ON_HOST):
         return False

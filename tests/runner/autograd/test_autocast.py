@@ -421,3 +421,21 @@ def test_hooks_are_called_in_eagers_order_and_change_no_sum(rand, make, is_late,
         yield " ".join(called)
 
     as_eager(program, replays=3)
+
+
+@pytest.mark.parametrize("in_block", [False, True])
+@pytest.mark.parametrize("rows", [[3] * 8, [*range(2, 12)] * 3], ids=["one size", "many"])
+def test_autocast_as_a_decorator_without_gradients(rand, device, rows, in_block):
+    """Its one instance notes at each call whether the cache was on, which a capture changes."""
+
+    def program(wrap):
+        model = nn.Sequential(*(Attention() for _ in range(6))).to(device)
+        fast = wrap(torch.autocast(device.type, torch.bfloat16)(model.forward))
+        for count in rows:
+            with torch.autocast(device.type, torch.bfloat16) if in_block else nullcontext():
+                yield model(rand(2, 32)), fast(rand(count, 32)), model(rand(2, 32))
+            for each in model.parameters():
+                each.mul_(1.1)
+            yield torch.is_autocast_cache_enabled()
+
+    as_eager(program, replays=6)

@@ -53,6 +53,8 @@ class Needs(NamedTuple):
     """The dicts and keys of the numbers that those methods may change."""
     spare_methods: tuple[str, ...] = ()
     """Those that become eager breaks only if the function cannot be graphed otherwise."""
+    names: tuple[str, ...] = ()
+    """How a fallback would name it or its code. With any, only such a fallback gets the advice."""
 
 
 class State:

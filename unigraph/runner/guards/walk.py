@@ -451,6 +451,8 @@ class Walk:
         if origin.is_machinery(origin.module_of(kind), self._machinery):
             self.usage.opened.add(id(value))  # its methods are not watched
         needs = self.semantics.needs_of(value)
+        if needs and needs.names:
+            needs = needs._replace(names=(*needs.names, f"{readable(path)}."))
         self.guards.needs += [needs] if needs else []
         scratch = needs.scratch if needs else frozenset()
         if issubclass(kind, queue.Queue):  # `put` is a host call, and may change these

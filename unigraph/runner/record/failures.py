@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 
-from unigraph.backend import Semantics
+from unigraph.backend import Needs, Semantics
 from unigraph.capture.failure import may_pass, parts_of
 from unigraph.errors import CaptureError
 from unigraph.location import Location, raising_line
@@ -50,9 +51,20 @@ def moving_state(change: Change) -> Fallback:
 
 
 def with_advice(fallback: Fallback, guards: GuardSet | None) -> Fallback:
-    advice = dict.fromkeys(each.advice for each in (guards.needs if guards else ()))
+    """Add the advice of those objects in the function's reach that may be to blame."""
+    blamed = [each for each in guards.needs if _may_cause(each, fallback, guards)] if guards else []
+    advice = dict.fromkeys(each.advice for each in blamed)
     remedy = ". ".join(part.rstrip(".") for part in (fallback.remedy, *advice) if part)
     return replace(fallback, remedy=remedy)
+
+
+def _may_cause(needs: Needs, fallback: Fallback, guards: GuardSet) -> bool:
+    """Return whether a fallback names an object, or comes of the eager breaks that it needs."""
+    is_break = any(each.names == needs.names for _, each in guards.eager_methods)
+    if not needs.names or (is_break and fallback.code is Code.BREAK):
+        return True
+    names = [*map(re.escape, needs.names), *["eager (call|function)"] * is_break]
+    return bool(re.search(rf"(?<![\w./])({'|'.join(names)})", fallback.summary))
 
 
 def failed(
