@@ -14,6 +14,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 # The tutorial falls back on purpose, and has a test of its own.
 RECIPES = [page for page in PAGES if page != TUTORIAL and "```python" in page.read_text()]
+# The library that a block needs if it has some text. Without it, the rest of the page still runs.
+OPTIONAL = {
+    "import sentence_transformers": "sentence_transformers",
+    '"tuned"': "accelerate",  # the folder that transformers' Trainer writes
+    "import diffusers": "diffusers",
+}
 
 
 def blocks(page, language):
@@ -30,7 +36,9 @@ def test_the_code_runs(page, torch_device, tmp_path):
         if library == "cupy" and torch_device.type == "cpu":
             pytest.skip("The page needs a GPU.")
     shim = "import numpy; numpy.row_stack = numpy.vstack"  # which Numba still asks for
-    (script := tmp_path / "page.py").write_text("\n".join([shim, *blocks(page, "python")]))
+    lacking = [text for text, library in OPTIONAL.items() if not importlib.util.find_spec(library)]
+    code = [each for each in blocks(page, "python") if not any(text in each for text in lacking)]
+    (script := tmp_path / "page.py").write_text("\n".join([shim, *code]))
     strict = {"UNIGRAPH_BACKEND": ug.get_backend().name, "UNIGRAPH_FALLBACK": "raise"}
     done = python(script, cwd=tmp_path, **strict)
     assert done.returncode == 0 and "UnigraphWarning" not in done.stderr, done.stderr
