@@ -108,7 +108,7 @@ LOSSES = {
 @pytest.mark.parametrize("make", [Attention, Tied])
 def test_a_cast_is_shared_with_the_rest_of_the_block(rand, make, name):
     stats = as_eager(training(rand, make, LOSSES[name]), replays=6)
-    assert stats.backward_replays >= 3 and all("first call" in each for each in stats.reasons)
+    assert stats.backward_replays >= 3 and not stats.reasons
 
 
 SECOND_CALLS = {
@@ -137,7 +137,8 @@ def test_a_second_call_that_comes_late(rand, make, name):
         pytest.warns(ug.UnigraphWarning, match="same autocast block") if WATCHES else nullcontext()
     ):
         stats = as_eager(program, replays=8)
-    assert stats.backward_replays >= 4 and sum(stats.reasons.values()) == WATCHES
+    is_new_size = name == "a new size"  # whose first call has a reason too
+    assert stats.backward_replays >= 4 and sum(stats.reasons.values()) == WATCHES + is_new_size
 
 
 @pytest.mark.parametrize("name", ["a later use", "two calls"])
