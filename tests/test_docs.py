@@ -37,7 +37,8 @@ def test_the_code_runs(page, torch_device, tmp_path):
             pytest.skip("The page needs a GPU.")
     shim = "import numpy; numpy.row_stack = numpy.vstack"  # which Numba still asks for
     lacking = [text for text, library in OPTIONAL.items() if not importlib.util.find_spec(library)]
-    code = [each for each in blocks(page, "python") if not any(text in each for text in lacking)]
+    left_out = [*lacking, "stats().parts"]  # that falls back on purpose, and has a test of its own
+    code = [each for each in blocks(page, "python") if not any(text in each for text in left_out)]
     (script := tmp_path / "page.py").write_text("\n".join([shim, *code]))
     strict = {"UNIGRAPH_BACKEND": ug.get_backend().name, "UNIGRAPH_FALLBACK": "raise"}
     done = python(script, cwd=tmp_path, **strict)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from twins import as_eager
+from unigraph import UnigraphWarning
 
 pytestmark = pytest.mark.paths("native")
 
@@ -50,3 +51,10 @@ def test_sentence_transformers(run, train):
 def test_diffusers(run):
     pytest.importorskip("diffusers")
     as_eager(lambda wrap: run("Diffusers", wrap).images, replays=9)
+
+
+def test_detectors(run):
+    pytest.importorskip("torchvision")
+    with pytest.warns(UnigraphWarning, match="These parts replay: .*backbone"):
+        stats = as_eager(lambda wrap: run("Detectors", wrap).found, replays=0)
+    assert stats.parts["backbone"].replays >= 4

@@ -7,6 +7,7 @@ To run these alone on a GPU build of Paddle:
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -101,6 +102,21 @@ class PaddleLayerTests(BackendTests):
     def test_a_paddle_layer_replays_with_eagers_bits(self, paddle: Any, name: str) -> None:
         layer, make = _layer(paddle, name)
         _check_calls(ug.graphed(layer, fallback="raise"), layer, make)
+
+    def test_the_layers_of_a_call_that_falls_back_replay(self, paddle: Any) -> None:
+        layer, make = _layer(paddle, "mlp")
+        names, copies = list(vars(layer)), []
+
+        def function(x: Any) -> Any:
+            paddle.seed(0)  # an effect that no replay can repeat
+            copies.append(copy.deepcopy(layer))
+            return layer(x)
+
+        fast, arguments = ug.graphed(function, fallback="silent"), [make() for _ in range(12)]
+        results = list(map(fast, arguments))
+        assert bits_of(results) == bits_of(list(map(layer, arguments)))
+        assert fast.stats().parts["layer"].replays >= 4 and not fast.stats().replays
+        assert list(vars(layer)) == list(vars(copies[-1])) == names
 
     @pytest.mark.parametrize("name", _LAYERS)
     def test_a_paddle_layer_is_captured_by_hand_on_any_stream(

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import unigraph as ug
-from runner.twins import as_eager
+from twins import as_eager
 from unigraph.runner.parts import part
 from unigraph.runner.policy import thresholds
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import unigraph as ug
-from runner.twins import as_eager, freeze
+from twins import as_eager, freeze
 from unigraph.runner.passes import allowance, optimize
 from unigraph.runner.policy import thresholds
 
