@@ -35,6 +35,8 @@ class EagerCalls(FunctionState):
         elif fallback:
             if self.parts.needs_reach and fallback.code is not Code.PLACEMENT:
                 self._find_modules(request.arguments)
+            if self.options.sharing and fallback.code is Code.GRADIENTS:
+                self.parts.rule_out()  # a part's children would have the same backward
             request.is_given_up = True
             self.report.fall_back(fallback)
             if request.may_bypass and self._loses_no_replays():

@@ -50,7 +50,7 @@ class Admission:
         self._unused: list[tuple[weakref.ref[Ready], int]] = []  # each with the replays before it
         self._objects: dict[Hashable, list[weakref.ref[object]]] = {}
         self._failure: Fallback | None = None
-        self._is_loop = False  # whether the latest warm-up was of a whole loop over modules
+        self._is_loop = False  # whether the latest warm-up was of a loop such as `generate`
         self._faults = self._waits = self._replays = self._insisting = 0
 
     @contextmanager
@@ -78,10 +78,11 @@ class Admission:
         changes.add(key, call)
         least = 2 if changes.numbers_in_a_row >= thresholds.NEW_NUMBERS else 1
         self._note_objects(case := case_of(key, None), call)
-        recurrences = thresholds.FIRST_RECURRENCES if self._is_loop else least
+        is_loop = self._is_loop and self._report.hits <= 0
+        recurrences = thresholds.FIRST_RECURRENCES if is_loop else least
         if not (delay := self._delay(case, not is_warm, recurrences, is_free=is_free)):
             return None
-        if self._is_loop and not self._is_raising:
+        if is_loop and not self._is_raising:
             return _LOOP
         reason = f"{changes.commonest} keeps changing, so only calls that come again are captured"
         fallback = Fallback(Code.LIMIT, reason, _CHANGING_REMEDY)
@@ -170,7 +171,8 @@ class Admission:
     def note_warm_up(self, case: Hashable, done: WarmUp, is_first: bool, has_modules: bool) -> None:
         """Count a run of new signatures whose first warm-ups changed state as a failure."""
         fault = done.fault
-        self._is_loop = done.is_whole_loop and has_modules
+        is_generating = done.findings.host.reads > thresholds.MOST_STEP_READS
+        self._is_loop = has_modules and is_generating and not done.findings.needs_gradients
         if done.findings.host.reads > thresholds.MOST_READS:
             self._policy.note_setback()
         if is_first or not fault:

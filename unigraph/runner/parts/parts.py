@@ -64,14 +64,20 @@ class Parts:
         self._place, self.needs_reach = place, False
         self._sharing.payer.is_modelled |= place.has_modelled_costs
         if guards.usage.assumes_all and guards.entered:  # a compiler would see the stand-ins
-            self._make_runner, self._roots, self._parts = None, {}, {}
-        else:
-            roots = {e: v for e, v in self._roots.items() if e.module() is not None}
-            found = dict(self._roots_among(guards, arguments))
-            if found.keys() - roots.keys():
-                self._calls = 0  # so that the next call has scouts
-            self._roots = found | roots
+            self.rule_out()
+            return
+        roots = {e: v for e, v in self._roots.items() if e.module() is not None}
+        found = dict(self._roots_among(guards, arguments))
+        if found.keys() - roots.keys():
+            self._calls = 0  # so that the next call has scouts
+        self._roots = found | roots
         self._report.holds_warnings = self.has_modules
+
+    def rule_out(self) -> None:
+        """Have no parts from now on."""
+        self._make_runner, self._roots, self._parts = None, {}, {}
+        self._report.holds_warnings = False
+        self._report.give_warnings()
 
     def _roots_among(
         self, guards: GuardSet, arguments: Arguments

@@ -80,9 +80,9 @@ WRITING_REPLAYS_BEFORE_PROMOTION = 64  # the same for a cache that is written in
 UPDATES_BEFORE_INSTANTIATING = 2  # of a shared executable, for one size
 MOST_INSTANTIATED = 16_000  # nodes in a routine's executables, beyond which sizes go on sharing
 
-# A call with more than these is a whole loop. It is not listed, and has parts while it waits
+# A call with more than these is a whole loop, and is not listed
 MOST_STEP_OPERATORS = 10_000  # each of which takes about a millisecond to list
-MOST_STEP_READS = 16  # of the device
+MOST_STEP_READS = 16  # of the device. With no gradients, it has parts until its sizes recur
 
 # Parts
 LEAST_PART_SECONDS = 30e-6  # of a module's eager call, which is about what a replay takes
