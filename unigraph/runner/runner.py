@@ -140,6 +140,7 @@ class Runner(Dispatcher):
     def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.fast_path.replays >= self.fast_path.due:
             with self._fast_path_lock:
+                self._timings.collect()
                 self._tiering.look(self.builder.cache)
             return self.call(args, kwargs)
         bypass = self._bypass

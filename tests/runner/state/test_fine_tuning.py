@@ -53,9 +53,12 @@ def test_an_average_that_counts_its_steps_in_a_tensor(rand, device, decay, count
         return lambda _: average.update_parameters(model), average.state_dict()
 
     stats, said = said_of(training(rand, averaging))
-    if counts_on == "device" or device.type == "cpu":
+    if device.type == "cpu" or (counts_on == "device" and decay):
         assert stats.replays >= 20 and stats.captures == 1 and not said
-    else:  # no graph can write to a host tensor
+        return
+    # On a GPU a mean reads its count after the optimizer's break, and no graph writes the host.
+    assert any(each.backward_replays >= 4 for each in stats.parts.values())
+    if counts_on == "host":
         assert stats.captures == 0 and sum(stats.reasons.values()) >= 16
         assert "n_averaged" in said and "capturable" not in said
 

@@ -56,6 +56,10 @@ class Ready:
     def nodes(self) -> int:
         return sum(len(each.graph) for each in self.executable.program.segments)
 
+    @functools.cached_property
+    def kinds_of_operators(self) -> int:
+        return len({each.name for each in self.executable.program.ops if each.nodes})
+
     def recency(self) -> int:
         return max([self.last_used, *(each.last_used for each in self.launchers.values() if each)])
 

@@ -32,8 +32,7 @@ class Tiering:
         if self._fast_path.replays < self._fast_path.due:  # another thread has looked, or stopped
             return
         self._wait(self._fast_path.replays // thresholds.LOOKS_A_DOUBLING)
-        is_affordable = self._policy.seconds_to_optimize() is not None
-        if is_affordable and any(self._is_due(*each[1:]) for each in cache.graphs()):
+        if any(self._seconds_for(*each[1:]) for each in cache.graphs()):
             self._is_open = True
             cache.launchers.clear()
 
@@ -41,23 +40,27 @@ class Tiering:
         if (path := self._fast_path).due < sys.maxsize:
             path.due = path.replays + max(replays, thresholds.LOOKS_A_DOUBLING)
 
-    def _is_due(self, entry: CacheEntry, ready: Ready) -> bool:
+    def _seconds_for(self, entry: CacheEntry, ready: Ready) -> float | None:
+        """Return how long a graph may be optimized for now; or None, if it is not due."""
+        executable = ready.executable
         if self._fast_path.replays < ready.next_optimization:
-            return False
-        backend = ready.executable.program.backend
-        # Ranks would wait for one that pauses.
-        if backend.semantics.is_distributed() or not may_be_tried(ready.executable, entry.guards):
+            return None
+        if not (seconds := self._policy.seconds_to_optimize(ready.kinds_of_operators)):
+            return None
+        is_rank = executable.program.backend.semantics.is_distributed()  # the others would wait
+        if is_rank or not may_be_tried(executable, entry.guards):
             ready.next_optimization = sys.maxsize
-        return ready.next_optimization < sys.maxsize
+            return None
+        return seconds
 
     def picks(self, entry: CacheEntry, ready: Ready) -> bool:
         """Return whether a graph that is about to replay should be optimized first."""
-        return self._is_open and self._is_due(entry, ready)
+        return self._is_open and bool(self._seconds_for(entry, ready))
 
     def begin(self, entry: CacheEntry, ready: Ready) -> Allowance | None:
         """Return the allowance of the graph that was picked, unless other work has used it up."""
-        self._is_open, seconds = False, self._policy.seconds_to_optimize()
-        if seconds is None:
+        self._is_open = False
+        if not (seconds := self._seconds_for(entry, ready)):
             return None
         ready.next_optimization = sys.maxsize  # unless `end` is reached
         return Allowance(time.perf_counter() + seconds, spare_bytes(ready.executable, entry.guards))

@@ -26,7 +26,7 @@ class Budget:
         self._excused: list[float] = []  # seconds of each free attempt at a first graph
         self._eager: deque[float] = deque(maxlen=thresholds.EAGER_SAMPLES)
         self._settled, self._settled_replays = 0.0, 0
-        self._graphs, self._nodes, self._replay_total = 0, 0, 0.0
+        self._graphs, self._eager_total, self._replay_total = 0, 0.0, 0.0
 
     def note_eager_call(self, seconds: float, is_typical: bool, replays: int) -> None:
         self._in_eager_calls += seconds
@@ -35,9 +35,12 @@ class Budget:
                 self._settled, self._settled_replays = self.saved(replays), replays
             self._eager.append(seconds)
 
-    def note_graph(self, nodes: int, replay_seconds: float) -> None:
+    def note_graph(self, nodes: int, replay_seconds: float, operators: int = 0) -> None:
         self._graphs += 1
-        self._nodes += nodes
+        self._eager_total += max(
+            nodes * thresholds.EAGER_SECONDS_A_NODE,
+            operators * thresholds.EAGER_SECONDS_AN_OPERATOR,
+        )
         self._replay_total += max(replay_seconds, nodes * thresholds.REPLAY_SECONDS_A_NODE)
 
     def note_attempt(self, attempt: Attempt, seconds: float, is_free: bool) -> None:
@@ -59,7 +62,7 @@ class Budget:
     def saved(self, replays: int) -> float:
         if not self._graphs:
             return 0.0
-        modelled = self._nodes / self._graphs * thresholds.EAGER_SECONDS_A_NODE
+        modelled = self._eager_total / self._graphs
         eager = min(self._eager.copy(), default=modelled)  # other threads may be adding to it
         gain = max(eager - self._replay_total / self._graphs, 0)
         return self._settled + max(replays - self._settled_replays, 0) * gain

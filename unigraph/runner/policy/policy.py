@@ -69,16 +69,21 @@ class Policy:
         self._open: dict[Hashable, bool] = {}  # whether each may go on; not if it raised
         self._owed: dict[Hashable, int] = {}  # the attempts that each has left
         self._starts = self._optimizations = 0
+        self._least_to_optimize = 0.0
         self._has_tried = False  # whether the free attempts at a first graph are over
         self.progress = 0
         """Counts its parts' attempts and first calls. It stands still once they have settled."""
         self._payer: Policy | None = None
+        self._is_first_free = True
         self._members = weakref.WeakSet[Policy]()  # the policies that it is the payer of
         self._savings: float | None = None  # theirs, which take long to add up
 
     def join(self, payer: Policy, is_first_free: bool) -> None:
-        """Have another's budget pay for all attempts, and take what the replays save."""
-        self._payer, self._has_tried = payer, not is_first_free
+        """Have another's budget pay for the attempts, and take what the replays save.
+
+        After its first graph it also has to earn them itself, or it would waste others' savings.
+        """
+        self._payer, self._is_first_free = payer, is_first_free
         self.is_modelled = payer.is_modelled
         payer._members.add(self)
 
@@ -92,7 +97,8 @@ class Policy:
 
     def _left(self) -> float:
         if self._payer:
-            return self._payer._left()
+            own = self._budget.left(self._replays()) - thresholds.GRACE + thresholds.PART_GRACE
+            return min(own, self._payer._left())
         if (savings := self._savings) is None:
             members = list(self._members)
             savings = self._savings = sum(e._budget.saved(e._replays()) for e in members)
@@ -145,9 +151,11 @@ class Policy:
     def _can_afford(self, seen: int, is_start: bool) -> bool:
         is_likely = seen >= thresholds.FIRST_RECURRENCES and self._starts < thresholds.FIRST_STARTS
         is_for_first_graph = not (is_start and self._starts) or is_likely
-        if self.ignores_budget or (is_for_first_graph and not self._has_tried):
+        is_first = is_for_first_graph and not self._has_tried
+        if self.ignores_budget or (is_first and self._is_first_free):
             return True
-        left, costs = self._left(), self._budget.estimates
+        left = (self._payer if is_first and self._payer else self)._left()
+        costs = self._budget.estimates
         if not is_start:
             return max(costs.values()) <= left
         # With room for only one more, it goes to a case that comes about as often as any.
@@ -163,19 +171,19 @@ class Policy:
         measured = eager_seconds * thresholds.EAGER_CALLS_A_FIRST_GRAPH
         return (sum(_MODELLED.values()) if self.is_modelled else measured) <= self._left()
 
-    def seconds_to_optimize(self) -> float | None:
-        """Return how long an optimization may take now; or None, if that would not be enough.
+    def seconds_to_optimize(self, kinds: int) -> float | None:
+        """Return how long a graph with so many kinds of operators may be optimized for now.
 
-        It also waits until each one has had replays for as long as it is expected to take. Until
-        then, even a graph that took no time at all would not have made up for it.
+        That is None, if it would not be enough. It is also None until replays have run for half of
+        what each optimization costs, since a faster graph could not yet have made up for one.
         """
         budget, replays = self._budget, self._replays()
         cost = thresholds.OPTIMIZING_CAPTURES * budget.estimates[Attempt.CAPTURE]
-        cost += thresholds.OPTIMIZING_SECONDS
+        cost = max(cost + thresholds.OPTIMIZING_SECONDS_A_KIND * kinds, self._least_to_optimize)
         cost = thresholds.MODELLED_OPTIMIZATION if self.is_modelled else cost
         share = thresholds.OPTIMIZING_SHARE * budget.saved(replays) - budget.optimizing
         seconds = min(share, self._left())
-        if seconds < cost or budget.in_replays(replays) < cost * (self._optimizations + 1):
+        if seconds < cost or 2 * budget.in_replays(replays) < cost * (self._optimizations + 1):
             return None
         return math.inf if self.is_modelled else seconds
 
@@ -213,12 +221,14 @@ class Policy:
             self.seconds_spent += seconds
             if len(sys.modules) > modules:  # imports happen once, so they are not charged
                 watching = work.operators * thresholds.WATCHED_SECONDS_AN_OPERATOR
-                seconds = min(seconds, max(self._measured.estimates[kind], watching))
+                estimates = self._measured.estimates
+                earlier = estimates[kind] or estimates[Attempt.WARM_UP]
+                seconds = min(seconds, max(earlier, watching))
             self._measured.note_attempt(kind, seconds, is_free)
             self._modelled.note_attempt(kind, _MODELLED[kind], is_free)
             if self._payer:
                 self._payer.progress += 1
-                if not is_free:
+                if not (is_free and self._is_first_free):
                     self._payer._pay(self._measured.estimates[kind], _MODELLED[kind])
             elif self._parent:
                 self._parent._pay_for_backward(kind, seconds)
@@ -229,6 +239,7 @@ class Policy:
 
     def note_optimization(self, seconds: float, is_complete: bool) -> None:
         self._optimizations += is_complete
+        self._least_to_optimize = 0 if is_complete else thresholds.OPTIMIZING_GROWTH * seconds
         self.seconds_spent += seconds
         self._measured.optimizing += seconds
         self._modelled.optimizing += thresholds.MODELLED_OPTIMIZATION
@@ -252,9 +263,9 @@ class Policy:
             each.succeed()
         self._captures.fail()  # until its graph is used again
 
-    def note_replay_time(self, nodes: int, seconds: float) -> None:
-        """Note how long a new graph takes."""
-        self._measured.note_graph(nodes, seconds)
+    def note_replay_time(self, nodes: int, seconds: float, operators: int = 0) -> None:
+        """Note how long a new graph takes, and how many operators an eager call has, if known."""
+        self._measured.note_graph(nodes, seconds, operators)
 
     def note_reuse(self) -> None:
         """Note that a graph has served a call after the one that captured it."""

@@ -7,6 +7,7 @@ FIRST_STARTS = 4  # signatures that may be warmed up for a first graph, whatever
 FIRST_RECURRENCES = 3  # calls that a signature after the first needs for such a warm-up
 EAGER_SAMPLES = 16  # of the latest plain calls, whose quickest stands for eager's time
 EAGER_SECONDS_A_NODE = 8e-6  # stands in for that, until a call has run unwatched
+EAGER_SECONDS_AN_OPERATOR = 7e-6  # the same, with views, if that comes to more
 REPLAY_SECONDS_A_NODE = 1.5e-6  # the least that a replay is taken to need
 WATCHED_SECONDS_AN_OPERATOR = 150e-6  # stands in for the time of a warm-up that also imports
 
@@ -87,6 +88,7 @@ MOST_STEP_READS = 16  # of the device. With no gradients, it has parts until its
 # Parts
 LEAST_PART_SECONDS = 30e-6  # of a module's eager call, which is about what a replay takes
 EAGER_CALLS_A_FIRST_GRAPH = 40  # what a part's warm-up and capture are expected to cost
+PART_GRACE = 0.1  # seconds. In place of GRACE, for what one part may spend after its first graph
 LEADING_SHARE = 1 / 8  # of the outer call's time, above which a part's first graph is free
 CALLS_BEFORE_WARNING = 8  # eager ones, after which the warning waits no longer for the parts
 
@@ -120,8 +122,9 @@ TOLERATED_SLOWDOWN = 1.1
 REPLAYS_BEFORE_OPTIMIZING = 256
 LOOKS_A_DOUBLING = 8  # of the replays, at whether it can be afforded
 OPTIMIZING_SHARE = 0.25  # of what replays have saved
-OPTIMIZING_CAPTURES = 4  # a first optimization is expected to cost this many captures,
-OPTIMIZING_SECONDS = 0.5  # and this much for compiling and proofs
+OPTIMIZING_CAPTURES = 6  # an optimization is expected to cost this many captures,
+OPTIMIZING_SECONDS_A_KIND = 0.12  # and this for each kind of operator, if no proof is cached
+OPTIMIZING_GROWTH = 1.5  # of that estimate, over the time of a try that was cut short
 OPTIMIZING_MEMORY_SHARE = 0.1  # of the function's state and pool,
 OPTIMIZING_BYTES = 128 << 20  # or this much if that is more
 REPLAYS_BETWEEN_TIMINGS = 8  # of parallel branches, as a multiple of the replays so far

@@ -52,5 +52,6 @@ def growing_slots(done: WarmUp, backend: Backend) -> list[Slot]:
 def shares_with_state(parts: Parts, guards: GuardSet) -> bool:
     """Return whether the code could reach a part of its arguments as state too, and tell."""
     tuples = parts.tuples if guards.usage.compares_identity else ()
+    leaves = parts.leaves if guards.identities else ()
     is_apart = guards.ids.keys().isdisjoint(map(id, (*parts.containers, *tuples)))
-    return not (is_apart and guards.identities.isdisjoint(map(id, parts.leaves)))
+    return not (is_apart and guards.identities.isdisjoint(map(id, leaves)))
