@@ -26,9 +26,9 @@ def batches(device):
     def text(length):
         return " ".join(str(random.randrange(1, 99)) for _ in range(length))
 
-    def batches(count=8):
-        for _ in range(count):
-            batch = tokenizer([text(5), text(random.randint(1, 4))], padding=True)
+    def batches(count=8, lengths=None):
+        for length in lengths or [5] * count:
+            batch = tokenizer([text(length), text(random.randint(1, 4))], padding=True)
             batch.data = {name: torch.tensor(each, device=device) for name, each in batch.items()}
             yield batch
 
@@ -154,3 +154,24 @@ def test_one_that_the_function_could_recognise(rand, batches, twin):
             yield fast(rand(4), batch)
 
     as_eager(program, replays=None)
+
+
+@may_fall_back
+@pytest.mark.paths("native")
+@pytest.mark.parametrize("use", [None, "method", "class", "caught"])
+def test_changing_lengths_are_listed_unless_it_looks_into_them(device, batches, use):
+    look = USES.get(use, lambda _: 1)
+
+    def program(wrap):
+        layers = nn.Sequential(nn.Embedding(99, 4), *(nn.Linear(4, 4) for _ in range(40))).to(
+            device
+        )
+        wrapped.append(fast := wrap(lambda batch: (embed(layers, batch) * look(batch), batch)))
+        for batch in batches(lengths=[*range(5, 20)] * 3):
+            result, returned = fast(batch)
+            assert returned is batch and type(batch[0]) is tokenizers.Encoding
+            yield result
+
+    wrapped = []
+    as_eager(program, replays=None if use else 20)
+    assert bool(wrapped[-1]._unigraph_dispatcher.router.routines()) == (use is None)

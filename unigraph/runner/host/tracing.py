@@ -94,7 +94,10 @@ class Tracing:
 
     def sealed(self, leaf: int, value: Any) -> Tracer:
         """Return the stand-in for an object among the arguments, which may only be passed on."""
-        return self._tracer(sealed_type(type(value)), self.leaf(leaf), Unknown(type(value)))
+        return self.sealed_in(self.leaf(leaf), value)
+
+    def sealed_in(self, register: int, value: Any) -> Tracer:
+        return self._tracer(sealed_type(type(value)), register, Unknown(type(value)))
 
     def leaf(self, number: int) -> int:
         """Return a register that holds one of the call's arguments."""

@@ -87,7 +87,7 @@ class RoutineBuilder:
                 return self._survey(family, sample, subject, work)
 
     def _subject(self, sample: Sample) -> Subject:
-        call, carried = Call(sample.arguments, ()), Carried((), sample.slots)
+        call, carried = Call(sample.arguments, (), traced=sample.sealed), Carried((), sample.slots)
         function, options = self._function, self._options
         roots = roots_of(self._report.name, function, call, options, carried)
         return Subject(function, call, self._place, roots, options, carried, self._ground)

@@ -76,7 +76,8 @@ def _list(
     semantics, guards = subject.place.backend.semantics, walk.guards
     lister, observer = Lister(subject.place, guards.ids, earlier, walk.hold), CallObserver()
     observer.audit = lister.audit
-    values, leaves = lister.begin(arguments.leaves, len(arguments.parts) - len(arguments.leaves))
+    others = len(arguments.parts) - len(arguments.leaves)
+    values, leaves = lister.begin(arguments.leaves, others, subject.call.sealed())
     copy = arguments.with_leaves(leaves)
     edits = EditWatch(copy.containers, copy.tuples)
     footing = Following(subject.ground, semantics, id(subject), is_bound=True, has_compiled=False)

@@ -10,6 +10,7 @@ from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.record.warmup import WarmUp
+from unigraph.runner.signature.sealed import may_be_sealed
 from unigraph.runner.sizes.sample import Parts
 from unigraph.runner.state.rebinding import slots_for_all_changes
 
@@ -51,7 +52,9 @@ def growing_slots(done: WarmUp, backend: Backend) -> list[Slot]:
 
 def shares_with_state(parts: Parts, guards: GuardSet) -> bool:
     """Return whether the code could reach a part of its arguments as state too, and tell."""
-    tuples = parts.tuples if guards.usage.compares_identity else ()
+    copied: list[Any] = []  # besides the containers
+    if guards.usage.compares_identity:
+        copied = [*parts.tuples, *(each for each in parts.leaves if may_be_sealed(type(each)))]
     leaves = parts.leaves if guards.identities else ()
-    is_apart = guards.ids.keys().isdisjoint(map(id, (*parts.containers, *tuples)))
+    is_apart = guards.ids.keys().isdisjoint(map(id, (*parts.containers, *copied)))
     return not (is_apart and guards.identities.isdisjoint(map(id, leaves)))

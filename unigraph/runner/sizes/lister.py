@@ -86,14 +86,18 @@ class Lister:
 
     # The arguments
 
-    def begin(self, leaves: Sequence[Any], others: int) -> tuple[list[Value], list[Any]]:
+    def begin(
+        self, leaves: Sequence[Any], others: int, sealed: Container[int]
+    ) -> tuple[list[Value], list[Any]]:
         """Return a value for each leaf and each other part, and the leaves for the run to get."""
-        values, given = [], []
+        values, given = list[Value](), list[Any]()
         for leaf, seen in zip(leaves, self._widened(None, leaves), strict=True):
             values.append(value := self._new_value(is_argument=True, is_old=True))
             if self.semantics.form_of(leaf):
                 self._define(leaf, value, seen)
                 self._given[value] = leaf
+            elif len(given) in sealed:
+                leaf = self.tracing.sealed_in(value.number, leaf)
             elif is_number(leaf) and seen is CHANGES:
                 leaf = self.tracing.stand_in(value.number, leaf)
             elif is_number(leaf):

@@ -26,7 +26,7 @@ class _Unmatchable(Exception):
 def matcher_of(sample: Sample, backend: Backend) -> Matcher | None:
     """Return the test for a sample's family; or None, if its arguments are not plain enough."""
     arguments = sample.arguments
-    if sample.slots or arguments.closed:
+    if sample.slots or sample.sealed or arguments.closed:
         return None
     writer = _Writer(sample, backend)
     try:

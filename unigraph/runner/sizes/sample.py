@@ -13,6 +13,7 @@ from unigraph.backend import Semantics
 from unigraph.runner.guards.slot import Slot
 from unigraph.runner.policy import thresholds
 from unigraph.runner.signature.arguments import REBOUND, Arguments
+from unigraph.runner.signature.sealed import sealable
 from unigraph.values import is_number, is_plain_type, token
 
 
@@ -56,11 +57,13 @@ class Sample:
         self.parts = Parts(arguments.leaves, arguments.containers, arguments.tuples)
         self.objects: list[Any] = []
         """The leaves that are matched by identity."""
+        self.sealed = sealable(arguments)
+        """The positions of the leaves that are matched by class, and that a listing cannot use."""
         self.key: Hashable = None
         """The key of its family. None if the call cannot be listed."""
         self._semantics, self._counts_numbers = semantics, counts_numbers
-        tuples = arguments.tuples
-        is_plain = len(set(map(id, tuples))) == len(tuples)  # a copy would part a tuple's twins
+        copied = [*arguments.tuples, *(arguments.leaves[at] for at in self.sealed)]
+        is_plain = len(set(map(id, copied))) == len(copied)  # a copy would part their twins
         if is_plain and len(arguments.leaves) <= thresholds.MOST_LEAVES:
             tokens = self._tokens()
             self.key = None if tokens is None else (arguments.spec, tokens, semantics.modes())
@@ -76,6 +79,8 @@ class Sample:
                 tokens.append((traits, first.setdefault(id(leaf), number)))
             elif kind is np.ndarray or trees.looks_like_array(kind):
                 return None
+            elif number in self.sealed:
+                tokens.append(kind)
             else:
                 tokens.append(id(leaf))
                 self.objects.append(leaf)
