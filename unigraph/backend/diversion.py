@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType, MethodType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 Route = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 """Takes a module and the arguments of its call."""
@@ -37,7 +37,8 @@ class StandIn:
 
     def __init__(self, module: Any) -> None:
         self.module = weakref.ref(module)
-        self._users = self._absences = 0
+        self._users: set[Diversion] = set()
+        self._objectors: set[Diversion] = set()  # which want it absent
 
     @classmethod
     def of(cls, module: Any) -> StandIn:
@@ -78,8 +79,8 @@ class StandIn:
         routes = _thread.routes
         if not (route := routes.get(self)):
             return self.call_plainly(module, args, kwargs)
-        _thread.routes = {}
         try:
+            _thread.routes = {}
             return route(module, args, kwargs)
         finally:
             _thread.routes = routes
@@ -87,51 +88,53 @@ class StandIn:
     def call_plainly(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.plain_function(module)(module, *args, **kwargs)
 
-    def count(self, users: int = 0, absences: int = 0) -> None:
-        """Change the counts. It is in place while it has users, and no call wants it absent."""
+    def enrol(self, diversion: Diversion, is_wanted: bool | None) -> None:
+        """Note whether a diversion wants the stand-in in place, absent, or neither any more.
+
+        Doing it twice does no harm, so it can be done again after an interrupt.
+        """
         with _lock:
-            self._users += users
-            self._absences += absences
+            (self._users.add if is_wanted else self._users.discard)(diversion)
+            (self._objectors.add if is_wanted is False else self._objectors.discard)(diversion)
             if (module := self.module()) is None:
                 return
             namespace = vars(module)
             for name, value in self.entries().items():
-                if self._users and not self._absences:
+                if self._users and not self._objectors:
                     namespace.setdefault(name, value)
                 elif namespace.get(name) == value:
                     del namespace[name]
 
 
 class Diversion:
-    """Surrounds a call, and gives it some routes in place of any that its caller has."""
+    """Makes one call with some routes, in place of any that its caller has."""
 
-    def __init__(self, routes: Mapping[StandIn, Route]) -> None:
-        self._routes, self._counted = routes, list[StandIn]()
+    def __init__(self, routes: dict[StandIn, Route], absent: Iterable[StandIn] = ()) -> None:
+        """The stand-ins in `absent` are taken away for the call, whoever else uses them."""
+        self.routes, self._absent = routes, list(absent)
 
-    def __enter__(self) -> Self:
-        self._outer, _thread.routes = _thread.routes, self._routes
+    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        outer = _thread.routes
         try:
-            self.put(self._routes)
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
+            try:
+                _thread.routes = self.routes
+                for each in self.routes:
+                    each.enrol(self, True)
+                for each in self._absent:
+                    each.enrol(self, False)
+                return function(*args, **kwargs)
+            finally:
+                self._end(outer)
+        finally:  # an interrupt may have cut the first short
+            self._end(outer)
 
-    def __exit__(self, *_: object) -> None:
-        _thread.routes = self._outer
-        while self._counted:
-            self._counted.pop().count(users=-1)
+    def _end(self, outer: Mapping[StandIn, Route]) -> None:
+        _thread.routes = outer
+        for each in (*self.routes, *self._absent):
+            each.enrol(self, None)
+        self.routes, self._absent = {}, []
 
-    def put(self, stand_ins: Iterable[StandIn]) -> None:
-        for each in stand_ins:
-            self._counted.append(each)
-            each.count(users=1)
-
-    def take_away(self, stand_ins: Iterable[StandIn]) -> list[StandIn]:
-        """Stop using some stand-ins, and return those of them that were in use."""
-        wanted = set(stand_ins)
-        taken = [each for each in self._counted if each in wanted]
-        self._counted = [each for each in self._counted if each not in wanted]
-        for each in taken:
-            each.count(users=-1)
-        return taken
+    def drop(self, stand_in: StandIn) -> None:
+        """End one route ahead of the call's end."""
+        stand_in.enrol(self, None)
+        self.routes.pop(stand_in, None)

@@ -64,6 +64,7 @@ class Graphed(Generic[P, R]):
         return cast(R, self._unigraph_dispatcher.after_stop(stop, args, kwargs))
 
     def stats(self) -> Stats:
+        self._unigraph_dispatcher.parts.give_warnings()
         return self._unigraph_dispatcher.stats()
 
     def freeze(self) -> None:

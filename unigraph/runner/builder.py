@@ -387,10 +387,13 @@ class Builder:
         subject = subject._replace(options=subject.options.but(optimize=True))
         best = self._capturer.again(subject, entry, ready, ready.executable.pool, allowance)
         # A plain graph replaces only one whose branches have since been found slower.
-        if not (best and (best.trace.is_rewritten or ready.stream_choices)):
-            return ready, False
+        was_parallel = ready.stream_choices[-1:] == (True,)
+        if not (best and (best.trace.is_rewritten or was_parallel)):
+            return ready, was_parallel
+        if ready.executable.fused and not best.executable.fused:
+            return ready, was_parallel
         if allowance.is_exceeded or not self.cache.is_current(key, entry, ready):
-            return ready, False
+            return ready, was_parallel
         optimized = Ready(best.executable, ready.warming, ready.recency(), is_timed=True)
         optimized.stream_choices = ready.stream_choices
         self.cache.transition(self.cache.lines[key], entry, optimized)

@@ -55,7 +55,7 @@ class EagerCalls(FunctionState):
     def _with_parts(self, function: Callable[..., Any], is_given_up: bool) -> Callable[..., Any]:
         """Return what makes an eager call. It has parts, unless the whole may soon have a graph."""
         report = self.report
-        is_wanted = is_given_up or report.held_warnings or (report.told and not report.replays)
+        is_wanted = is_given_up or report.warnings.held or (report.told and not report.replays)
         if not (is_wanted and self.parts.has_modules) or nesting.depth or current_capture():
             return function
         return partial(self.parts.call, function)

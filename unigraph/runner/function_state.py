@@ -66,6 +66,7 @@ class FunctionState:
         self.clear()
 
     def clear(self) -> None:
+        self.report.warnings.give()
         with self._fast_path_lock:
             self._carrying, self._judge = Carrying(), Judge(self.options.fallback != "raise")
             is_raising = self.options.fallback == "raise"
@@ -88,7 +89,7 @@ class FunctionState:
             )
             make_part = None if self._disabled else self._part_maker()
             self.parts = Parts(self.function, self.options, self.report, self.policy, make_part)
-            self.report.holds_warnings = False
+            self.report.warnings.may_wait = False
             self._start_over(gradients.Carried((), self._slots))
 
     def _start_over(self, carried: gradients.Carried) -> None:

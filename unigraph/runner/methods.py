@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
 from typing import Any
 
@@ -21,24 +20,21 @@ def through(wrapper: Callable[..., Any], method: MethodType) -> Callable[..., An
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
         is_outermost = not (nesting.depth or current_capture())
-        with _diverting(method, wrapper) if is_outermost else nullcontext():
-            result = method(*args, **kwargs)
+        diversion = _diversion_for(method, wrapper) if is_outermost else None
+        result = diversion.run(method, args, kwargs) if diversion else method(*args, **kwargs)
         return wrapper if result is owner else result  # as eval() and to() chain
 
     vars(call)["__func__"] = method.__func__  # a compiler asks a module's methods for it
     return call
 
 
-def _diverting(method: MethodType, wrapper: Callable[..., Any]) -> AbstractContextManager[object]:
+def _diversion_for(method: MethodType, wrapper: Callable[..., Any]) -> Diversion | None:
     if not ((kind := stand_in_class_of(method.__self__)) and kind.suits_method(method)):
-        return nullcontext()
+        return None
     stand_in = kind.of(method.__self__)
 
     def route(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        stand_in.count(absences=1)  # so that the guards are those of a direct call
-        try:
-            return wrapper(*args, **kwargs)
-        finally:
-            stand_in.count(absences=-1)
+        # Without the stand-in, the guards are those of a direct call.
+        return Diversion({}, absent=[stand_in]).run(wrapper, args, kwargs)
 
     return Diversion({stand_in: route})

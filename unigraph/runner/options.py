@@ -125,6 +125,11 @@ class Options(Given):
         return pools.get(key) or pools.setdefault(key, Pool(backend=backend, device=device))
 
     @property
+    def may_trust(self) -> bool:
+        """Whether `freeze()` ends the guards. A part's caller may itself change its state."""
+        return self.sharing is None
+
+    @property
     def may_borrow(self) -> bool:
         """Whether an argument may be a borrowed result, which lies in this function's pool."""
         return self.outputs == "borrowed" or self.pool is not None

@@ -205,7 +205,7 @@ class Probe:
     @property
     def awaits_parts(self) -> bool:
         """Whether the calls have fallen back, and their parts have yet to settle."""
-        return bool(self._dispatcher.report.held_warnings)
+        return bool(self._dispatcher.report.warnings.held)
 
     def parts(self) -> dict[str, str]:
         """Return what becomes of each part, by its path."""

@@ -76,8 +76,7 @@ class Replays(EagerCalls):
             return self.resume(stop, call.arguments)
         self.fast_path.replays += 1
         self._bypass.after_replay()
-        if report.held_warnings:
-            report.give_warnings()
+        self.parts.give_warnings()
         self.keying.structures.note_replay(call, executable.bytes_copied_back)
         may_judge = request.may_bypass and not self.options.split_ops and is_doubtful(executable)
         veto, cache = self._judge.holds_back if may_judge else None, self.builder.cache
@@ -112,7 +111,7 @@ class Replays(EagerCalls):
 
     def _trusts(self, entry: CacheEntry) -> bool:
         """Whether its guards are skipped. A guest's modes are among them, and not in the key."""
-        return self.frozen and not entry.guards.usage.guests
+        return self.frozen and self.options.may_trust and not entry.guards.usage.guests
 
     def resume(self, stop: ReplayDiverged, arguments: Arguments) -> Any:
         """Finish a call whose replay has stopped after an eager call."""

@@ -151,8 +151,8 @@ class Runner(Dispatcher):
             (result := self.router.call(args, kwargs, self._call_plainly)) is not PASSED
         ):
             bypass.after_replay()
-            if self.report.held_warnings and self.report.replays:
-                self.report.give_warnings()
+            if self.report.replays:
+                self.parts.give_warnings()
             return result
         if self._judge.is_due and not (nesting.depth or session.active):
             return self._call_on_trial(args, kwargs)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unigraph.errors import CaptureError
-from unigraph.location import warn
 from unigraph.runner.fallback import Fallback
+from unigraph.runner.telling import Warnings
 
 log = logging.getLogger("unigraph")
 log.addHandler(logging.NullHandler())  # or Python would print each warning a second time
@@ -98,9 +98,7 @@ class Report:
         self._uncharged: str | None = None
         self._policy = policy
         self.told: dict[str, Fallback] = {}
-        self.holds_warnings = False
-        """Whether warnings wait until they can say which parts replay, while nothing else does."""
-        self.held_warnings: list[str] = []
+        self.warnings = Warnings(is_silent=policy != "warn")
 
     @property
     def replays(self) -> int:
@@ -154,13 +152,6 @@ class Report:
         cause = fallback.reason
         if cause not in self.told and len(self.told) < _MOST_REASONS:
             self.told[cause] = fallback
-            self.held_warnings.append(f"{self.name} runs eagerly: {fallback}")
-            if self.replays or not self.holds_warnings:
-                self.give_warnings()
-
-    def give_warnings(self, addition: str = "") -> None:
-        held, self.held_warnings = self.held_warnings, []
-        for message in (f"{each} {addition}".rstrip() for each in held):
+            message = f"{self.name} runs eagerly: {fallback}"
             log.log(logging.INFO if self.is_part else logging.WARNING, "%s", message)
-            if self._policy == "warn":
-                warn(message)
+            self.warnings.add(message, may_wait=not self.replays)

@@ -1,8 +1,10 @@
 """A call that cannot be graphed whole has graphs for its modules."""
 
+import contextlib
 import copy
 import gc
 import pickle
+import sys
 import threading
 import warnings
 import weakref
@@ -13,7 +15,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import unigraph as ug
-from twins import as_eager
+from twins import as_eager, freeze
+from unigraph.runner.cache.judge import Judge
 from unigraph.runner.parts import part
 from unigraph.runner.policy import thresholds
 
@@ -148,7 +151,7 @@ def test_a_part_within_a_part_is_guarded(rand):
     def program(wrap):
         inner = nn.LeakyReLU(0.1)
         outer = nn.Sequential(nn.Linear(4, 4), inner).to(rand(1).device)
-        fast = wrap(lambda x: (outer(x), inner(x), sparsely(x)))
+        fast = wrap(lambda x: (inner(x), outer(x), sparsely(x)))
         for slope in (0.1, 0.5, 0.9):
             inner.negative_slope = slope
             yield from [fast(rand(5, 4)) for _ in range(12)]
@@ -254,7 +257,8 @@ def test_parts_share_one_budget(rand, monkeypatch):
 
 def test_a_part_that_does_not_pay_goes_back_to_eager(rand, monkeypatch):
     monkeypatch.setattr(thresholds, "REPLAYS_BEFORE_TIMING", 8)
-    monkeypatch.setattr(part, "Judge", lambda *_, Judge=part.Judge, **__: Judge(True, 0.0))
+    monkeypatch.setattr(part, "Judge", lambda is_wanted: Judge(is_wanted=True))
+    monkeypatch.setattr(Judge, "tolerance", property(lambda _: 0, lambda *_: None), raising=False)
 
     def program(wrap):
         model = block().to(rand(1).device)
@@ -331,3 +335,60 @@ def test_beam_search_replays_its_decoder(rand):
             ).logits
 
     assert quietly(program).parts["self"].replays >= 12
+
+
+def test_a_frozen_call_may_change_its_parts_state(rand):
+    def program(wrap):
+        layer = nn.Sequential(nn.LeakyReLU())
+
+        @wrap
+        def function(x):
+            for layer[0].negative_slope in (0.2, 0.3):
+                x = layer(x)
+            return sparsely(x)
+
+        yield from [function(rand(5, 4)) for _ in range(24)]
+        freeze(function)
+        yield from [function(rand(5, 4)) for _ in range(4)]
+
+    assert quietly(program).parts["layer"].replays >= 20
+
+
+@pytest.mark.parametrize("end", ["stats", "clear", "freeze", "__sizeof__"])
+def test_a_short_run_does_not_lose_its_warning(rand, end):
+    with pytest.warns(ug.UnigraphWarning, match="runs eagerly") as caught:
+        fast = ug.graphed(detector(rand))
+        for _ in range(3):
+            fast(rand(5, 4))
+        getattr(fast, end)()
+        assert caught or end == "__sizeof__"
+        del fast
+        gc.collect()
+    assert len(caught) == 1
+
+
+def test_an_interrupt_at_any_line_leaves_no_stand_in(rand):
+    model, x = detector(rand).eval(), rand(5, 4)
+    before = [list(vars(each)) for each in model.modules()]
+    fast = ug.graphed(model, fallback="silent")
+    for _ in range(17):
+        fast(x)
+
+    def trace(frame, event, _):
+        nonlocal left
+        if frame.f_globals["__name__"] != "unigraph.backend.diversion":
+            return None
+        if event == "line" and frame.f_code.co_name != "enrol" and not (left := left - 1):
+            raise KeyboardInterrupt
+        return trace
+
+    for lines in range(1, 90):
+        left, usual = lines, sys.gettrace()
+        sys.settrace(trace)
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                fast(x)
+        finally:
+            sys.settrace(usual)
+        assert [list(vars(each)) for each in model.modules()] == before
+    assert torch.equal(fast(x), model(x)) and fast.stats().parts["backbone"].replays >= 12

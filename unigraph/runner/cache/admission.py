@@ -171,8 +171,7 @@ class Admission:
     def note_warm_up(self, case: Hashable, done: WarmUp, is_first: bool, has_modules: bool) -> None:
         """Count a run of new signatures whose first warm-ups changed state as a failure."""
         fault = done.fault
-        is_generating = done.findings.host.reads > thresholds.MOST_STEP_READS
-        self._is_loop = has_modules and is_generating and not done.findings.needs_gradients
+        self._is_loop = has_modules and done.reads_often and not done.findings.needs_gradients
         if done.findings.host.reads > thresholds.MOST_READS:
             self._policy.note_setback()
         if is_first or not fault:

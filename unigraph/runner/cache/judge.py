@@ -25,8 +25,8 @@ def is_doubtful(executable: Executable) -> bool:
 class Judge:
     """There is one trial. In it, calls go either way in an order that matches no cycle."""
 
-    def __init__(self, is_wanted: bool, tolerance: float = thresholds.TOLERATED_SLOWDOWN) -> None:
-        self.is_wanted, self._tolerance = is_wanted, tolerance
+    def __init__(self, is_wanted: bool) -> None:
+        self.is_wanted, self.tolerance = is_wanted, thresholds.TOLERATED_SLOWDOWN
         self.is_due = False
         self.verdict: Fallback | None = None
         self._replays = 0
@@ -53,7 +53,7 @@ class Judge:
 
     def _decide(self) -> None:
         graphed, eager = (statistics.median(self._times[each]) for each in (False, True))
-        if graphed > self._tolerance * eager:
+        if graphed > self.tolerance * eager:
             self.verdict = Fallback(
                 Code.LIMIT,
                 f"its replays take {graphed / eager:.1f} times as long as eager calls, since they "

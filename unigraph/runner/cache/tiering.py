@@ -31,14 +31,14 @@ class Tiering:
         """Send calls down the Python path, if some graph could be optimized now."""
         if self._fast_path.replays < self._fast_path.due:  # another thread has looked, or stopped
             return
-        self._wait(self._fast_path.replays // thresholds.LOOKS_A_DOUBLING)
+        self._wait(int(self._fast_path.replays * thresholds.SHARE_BETWEEN_LOOKS))
         if any(self._seconds_for(*each[1:]) for each in cache.graphs()):
             self._is_open = True
             cache.launchers.clear()
 
     def _wait(self, replays: int) -> None:
         if (path := self._fast_path).due < sys.maxsize:
-            path.due = path.replays + max(replays, thresholds.LOOKS_A_DOUBLING)
+            path.due = path.replays + max(replays, thresholds.REPLAYS_BETWEEN_LOOKS)
 
     def _seconds_for(self, entry: CacheEntry, ready: Ready) -> float | None:
         """Return how long a graph may be optimized for now; or None, if it is not due."""

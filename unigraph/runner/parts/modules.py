@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import pkgutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from unigraph.backend import StandIn
@@ -28,10 +28,10 @@ def joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def descendants(path: str, module: Any) -> Iterator[tuple[str, Any]]:
+def descendants(path: str, module: Any, closed: Container[int] = ()) -> Iterator[tuple[str, Any]]:
     """Yield each module below this one, once, with its path.
 
-    One that is compiled or wrapped is left out, with all that is below it.
+    One that is compiled, wrapped or has its id in `closed` is left out, with all that is below it.
     """
     kind, seen, level = stand_in_class_of(module), {id(module)}, [(path, module)]
     assert kind
@@ -39,8 +39,8 @@ def descendants(path: str, module: Any) -> Iterator[tuple[str, Any]]:
         named = [(joined(at, name), e) for at, each in level for name, e in each.named_children()]
         level = []
         for each in named:
-            if id(each[1]) not in seen and kind.suits(each[1]):
-                seen.add(id(each[1]))
+            if (key := id(each[1])) not in seen and key not in closed and kind.suits(each[1]):
+                seen.add(key)
                 level.append(each)
         yield from level
 

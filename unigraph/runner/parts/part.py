@@ -11,7 +11,7 @@ from unigraph.backend import StandIn
 from unigraph.capture import Pool
 from unigraph.runner.cache.judge import Judge
 from unigraph.runner.options import Options
-from unigraph.runner.policy import Policy, thresholds
+from unigraph.runner.policy import thresholds
 from unigraph.runner.signature.placement import Placement
 from unigraph.runner.stats import Report, Stats, log
 
@@ -23,7 +23,6 @@ class PartRunner(Protocol):
 
     function: Callable[..., Any]
     report: Report
-    policy: Policy
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
@@ -51,7 +50,8 @@ class Part:
         self.is_dropped = False
         """Whether it has gone back to plain eager calls, for good."""
         self._last_stats: Stats | None = None
-        self._judge = Judge(not place.has_modelled_costs, tolerance=1.0)
+        self._judge = Judge(is_wanted=not place.has_modelled_costs)
+        self._is_on_trial = False
 
     def stats(self) -> Stats | None:
         """Return its counts; or None, if it has never been graphed."""
@@ -77,7 +77,7 @@ class Part:
     ) -> Any:
         if runner.function is not self.stand_in.plain_function(module):  # its class was patched
             return self.stand_in.call_plainly(module, args, kwargs)
-        if not self._judge.holds_back():
+        if not (self._judge.holds_back() and (self._is_on_trial or self._begin_trial(runner))):
             return runner.call((module, *args), kwargs)
         # Copies in and out cost the device's time, and so the trial waits for that.
         self._finished(lambda: None)
@@ -88,6 +88,16 @@ class Part:
         if self._judge.verdict:
             self._drop(runner)
         return result
+
+    def _begin_trial(self, runner: PartRunner) -> bool:
+        """Begin to time it against eager, unless it waits for a graph or its children have some."""
+        stats = runner.stats()
+        is_idle = runner.report.told and not any(each.graphs for each in stats.parts.values())
+        self._is_on_trial = stats.replays > stats.eager_calls or bool(is_idle)
+        if not self._is_on_trial:
+            self._judge = Judge(is_wanted=True)
+        self._judge.tolerance = thresholds.TOLERATED_FORWARD if stats.backward_replays else 1.0
+        return self._is_on_trial
 
     def _finished(self, call: Callable[[], Any]) -> Any:
         result, (backend, device) = call(), self._place

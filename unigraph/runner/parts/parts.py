@@ -71,13 +71,13 @@ class Parts:
         if found.keys() - roots.keys():
             self._calls = 0  # so that the next call has scouts
         self._roots = found | roots
-        self._report.holds_warnings = self.has_modules
+        self._report.warnings.may_wait = self.has_modules
 
     def rule_out(self) -> None:
         """Have no parts from now on."""
         self._make_runner, self._roots, self._parts = None, {}, {}
-        self._report.holds_warnings = False
-        self._report.give_warnings()
+        self._report.warnings.may_wait = False
+        self.give_warnings()
 
     def _roots_among(
         self, guards: GuardSet, arguments: Arguments
@@ -96,10 +96,12 @@ class Parts:
                 yield kind.of(module), (readable(path), not is_own)
 
     def _candidates(self) -> Iterator[tuple[str, Any]]:
+        """Yield the modules that could yet become parts. None lies within a part."""
+        closed = {id(each.module()) for each in self._parts}
         for root, (path, may_be_part) in self._roots.items():
-            if (module := root.module()) is not None:
+            if (module := root.module()) is not None and id(module) not in closed:
                 yield from [(path or "self", module)] * may_be_part
-                yield from modules.descendants(path, module)
+                yield from modules.descendants(path, module, closed)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Make an eager call of the function, in which the parts replay."""
@@ -115,24 +117,26 @@ class Parts:
         }
         diversion = Diversion(routes)
         if self._calls.bit_count() == 1 and not self._is_frozen:
-            self._add_scouts(routes, diversion, start)
+            self._add_scouts(diversion, start)
         try:
-            with diversion:
-                result = function(*args, **kwargs)
+            result = diversion.run(function, args, kwargs)
         finally:
-            routes.clear()  # the scouts' hold the diversion
             self._seconds += payer.clock() - start
         is_settled = payer.progress == progress or self._calls >= thresholds.CALLS_BEFORE_WARNING
-        if is_settled and self._report.held_warnings:
-            self._report.give_warnings(_sentence(self.stats()))
+        if is_settled:
+            self.give_warnings()
         return result
 
-    def _add_scouts(self, routes: dict[StandIn, Route], diversion: Diversion, start: float) -> None:
+    def give_warnings(self) -> None:
+        """Give the function's held warnings, with the parts that replay by now."""
+        if self._report.warnings.held:
+            self._report.warnings.give(_sentence(self.stats()))
+
+    def _add_scouts(self, diversion: Diversion, start: float) -> None:
         for path, module in self._candidates():
-            kind = modules.stand_in_class_of(module)
-            assert kind
-            stand_in = kind.of(module)
-            routes[stand_in] = partial(self._scout, path, stand_in, diversion, start)
+            if kind := modules.stand_in_class_of(module):
+                stand_in = kind.of(module)
+                diversion.routes[stand_in] = partial(self._scout, path, stand_in, diversion, start)
 
     def _scout(
         self,
@@ -144,20 +148,16 @@ class Parts:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        """Make a module a part. The scouts below it are absent meanwhile, as in other calls."""
+        """Make a module a part. The scouts below it go, or its guards would see them."""
         if nesting.depth or current_capture() or not self._place:
             return stand_in.call_plainly(module, args, kwargs)
-        if not (part := self._parts.get(stand_in)):
-            part = Part(path, stand_in, self._place)
-            self._parts = self._parts | {stand_in: part}
-        below = (type(stand_in).of(each) for _, each in modules.descendants("", module))
-        absent = diversion.take_away(
-            each for each in below if each not in self._parts or self._parts[each].is_dropped
-        )
-        try:
-            return self._call_part(part, start, module, args, kwargs)
-        finally:
-            diversion.put(absent)
+        part = self._parts.get(stand_in) or Part(path, stand_in, self._place)
+        self._parts = self._parts | {stand_in: part}
+        diversion.routes[stand_in] = route = partial(self._call_part, part, start)
+        for _, each in modules.descendants("", module):
+            if (below := type(stand_in).of(each)) not in self._parts:
+                diversion.drop(below)
+        return route(module, args, kwargs)
 
     def _call_part(
         self, part: Part, start: float, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -173,15 +173,14 @@ class Parts:
         elif self._make_runner and (sharing := self._admitted(part, part.seconds, now)):
             function, name = part.stand_in.plain_function(module), self._name_of(part)
             part.runner = runner = self._make_runner(function, self._options_with(sharing), name)
-            runner.policy.note_eager_call(part.seconds)
             return part.call_graphed(runner, module, args, kwargs)
         return part.call_timed(payer.clock, module, args, kwargs)
 
     def _admitted(self, part: Part, seconds: float, now: float) -> Sharing | None:
         """Return the terms on which a part is graphed; or None, if it has to wait for the budget.
 
-        One that takes much of the outer call's time stands in for that call's first graph, which
-        is always tried for.
+        A function's first graph is tried for at any cost. So is that of a part which takes much of
+        the function's time.
         """
         payer, elapsed = self._sharing.payer, now - part.first_called
         may_lead = not (self._options.sharing or payer.is_modelled)
@@ -221,6 +220,7 @@ class Parts:
         self._is_frozen = True
         for part in self._parts.values():
             part.freeze()
+        self.give_warnings()
 
 
 def _sentence(parts: dict[str, Stats]) -> str:

@@ -40,8 +40,7 @@ def spare_bytes(executable: Executable, guards: GuardSet) -> int:
 
 def may_be_tried(executable: Executable, guards: GuardSet) -> bool:
     """Return whether a graph might be replayed on trial, with no effect and in its spare bytes."""
-    is_unseen = executable.uses_raw_pointers or executable.program.guests
-    if is_unseen or executable.has_eager_calls or executable.uses_collectives:
+    if executable.may_write_unseen or executable.has_eager_calls or executable.uses_collectives:
         return False
     results = executable.outputs.copies.values() if executable.outputs else ()
     copied = executable.written.nbytes + executable.bytes_copied_back

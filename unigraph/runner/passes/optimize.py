@@ -54,7 +54,7 @@ class Optimizer:
         report: Report,
         allowance: Allowance | None,
     ) -> None:
-        """Only an optimization that nobody has asked for has an `allowance`."""
+        """`allowance` is None if the user has asked for the optimization."""
         self._allowance, self._check = allowance, allowance.check if allowance else lambda: None
         self._plain, self._call, self._recorder = plain, call, recorder
         self._pools, self._max_bytes, self._report = pools, options.max_bytes, report
@@ -64,10 +64,7 @@ class Optimizer:
         self._may_try = self._is_triable(plain)
 
     def _is_triable(self, captured: Captured) -> bool:
-        # A guest's kernels may write what no guard reaches, such as a generator's state.
-        executable = captured.executable
-        is_unseen = executable.uses_raw_pointers or executable.program.guests
-        is_undoable = captured.trace.is_undoable and not is_unseen
+        is_undoable = captured.trace.is_undoable and not captured.executable.may_write_unseen
         return is_undoable and not self._plain.executable.entangled(self._call) and self._is_on_path
 
     @cached_property

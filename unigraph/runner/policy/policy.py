@@ -75,7 +75,7 @@ class Policy:
         """Counts its parts' attempts and first calls. It stands still once they have settled."""
         self._payer: Policy | None = None
         self._is_first_free = True
-        self._members = weakref.WeakSet[Policy]()  # the policies that it is the payer of
+        self._members: list[weakref.ref[Policy]] = []  # the policies that it is the payer of
         self._savings: float | None = None  # theirs, which take long to add up
 
     def join(self, payer: Policy, is_first_free: bool) -> None:
@@ -85,7 +85,7 @@ class Policy:
         """
         self._payer, self._is_first_free = payer, is_first_free
         self.is_modelled = payer.is_modelled
-        payer._members.add(self)
+        payer._members = [*(each for each in payer._members if each()), weakref.ref(self)]
 
     def forget_savings(self) -> None:
         """Add up its members' savings anew, when they are next needed."""
@@ -100,7 +100,7 @@ class Policy:
             own = self._budget.left(self._replays()) - thresholds.GRACE + thresholds.PART_GRACE
             return min(own, self._payer._left())
         if (savings := self._savings) is None:
-            members = list(self._members)
+            members = filter(None, (each() for each in self._members))
             savings = self._savings = sum(e._budget.saved(e._replays()) for e in members)
         return self._budget.left(self._replays()) + savings
 

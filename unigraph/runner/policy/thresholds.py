@@ -90,6 +90,7 @@ LEAST_PART_SECONDS = 30e-6  # of a module's eager call, which is about what a re
 EAGER_CALLS_A_FIRST_GRAPH = 40  # what a part's warm-up and capture are expected to cost
 PART_GRACE = 0.1  # seconds. In place of GRACE, for what one part may spend after its first graph
 LEADING_SHARE = 1 / 8  # of the outer call's time, above which a part's first graph is free
+TOLERATED_FORWARD = 1.25  # of eager's time, for a part whose backward replays too
 CALLS_BEFORE_WARNING = 8  # eager ones, after which the warning waits no longer for the parts
 
 # Giving a signature up
@@ -120,7 +121,8 @@ TOLERATED_SLOWDOWN = 1.1
 
 # Optimizing unasked
 REPLAYS_BEFORE_OPTIMIZING = 256
-LOOKS_A_DOUBLING = 8  # of the replays, at whether it can be afforded
+SHARE_BETWEEN_LOOKS = 1 / 8  # of the replays so far, before the next look at the budget,
+REPLAYS_BETWEEN_LOOKS = 8  # or this many if that is more
 OPTIMIZING_SHARE = 0.25  # of what replays have saved
 OPTIMIZING_CAPTURES = 6  # an optimization is expected to cost this many captures,
 OPTIMIZING_SECONDS_A_KIND = 0.12  # and this for each kind of operator, if no proof is cached

@@ -57,11 +57,13 @@ class WarmUp(NamedTuple):
         return with_advice(moving_state(self.findings.mutations[0]), self.guards)
 
     @property
+    def reads_often(self) -> bool:
+        """Whether the call reads the device as often as a loop over a model does."""
+        return self.findings.host.reads > thresholds.MOST_STEP_READS
+
+    @property
     def is_whole_loop(self) -> bool:
-        """Whether the call is as long, or reads the device as often, as a loop over a model."""
-        findings = self.findings
-        is_long = findings.operators > thresholds.MOST_STEP_OPERATORS
-        return is_long or findings.host.reads > thresholds.MOST_STEP_READS
+        return self.reads_often or self.findings.operators > thresholds.MOST_STEP_OPERATORS
 
     @property
     def is_promising(self) -> bool:

@@ -107,6 +107,11 @@ class Executable:
                 autograd.note_borrowed(array)
 
     @property
+    def may_write_unseen(self) -> bool:
+        """Whether its kernels may write what no guard reaches, as a guest's generator."""
+        return self.uses_raw_pointers or bool(self.program.guests)
+
+    @property
     def awaits_backward(self) -> bool:
         return self.backward is not None and self.backward.is_awaited
 

@@ -200,7 +200,7 @@ class Router:
 
     def _replay(self, family: Family, routine: Routine, parts: Parts) -> Any:
         guards = routine.guards
-        if not (self._is_frozen or guards.check()):
+        if not ((self._is_frozen and self._options.may_trust) or guards.check()):
             if any(each.frees for each in guards.changes()):
                 family.drop(routine)
             return MISSED
