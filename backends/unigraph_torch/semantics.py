@@ -320,6 +320,10 @@ class TorchSemantics(Semantics):
                 raise ValueError("The tensor has not been initialised.") from None
             raise
 
+    def restore_flags(self, array: Any, fingerprint: Any) -> None:
+        if isinstance(array, Tensor) and array.is_leaf:
+            *_, (array.requires_grad, _, _) = fingerprint
+
     def global_cells(self, device: int) -> list[Cell]:
         generators = [torch.default_generator]
         if self._type == "cuda":

@@ -14,7 +14,7 @@ from unigraph.backend.contract import (
     Replayer,
     Storage,
 )
-from unigraph.backend.diversion import Diversion, Route, StandIn
+from unigraph.backend.diversion import StandIn
 from unigraph.backend.fence import Fence
 from unigraph.backend.guests import BackendGuest, Guest
 from unigraph.backend.host import Host
@@ -64,7 +64,6 @@ __all__ = [
     "CaptureStatus",
     "Cell",
     "Device",
-    "Diversion",
     "Extent",
     "Fence",
     "GpuBackend",
@@ -89,7 +88,6 @@ __all__ = [
     "Recorded",
     "Recording",
     "Replayer",
-    "Route",
     "Semantics",
     "StandIn",
     "Storage",

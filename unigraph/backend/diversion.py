@@ -86,7 +86,13 @@ class StandIn:
             _thread.routes = routes
 
     def call_plainly(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if own := self.override(module):
+            return own(*args, **kwargs)
         return self.plain_function(module)(module, *args, **kwargs)
+
+    def override(self, module: Any) -> Callable[..., Any] | None:
+        """Return what the module itself has been given in place of that method, if anything."""
+        return None if self.plain == self.slot else vars(module).get(self.plain)
 
     def enrol(self, diversion: Diversion, is_wanted: bool | None) -> None:
         """Note whether a diversion wants the stand-in in place, absent, or neither any more.

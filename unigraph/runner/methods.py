@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from unigraph.backend import Diversion
+from unigraph.backend.diversion import Diversion
 from unigraph.capture.session import current_capture
 from unigraph.runner.nesting import nesting
 from unigraph.runner.parts.modules import stand_in_class_of

@@ -29,6 +29,7 @@ from unigraph.runner.signature import placement
 from unigraph.runner.signature.call import Call
 from unigraph.runner.signature.placement import ONE_PLACE, Placement
 from unigraph.runner.state.rebinding import changed_slots
+from unigraph.runner.stats import commonest_reason
 
 __all__ = [
     "MISSING",
@@ -210,7 +211,7 @@ class Probe:
     def parts(self) -> dict[str, str]:
         """Return what becomes of each part, by its path."""
         return {
-            path: "replays" if stats.replays else f"runs eagerly: {stats.commonest_reason}"
+            path: "replays" if stats.replays else f"runs eagerly: {commonest_reason(stats)}"
             for path, stats in self._dispatcher.parts.stats().items()
             if stats.replays or stats.reasons
         }

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unigraph.errors import CaptureError
-from unigraph.runner.fallback import Fallback
+from unigraph.runner.fallback import BUSY, Fallback
 from unigraph.runner.telling import Warnings
 
 log = logging.getLogger("unigraph")
@@ -72,15 +72,15 @@ class Stats:
             lines.append(f"and {others} more, in `parts`")
         return "\n".join(lines)
 
-    @property
-    def commonest_reason(self) -> str | None:
-        return max(self.reasons, key=self.reasons.__getitem__, default=None)
-
     def _outline(self) -> str:
         """Return one line: how many calls replayed, and the commonest reason if most did not."""
         counts = f"{self.replays:,} of {_counted(self.calls, 'call')} replayed"
-        reason = self.commonest_reason
+        reason = commonest_reason(self)
         return f"{counts}; {reason}" if reason and self.replays < self.eager_calls else counts
+
+
+def commonest_reason(stats: Stats) -> str | None:
+    return max(stats.reasons, key=stats.reasons.__getitem__, default=None)
 
 
 def _counted(count: int, noun: str) -> str:
@@ -154,4 +154,5 @@ class Report:
             self.told[cause] = fallback
             message = f"{self.name} runs eagerly: {fallback}"
             log.log(logging.INFO if self.is_part else logging.WARNING, "%s", message)
-            self.warnings.add(message, may_wait=not self.replays)
+            # A thread that keeps the whole from its capture does the same to the parts.
+            self.warnings.add(message, may_wait=not (self.replays or cause == BUSY.reason))

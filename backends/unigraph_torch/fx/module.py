@@ -106,15 +106,16 @@ class Partitioned(torch.nn.Module):
     def stats(self) -> ug.Stats:
         """Summed over all that it has graphed."""
         functions = [*([self._whole.graphed] if self._whole else []), *self._wrapped]
-        parts = [vars(ug.Graphed.stats(f)) for f in functions if isinstance(f, ug.Graphed)]
+        each = [vars(ug.Graphed.stats(f)) for f in functions if isinstance(f, ug.Graphed)]
         totals: dict[str, Any] = {
-            name: sum(part[name] for part in parts)
+            name: sum(stats[name] for stats in each)
             for name in ug.Stats.__annotations__
-            if name not in _TABLES
+            if name not in (*_TABLES, "parts")
         }
         for name in _TABLES:
-            totals[name] = dict(sum((Counter(part[name]) for part in parts), Counter[str]()))
-        return ug.Stats(**totals)
+            totals[name] = dict(sum((Counter(stats[name]) for stats in each), Counter[str]()))
+        parts = {path: part for stats in each for path, part in stats["parts"].items()}
+        return ug.Stats(**totals, parts=parts)
 
     def _trains(self, values: dict[str, Any]) -> bool:
         if not (self.splits and torch.is_grad_enabled()):

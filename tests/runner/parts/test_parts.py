@@ -392,3 +392,46 @@ def test_an_interrupt_at_any_line_leaves_no_stand_in(rand):
             sys.settrace(usual)
         assert [list(vars(each)) for each in model.modules()] == before
     assert torch.equal(fast(x), model(x)) and fast.stats().parts["backbone"].replays >= 12
+
+
+def test_a_step_that_freezes_a_module_for_a_while(rand):
+    """Its capture fails while the module is frozen, and has to undo that."""
+
+    def program(wrap):
+        maker, critic = (block().to(rand(1).device) for _ in range(2))
+
+        @wrap
+        def step(x):
+            critic.requires_grad_(False)
+            sparsely(critic(maker(x))).sum().backward()
+            critic.requires_grad_(True)
+            critic(x).sum().backward()
+
+        with torch.enable_grad():
+            for _ in range(16):
+                step(rand(5, 4))
+        yield [each.grad for each in (*maker.parameters(), *critic.parameters())]
+
+    assert replaying(quietly(program)) == {"maker", "critic"}
+
+
+def test_a_detached_result_can_be_detached_in_place(rand):
+    class Detaching(nn.Module):
+        def forward(self, x):
+            return x.detach(), x + 1
+
+    def program(wrap):
+        layer = Detaching()
+        fast = wrap(lambda x: layer(sparsely(x))[0].detach_())
+        yield from [fast(rand(5, 4)) for _ in range(10)]
+
+    assert replaying(quietly(program)) == {"layer"}
+
+
+def test_calls_that_raise_do_not_hold_the_warning_back(rand):
+    model, divisor = detector(rand), [1]
+    fast = ug.graphed(lambda x: model(x).sum() + 1 // divisor[0])
+    with pytest.warns(ug.UnigraphWarning, match="These parts replay"):
+        for divisor[0] in [1] * 3 + [0] * 16:
+            with contextlib.suppress(ZeroDivisionError):
+                fast(rand(5, 4))

@@ -93,6 +93,9 @@ class State:
         """Changes when the array is moved, reshaped or retyped. Every call asks: be quick."""
         return self.backend.layout(array)
 
+    def restore_flags(self, array: Any, fingerprint: Any) -> None:
+        """Put back what can be of an earlier fingerprint, such as the need for gradients."""
+
     def global_cells(self, device: int) -> list[Cell]:
         return []
 

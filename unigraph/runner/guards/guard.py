@@ -256,7 +256,9 @@ class ArrayGuard(NamedTuple):
         return Change(self.path, "was moved, reshaped or retyped", True) if moved else None
 
     def restore(self) -> None:
-        raise LookupError(self.path)
+        self.backend.semantics.restore_flags(self.array, self.fingerprint)
+        if self.change():
+            raise LookupError(self.path)
 
 
 class HostArrayGuard(NamedTuple):

@@ -75,15 +75,16 @@ class Part:
     def call_graphed(
         self, runner: PartRunner, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if runner.function is not self.stand_in.plain_function(module):  # its class was patched
-            return self.stand_in.call_plainly(module, args, kwargs)
+        stand_in = self.stand_in
+        if stand_in.override(module) or runner.function is not stand_in.plain_function(module):
+            return stand_in.call_plainly(module, args, kwargs)
         if not (self._judge.holds_back() and (self._is_on_trial or self._begin_trial(runner))):
             return runner.call((module, *args), kwargs)
         # Copies in and out cost the device's time, and so the trial waits for that.
         self._finished(lambda: None)
         result = self._judge.try_call(
             partial(self._finished, partial(runner.call, (module, *args), kwargs)),
-            partial(self._finished, partial(self.stand_in.call_plainly, module, args, kwargs)),
+            partial(self._finished, partial(stand_in.call_plainly, module, args, kwargs)),
         )
         if self._judge.verdict:
             self._drop(runner)

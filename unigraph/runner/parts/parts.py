@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from unigraph.backend import Diversion, Route, StandIn
+from unigraph.backend.diversion import Diversion, Route, StandIn
 from unigraph.capture import Pool
 from unigraph.capture.session import current_capture
 from unigraph.runner.guards.guard import readable
@@ -18,7 +18,7 @@ from unigraph.runner.parts import modules
 from unigraph.runner.parts.part import Part, RunnerMaker
 from unigraph.runner.policy import Policy, thresholds
 from unigraph.runner.signature.arguments import Arguments
-from unigraph.runner.signature.placement import Placement
+from unigraph.runner.signature.placement import Placement, must_inline
 from unigraph.runner.stats import Report, Stats
 
 _MOST_NAMED = 6  # parts, in a warning
@@ -105,7 +105,11 @@ class Parts:
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Make an eager call of the function, in which the parts replay."""
+        if not self._place or must_inline(self._place):
+            return function(*args, **kwargs)
         payer, self._calls = self._sharing.payer, self._calls + 1
+        if self._calls > thresholds.CALLS_BEFORE_WARNING:
+            self.give_warnings()
         if not self._options.sharing:
             payer.forget_savings()
         self._parts = {e: part for e, part in self._parts.items() if e.module() is not None}
@@ -122,8 +126,7 @@ class Parts:
             result = diversion.run(function, args, kwargs)
         finally:
             self._seconds += payer.clock() - start
-        is_settled = payer.progress == progress or self._calls >= thresholds.CALLS_BEFORE_WARNING
-        if is_settled:
+        if payer.progress == progress:
             self.give_warnings()
         return result
 

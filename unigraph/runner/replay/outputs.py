@@ -303,7 +303,9 @@ def _view(
     if not backend.owns(base):  # another library has lent the memory
         return backend.adopt(Array(backend, layout, Operand.of(base).storage))
     if family is not None:
-        base = bases.setdefault(family, apart(backend, base))
+        is_first, base = family not in bases, bases.setdefault(family, apart(backend, base))
+        if is_first and backend.semantics.autograd and backend.layout(base) == layout:
+            return base  # what `detach` gives is no view, and may be detached again in place
     elif backend.semantics.requires_gradient(base):
         base = apart(backend, base)
     return backend.semantics.view(base, layout)
