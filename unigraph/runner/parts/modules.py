@@ -28,6 +28,14 @@ def joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
+def children_of(module: Any) -> list[tuple[str, Any]]:
+    """Return a module's children by name. One that cannot list them yet, or at all, has none."""
+    try:
+        return list(module.named_children())
+    except Exception:  # an eager call would not have asked
+        return []
+
+
 def descendants(path: str, module: Any, closed: Container[int] = ()) -> Iterator[tuple[str, Any]]:
     """Yield each module below this one, once, with its path.
 
@@ -36,7 +44,7 @@ def descendants(path: str, module: Any, closed: Container[int] = ()) -> Iterator
     kind, seen, level = stand_in_class_of(module), {id(module)}, [(path, module)]
     assert kind
     while level:
-        named = [(joined(at, name), e) for at, each in level for name, e in each.named_children()]
+        named = [(joined(at, name), e) for at, each in level for name, e in children_of(each)]
         level = []
         for each in named:
             if (key := id(each[1])) not in seen and key not in closed and kind.suits(each[1]):
@@ -59,7 +67,7 @@ def outermost(found: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
 def _ids_from(module: Any, known: set[int]) -> Iterator[int]:
     """Yield the ids of a module and of all below it. The caller adds each to `known` at once."""
     yield id(module)
-    for _, child in module.named_children():
+    for _, child in children_of(module):
         inner = getattr(child, "__dict__", {}).get("__wrapped__", child)
         if id(inner) not in known:
             yield from _ids_from(inner, known)

@@ -11,6 +11,7 @@ from unigraph.backend import StandIn
 from unigraph.capture import Pool
 from unigraph.runner.cache.judge import Judge
 from unigraph.runner.options import Options
+from unigraph.runner.parts.modules import children_of
 from unigraph.runner.policy import thresholds
 from unigraph.runner.signature.placement import Placement
 from unigraph.runner.stats import Report, Stats, log
@@ -69,7 +70,7 @@ class Part:
         if not self._place.has_modelled_costs:
             self.is_dropped = seconds < thresholds.LEAST_PART_SECONDS
         elif self._place.backend.semantics.is_distributed():  # ranks have to decide alike
-            self.is_dropped = not any(module.named_children())
+            self.is_dropped = not children_of(module)
         return result
 
     def call_graphed(

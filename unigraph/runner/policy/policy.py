@@ -75,6 +75,8 @@ class Policy:
         """Counts its parts' attempts and first calls. It stands still once they have settled."""
         self._payer: Policy | None = None
         self._is_first_free = True
+        self.grace_as_member = thresholds.PART_GRACE
+        """The seconds that it may spend beyond what it has earned, if it has a payer."""
         self._members: list[weakref.ref[Policy]] = []  # the policies that it is the payer of
         self._savings: float | None = None  # theirs, which take long to add up
 
@@ -97,7 +99,7 @@ class Policy:
 
     def _left(self) -> float:
         if self._payer:
-            own = self._budget.left(self._replays()) - thresholds.GRACE + thresholds.PART_GRACE
+            own = self._budget.left(self._replays()) - thresholds.GRACE + self.grace_as_member
             return min(own, self._payer._left())
         if (savings := self._savings) is None:
             members = filter(None, (each() for each in self._members))
@@ -174,16 +176,17 @@ class Policy:
     def seconds_to_optimize(self, kinds: int) -> float | None:
         """Return how long a graph with so many kinds of operators may be optimized for now.
 
-        That is None, if it would not be enough. It is also None until replays have run for half of
-        what each optimization costs, since a faster graph could not yet have made up for one.
+        That is None, if it would not be enough. It is also None until replays have run for as long
+        as each optimization's captures, since a faster graph could not yet have made up for those.
         """
         budget, replays = self._budget, self._replays()
-        cost = thresholds.OPTIMIZING_CAPTURES * budget.estimates[Attempt.CAPTURE]
-        cost = max(cost + thresholds.OPTIMIZING_SECONDS_A_KIND * kinds, self._least_to_optimize)
-        cost = thresholds.MODELLED_OPTIMIZATION if self.is_modelled else cost
+        captures = thresholds.OPTIMIZING_CAPTURES * budget.estimates[Attempt.CAPTURE]
+        cost = max(captures + thresholds.OPTIMIZING_SECONDS_A_KIND * kinds, self._least_to_optimize)
+        if self.is_modelled:
+            captures = cost = thresholds.MODELLED_OPTIMIZATION
         share = thresholds.OPTIMIZING_SHARE * budget.saved(replays) - budget.optimizing
         seconds = min(share, self._left())
-        if seconds < cost or 2 * budget.in_replays(replays) < cost * (self._optimizations + 1):
+        if seconds < cost or budget.in_replays(replays) < captures * (self._optimizations + 1):
             return None
         return math.inf if self.is_modelled else seconds
 

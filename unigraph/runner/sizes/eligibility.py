@@ -55,6 +55,5 @@ def shares_with_state(parts: Parts, guards: GuardSet) -> bool:
     copied: list[Any] = []  # besides the containers
     if guards.usage.compares_identity:
         copied = [*parts.tuples, *(each for each in parts.leaves if may_be_sealed(type(each)))]
-    leaves = parts.leaves if guards.identities else ()
     is_apart = guards.ids.keys().isdisjoint(map(id, (*parts.containers, *copied)))
-    return not (is_apart and guards.identities.isdisjoint(map(id, leaves)))
+    return not (is_apart and guards.identities.isdisjoint(map(id, parts.leaves)))

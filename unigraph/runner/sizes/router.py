@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable
 from itertools import chain
@@ -58,6 +59,7 @@ class Router:
         self.is_in_use = False
         self._steady = steady = SimpleNamespace(replays=0)  # so that the policy makes no cycle
         self.policy = options.new_policy(lambda: steady.replays)
+        self.policy.grace_as_member = math.inf  # its routines' own policies count what is saved
         self._function, self._options, self._parameters = function, options, parameters
         # These ask for what a listing cannot give: arguments in place, shared or bounded memory.
         is_ruled_out = options.static or options.pool or options.max_bytes or options.split_ops
