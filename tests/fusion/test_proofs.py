@@ -58,7 +58,7 @@ def host_tools(request, monkeypatch, device):
 
     def proving(flow):
         backend = ug.get_backend()
-        return fusion._proven(flow, backend, backend.device(0))
+        return fusion._proven(flow, backend, backend.device(0), lambda: None)
 
     monkeypatch.setattr(HostDevice, "launch", launch)
     monkeypatch.setattr(trial, "tool", lambda name: KernelSource("", name, tools[name]))
@@ -233,7 +233,7 @@ def test_a_proof_draws_no_number_and_is_in_no_capture(proofs, monkeypatch, rand,
 def test_a_capturing_stream_is_refused():
     device = SimpleNamespace(index=0, capture_status=lambda _: CaptureStatus.ACTIVE)
     with pytest.raises(UnsupportedError, match="being captured"):
-        prover._Prover(SimpleNamespace(stream_handle=int), device, ()).prove({})
+        prover._Prover(SimpleNamespace(stream_handle=int), device, ()).prove({}, lambda: None)
 
 
 def test_doctor_lists_what_is_off_on_this_build(proofs, plant, rand):
