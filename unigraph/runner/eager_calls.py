@@ -35,8 +35,7 @@ class EagerCalls(FunctionState):
         elif fallback:
             if self.parts.needs_reach and fallback.code is not Code.PLACEMENT:
                 self._find_modules(request.arguments)
-            if self.options.sharing and fallback.code is Code.GRADIENTS:
-                self.parts.rule_out()  # a part's children would have the same backward
+            self.parts.note_fallback(fallback)
             request.is_given_up = True
             self.report.fall_back(fallback)
             if request.may_bypass and self._loses_no_replays():

@@ -10,6 +10,7 @@ from typing import Any
 from unigraph.backend.diversion import Diversion, Route, StandIn
 from unigraph.capture import Pool
 from unigraph.capture.session import current_capture
+from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.nesting import nesting
@@ -64,7 +65,7 @@ class Parts:
         self._place, self.needs_reach = place, False
         self._sharing.payer.is_modelled |= place.has_modelled_costs
         if guards.usage.assumes_all and guards.entered:  # a compiler would see the stand-ins
-            self.rule_out()
+            self._rule_out()
             return
         roots = {e: v for e, v in self._roots.items() if e.module() is not None}
         found = dict(self._roots_among(guards, arguments))
@@ -73,7 +74,13 @@ class Parts:
         self._roots = found | roots
         self._report.warnings.may_wait = self.has_modules
 
-    def rule_out(self) -> None:
+    def note_fallback(self, fallback: Fallback) -> None:
+        """Have no parts if they would meet the same trouble with gradients as the function has."""
+        has_autograd = self._place and self._place.backend.semantics.autograd
+        if fallback.code is Code.GRADIENTS and (self._options.sharing or not has_autograd):
+            self._rule_out()
+
+    def _rule_out(self) -> None:
         """Have no parts from now on."""
         self._make_runner, self._roots, self._parts = None, {}, {}
         self._report.warnings.may_wait = False
