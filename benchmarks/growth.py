@@ -190,8 +190,7 @@ def unasked(calls=1500):
     with tempfile.TemporaryDirectory() as os.environ["UNIGRAPH_CACHE_DIR"]:
         for cache in ("empty", "filled"):
             fast = ug.graphed(forward)
-            with turn():
-                times = [seconds_of(fast, ids) for _ in range(calls)]
+            times = [seconds_of(fast, ids) for _ in range(calls)]
             ways = {"ours": partial(fast, ids), "hand": partial(theirs, ids)}
             medians = compare(ways, torch.cuda.synchronize, calls=20, rounds=9)
             ratio, stats = medians["ours"][0] / medians["hand"][0], fast.stats()

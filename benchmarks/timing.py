@@ -10,11 +10,18 @@ from contextlib import contextmanager
 
 @contextmanager
 def turn():
-    """Wait until no other benchmark that names the same file in BENCHMARK_LOCK is timing."""
-    path = os.environ.get("BENCHMARK_LOCK")
-    with open(path, "w") if path else tempfile.TemporaryFile() as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    """Wait until no other benchmark that names the same file in BENCHMARK_LOCK is timing.
+
+    The variable is unset meanwhile, so that a turn within this one does not wait for itself.
+    """
+    path = os.environ.pop("BENCHMARK_LOCK", None)
+    try:
+        with open(path, "w") if path else tempfile.TemporaryFile() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+    finally:
+        if path:
+            os.environ["BENCHMARK_LOCK"] = path
 
 
 @turn()
