@@ -311,7 +311,7 @@ def in_slot(s):
 
 
 def in_unnamed_table(s):
-    vars(s).get("table")[s.key] = s.table[s.key] + 1
+    vars(s).get("table")[s.key] += 1  # no call follows the read, or two threads could race
 
 
 WRITES = {
