@@ -26,7 +26,7 @@ _stand_ins: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDiction
 
 
 class StandIn:
-    """Takes one module's calls while it has users. Each framework has a subclass."""
+    """Takes one module's calls while a `Diversion` routes them. Each framework has a subclass."""
 
     base: ClassVar[type]
     """The class of the framework's modules."""
@@ -91,7 +91,7 @@ class StandIn:
         return self.plain_function(module)(module, *args, **kwargs)
 
     def override(self, module: Any) -> Callable[..., Any] | None:
-        """Return what the module itself has been given in place of that method, if anything."""
+        """Return the module's own attribute that replaces its class's `plain`, if it has one."""
         return None if self.plain == self.slot else vars(module).get(self.plain)
 
     def enrol(self, diversion: Diversion, is_wanted: bool | None) -> None:
@@ -113,10 +113,10 @@ class StandIn:
 
 
 class Diversion:
-    """Makes one call with some routes, in place of any that its caller has."""
+    """Makes one call, during which this thread's calls of some modules take given routes."""
 
     def __init__(self, routes: dict[StandIn, Route], absent: Iterable[StandIn] = ()) -> None:
-        """The stand-ins in `absent` are taken away for the call, whoever else uses them."""
+        """Prepare a call. The stand-ins in `absent` are taken away for it, whoever uses them."""
         self.routes, self._absent = routes, list(absent)
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

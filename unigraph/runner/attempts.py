@@ -137,7 +137,7 @@ class Attempts(FunctionState):
         call: Call,
         place: Placement,
     ) -> None:
-        """Capture a graph that is due again. The call can replay, so it waits for no thread."""
+        """Recapture a graph to move or optimize it, unless another thread is capturing."""
         executable = ready.executable
         if request.objection(executable) or sharing_fallback(executable, call, entry.guards):
             return

@@ -59,7 +59,7 @@ class Options(Given):
     fallback: Any
     mode: Any
     sharing: Sharing | None = None
-    """Set for a part."""
+    """What a part shares with the other parts of its function. None for any other."""
 
     def __init__(self, /, **given: Any) -> None:
         known = [each.name for each in fields(Given)]

@@ -9,7 +9,7 @@ from unigraph.location import warn
 
 
 class Warnings:
-    """Holds messages back until `give`. Any that are left come as it dies, or as Python exits."""
+    """Holds a function's fallback warnings until `give`, its own death, or Python's exit."""
 
     def __init__(self, is_silent: bool) -> None:
         self.held: list[str] = []

@@ -54,7 +54,7 @@ class Needs(NamedTuple):
     spare_methods: tuple[str, ...] = ()
     """Those that become eager breaks only if the function cannot be graphed otherwise."""
     names: tuple[str, ...] = ()
-    """How a fallback would name it or its code. With any, only such a fallback gets the advice."""
+    """The names of the object and its code. If set, `advice` needs a fallback that has one."""
 
 
 class State:
@@ -94,7 +94,7 @@ class State:
         return self.backend.layout(array)
 
     def restore_flags(self, array: Any, fingerprint: Any) -> None:
-        """Put back what can be of an earlier fingerprint, such as the need for gradients."""
+        """Set an array's flags, such as the need for gradients, as in an earlier fingerprint."""
 
     def global_cells(self, device: int) -> list[Cell]:
         return []

@@ -50,7 +50,7 @@ class Ready:
     next_optimization: int = 0
     """How many replays the function has to have made before this graph is optimized unasked."""
     stream_choices: tuple[bool, ...] = ()
-    """Whether each such optimization has chosen parallel branches."""
+    """Whether each unasked optimization of this graph has chosen parallel branches."""
 
     @functools.cached_property
     def nodes(self) -> int:

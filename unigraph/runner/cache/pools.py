@@ -44,7 +44,7 @@ class Pools:
         return {each for each in self._used() if each is not pool and _home(each) == _home(pool)}
 
     def all(self) -> set[Pool]:
-        """Return every pool that it holds, with spares and those of saved tensors."""
+        """Return every pool of the function's, with spares and those of saved tensors."""
         graphs = [ready for *_, ready in self._cache.graphs()]
         spares = [spare.pool for each in graphs if (spare := each.spare)]
         saved = [each.executable.program.pool for each in graphs]

@@ -13,14 +13,14 @@ from unigraph.runner.policy.thresholds import STEPS_OF_A_COUNTER
 
 
 class Counting:
-    """The integers by which the latest calls have left their graph, at one place."""
+    """Watches the integers at which calls leave their graph, to tell when those are a counter."""
 
     def __init__(self) -> None:
         self._run: object = None
         self._values: list[int] = []
 
     def note(self, side_exit: SideExit, replays: int) -> Fallback | None:
-        """Return a fallback once they have kept rising or falling, with no replay in between."""
+        """Note a side exit. Return a fallback if its integer keeps rising or falling unreplayed."""
         run = side_exit.register, side_exit.where, replays
         earlier = self._values[1 - STEPS_OF_A_COUNTER :] if run == self._run else []
         self._run = run

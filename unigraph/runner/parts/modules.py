@@ -15,7 +15,7 @@ _resolve = functools.cache(pkgutil.resolve_name)
 
 
 def stand_in_classes() -> list[type[StandIn]]:
-    """Return the stand-ins' class for each framework that has modules, and has been imported."""
+    """Return the `StandIn` subclass of each imported framework that has modules."""
     entries = (each for each in BUILT_IN.values() if sys.modules.get(each.framework or ""))
     return [_resolve(each.stand_in) for each in entries if each.stand_in]
 

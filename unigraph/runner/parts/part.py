@@ -1,4 +1,4 @@
-"""One module's calls within an eager call: it is timed, graphed if that may pay, and judged."""
+"""Makes one part's calls: eagerly at first, then graphed, and eagerly again if that is faster."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ RunnerMaker = Callable[[Callable[..., Any], Options, str], PartRunner]
 
 
 class Part:
-    """A module that the eager call has called directly."""
+    """A module that an eager call calls outside any other, with the runner that graphs it."""
 
     def __init__(self, path: str, stand_in: StandIn, place: Placement) -> None:
         self.path, self.stand_in, self._place = path, stand_in, place
@@ -55,7 +55,7 @@ class Part:
         self._is_on_trial = False
 
     def stats(self) -> Stats | None:
-        """Return its counts; or None, if it has never been graphed."""
+        """Return the part's counts; or None, if it has never been graphed."""
         runner = self.runner
         return runner.stats() if runner else self._last_stats
 
@@ -92,7 +92,10 @@ class Part:
         return result
 
     def _begin_trial(self, runner: PartRunner) -> bool:
-        """Begin to time it against eager, unless it waits for a graph or its children have some."""
+        """Begin to time the part against eager, and return whether that has begun.
+
+        It has not if the part waits for a graph, or if its children have graphs.
+        """
         stats = runner.stats()
         is_idle = runner.report.told and not any(each.graphs for each in stats.parts.values())
         self._is_on_trial = stats.replays > stats.eager_calls or bool(is_idle)

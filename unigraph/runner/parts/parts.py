@@ -26,7 +26,7 @@ _MOST_NAMED = 6  # parts, in a warning
 
 
 class Parts:
-    """The parts of one function.
+    """Finds the parts of one graphed function, and routes its eager calls' modules to them.
 
     1. `note_reach` learns which modules the function can reach.
     2. `call` makes an eager call. In the first, and then ever more seldom, every such module has a
@@ -46,7 +46,7 @@ class Parts:
         is_ruled_out = options.fallback == "raise" or options.max_bytes
         self._make_runner = None if is_ruled_out else make_runner
         self.needs_reach = self._make_runner is not None
-        """Whether it could have parts, and nothing has looked for the function's modules."""
+        """Whether the function could have parts, and nothing has looked for its modules."""
         self._function, self._options, self._report = function, options, report
         self._sharing = options.sharing or Sharing(policy, weakref.WeakValueDictionary())
         self._roots: dict[StandIn, tuple[str, bool]] = {}  # the path; whether it may be a part
@@ -75,13 +75,13 @@ class Parts:
         self._report.warnings.may_wait = self.has_modules
 
     def note_fallback(self, fallback: Fallback) -> None:
-        """Have no parts if they would meet the same trouble with gradients as the function has."""
+        """Rule parts out if a fallback is over gradients that would stop them too."""
         has_autograd = self._place and self._place.backend.semantics.autograd
         if fallback.code is Code.GRADIENTS and (self._options.sharing or not has_autograd):
             self._rule_out()
 
     def _rule_out(self) -> None:
-        """Have no parts from now on."""
+        """Drop the function's parts, and make no more."""
         self._make_runner, self._roots, self._parts = None, {}, {}
         self._report.warnings.may_wait = False
         self.give_warnings()

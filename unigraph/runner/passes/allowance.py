@@ -19,9 +19,9 @@ class Allowance:
     """The limits of one optimization, and what it reports back."""
 
     deadline: float
-    """By `time.perf_counter`."""
+    """When the optimization has to stop, by `time.perf_counter`."""
     nbytes: int
-    """On the device: for the copies that a trial makes, and then for parallel branches."""
+    """The device memory that a trial's copies may take, and then parallel branches."""
     is_exceeded: bool = False
     has_timed_streams: bool = False
 

@@ -72,25 +72,26 @@ class Policy:
         self._least_to_optimize = 0.0
         self._has_tried = False  # whether the free attempts at a first graph are over
         self.progress = 0
-        """Counts its parts' attempts and first calls. It stands still once they have settled."""
+        """A count of the parts' attempts and first calls, which stands still once they settle."""
         self._payer: Policy | None = None
         self._is_first_free = True
         self.grace_as_member = thresholds.PART_GRACE
-        """The seconds that it may spend beyond what it has earned, if it has a payer."""
+        """The seconds that a part's policy may spend beyond what its own replays have saved."""
         self._members: list[weakref.ref[Policy]] = []  # the policies that it is the payer of
         self._savings: float | None = None  # theirs, which take long to add up
 
     def join(self, payer: Policy, is_first_free: bool) -> None:
-        """Have another's budget pay for the attempts, and take what the replays save.
+        """Make this a part's policy: `payer`'s budget pays its attempts, and gets its savings.
 
-        After its first graph it also has to earn them itself, or it would waste others' savings.
+        After its first graph a part also has to earn its attempts, or it would waste what
+        the other parts save.
         """
         self._payer, self._is_first_free = payer, is_first_free
         self.is_modelled = payer.is_modelled
         payer._members = [*(each for each in payer._members if each()), weakref.ref(self)]
 
     def forget_savings(self) -> None:
-        """Add up its members' savings anew, when they are next needed."""
+        """Drop the cached sum of the parts' savings, so that it is added up when next needed."""
         self._savings = None
 
     @property

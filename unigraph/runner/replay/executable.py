@@ -108,7 +108,7 @@ class Executable:
 
     @property
     def may_write_unseen(self) -> bool:
-        """Whether its kernels may write what no guard reaches, as a guest's generator."""
+        """Whether the graph may write what no guard reaches, such as a guest's generator."""
         return self.uses_raw_pointers or bool(self.program.guests)
 
     @property

@@ -149,7 +149,7 @@ class Call:
         return [each for each in self.traced if not is_keyed_by_type(self.arguments.leaves[each])]
 
     def sealed(self) -> list[int]:
-        """The traced leaves that are objects."""
+        """Return the positions of the sealed objects: those that are keyed by class alone."""
         return [each for each in self.traced if may_be_sealed(type(self.arguments.leaves[each]))]
 
     def among(self, ids: Collection[int]) -> list[int]:

@@ -30,7 +30,7 @@ def may_be_sealed(kind: type) -> bool:
 
 
 def sealable(arguments: Arguments) -> list[int]:
-    """Return the leaves of such classes that lie in an attribute of a dict or a list."""
+    """Return the positions of extensions' objects that lie in attributes of dicts or lists."""
     leaves, owners = arguments.leaves, arguments.owners
     found = [at for at, leaf in enumerate(leaves) if may_be_sealed(type(leaf))]
     is_aside = list(_are_aside(arguments.spec, False)) if found else []
@@ -38,7 +38,7 @@ def sealable(arguments: Arguments) -> list[int]:
 
 
 def _are_aside(spec: trees.TreeSpec, is_aside: bool) -> Iterator[bool]:
-    """Yield, for each leaf, whether it lies in such an attribute."""
+    """Yield, for each leaf, whether it lies in an attribute of a dict or a list."""
     if spec is None:
         yield is_aside
     elif isinstance(spec, trees.Branch):

@@ -39,7 +39,7 @@ class Family:
         self.wait = 0.0
         """How many more calls that no routine covers are to run eagerly, before one is made."""
         self.covered = 0
-        """How many calls its routines have covered since the latest that they did not."""
+        """How many calls in a row the family's routines have covered."""
         self.failures = 0
         self.writes = False
         """Whether its calls write older arrays in place, which a graph of one size does faster."""
