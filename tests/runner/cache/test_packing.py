@@ -17,6 +17,11 @@ SIZES = [12, 16, 20, 24]
 MOVED = "recapture: it moves to a smaller pool"
 
 
+def recaptures(stats):
+    """All reasons but that of each size's first call."""
+    return {why: count for why, count in stats.reasons.items() if "first call" not in why}
+
+
 def double(x):
     return x * 2
 
@@ -58,7 +63,7 @@ def test_ascending_sizes_end_in_the_memory_of_the_largest(visit, alone, unpacked
     assert (first.captures, first.bytes) == (4, unpacked + alone)
     second = visit(fast, again)
     assert second.bytes <= 1.3 * alone < unpacked
-    assert (second.eager_calls, second.replays, second.reasons[MOVED]) == (4, 12, 3)
+    assert (second.eager_calls, second.replays, recaptures(second)) == (4, 12, {MOVED: 3})
     last = visit(fast, SIZES * 2)
     assert (last.captures, last.graphs, last.replays, last.bytes) == (7, 4, 20, second.bytes)
     assert path == "python" or last.native_replays >= second.native_replays + 4
@@ -178,7 +183,7 @@ def test_borrowed_results_are_right_through_a_move(rand):
         result = fast(x)
         gc.collect()
         assert torch.equal(result, x[:4] * 2 + 1)
-    assert fast.stats().reasons[MOVED] == 3 and fast.stats().replays == 12
+    assert recaptures(fast.stats()) == {MOVED: 3} and fast.stats().replays == 12
 
 
 def test_a_borrowed_result_may_be_the_argument_of_the_move_that_ends_its_pool(rand):
