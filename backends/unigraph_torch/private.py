@@ -297,14 +297,33 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def called_module(frame: FrameType) -> Any:
-    """Return the module whose `__call__` is in this frame. Its `COMPILED_CALL` is not told."""
-    return frame.f_locals["self"]
+def module_call() -> Any:
+    """Return the function behind a module's `__call__`, also while a tracer has replaced that.
+
+    No public way diverts a module's calls for one thread, so `diverted_call` lends it its code.
+    """
+    return getattr(torch.nn.Module, "_wrapped_call_impl", None)
 
 
-# A module's `__call__` prefers the first of these to the second. No public way diverts that call
-# for one module and one thread.
-COMPILED_CALL, PLAIN_CALL = "_compiled_call_impl", "_call_impl"
+def diverted_call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    # It makes a plain call itself, so that a compiler can follow it and warnings name their line.
+    diverter: Any = None if torch.compiler.is_dynamo_compiling() else "the diverter"
+    if diverter and (route := diverter.route_of(self)):
+        return route(self, *args, **kwargs)
+    call = self._call_impl if self._compiled_call_impl is None else self._compiled_call_impl
+    return call(*args, **kwargs)
+
+
+def is_usual_module_call(call: Any) -> bool:
+    """Return whether `module_call()` does no more than `diverted_call` does in its place."""
+    return set(call.__code__.co_names) == {"_compiled_call_impl", "_call_impl"}
+
+
+def is_compiled_in_place(module: Any) -> bool:
+    """Return whether `module.compile()` has been called, which nothing public tells."""
+    return vars(module).get("_compiled_call_impl") is not None
+
+
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 """A module's hooks can be added in public, but not listed."""
 

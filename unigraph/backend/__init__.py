@@ -14,7 +14,7 @@ from unigraph.backend.contract import (
     Replayer,
     Storage,
 )
-from unigraph.backend.diversion import StandIn
+from unigraph.backend.diversion import Diverter
 from unigraph.backend.fence import Fence
 from unigraph.backend.guests import BackendGuest, Guest
 from unigraph.backend.host import Host
@@ -64,6 +64,7 @@ __all__ = [
     "CaptureStatus",
     "Cell",
     "Device",
+    "Diverter",
     "Extent",
     "Fence",
     "GpuBackend",
@@ -89,7 +90,6 @@ __all__ = [
     "Recording",
     "Replayer",
     "Semantics",
-    "StandIn",
     "Storage",
     "Stream",
     "Tape",

@@ -1,146 +1,109 @@
 """Sends one thread's calls of some modules elsewhere, for the length of a call.
 
-No framework has a public way to do that. So each such module gets a stand-in in its own namespace,
-which looks up the calling thread's route for it, and otherwise makes the call as usual.
+No framework has a public way to do that. So the `__call__` that all of its modules share has other
+code meanwhile, which looks up the calling thread's route, and otherwise makes the call as usual.
+No module is touched. Nor is any class, since that would void the interpreter's caches.
 """
 
 from __future__ import annotations
 
 import threading
-import weakref
-from collections.abc import Callable, Iterable, Mapping
-from types import FunctionType, MethodType
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from types import CodeType, FunctionType, MethodType
+from typing import Any
 
-Route = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-"""Takes a module and the arguments of its call."""
+Route = Callable[..., Any]
+"""Takes a module, and then the arguments of its call."""
 
-
-class _Thread(threading.local):
-    routes: Mapping[StandIn, Route] = {}
-
-
-_thread, _lock = _Thread(), threading.RLock()
-# A module keeps one stand-in while anything holds that, since a graph's guards may have seen it.
-_stand_ins: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()
+_MARK = "the diverter"
+_lock = threading.RLock()
+_routes: dict[int, Mapping[int, Route]] = {}  # by the ids of a thread, and of a module
+_diverters: dict[FunctionType, Diverter] = {}
 
 
-class StandIn:
-    """Takes one module's calls while a `Diversion` routes them. Each framework has a subclass."""
+def _diverted_call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    diverter: Any = "the diverter"
+    return (diverter.route_of(self) or diverter.plain)(self, *args, **kwargs)
 
-    base: ClassVar[type]
-    """The class of the framework's modules."""
-    slot: ClassVar[str]
-    """The attribute that a module's `__call__` hands each call to, if the module itself has it."""
-    plain: ClassVar[str]
-    """The method that makes the call otherwise."""
 
-    def __init__(self, module: Any) -> None:
-        self.module = weakref.ref(module)
-        self._users: set[Diversion] = set()
-        self._objectors: set[Diversion] = set()  # which want it absent
+class Diverter:
+    """Has the code that routes the calls of one framework's modules, and the code it replaces."""
 
-    @classmethod
-    def of(cls, module: Any) -> StandIn:
+    def __init__(self, base: type, call: Any, template: Any = _diverted_call) -> None:
+        """`call` is the `__call__` of `base`. In `template`, "the diverter" stands for this one."""
+        self.base = base
+        self._call, self._original = call, call.__code__
+        self._code = _filled(template.__code__, self, self._original)
+        self.plain = FunctionType(self._original, call.__globals__, call.__name__)
+        """A copy of `call` that is never diverted."""
         with _lock:
-            known = _stand_ins.get(id(module))
-            if known is None or known.module() is not module:
-                known = _stand_ins[id(module)] = cls(module)
-            return known
+            _diverters[call] = self
 
-    @classmethod
-    def suits(cls, module: Any) -> bool:
+    @staticmethod
+    def can_divert(call: Any, package: str) -> bool:
+        """Return whether a `__call__` is a plain function of a package's, and nobody's wrapper."""
+        is_plain = type(call) is FunctionType and not call.__closure__
+        return is_plain and str(call.__globals__.get("__name__")).startswith(f"{package}.")
+
+    def suits(self, module: Any) -> bool:
         """Return whether a value is a module whose calls have not been taken over in other ways."""
-        if not issubclass(type(module), cls.base):
-            return False
-        is_own = all(type(vars(module)[e]) is cls for e in {cls.slot, cls.plain} & {*vars(module)})
-        return is_own and type(cls.plain_function(module)) is FunctionType
+        return issubclass(type(module), self.base)
 
-    @classmethod
-    def suits_method(cls, method: MethodType) -> bool:
+    def suits_method(self, method: MethodType) -> bool:
         """Return whether a method's calls of its own module can be sent to that module's wrapper.
 
         Not if its class has a `__call__` of its own, which the wrapper would run again.
         """
-        return type(method.__self__).__call__ is cls.base.__call__
+        return type(method.__self__).__call__ is self._call
 
-    @classmethod
-    def plain_function(cls, module: Any) -> Callable[..., Any]:
-        """Return what makes a call past the stand-in. It takes the module first."""
-        function: Callable[..., Any] = getattr(type(module), cls.plain)
-        return function
+    def route_of(self, module: Any) -> Route | None:
+        return routes_in_use().get(id(module))
 
-    def entries(self) -> dict[str, Any]:
-        """Return what a module's namespace has while the stand-in is in place."""
-        return {self.slot: self}
+    def _install(self, is_wanted: bool) -> None:
+        self._call.__code__ = self._code if is_wanted else self._original
 
-    def call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Send a call down this thread's route. The calls within it have no routes."""
-        routes = _thread.routes
-        if not (route := routes.get(self)):
-            return self.call_plainly(module, args, kwargs)
+
+def _filled(template: CodeType, diverter: Diverter, original: CodeType) -> CodeType:
+    """Return code that has the diverter, and the original's file, by which a compiler skips it."""
+    return template.replace(
+        co_consts=tuple(diverter if each == _MARK else each for each in template.co_consts),
+        co_filename=original.co_filename,
+        co_firstlineno=original.co_firstlineno,
+        co_name=original.co_name,
+        co_qualname=original.co_qualname,
+    )
+
+
+def undiverted(function: FunctionType) -> FunctionType:
+    """Return a function that does the same, and whose code no diversion will change."""
+    return _diverters[function].plain if function in _diverters else function
+
+
+def divert(
+    routes: Mapping[int, Route], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Make a call, during which this thread has these routes, by module id, and no others."""
+    outer = routes_in_use()
+    try:
         try:
-            _thread.routes = {}
-            return route(module, args, kwargs)
+            set_routes(routes)
+            return function(*args, **kwargs)
         finally:
-            _thread.routes = routes
-
-    def call_plainly(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if own := self.override(module):
-            return own(*args, **kwargs)
-        return self.plain_function(module)(module, *args, **kwargs)
-
-    def override(self, module: Any) -> Callable[..., Any] | None:
-        """Return the module's own attribute that replaces its class's `plain`, if it has one."""
-        return None if self.plain == self.slot else vars(module).get(self.plain)
-
-    def enrol(self, diversion: Diversion, is_wanted: bool | None) -> None:
-        """Note whether a diversion wants the stand-in in place, absent, or neither any more.
-
-        Doing it twice does no harm, so it can be done again after an interrupt.
-        """
-        with _lock:
-            (self._users.add if is_wanted else self._users.discard)(diversion)
-            (self._objectors.add if is_wanted is False else self._objectors.discard)(diversion)
-            if (module := self.module()) is None:
-                return
-            namespace = vars(module)
-            for name, value in self.entries().items():
-                if self._users and not self._objectors:
-                    namespace.setdefault(name, value)
-                elif namespace.get(name) == value:
-                    del namespace[name]
+            set_routes(outer)
+    finally:  # an interrupt may have cut the first short
+        set_routes(outer)
 
 
-class Diversion:
-    """Makes one call, during which this thread's calls of some modules take given routes."""
+def routes_in_use() -> Mapping[int, Route]:
+    return _routes.get(threading.get_ident(), {})
 
-    def __init__(self, routes: dict[StandIn, Route], absent: Iterable[StandIn] = ()) -> None:
-        """Prepare a call. The stand-ins in `absent` are taken away for it, whoever uses them."""
-        self.routes, self._absent = routes, list(absent)
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        outer = _thread.routes
-        try:
-            try:
-                _thread.routes = self.routes
-                for each in self.routes:
-                    each.enrol(self, True)
-                for each in self._absent:
-                    each.enrol(self, False)
-                return function(*args, **kwargs)
-            finally:
-                self._end(outer)
-        finally:  # an interrupt may have cut the first short
-            self._end(outer)
-
-    def _end(self, outer: Mapping[StandIn, Route]) -> None:
-        _thread.routes = outer
-        for each in (*self.routes, *self._absent):
-            each.enrol(self, None)
-        self.routes, self._absent = {}, []
-
-    def drop(self, stand_in: StandIn) -> None:
-        """End one route ahead of the call's end."""
-        stand_in.enrol(self, None)
-        self.routes.pop(stand_in, None)
+def set_routes(routes: Mapping[int, Route]) -> None:
+    """Replace this thread's routes. The caller has to be within `divert`, which ends them."""
+    with _lock:
+        if routes:
+            _routes[threading.get_ident()] = routes
+        else:
+            _routes.pop(threading.get_ident(), None)
+        for each in _diverters.values():
+            each._install(bool(_routes))

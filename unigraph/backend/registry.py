@@ -23,7 +23,7 @@ class Entry(NamedTuple):
     install: str = "Install what it needs"
     compiler_fence: str | None = None  # "module:function"; see `keep_compilers_out`
     rehearsal: str | None = None  # "module:function": gives the owner of its host arrays, or None
-    stand_in: str | None = None  # "module:class": takes the calls of its modules
+    diverter: str | None = None  # "module:function": gives the `Diverter` of its modules, or None
 
 
 BUILT_IN = {
@@ -32,14 +32,14 @@ BUILT_IN = {
         "torch",
         "Install it with: pip install torch",
         "unigraph_torch.dynamo:keep_out",
-        stand_in="unigraph_torch.diversion:ModuleStandIn",
+        diverter="unigraph_torch.diversion:diverter",
     ),
     "paddle": Entry(
         "unigraph_paddle:PaddleBackend",
         "paddle",
         "Install paddlepaddle-gpu as https://www.paddlepaddle.org.cn/en/install shows",
         rehearsal="unigraph_cpu.paddle_backend:rehearsal",
-        stand_in="unigraph_paddle.diversion:LayerStandIn",
+        diverter="unigraph_paddle.diversion:diverter",
     ),
     "cupy": Entry(
         "unigraph_cupy:CupyBackend",

@@ -129,7 +129,7 @@ class Builder:
             return
         reason = f"{key.awaiting + 1} earlier calls still await their backward"
         remedy = "Graph the function that makes them all, or call it under no_grad()"
-        fallback = Fallback(Code.GRADIENTS, reason, remedy)
+        fallback = Fallback(Code.GRADIENTS, reason, remedy, stops_parts=True)
         self._turned_away += 1
         if self._turned_away > max(self._report.replays // 2, thresholds.LEAST_TURNED_AWAY):
             with self.locked():

@@ -63,7 +63,7 @@ class EagerCalls(FunctionState):
         """Look for the modules of a function that has been refused before any warm-up."""
         leaves = zip(arguments.paths(), arguments.leaves, strict=True)
         objects = [(path, each) for path, each in leaves if not find_owner(each)]
-        guards = survey(Roots([*objects, (self.report.name, self.function)], (), (), ()), None)
+        guards = survey(Roots([*objects, (self.report.name, self.function)]), None)
         arrays = [(each.backend, each.array) for each in guards.arrays]
         if arrays:
             place = placement.of_state(arrays, self.options.backend)

@@ -37,6 +37,8 @@ class Fallback:
     where: Location | None = None
     may_pass: bool = False
     """Another try, after an eager call, may succeed."""
+    stops_parts: bool = False
+    """Whether the function's modules would meet the same obstacle."""
 
     def __post_init__(self) -> None:
         if self.remedy and not self.where:

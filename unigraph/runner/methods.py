@@ -7,10 +7,10 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from unigraph.backend.diversion import Diversion
+from unigraph.backend.diversion import Route, divert
 from unigraph.capture.session import current_capture
 from unigraph.runner.nesting import nesting
-from unigraph.runner.parts.modules import stand_in_class_of
+from unigraph.runner.parts.modules import diverter_of
 
 
 def through(wrapper: Callable[..., Any], method: MethodType) -> Callable[..., Any]:
@@ -20,21 +20,16 @@ def through(wrapper: Callable[..., Any], method: MethodType) -> Callable[..., An
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
         is_outermost = not (nesting.depth or current_capture())
-        diversion = _diversion_for(method, wrapper) if is_outermost else None
-        result = diversion.run(method, args, kwargs) if diversion else method(*args, **kwargs)
+        diverter = diverter_of(owner) if is_outermost else None
+        if diverter and diverter.suits_method(method):
+            result = divert({id(owner): _route_to(wrapper)}, method, *args, **kwargs)
+        else:
+            result = method(*args, **kwargs)
         return wrapper if result is owner else result  # as eval() and to() chain
 
     vars(call)["__func__"] = method.__func__  # a compiler asks a module's methods for it
     return call
 
 
-def _diversion_for(method: MethodType, wrapper: Callable[..., Any]) -> Diversion | None:
-    if not ((kind := stand_in_class_of(method.__self__)) and kind.suits_method(method)):
-        return None
-    stand_in = kind.of(method.__self__)
-
-    def route(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # Without the stand-in, the guards are those of a direct call.
-        return Diversion({}, absent=[stand_in]).run(wrapper, args, kwargs)
-
-    return Diversion({stand_in: route})
+def _route_to(wrapper: Callable[..., Any]) -> Route:
+    return lambda _, /, *args, **kwargs: divert({}, wrapper, *args, **kwargs)

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from unigraph.backend import Observer, Semantics
+from unigraph.backend.diversion import routes_in_use, set_routes
 from unigraph.capture.eager_calls import Listener, call_eagerly, listening
 from unigraph.capture.session import current_capture
 from unigraph.runner.hooks.site import Handler, handling
@@ -24,13 +25,18 @@ nesting = _Nesting()
 
 @contextmanager
 def inline(semantics: Semantics | None = None) -> Iterator[None]:
-    previous, nesting.semantics = nesting.semantics, semantics
+    """Have graphed functions run inline during the block, and no module's call be diverted."""
+    previous, nesting.semantics, routes = nesting.semantics, semantics, routes_in_use()
     nesting.depth += 1
     try:
+        if routes:
+            set_routes({})
         yield
     finally:
         nesting.depth -= 1
         nesting.semantics = previous
+        if routes:
+            set_routes(routes)
 
 
 @contextmanager

@@ -212,7 +212,7 @@ class Probe:
         """Return what becomes of each part, by its path."""
         return {
             path: "replays" if stats.replays else f"runs eagerly: {commonest_reason(stats)}"
-            for path, stats in self._dispatcher.parts.stats().items()
+            for path, stats in self._dispatcher.stats().parts.items()
             if stats.replays or stats.reasons
         }
 

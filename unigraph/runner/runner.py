@@ -22,6 +22,7 @@ from unigraph.runner.host.script import GuardFailure
 from unigraph.runner.nesting import nesting
 from unigraph.runner.options import Options
 from unigraph.runner.parts.part import RunnerMaker
+from unigraph.runner.parts.parts import at_any_depth
 from unigraph.runner.policy import Policy, thresholds
 from unigraph.runner.replay import stalls
 from unigraph.runner.replay.breaks import ReplayDiverged
@@ -75,7 +76,8 @@ class Runner(Dispatcher):
         policies = [each._collected() for each in (self, *self._children())]
         policies.append(self.router.policy)
         listed = [each.graphs.stats() for each in self.router.routines()]
-        saved, spent = self.parts.seconds()
+        parts = self.parts.stats()
+        accounts = (*policies, *listed, *parts.values())
         return Stats(
             calls=report.replays + report.eager_calls,
             replays=report.replays,
@@ -88,10 +90,10 @@ class Runner(Dispatcher):
             reasons=dict(report.reasons),
             backward_replays=sum(child.report.replays for child in self._children()),
             fused=dict(sum((Counter(each.fused) for each in listed), self._fused())),
-            seconds_saved=saved + sum(each.seconds_saved for each in (*policies, *listed)),
-            seconds_spent=spent + sum(each.seconds_spent for each in (*policies, *listed)),
+            seconds_saved=sum(each.seconds_saved for each in accounts),
+            seconds_spent=sum(each.seconds_spent for each in accounts),
             costs=dict(report.costs),
-            parts=self.parts.stats(),
+            parts=at_any_depth(parts),
         )
 
     def pools(self) -> set[Pool]:

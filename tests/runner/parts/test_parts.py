@@ -198,6 +198,60 @@ def test_nothing_is_left_on_the_modules_and_copies_notice_nothing(rand):
     assert torch.equal(seen[2](x), model.backbone(x))
 
 
+@pytest.mark.parametrize("form", ["function", "method"])
+def test_code_that_reads_a_modules_attributes_sees_its_own(rand, form):
+    class Inspected(Detector):
+        def counted(self, x):
+            return sparsely(self(x)) * sum(len(vars(each)) for each in self.modules())
+
+    def program(wrap):
+        model = Inspected().to(rand(1).device).eval()
+        fast = wrap(model).counted if form == "method" else wrap(model.counted)
+        yield [fast(rand(5, 4)) for _ in range(12)]
+
+    assert "backbone" in replaying(quietly(program))
+
+
+def test_a_wrapper_that_calls_a_part_guards_all_that_it_runs(rand):
+    model, x = detector(rand).eval(), rand(5, 4)
+    inner = ug.graphed(lambda x: model.backbone(x) + 1, fallback="raise")
+    fast = ug.graphed(lambda x: sparsely(model.backbone(x) + inner(x)), fallback="silent")
+    for turn in range(24):
+        if turn == 12:
+            model.backbone[2].register_forward_hook(lambda module, args, result: result * 2)
+        with torch.no_grad():
+            assert torch.equal(fast(x), model.backbone(x) + (model.backbone(x) + 1))
+    assert inner.stats().replays >= 12 and replaying(fast.stats()) == {"model.backbone"}
+
+
+def test_a_diversion_costs_other_functions_no_capture(rand):
+    model, other, x = detector(rand).eval(), block().to(rand(1).device).eval(), rand(5, 4)
+    inner = ug.graphed(other, fallback="raise")
+    fast = ug.graphed(lambda x: sparsely(inner(model.backbone(x))), fallback="silent")
+    with torch.no_grad():
+        for _ in range(12):
+            assert torch.equal(fast(x), inner(model.backbone(x)))
+    assert (inner.stats().captures, replaying(fast.stats())) == (1, {"model.backbone"})
+
+
+def test_a_method_may_call_a_module_that_is_compiled_whole(rand):
+    class Checked(nn.Linear):
+        def __call__(self, x):
+            return super().__call__(x) + 1
+
+    class Model(nn.Linear):
+        def run(self, x):
+            return compiled(self(x))
+
+    device, x = rand(1).device, rand(5, 4)
+    model, layer = Model(4, 4).to(device), Checked(4, 4).to(device)
+    compiled = torch.compile(lambda x: layer(x), backend="eager", fullgraph=True)
+    fast = ug.graphed(model)
+    with torch.no_grad():
+        assert all(torch.equal(fast.run(x), layer(model(x))) for _ in range(6))
+    assert fast.stats().replays >= 4
+
+
 def test_another_threads_calls_are_plain(rand):
     model, x, results = block().to(rand(1).device).eval(), rand(5, 4), []
 
@@ -367,10 +421,9 @@ def test_a_short_run_does_not_lose_its_warning(rand, end):
     assert len(caught) == 1
 
 
-def test_an_interrupt_at_any_line_leaves_no_stand_in(rand):
+def test_an_interrupt_at_any_line_ends_the_diversion(rand):
     model, x = detector(rand).eval(), rand(5, 4)
-    before = [list(vars(each)) for each in model.modules()]
-    fast = ug.graphed(model, fallback="silent")
+    before, fast = nn.Module.__call__.__code__, ug.graphed(model, fallback="silent")
     for _ in range(17):
         fast(x)
 
@@ -378,7 +431,7 @@ def test_an_interrupt_at_any_line_leaves_no_stand_in(rand):
         nonlocal left
         if frame.f_globals["__name__"] != "unigraph.backend.diversion":
             return None
-        if event == "line" and frame.f_code.co_name != "enrol" and not (left := left - 1):
+        if event == "line" and not (left := left - 1):
             raise KeyboardInterrupt
         return trace
 
@@ -390,7 +443,7 @@ def test_an_interrupt_at_any_line_leaves_no_stand_in(rand):
                 fast(x)
         finally:
             sys.settrace(usual)
-        assert [list(vars(each)) for each in model.modules()] == before
+        assert nn.Module.__call__.__code__ is before
     assert torch.equal(fast(x), model(x)) and fast.stats().parts["backbone"].replays >= 12
 
 

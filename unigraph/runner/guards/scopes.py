@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
+from unigraph.backend.diversion import undiverted
 from unigraph.location import is_library, is_standard
 from unigraph.runner.guards import cells, origin
 from unigraph.runner.guards.bytecode import Import, reads_of, with_nested
@@ -84,7 +85,7 @@ class Scopes:
                 self._enter_if_due(function.__name__, function)
 
     def add_function(self, path: str, function: FunctionType) -> None:
-        module = function.__globals__.get("__name__")
+        function, module = undiverted(function), function.__globals__.get("__name__")
         self._walk.meet(origin.package_of(module))
         self._walk.add_settings_of(origin.package_of(module))
         if self._walk.semantics.is_compiled(function):

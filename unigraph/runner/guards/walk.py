@@ -65,11 +65,11 @@ class Roots(NamedTuple):
     """Where a call's state starts."""
 
     objects: list[tuple[str, Any]]
-    classes: Collection[type]
+    classes: Collection[type] = ()
     """Of the containers among its arguments, and of numbers whose arithmetic has settings."""
-    weak: Collection[Any]
+    weak: Collection[Any] = ()
     """Objects that the guards must not keep alive."""
-    split_ops: Collection[Any] | None
+    split_ops: Collection[Any] | None = ()
     """None to go on into eager functions."""
     rebound: Mapping[int, Collection[Any]] = MappingProxyType({})
     """The slots that are not guarded: their keys, by the id of a dict or a closure's cell."""

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType
 from typing import Any
 
-from unigraph.backend import Backend, StandIn
+from unigraph.backend import Backend
 from unigraph.location import is_library, is_standard
 from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.guards import cells, origin
@@ -41,8 +41,7 @@ from unigraph.runner.guards.undo import hold_for_unlogged
 from unigraph.runner.guards.walk import Walk
 from unigraph.runner.signature.arguments import Arguments
 
-# What these call is the program's, though they are unigraph's own.
-_ENTRY, _PASSAGE = Arguments.call.__code__, StandIn.call_plainly.__code__
+_ENTRY = Arguments.call.__code__  # what it calls is the program's, though it is unigraph's own
 _REWINDS = frozenset(("fork_rng", "set_rng_state", "initial_seed"))
 _SAVES_AND_RESTORES = frozenset(("get_state", "set_state", "getstate", "setstate"))
 _IMPORT = importlib.import_module.__code__
@@ -357,7 +356,7 @@ def _machinery_above(frame: FrameType, machinery: tuple[str, ...]) -> int | None
     """How far up unigraph has called this library code, or a framework this part of Python's."""
     caller: FrameType | None = frame
     depth, is_pythons = 0, True
-    while caller and caller.f_code is not _ENTRY and caller.f_code is not _PASSAGE:
+    while caller and caller.f_code is not _ENTRY:
         module = caller.f_globals.get("__name__")
         if origin.is_own(module) or (is_pythons and origin.is_machinery(module, machinery)):
             return depth

@@ -2,26 +2,43 @@
 
 from __future__ import annotations
 
-import functools
 import pkgutil
 import sys
+import threading
+import weakref
 from collections.abc import Container, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from unigraph.backend import StandIn
+from unigraph.backend import Diverter
 from unigraph.backend.registry import BUILT_IN
+from unigraph.runner.guards.guard import readable
 
-_resolve = functools.cache(pkgutil.resolve_name)
-
-
-def stand_in_classes() -> list[type[StandIn]]:
-    """Return the `StandIn` subclass of each imported framework that has modules."""
-    entries = (each for each in BUILT_IN.values() if sys.modules.get(each.framework or ""))
-    return [_resolve(each.stand_in) for each in entries if each.stand_in]
+_lock = threading.RLock()
+_diverters: dict[str, Diverter | None] = {}  # by the function that has made each
 
 
-def stand_in_class_of(value: object) -> type[StandIn] | None:
-    return next((each for each in stand_in_classes() if issubclass(type(value), each.base)), None)
+class Root(NamedTuple):
+    """A module that a function reaches, and that lies within no other such module."""
+
+    module: weakref.ref[Any]
+    path: str
+    may_be_part: bool
+    """Not if the function is the module's own call."""
+
+
+def diverter_of(value: object) -> Diverter | None:
+    """Return what diverts a value's calls, if it is a module."""
+    return next((each for each in _loaded() if issubclass(type(value), each.base)), None)
+
+
+def _loaded() -> Iterator[Diverter]:
+    """Yield the diverter of each imported framework that has modules."""
+    for entry in BUILT_IN.values():
+        if (maker := entry.diverter) and sys.modules.get(entry.framework or ""):
+            with _lock:
+                if maker not in _diverters:
+                    _diverters[maker] = pkgutil.resolve_name(maker)()
+            yield from filter(None, [_diverters[maker]])
 
 
 def joined(path: str, name: str) -> str:
@@ -36,38 +53,37 @@ def children_of(module: Any) -> list[tuple[str, Any]]:
         return []
 
 
-def descendants(path: str, module: Any, closed: Container[int] = ()) -> Iterator[tuple[str, Any]]:
+def descendants(
+    path: str, module: Any, closed: Container[int] = (), is_thorough: bool = False
+) -> Iterator[tuple[str, Any]]:
     """Yield each module below this one, once, with its path.
 
-    One that is compiled, wrapped or has its id in `closed` is left out, with all that is below it.
+    One whose id is in `closed` is left out, with all that is below it. So is one that is compiled
+    or wrapped, unless `is_thorough`.
     """
-    kind, seen, level = stand_in_class_of(module), {id(module)}, [(path, module)]
-    assert kind
+    diverter, seen, level = diverter_of(module), {id(module)}, [(path, module)]
+    assert diverter
     while level:
         named = [(joined(at, name), e) for at, each in level for name, e in children_of(each)]
         level = []
-        for each in named:
-            if (key := id(each[1])) not in seen and key not in closed and kind.suits(each[1]):
-                seen.add(key)
-                level.append(each)
+        for at, each in named:
+            if is_thorough:
+                each = getattr(each, "__dict__", {}).get("__wrapped__", each)
+            if id(each) not in seen and id(each) not in closed:
+                seen.add(id(each))
+                level += [(at, each)] * (is_thorough or diverter.suits(each))
         yield from level
 
 
-def outermost(found: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """Return the modules among some named values, other than those below an earlier one."""
-    bases = tuple(each.base for each in stand_in_classes())
-    modules, below = [], set[int]()
+def roots_among(found: Iterable[tuple[str, Any]], own: Any) -> dict[int, Root]:
+    """Return, by id, the modules among some named values, other than those below an earlier one.
+
+    `own` is the module whose call the function is, if there is one.
+    """
+    bases, roots, below = tuple(each.base for each in _loaded()), {}, set[int]()
     for path, value in found:
         if issubclass(type(value), bases) and id(value) not in below:
-            modules.append((path, value))
-            below.update(_ids_from(value, below))
-    return modules
-
-
-def _ids_from(module: Any, known: set[int]) -> Iterator[int]:
-    """Yield the ids of a module and of all below it. The caller adds each to `known` at once."""
-    yield id(module)
-    for _, child in children_of(module):
-        inner = getattr(child, "__dict__", {}).get("__wrapped__", child)
-        if id(inner) not in known:
-            yield from _ids_from(inner, known)
+            below |= {id(value), *(id(each) for _, each in descendants("", value, below, True))}
+            if value is own or ((diverter := diverter_of(value)) and diverter.suits(value)):
+                roots[id(value)] = Root(weakref.ref(value), readable(path), value is not own)
+    return roots

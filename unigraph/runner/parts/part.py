@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
-from unigraph.backend import StandIn
 from unigraph.capture import Pool
 from unigraph.runner.cache.judge import Judge
 from unigraph.runner.options import Options
-from unigraph.runner.parts.modules import children_of
+from unigraph.runner.parts.modules import children_of, diverter_of
 from unigraph.runner.policy import thresholds
 from unigraph.runner.signature.placement import Placement
 from unigraph.runner.stats import Report, Stats, log
@@ -39,10 +39,17 @@ RunnerMaker = Callable[[Callable[..., Any], Options, str], PartRunner]
 
 
 class Part:
-    """A module that an eager call calls outside any other, with the runner that graphs it."""
+    """A module that an eager call calls outside any other, with the runner that graphs it.
 
-    def __init__(self, path: str, stand_in: StandIn, place: Placement) -> None:
-        self.path, self.stand_in, self._place = path, stand_in, place
+    The `args` of its methods begin with the module.
+    """
+
+    def __init__(self, path: str, module: Any, place: Placement) -> None:
+        diverter = diverter_of(module)
+        assert diverter
+        self.path, self.module, self._place = path, weakref.ref(module), place
+        self.plain = diverter.plain
+        """Makes an eager call of a module, which it takes first."""
         self.runner: PartRunner | None = None
         self.seconds: float | None = None
         """The time of its quickest eager call, once it has had one."""
@@ -60,32 +67,29 @@ class Part:
         return runner.stats() if runner else self._last_stats
 
     def call_timed(
-        self, clock: Callable[[], float], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, clock: Callable[[], float], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Make an eager call, and drop the part if no replay could be quicker."""
         start = clock()
-        result = self.stand_in.call_plainly(module, args, kwargs)
+        result = self.plain(*args, **kwargs)
         seconds = clock() - start
         self.seconds = min(seconds, self.seconds or seconds)
         if not self._place.has_modelled_costs:
             self.is_dropped = seconds < thresholds.LEAST_PART_SECONDS
         elif self._place.backend.semantics.is_distributed():  # ranks have to decide alike
-            self.is_dropped = not children_of(module)
+            self.is_dropped = not children_of(self.module())
         return result
 
     def call_graphed(
-        self, runner: PartRunner, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, runner: PartRunner, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        stand_in = self.stand_in
-        if stand_in.override(module) or runner.function is not stand_in.plain_function(module):
-            return stand_in.call_plainly(module, args, kwargs)
         if not (self._judge.holds_back() and (self._is_on_trial or self._begin_trial(runner))):
-            return runner.call((module, *args), kwargs)
+            return runner.call(args, kwargs)
         # Copies in and out cost the device's time, and so the trial waits for that.
         self._finished(lambda: None)
         result = self._judge.try_call(
-            partial(self._finished, partial(runner.call, (module, *args), kwargs)),
-            partial(self._finished, partial(stand_in.call_plainly, module, args, kwargs)),
+            partial(self._finished, partial(runner.call, args, kwargs)),
+            partial(self._finished, partial(self.plain, *args, **kwargs)),
         )
         if self._judge.verdict:
             self._drop(runner)

@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from unigraph.backend.diversion import Diversion, Route, StandIn
+from unigraph.backend.diversion import Route, divert
 from unigraph.capture import Pool
 from unigraph.capture.session import current_capture
 from unigraph.runner.fallback import Code, Fallback
-from unigraph.runner.guards.guard import readable
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.nesting import nesting
 from unigraph.runner.options import Options, Sharing
@@ -29,8 +28,8 @@ class Parts:
     """Finds the parts of one graphed function, and routes its eager calls' modules to them.
 
     1. `note_reach` learns which modules the function can reach.
-    2. `call` makes an eager call. In the first, and then ever more seldom, every such module has a
-       stand-in as a *scout*, and those that are called outside any other become parts.
+    2. `call` makes an eager call. In the first, and then ever more seldom, every such module is
+       diverted, and those that are called outside any other become parts.
     3. A part's first call is timed. It gets a runner once the budget has room for its graph.
     """
 
@@ -49,8 +48,8 @@ class Parts:
         """Whether the function could have parts, and nothing has looked for its modules."""
         self._function, self._options, self._report = function, options, report
         self._sharing = options.sharing or Sharing(policy, weakref.WeakValueDictionary())
-        self._roots: dict[StandIn, tuple[str, bool]] = {}  # the path; whether it may be a part
-        self._parts: dict[StandIn, Part] = {}
+        self._roots: dict[int, modules.Root] = {}  # by the module's id, as are the parts
+        self._parts: dict[int, Part] = {}
         self._place: Placement | None = None
         self._calls, self._seconds, self._is_frozen = 0, 0.0, False
 
@@ -64,20 +63,21 @@ class Parts:
             return
         self._place, self.needs_reach = place, False
         self._sharing.payer.is_modelled |= place.has_modelled_costs
-        if guards.usage.assumes_all and guards.entered:  # a compiler would see the stand-ins
+        if guards.usage.assumes_all and guards.entered:  # a compiler would see the diversion
             self._rule_out()
             return
-        roots = {e: v for e, v in self._roots.items() if e.module() is not None}
-        found = dict(self._roots_among(guards, arguments))
+        roots = {key: each for key, each in self._roots.items() if each.module() is not None}
+        found = self._roots_among(guards, arguments)
         if found.keys() - roots.keys():
-            self._calls = 0  # so that the next call has scouts
+            self._calls = 0  # so that the next call looks for parts
         self._roots = found | roots
         self._report.warnings.may_wait = self.has_modules
 
     def note_fallback(self, fallback: Fallback) -> None:
-        """Rule parts out if a fallback is over gradients that would stop them too."""
+        """Rule parts out if the cause of a fallback would stop them too."""
         has_autograd = self._place and self._place.backend.semantics.autograd
-        if fallback.code is Code.GRADIENTS and (self._options.sharing or not has_autograd):
+        is_shared = fallback.code is Code.GRADIENTS and (self._options.sharing or not has_autograd)
+        if is_shared or fallback.stops_parts:
             self._rule_out()
 
     def _rule_out(self) -> None:
@@ -86,29 +86,22 @@ class Parts:
         self._report.warnings.may_wait = False
         self.give_warnings()
 
-    def _roots_among(
-        self, guards: GuardSet, arguments: Arguments
-    ) -> Iterator[tuple[StandIn, tuple[str, bool]]]:
-        function, is_part = self._function, self._options.sharing is not None
-        owner = arguments.args[0] if is_part else getattr(function, "__self__", function)
-        is_whole = is_part or owner is function or getattr(function, "__name__", "") == "forward"
-        found: list[tuple[str, Any]] = [("", owner)]
-        if not is_part:
-            found += zip(arguments.paths(), arguments.leaves, strict=True)
-            found += ((each.path, each.value) for each in guards.instances)
-        for path, module in modules.outermost(found):
-            kind = modules.stand_in_class_of(module)
-            is_own = module is owner and is_whole
-            if kind and (is_own or kind.suits(module)):
-                yield kind.of(module), (readable(path), not is_own)
+    def _roots_among(self, guards: GuardSet, arguments: Arguments) -> dict[int, modules.Root]:
+        if self._options.sharing:
+            return modules.roots_among([("", arguments.args[0])], own=arguments.args[0])
+        function = self._function
+        owner = getattr(function, "__self__", function)
+        is_own_call = owner is function or getattr(function, "__name__", "") == "forward"
+        given = zip(arguments.paths(), arguments.leaves, strict=True)
+        state = ((each.path, each.value) for each in guards.instances)
+        return modules.roots_among([("", owner), *given, *state], owner if is_own_call else None)
 
     def _candidates(self) -> Iterator[tuple[str, Any]]:
         """Yield the modules that could yet become parts. None lies within a part."""
-        closed = {id(each.module()) for each in self._parts}
-        for root, (path, may_be_part) in self._roots.items():
-            if (module := root.module()) is not None and id(module) not in closed:
+        for key, (reference, path, may_be_part) in self._roots.items():
+            if (module := reference()) is not None and key not in self._parts:
                 yield from [(path or "self", module)] * may_be_part
-                yield from modules.descendants(path, module, closed)
+                yield from modules.descendants(path, module, self._parts)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Make an eager call of the function, in which the parts replay."""
@@ -119,18 +112,18 @@ class Parts:
             self.give_warnings()
         if not self._options.sharing:
             payer.forget_savings()
-        self._parts = {e: part for e, part in self._parts.items() if e.module() is not None}
-        start, progress = payer.clock(), self._sharing.payer.progress
-        routes: dict[StandIn, Route] = {
-            each: partial(self._call_part, part, start)
-            for each, part in self._parts.items()
+        self._parts = {key: e for key, e in self._parts.items() if e.module() is not None}
+        start, progress = payer.clock(), payer.progress
+        routes: dict[int, Route] = {
+            key: partial(self._route, part, start)
+            for key, part in self._parts.items()
             if not part.is_dropped
         }
-        diversion = Diversion(routes)
         if self._calls.bit_count() == 1 and not self._is_frozen:
-            self._add_scouts(diversion, start)
+            for path, module in self._candidates():
+                routes[id(module)] = partial(self._route, Part(path, module, self._place), start)
         try:
-            result = diversion.run(function, args, kwargs)
+            result = divert(routes, function, *args, **kwargs)
         finally:
             self._seconds += payer.clock() - start
         if payer.progress == progress:
@@ -140,51 +133,29 @@ class Parts:
     def give_warnings(self) -> None:
         """Give the function's held warnings, with the parts that replay by now."""
         if self._report.warnings.held:
-            self._report.warnings.give(_sentence(self.stats()))
+            self._report.warnings.give(_sentence(at_any_depth(self.stats())))
 
-    def _add_scouts(self, diversion: Diversion, start: float) -> None:
-        for path, module in self._candidates():
-            if kind := modules.stand_in_class_of(module):
-                stand_in = kind.of(module)
-                diversion.routes[stand_in] = partial(self._scout, path, stand_in, diversion, start)
-
-    def _scout(
-        self,
-        path: str,
-        stand_in: StandIn,
-        diversion: Diversion,
-        start: float,
-        module: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        """Make a module a part. The scouts below it go, or its guards would see them."""
-        if nesting.depth or current_capture() or not self._place:
-            return stand_in.call_plainly(module, args, kwargs)
-        part = self._parts.get(stand_in) or Part(path, stand_in, self._place)
-        self._parts = self._parts | {stand_in: part}
-        diversion.routes[stand_in] = route = partial(self._call_part, part, start)
-        for _, each in modules.descendants("", module):
-            if (below := type(stand_in).of(each)) not in self._parts:
-                diversion.drop(below)
-        return route(module, args, kwargs)
+    def _route(self, part: Part, start: float, /, *args: Any, **kwargs: Any) -> Any:
+        """Make a module's call, within which no other is diverted."""
+        if part.is_dropped or nesting.depth or current_capture():
+            return divert({}, part.plain, *args, **kwargs)
+        return divert({}, self._call_part, part, start, args, kwargs)
 
     def _call_part(
-        self, part: Part, start: float, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, part: Part, start: float, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if part.is_dropped or nesting.depth or current_capture():
-            return part.stand_in.call_plainly(module, args, kwargs)
         if runner := part.runner:
-            return part.call_graphed(runner, module, args, kwargs)
+            return part.call_graphed(runner, args, kwargs)
         payer = self._sharing.payer
         now = self._seconds + payer.clock() - start
         if part.seconds is None:
+            self._parts = self._parts | {id(args[0]): part}
             part.first_called, payer.progress = now, payer.progress + 1
         elif self._make_runner and (sharing := self._admitted(part, part.seconds, now)):
-            function, name = part.stand_in.plain_function(module), self._name_of(part)
-            part.runner = runner = self._make_runner(function, self._options_with(sharing), name)
-            return part.call_graphed(runner, module, args, kwargs)
-        return part.call_timed(payer.clock, module, args, kwargs)
+            options = self._options_with(sharing)
+            part.runner = runner = self._make_runner(part.plain, options, self._name_of(part))
+            return part.call_graphed(runner, args, kwargs)
+        return part.call_timed(payer.clock, args, kwargs)
 
     def _admitted(self, part: Part, seconds: float, now: float) -> Sharing | None:
         """Return the terms on which a part is graphed; or None, if it has to wait for the budget.
@@ -208,29 +179,27 @@ class Parts:
         return options
 
     def stats(self) -> dict[str, Stats]:
-        """Return the counts of each part that has been graphed, at any depth, by its path."""
-        found: dict[str, Stats] = {}
-        for part in self._parts.values():
-            if stats := part.stats():
-                found[part.path] = stats
-                prefix = "" if part.path == "self" else part.path
-                found |= {modules.joined(prefix, at): each for at, each in stats.parts.items()}
-        return found
+        """Return the counts of each outermost part that has been graphed, by its path."""
+        return {each.path: stats for each in self._parts.values() if (stats := each.stats())}
 
     def pools(self) -> Iterable[Pool]:
         runners = filter(None, [each.runner for each in self._parts.values()])
         return [pool for each in runners for pool in each.pools()]
-
-    def seconds(self) -> tuple[float, float]:
-        """Return what all the parts have saved, and what they have spent."""
-        each = list(filter(None, [part.stats() for part in self._parts.values()]))
-        return sum(e.seconds_saved for e in each), sum(e.seconds_spent for e in each)
 
     def freeze(self) -> None:
         self._is_frozen = True
         for part in self._parts.values():
             part.freeze()
         self.give_warnings()
+
+
+def at_any_depth(outermost: dict[str, Stats]) -> dict[str, Stats]:
+    """Return some parts' counts, together with those of the parts within them."""
+    found: dict[str, Stats] = {}
+    for path, stats in outermost.items():
+        found[path], prefix = stats, "" if path == "self" else path
+        found |= {modules.joined(prefix, at): each for at, each in stats.parts.items()}
+    return found
 
 
 def _sentence(parts: dict[str, Stats]) -> str:
