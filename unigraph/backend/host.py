@@ -18,6 +18,8 @@ class Host(Protocol):
     """In a capture: whether `read_traced` is wanted. Clear it in a warm-up to rule that out."""
     has_tape: bool
     """Whether a backward will run after the call, when its tracers no longer can be fed."""
+    draws: bool
+    """Set it in a capture if a step draws random numbers, which a side exit has to take back."""
 
     def read(
         self,
@@ -48,11 +50,13 @@ class Host(Protocol):
         kwargs: dict[str, Any],
         is_extra: bool = False,
         may_fuse: bool = False,
+        may_raise: bool | None = None,
     ) -> Any:
         """An operator that takes tracers, whose values have no bearing on its result's layout.
 
         One that `is_extra` would not be called for plain values. One that `may_fuse` hands each
         number unchanged to one dispatched operator, and does nothing else with it.
+        `may_raise` is whether other values could make it raise. With None, its dtypes decide.
         """
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:

@@ -57,7 +57,7 @@ class HostCapture:
         self._modes = self._semantics.operator_modes()
         self._outcomes = {site: iter(each) for site, each in findings.host.outcomes.items()}
         self._constants: dict[bytes, Allocation] = {}
-        self._is_fed = self.has_eager_calls = False
+        self._is_fed = self.has_eager_calls = self.draws = False
         # A rehearsal has reads that no warm-up sees.
         is_wanted = findings.host.reads_numbers or capture.device.is_host
         self.traces_reads = is_wanted and findings.host.may_be_traced
@@ -238,6 +238,7 @@ class HostCapture:
         kwargs: dict[str, Any],
         is_extra: bool = False,
         may_fuse: bool = False,
+        may_raise: bool | None = None,
     ) -> Any:
         """The operator is captured with the values at hand, for its result, and then left out."""
         if not self.tracing.is_open:
@@ -273,7 +274,10 @@ class HostCapture:
                 step.set_buffers({at: backend.layout(each) for at, each in made.items()})
         self.progress[-1] = self.progress_so_far()
         dtypes = [backend.layout(e).dtype for e in (*arrays, *arrays_in(backend, result))]
-        if self.has_eager_calls:  # nothing could be undone by then, so check before the launch
+        if may_raise is not None:
+            if may_raise:
+                self._note_refusing(step)
+        elif self.has_eager_calls:  # nothing could be undone by then, so check before the launch
             early = list(filter(self.tracing.is_early, numbers))
             number_ranges.check_narrow_ranges(self.tracing, early, dtypes)
             if len(early) < len(numbers) and self._may_refuse(function, plain_args, plain_kwargs):

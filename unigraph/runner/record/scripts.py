@@ -50,9 +50,8 @@ def playback_of(
     if (stage := script.last_check if last_undone is None else last_undone) > 0:
         done = host.progress[stage - 1]
         written = _written(program, done, script.check_at(stage))
-        draws = program.device.is_host or any(
-            getattr(each, "replayer", None) for each in program.steps[: done.steps]
-        )
+        replayers = (getattr(each, "replayer", None) for each in program.steps[: done.steps])
+        draws = program.device.is_host or host.draws or any(replayers)
         if written or draws:
             generators = device_generators(guards) if draws else []
             snapshot = Snapshot.for_replays(program, pool, SIDE_EXITS, written, generators)
