@@ -178,7 +178,7 @@ class TorchSemantics(Semantics):
     def reads_item(self, function: Callable[..., Any]) -> bool:
         return function is Tensor.item
 
-    def scalar_of(self, array: Any) -> Any:
+    def scalar_of(self, array: Any, function: Callable[..., Any]) -> Any:
         is_scalar = type(array) is Tensor and not (array.ndim or array.is_complex())
         return array.item() if is_scalar else None
 

@@ -42,8 +42,11 @@ class HostValues(Breaks):
         """Whether it only gives the one element of its array, as a Python number."""
         return False
 
-    def scalar_of(self, array: Any) -> Any:
-        """Read the one real number that `float` or `format` would take of an array, if any."""
+    def scalar_of(self, array: Any, function: Callable[..., Any]) -> Any:
+        """Read the one real number that a function would take of an array, if there is one.
+
+        The function is `float`, `int`, `format`, one of `math`'s, or `getitem` for an index.
+        """
         return None
 
     def copier(self, array: Any) -> Callable[[Any], Any] | None:

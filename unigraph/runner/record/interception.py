@@ -120,7 +120,7 @@ class Interceptor:
         if position is None or len(args) <= position or not self._backend.owns(args[position]):
             return args
         is_alone = len(args) == 1 or function in (format, operator.getitem)
-        number = self._backend.semantics.scalar_of(args[position]) if is_alone else None
+        number = self._backend.semantics.scalar_of(args[position], function) if is_alone else None
         return args if number is None else (*args[:position], number, *args[position + 1 :])
 
 
