@@ -88,7 +88,10 @@ class CapturedCall:
             capture, observer, host, findings, self.guards, subject.carried, given
         )
         if subject.call.traced or subject.carried.slots or host.traces_reads or findings.host_calls:
-            observer.outline = Outline(capture.program.kept)
+            kept = capture.program.kept
+            # Results of unwatched operators may get kept too, and lie elsewhere in each capture.
+            is_watched = capture.backend.capabilities.watches_operators
+            observer.outline = Outline(kept if is_watched else frozenset(kept))
             observer.outline.add_blocks(capture.memory_tracker.allocations)
         capture.memory_tracker.allocations.clear()
         semantics, has_compiled = capture.backend.semantics, observer.has_compiled
