@@ -9,7 +9,7 @@ import sysconfig
 import traceback
 import warnings
 from collections.abc import Iterable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from unigraph.errors import UnigraphWarning
@@ -142,6 +142,16 @@ def model_line() -> Location | None:
 def raising_line(error: BaseException) -> Location | None:
     """The user's innermost line in the error's traceback."""
     return _first_of_user(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def raising_instruction(error: BaseException) -> tuple[CodeType, int] | None:
+    """Return the user's innermost code in the error's traceback, and the offset that it was at."""
+    found, entry = None, error.__traceback__
+    while entry:
+        if _is_users(entry.tb_frame):
+            found = entry.tb_frame.f_code, entry.tb_lasti
+        entry = entry.tb_next
+    return found
 
 
 def warn(message: str) -> None:

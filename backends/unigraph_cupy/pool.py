@@ -24,7 +24,7 @@ from unigraph.backend import (
     Recorded,
     Stream,
 )
-from unigraph_cupy import plans, private
+from unigraph_cupy import plans, private, products
 
 _FROZEN_SEED = (
     "cupy.random drew numbers during the capture, and every replay would repeat them. Draw from "
@@ -67,6 +67,7 @@ class _Recording(ArenaRecording):
         """What CuPy would otherwise free under the graph."""
         with ExitStack() as tracking:
             tracking.enter_context(plans.capturing(pool.device.index, self.held))
+            tracking.enter_context(products.stand_ins.in_place(self))
             super().__init__(pool, stream, mode)
             self._tracking = tracking.pop_all()
 

@@ -33,6 +33,48 @@ def is_drawing(frame: FrameType | None) -> bool:
     return False
 
 
+def is_making_random_state(caller: FrameType) -> bool:
+    """Return whether a RandomState's method is called by its constructor, which seeds it."""
+    return caller.f_code is cupy.random.RandomState.__init__.__code__
+
+
+def draws_from_default(caller: FrameType, state: Any) -> bool:
+    """Return whether a RandomState's method is called by one of `cupy.random`'s functions."""
+    is_cupys = str(caller.f_globals.get("__name__")).startswith("cupy.")
+    return is_cupys and state is default_random_state(cupy.cuda.runtime.getDevice())
+
+
+STATE_SETTERS = tuple(f"cupy.random._generator.{e}." for e in ("set_random_state", "reset_states"))
+"""The functions that replace the default state. No public name tells where they are defined."""
+
+_GEMM = "piiiiippiipiippiiii"
+_STRIDED_GEMM = "piiiiippiiqpiiqppiiqiii"
+PRODUCTS = {
+    "cupy_backends.cuda.libs.cublas": (
+        "cublasSetStream_v2",
+        {
+            "gemmEx": ("cublasGemmEx", _GEMM),
+            "gemmStridedBatchedEx": ("cublasGemmStridedBatchedEx", _STRIDED_GEMM),
+            **{
+                f"{e}gemmBatched": (f"cublas{e.upper()}gemmBatched", "piiiiippipippii")
+                for e in "sdcz"
+            },
+        },
+    ),
+    "cupy_backends.cuda.libs.cusparse": (
+        "cusparseSetStream",
+        {"spMV": ("cusparseSpMV", "pipppppiip"), "spMM": ("cusparseSpMM", "piipppppiip")},
+    ),
+}
+"""By the module of CuPy's wrappers, which no switch lets into a capture: the C function that sets a
+handle's stream, and the one behind each product. A letter stands for each parameter: a pointer, an
+`int`, or a `long long`."""
+
+GET_DEFAULTS = {"stream": None, "order": "C", "out": None, "blocking": True}
+"""The parameters of `ndarray.get`, which is compiled without a signature. CuPy's compiled code
+reads every array through that method, and finds it on the class, so a stand-in there sees all."""
+
+
 def generator_state(generator: Any) -> Any:
     """Return the array that a Generator's kernels advance. Only its address is public."""
     return getattr(generator.bit_generator, "_state", None)

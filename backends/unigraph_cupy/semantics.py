@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import numbers
 import re
 import sys
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, getitem
 from types import FrameType, MappingProxyType, SimpleNamespace
 from typing import Any
 
 import cupy
 import numpy as np
 
+from unigraph import eager
 from unigraph.backend import (
     Backend,
     Cell,
     GpuDevice,
+    Host,
     KernelCall,
     Layout,
     Observer,
@@ -28,7 +31,7 @@ from unigraph.backend import (
 )
 from unigraph.fusion import reading
 from unigraph.fusion.operation import Operation
-from unigraph_cupy import launches, plans, private, self_test
+from unigraph_cupy import draws, launches, plans, private, reads, self_test, tracers
 
 _LARGEST_UPLOAD = 16 << 20
 _REFUSED_LIBRARY = re.compile(r"calling (cu[A-Z]+) API during stream capture")
@@ -37,7 +40,7 @@ _REFUSED_LIBRARY = re.compile(r"calling (cu[A-Z]+) API during stream capture")
 class CupySemantics(Semantics):
     machinery = ("cupy.", "cupy_backends.")
     effectful = MappingProxyType(
-        dict.fromkeys(("cupy._io.npz.", "cupy._io.text."))
+        dict.fromkeys(("cupy._io.npz.", "cupy._io.text.", *private.STATE_SETTERS))
         | {f"cupy._creation.from_data.{e}.": None for e in ("fromfile", "genfromtxt", "loadtxt")}
     )
     compilers = ("cupy.cuda.compiler.",)
@@ -68,19 +71,56 @@ class CupySemantics(Semantics):
     def classify(self, error: BaseException, has_gradients: bool) -> tuple[str, str, bool] | None:
         if not (refused := _REFUSED_LIBRARY.search(str(error))):
             return None
-        remedy = "Make that one call an eager break, as in ug.eager(cupy.matmul)(a, b)"
-        if refused[1] != "cuRAND":
-            remedy += (
-                ", or have PyTorch compute it on torch.from_dlpack(a), which stays in the graph"
-            )
-        else:
+        remedy = "Make that one call an eager break, as in ug.eager(cupy.linalg.solve)(a, b)"
+        if refused[1] == "cuRAND":
             remedy = "Draw from cupy.random.default_rng(), whose state is on the device"
         return f"CuPy refuses to call {refused[1]} in a capture", remedy, False
 
-    def watch(self, observer: Observer) -> AbstractContextManager[object]:
+    @contextmanager
+    def watch(self, observer: Observer) -> Iterator[None]:
         if observer.capturing:
-            return nullcontext()
-        return plans.warming_up(self.backend.current_device())
+            phase = tracers.stand_ins.in_place(observer)
+        else:
+            phase = plans.warming_up(self.backend.current_device())
+        with phase, reads.stand_ins.in_place(observer):
+            yield
+
+    def splitting(
+        self, names: Collection[Any], call: draws.EagerCaller
+    ) -> AbstractContextManager[object]:
+        return draws.stand_ins.in_place(call)
+
+    def wants_call(self, error: BaseException) -> bool:
+        text = str(error)
+        is_tracer = type(error) is TypeError and "Unsupported type" in text and "Tracer" in text
+        return is_tracer or bool(_REFUSED_LIBRARY.search(text))
+
+    def in_place_of(self, callee: Any) -> Callable[..., Any] | None:
+        if isinstance(callee, cupy.RawKernel):
+            return partial(tracers.launch, callee) if tracers.has_weak_scalars() else None
+        package = str(getattr(callee, "__module__", "")).partition(".")[0]
+        return eager(callee) if package in ("cupy", "cupyx") and inspect.isroutine(callee) else None
+
+    def tracer_members(self, host: Host) -> Mapping[str, object]:
+        return tracers.members(host) if tracers.has_weak_scalars() else {}
+
+    def with_output(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
+        return tracers.with_output(function)
+
+    def reads_item(self, function: Callable[..., Any]) -> bool:
+        return function is reads.item
+
+    def scalar_of(self, array: Any, function: Callable[..., Any]) -> Any:
+        if function is getitem or not reads.is_scalar(array):  # such an array is no index
+            return None
+        is_narrow_text = function is format and array.dtype.char in "ef"  # it has fewer digits
+        return array.dtype.type(1) * array.item() if is_narrow_text else array.item()
+
+    def host_view(self, value: object) -> np.ndarray[Any, Any] | None:
+        return value if type(value) is np.ndarray else None
+
+    def compact(self, array: Any) -> Any:
+        return array.copy(order="K") if type(array) is np.ndarray else None
 
     def fingerprint(self, array: Any) -> Hashable:
         return array.data.ptr, array.shape, array.strides, array.dtype

@@ -1,5 +1,3 @@
-import ctypes
-
 import numpy as np
 import pytest
 
@@ -29,13 +27,13 @@ def test_temporaries_stay_in_the_pool(cupy):
 @pytest.mark.parametrize(
     "refused",
     [
-        lambda cupy, a: a @ a,
+        lambda cupy, a: cupy.linalg.solve(a + cupy.eye(8), a),
         lambda cupy, a: a.get(),
         lambda cupy, a: float(a.sum()),
         lambda cupy, a: a[a > 0],
         lambda cupy, a: cupy.asarray(np.ones(4)),
     ],
-    ids=["matmul", "get", "float", "mask", "upload"],
+    ids=["solve", "get", "float", "mask", "upload"],
 )
 def test_what_cupy_refuses_is_a_capture_error(cupy, refused):
     a = cupy.ones((8, 8), "float32")
@@ -101,32 +99,6 @@ def test_a_kernel_on_the_null_stream_fails_the_capture(cupy):
     assert x.tolist() == [2] * 4
 
 
-def test_a_product_is_captured_once_cublas_is_called_directly(cupy, monkeypatch):
-    """Only CuPy's wrapper refuses a capture. cuBLAS itself, on the same handle, does not."""
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-    from cupy_backends.cuda.libs import cublas
-
-    a, b = (cupy.random.default_rng(seed).random((128, 128), "float32") for seed in range(2))
-    expected = a @ b
-    library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
-    word, whole = ctypes.c_void_p, ctypes.c_int
-    matrix = [word, whole, whole]
-    library.cublasSetStream_v2.argtypes = [word, word]
-    sizes, factors = [whole] * 5, [word, *matrix, *matrix, word, *matrix]
-    library.cublasGemmEx.argtypes = [word, *sizes, *factors, whole, whole]
-
-    def gemm(handle, *rest):
-        assert not library.cublasSetStream_v2(handle, cupy.cuda.get_current_stream().ptr)
-        assert not library.cublasGemmEx(handle, *rest)
-
-    monkeypatch.setattr(cublas, "gemmEx", gemm)
-    with ug.graph(ug.CUDAGraph()) as graph:
-        product = a @ b
-    product.fill(0)
-    graph.replay()
-    assert (product == expected).all()
-
-
 def test_arrays_cross_to_the_cuda_backend_and_back(cupy):
     x = cupy.arange(6.0).reshape(2, 3).T
     shared = ug.asarray(x, backend="cuda")
@@ -150,21 +122,6 @@ def test_graphed_with_cupys_operators(cupy):
         assert (y.tolist(), y.strides) == (expected.tolist(), expected.strides)
         assert (ours.tolist(), tail.data.ptr) == (theirs.tolist(), x[1:].data.ptr)
     assert fast.stats().replays == 4
-
-
-@pytest.mark.parametrize(
-    ("reason", "function"),
-    [("cuBLAS", lambda cupy, a: a @ a), ("random", lambda cupy, a: cupy.random.beta(a, a))],
-)
-def test_graphed_runs_eagerly_what_cupy_cannot_replay(cupy, reason, function):
-    def results(call):
-        cupy.random.seed(0)
-        return [call(cupy, cupy.full((4, 4), n + 1.0)).tolist() for n in range(5)]
-
-    fast = ug.graphed(function)
-    with pytest.warns(ug.UnigraphWarning, match=reason):
-        assert results(fast) == results(function)
-    assert fast.stats().eager_calls == 5
 
 
 def test_an_eager_function_writes_an_argument_between_unseen_kernels(cupy):

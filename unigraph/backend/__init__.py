@@ -32,6 +32,7 @@ from unigraph.backend.semantics import (
     Question,
     Semantics,
 )
+from unigraph.backend.stand_ins import StandIns
 from unigraph.backend.stream import Stream
 from unigraph.driver.context import current_device
 from unigraph.driver.gpu import GpuDevice, callers_gpu, require_gpu
@@ -90,6 +91,7 @@ __all__ = [
     "Recording",
     "Replayer",
     "Semantics",
+    "StandIns",
     "Storage",
     "Stream",
     "Tape",

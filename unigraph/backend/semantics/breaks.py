@@ -79,6 +79,14 @@ class Breaks(State):
         """Hand `call` the operators that are named, and those that declare themselves eager."""
         return nullcontext()
 
+    def wants_call(self, error: BaseException) -> bool:
+        """Whether a capture's error may not come again, if `in_place_of` is asked for that call."""
+        return False
+
+    def in_place_of(self, callee: Any) -> Callable[..., Any] | None:
+        """Return what a watched call is to call at a place where it has had such an error."""
+        return None
+
     def is_split(self, value: object, names: Collection[Any]) -> bool:
         """Whether a value is, or defines, such an operator."""
         return False

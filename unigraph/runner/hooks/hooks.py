@@ -25,7 +25,11 @@ class Place(NamedTuple):
 
     @classmethod
     def of(cls, frame: FrameType) -> Place:
-        return cls(rewrite.original_of(frame.f_code), span_at(frame.f_code, frame.f_lasti))
+        return cls.at(frame.f_code, frame.f_lasti)
+
+    @classmethod
+    def at(cls, code: CodeType, offset: int) -> Place:
+        return cls(rewrite.original_of(code), span_at(code, offset))
 
 
 class EffectSite(NamedTuple):
@@ -87,6 +91,12 @@ class Hooks:
         if site.key not in self.declined and self._hook(holders, site):
             self.generation += site.key not in self.calls
             self.calls[site.key] = site
+
+    def hook_call(self, place: Place, functions: list[FunctionType]) -> None:
+        """Hook the call at a place, so that the backend can make another in its stead."""
+        holders = _holders(place.code, functions) if self.makes_host_calls else []
+        if holders and (site := _call_at(place, holders[0])):
+            self._hook(holders, site)
 
     def hook_value(self, place: Place, functions: list[FunctionType]) -> None:
         """Hook the innermost formatting, conversion or lookup that asked a tracer for its value."""

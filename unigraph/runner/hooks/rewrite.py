@@ -18,6 +18,7 @@ _MARK = "unigraph's site "
 _CONVERSIONS = {ord("s"): "str", ord("r"): "repr", ord("a"): "ascii"}
 _VALUE_FUNCTIONS = frozenset(("float", "int", "len", "str", "repr", "format", "join", "dumps"))
 _VALUE_FUNCTIONS |= {name for name in vars(math) if not name.startswith("_")}
+_MAY_TAKE_TRACERS = frozenset(("get", "float32", "float64", "int32", "int64"))  # hooked on demand
 _NAMING = frozenset(("getattr", "hasattr", "setattr", "delattr"))  # they need real text
 _CALLEES = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
 _UNHOOKED_FIELDS = ("annotation", "returns", "type_params", "keys")
@@ -182,7 +183,7 @@ class _Rewriter(ast.NodeTransformer):
         named = (each for each in given if isinstance(each, ast.Name | ast.Attribute))
         site.callee, site.arguments = _span_of(callee), [_span_of(each).start for each in named]
         site.is_optional = name not in _VALUE_FUNCTIONS
-        site.takes_tracers = name == "get" or not site.is_optional
+        site.takes_tracers = name in _MAY_TAKE_TRACERS or not site.is_optional
         self.generic_visit(node)
         if self._is_hooked(site):
             hooked = ast.Subscript(ast.Constant(mark), node.func, ast.Load())

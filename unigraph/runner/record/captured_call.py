@@ -14,7 +14,7 @@ from unigraph.capture.failure import involves_default_stream
 from unigraph.capture.session import Capture
 from unigraph.driver.strays import Detector, Stray
 from unigraph.errors import CaptureError
-from unigraph.location import users_frame
+from unigraph.location import raising_instruction, users_frame
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.effects import Effect
 from unigraph.runner.guards.ground import Following
@@ -264,6 +264,8 @@ class CapturedCall:
         semantics, fallback = self.capture.backend.semantics, self.observer.fallback
         if self.observer.is_blind:
             fallback = fallback or self.guards.if_used
+        if semantics.wants_call(raised) and (at := raising_instruction(raised)):
+            self.subject.ground.hooks.hook_call(Place.at(*at), self.guards.reached_functions())
         is_known = semantics.classify(raised, self.has_gradients())
         if self.suspects and not is_known and involves_default_stream(raised):
             stray = Stray("work", "the default stream")

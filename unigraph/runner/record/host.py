@@ -257,6 +257,7 @@ class HostCapture:
             step = self._add_step(name, function, args, kwargs, arrays, ())
         if is_extra and self._may_resume:
             self.refuse("it scales by a changing number, and calls an eager function", "")
+        self._observer.is_blind |= not backend.capabilities.watches_operators
         first_op, self._is_fed, listed = len(program.ops), True, self._observer.outline
         self._observer.outline = None if is_extra else listed
         try:

@@ -12,6 +12,8 @@ from functools import partial
 from types import BuiltinFunctionType, FrameType
 from typing import Any
 
+import numpy as np
+
 from unigraph import trees
 from unigraph.backend import Backend
 from unigraph.capture.eager_calls import call_eagerly
@@ -25,7 +27,8 @@ from unigraph.values import is_plain_type
 
 _FORMATTING = (format, str, repr, ascii, join, operator.mod, json.dumps)
 _NUMERIC = (float, int, *filter(callable, vars(math).values()))
-_COMPUTING = frozenset(map(id, (*_FORMATTING, *_NUMERIC, len, operator.getitem, os.path.join)))
+_OTHERS = (len, operator.getitem, os.path.join, np.float32, np.float64, np.int32, np.int64)
+_COMPUTING = frozenset(map(id, (*_FORMATTING, *_NUMERIC, *_OTHERS)))
 _NEVER_FAILING = frozenset(map(id, (format, str, repr, ascii, join)))
 _SCALAR = frozenset(map(id, _NUMERIC))
 
@@ -51,7 +54,10 @@ class Interceptor:
             return partial(self._get, function)
         if id(function) in _COMPUTING or _is_method_of_text(function):
             return partial(self._compute, site, function)
-        return partial(self._host_call, site, function) if self._takes(site, function) else function
+        if self._takes(site, function):
+            return partial(self._host_call, site, function)
+        own = self._backend.semantics.in_place_of(function) if site.is_optional else None
+        return own or function
 
     def context(self, site: Site, manager: Any) -> Any:
         kind: type = type(manager)

@@ -1,0 +1,50 @@
+"""Makes an eager break of each draw from a `RandomState`, as `cupy.random.rand` makes.
+
+Its place in the sequence is kept on the host, so a graph would repeat the same numbers.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+import cupy
+
+from unigraph.backend import StandIns
+from unigraph_cupy import private
+
+EagerCaller = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+@functools.cache
+def _on_default_state(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the method of whichever state is the default at each call."""
+
+    @functools.wraps(method)
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        return method(cupy.random.get_random_state(), *args, **kwargs)
+
+    return draw
+
+
+def _draw(call: EagerCaller, method: Any, state: Any, /, *args: Any, **kwargs: Any) -> Any:
+    caller = sys._getframe(2)  # past the stand-in
+    with stand_ins.bypassed():
+        if private.is_making_random_state(caller):
+            return method(state, *args, **kwargs)
+        if private.draws_from_default(caller, state):
+            return call(_on_default_state(method), args, kwargs)
+        return call(method, (state, *args), kwargs)
+
+
+def _methods() -> Iterator[tuple[type, str, Callable[..., Any]]]:
+    kind = cupy.random.RandomState
+    for name, each in list(vars(kind).items()):
+        if type(each) is FunctionType and not name.startswith("_"):
+            yield kind, name, _draw
+
+
+stand_ins: StandIns[EagerCaller] = StandIns(_methods)
