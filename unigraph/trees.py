@@ -7,7 +7,7 @@ from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Container, Iterator
 from functools import partial
 from operator import itemgetter
-from types import MemberDescriptorType, SimpleNamespace
+from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from unigraph.class_cache import per_class
@@ -15,7 +15,6 @@ from unigraph.values import is_plain_type, token
 
 _HEAP_TYPE = 1 << 9
 _DEEPEST = 64  # below that, as in a linked list, a container counts as an object
-_BASES = (OrderedDict, defaultdict, dict, list, SimpleNamespace, object)
 
 
 class Branch(NamedTuple):
@@ -177,14 +176,20 @@ def _builder(spec: TreeSpec, start: int) -> tuple[Callable[[list[Any]], Any], in
     return lambda leaves: rebuild(shallow, children(leaves)), stop
 
 
+@per_class
+def _allocator(kind: type) -> Any:
+    """Return the nearest `__new__` in C. Python lets no other make an instance."""
+    found = (vars(base).get("__new__") for base in kind.__mro__)
+    return next(each for each in found if type(each) is BuiltinFunctionType)
+
+
 def _rebuild(spec: TreeSpec, next_leaf: Callable[[], Any], met: list[Any]) -> Any:
     if not isinstance(spec, Branch):
         return next_leaf() if spec is None else met[spec]
     kind, keys, _, attributes, specs = spec
     value: Any
     if not issubclass(kind, tuple | slice):
-        base: Any = next(each for each in _BASES if issubclass(kind, each))
-        value = base.__new__(kind)
+        value = _allocator(kind)(kind)
         met.append(value)
     children = [next_leaf() if each is None else _rebuild(each, next_leaf, met) for each in specs]
     items = children[: len(children) - len(attributes)]
