@@ -223,6 +223,8 @@ class Outputs:
         capture.admits(backend)
         if view := self._view_source(backend, leaf, layout):
             return view
+        if not autograd and semantics.requires_gradient(leaf):  # the call has turned them on
+            raise Refusal(gradients.unsupported())
         if not capture.memory_tracker.allocated(storage.extent.start):
             capture.program.keep(*storage)
         return Fresh(layout)
