@@ -34,6 +34,7 @@ from unigraph_cpu.backend import CpuBackend
 from unigraph_cpu.device import HostDevice
 from unigraph_cpu.paddle_recorder import Recorder
 from unigraph_paddle import private, stand_ins
+from unigraph_paddle.generators import Generators
 from unigraph_paddle.semantics import PaddleSemantics
 from unigraph_paddle.tensors import layout_of, place_of, require_dtype, storage_of
 
@@ -71,8 +72,8 @@ class _HostSemantics(PaddleSemantics):
         super().__init__(backend)
         self._unseen = _Unseen()
 
-    def generators(self, device: int) -> list[Any]:
-        return [private.host_generator()]
+    def generators(self, device: int) -> Generators:
+        return Generators.of(private.host_generator())
 
     def global_cells(self, device: int) -> list[Cell]:
         name = "the list of operators that bypass the rehearsal, as through a stored reference,"

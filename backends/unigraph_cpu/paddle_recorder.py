@@ -15,9 +15,16 @@ import paddle
 
 from unigraph.backend import Array, Layout, Node
 from unigraph.errors import UnsupportedError
-from unigraph_cpu.paddle_trials import Result, Trial, block_of, map_tensors, tensors_in, try_out
-from unigraph_paddle import private, stand_ins
-from unigraph_paddle.tensors import layout_of, place_of, storage_of, view_of
+from unigraph_cpu.paddle_trials import Result, Trial, block_of, try_out
+from unigraph_paddle import private, stand_ins, steps
+from unigraph_paddle.tensors import (
+    layout_of,
+    map_tensors,
+    place_of,
+    storage_of,
+    tensors_in,
+    view_of,
+)
 
 if TYPE_CHECKING:
     from unigraph_cpu.paddle_backend import PaddleRehearsal
@@ -64,7 +71,7 @@ class Recorder:
             return operator(*args, **kwargs)
         if trial.relabels_operand:
             self._refuse(f"{name} gives a tensor other memory or another layout")
-        if trial.draws and name != "dropout":
+        if trial.draws and name != "dropout" and not steps.is_feeding():
             self._refuse(f"{name} draws random numbers, which every replay on a GPU would repeat")
         return self._record(name, run, operands, trial)
 
@@ -108,7 +115,8 @@ class Recorder:
             layout_of(tensor) if result.operand is None else None
             for result, tensor in zip(trial.results, made, strict=True)
         ]
-        if name in _SHAPES or (name == "full" and all(map(self._is_shape, operands))):
+        is_constant = name == "full" and not steps.is_feeding()
+        if name in _SHAPES or (is_constant and all(map(self._is_shape, operands))):
             _store(name, targets, trial.value)
             self._constants.update((block_of(each), name) for each in made)
         elif not any(targets):  # it works in place

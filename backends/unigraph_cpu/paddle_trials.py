@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Container
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,32 +16,12 @@ import paddle
 
 from unigraph.backend import Layout
 from unigraph_paddle import private
-from unigraph_paddle.tensors import layout_of, storage_of, view_of
+from unigraph_paddle.tensors import layout_of, storage_of, tensors_in, view_of
 
 # Some kernels check neither their indices nor their divisors, so wrong ones would crash them.
 _TAKES_INDICES = re.compile(r"index|gather|scatter|embedding|_axis|item|loss|entropy|unpool|send_u")
 _DIVIDES = re.compile(r"div|mod|remainder")
 _PATTERNS = ((0,), (1, 0), (2,))
-
-
-def map_tensors(function: Callable[[Any], Any], value: Any, kind: type = paddle.Tensor) -> Any:
-    """Return an operator's arguments or results, with `function` applied to each tensor."""
-    inner = partial(map_tensors, function, kind=kind)
-    if isinstance(value, kind):
-        return function(value)
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(inner, value))
-    if isinstance(value, dict):
-        return {key: inner(each) for key, each in value.items()}
-    if isinstance(value, slice):
-        return slice(*map(inner, (value.start, value.stop, value.step)))
-    return value
-
-
-def tensors_in(value: Any) -> list[Any]:
-    found: list[Any] = []
-    map_tensors(found.append, value)
-    return found
 
 
 def block_of(tensor: Any) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -22,7 +22,7 @@ from unigraph.backend import (
 from unigraph.errors import BackendUnavailableError, UnsupportedError
 from unigraph_paddle import private, stand_ins
 from unigraph_paddle.first_stream import FirstStream
-from unigraph_paddle.pool import PaddlePool
+from unigraph_paddle.pool import PaddlePool, without_dropout
 from unigraph_paddle.semantics import PaddleSemantics
 from unigraph_paddle.tensors import layout_of, place_of, require_dtype, storage_of
 
@@ -34,6 +34,9 @@ class _GpuSemantics(PaddleSemantics):
 
     def intercepting(self) -> AbstractContextManager[object]:
         return self.backend._first_stream(self.backend.current_device()).keeping_operators()
+
+    def drawing_from(self, generators: Sequence[Any]) -> AbstractContextManager[object]:
+        return without_dropout()  # under `graphed`, each draw is a step between two segments
 
 
 class PaddleBackend(GpuBackend):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -30,6 +31,26 @@ _FROZEN_RANDOM = (
     "feature_alpha_dropout, rand, normal and the like repeat theirs. Draw those outside the "
     "capture, into a tensor that it reads."
 )
+
+
+class _Thread(threading.local):
+    allows_dropout = True
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def without_dropout() -> Iterator[None]:
+    """Let no draw into this thread's graphs, not even the plain dropout that Paddle reseeds.
+
+    That also leaves `_C_ops.dropout` as it is, whose wrapper guards would take for a change.
+    """
+    allowed, _thread.allows_dropout = _thread.allows_dropout, False
+    try:
+        yield
+    finally:
+        _thread.allows_dropout = allowed
 
 
 def _require_pool_flags() -> None:
@@ -69,7 +90,8 @@ class PaddlePool:
         recording = _Recording(self, stream)
         with nullcontext() if self._anchor else _small_tensors_in_own_chunks():
             self._begin(self.device.index, _MODES[mode], self._id)
-        recording.watch_draws()
+        if _thread.allows_dropout:
+            recording.watch_draws()
         return recording
 
     def adopt(self, native: Any) -> Callable[[], None]:

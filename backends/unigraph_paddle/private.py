@@ -6,7 +6,7 @@ import ctypes
 import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import BuiltinFunctionType, MethodDescriptorType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
 from typing import Any
 
 import paddle
@@ -74,6 +74,11 @@ def current_gpu() -> int | None:
     """The default place's GPU, if it is one. The public getter formats and parses a string."""
     place = framework._current_expected_place()
     return place.get_device_id() if isinstance(place, paddle.CUDAPlace) else None
+
+
+def forces_host(argument: object) -> bool:
+    """Return whether it names the host in spite of the default place, as for a range's ends."""
+    return type(argument) is paddle.CPUPlace and argument is not framework._current_expected_place()
 
 
 def is_capturing() -> bool:
@@ -222,6 +227,13 @@ _OPERATOR_METHODS = ("clone", "contiguous", "copy_", "set_tensor")
 _INDEXING = ("_getitem_dygraph", "_setitem_dygraph")
 HOST_READS = ("numpy", "_getitem_from_offset")
 """Every read of a tensor goes through one of these, as `item`, `bool` and `tolist` do."""
+CONVERSIONS = (
+    *("item", "__array__", "__bool__", "__nonzero__"),
+    *("__complex__", "__float__", "__index__", "__int__"),
+)
+"""Python methods around those reads. A capture has to give their results, which no tracer fits."""
+SCALINGS = ("scale", "scale_")
+"""Python functions that call `float` on a number, which would fix its value for every replay."""
 UPLOADS = ("__init__", "get_tensor")
 """These lead to memory that no operator writes, as in `to_tensor` and `set_value`."""
 OPAQUE = (
@@ -251,6 +263,16 @@ def operator_methods() -> list[str]:
         for name, member in vars(paddle.Tensor).items()
         if name in named or (name.startswith("__") and type(member) is MethodDescriptorType)
     ]
+
+
+def python_methods(names: tuple[str, ...]) -> dict[str, Any]:
+    """Return those of the tensor's methods that are in Python, and still Paddle's own."""
+    found = {name: vars(paddle.Tensor).get(name) for name in names}
+    return {
+        name: each
+        for name, each in found.items()
+        if type(each) is FunctionType and each.__module__.startswith("paddle.")
+    }
 
 
 @contextmanager

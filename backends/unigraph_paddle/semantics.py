@@ -1,9 +1,9 @@
-"""What `graphed` has to know about Paddle. Its operators cannot be watched."""
+"""What `graphed` has to know about Paddle. It has no way to tell what an operator writes."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import MappingProxyType
@@ -12,43 +12,60 @@ from typing import Any
 import numpy as np
 import paddle
 
-from unigraph.backend import Cell, Layout, Observer, Semantics
-from unigraph_paddle import private, stand_ins
+from unigraph.backend import Cell, Host, Layout, Observer, Semantics
+from unigraph_paddle import private, reads, stand_ins
+from unigraph_paddle.generators import Generators
 from unigraph_paddle.tensors import layout_of, view_of
+from unigraph_paddle.watcher import Watcher
 
-
-class _GeneratorState:
-    """A generator's state, which equals another that would give the same draws."""
-
-    def __init__(self, generator: Any) -> None:
-        self.state = generator.get_state()
-        self._text = private.state_text(self.state)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _GeneratorState) and self._text == other._text
+_EFFECTFUL = (
+    *("paddle.framework.io.", "paddle.hapi.hub.", "paddle.vision.ops.read_file."),
+    *("paddle.framework.random.", "paddle.device.manual_seed", "paddle.device.cuda.manual_seed"),
+)
 
 
 class PaddleSemantics(Semantics):
     machinery = ("paddle.base.", "paddle.device.", "paddle.framework.")
-    effectful = MappingProxyType(
-        dict.fromkeys(("paddle.framework.io.", "paddle.hapi.hub.", "paddle.vision.ops.read_file."))
-    )
+    effectful = MappingProxyType(dict.fromkeys(_EFFECTFUL))
     native_packages = ("paddle",)
 
     @contextmanager
     def watch(self, observer: Observer) -> Iterator[None]:
-        with stand_ins.guarded_call(), self.intercepting():
+        watcher = None
+        if observer.host and stand_ins.pass_self_test():
+            generators = self.generators(self.backend.current_device())
+            watcher = Watcher(self.backend, observer, generators)
+        with (
+            stand_ins.guarded_call(),
+            self.intercepting(),
+            stand_ins.watched(watcher) if watcher else nullcontext(),
+        ):
             yield
 
     def intercepting(self) -> AbstractContextManager[object]:
         """Surrounds a watched call, for a subclass that has to stand in for its operators."""
         return nullcontext()
 
-    def unwatched(self) -> AbstractContextManager[object]:
-        return stand_ins.lifted()
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        with stand_ins.lifted(), stand_ins.past_watcher():
+            yield
 
-    def generators(self, device: int) -> list[Any]:
-        return [private.host_generator(), private.gpu_generator(device)]
+    def generators(self, device: int) -> Generators:
+        return Generators.of(private.gpu_generator(device), private.host_generator())
+
+    def tracer_members(self, host: Host) -> Mapping[str, object]:
+        # The stand-ins find tracers. Any member makes `tracer * tensor` defer to the tensor.
+        return {"defers_to_paddle": True} if stand_ins.pass_self_test() else {}
+
+    def reads_item(self, function: Callable[..., Any]) -> bool:
+        return reads.is_item(function)
+
+    def scalar_of(self, array: Any, function: Callable[..., Any]) -> Any:
+        return array.item() if reads.takes_item(function, array) else None
+
+    def compact(self, array: Any) -> Any:
+        return array.copy(order="K") if type(array) is np.ndarray else None
 
     def modes(self) -> Hashable:
         return self.local_modes(), self.fixed_modes()
@@ -69,16 +86,8 @@ class PaddleSemantics(Semantics):
         return layout_of(array), array.stop_gradient
 
     def global_cells(self, device: int) -> list[Cell]:
-        # Most of Paddle's random operators repeat in a replay, so its GPU generator may not move.
-        return [
-            Cell(
-                "Paddle's random generator",
-                partial(_GeneratorState, generator),
-                partial(_set_state, generator),
-                "host_random",
-            )
-            for generator in self.generators(device)
-        ]
+        seed = Cell("the main program's random_seed", _program_seed)  # which dropout goes by
+        return [*self.generators(device).cells(), seed]
 
     def cells_of(self, value: Any) -> list[Cell]:
         if isinstance(value, paddle.Tensor) and not value.stop_gradient and value.is_leaf:
@@ -86,6 +95,8 @@ class PaddleSemantics(Semantics):
         return []
 
     def host_view(self, value: Any) -> np.ndarray[Any, Any] | None:
+        if type(value) is np.ndarray:  # as `numpy()` gives
+            return value
         return layout_of(value).host_view(value) if isinstance(value, paddle.Tensor) else None
 
     def is_parameter(self, array: Any) -> bool:
@@ -104,8 +115,8 @@ class PaddleSemantics(Semantics):
         return isinstance(value, paddle.optimizer.Optimizer)
 
 
-def _set_state(generator: Any, saved: _GeneratorState) -> None:
-    generator.set_state(saved.state)
+def _program_seed() -> object:
+    return paddle.static.default_main_program().random_seed
 
 
 def _gradient_layout(tensor: Any) -> tuple[object, ...] | None:

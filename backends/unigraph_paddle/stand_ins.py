@@ -5,6 +5,9 @@
 
 private.py lists what is replaced, and why. A stand-in hands other threads' calls straight to the
 real function, and all of them are put back when the last block ends.
+
+A handler decides where an operator runs. Ahead of it there may be a watcher, through which
+`graphed` decides whether it runs at all. Only the watcher also sees a few Python functions.
 """
 
 from __future__ import annotations
@@ -31,6 +34,7 @@ class _Thread:
     """One thread's state. It is an object of its own, since another thread may abort a capture."""
 
     handler: Handler | None = None
+    watcher: Handler | None = None
     is_bypassing: bool = False
     is_guarded: bool = False
     """Whether `graphed` is watching a call on this thread, and guarding what that reads."""
@@ -111,14 +115,33 @@ def bypassed() -> Iterator[None]:
         thread.is_bypassing = was_bypassing
 
 
-def _stand_in_for(name: str, function: Operator) -> Operator:
+@contextmanager
+def _with_watcher(watcher: Handler | None) -> Iterator[None]:
+    thread = _local.thread
+    outer, thread.watcher = thread.watcher, watcher
+    try:
+        yield
+    finally:
+        thread.watcher = outer
+
+
+def past_watcher() -> AbstractContextManager[None]:
+    """Send this thread's operators straight to its handler."""
+    return _with_watcher(None)
+
+
+def _stand_in_for(name: str, function: Operator, is_operator: bool = True) -> Operator:
     def operator(*args: Any, **kwargs: Any) -> Any:
         # To some of Paddle's C functions, an empty dict is not the same as no keywords.
         return function(*args, **kwargs) if kwargs else function(*args)
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         thread = _local.thread
+        if thread.watcher and not thread.is_bypassing:
+            return thread.watcher(name, stand_in, args, kwargs)
         handler = None if thread.is_bypassing else thread.handler
+        if not (is_operator and (handler or _audit.listeners)):
+            return operator(*args, **kwargs)
         with bypassed():
             return handler(name, operator, args, kwargs) if handler else operator(*args, **kwargs)
 
@@ -128,12 +151,13 @@ def _stand_in_for(name: str, function: Operator) -> Operator:
 
 @functools.cache
 def _functions() -> dict[int, tuple[Operator, Operator]]:
-    """Return each operator's C function and its stand-in, by the id of the former."""
+    """Return each replaced function and its stand-in, by the id of the former."""
+    in_python = private.python_methods(private.SCALINGS)  # which are functions of modules too
     return {
         id(each): (each, _stand_in_for(name, each))
         for name, functions in private.operator_functions().items()
         for each in functions
-    }
+    } | {id(each): (each, _stand_in_for(name, each, False)) for name, each in in_python.items()}
 
 
 _method_stand_in = functools.cache(_stand_in_for)
@@ -223,6 +247,9 @@ def _guarded_places() -> list[_Place]:
     for name in private.operator_methods():
         method = vars(paddle.Tensor)[name]
         places.append(_Place(paddle.Tensor, name, method, _method_stand_in(name, method)))
+    in_python = private.python_methods((*private.CONVERSIONS, *private.SCALINGS))
+    for name, method in in_python.items():
+        places.append(_Place(paddle.Tensor, name, method, _method_stand_in(name, method, False)))
     return places
 
 
@@ -248,6 +275,21 @@ def intercepted(handler: Handler, for_capture: bool = False) -> Iterator[None]:
         finally:
             thread.handler, thread.after_call = outer
             thread.liftable -= is_liftable
+
+
+@contextmanager
+def watched(watcher: Handler) -> Iterator[None]:
+    """Hand this thread's calls to `watcher` first, within a `guarded_call`.
+
+    It gets the stand-in itself, which stays callable for good, and runs it `past_watcher`.
+    """
+    thread = _local.thread
+    with _internal.replaced(), _guarded.replaced(), _with_watcher(watcher):
+        try:
+            thread.liftable += 1
+            yield
+        finally:
+            thread.liftable -= 1
 
 
 def is_intercepting() -> bool:
@@ -289,17 +331,20 @@ def _lifted(thread: _Thread) -> Iterator[None]:
 
 @functools.cache
 def pass_self_test() -> bool:
-    """Return whether a function, a method and a read are all intercepted on this release."""
+    """Return whether a function, a method and each kind of read are intercepted on this release."""
     seen: list[str] = []
 
     def note(name: str, operator: Operator, args: Any, kwargs: Any) -> Any:
         seen.append(name)
-        return operator(*args, **kwargs)
+        with past_watcher():
+            return operator(*args, **kwargs)
 
     try:
         with paddle.no_grad(), private.on_host(), intercepted(note):
             paddle.Tensor()
-            paddle.empty([1], "int32")[:1].numpy()
+            (tensor := paddle.empty([1], "int32"))[:1].numpy()
+            with watched(note):
+                tensor.item()
     except Exception:  # a release that differs may raise anything
         return False
-    return {"__init__", "empty", "_getitem_dygraph", "numpy"} <= set(seen)
+    return {"__init__", "empty", "_getitem_dygraph", "numpy", "item"} <= set(seen)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import paddle
@@ -58,6 +60,44 @@ def view_of(base: Any, layout: Layout) -> Any:
             base = private.first_element(base)
         strides = [stride // layout.itemsize for stride in layout.strides]
         return paddle.as_strided(base, list(layout.shape), strides, layout.address - start)
+
+
+def leaves_in(value: Any) -> list[Any]:
+    """Return all that an operator's arguments hold, outside their containers and slices."""
+    kind = type(value)
+    if kind is slice:
+        return leaves_in((value.start, value.stop, value.step))
+    if kind not in (list, tuple, dict):
+        return [value]
+    return [leaf for e in (value.values() if kind is dict else value) for leaf in leaves_in(e)]
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any, kind: type = paddle.Tensor) -> Any:
+    """Return an operator's arguments or results, with `function` applied to each tensor."""
+    inner = partial(map_tensors, function, kind=kind)
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(inner, value))
+    if isinstance(value, dict):
+        return {key: inner(each) for key, each in value.items()}
+    if isinstance(value, slice):
+        return slice(*map(inner, (value.start, value.stop, value.step)))
+    return value
+
+
+def tensors_in(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_tensors(found.append, value)
+    return found
+
+
+def alias_of(tensor: Any) -> Any:
+    """Return a second tensor on the same memory, whose layout no change to the first reaches."""
+    alias = view_of(tensor, layout := layout_of(tensor))
+    if layout_of(alias) != layout:
+        raise UnsupportedError("Paddle copies a tensor in place of a view, as AMP's O2 level may.")
+    return alias
 
 
 def require_dtype(dtype: str) -> None:
