@@ -37,7 +37,7 @@ OPERATORS = {
     "reflected": lambda p, x: 2 ** (1 - x) / 3 % 2 * (x > 0).astype("float32"),
     "assignment": assigned,
     "constants": lambda p, x: x + p.arange(4, dtype="float32") * p.full([2, 1], 3.0),
-    "shape": lambda p, x: x.reshape([p.shape(x)[1], -1]) + int(p.shape(x)[0]),
+    "shape": lambda p, x: x.reshape([p.shape(x)[1], -1]) + p.shape(x)[0].item(),
     "indices": lambda p, x: (p.take_along_axis(x, x.argsort(1), 1), x[x.argmax(0)]),
     "integers": lambda p, x: 100 // (x.abs().astype("int64") + 1),
     "several results": lambda p, x: (*p.topk(x, 2), *p.split(x + 1, 2, 1), p.concat([x, x])),
@@ -52,6 +52,12 @@ OPERATORS = {
 @pytest.mark.parametrize("name", OPERATORS)
 def test_operators_replay(paddle, name):
     check(paddle, functools.partial(OPERATORS[name], paddle))
+
+
+def test_a_shape_may_be_a_result(paddle):
+    fast, x = ug.graphed(lambda x: (x + 1).shape), paddle.ones([2, 4])
+    assert [(type(each), each) for each in map(fast, [x] * 3)] == [(type(x.shape), [2, 4])] * 3
+    assert fast.stats().replays == 2
 
 
 WRITES = {
@@ -88,15 +94,26 @@ def test_batch_norms_statistics_move_once_for_each_call(paddle):
     assert fast.stats().replays == 2  # the layer's first call sets an attribute
 
 
+READS = {
+    "item": lambda x: x.sum().item(),
+    "numpy": lambda x: x.numpy(),
+    "asarray": np.asarray,
+    "bool": lambda x: bool(x.sum() > 0),
+    "float": lambda x: float(x.sum()),
+    "int": lambda x: int(x.sum()),
+    "tolist": lambda x: x.tolist(),
+    "str": str,
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_a_capture_by_hand_refuses_a_read_as_on_a_gpu(paddle, name):
+    x = random_tensor(paddle, 2, 4)
+    with pytest.raises(ug.CaptureError, match=r"test_paddle_rehearsed.py.*read on the host"):
+        captured(lambda: READS[name](x))
+
+
 REFUSED = {
-    "item": (lambda p, x: x.sum().item(), "read on the host"),
-    "numpy": (lambda p, x: x.numpy().sum(), "read on the host"),
-    "asarray": (lambda p, x: np.asarray(x).sum(), "read on the host"),
-    "bool": (lambda p, x: bool(x.sum() > 0), "read on the host"),
-    "float": (lambda p, x: float(x.sum()), "read on the host"),
-    "int": (lambda p, x: int(x.sum()), "read on the host"),
-    "tolist": (lambda p, x: x.tolist()[0][0], "read on the host"),
-    "str": (lambda p, x: len(str(x)), "read on the host"),
     "to_tensor": (lambda p, x: p.to_tensor([1.0]).add_(x[0, :1]), "uploaded"),
     "set_value": (lambda p, x: (x + 0).set_value(np.ones((2, 4), "float32")) or 1, "uploaded"),
     "a mask": (lambda p, x: x[x > 0].sum(), "on the host"),
@@ -121,6 +138,18 @@ def test_a_backward_is_refused_before_it_runs(paddle):
     with paddle.enable_grad(), pytest.raises(ug.CaptureError, match="run_backward"):
         captured(lambda: layer(x).sum().backward())
     assert layer.weight.grad is None
+
+
+def test_gradients_that_the_function_turns_on_stay_eager(paddle):
+    layer = paddle.nn.Linear(4, 4)
+
+    def function(x):
+        with paddle.enable_grad():
+            return layer(x)
+
+    fast = ug.graphed(function)
+    with pytest.warns(ug.UnigraphWarning, match="gradients"):
+        assert not any(fast(paddle.ones([4])).stop_gradient for _ in range(4))
 
 
 def test_only_plain_dropout_may_draw_in_a_capture(paddle):
@@ -159,7 +188,7 @@ def test_a_branch_is_taken_by_each_replays_values(paddle):
 
 
 def replaceable(paddle):
-    owners = (paddle._C_ops, paddle._legacy_C_ops, paddle.Tensor, paddle.linalg)
+    owners = (paddle, paddle._C_ops, paddle._legacy_C_ops, paddle.Tensor, paddle.linalg)
     return [dict(vars(each)) for each in owners], paddle.get_flags("FLAGS_low_precision_op_list")
 
 

@@ -9,7 +9,8 @@ import pytest
 paddle = pytest.importorskip("paddle")
 
 from unigraph_paddle import private, stand_ins  # noqa: E402
-from unigraph_paddle.semantics import PaddleSemantics, _GeneratorState  # noqa: E402
+from unigraph_paddle.generators import State  # noqa: E402
+from unigraph_paddle.semantics import PaddleSemantics  # noqa: E402
 from unigraph_paddle.tensors import layout_of, storage_of  # noqa: E402
 
 semantics = PaddleSemantics(SimpleNamespace())
@@ -27,13 +28,13 @@ def operators():
 
 def test_an_untouched_generator_equals_itself():
     generator = private.host_generator()
-    assert _GeneratorState(generator) == _GeneratorState(generator)
+    assert State(generator) == State(generator)
 
 
 def test_a_generator_that_was_drawn_from_differs(operators):
-    before = _GeneratorState(private.host_generator())
+    before = State(private.host_generator())
     paddle.rand([1])
-    assert _GeneratorState(private.host_generator()) != before
+    assert State(private.host_generator()) != before
 
 
 def test_a_strided_tensor_has_a_storage_that_outlives_it():

@@ -185,6 +185,22 @@ class PaddleLayerTests(BackendTests):
                 _check_calls(fast, layer, make)
         assert fast.stats().graphs == 3  # on the host, Paddle takes the lists and casts nothing
 
+    def test_paddle_reads_numbers_and_draws_replay(self, paddle: Any) -> None:
+        layer, make = _layer(paddle, "transformer")
+        layer.train()
+
+        def function(x: Any, step: float) -> Any:
+            y = paddle.scale(layer(x), step) + step * paddle.randn(x.shape)
+            return y / float(y.abs().max()) if x.sum() > 0 else paddle.multinomial(y[0].exp())
+
+        fast, results = ug.graphed(function, fallback="raise"), []
+        arguments = [(make().abs() * (-1) ** (n // 6), 0.1 * n + 0.1) for n in range(24)]
+        for each in (fast, function):
+            paddle.seed(0)
+            results.append(bits_of([*(each(*row) for row in arguments), paddle.rand([4])]))
+        assert results[0] == results[1]
+        assert fast.stats().replays >= 16 and fast.stats().captures <= 2
+
     def test_a_paddle_layer_in_eval_asks_for_no_grad(self, paddle: Any) -> None:
         layer, make = _layer(paddle, "mlp")
         fast, x = ug.graphed(layer, fallback="warn"), make()
