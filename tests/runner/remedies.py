@@ -17,7 +17,8 @@ def remedy(text, before=None, after=None, replays=2):
             assert text in " ".join(str(each.message) for each in caught)
             options = (before or {}) | (after or {})
             stats = as_eager(lambda wrap: program(wrap, rand, True), replays=replays, **options)
-            assert all(reason.startswith("recapture") for reason in stats.reasons)
+            harmless = ("recapture", "it is the first call with its sizes")
+            assert all(reason.startswith(harmless) for reason in stats.reasons)
 
         return test
 

@@ -35,7 +35,7 @@ from unigraph.runner.sizes.builder import PASSED
 _INLINE = "it is called inside a capture, a graphed function or a transform, and so runs inline"
 _FIRST_OF_SIZE = "it is the first call with its sizes, which are captured if they come again"
 
-_OUTDATED = Fallback(Code.LIMIT, "another thread has found more state to carry", may_pass=True)
+_OUTDATED = Fallback(Code.LIMIT, "more of its state has been found to change", may_pass=True)
 
 
 class _Again(NamedTuple):
@@ -143,15 +143,21 @@ class Dispatcher(Attempts, Replays):
             return self._new_size(request, builder, key, call, place, sibling)
         subject = self._subject(builder, call, place)
         with shield, builder.locked():
-            is_due = builder.missing.slots and self._carrying.may_widen and not self.frozen
-            if is_due or builder is not self.builder:
+            if self._is_outdated(builder):
                 raise Refusal(_OUTDATED)
             entry, wait = self._try_for_graph(request, builder, key, subject)
             if not wait and (not entry or isinstance(entry.settled, Warming)):
+                if self._is_outdated(builder):  # so a warm-up would be of no use
+                    raise Refusal(_OUTDATED)
                 return self._warm_up(request, builder, key, entry, subject)
         if wait and not request.taken.side_exit:
             raise Refusal(wait)
         return self._run_off_path(request, wait) if wait else _Again(entry)
+
+    def _is_outdated(self, builder: Builder) -> bool:
+        """Return whether later calls will carry more state than a builder's do."""
+        is_due = builder.missing.slots and self._carrying.may_widen and not self.frozen
+        return bool(is_due) or builder is not self.builder
 
     def _offer_to_router(self, request: Request, place: Placement) -> Any:
         """Have the router make the call, if its sizes keep changing. Otherwise give `PASSED`."""

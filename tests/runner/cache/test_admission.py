@@ -84,7 +84,7 @@ def test_rare_sizes_among_replays_are_not_watched_and_get_a_graph_if_they_come_a
 
     for prompt in range(2, 22):
         call(prompt, *[1] * 10)
-    assert (len(warm_ups), fast.stats().replays) == (2, 199)
+    assert (len(warm_ups), fast.stats().replays) == (1, 199)
     call(21, 21)
     assert (fast.stats().graphs, sum(waits_of(fast).values())) == (2, waiting)
 
@@ -264,3 +264,38 @@ def test_eager_calls_skip_the_key_beside_a_rare_one_that_replays(rand, monkeypat
         yield [fast(rand(4 if call % 10 else 1)) for call in range(600)]
 
     assert as_eager(program, fallback="silent").replays == 59 and len(requests) < 120
+
+
+def test_sizes_that_never_come_again_have_one_warm_up(rand, monkeypatch):
+    warm_ups, weight = count_calls(monkeypatch, attempts, "warm_up"), rand(1).requires_grad_()
+    fast = ug.graphed(lambda x: (x * weight).sin(), fallback="silent")
+    with torch.enable_grad():
+        sizes = [*range(2, 70), 2, 3, 40]  # the last three come again, as some will by chance
+        assert all(torch.equal(fast(x), (x * weight).sin()) for x in map(rand, sizes))
+        assert (len(warm_ups), fast.stats().captures) == (1, 0)
+        assert all(torch.equal(fast(x), (x * weight).sin()) for x in map(rand, [5] * 40))
+    assert fast.stats().replays >= 10
+
+
+def test_objects_that_die_after_each_call_are_soon_not_watched(rand, monkeypatch):
+    class Opaque:
+        pass
+
+    warm_ups, x = count_calls(monkeypatch, attempts, "warm_up"), rand(4)
+    fast = ug.graphed(lambda x, token: x * 2, static="token", fallback="silent")
+    assert all(torch.equal(fast(x, Opaque()), x * 2) for _ in range(20))
+    assert len(warm_ups) == 2
+    lasting = Opaque()
+    assert all(torch.equal(fast(x, lasting), x * 2) for _ in range(20))
+    assert fast.stats().replays >= 10
+
+
+def test_a_call_whose_sizes_follow_its_data_is_given_up_after_two_warm_ups(rand, monkeypatch):
+    def program(wrap):
+        fast = wrap(lambda x: [row[row > 0.5].sum() for row in x])
+        yield [fast(rand(8, 500)) for _ in range(12)]
+
+    warm_ups = count_calls(monkeypatch, attempts, "warm_up")
+    with pytest.warns(ug.UnigraphWarning, match="other sizes at each call"):
+        as_eager(program, replays=0)
+    assert len(warm_ups) == 2

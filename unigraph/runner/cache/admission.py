@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
 from unigraph.runner.cache.entry import CacheLine, Ready
 from unigraph.runner.fallback import Code, Fallback
-from unigraph.runner.host.script import SideExit
+from unigraph.runner.host.script import SideExit, Site
 from unigraph.runner.policy import Delay, Policy, thresholds
 from unigraph.runner.record.warmup import WarmUp
 from unigraph.runner.signature.arguments import REBOUND
@@ -49,7 +49,9 @@ class Admission:
         self._changes = _SignatureChanges()
         self._unused: list[tuple[weakref.ref[Ready], int]] = []  # each with the replays before it
         self._objects: dict[Hashable, list[weakref.ref[object]]] = {}
+        self._dead: deque[object] = deque(maxlen=thresholds.DEAD_OBJECTS)  # of those
         self._failure: Fallback | None = None
+        self._shapes: Mapping[tuple[Site, int], object] = {}  # that the latest warm-up has read
         self._is_loop = False  # whether the latest warm-up was of a loop such as `generate`
         self._faults = self._waits = self._replays = self._insisting = 0
 
@@ -76,8 +78,10 @@ class Admission:
         """
         changes = self._changes
         changes.add(key, call)
-        least = 2 if changes.numbers_in_a_row >= thresholds.NEW_NUMBERS else 1
         self._note_objects(case := case_of(key, None), call)
+        is_mortal = case in self._objects and len(self._dead) >= thresholds.DEAD_OBJECTS
+        are_numbers = changes.numbers_in_a_row >= thresholds.NEW_NUMBERS
+        least = 2 if are_numbers or (is_mortal and self._report.hits <= 0) else 1
         is_loop = self._is_loop and self._report.hits <= 0
         recurrences = thresholds.FIRST_RECURRENCES if is_loop else least
         if not (delay := self._delay(case, not is_warm, recurrences, is_free=is_free)):
@@ -86,7 +90,7 @@ class Admission:
             return _LOOP
         reason = f"{changes.commonest} keeps changing, so only calls that come again are captured"
         fallback = Fallback(Code.LIMIT, reason, _CHANGING_REMEDY)
-        is_sure = least > 1 and changes.has_float  # an integer may be an index, and come round
+        is_sure = are_numbers and changes.has_float  # an integer may be an index, and come round
         labels = call.arguments.labels()
         for number, why in untraced.items():
             if labels[number] in changes.latest:
@@ -101,7 +105,7 @@ class Admission:
         if not all(each() is not None for each in self._objects.pop(case, ())):
             self._policy.forget(case)
         if mortal := [each for each in call.by_identity if type(each).__weakrefoffset__]:
-            self._objects[case] = list(map(weakref.ref, mortal))
+            self._objects[case] = [weakref.ref(each, self._dead.append) for each in mortal]
         if len(self._objects) > thresholds.MOST_REMEMBERED:
             del self._objects[next(iter(self._objects))]
 
@@ -168,12 +172,28 @@ class Admission:
         self._policy.note_failure(case)
         self._failure, self._faults = fallback, 0
 
+    def objection(self, done: WarmUp) -> Fallback | None:
+        """Return why no graph would be used again, if a warm-up and the one before it show that.
+
+        A replay checks each shape that depends on data. Many that move hardly ever all hold.
+        """
+        shapes, earlier = done.findings.host.shapes(), self._shapes
+        self._shapes = shapes
+        moved = [key for key, each in shapes.items() if earlier.get(key, each) != each]
+        if self._is_raising or self._report.hits > 0 or len(moved) <= thresholds.MOST_MOVING_SHAPES:
+            return None
+        (site, _), *_ = moved
+        reason = f"{site.name} gives other sizes at each call, which depend on the data"
+        return Fallback(
+            Code.HOST, reason, "Keep sizes fixed, as with a mask or padding", site.where
+        )
+
     def note_warm_up(self, case: Hashable, done: WarmUp, is_first: bool, has_modules: bool) -> None:
         """Count a run of new signatures whose first warm-ups changed state as a failure."""
         fault = done.fault
         self._is_loop = has_modules and done.reads_often and not done.findings.needs_gradients
         if done.findings.host.reads > thresholds.MOST_READS:
-            self._policy.note_setback()
+            self._policy.note_setback(is_hopeless=not self._is_loop)
         if is_first or not fault:
             self._faults = self._faults + 1 if fault else 0
         if fault and self._faults >= thresholds.FAULTS_A_FAILURE:

@@ -1,8 +1,8 @@
-"""Finds the graph of another size, whose warm-up can stand in for that of a new size.
+"""Finds another size, whose warm-up can stand in for that of a new size.
 
-Once 20 tokens have a graph, the first call with 30 runs as plain eager code, which sets the
-libraries up. The second is captured with the guards and the findings of 20. A capture stays on
-known ground, so it fails if this size needs other code. The call is then an ordinary warm-up.
+Once 20 tokens are warm, the first call with 30 runs as plain eager code, which sets the libraries
+up. The second is captured with the guards and the findings of 20. A capture stays on known ground,
+so it fails if this size needs other code. The call is then an ordinary warm-up.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from unigraph.capture.outcome import Value
 from unigraph.runner.cache.cache import Cache
-from unigraph.runner.cache.entry import CacheLine
+from unigraph.runner.cache.entry import CacheEntry, CacheLine, Ready, Warming
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.policy import Backoff, thresholds
 from unigraph.runner.record.findings import Findings
@@ -41,10 +41,10 @@ class Siblings:
             pairs = zip(line.sizes, sizes, strict=True)
             return sum((a != b) + 2 * ((a == 1) != (b == 1)) for a, b in pairs)
 
-        graphs = [each for each in self._cache.graphs() if each[0].family == family]
+        entries = [each for each in self._cache.entries() if each[0].family == family]
         failed: set[GuardSet] = set()
-        for _, entry, ready in sorted(graphs, key=lambda each: distance(each[0])):
-            findings, guards = ready.warming.findings, entry.guards
+        for line, entry in sorted(entries, key=lambda each: distance(each[0])):
+            findings, guards = _proven_findings(line, entry), entry.guards
             if guards not in failed and findings and _suits_any_size(findings):
                 # Compiled code is not held to known ground, and no iterator could be put back.
                 is_safe = not guards.usage.assumes_all and guards.caches is not None
@@ -69,6 +69,16 @@ class Siblings:
     def note_failure(self) -> None:
         self._backoff.fail()
         self._own_captures = 0
+
+
+def _proven_findings(line: CacheLine, entry: CacheEntry) -> Findings | None:
+    """Return the findings of an entry that has a graph, or that is due for its first."""
+    match entry.settled:
+        case Ready(warming=warming):
+            return warming.findings
+        case Warming(findings, calls, side_exit=None) if calls and not line.failures:
+            return findings
+    return None
 
 
 def _suits_any_size(findings: Findings) -> bool:

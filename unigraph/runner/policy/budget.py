@@ -55,9 +55,9 @@ class Budget:
         else:
             self.spent += estimates[attempt]
 
-    def charge_first_try(self) -> None:
-        """Charge the free attempts that led to no graph, except the first, up to `GRACE` in all."""
-        self.spent += min(sum(self._excused[1:]), thresholds.GRACE)
+    def charge_first_try(self, spared: int) -> None:
+        """Charge the free attempts that led to no graph, but for so many, up to `GRACE` in all."""
+        self.spent += min(sum(self._excused[spared:]), thresholds.GRACE)
 
     def saved(self, replays: int) -> float:
         if not self._graphs:

@@ -128,6 +128,8 @@ class Policy:
         seen = self._waiting.pop(case, 0) + 1
         is_start = is_new or not self._open.get(case)
         delay = self._backing_off(seen, least) if is_start else None
+        if not (delay or is_free) and seen + (case in self._open) < self._calls_by_chance():
+            delay = Delay.UNREPEATED
         if not (delay or is_free or self._can_afford(seen, is_start)):
             delay = Delay.BUDGET
         if delay:
@@ -144,6 +146,11 @@ class Policy:
             _remember(self._open, case, True)
         if (left := self._owed.pop(case, 0)) > 1:
             self._owed[case] = left - 1
+
+    def _calls_by_chance(self) -> int:
+        """Return how often a case may come by chance alone, among many that have no graph."""
+        cases = len(self._waiting) + len(self._open)
+        return 0 if self._replays() else (cases // thresholds.CASES_FOR_CHANCE).bit_length()
 
     def _backing_off(self, seen: int, least: int) -> Delay | None:
         if seen < self._failures.wait:
@@ -170,8 +177,12 @@ class Policy:
         return self._can_afford(0, is_start=False)
 
     def can_afford_part(self, eager_seconds: float) -> bool:
-        """Return whether the budget has room for the first graph of a part that takes this long."""
+        """Return whether the budget has room for the first graph of a part that takes this long.
+
+        A brief part could save so little that it does not get the grace.
+        """
         measured = eager_seconds * thresholds.EAGER_CALLS_A_FIRST_GRAPH
+        measured += thresholds.GRACE * (eager_seconds < thresholds.BRIEF_PART_SECONDS)
         return (sum(_MODELLED.values()) if self.is_modelled else measured) <= self._left()
 
     def seconds_to_optimize(self, kinds: int) -> float | None:
@@ -281,12 +292,15 @@ class Policy:
         if is_setback:
             self.note_setback()
 
-    def note_setback(self) -> None:
-        """End the free attempts at a first graph. Further ones have to fit into the budget."""
+    def note_setback(self, is_hopeless: bool = False) -> None:
+        """End the free attempts at a first graph. Further ones have to fit into the budget.
+
+        The very first stays free, unless it has shown that the next `is_hopeless` too.
+        """
         if not self._has_tried:
             self._has_tried = True
-            self._measured.charge_first_try()
-            self._modelled.charge_first_try()
+            self._measured.charge_first_try(spared=int(not is_hopeless))
+            self._modelled.charge_first_try(spared=int(not is_hopeless))
 
     def note_failure(self, case: Hashable) -> None:
         self.note_setback()

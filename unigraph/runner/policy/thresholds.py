@@ -24,6 +24,7 @@ FREE_RECURRING = 32  # the same, of signatures that had come before
 FREE_CAPTURES = 32  # whose graphs have not been used again
 FREE_FAILURES = 2  # signatures or paths that were given up
 FAULTS_A_FAILURE = 3  # warm-ups in a row that changed state; with a growing cache, no key recurs
+CASES_FOR_CHANCE = 16  # before any replay, each doubling of these asks a case to come once more
 LONGEST_WAIT = 256  # times that a signature has to come
 MOST_REMEMBERED = 1024  # signatures and paths that are waiting
 MOST_UNUSED_IF_RAISING = 64  # attempts, before fallback="raise" says that nothing recurs
@@ -53,8 +54,10 @@ LEAST_TURNED_AWAY = 16  # forward passes that found all of those awaiting, befor
 NEW_NUMBERS = 3  # new signatures in a row that differ only in numbers, before each must recur
 VALUES_IN_A_ROW = 3  # of one argument, before it is traced
 VALUES_IN_ALL = 12  # the same, with other calls in between
+FLOATS_IN_ALL = 5  # the same for floats, which seldom come again
 OUTSIDE_CHANGES = 2  # of a number in the state, as a scheduler makes, before it is carried
 FRESH_CALLS = 3  # with a new object of one class, before such objects are keyed by structure
+DEAD_OBJECTS = 2  # of signatures that never replayed, before a new object has to come twice
 MOST_COPIED_BACK = 64 << 20  # bytes; a larger object is better served by a graph of its own
 MOST_HOOKINGS = 256  # functions and calls that are hooked, each of which takes a warm-up
 MOST_WIDENINGS = 16  # of the carried state, each of which drops all graphs
@@ -87,6 +90,7 @@ MOST_STEP_READS = 16  # of the device. With no gradients, it has parts until its
 
 # Parts
 LEAST_PART_SECONDS = 30e-6  # of a module's eager call, which is about what a replay takes
+BRIEF_PART_SECONDS = 300e-6  # of the same, below which its graph has to wait for the budget to grow
 EAGER_CALLS_A_FIRST_GRAPH = 40  # what a part's warm-up and capture are expected to cost
 PART_GRACE = 0.1  # seconds. In place of GRACE, for what one part may spend after its first graph
 LEADING_SHARE = 1 / 8  # of the outer call's time, above which a part's first graph is free
@@ -99,6 +103,7 @@ MOST_FAILURES = 3  # captures
 FAILURES_AMONG_TRACERS = 2  # captures, before the next does without tracers
 STEPS_OF_A_COUNTER = 7  # new paths in a row whose integers rise or fall; by chance, 1 in 2,520
 MOST_READS = 256  # of the device, in one call
+MOST_MOVING_SHAPES = 3  # of results that depend on data, which differ between two warm-ups
 MOST_OUTGROWN = 3  # captures that needed more than one set of guards, before each walks anew
 MOST_REWARMS = 2  # times that a signature warms up anew after its replays kept stopping midway
 REPLAYS_A_STOP = 16  # finishing a call that stopped at a break costs about what these save

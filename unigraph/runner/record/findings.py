@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from unigraph.capture.outcome import Outcome
+from unigraph.capture.outcome import New, Outcome
 from unigraph.runner.autograd.second_order import SecondOrder
 from unigraph.runner.guards.guard import Change
 from unigraph.runner.guards.slot import Slot
@@ -57,6 +57,14 @@ class HostFindings(NamedTuple):
     @property
     def reads(self) -> int:
         return sum(map(len, self.outcomes.values()))
+
+    def shapes(self) -> dict[tuple[Site, int], object]:
+        """Return the shapes of each read's new arrays, by its site and its number there."""
+        return {
+            (site, at): [each.layout.shape for each in outcome.sources if type(each) is New]
+            for site, outcomes in self.outcomes.items()
+            for at, outcome in enumerate(outcomes)
+        }
 
 
 @dataclass(frozen=True)

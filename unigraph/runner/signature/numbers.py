@@ -61,10 +61,9 @@ class Varying:
             recent = last.get((position, type(leaf)), set()) | {token(leaf)}
             self._recent[position, type(leaf)] = recent
             self._values.setdefault(position, set()).add(token(leaf))
-            if (
-                len(recent) >= thresholds.VALUES_IN_A_ROW
-                or len(self._values[position]) >= thresholds.VALUES_IN_ALL
-            ):
+            is_float = isinstance(leaf, float | np.floating)
+            most = thresholds.FLOATS_IN_ALL if is_float else thresholds.VALUES_IN_ALL
+            if len(recent) >= thresholds.VALUES_IN_A_ROW or len(self._values[position]) >= most:
                 self._traced.add(position)
         return len(self._traced) > count
 
