@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import OrderedDict, UserDict, defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from functools import partial
 from operator import itemgetter
 from types import MemberDescriptorType, SimpleNamespace
@@ -18,6 +18,19 @@ _DEEPEST = 64  # below that, as in a linked list, a container counts as an objec
 _BASES = (OrderedDict, defaultdict, dict, list, SimpleNamespace, object)
 
 
+@dataclasses.dataclass(frozen=True)
+class Wrapping:
+    """All that there is to a wrapper array, other than the arrays that it holds."""
+
+    form: Hashable
+    wrap: Callable[[list[Any]], Any] = dataclasses.field(compare=False)
+    """Makes such a wrapper around some arrays."""
+
+
+Unwrapped = tuple[Wrapping, dict[str, Any]]
+"""A wrapper that is taken apart. Its inner arrays go by name."""
+
+
 class Branch(NamedTuple):
     """A container: its items come first in `children`, then its attributes."""
 
@@ -26,6 +39,8 @@ class Branch(NamedTuple):
     key_tokens: tuple[object, ...]
     attributes: tuple[str, ...]
     children: tuple[TreeSpec, ...]
+    wrapping: Wrapping | None = None
+    """For a wrapper array, whose `attributes` are its inner arrays."""
 
 
 TreeSpec = Branch | int | None
@@ -57,6 +72,12 @@ def looks_like_array(kind: type) -> bool:
     return hasattr(kind, "__dlpack__") or (hasattr(kind, "data_ptr") and not hasattr(kind, "keys"))
 
 
+@per_class
+def may_wrap(kind: type) -> bool:
+    """Whether a class is a subclass of a library's array, as that of a wrapper array is."""
+    return any(hasattr(base, "__dlpack__") for base in kind.__mro__[1:])
+
+
 def is_record(kind: type) -> bool:
     """Whether instances are ordinary objects, which may be opened like containers."""
     return is_rebuildable(kind) and not (is_data(kind) or is_plain_type(kind))
@@ -85,27 +106,38 @@ class AnyOf:
 class Flattener:
     """`objects` also opens ordinary objects: all, or those of some `kinds`.
 
-    Whatever is in `closed`, by id, stays a leaf.
+    Whatever is in `closed`, by id, stays a leaf, and so do objects of a class that `is_atom`.
+    Wrapper arrays are opened only with `unwrap`, which gives None for any other value.
     """
 
     def __init__(
-        self, closed: Container[int] = (), objects: bool = False, kinds: Container[type] = ()
+        self,
+        closed: Container[int] = (),
+        objects: bool = False,
+        kinds: Container[type] = (),
+        unwrap: Callable[[Any], Unwrapped | None] | None = None,
+        is_atom: Callable[[type], bool] | None = None,
     ) -> None:
         self.leaves: list[Any] = []
         self.containers: list[Any] = []
         """The mutable ones, in order of meeting."""
         self.tuples: list[Any] = []
         """Those that are not empty."""
-        self._closed = closed
+        self.wrappers: list[Any] = []
+        self.unwrapped: list[Unwrapped] = []
+        """What each of the `wrappers` was made of."""
+        self._closed, self._unwrap, self._is_atom = closed, unwrap, is_atom
         self._objects, self._kinds = objects, kinds
         self._met: dict[int, int] = {}
 
     def add(self, value: Any, depth: int = 0) -> TreeSpec:
         kind: type = type(value)
         opens = is_data(kind) or kind in self._kinds or (self._objects and is_record(kind))
-        opens &= depth < _DEEPEST
+        opens = opens and depth < _DEEPEST and not (self._is_atom and self._is_atom(kind))
         keys = tuple(value) if opens and isinstance(value, dict) else None
         if not opens or id(value) in self._closed or not all(map(_is_plain_key, keys or ())):
+            if self._unwrap and may_wrap(kind) and (spec := self._add_wrapper(value)) is not None:
+                return spec
             self.leaves.append(value)
             return None
         if kind is slice:
@@ -126,6 +158,18 @@ class Flattener:
         attributes = {} if kind in (tuple, list, dict) else _attributes(value)
         children = tuple([self.add(child, depth + 1) for child in (*items, *attributes.values())])
         return Branch(kind, keys, tuple(map(_key_token, keys or ())), tuple(attributes), children)
+
+    def _add_wrapper(self, value: Any) -> TreeSpec:
+        if id(value) in self._met:
+            return self._met[id(value)]
+        if not self._unwrap or id(value) in self._closed or not (found := self._unwrap(value)):
+            return None
+        wrapping, inner = found
+        self._met[id(value)] = len(self._met)
+        self.wrappers.append(value)
+        self.unwrapped.append(found)
+        children = tuple(map(self.add, inner.values()))
+        return Branch(type(value), None, (), tuple(inner), children, wrapping)
 
 
 def _is_plain_key(key: Any) -> bool:
@@ -180,8 +224,13 @@ def _builder(spec: TreeSpec, start: int) -> tuple[Callable[[list[Any]], Any], in
 def _rebuild(spec: TreeSpec, next_leaf: Callable[[], Any], met: list[Any]) -> Any:
     if not isinstance(spec, Branch):
         return next_leaf() if spec is None else met[spec]
-    kind, keys, _, attributes, specs = spec
+    kind, keys, _, attributes, specs, wrapping = spec
     value: Any
+    if wrapping:
+        at = len(met)
+        met.append(None)  # it is numbered before the wrappers that it holds
+        met[at] = value = wrapping.wrap([_rebuild(each, next_leaf, met) for each in specs])
+        return value
     if not issubclass(kind, tuple | slice):
         base: Any = next(each for each in _BASES if issubclass(kind, each))
         value = base.__new__(kind)

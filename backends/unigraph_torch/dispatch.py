@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import cache, partial, reduce
 from itertools import groupby, islice
 from operator import or_
@@ -23,6 +24,9 @@ from torch.utils._python_dispatch import (
 )
 
 from unigraph.errors import UnsupportedError
+from unigraph_torch import private
+from unigraph_torch.operators import tensors_in
+from unigraph_torch.wrappers import flattens, is_wrapper
 
 _OPERATOR_CALLS = (
     torch._ops.OpOverload.__call__.__code__,
@@ -216,7 +220,21 @@ def _as_tensor(number: Any) -> torch.Tensor:
     return torch.full((), number, dtype=widest, device="cpu")
 
 
+class _Descent(threading.local):
+    """Where a thread is on the way from a wrapper's operator to those on its inner tensors."""
+
+    depth = 0
+    """How many wrappers' `__torch_dispatch__` are running."""
+    handover: ExitStack | None = None
+    """Set while an operator is on its way back to a mode, which is to pass it to the wrapper."""
+
+
+_descent = _Descent()
+
+
 class DispatchMode(TorchDispatchMode):
+    """A mode that sees plain tensors only. For a wrapper, it sees the operators that it runs."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
@@ -226,6 +244,17 @@ class DispatchMode(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and (handover := _descent.handover):
+            _descent.handover = None
+            handover.close()
+            torch._C._dispatch_tls_set_dispatch_key_excluded(_SNAPSHOT, False)  # for overrides.py
+            return NotImplemented
+        if types and any(map(flattens, types)) and is_operator(func):
+            given = tensors_in((args, kwargs))
+            if any(map(is_wrapper, given)):
+                return self._through_wrappers(func, args, kwargs or {}, given)
+        if _descent.depth:
+            return self._inside_wrapper(func, args, kwargs or {})
         if not (known := _PASSED.get(id(func))):
             if not is_operator(func):
                 return self.dispatch(func, args, kwargs or {})
@@ -243,6 +272,33 @@ class DispatchMode(TorchDispatchMode):
                 excluded |= _layers_passed_by_callers(func)
             with core._ForceDispatchKeyGuard(included, excluded):
                 return self.dispatch(func, args, kwargs or {})
+
+    def _through_wrappers(self, func: Any, args: Any, kwargs: Any, given: list[Any]) -> Any:
+        """Have the wrappers' class run an operator, with this mode active.
+
+        To return `NotImplemented` does that, but tells nothing of when the class has finished. So
+        the operator is dispatched once more, past any `__torch_function__`, and is declined then.
+        """
+        for mode in (*_get_current_dispatch_mode_stack(), self):
+            if isinstance(mode, DispatchMode):
+                mode.note_wrappers(func, args, kwargs, given)
+        _descent.depth += 1
+        try:
+            with self, ExitStack() as _descent.handover:
+                _descent.handover.enter_context(private.without_functions())
+                return func(*args, **kwargs)
+        finally:
+            _descent.depth, _descent.handover = _descent.depth - 1, None
+
+    def _inside_wrapper(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Handle a wrapper's own operator. In eager too, autocast and autograd are off for it."""
+        if private.is_faking():
+            return func(*args, **kwargs)
+        with torch._C._SetExcludeDispatchKeyGuard(_SNAPSHOT, False):
+            return self.dispatch(func, args, kwargs)
+
+    def note_wrappers(self, func: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> None:
+        """Take note of an operator that `dispatch` does not get, since it is given a wrapper."""
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError

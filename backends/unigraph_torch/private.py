@@ -474,6 +474,67 @@ def wait_for(result: Any) -> None:
             torch.ops._c10d_functional.wait_tensor(tensor)
 
 
+# It keeps a subclass's `__torch_function__` out, which has no public switch.
+without_functions: Callable[[], Any] = torch._C.DisableTorchFunction
+WAIT = "_c10d_functional::wait_tensor"
+"""The operator that joins a functional collective. Only its private name identifies it."""
+
+
+def own_address(tensor: torch.Tensor) -> int:
+    """Return the address of a tensor's own memory, whatever its class would answer."""
+    with without_functions():
+        return torch._C.TensorBase.data_ptr(tensor)
+
+
+def _is_pending_result(tensor: torch.Tensor) -> bool:
+    """Return whether a functional collective gave it. Its class is in a private module."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    return type(tensor) is getattr(module, "AsyncCollectiveTensor", None)
+
+
+def await_collective(wrapper: Any) -> None:
+    """Have the current stream wait for the collective that fills a wrapper, if one does."""
+    if _is_pending_result(wrapper) and not wrapper.completed:
+        with unwatched():
+            wait_for(wrapper.elem)
+
+
+SIZE_CACHES = frozenset(
+    f"_{name}_capsule{end}"
+    for name in ("sizes", "strides", "sym_sizes", "sym_strides")
+    for end in ("", "_len")
+)
+"""Where C++ keeps the answers of a wrapper that works out its own sizes."""
+
+
+def is_note(attribute: str) -> bool:
+    """Return whether a tensor's attribute is a private cache or mark, which changes no result."""
+    return "_dynamo" in attribute or attribute in SIZE_CACHES
+
+
+def attributes_of(wrapper: Any) -> dict[str, Any]:
+    """Return a wrapper's attributes, but for PyTorch's own notes, and that of a wait."""
+    if _is_pending_result(wrapper):
+        return dict(vars(wrapper))
+    slots = (name for base in type(wrapper).__mro__ for name in vars(base).get("__slots__", ()))
+    found = {name: getattr(wrapper, name, None) for name in slots if name[:2] != "__"}
+    return {k: each for k, each in sorted((found | vars(wrapper)).items()) if not is_note(k)}
+
+
+def dtensor_switches(kind: Any) -> dict[str, Callable[[], object]]:
+    """Return getters for what `implicit_replication` and `loss_parallel` set in private."""
+    dispatcher, core = kind._op_dispatcher, vars(torch._C)
+    return {
+        "implicit replication": core["_get_dtensor_allow_implicit_replication"],
+        "table of special operators": lambda: tuple(dispatcher._custom_op_handlers.values()),
+    }
+
+
+def is_faking() -> bool:
+    """Return whether operators only work out shapes, as DTensor has them do. Nothing public tells."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def forbid_inlining(function: FunctionType) -> None:
     """The mark of `torch.compiler.disable`, whose wrapper would slow every call down."""
     vars(function)["_torchdynamo_disable"] = True

@@ -40,6 +40,7 @@ from unigraph_torch import (
     scripted,
     shared_casts,
     threads,
+    wrappers,
 )
 from unigraph_torch.autograd import TorchAutograd, note_casts
 from unigraph_torch.dispatch import AsDispatched, is_custom, is_operator
@@ -91,6 +92,9 @@ class TorchSemantics(Semantics):
     conformer = staticmethod(public_calls.conformer)
     blank_of = staticmethod(public_calls.blank_of)
     fill = staticmethod(Tensor.copy_)  # type: ignore[assignment]
+    is_wrapper = staticmethod(wrappers.is_wrapper)
+    unwrap = staticmethod(wrappers.unwrap)
+    class_cells = staticmethod(wrappers.class_cells)
     have_same_bits = staticmethod(public_calls.have_same_bits)
 
     def __init__(self, backend: Backend, device_type: str) -> None:
@@ -117,6 +121,7 @@ class TorchSemantics(Semantics):
                 answers = capture_query.answering(observer, self._type == "cpu")
             with torch.autograd.set_multithreading_enabled(False), uploads, answers, watcher:
                 yield
+                watcher.await_collectives()
             if observer.capturing:
                 note_casts(self._type)
 
@@ -335,7 +340,8 @@ class TorchSemantics(Semantics):
 
     def cells_of(self, value: Any) -> list[Cell]:
         if isinstance(value, Tensor):
-            return leaves.gradient_cells(value)
+            own = [wrappers.cell_of(value)] if wrappers.is_wrapper(value) else []
+            return own + leaves.gradient_cells(value)
         if isinstance(value, torch.amp.GradScaler):
             steps = partial(getattr, value, private.SCALER_STEPS, {})
             return [Cell("'s progress", lambda: len(steps()), lambda _: steps().clear())]
@@ -388,7 +394,7 @@ class TorchSemantics(Semantics):
             return True
         if type(array) is not Tensor:
             return False
-        return not (names := vars(array)) or all(each.startswith("_dynamo") for each in names)
+        return not (names := vars(array)) or all(map(private.is_note, names))
 
     def mode_for(self, array: Any) -> Callable[[], AbstractContextManager[object]] | None:
         if isinstance(array, Tensor) and array.is_inference() != torch.is_inference_mode_enabled():

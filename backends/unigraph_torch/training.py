@@ -18,7 +18,7 @@ _READY = (torch.optim.SGD, torch.optim.Muon)
 _READY_ON_HOST = (*_READY, torch.optim.Adadelta, torch.optim.RMSprop, torch.optim.Rprop)
 
 # Dynamo marks weights whenever it compiles, and `torch.cond` may compile again in a capture.
-_TENSOR = Needs(scratch=frozenset([private.STATIC_MARK]))
+_TENSOR = Needs(scratch=private.SIZE_CACHES | {private.STATIC_MARK})
 _TENSOR_RATE = "a tensor rate, as in lr=torch.tensor(0.001, device=...)"
 _OUTSIDE = "{name}'s zero_grad and step outside the function, and graph the rest"
 

@@ -12,7 +12,7 @@ import torch
 from torch import Generator
 
 from unigraph.backend import Observer
-from unigraph_torch import casts, fusion, higher_order, private, seeds
+from unigraph_torch import casts, fusion, higher_order, private, seeds, wrappers
 from unigraph_torch.autograd import is_tape_hook
 from unigraph_torch.dispatch import (
     DispatchMode,
@@ -63,6 +63,7 @@ class Watcher(DispatchMode):
         self.is_on_device: Callable[[torch.Tensor], bool] = attrgetter(f"is_{device_type}")
         self._traits = _TRAITS[device_type]
         self._traffic = Traffic(observer, device_type)
+        self._pending: dict[int, torch.Tensor] = {}  # results of collectives, by storage
         self._outer_node = private.running_node()  # the call may itself be part of a backward
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -102,6 +103,32 @@ class Watcher(DispatchMode):
         else:
             run = partial(func, *args, **kwargs)
         return self._with_second_try(run, func, args, kwargs)
+
+    def note_wrappers(self, func: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> None:
+        if not (traits := self._traits.get(id(func))):
+            traits = self._traits[id(func)] = traits_of(func, self._type)
+        self.observer.uses_wrappers, node = True, private.running_node()
+        self._note_autograd(traits, given, node)
+        if self.observer.is_in_body:
+            self._check_in_body(func, args, kwargs, node)
+        if draws_random_numbers(func, args, kwargs) and any(map(wrappers.has_own_seeds, given)):
+            self.observer.refuse(
+                f"{func} draws random numbers for a DTensor, which sets the generator's state",
+                "Draw them for its local tensor",
+            )
+
+    def await_collectives(self) -> None:
+        """Join the functional collectives that the call has left running, as a capture has to."""
+        if self.observer.capturing:
+            private.wait_for(list(self._pending.values()))
+        self._pending.clear()
+
+    def _note_collective(self, name: str, result: Any) -> None:
+        for each in tensors_in(result):
+            if name == private.WAIT:
+                self._pending.pop(private.storage_id(each), None)
+            else:
+                self._pending[private.storage_id(each)] = each
 
     def _note_autograd(self, traits: Traits, given: list[torch.Tensor], node: Any) -> None:
         """Tell the observer of the history that an operator adds, or that a backward uses up."""
@@ -158,6 +185,8 @@ class Watcher(DispatchMode):
             if traits.has_seeds:
                 seeds.note_captured(func, result)
             allocated += filter(self.is_on_device, tensors_in(result))
+        if not traits.is_builtin and func.namespace == "_c10d_functional":
+            self._note_collective(traits.name, result)
         return result
 
     def _with_second_try(self, run: Callable[[], Any], func: Any, args: Any, kwargs: Any) -> Any:

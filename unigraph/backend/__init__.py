@@ -33,6 +33,7 @@ from unigraph.backend.semantics import (
     Semantics,
 )
 from unigraph.backend.stream import Stream
+from unigraph.backend.wrappers import frozen
 from unigraph.driver.context import current_device
 from unigraph.driver.gpu import GpuDevice, callers_gpu, require_gpu
 from unigraph.driver.graph import GpuGraph
@@ -49,6 +50,7 @@ from unigraph.driver.protocol import (
     Topology,
 )
 from unigraph.location import calling_line, is_library_file
+from unigraph.trees import Wrapping
 
 __all__ = [
     "ArenaPool",
@@ -94,12 +96,14 @@ __all__ = [
     "Stream",
     "Tape",
     "Topology",
+    "Wrapping",
     "available_backends",
     "backend_of",
     "callers_gpu",
     "calling_line",
     "current_device",
     "dtype_name",
+    "frozen",
     "get_backend",
     "give_way",
     "is_library_file",

@@ -24,7 +24,7 @@ class OperatorLog:
     def __init__(self, capture: Capture | None = None) -> None:
         self.capturing = capture is not None
         self.uses_libraries = self.uses_collectives = self.tracks_gradients = self.is_blind = False
-        self.shares_casts = self.uses_extensions = self.has_compiled = False
+        self.shares_casts = self.uses_extensions = self.uses_wrappers = self.has_compiled = False
         self.spent: set[Hashable] = set()
         self.dispatched = 0
         self.written: set[int] = set()

@@ -152,7 +152,7 @@ EXCUSED = {
     "It steers a search that eager, too, makes once and then remembers": (
         r"_cuda_get_cudnn_benchmark_limit|_cuda_tunableop_(?!is_enabled)\w+"
     ),
-    "It is for DTensor, whose instances are never copied into a graph": r"(?i:\w*dtensor\w*)",
+    "It is DTensor's: a cache, or a switch that is guarded with its class": r"(?i:\w*dtensor\w*)",
     "It chooses whether to raise for a backward that cannot be captured": r"\w*stale_capture\w*",
     "It is no setting, but a fact about the build or about its argument": (
         r"\w+_available|_get_(accelerator|all_dtypes|cpu_capability|blas_default_backend|nested_int)"

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from unigraph.driver.layout import Layout
+from unigraph.trees import Unwrapped
 
 if TYPE_CHECKING:
     from unigraph.backend.contract import Backend
@@ -42,6 +43,14 @@ class Arrays:
     def can_copy(self, array: Any) -> bool:
         """Whether `empty` and a copy of its memory make an array that behaves the same."""
         return True
+
+    def is_wrapper(self, value: object) -> bool:
+        """Whether it is an array with no memory, whose operators work on the arrays it holds."""
+        return False
+
+    def unwrap(self, wrapper: Any) -> Unwrapped:
+        """Take a wrapper apart. A `TypeError` says why not, as in "needs gradients"."""
+        raise NotImplementedError
 
     def mode_for(self, array: Any) -> Callable[[], AbstractContextManager[object]] | None:
         """Return the mode in which new arrays are of this one's kind. None for the present one."""

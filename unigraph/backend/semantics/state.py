@@ -103,6 +103,10 @@ class State:
         """State that an object keeps where attributes do not show it."""
         return []
 
+    def class_cells(self, kind: type) -> list[Cell]:
+        """The settings that matter only to a call which can reach this class."""
+        return []
+
     def needs_of(self, value: object) -> Needs | None:
         return None
 

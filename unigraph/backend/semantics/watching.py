@@ -27,6 +27,8 @@ class Observer(Protocol):
     uses_collectives: bool
     uses_extensions: bool
     """Set it for an operator whose kernel may be anyone's, also in a warm-up."""
+    uses_wrappers: bool
+    """Set it for an operator that is given a wrapper array. Report those that it runs in turn."""
     shares_casts: bool
     """Whether an array that needs gradients was cast where the cast of a leaf would be reused."""
     tracks_gradients: bool

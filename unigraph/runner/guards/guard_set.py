@@ -101,6 +101,8 @@ class GuardSet:
         self.functions: list[FunctionGuard] = []
         self.values: list[ValueGuard] = []
         self.arrays: list[ArrayGuard] = []
+        self.wrappers: list[Any] = []
+        """The wrapper arrays that were reached. Their inner arrays are among the `arrays`."""
         self.host_arrays: list[HostArrayGuard] = []
         self.others: list[Guard] = []
         self.ids: dict[int, Any] = {}

@@ -6,6 +6,7 @@ import abc
 import builtins
 import contextvars
 import ctypes
+import dataclasses
 import decimal
 import functools
 import gc
@@ -26,6 +27,7 @@ import numpy as np
 
 from unigraph.backend import Cell
 from unigraph.backend.registry import find_owner
+from unigraph.backend.wrappers import is_wrapper
 from unigraph.class_cache import per_class
 from unigraph.driver import events
 from unigraph.location import is_library
@@ -44,6 +46,7 @@ from unigraph.runner.guards.guard import (
     readable,
     table_of,
 )
+from unigraph.trees import contents, may_wrap
 from unigraph.values import C_FUNCTIONS
 
 if TYPE_CHECKING:
@@ -141,6 +144,8 @@ class OpaqueState:
                 walk.add_cell(cell)
         elif _is_native_iterator(kind):
             self._add_iterator(path, value)
+        elif may_wrap(kind) and is_wrapper(value):
+            self._add_wrapper(path, value)
         elif not self._add_array(path, value):
             self._add_framework_cells(path, value)
             if origin.is_machine(kind, self._semantics.machinery):
@@ -212,6 +217,28 @@ class OpaqueState:
                 position = value.__length_hint__
             walk.iterators[id(value)] = IteratorGuard(path, position)
 
+    def _add_wrapper(self, path: str, value: Any) -> None:
+        """Guard all of a wrapper's attributes, since its operators may read them in C++.
+
+        The walk goes on to its inner arrays, as to those of any other object.
+        """
+        walk = self._walk
+        walk.open(value)
+        for each in contents(value)[1].values():
+            if dataclasses.is_dataclass(type(each)):
+                walk.open(each)
+            elif find_owner(each):  # as a ragged size goes by the identity of its offsets
+                self._guards.identities.add(id(each))
+        self._guards.wrappers.append(value)
+        walk.versions.append((value, self._semantics.version(value)))
+        self._add_framework_cells(path, value)
+        self._add_properties(path, value)
+
+    def _add_properties(self, path: str, array: Any) -> None:
+        for name, get in self._semantics.array_properties.items():
+            make_cell = partial(Cell, f"{path}.{name}", partial(get, array))
+            self._walk.add_when_named(None, property_name(name), make_cell)
+
     def _add_array(self, path: str, value: Any) -> bool:
         walk, semantics = self._walk, self._semantics
         try:
@@ -224,9 +251,7 @@ class OpaqueState:
                     self._guards.arrays.append(guard)
                     walk.versions.append((value, semantics.version(value)))
                 self._add_framework_cells(path, value)
-                for name, get in semantics.array_properties.items():
-                    make_cell = partial(Cell, f"{path}.{name}", partial(get, value))
-                    walk.add_when_named(None, property_name(name), make_cell)
+                self._add_properties(path, value)
                 return True
             view = self._host_view(value)
         except ValueError:  # a lazy module's, which changes class when it is first used
@@ -234,7 +259,7 @@ class OpaqueState:
             return True
         except (TypeError, RuntimeError):
             reason = f"{readable(path)} is an array with no plain layout, so it cannot be guarded"
-            fallback = Fallback(Code.STATE, reason, "Make it dense")
+            fallback = Fallback(Code.STATE, reason, "Make it dense, or give its class a way to flatten")
             if not (walk.backend and walk.backend.capabilities.watches_operators):
                 raise Refusal(fallback) from None
             self._guards.if_used = fallback

@@ -101,6 +101,8 @@ def known_containers(arguments: Arguments, guards: GuardSet) -> set[int]:
         if id(each) in guards.ids or id(each) in guards.identities
         if _goes_by_identity(type(each), guards)
     }
+    # A wrapper that is also state has one count of writes, and one set of attributes.
+    known.update(k for k in map(id, arguments.wrappers) if k in guards.ids or k in guards.identities)
     if guards.usage.computes_with_ids:
         known.update(map(id, arguments.passed()))
     elif compares_tuples(guards.usage) and len(arguments.tuples) > 1:

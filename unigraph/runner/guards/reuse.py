@@ -41,7 +41,8 @@ class Rewalk(Walk):
         gradients = (each for each in self.mark if each.cell.kind == "gradient" and each.cell.set)
         self.gradients = dict(zip(map(id, guards.gradient_owners), gradients, strict=True))
         version = self.semantics.version
-        self.versions = [(each.array, version(each.array)) for each in guards.arrays]
+        arrays = (*(each.array for each in guards.arrays), *guards.wrappers)
+        self.versions = [(each, version(each)) for each in arrays]
         self._met, self._is_compiled = set(self.usage.guests), True
 
     def enter(self, frame: FrameType) -> bool:

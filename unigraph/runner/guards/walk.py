@@ -23,6 +23,7 @@ from unigraph.backend import Backend, Cell, Extent, Needs, Semantics
 from unigraph.backend.guests import guests_of
 from unigraph.backend.memory import Ranges
 from unigraph.backend.registry import find_owner
+from unigraph.backend.wrappers import is_wrapper
 from unigraph.capture.eager_calls import is_eager
 from unigraph.class_cache import per_class
 from unigraph.collector import collector_paused
@@ -472,7 +473,7 @@ class Walk:
                 ValueGuard(cells.attribute(f"{path}.{name}", holder, name), now)
                 for name, now in (("__class__", kind), ("__dict__", namespace))
             )
-        elif not (self.backend and self.backend.owns(value)):
+        elif not (self.backend and self.backend.owns(value)) or is_wrapper(value):
             self.guards.instances.append(InstanceGuard(path, value, kind, namespace))
 
     def _add_class(self, kind: type) -> None:
@@ -480,6 +481,8 @@ class Walk:
             if not base.__flags__ & _IMMUTABLE_TYPE and id(base) not in self._classes:
                 self._classes.add(id(base))
                 self.guards.ids.setdefault(id(base), base)
+                for cell in self.semantics.class_cells(base):
+                    self.add_cell(cell)
                 if not origin.is_machinery(origin.module_of(base), self._machinery):
                     self.add_namespace(base, f"{base.__name__}.", _members_of(base))
                     subclasses = partial(cells.subclasses, base)

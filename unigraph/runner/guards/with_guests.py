@@ -71,6 +71,9 @@ class WithGuests(Semantics):
                 cells.append(Cell("'s history", partial(guest.version, value)))
         return cells
 
+    def class_cells(self, kind: type) -> list[Cell]:
+        return [cell for each in self._all for cell in each.class_cells(kind)]
+
     def needs_of(self, value: object) -> Needs | None:
         if needs := self._leader.needs_of(value):
             return needs

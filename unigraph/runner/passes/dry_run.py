@@ -14,6 +14,7 @@ from unigraph.backend import Array, Layout
 from unigraph.backend.memory import Ranges, without_broadcast
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
+from unigraph.backend.wrappers import unwrap
 from unigraph.capture.program import Program
 from unigraph.driver.layout import numpy_dtype
 from unigraph.runner.guards.guard import readable
@@ -84,7 +85,8 @@ class DryRun:
 
     def _readings(self, result: Any, instead: Mapping[int, Any]) -> Iterator[tuple[str, Any]]:
         containers = (instead.get(id(each), each) for each in self._call.arguments.containers)
-        flattener = trees.Flattener({*self._guards.ids, *map(id, containers)}, objects=True)
+        older = {*self._guards.ids, *map(id, containers)}
+        flattener = trees.Flattener(older, objects=True, unwrap=unwrap)
         paths = trees.leaf_paths(flattener.add(result), "result")
         effects = ((name, instead.get(id(each), each)) for name, each in self.effects.items())
         for name, value in (*zip(paths, flattener.leaves, strict=True), *effects):

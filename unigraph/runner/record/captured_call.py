@@ -81,6 +81,8 @@ class CapturedCall:
             self.given = given = StaticInputs(
                 capture, subject.call, self._walk, subject.carried, findings.is_differentiable, host
             )
+        except Refusal:
+            raise
         except Exception as raised:
             raise self.failed(raised, None) from raised
         cleanup.callback(given.grad_buffers.close)

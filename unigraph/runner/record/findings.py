@@ -79,6 +79,8 @@ class Findings:
     """Whether the call set gradients or used up a history, or its results await a backward."""
     uses_extensions: bool = False
     """Whether it ran operators whose kernels may be anyone's."""
+    uses_wrappers: bool = False
+    """Whether it can reach a wrapper array, or gave one to an operator."""
     written: Set[int] = field(default=frozenset(), compare=False)
     """The memory that its operators wrote in place. See `Semantics.memory_of`."""
     has_drawn: bool = False

@@ -9,6 +9,7 @@ from typing import Any
 from unigraph import trees
 from unigraph.backend import Backend, Extent
 from unigraph.backend.operand import Operand
+from unigraph.backend.wrappers import unwrap
 from unigraph.runner.host.tracing import example_of
 from unigraph.runner.host.value_tracers import Unknown
 from unigraph.values import is_plain_type, token
@@ -34,7 +35,7 @@ class Outline:
         self.items.append((name, *map(self.name_of, operands)))
 
     def ending_in(self, result: Any, backend: Backend, state: Container[int]) -> list[object]:
-        flattener = trees.Flattener(closed=state, objects=True)
+        flattener = trees.Flattener(closed=state, objects=True, unwrap=unwrap)
         self.add(flattener.add(result))
         for leaf in map(example_of, flattener.leaves):
             if is_plain_type(type(leaf)):

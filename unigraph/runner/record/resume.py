@@ -96,7 +96,7 @@ def _hold_other_threads(stop: ReplayDiverged, hold: Hold, held: ExitStack) -> bo
 def _crowded_out(stop: ReplayDiverged, arguments: Arguments) -> CaptureError:
     """Leave the arguments as the replay has, and return the error for a call with no rerun."""
     stop.saved.write_back(arguments.leaves)
-    stop.saved.executable.mark_written(arguments.leaves)
+    stop.saved.executable.mark_written(arguments.parts)
     return CaptureError(
         f"{_lost(stop)} It could not finish eagerly, as another thread could not be made to wait."
     )
@@ -129,7 +129,7 @@ def _resume(
         owners = rest.executable.carried.owners()
         left = rest.gradients | stop.gradients
         gradients.write([owners[at] for at in left], left.values())
-        rest.executable.mark_written(arguments.leaves)  # no second call will
+        rest.executable.mark_written(arguments.parts)  # no second call will
         raise stop.error or _lost(stop)
     edits.apply([old for old, _ in stop.changed])
     capture = Capture(Pool(backend=program.backend, device=program.device.index), options.mode)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from unigraph.backend import backend_of
+from unigraph.backend import backend_of, wrappers
 from unigraph.backend.memory import Imitation, Ranges, without_broadcast
 from unigraph.backend.operand import Operand
 from unigraph.capture.session import Capture
@@ -27,11 +27,15 @@ from unigraph.runner.state import gradients, rebinding
 from unigraph.runner.state.edits import Edit, EditWatch
 
 _LONG_NUMBER = re.compile(r"0x[0-9a-f]{6,16}|[1-9][0-9]{6,19}")
+_BEFOREHAND = "Do that before the call. For a nested tensor, give min_seqlen= and max_seqlen="
 
 
 def change_to_arguments(
     call: Call, arguments: Arguments, watch: EditWatch, operands: dict[int, Operand], may_edit: bool
 ) -> Change | None:
+    if changed := arguments.changed_wrappers():
+        name = f"a {type(changed[0]).__name__} among its arguments"
+        return Change(name, "was given other metadata or inner arrays", remedy=_BEFOREHAND)
     is_recast = list(map(type, arguments.containers)) != arguments.kinds
     if is_recast or (not may_edit and arguments.changed()):
         return Change("a list, dict or dataclass among its arguments", "was changed")
@@ -64,6 +68,9 @@ class StaticInputs:
         host: HostCapture,
     ) -> None:
         self._call, self._walk = call, walk
+        for wrapper in call.arguments.wrappers:
+            if obstacle := wrappers.obstacle(wrapper):
+                raise refusal(Code.ARGUMENT, f"an argument {obstacle}", "Name it in static=")
         leaves = self._buffers(capture)
         self._leaves = TapeLeaves(capture.backend, call, leaves, walk.guards, is_taped)
         self.originals = self._leaves.originals
@@ -87,7 +94,9 @@ class StaticInputs:
             if leaves[number] is not None
         }
         version = walk.semantics.version
-        self._versions = {number: version(each.array) for number, each in self.operands.items()}
+        parts = self.arguments.parts
+        counted = (*self.operands, *range(len(parts) - len(self.arguments.wrappers), len(parts)))
+        self._versions = {number: version(parts[number]) for number in counted}
 
     def _buffers(self, capture: Capture) -> list[Any]:
         call = self._call
@@ -119,7 +128,8 @@ class StaticInputs:
             values = self.arguments.kwargs.get(REBOUND, {}).values()
             lent = rebinding.Lent(self._slots, values, self._host.growing_list, self._walk)
             self.lent = lent
-            with closing(lent), gradients.swapped(owners, _drain(self._gradients)):
+            given = _drain(self._gradients, self.arguments.kwargs.get(GRADIENTS, ()))
+            with closing(lent), gradients.swapped(owners, given):
                 self._edit_watch = EditWatch(self.arguments.containers, self.arguments.tuples)
                 yield self.arguments
                 self.edits = self._edit_watch.edits()
@@ -153,10 +163,10 @@ class StaticInputs:
 
     def versioned(self) -> tuple[list[int], list[Any]]:
         """The arguments, and the state that autograd may have saved, that the call has written."""
-        version = self._walk.semantics.version
+        version, parts = self._walk.semantics.version, self.arguments.parts
         state = (array for array, old in self._walk.versions if version(array) != old)
         return (
-            [n for n, each in self.operands.items() if version(each.array) != self._versions[n]],
+            [n for n, old in self._versions.items() if version(parts[n]) != old],
             [each for each in state if _may_be_saved(each)],
         )
 
@@ -232,8 +242,7 @@ def _may_be_saved(array: Any) -> bool:
     return semantics.gradients_enabled() or semantics.requires_gradient(array)
 
 
-def _drain(items: list[Any]) -> Iterator[Any]:
-    """Each item, which the list then no longer holds."""
-    items.reverse()
-    while items:
-        yield items.pop()
+def _drain(taken: dict[int, Any], others: Iterable[Any]) -> Iterator[Any]:
+    """Yield each position's item from `taken`, which then no longer holds it, or else the other."""
+    for at, other in enumerate(others):
+        yield taken.pop(at, other)

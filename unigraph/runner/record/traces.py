@@ -44,8 +44,8 @@ def printed_trace(executable: Executable, guards: GuardSet, arguments: Arguments
     gradients = [f"{paths.get(id(each), 'an argument')}.grad" for each in carried.owners()]
     arguments = arguments.carrying(carried.read()) if carried else arguments
     inputs = arguments.paths()
-    for leaf, name in zip(arguments.gradient_leaves(), gradients, strict=True):
-        inputs[leaf] = name
+    for leaf, at in arguments.gradient_leaves().items():
+        inputs[leaf] = gradients[at]
     outputs = list(trees.leaf_paths(spec, "result"))
     if executable.has_effects and isinstance(spec, trees.Branch):
         named = [*trees.leaf_paths(spec.children[0], "result"), *gradients]

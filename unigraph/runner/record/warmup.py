@@ -132,6 +132,7 @@ class WarmupTracer:
         fallback = fallback or breaks.fallback(containers, (result, effects))
         fallback = fallback or self._history_fallback([*in_place, *walk.versions], bool(passed))
         fallback = fallback or self._argument_fallback(guards)
+        fallback = fallback or self._wrapper_fallback(guards, observer, is_differentiable)
         operands = call.copied | call.in_place if arguments is call.arguments else {}
         # A padded call has copies of the containers, and an eager function may read the real ones.
         may_edit = not subject.options.buckets and all(each.is_method for each in breaks.results)
@@ -157,6 +158,7 @@ class WarmupTracer:
             tracks_gradients=observer.tracks_gradients or is_differentiable,
             needs_gradients=bool(is_differentiable or sets_gradients or observer.spent),
             uses_extensions=observer.uses_extensions,
+            uses_wrappers=observer.uses_wrappers or bool(guards.wrappers or arguments.wrappers),
             written=observer.written,
             has_drawn=bool(first_change(e for e in walk.mark if e.cell.kind == "device_random")),
             operators=observer.dispatched,
@@ -204,6 +206,19 @@ class WarmupTracer:
                 Code.GRADIENTS,
                 "it reads the gradient of an argument that is new at each call",
                 "Pass the gradient as an argument of its own",
+            )
+        return None
+
+    def _wrapper_fallback(
+        self, guards: GuardSet, observer: CallObserver, is_differentiable: bool
+    ) -> Fallback | None:
+        """A tape has no stand-ins for wrappers, and so could not give them their gradients."""
+        trained = filter(self._backend.semantics.requires_gradient, guards.wrappers)
+        if is_differentiable and (observer.uses_wrappers or any(True for _ in trained)):
+            return Fallback(
+                Code.GRADIENTS,
+                "its results need gradients through an array subclass",
+                "Graph the whole training step, and return detached results",
             )
         return None
 

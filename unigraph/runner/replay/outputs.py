@@ -10,7 +10,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from unigraph import trees
-from unigraph.backend import Array, Backend, Extent, Layout
+from unigraph.backend import Array, Backend, Extent, Layout, wrappers
 from unigraph.backend.memory import (
     Imitation,
     Index,
@@ -98,8 +98,12 @@ class Outputs:
         self._leader, self._libraries = capture.backend, capture.libraries
         leaves = given.leaves()
         self._arguments = {id(leaf): number for number, leaf in reversed(list(enumerate(leaves)))}
-        flattener = trees.Flattener(closed={*guards.ids, *self._arguments}, objects=True)
+        older = {*guards.ids, *self._arguments}
+        flattener = trees.Flattener(older, objects=True, unwrap=wrappers.unwrap)
         self.spec = flattener.add(result)
+        for each in (*flattener.wrappers, *filter(wrappers.is_wrapper, flattener.leaves)):
+            if id(each) not in older and (obstacle := wrappers.obstacle(each)):
+                raise refusal(Code.RESULT, f"a result {obstacle}", "Return plain arrays, or detach it")
         namespaces = {id(namespace_of(each)) for each in leaves if trees.is_rebuildable(type(each))}
         if not namespaces.isdisjoint(map(id, flattener.containers)):
             raise refusal(Code.RESULT, "it hands on an argument's __dict__", "Hand on the argument")
@@ -112,7 +116,7 @@ class Outputs:
         self.handed: dict[int, Handed] = {}
         """The results that share memory with what a host call keeps, by position."""
         self._made: list[Any] = []
-        inputs = {n: Operand.of(leaf) for n, leaf in enumerate(leaves) if self._owner(leaf)}
+        inputs = {n: Operand.of(leaf) for n, leaf in enumerate(leaves) if self._has_memory(leaf)}
         self._inputs = Index((each.storage.extent, (n, each)) for n, each in inputs.items())
         self._state = Index((each.storage.extent, each.array) for each in guards.arrays)
         paths = list(trees.leaf_paths(self.spec, "result"))
@@ -148,6 +152,9 @@ class Outputs:
 
     def _owner(self, value: Any) -> Backend | None:
         return next((each for each in self._libraries if each.owns(value)), None)
+
+    def _has_memory(self, value: Any) -> bool:
+        return bool((owner := self._owner(value)) and not owner.semantics.is_wrapper(value))
 
     def _imitation(self, extent: Extent, arrays: list[Any]) -> Imitation:
         backend, *others = set(map(self._owner, arrays))

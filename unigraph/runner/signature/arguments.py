@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from unigraph import trees
+from unigraph.backend.wrappers import unwrap
 
 GRADIENTS = "the gradients"
 REBOUND = "the state that it changes"
@@ -30,9 +31,10 @@ class Arguments:
         self.names = [*names, *kwargs]
         self.opened = opened
         self.closed = closed | {id(args[0])} if names[:1] == ["self"] else closed
-        flattener = trees.Flattener(self.closed, kinds=opened)
+        flattener = trees.Flattener(self.closed, kinds=opened, unwrap=unwrap)
         self.leaves, self.containers = flattener.leaves, flattener.containers
-        self.tuples = flattener.tuples
+        self.tuples, self.wrappers = flattener.tuples, flattener.wrappers
+        self._unwrapped = flattener.unwrapped
         self.owners: list[str] = []
         """For each leaf, the name of the argument that holds it."""
         specs = []
@@ -62,24 +64,26 @@ class Arguments:
 
     @property
     def parts(self) -> list[Any]:
-        """The leaves, containers and tuples: all that a result may refer to.
+        """The leaves, containers, tuples and wrapper arrays: all that a result may refer to.
 
         `Parts` and the extension list them in this order too.
         """
-        return self.leaves + self.containers + self.tuples
+        return self.leaves + self.containers + self.tuples + self.wrappers
 
     def release(self) -> None:
         """Empty `leaves` and `tuples`, so that a call frees each array as it replaces it."""
         self.leaves.clear()
         self.tuples.clear()
+        self.wrappers.clear()
+        self._unwrapped.clear()
 
     def passed(self) -> list[Any]:
-        """Return the containers and tuples that the caller has passed, without what is carried."""
-        flattener = trees.Flattener(self.closed, kinds=self.opened)
+        """Return the containers, tuples and wrappers that the caller has passed itself."""
+        flattener = trees.Flattener(self.closed, kinds=self.opened, unwrap=unwrap)
         for name, value in zip(self.names, (*self.args, *self.kwargs.values()), strict=True):
             if name not in CARRIED:
                 flattener.add(value)
-        return flattener.containers + flattener.tuples
+        return flattener.containers + flattener.tuples + flattener.wrappers
 
     def records(self) -> list[Any]:
         """The objects that were opened."""
@@ -87,8 +91,18 @@ class Arguments:
             [each for each in self.containers if type(each) in self.opened] if self.opened else []
         )
 
-    def gradient_leaves(self) -> list[int]:
-        return [number for number, owner in enumerate(self.owners) if owner == GRADIENTS]
+    def gradient_leaves(self) -> dict[int, int]:
+        """Return the places of the carried gradients that are no wrappers, by their leaves."""
+        if GRADIENTS not in self.owners:
+            return {}
+        spec, number = self.spec.children[self.names.index(GRADIENTS)], self.owners.index(GRADIENTS)
+        assert isinstance(spec, trees.Branch)
+        places = {}
+        for at, child in enumerate(spec.children):
+            if child is None:
+                places[number] = at
+            number += 1 if child is None else len(list(trees.leaf_paths(child, "")))
+        return places
 
     def with_leaves(self, leaves: list[Any]) -> Arguments:
         values, count = trees.rebuild(self.spec, leaves), len(self.args)
@@ -112,9 +126,18 @@ class Arguments:
         pairs = zip(self.owners, self.paths(), strict=True)
         return [path if owner == REBOUND else f"argument {path}" for owner, path in pairs]
 
+    def changed_wrappers(self) -> list[Any]:
+        """Return the wrappers that have been given other metadata, or other inner arrays."""
+        pairs = zip(self.wrappers, self._unwrapped, strict=True)
+        return [each for each, old in pairs if _state_of(unwrap(each)) != _state_of(old)]
+
     def changed(self) -> bool:
         """Whether a container among the arguments has been changed since they were taken apart."""
         now = self._with(self.args, self.kwargs, self.closed)
         return now.spec != self.spec or any(
             a is not b for a, b in zip(now.leaves, self.leaves, strict=True)
         )
+
+
+def _state_of(unwrapped: trees.Unwrapped | None) -> object:
+    return unwrapped and (unwrapped[0], *map(id, unwrapped[1].values()))

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unigraph import trees
+from unigraph.backend import wrappers
 from unigraph.backend.memory import alignment_of, overlapping
 from unigraph.backend.operand import Operand
-from unigraph.backend.registry import find_owner
+from unigraph.backend.registry import backend_of, find_owner
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.signature.arguments import GRADIENTS, Arguments
 from unigraph.runner.signature.sealed import may_be_sealed
@@ -74,6 +75,8 @@ class Call:
                 self.tokens.append(token(leaf))
             elif find_owner(leaf) is None:
                 self.tokens.append(self._add_object(number, leaf))
+            elif trees.may_wrap(kind) and wrappers.is_wrapper(leaf):
+                self.tokens.append(self._add_wrapper(number, leaf))
             elif first.setdefault(id(leaf), number) != number:
                 self.repeats[number] = first[id(leaf)]
                 self.tokens.append(first[id(leaf)])
@@ -97,11 +100,21 @@ class Call:
         self.by_identity += parts
         return ("object", *map(id, parts))
 
+    def _add_wrapper(self, number: int, leaf: Any) -> object:
+        """Key a wrapper that was not taken apart by its identity. It is guarded as state is."""
+        semantics = backend_of(leaf).semantics
+        if not (id(leaf) in self.arguments.closed or semantics.is_parameter(leaf)):
+            cause = f"{self.arguments.labels()[number]} {wrappers.obstacle(leaf)}"
+            raise refusal(Code.ARGUMENT, cause, "Pass plain arrays, or name it in static=")
+        self.objects.append(number)
+        self.by_identity.append(leaf)
+        return "object", id(leaf)
+
     def _add_array(self, number: int, leaf: Any, is_static: bool, is_pinned: bool) -> object:
         try:
             operand = Operand.of(leaf)
             if operand.layout.nbytes and not operand.layout.address:
-                raise TypeError("It has no memory. Pass an array that does")
+                raise TypeError("It has no memory, and does not flatten. Pass an array that does")
         except (TypeError, RuntimeError) as error:
             cause = f"argument {self.arguments.paths()[number]} has no plain layout"
             raise refusal(Code.ARGUMENT, cause, str(error).rstrip(".")) from None

@@ -9,6 +9,7 @@ from typing import Any
 from unigraph import trees
 from unigraph.backend import Backend, named_backend
 from unigraph.backend.registry import find_owner
+from unigraph.backend.wrappers import is_wrapper, unwrap
 from unigraph.errors import BackendUnavailableError
 from unigraph.runner.fallback import Code, Refusal, refusal
 from unigraph.runner.options import Options, Parameters
@@ -36,9 +37,14 @@ class Keying:
         names, static = self._parameters.names(len(args)), self._options.static
         named = zip((*names, *kwargs), (*args, *kwargs.values()), strict=True) if static else ()
         closed = {
-            id(each) for name, each in named if name in static and trees.is_record(type(each))
+            id(each)
+            for name, each in named
+            if name in static and (trees.is_record(type(each)) or is_wrapper(each))
         }
-        return Arguments(args, kwargs, names, self.structures.opened, closed)
+        arguments = Arguments(args, kwargs, names, self.structures.opened, closed)
+        if arguments.wrappers and self._options.buckets:  # or their inner arrays would be padded
+            return arguments.closing(map(id, arguments.wrappers))
+        return arguments
 
     def placed(self, arguments: Arguments) -> tuple[Call, Placement]:
         call = Call(arguments, self._options.static, traced=self.varying.traced(arguments))
@@ -73,7 +79,7 @@ class Keying:
 
 def _place_of_objects(call: Call) -> Placement | None:
     """Much quicker than a survey, which a new object at each call would need every time."""
-    flattener = trees.Flattener(objects=True)
+    flattener = trees.Flattener(objects=True, unwrap=unwrap)
     flattener.add([call.arguments.leaves[number] for number in call.objects])
     arrays = [(owner, each) for each in flattener.leaves if (owner := find_owner(each))]
     with suppress(TypeError, RuntimeError):  # one has no plain layout

@@ -29,6 +29,7 @@ def objection(done: WarmUp) -> Fallback | None:
         "it has an operator that a function mode would change": not findings.host.may_be_traced,
         "it may tell a changing size from a number, by type() or is": usage.tells_tracers,
         "it is a whole loop, whose path would seldom come again": done.is_whole_loop,
+        "it uses an array subclass that holds other arrays": findings.uses_wrappers,
         "it computes with ids": usage.computes_with_ids,
     }
     cause = next((text for text, holds in causes.items() if holds), None)

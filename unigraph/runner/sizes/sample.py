@@ -64,6 +64,7 @@ class Sample:
         self._semantics, self._counts_numbers = semantics, counts_numbers
         copied = [*arguments.tuples, *(arguments.leaves[at] for at in self.sealed)]
         is_plain = len(set(map(id, copied))) == len(copied)  # a copy would part their twins
+        is_plain &= not arguments.wrappers
         if is_plain and len(arguments.leaves) <= thresholds.MOST_LEAVES:
             tokens = self._tokens()
             self.key = None if tokens is None else (arguments.spec, tokens, semantics.modes())

@@ -129,8 +129,9 @@ class GradBuffers:
             owner = capture.backend.storage(leaves[number]).owner
             self._watches.append(weakref.ref(owner, partial(self._note_drop, number)))
 
-    def take(self, leaves: list[Any]) -> list[Any]:
-        gradients = [leaves[number] for number in self._numbers]
+    def take(self, leaves: list[Any]) -> dict[int, Any]:
+        """Move the gradients out of `leaves`, and return them by position. Wrappers stay."""
+        gradients = {at: leaves[number] for number, at in self._numbers.items()}
         for number in self._numbers:
             leaves[number] = None
         return gradients
@@ -141,7 +142,7 @@ class GradBuffers:
     def unset(self, left: Sequence[Any]) -> list[int]:
         """Return the positions at which the call has `left` the gradient that it was given."""
         kept = {n: None for n in self._numbers if n not in self._arrays} | self.survivors()
-        return [at for at, n in enumerate(self._numbers) if n in kept and kept[n] is left[at]]
+        return [at for n, at in self._numbers.items() if n in kept and kept[n] is left[at]]
 
     def close(self) -> None:
         self._watches.clear()

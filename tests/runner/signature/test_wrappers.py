@@ -1,0 +1,374 @@
+"""Tensor subclasses that flatten, as state, as arguments and as results."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from twins import as_eager, falls_back, replays
+
+import unigraph as ug
+
+aten = torch.ops.aten
+
+
+@dataclasses.dataclass
+class Format:
+    shift: float = 0.0
+
+
+class Opaque(torch.Tensor):
+    """Stands for `codes * scale + format.shift`, and does not flatten."""
+
+    def __new__(cls, codes, scale, format):
+        place = {"dtype": scale.dtype, "device": codes.device, "strides": codes.stride()}
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape, **place)
+
+    def __init__(self, codes, scale, format):
+        self.codes, self.scale, self.format = codes, scale, format
+
+    def __repr__(self):
+        return f"{type(self).__name__}({self.codes.tolist()})"
+
+    def plain(self):
+        return plain(self.codes) * self.scale + self.format.shift
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        first, kwargs = args[0], kwargs or {}
+        if func in (aten.detach.default, aten.t.default):
+            made = cls(func(first.codes), first.scale, first.format)
+            return return_and_correct_aliasing(func, args, kwargs, made)
+        if func is aten.neg.default:
+            return cls(first.codes, -first.scale, first.format)
+        if func is aten.mul_.Tensor:
+            first.scale.mul_(args[1])
+            return first
+        return func(*map(plain, args), **kwargs)
+
+
+class Quantised(Opaque):
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], self.format
+
+    @staticmethod
+    def __tensor_unflatten__(inner, format, shape, strides):
+        return Quantised(inner["codes"], inner["scale"], format)
+
+
+def plain(value):
+    return value.plain() if isinstance(value, Opaque) else value
+
+
+def quantised(rand, kind=Quantised, shift=0.0):
+    return kind((rand(4, 4) * 20).to(torch.int8), rand(1), Format(shift))
+
+
+def quantised_layer(rand, kind=Quantised):
+    layer = nn.Linear(4, 4).to(rand(1).device).requires_grad_(False)
+    layer.weight = nn.Parameter(quantised(rand, kind), requires_grad=False)
+    return layer
+
+
+def swap(layer, rand):
+    torch.utils.swap_tensors(layer.weight, nn.Parameter(quantised(rand), requires_grad=False))
+
+
+CHANGES = {
+    "inner tensor": lambda layer, rand: setattr(layer.weight, "scale", rand(1)),
+    "inner data": lambda layer, rand: setattr(layer.weight.scale, "data", rand(1)),
+    "inner values": lambda layer, rand: layer.weight.codes.add_(1),
+    "metadata": lambda layer, rand: setattr(layer.weight, "format", Format(1.0)),
+    "field": lambda layer, rand: setattr(layer.weight.format, "shift", 2.0),
+    "in place": lambda layer, rand: layer.weight.mul_(2),
+    "swap": swap,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_weight_changes(rand, change):
+    def program(wrap):
+        fast = wrap(layer := quantised_layer(rand))
+        yield [fast(rand(2, 4)) for _ in range(4)]
+        CHANGES[change](layer, rand)
+        yield [fast(rand(2, 4)) for _ in range(4)]
+
+    as_eager(program, replays=6)
+
+
+@pytest.mark.parametrize("mode", ["inference", "autocast"])
+def test_a_weight_under_a_mode(rand, mode):
+    def program(wrap):
+        weight = quantised(rand)
+        fast = wrap(lambda x: (F.linear(x, weight), torch.linalg.multi_dot([x, x.T, x]) @ weight))
+        device = weight.device.type
+        with torch.inference_mode() if mode == "inference" else torch.autocast(device):
+            yield [fast(rand(2, 4)) for _ in range(4)]
+
+    as_eager(program, replays=3)
+
+
+class Chained(Quantised):
+    """Multiplies with a composite operator, whose parts autocast would cast if it were on."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return torch.linalg.matrix_power(args[0].plain(), 3)
+
+
+def test_autocast_is_off_inside_a_subclass(rand):
+    def program(wrap):
+        weight = quantised(rand, Chained)
+        fast = wrap(lambda x: weight.sin() + x)
+        with torch.autocast(weight.device.type):
+            yield [fast(rand(4)) for _ in range(4)]
+
+    as_eager(program, replays=3)
+
+
+@replays(9)
+def test_arguments_and_results(wrap, rand):
+    fast = wrap(lambda q, x: (-q, q.t(), x @ q, q))
+    for shift in (0.0, 1.0, 0.0):
+        for _ in range(4):
+            given = quantised(rand, shift=shift)
+            negated, turned, product, same = fast(given, rand(4))
+            given.codes.add_(1)
+            given.format.shift = 0.0 + shift
+            yield negated.plain(), turned.plain(), product, same is given
+            yield type(negated) is Quantised, negated.codes is given.codes, turned.stride()
+
+
+@replays(3)
+def test_metadata_of_an_old_argument_changes(wrap, rand):
+    fast, given = wrap(lambda q: -q), [quantised(rand) for _ in range(5)]
+    for each in given:
+        yield fast(each).plain()
+        each.format.shift = 3.0
+
+
+@replays(3)
+def test_a_wrapper_in_a_wrapper(wrap, rand):
+    fast = wrap(lambda q, again: [-q, q is again, again.codes])
+    for _ in range(4):
+        given = Quantised(quantised(rand), rand(1), Format())
+        negated, is_same, inner = fast(given, given)
+        yield negated.plain(), is_same, inner is given.codes is negated.codes
+
+
+@replays(3)
+def test_writes_in_place(wrap, rand):
+    weight = quantised(rand)
+    fast = wrap(lambda q: (q.mul_(2), weight.mul_(0.5)))
+    for _ in range(4):
+        given, before = quantised(rand), weight._version
+        first, second = fast(given)
+        yield first is given, second is weight, given.plain(), weight.plain()
+        yield given._version, weight._version > before
+
+
+@replays(4)
+def test_an_argument_shares_with_the_state(wrap, rand):
+    weight = quantised(rand)
+    fast = wrap(lambda q: (weight.mul_(1.5) + 0, q + 0, q is weight))
+    for given in (quantised(rand), weight, weight.t()):
+        yield [fast(given) for _ in range(4)]
+
+
+@replays(5)
+def test_a_static_argument(wrap, rand):
+    fast, given = wrap(lambda q, x: x @ q, static="q"), quantised(rand)
+    given.note = object()
+    for _ in range(2):
+        yield [fast(given, rand(4)) for _ in range(4)]
+        given.scale = rand(1)
+
+
+@replays(3)
+def test_a_step_beside_a_frozen_weight(wrap, rand):
+    layer, adapter = quantised_layer(rand), rand(4, 4).requires_grad_()
+    optimizer = torch.optim.SGD([adapter], 0.01)
+
+    def step(x):
+        optimizer.zero_grad()
+        layer(x @ adapter).tanh().sum().backward()
+        optimizer.step()
+
+    fast = wrap(step)
+    for _ in range(6):
+        fast(rand(2, 4))
+        yield adapter, adapter.grad
+
+
+@pytest.mark.parametrize("options", [{"verify": 1}, {"outputs": "borrowed"}, {"warmup": 0}])
+def test_options(rand, options):
+    def program(wrap):
+        weight = quantised(rand)
+        fast = wrap(lambda q: (-q, (q @ weight).sin() + 1))
+        for _ in range(4):
+            yield list(map(plain, fast(quantised(rand))))
+
+    as_eager(program, replays=2, **options)
+
+
+@replays(6)
+def test_sizes_change(wrap, rand):
+    fast = wrap(quantised_layer(rand))
+    yield [fast(rand(rows, 4)) for rows in [*range(1, 7)] * 3]
+
+
+@falls_back("does not flatten|way to flatten")
+def test_a_weight_that_does_not_flatten(wrap, rand):
+    layer = quantised_layer(rand, Opaque)
+    fast = wrap(lambda x: F.linear(x, layer.weight))
+    yield [fast(rand(2, 4)) for _ in range(4)]
+
+
+@falls_back("does not flatten")
+def test_an_argument_that_does_not_flatten(wrap, rand):
+    fast = wrap(lambda q: q + 1)
+    yield [fast(quantised(rand, Opaque)) for _ in range(4)]
+
+
+@falls_back("attributes that a rebuilt one would lack")
+def test_an_argument_with_another_attribute(wrap, rand):
+    fast = wrap(lambda q: q + getattr(q, "extra", 0))
+    for _ in range(4):
+        given = quantised(rand)
+        given.extra = 1
+        yield fast(given)
+
+
+@falls_back("attributes that a rebuilt one would lack")
+def test_a_result_with_another_attribute(wrap, rand):
+    def function(q):
+        result = -q
+        result.extra = 1
+        return result
+
+    fast = wrap(function)
+    yield [fast(quantised(rand)).extra for _ in range(4)]
+
+
+@pytest.mark.parametrize("edit", ["inner", "field"])
+def test_an_argument_is_edited(rand, edit):
+    def function(q):
+        setattr(*((q, "scale", q.scale + 1) if edit == "inner" else (q.format, "shift", 1.0)))
+
+    def program(wrap):
+        fast = wrap(function)
+        for _ in range(6):
+            fast(given := quantised(rand))
+            yield given.plain()
+
+    with pytest.warns(ug.UnigraphWarning, match="other metadata or inner arrays"):
+        as_eager(program, replays=0)
+
+
+@falls_back("gradients through an array subclass")
+def test_a_separate_backward(wrap, rand):
+    weight = quantised(rand)
+    fast = wrap(lambda x: x @ weight)
+    for _ in range(4):
+        fast(x := rand(2, 4).requires_grad_()).sum().backward()
+        yield x.grad
+
+
+@pytest.mark.filterwarnings("ignore::unigraph.UnigraphWarning")
+@pytest.mark.parametrize("way", ["given", "returned", "printed", "reached", "branch"])
+def test_beside_breaks(rand, way, capsys):
+    def program(wrap):
+        weight = quantised(rand)
+        ways = {
+            "given": ug.eager(lambda q: q.mul_(2) + 0),
+            "returned": lambda q: ug.eager(lambda x: Quantised(weight.codes, x, Format()))(q.scale),
+            "printed": lambda q: print(-q) or q,
+            "reached": lambda q: ug.eager(lambda: weight.mul_(2) + 0)(),
+            "branch": lambda q: q.mul_(2) if q.sum() > 0 else q,
+        }
+        fast = wrap(lambda q: ways[way](q) @ weight)
+        for _ in range(8):
+            yield fast(given := quantised(rand)), given.plain()
+        yield capsys.readouterr().out
+
+    as_eager(program, replays=None)
+
+
+# Jagged nested tensors
+
+SPLITS = [(0, 2, 5, 9), (0, 4, 5, 9), (0, 1, 6, 9), (0, 3, 7, 9), (0, 2, 4, 9)]
+
+
+def jagged(rand, split, **lengths):
+    values = rand(9, 4)
+    offsets = torch.tensor(split, device=values.device)
+    return torch.nested.nested_tensor_from_jagged(values, offsets, **lengths)
+
+
+@replays(4)
+def test_other_offsets(wrap, rand):
+    layer = nn.Linear(4, 4).to(rand(1).device)
+    fast = wrap(lambda x: F.layer_norm(layer(x).relu() + x, (4,)))
+    for split in SPLITS:
+        with torch.no_grad():
+            result = fast(given := jagged(rand, split))
+        yield result.unbind(), (result + given).values(), result.shape == given.shape
+
+
+@replays(4)
+def test_a_nested_tensor_is_made_inside(wrap, rand):
+    def function(values, offsets):
+        made = torch.nested.nested_tensor_from_jagged(values * 2, offsets + 0, max_seqlen=6)
+        return made, made.sum(1)
+
+    fast = wrap(function)
+    for split in SPLITS:
+        given = jagged(rand, split)
+        made, sums = fast(given.values(), given.offsets())
+        yield made.unbind(), sums, made.to_padded_tensor(0.0)
+
+
+@replays(8)
+def test_cached_lengths(wrap, rand):
+    fast = wrap(lambda x: (x * 2).to_padded_tensor(0.0))
+    for longest in (5, 6, None):
+        yield [fast(jagged(rand, split, max_seqlen=longest)) for split in SPLITS]
+
+
+@pytest.mark.filterwarnings("ignore::unigraph.UnigraphWarning")
+def test_lengths_that_the_call_caches(rand):
+    def program(wrap):
+        fast = wrap(lambda x: x.values() * x._get_max_seqlen())
+        for split in SPLITS * 2:
+            yield fast(given := jagged(rand, split)), given.to_padded_tensor(0.0)
+
+    as_eager(program, replays=0)
+
+
+@pytest.mark.filterwarnings("ignore::unigraph.UnigraphWarning")
+def test_sequences_are_taken_apart(rand):
+    def program(wrap):
+        fast = wrap(lambda x: [each.sum(0) for each in x.unbind()])
+        yield [fast(jagged(rand, split)) for split in SPLITS * 2]
+
+    as_eager(program, replays=None)
+
+
+@replays(3)
+def test_offsets_are_shared_with_the_state(wrap, rand):
+    kept = jagged(rand, SPLITS[0])
+    fast = wrap(lambda x: x + kept)
+    for _ in range(6):
+        given = torch.nested.nested_tensor_from_jagged(rand(9, 4), kept.offsets())
+        yield (fast(given) * kept).values()
+
+
+@falls_back("needs gradients")
+def test_a_nested_argument_needs_gradients(wrap, rand):
+    fast = wrap(lambda x: x.sin())
+    for split in SPLITS:
+        given = jagged(rand, split).detach().requires_grad_()
+        fast(given).values().sum().backward()
+        yield given.grad.values()
