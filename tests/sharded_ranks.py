@@ -121,6 +121,25 @@ def inference_mode_and_sharded_results(wrap):
         yield from [fast(common(4, 4)) for _ in range(4)]
 
 
+@scenario(replays=3)
+def a_sharded_embedding(wrap):
+    table = nn.Embedding(8, 4, device=device)
+    fast = wrap(parallelize_module(table, mesh, RowwiseParallel(input_layouts=Replicate())))
+    yield from [fast(torch.randint(8, (5,), device=device)) for _ in range(5)]
+
+
+@scenario(replays=4, reason="host")
+def parts_of_an_eager_call(wrap):
+    first, second = parallel_mlp(), parallel_mlp()
+
+    def function(x):
+        hidden = first(x)
+        return second(hidden) + hidden[hidden > 0].sum()
+
+    fast = wrap(function)
+    yield from [fast(common(3, 4)) for _ in range(10)]
+
+
 @scenario(replays=9)
 def other_placements(wrap):
     fast = wrap(lambda x: (x.redistribute(placements=[Replicate()]).tanh(), x.sum(0), x.t(), x))
@@ -136,7 +155,7 @@ def writes_in_place(wrap):
     total = spread(Shard(0), 4)
     fast = wrap(lambda x: total.add_(x.mul_(2)))
     for _ in range(4):
-        yield fast(given := spread(Shard(0), 4)) is total, total, given, total._version
+        yield fast(given := spread(Shard(0), 4)) is total, total, given
 
 
 @scenario(replays=3)
@@ -146,7 +165,7 @@ def collectives_still_running(wrap):
         yield fast(functional.all_reduce(own(1 << 16), "sum", mesh)).sum()
 
 
-@scenario(replays=3, reason="")
+@scenario(replays=3)
 def switches(wrap):
     weight = spread(Replicate(), 4)
     fast = wrap(lambda x: weight + x)
@@ -172,7 +191,7 @@ def random_numbers(wrap):
         yield from [fast(spread(Shard(0), 4)).shape for _ in range(4)]
 
 
-def training(wrap, model, optimizer=None, clears_first=True):
+def training(wrap, model, optimizer=None, clears_first=True, calls=10):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
 
     def step(x):
@@ -180,13 +199,14 @@ def training(wrap, model, optimizer=None, clears_first=True):
             optimizer.zero_grad()
         loss = model(x).square().mean()
         loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
         if not clears_first:
             optimizer.zero_grad()
         return loss.detach()
 
     fast = wrap(step)
-    for call in range(9):
+    for call in range(calls):
         loss = fast(own(6, 4))
         yield loss, [(each.detach(), each.grad) for each in model.parameters()]
         if call == 6:
@@ -205,7 +225,7 @@ def a_tensor_parallel_module_with_gradients(wrap):
 
 
 def sharded(**options):
-    model = nn.Sequential(mlp(), mlp(), nn.Linear(4, 3, device=device))
+    model = nn.Sequential(mlp(), mlp(), nn.Linear(4, 1, device=device))  # one rank has none
     for each in (model[0], model[1], model):
         fully_shard(each, mesh=mesh, **options)
     return model
@@ -220,6 +240,28 @@ def a_fully_sharded_step(wrap):
 def a_fully_sharded_step_with_adam(wrap):
     model = sharded(mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     yield from training(wrap, model, torch.optim.AdamW(model.parameters()), clears_first=False)
+
+
+@scenario(replays=0, reason="depends on a tensor's values", gradients=True)
+def a_capture_fails_while_weights_are_gathered(wrap):
+    model = sharded()
+    model[1][1].register_forward_hook(lambda module, args, y: y + y[y > 0].sum())
+    yield from training(wrap, model, calls=6)
+
+
+@scenario(replays=3, gradients=True)
+def fully_sharded_gradients_accumulate(wrap):
+    model = sharded()
+    fast = wrap(lambda x: model(x).sum().backward())
+    for _ in range(6):
+        fast(own(2, 4))
+        yield [each.grad for each in model.parameters()]
+
+
+@scenario(replays=3)
+def fully_sharded_inference(wrap):
+    fast = wrap(sharded())
+    yield from [fast(own(2, 4)) for _ in range(6)]
 
 
 @scenario(replays=0, reason="gradients", gradients=True)

@@ -25,6 +25,8 @@ class Wrapping:
     form: Hashable
     wrap: Callable[[list[Any]], Any] = dataclasses.field(compare=False)
     """Makes such a wrapper around some arrays."""
+    objects: tuple[int, ...] = dataclasses.field(default=(), compare=False)
+    """The ids of the objects in its metadata of which such a wrapper gets copies."""
 
 
 Unwrapped = tuple[Wrapping, dict[str, Any]]

@@ -31,7 +31,7 @@ from unigraph_torch.operators import (
     only_relabels,
     tensors_in,
 )
-from unigraph_torch.private import alias_of, wait_for
+from unigraph_torch.private import alias_of, storage_id, wait_for, without_modes
 from unigraph_torch.semantics import TorchSemantics, under_modes
 from unigraph_torch.tensors import layout_of, storage_of, torch_dtype
 
@@ -59,6 +59,7 @@ def recorded(backend: CpuBackend) -> Iterator[None]:
     recorder = _Recorder(backend)
     with recorder.host_reads, recorder:
         yield
+    recorder.keep_freed()
 
 
 def _refuse(backend: CpuBackend, cause: str) -> None:
@@ -75,6 +76,7 @@ class _Recorder(DispatchMode):
         self._device = backend.device(0)
         self._seed = torch.initial_seed()
         self._in_pool: set[int] = set()
+        self._outside: list[tuple[torch.Tensor, int]] = []  # stand-ins, and their storages' sizes
         self.refuse = partial(_refuse, backend)
         self.host_reads = HostReads(self.refuse)
 
@@ -154,7 +156,22 @@ class _Recorder(DispatchMode):
     def _fixed(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor's present memory. The pool's is not held, so that it can be reused."""
         (start, stop), storage = storage_of(tensor)
-        return alias_of(tensor, _storage_at(start, stop) if start in self._in_pool else storage)
+        if start in self._in_pool:
+            return alias_of(tensor, _storage_at(start, stop))
+        self._outside.append((alias_of(tensor, storage), stop - start))
+        return self._outside[-1][0]
+
+    def keep_freed(self) -> None:
+        """Give the graph memory in place of each storage that the capture has resized to nothing.
+
+        On a GPU that memory came from the pool, and the graph still has it.
+        """
+        spares: dict[int, torch.UntypedStorage] = {}
+        with without_modes():
+            for alias, size in self._outside:
+                if size and not alias.untyped_storage().nbytes():
+                    spare = spares.setdefault(storage_id(alias), torch.UntypedStorage(0))
+                    alias.data = alias_of(alias, spare.resize_(max(size, spare.nbytes())))
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

@@ -12,6 +12,7 @@ from unigraph_torch.private import schema_of
 
 _RELABELLING = {"aten::_unsafe_view", "aten::set_", "aten::unsafe_split", "aten::record_stream"}
 _RELABELLING |= {"aten::unsafe_split_with_sizes", "aten::_reshape_alias"}
+_RELABELLING |= {"_c10d_functional::_wrap_tensor_autograd"}  # it gives a wrapper of its argument
 # These schemas hide that training updates the running statistics.
 _BATCH_NORMS = {
     "aten::native_batch_norm",

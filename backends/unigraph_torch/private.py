@@ -480,10 +480,12 @@ WAIT = "_c10d_functional::wait_tensor"
 """The operator that joins a functional collective. Only its private name identifies it."""
 
 
-def own_address(tensor: torch.Tensor) -> int:
-    """Return the address of a tensor's own memory, whatever its class would answer."""
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor's own storage has an address, whatever its class would answer."""
+    base = torch._C.TensorBase
     with without_functions():
-        return torch._C.TensorBase.data_ptr(tensor)
+        address = base.data_ptr(tensor)
+        return bool(address) and address != base.storage_offset(tensor) * tensor.itemsize
 
 
 def _is_pending_result(tensor: torch.Tensor) -> bool:
@@ -519,6 +521,12 @@ def attributes_of(wrapper: Any) -> dict[str, Any]:
     slots = (name for base in type(wrapper).__mro__ for name in vars(base).get("__slots__", ()))
     found = {name: getattr(wrapper, name, None) for name in slots if name[:2] != "__"}
     return {k: each for k, each in sorted((found | vars(wrapper)).items()) if not is_note(k)}
+
+
+def has_pending_mask(wrapper: Any) -> bool:
+    """Return whether a DTensor's placement holds a tensor. That class of placement is private."""
+    placements = getattr(getattr(wrapper, "_spec", None), "placements", ())
+    return any(hasattr(each, "mask_buffer") for each in placements)
 
 
 def dtensor_switches(kind: Any) -> dict[str, Callable[[], object]]:

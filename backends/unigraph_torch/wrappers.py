@@ -25,7 +25,7 @@ def flattens(kind: type) -> bool:
 
 def is_wrapper(value: object) -> bool:
     """Return whether a value is a tensor that flattens, and has no memory of its own."""
-    return flattens(type(value)) and isinstance(value, Tensor) and not private.own_address(value)
+    return flattens(type(value)) and isinstance(value, Tensor) and not private.has_memory(value)
 
 
 def unwrap(wrapper: Any) -> tuple[Wrapping, dict[str, Tensor]]:
@@ -36,16 +36,19 @@ def unwrap(wrapper: Any) -> tuple[Wrapping, dict[str, Tensor]]:
     names, context = wrapper.__tensor_flatten__()
     parts = {name: getattr(wrapper, name) for name in names}
     inner = {name: each for name, each in parts.items() if _is_data(each)}
+    if private.has_pending_mask(wrapper):
+        raise TypeError("awaits a masked reduction")
     if any(each.device != wrapper.device for each in inner.values()):
         raise TypeError("holds tensors on several devices")
     fixed = {name: each for name, each in parts.items() if name not in inner}
     describe = partial(_describe, {id(each): name for name, each in inner.items()})
-    metadata, copy = frozen((context, fixed), describe)
-    attributes, _ = frozen(private.attributes_of(wrapper), describe)
-    form = metadata, attributes, _outside_of(wrapper), wrapper.is_inference()
+    metadata = frozen((context, fixed), describe)
+    attributes = frozen(private.attributes_of(wrapper), describe)
+    form = metadata.key, attributes.key, _outside_of(wrapper), wrapper.is_inference()
     shape, strides = _plain(wrapper.shape), _plain(wrapper.stride())
     outside = torch.Size(shape), strides, wrapper.is_inference()
-    return Wrapping(form, partial(_wrap, type(wrapper), tuple(inner), copy, *outside)), inner
+    wrap = partial(_wrap, type(wrapper), tuple(inner), metadata.copy, *outside)
+    return Wrapping(form, wrap, attributes.objects), inner
 
 
 def _wrap(
@@ -90,7 +93,7 @@ def _outside_of(wrapper: Tensor) -> tuple[object, ...]:
     """Return what a wrapper claims to be, which it keeps in C++."""
     with private.without_functions():
         flags = wrapper.dtype, wrapper.requires_grad, wrapper.is_conj(), wrapper.is_neg()
-        return (*flags,) if wrapper.is_nested else (*flags, *wrapper.shape, *wrapper.stride())
+        return flags if wrapper.is_nested else (*flags, *wrapper.shape, *wrapper.stride())
 
 
 def cell_of(wrapper: Tensor) -> Cell:

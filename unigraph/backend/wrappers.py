@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from functools import partial
 from types import BuiltinFunctionType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from unigraph import trees
 from unigraph.backend.registry import find_owner
 from unigraph.class_cache import per_class
 from unigraph.location import is_library
-from unigraph.values import is_plain_type, token
+from unigraph.values import Traced, is_plain_type, token
 
 _CODE = type | FunctionType | BuiltinFunctionType
 
@@ -58,16 +58,26 @@ def obstacle(wrapper: Any) -> str | None:
     return f"is a {name} with attributes that a rebuilt one would lack"
 
 
-def frozen(value: Any, describe: Callable[[Any], Hashable]) -> tuple[Hashable, Callable[[], Any]]:
-    """Return a key for a wrapper's metadata as it is now, and a function that makes it anew.
+class Frozen(NamedTuple):
+    """A wrapper's metadata, as it was at one time."""
+
+    key: Hashable
+    copy: Callable[[], Any]
+    objects: tuple[int, ...]
+    """As `Wrapping.objects`."""
+
+
+def frozen(value: Any, describe: Callable[[Any], Hashable]) -> Frozen:
+    """Take down a wrapper's metadata as it is now.
 
     `describe` gives the key of an object that only the framework knows, and None for others.
     Metadata that no key could stand for is a `TypeError`.
     """
-    flattener = trees.Flattener(objects=True, is_atom=_goes_by_value)
+    flattener = trees.Flattener(objects=True, is_atom=_is_atom)
     spec = flattener.add(value)
     keys = tuple([_key_of(each, describe) for each in flattener.leaves])
-    return (spec, keys), partial(trees.rebuild, spec, flattener.leaves)
+    objects = tuple([id(each) for each in flattener.containers if type(each) not in (dict, list)])
+    return Frozen((spec, keys), partial(trees.rebuild, spec, flattener.leaves), objects)
 
 
 @per_class
@@ -78,8 +88,14 @@ def _goes_by_value(kind: Any) -> bool:
     return (is_compared and is_own and not issubclass(kind, tuple)) or kind is frozenset
 
 
+def _is_atom(kind: type) -> bool:
+    return _goes_by_value(kind) or issubclass(kind, Traced)
+
+
 def _key_of(leaf: Any, describe: Callable[[Any], Hashable]) -> Hashable:
     kind: type = type(leaf)
+    if issubclass(kind, Traced):
+        raise TypeError("holds a number that changes from call to call")
     if is_plain_type(kind):
         return token(leaf)
     if (key := describe(leaf)) is not None:

@@ -177,6 +177,80 @@ def test_an_argument_shares_with_the_state(wrap, rand):
         yield [fast(given) for _ in range(4)]
 
 
+@replays(4)
+def test_metadata_is_told_by_identity(wrap, rand):
+    usual, first, second = Format(), quantised(rand), quantised(rand)
+    fast = wrap(lambda a, b: (a + b, a.format is usual, a.format is b.format))
+    for first.format, second.format in (Format(), Format()), (usual, Format()), (Format(),) * 2:
+        yield [fast(first, second) for _ in range(4)]
+
+
+@pytest.mark.filterwarnings("ignore::unigraph.UnigraphWarning")
+def test_a_changing_number_in_the_metadata(rand):
+    def program(wrap):
+        fast = wrap(lambda q, shift: Quantised(q.codes, q.scale * shift, Format(shift)))
+        yield [fast(quantised(rand), each / 2).plain() for each in range(12)]
+
+    as_eager(program, replays=None)
+
+
+@pytest.mark.paths("native")
+def test_weights_keep_the_native_launcher(rand):
+    fast = ug.graphed(quantised_layer(rand))
+    for _ in range(6):
+        fast(rand(2, 4))
+    assert fast.stats().native_replays >= 3
+
+
+@pytest.mark.paths("native")
+def test_explain(rand):
+    weight, given = quantised(rand), quantised(rand)
+    before = weight.plain(), given.plain()
+    assert "aten::mm" in ug.explain(lambda q: q.mul_(2) @ weight.mul_(2), given).trace
+    torch.testing.assert_close((weight.plain(), given.plain()), before, rtol=0, atol=0)
+
+
+@pytest.mark.paths("native")
+def test_a_capture_by_hand(rand):
+    weight, x, graph = quantised(rand), rand(4), ug.CUDAGraph()
+    x @ weight
+    with ug.graph(graph):
+        result = x @ weight
+    weight.mul_(2)
+    graph.replay()
+    assert torch.equal(result, x @ weight)
+
+
+@pytest.mark.filterwarnings("ignore::unigraph.UnigraphWarning")
+def test_buckets_leave_inner_arrays_alone(rand):
+    def program(wrap):
+        fast = wrap(lambda q, x: x + q.sum())
+        yield [fast(quantised(rand), rand(rows)) for rows in (3, 5) * 4]
+
+    as_eager(program, replays=None, buckets={0: [8]})
+
+
+@pytest.mark.parametrize("has_fault", [False, True])
+def test_a_weight_has_memory_only_during_the_call(rand, has_fault):
+    def program(wrap):
+        source, lent = rand(4, 4), rand(4, 4)
+        lent.untyped_storage().resize_(0)
+
+        def function(x):
+            lent.untyped_storage().resize_(source.nbytes)
+            result = x @ lent.copy_(source)
+            result = ug.eager(lambda: lent + 1)() if has_fault else result
+            lent.untyped_storage().resize_(0)
+            return result
+
+        fast = wrap(function)
+        for _ in range(6):
+            source.add_(1)
+            yield fast(rand(4)), lent.untyped_storage().nbytes()
+
+    as_eager(program, replays=0 if has_fault else 4, fallback="silent")
+
+
 @replays(5)
 def test_a_static_argument(wrap, rand):
     fast, given = wrap(lambda q, x: x @ q, static="q"), quantised(rand)

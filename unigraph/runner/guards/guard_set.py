@@ -101,6 +101,8 @@ class GuardSet:
         self.functions: list[FunctionGuard] = []
         self.values: list[ValueGuard] = []
         self.arrays: list[ArrayGuard] = []
+        self.vacant: list[ArrayGuard] = []
+        """The arrays with no memory between calls. A call may give them some, and free it again."""
         self.wrappers: list[Any] = []
         """The wrapper arrays that were reached. Their inner arrays are among the `arrays`."""
         self.host_arrays: list[HostArrayGuard] = []

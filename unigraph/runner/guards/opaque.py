@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from unigraph.backend import Cell
+from unigraph.backend import Backend, Cell
 from unigraph.backend.registry import find_owner
 from unigraph.backend.wrappers import is_wrapper
 from unigraph.class_cache import per_class
@@ -74,6 +74,8 @@ class OpaqueState:
     def __init__(self, walk: Walk) -> None:
         self._walk, self._guards, self._semantics = walk, walk.guards, walk.semantics
         self._host_bytes = 0
+        self._vacant_storages: set[int] = set()
+        self._late: list[tuple[str, Any, Backend]] = []
         self._frameworks = frozenset((*self._semantics.native_packages, *walk.guests))
 
     def close(self) -> None:
@@ -226,7 +228,7 @@ class OpaqueState:
         walk.open(value)
         for each in contents(value)[1].values():
             if dataclasses.is_dataclass(type(each)):
-                walk.open(each)
+                walk.add_names(field.name for field in dataclasses.fields(each))
             elif find_owner(each):  # as a ragged size goes by the identity of its offsets
                 self._guards.identities.add(id(each))
         self._guards.wrappers.append(value)
@@ -246,9 +248,7 @@ class OpaqueState:
             if owner is not None and (owner is walk.backend or self._host_view(value) is None):
                 walk.meet(owner.name)
                 if id(value) not in walk.weak:  # an argument's layout is in the call's key
-                    read = owner.semantics.fingerprint
-                    guard = ArrayGuard(path, value, owner, owner.storage(value), read, read(value))
-                    self._guards.arrays.append(guard)
+                    self._guard_array(path, value, owner)
                     walk.versions.append((value, semantics.version(value)))
                 self._add_framework_cells(path, value)
                 self._add_properties(path, value)
@@ -279,6 +279,22 @@ class OpaqueState:
             reader = partial(_host_view, semantics.host_view, value)
             self._guards.host_arrays.append(HostArrayGuard.of(path, reader))
         return view is not None
+
+    def _guard_array(self, path: str, array: Any, owner: Backend) -> None:
+        read, storage = owner.semantics.fingerprint, owner.storage(array)
+        if storage.extent.start and id(storage.owner) in self._vacant_storages:
+            self._late.append((path, array, owner))
+            return
+        self._guards.arrays.append(ArrayGuard(path, array, owner, storage, read, read(array)))
+        if not storage.extent.start and owner.layout(array).nbytes:
+            self._guards.vacant.append(self._guards.arrays[-1])
+            self._vacant_storages.add(id(storage.owner))
+
+    def add_late_arrays(self) -> None:
+        """Guard the arrays that were reached while the call had lent their vacant storage memory."""
+        self._vacant_storages.clear()
+        while self._late:
+            self._guard_array(*self._late.pop())
 
     def _host_view(self, value: Any) -> Any:
         return _host_view(self._semantics.host_view, value)

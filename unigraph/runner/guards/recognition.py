@@ -8,14 +8,15 @@ itself. Any other `mode` is still keyed by its contents. Addresses, offsets and 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from unigraph.backend import Backend
 from unigraph.backend.memory import ALIGNMENT
 from unigraph.runner.guards.guard_set import GuardSet, Usage
-from unigraph.runner.signature.arguments import CARRIED, Arguments
+from unigraph.runner.signature.arguments import CARRIED, GRADIENTS, Arguments
 from unigraph.runner.signature.call import Call
 from unigraph.values import is_number, is_plain_type, same, token
 
@@ -78,12 +79,12 @@ def copy_tests(call: Call, usage: Usage) -> list[Test]:
 
 
 def _question_tests(call: Call, questions: Collection[str]) -> list[Test]:
-    gradients = set(call.arguments.gradient_leaves())
+    owners = call.arguments.owners
     return [
         (number, question.is_as_copy)
         for number, (_, backend, _) in call.copied.items()
         for name, question in backend.semantics.array_questions.items()
-        if name in questions and number not in gradients
+        if name in questions and owners[number] != GRADIENTS
     ]
 
 
@@ -101,8 +102,7 @@ def known_containers(arguments: Arguments, guards: GuardSet) -> set[int]:
         if id(each) in guards.ids or id(each) in guards.identities
         if _goes_by_identity(type(each), guards)
     }
-    # A wrapper that is also state has one count of writes, and one set of attributes.
-    known.update(k for k in map(id, arguments.wrappers) if k in guards.ids or k in guards.identities)
+    known.update(_known_wrappers(arguments, guards) if arguments.wrappers else ())
     if guards.usage.computes_with_ids:
         known.update(map(id, arguments.passed()))
     elif compares_tuples(guards.usage) and len(arguments.tuples) > 1:
@@ -110,6 +110,17 @@ def known_containers(arguments: Arguments, guards: GuardSet) -> set[int]:
         counts = Counter(id(each) for each in arguments.passed() if isinstance(each, tuple))
         known.update(key for key, count in counts.items() if count > 1)
     return known
+
+
+def _known_wrappers(arguments: Arguments, guards: GuardSet) -> Iterator[int]:
+    """Yield the ids of wrappers that are also state, or whose metadata the code could recognise."""
+    metadata = [wrapping.objects for wrapping, _ in arguments.unwrapped]
+    counts = Counter(chain(*metadata, map(id, arguments.parts)))
+    for wrapper, objects in zip(arguments.wrappers, metadata, strict=True):
+        is_shared = any(counts[key] > 1 or key in guards.ids for key in objects)
+        is_state = id(wrapper) in guards.ids or id(wrapper) in guards.identities
+        if is_state or (is_shared and guards.usage.compares_identity):
+            yield id(wrapper)
 
 
 def compares_tuples(usage: Usage) -> bool:

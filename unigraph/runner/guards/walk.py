@@ -291,6 +291,7 @@ class Walk:
 
     def finish(self) -> GuardSet:
         guards = self.guards
+        self._opaque.add_late_arrays()
         self.usage.opened &= guards.ids.keys() | self._classes
         guards.needs_warm_up |= bool(self.iterators)
         if self.usage.compares_identity or self.usage.compares_variables:

@@ -20,6 +20,11 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
     findings, guards = call.findings, call.guards
     call.rewriting.require_followed(observer)
     call.keep_state()
+    if guards.vacant:  # the memory that those had during the call is gone, or is the pool's
+        kept = capture.program.kept
+        owners = {id(each.storage.owner) for each in guards.vacant}
+        for extent in [e for e, owner in kept.items() if id(owner) in owners]:
+            del kept[extent]
     for name in guards.usage.guests & capture.guests.keys():
         capture.program.add_guest(capture.guests[name])
     try:

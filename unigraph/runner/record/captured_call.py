@@ -69,6 +69,7 @@ class CapturedCall:
         has_compiled = self.guards.usage.assumes_all
         self.observer = observer = CallObserver(capture, rewriting.branches, detector, has_compiled)
         observer.fusion = rewriting.fuser
+        observer.is_blind = bool(self.guards.vacant)  # no operator allocates their memory
         self.host = HostCapture(capture, observer, findings, is_plain)
 
     def prepare(self, cleanup: ExitStack, is_warm: bool) -> None:

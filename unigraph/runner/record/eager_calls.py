@@ -17,7 +17,8 @@ from unigraph.capture.session import Capture
 from unigraph.location import is_framework
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.guards.effects import frames_of_call
-from unigraph.runner.guards.guard_set import GuardSet
+from unigraph.runner.guards.guard import readable
+from unigraph.runner.guards.guard_set import GuardSet, first_change
 from unigraph.runner.guards.instructions import is_in_try, may_swallow
 from unigraph.runner.guards.origin import is_own
 from unigraph.runner.host.script import Frame, types_in
@@ -35,7 +36,7 @@ from unigraph.runner.replay.caller_arrays import CallerArrays
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.kept_containers import Contents, containers_in
 from unigraph.runner.replay.races import Store, registers_of
-from unigraph.runner.state.gradients import Carried, read
+from unigraph.runner.state.gradients import Carried, read, taken_apart
 from unigraph.values import is_number, is_plain_type, token
 
 _HandlerTest = Callable[[CodeType, int], bool]
@@ -80,6 +81,9 @@ class BreakRecorder:
         foreseen = self._foreseen[len(self.steps) : len(self.steps) + 1]
         if not foreseen or foreseen[0].name != name:
             self._miss(name)
+        if moved := first_change(self._guards.vacant):
+            cause = f"{name} is called eagerly while {readable(moved.path)} has memory of the pool's"
+            observer.refuse(cause, "Call it before the forward pass, or after the backward")
         is_operator = capture.backend.semantics.is_operator(function)
         fed = self._fed({**dict(enumerate(args)), **kwargs}, _no_copy if is_operator else _copier)
         containers = containers_in(args, kwargs, self._guards.ids)
@@ -117,11 +121,8 @@ class BreakRecorder:
         if self._carried.has_gradients:
             gradients, layout = read(self._carried.owners()), self._capture.backend.layout
             unset = set(self._given.grad_buffers.unset(gradients))
-            step.gradients = {
-                at: None if each is None else layout(each)
-                for at, each in enumerate(gradients)
-                if at not in unset
-            }
+            spec, arrays = taken_apart({at: e for at, e in enumerate(gradients) if at not in unset})
+            step.gradients = spec, [None if each is None else layout(each) for each in arrays]
         if not seen.returned:  # a host call is judged by itself
             frames = frames_of_call(sys._getframe(1))  # with this one, they would be a cycle
             self._callers[step] = [

@@ -134,7 +134,7 @@ class CheckedBreak(SwappingBreak):
         """How many blocks the capture had allocated, with those of the result."""
         self.is_behind = False
         """Whether the call has changed a slot by then, which only a replay's end will set."""
-        self.gradients: dict[int, Layout | None] = {}
+        self.gradients: tuple[trees.TreeSpec, list[Layout | None]] | None = None
         """The gradients that the call has set by then, by position."""
         self.host_call: HostCall | None = None
         self.reach: GuardSet | None = None
@@ -363,23 +363,26 @@ def eager_call(
     """In a training step, the gradients so far are passed as well, to be put in place."""
     is_blind = isinstance(function, HostCall) and not function.sees_gradients
     if carried.has_gradients and not (is_blind or capture.backend.semantics.is_operator(function)):
-        kwargs = kwargs | {"unigraph_gradients": tuple(gradients.read(carried.owners()))}
-        function = update_wrapper(partial(_with_gradients, carried, function), function, updated=())
+        spec, leaves = gradients.taken_apart(gradients.read(carried.owners()))
+        kwargs = kwargs | {"unigraph_gradients": tuple(leaves)}
+        with_gradients = partial(_with_gradients, carried, trees.builder(spec), function)
+        function = update_wrapper(with_gradients, function, updated=())
     return EagerCall(function, args, kwargs, capture.backend, guards.ids, opens_objects=True)
 
 
 def _with_gradients(
     carried: gradients.Carried,
+    build: Callable[[list[Any]], list[Any]],
     function: Callable[..., Any],
     /,
     *args: Any,
     unigraph_gradients: tuple[Any, ...],
     **kwargs: Any,
 ) -> Any:
-    owners = carried.owners()
-    with gradients.swapped(owners, unigraph_gradients):
+    owners, given = carried.owners(), build(list(unigraph_gradients))
+    with gradients.swapped(owners, given):
         result = function(*args, **kwargs)
         after = enumerate(gradients.read(owners))
-    if changed := {at: each for at, each in after if each is not unigraph_gradients[at]}:
+    if changed := {at: each for at, each in after if each is not given[at]}:
         raise _GradientsSet(result, changed)
     return result

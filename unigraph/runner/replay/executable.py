@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from unigraph import trees
 from unigraph.backend import Extent, Layout, Stream, backend_of
 from unigraph.backend.memory import Ranges, apart
 from unigraph.capture import Pool
@@ -277,13 +278,12 @@ class SavedIntermediates:
         self._snapshot.add(wanted.extents, stream)
         self.gradients: dict[int, Any] = {}
         """Those that the call has set so far, by position, if it has to end here."""
-        if not is_known and isinstance(stop.step, CheckedBreak):
-            owners = executable.carried.owners()
-            self.gradients = {
-                at: layout and _copy_of(layout, owners[at], stream)
-                for at, layout in stop.step.gradients.items()
-                if owners[at] is not None
-            }
+        if not is_known and isinstance(stop.step, CheckedBreak) and stop.step.gradients:
+            spec, layouts = stop.step.gradients
+            owners = [each for each in executable.carried.owners() if each is not None]
+            if owners:  # any of them tells the kind of array
+                copies = [each and _copy_of(each, owners[0], stream) for each in layouts]
+                self.gradients = trees.rebuild(spec, copies)
 
     def write_back(self, leaves: list[Any]) -> None:
         """Give the caller's arguments what the replay has written to its copies of them."""

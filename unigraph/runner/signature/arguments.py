@@ -34,7 +34,7 @@ class Arguments:
         flattener = trees.Flattener(self.closed, kinds=opened, unwrap=unwrap)
         self.leaves, self.containers = flattener.leaves, flattener.containers
         self.tuples, self.wrappers = flattener.tuples, flattener.wrappers
-        self._unwrapped = flattener.unwrapped
+        self.unwrapped = flattener.unwrapped
         self.owners: list[str] = []
         """For each leaf, the name of the argument that holds it."""
         specs = []
@@ -75,7 +75,7 @@ class Arguments:
         self.leaves.clear()
         self.tuples.clear()
         self.wrappers.clear()
-        self._unwrapped.clear()
+        self.unwrapped.clear()
 
     def passed(self) -> list[Any]:
         """Return the containers, tuples and wrappers that the caller has passed itself."""
@@ -128,7 +128,7 @@ class Arguments:
 
     def changed_wrappers(self) -> list[Any]:
         """Return the wrappers that have been given other metadata, or other inner arrays."""
-        pairs = zip(self.wrappers, self._unwrapped, strict=True)
+        pairs = zip(self.wrappers, self.unwrapped, strict=True)
         return [each for each, old in pairs if _state_of(unwrap(each)) != _state_of(old)]
 
     def changed(self) -> bool:

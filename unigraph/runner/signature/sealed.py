@@ -23,7 +23,7 @@ _MARKS_OF_OTHERS = frozenset(("__array__", "__cuda_array_interface__", "__call__
 def may_be_sealed(kind: type) -> bool:
     """Return whether a class is an extension's, and its objects are no arrays or functions."""
     # A constructor in C is bound to the class that has it. One in Python is bound to nothing.
-    compiled = getattr(kind.__new__, "__self__", object)
+    compiled = getattr(kind.__new__, "__self__", None) or object
     if is_library(compiled.__module__) or is_plain_type(kind) or trees.looks_like_array(kind):
         return False
     return _MARKS_OF_OTHERS.isdisjoint(dir(kind))

@@ -11,7 +11,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from unigraph import trees
 from unigraph.backend import Layout
+from unigraph.backend.wrappers import unwrap
 from unigraph.capture.program import Step
 from unigraph.capture.session import Capture
 from unigraph.runner.fallback import Code, Fallback
@@ -39,6 +41,12 @@ def write(owners: Iterable[Any], gradients: Iterable[Any]) -> None:
     for owner, gradient in zip(owners, gradients, strict=True):
         if owner is not None and owner.grad is not gradient:
             owner.grad = gradient
+
+
+def taken_apart(gradients: Any) -> tuple[trees.TreeSpec, list[Any]]:
+    """Return the spec and the leaves of a container of gradients, of which some may be wrappers."""
+    flattener = trees.Flattener(unwrap=unwrap)
+    return flattener.add(gradients), flattener.leaves
 
 
 @contextmanager
