@@ -67,6 +67,9 @@ class Parts:
         if guards.usage.assumes_all and guards.entered:  # a compiler would see the stand-ins
             self._rule_out()
             return
+        if guards.vacant:  # a part's weights would move between its forward and its backward
+            self._rule_out()
+            return
         roots = {e: v for e, v in self._roots.items() if e.module() is not None}
         found = dict(self._roots_among(guards, arguments))
         if found.keys() - roots.keys():
