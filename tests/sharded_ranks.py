@@ -1,6 +1,7 @@
 """One rank of test_distributed.py's sharded programs, started by torchrun."""
 
 import contextlib
+import io
 import os
 import sys
 import warnings
@@ -43,7 +44,7 @@ def exactly(value):
     return (type(value), value.dtype, value.tolist()) if torch.is_tensor(value) else value
 
 
-def scenario(replays, reason="", gradients=False, **options):
+def scenario(replays, reason="", gradients=False, is_alike=True):
     """Runs `program(wrap)` eagerly and graphed. After each yield, all has to be the same."""
 
     def check(program):
@@ -53,7 +54,7 @@ def scenario(replays, reason="", gradients=False, **options):
 
         def wrap(function):
             fallback = "silent" if reason else "warn"
-            wrapped.append(ug.graphed(function, fallback=fallback, **options))
+            wrapped.append(ug.graphed(function, fallback=fallback))
             return wrapped[-1]
 
         def run(wrapper):
@@ -69,7 +70,7 @@ def scenario(replays, reason="", gradients=False, **options):
         parts = {path: each.replays for path, each in stats.parts.items()}
         counts, everyones = (stats.replays, stats.captures, parts), [None] * ranks
         dist.all_gather_object(everyones, counts)
-        assert everyones == [counts] * ranks, (program.__name__, everyones)
+        assert everyones == [counts] * ranks or not is_alike, (program.__name__, everyones)
         assert stats.replays + sum(parts.values()) >= replays, (program.__name__, stats)
         assert reason in str(stats.reasons), (program.__name__, stats)
         for each in wrapped:
@@ -97,7 +98,9 @@ def mlp():
 
 
 def parallel_mlp(**options):
-    return parallelize_module(mlp(), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel(**options)})
+    return parallelize_module(
+        mlp(), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel(**options)}
+    )
 
 
 @scenario(replays=9)
@@ -111,6 +114,15 @@ def tensor_parallel_inference(wrap):
             weight._local_tensor = own(*weight.to_local().shape)
         if call == 9:
             model[1][2].weight = nn.Parameter(model[1][2].weight * 3)
+        yield fast(common(3, 4))
+
+
+@scenario(replays=5, is_alike=False)
+def one_rank_captures_again(wrap):
+    fast = wrap(model := parallel_mlp())
+    for call in range(8):
+        if call == 4 and rank == 0:
+            model[0].bias._local_tensor = model[0].bias.to_local() + 1
         yield fast(common(3, 4))
 
 
@@ -128,16 +140,11 @@ def a_sharded_embedding(wrap):
     yield from [fast(torch.randint(8, (5,), device=device)) for _ in range(5)]
 
 
-@scenario(replays=4, reason="host")
+@scenario(replays=4, reason="no plain layout")
 def parts_of_an_eager_call(wrap):
     first, second = parallel_mlp(), parallel_mlp()
-
-    def function(x):
-        hidden = first(x)
-        return second(hidden) + hidden[hidden > 0].sum()
-
-    fast = wrap(function)
-    yield from [fast(common(3, 4)) for _ in range(10)]
+    fast = wrap(lambda x: second(first(x.to_dense())))
+    yield from [fast(common(3, 4).to_sparse()) for _ in range(10)]
 
 
 @scenario(replays=9)
@@ -242,11 +249,20 @@ def a_fully_sharded_step_with_adam(wrap):
     yield from training(wrap, model, torch.optim.AdamW(model.parameters()), clears_first=False)
 
 
-@scenario(replays=0, reason="depends on a tensor's values", gradients=True)
+@scenario(replays=0, reason="torch._print", gradients=True)
 def a_capture_fails_while_weights_are_gathered(wrap):
     model = sharded()
-    model[1][1].register_forward_hook(lambda module, args, y: y + y[y > 0].sum())
+    model[1][1].register_forward_hook(lambda module, args, y: torch._print(""))
     yield from training(wrap, model, calls=6)
+
+
+@scenario(replays=0, reason="changes state")
+def a_gathered_weight_is_printed(wrap):
+    model, printed = sharded(), io.StringIO()
+    model[1][2].register_forward_hook(lambda module, args, y: print(module.bias, file=printed))
+    fast = wrap(model)
+    yield from [fast(own(2, 4)) for _ in range(6)]
+    yield printed.getvalue()
 
 
 @scenario(replays=3, gradients=True)
@@ -258,8 +274,9 @@ def fully_sharded_gradients_accumulate(wrap):
         yield [each.grad for each in model.parameters()]
 
 
-@scenario(replays=3)
+@scenario(replays=0, reason="post_forward_order grows")
 def fully_sharded_inference(wrap):
+    """Only a backward empties FSDP's list of the forward passes so far."""
     fast = wrap(sharded())
     yield from [fast(own(2, 4)) for _ in range(6)]
 

@@ -538,8 +538,17 @@ def dtensor_switches(kind: Any) -> dict[str, Callable[[], object]]:
     }
 
 
+FSDP_EVENTS = "_last_post_reduce_events"
+"""FSDP's table of events. Each backward fills it and waits for them; 2.13 then makes a new one."""
+
+
+def is_fsdp_context(value: object) -> bool:
+    """Return whether it is the object with FSDP's streams and events, whose class is private."""
+    return type(value).__name__ == "FSDPCommContext"
+
+
 def is_faking() -> bool:
-    """Return whether operators only work out shapes, as DTensor has them do. Nothing public tells."""
+    """Return whether operators only work out shapes, as for DTensor. Nothing public tells."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 

@@ -328,9 +328,10 @@ class TorchSemantics(Semantics):
     def restore_flags(self, array: Any, fingerprint: Any) -> None:
         if isinstance(array, Tensor) and array.is_leaf:
             *_, (array.requires_grad, _, _) = fingerprint
-        if isinstance(array, Tensor) and array.numel():
-            if fingerprint[0] in (0, array.storage_offset() * array.itemsize):  # it had no memory
-                array.untyped_storage().resize_(0)
+
+    def vacate(self, storage: Storage) -> None:
+        if isinstance(storage.owner, torch.UntypedStorage) and storage.owner.nbytes():
+            storage.owner.resize_(0)
 
     def global_cells(self, device: int) -> list[Cell]:
         generators = [torch.default_generator]

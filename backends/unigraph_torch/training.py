@@ -1,4 +1,4 @@
-"""What optimizers, schedulers and `DistributedDataParallel` need in order to be captured."""
+"""What optimizers, schedulers, `DistributedDataParallel` and FSDP need in order to be captured."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ def needs_of(value: object, device_type: str) -> Needs | None:
         return Needs(scratch=frozenset([private.SCALER_STEPS]))
     if isinstance(value, torch.autocast):  # a capture may switch the cache off, and this notes that
         return Needs(scratch=frozenset(["prev_cache_enabled"]))
+    if private.is_fsdp_context(value):
+        return Needs(scratch=frozenset([private.FSDP_EVENTS]))
     if not isinstance(value, DistributedDataParallel):
         return None
     searches = value.find_unused_parameters and not value.static_graph

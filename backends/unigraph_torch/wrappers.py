@@ -101,7 +101,7 @@ def cell_of(wrapper: Tensor) -> Cell:
 
 
 def class_cells(kind: type) -> list[Cell]:
-    """Return the switches that change what a class's operators do, and that no code is seen to read."""
+    """Return the switches that a class's operators read where no walk sees it."""
     if kind is not _dtensor_class():
         return []
     return [Cell(f"DTensor's {name}", get) for name, get in private.dtensor_switches(kind).items()]

@@ -93,7 +93,7 @@ def _is_atom(kind: type) -> bool:
 
 
 def _key_of(leaf: Any, describe: Callable[[Any], Hashable]) -> Hashable:
-    kind: type = type(leaf)
+    kind: Any = type(leaf)
     if issubclass(kind, Traced):
         raise TypeError("holds a number that changes from call to call")
     if is_plain_type(kind):

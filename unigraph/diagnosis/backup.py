@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 
+from unigraph import trees
 from unigraph.backend import Extent, backend_of
 from unigraph.backend.memory import Ranges
 from unigraph.backend.operand import Operand
 from unigraph.backend.registry import find_owner
+from unigraph.backend.wrappers import is_wrapper, unwrap
 from unigraph.runner.probe import GuardSet, Placement, Snapshot
 
 
@@ -50,8 +53,10 @@ class Backup:
             self.save(Operand.of(array).layout.extent)
 
     def _own(self, values: Sequence[Any]) -> list[Any]:
-        found = []
+        found, flattener = [], trees.Flattener(unwrap=unwrap)
         for value in filter(find_owner, values):
+            flattener.add(value)
+        for value in filterfalse(is_wrapper, flattener.leaves):
             with suppress(TypeError, RuntimeError):  # one with no plain layout is a blocker
                 _, owner, layout = Operand.of(value)
                 found += [value] * self._place.admits(Placement(owner, layout.device))

@@ -78,7 +78,8 @@ class Probe:
             options = replace(options, static=theirs.static, split_ops=theirs.split_ops)
         self.function: Callable[..., Any] = function
         self._dispatcher = dispatcher = Runner(function, options)
-        self._arguments = dispatcher.flatten(args, kwargs)
+        self._flat = flat = dispatcher.flatten(args, kwargs)
+        self._arguments = flat.closing(map(id, flat.wrappers))  # they are looked at as state is
         self._undo: list[Callable[[], object]] = []
         self.name = dispatcher.report.name
         self.arguments = list(zip(self._arguments.paths(), self._arguments.leaves, strict=True))
@@ -195,7 +196,7 @@ class Probe:
     def trace(self) -> str:
         """Return the trace of the latest graph as text, which is empty if there is no graph."""
         for _, entry, ready in self._dispatcher.builder.cache.graphs():
-            return printed_trace(ready.executable, entry.guards, self._arguments)
+            return printed_trace(ready.executable, entry.guards, self._flat)
         return ""
 
     @property

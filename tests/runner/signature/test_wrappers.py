@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from twins import as_eager, falls_back, replays
 
 import unigraph as ug
+from twins import as_eager, falls_back, replays
 
 aten = torch.ops.aten
 
@@ -227,28 +227,7 @@ def test_buckets_leave_inner_arrays_alone(rand):
         fast = wrap(lambda q, x: x + q.sum())
         yield [fast(quantised(rand), rand(rows)) for rows in (3, 5) * 4]
 
-    as_eager(program, replays=None, buckets={0: [8]})
-
-
-@pytest.mark.parametrize("has_fault", [False, True])
-def test_a_weight_has_memory_only_during_the_call(rand, has_fault):
-    def program(wrap):
-        source, lent = rand(4, 4), rand(4, 4)
-        lent.untyped_storage().resize_(0)
-
-        def function(x):
-            lent.untyped_storage().resize_(source.nbytes)
-            result = x @ lent.copy_(source)
-            result = ug.eager(lambda: lent + 1)() if has_fault else result
-            lent.untyped_storage().resize_(0)
-            return result
-
-        fast = wrap(function)
-        for _ in range(6):
-            source.add_(1)
-            yield fast(rand(4)), lent.untyped_storage().nbytes()
-
-    as_eager(program, replays=0 if has_fault else 4, fallback="silent")
+    as_eager(program, replays=None, buckets=ug.Buckets([8]))
 
 
 @replays(5)

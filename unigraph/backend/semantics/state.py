@@ -11,7 +11,7 @@ import numpy as np
 from unigraph.driver.layout import Extent
 
 if TYPE_CHECKING:
-    from unigraph.backend.contract import Backend
+    from unigraph.backend.contract import Backend, Storage
 
 
 class Cell(NamedTuple):
@@ -95,6 +95,9 @@ class State:
 
     def restore_flags(self, array: Any, fingerprint: Any) -> None:
         """Set an array's flags, such as the need for gradients, as in an earlier fingerprint."""
+
+    def vacate(self, storage: Storage) -> None:
+        """Free the memory that a discarded capture has given to a storage which had none."""
 
     def global_cells(self, device: int) -> list[Cell]:
         return []

@@ -257,6 +257,8 @@ class ArrayGuard(NamedTuple):
 
     def restore(self) -> None:
         self.backend.semantics.restore_flags(self.array, self.fingerprint)
+        if not self.storage.extent.start:
+            self.backend.semantics.vacate(self.storage)
         if self.change():
             raise LookupError(self.path)
 

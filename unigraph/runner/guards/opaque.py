@@ -259,7 +259,9 @@ class OpaqueState:
             return True
         except (TypeError, RuntimeError):
             reason = f"{readable(path)} is an array with no plain layout, so it cannot be guarded"
-            fallback = Fallback(Code.STATE, reason, "Make it dense, or give its class a way to flatten")
+            fallback = Fallback(
+                Code.STATE, reason, "Make it dense, or give its class a way to flatten"
+            )
             if not (walk.backend and walk.backend.capabilities.watches_operators):
                 raise Refusal(fallback) from None
             self._guards.if_used = fallback
@@ -291,7 +293,7 @@ class OpaqueState:
             self._vacant_storages.add(id(storage.owner))
 
     def add_late_arrays(self) -> None:
-        """Guard the arrays that were reached while the call had lent their vacant storage memory."""
+        """Guard the vacant arrays that had memory when they were reached, now the call is over."""
         self._vacant_storages.clear()
         while self._late:
             self._guard_array(*self._late.pop())

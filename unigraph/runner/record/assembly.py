@@ -21,10 +21,9 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
     call.rewriting.require_followed(observer)
     call.keep_state()
     if guards.vacant:  # the memory that those had during the call is gone, or is the pool's
-        kept = capture.program.kept
-        owners = {id(each.storage.owner) for each in guards.vacant}
-        for extent in [e for e, owner in kept.items() if id(owner) in owners]:
-            del kept[extent]
+        held, owners = capture.program.kept, {id(each.storage.owner) for each in guards.vacant}
+        for extent in [each for each, owner in held.items() if id(owner) in owners]:
+            del held[extent]
     for name in guards.usage.guests & capture.guests.keys():
         capture.program.add_guest(capture.guests[name])
     try:

@@ -17,8 +17,7 @@ from unigraph.capture.session import Capture
 from unigraph.location import is_framework
 from unigraph.runner.fallback import Code, refusal
 from unigraph.runner.guards.effects import frames_of_call
-from unigraph.runner.guards.guard import readable
-from unigraph.runner.guards.guard_set import GuardSet, first_change
+from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.guards.instructions import is_in_try, may_swallow
 from unigraph.runner.guards.origin import is_own
 from unigraph.runner.host.script import Frame, types_in
@@ -81,9 +80,6 @@ class BreakRecorder:
         foreseen = self._foreseen[len(self.steps) : len(self.steps) + 1]
         if not foreseen or foreseen[0].name != name:
             self._miss(name)
-        if moved := first_change(self._guards.vacant):
-            cause = f"{name} is called eagerly while {readable(moved.path)} has memory of the pool's"
-            observer.refuse(cause, "Call it before the forward pass, or after the backward")
         is_operator = capture.backend.semantics.is_operator(function)
         fed = self._fed({**dict(enumerate(args)), **kwargs}, _no_copy if is_operator else _copier)
         containers = containers_in(args, kwargs, self._guards.ids)

@@ -103,7 +103,9 @@ class Outputs:
         self.spec = flattener.add(result)
         for each in (*flattener.wrappers, *filter(wrappers.is_wrapper, flattener.leaves)):
             if id(each) not in older and (obstacle := wrappers.obstacle(each)):
-                raise refusal(Code.RESULT, f"a result {obstacle}", "Return plain arrays, or detach it")
+                raise refusal(
+                    Code.RESULT, f"a result {obstacle}", "Return plain arrays, or detach it"
+                )
         namespaces = {id(namespace_of(each)) for each in leaves if trees.is_rebuildable(type(each))}
         if not namespaces.isdisjoint(map(id, flattener.containers)):
             raise refusal(Code.RESULT, "it hands on an argument's __dict__", "Hand on the argument")
