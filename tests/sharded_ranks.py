@@ -1,6 +1,7 @@
 """One rank of test_distributed.py's sharded programs, started by torchrun."""
 
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -232,6 +233,7 @@ def a_tensor_parallel_module_with_gradients(wrap):
 
 
 def sharded(**options):
+    gc.collect()  # FSDP's registry leads to dead models too, which ranks collect at other times
     model = nn.Sequential(mlp(), mlp(), nn.Linear(4, 1, device=device))  # one rank has none
     for each in (model[0], model[1], model):
         fully_shard(each, mesh=mesh, **options)
@@ -265,12 +267,19 @@ def a_gathered_weight_is_printed(wrap):
     yield printed.getvalue()
 
 
-@scenario(replays=3, gradients=True)
+@scenario(replays=2, gradients=True)
 def fully_sharded_gradients_accumulate(wrap):
     model = sharded()
-    fast = wrap(lambda x: model(x).sum().backward())
-    for _ in range(6):
-        fast(own(2, 4))
+
+    def function(batches):
+        for at, x in enumerate(batches):
+            model.set_requires_gradient_sync(at == 1)
+            model(x).sum().backward()
+
+    fast = wrap(function)
+    for call in range(7):
+        model.set_requires_gradient_sync(call != 5)
+        fast([own(2, 4), own(2, 4)])
         yield [each.grad for each in model.parameters()]
 
 
