@@ -166,6 +166,18 @@ def writes_in_place(wrap):
         yield fast(given := spread(Shard(0), 4)) is total, total, given
 
 
+@scenario(replays=0, reason="keeps changing")
+def changing_numbers(wrap):
+    fast = wrap(lambda x, number: ((x * number).full_tensor(), x + number))
+    yield from [fast(spread(Partial(), 4), 1 + call / 8) for call in range(10)]
+
+
+@scenario(replays=3)
+def a_loss_is_read(wrap):
+    fast = wrap(lambda x: x.sum().full_tensor().item())
+    yield from [fast(spread(Shard(0), 4)) for _ in range(5)]
+
+
 @scenario(replays=3)
 def collectives_still_running(wrap):
     fast = wrap(lambda x: functional.all_reduce(x + 1, "sum", mesh))
@@ -225,6 +237,23 @@ def training(wrap, model, optimizer=None, clears_first=True, calls=10):
 @scenario(replays=5, gradients=True)
 def a_tensor_parallel_step(wrap):
     yield from training(wrap, parallel_mlp())
+
+
+@scenario(replays=3, gradients=True)
+def gradients_accumulate_beside_an_eager_optimizer(wrap):
+    model = parallel_mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+    def step(x):
+        model(x).square().mean().backward()
+        optimizer.step()
+        scheduler.step()
+
+    fast = wrap(step)
+    for _ in range(9):
+        fast(common(6, 4))
+        yield [(each.detach(), each.grad) for each in model.parameters()]
 
 
 @scenario(replays=0, reason="gradients through an array subclass", gradients=True)

@@ -30,6 +30,11 @@ def is_wrapper(value: object) -> bool:
 
 def unwrap(wrapper: Any) -> tuple[Wrapping, dict[str, Tensor]]:
     """Return how to make a wrapper again, and its inner tensors by name."""
+    with private.without_functions():  # eager would not ask the class any of this
+        return _unwrap(wrapper)
+
+
+def _unwrap(wrapper: Any) -> tuple[Wrapping, dict[str, Tensor]]:
     if wrapper.requires_grad or wrapper.grad is not None:
         raise TypeError("needs gradients, or has one")
     private.await_collective(wrapper)
@@ -97,7 +102,14 @@ def _outside_of(wrapper: Tensor) -> tuple[object, ...]:
 
 
 def cell_of(wrapper: Tensor) -> Cell:
-    return Cell("'s shape or flags", partial(_outside_of, wrapper))
+    return Cell("'s shape or flags", partial(_outside_of, wrapper), partial(_restore, wrapper))
+
+
+def _restore(wrapper: Tensor, outside: tuple[Any, ...]) -> None:
+    if wrapper.is_leaf:
+        _, wrapper.requires_grad, *_ = outside
+    if _outside_of(wrapper) != outside:
+        raise LookupError("a wrapper's shape")
 
 
 def class_cells(kind: type) -> list[Cell]:

@@ -194,6 +194,35 @@ def test_a_changing_number_in_the_metadata(rand):
     as_eager(program, replays=None)
 
 
+class Picky(Quantised):
+    """Treats a number in another way than a tensor, and has an `item` of its own."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func is aten._local_scalar_dense.default:
+            return args[0].plain().sum().item() + 1
+        return args[0].plain() * args[1] + torch.is_tensor(args[1])
+
+
+@pytest.mark.filterwarnings("ignore::unigraph.UnigraphWarning")
+@pytest.mark.parametrize("way", ["product", "in place", "item"])
+def test_changing_numbers_meet_a_subclass(rand, way):
+    def program(wrap):
+        weight, picky, single = quantised(rand), quantised(rand, Picky), quantised(rand, Picky)
+        single = Picky(single.codes[0, 0], single.scale, Format())
+        ways = {
+            "product": lambda x, number: picky * number + x,
+            "in place": lambda x, number: x @ weight.mul_(number),
+            "item": lambda x, number: x * single.item(),
+        }
+        fast = wrap(ways[way])
+        for call in range(12):
+            single.scale.add_(1)
+            yield fast(rand(4), 1 + call / 8)
+
+    as_eager(program, replays=None)
+
+
 @pytest.mark.paths("native")
 def test_weights_keep_the_native_launcher(rand):
     fast = ug.graphed(quantised_layer(rand))
@@ -318,6 +347,20 @@ def test_an_argument_is_edited(rand, edit):
 
     with pytest.warns(ug.UnigraphWarning, match="other metadata or inner arrays"):
         as_eager(program, replays=0)
+
+
+@falls_back("torch._print")
+def test_a_capture_fails_while_a_weight_is_frozen(wrap, rand):
+    weight = quantised(rand).requires_grad_()
+
+    def function(x):
+        result = x @ weight.requires_grad_(False)
+        torch._print("")
+        weight.requires_grad_()
+        return result
+
+    fast = wrap(function)
+    yield [(fast(rand(4)), weight.requires_grad) for _ in range(4)]
 
 
 @falls_back("gradients through an array subclass")
