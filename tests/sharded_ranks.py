@@ -324,5 +324,8 @@ def a_fully_sharded_module_with_gradients(wrap):
     yield from training(lambda step: step, wrap(sharded()))
 
 
+dist.barrier()
 dist.destroy_process_group()
-print(f"rank {rank} of {ranks} is done")
+print(f"rank {rank} of {ranks} is done", flush=True)
+# The mesh keeps gloo's threads alive, and one that frees a tensor while Python shuts down aborts.
+os._exit(0)
