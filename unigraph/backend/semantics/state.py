@@ -11,7 +11,7 @@ import numpy as np
 from unigraph.driver.layout import Extent
 
 if TYPE_CHECKING:
-    from unigraph.backend.contract import Backend
+    from unigraph.backend.contract import Backend, Storage
 
 
 class Cell(NamedTuple):
@@ -96,11 +96,18 @@ class State:
     def restore_flags(self, array: Any, fingerprint: Any) -> None:
         """Set an array's flags, such as the need for gradients, as in an earlier fingerprint."""
 
+    def vacate(self, storage: Storage) -> None:
+        """Free the memory that a discarded capture has given to a storage which had none."""
+
     def global_cells(self, device: int) -> list[Cell]:
         return []
 
     def cells_of(self, value: object) -> list[Cell]:
         """State that an object keeps where attributes do not show it."""
+        return []
+
+    def class_cells(self, kind: type) -> list[Cell]:
+        """The settings that matter only to a call which can reach this class."""
         return []
 
     def needs_of(self, value: object) -> Needs | None:

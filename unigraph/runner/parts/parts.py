@@ -63,7 +63,8 @@ class Parts:
             return
         self._place, self.needs_reach = place, False
         self._sharing.payer.is_modelled |= place.has_modelled_costs
-        if guards.usage.assumes_all and guards.entered:  # a compiler would see the diversion
+        # A compiler would see the diversion, and vacant weights move between forward and backward.
+        if (guards.usage.assumes_all and guards.entered) or guards.vacant:
             self._rule_out()
             return
         roots = {key: each for key, each in self._roots.items() if each.module() is not None}

@@ -69,6 +69,7 @@ class CapturedCall:
         has_compiled = self.guards.usage.assumes_all
         self.observer = observer = CallObserver(capture, rewriting.branches, detector, has_compiled)
         observer.fusion = rewriting.fuser
+        observer.is_blind = bool(self.guards.vacant)  # no operator allocates their memory
         self.host = HostCapture(capture, observer, findings, is_plain)
 
     def prepare(self, cleanup: ExitStack, is_warm: bool) -> None:
@@ -81,6 +82,8 @@ class CapturedCall:
             self.given = given = StaticInputs(
                 capture, subject.call, self._walk, subject.carried, findings.is_differentiable, host
             )
+        except Refusal:
+            raise
         except Exception as raised:
             raise self.failed(raised, None) from raised
         cleanup.callback(given.grad_buffers.close)

@@ -35,7 +35,7 @@ from unigraph.runner.replay.caller_arrays import CallerArrays
 from unigraph.runner.replay.executable import Executable
 from unigraph.runner.replay.kept_containers import Contents, containers_in
 from unigraph.runner.replay.races import Store, registers_of
-from unigraph.runner.state.gradients import Carried, read
+from unigraph.runner.state.gradients import Carried, read, taken_apart
 from unigraph.values import is_number, is_plain_type, token
 
 _HandlerTest = Callable[[CodeType, int], bool]
@@ -117,11 +117,8 @@ class BreakRecorder:
         if self._carried.has_gradients:
             gradients, layout = read(self._carried.owners()), self._capture.backend.layout
             unset = set(self._given.grad_buffers.unset(gradients))
-            step.gradients = {
-                at: None if each is None else layout(each)
-                for at, each in enumerate(gradients)
-                if at not in unset
-            }
+            spec, arrays = taken_apart({at: e for at, e in enumerate(gradients) if at not in unset})
+            step.gradients = spec, [None if each is None else layout(each) for each in arrays]
         if not seen.returned:  # a host call is judged by itself
             frames = frames_of_call(sys._getframe(1))  # with this one, they would be a cycle
             self._callers[step] = [

@@ -11,7 +11,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from unigraph import trees
 from unigraph.backend import Layout
+from unigraph.backend.wrappers import unwrap
 from unigraph.capture.program import Step
 from unigraph.capture.session import Capture
 from unigraph.runner.fallback import Code, Fallback
@@ -39,6 +41,12 @@ def write(owners: Iterable[Any], gradients: Iterable[Any]) -> None:
     for owner, gradient in zip(owners, gradients, strict=True):
         if owner is not None and owner.grad is not gradient:
             owner.grad = gradient
+
+
+def taken_apart(gradients: Any) -> tuple[trees.TreeSpec, list[Any]]:
+    """Return the spec and the leaves of a container of gradients, of which some may be wrappers."""
+    flattener = trees.Flattener(unwrap=unwrap)
+    return flattener.add(gradients), flattener.leaves
 
 
 @contextmanager
@@ -129,8 +137,9 @@ class GradBuffers:
             owner = capture.backend.storage(leaves[number]).owner
             self._watches.append(weakref.ref(owner, partial(self._note_drop, number)))
 
-    def take(self, leaves: list[Any]) -> list[Any]:
-        gradients = [leaves[number] for number in self._numbers]
+    def take(self, leaves: list[Any]) -> dict[int, Any]:
+        """Move the gradients out of `leaves`, and return them by position. Wrappers stay."""
+        gradients = {at: leaves[number] for number, at in self._numbers.items()}
         for number in self._numbers:
             leaves[number] = None
         return gradients
@@ -141,7 +150,7 @@ class GradBuffers:
     def unset(self, left: Sequence[Any]) -> list[int]:
         """Return the positions at which the call has `left` the gradient that it was given."""
         kept = {n: None for n in self._numbers if n not in self._arrays} | self.survivors()
-        return [at for at, n in enumerate(self._numbers) if n in kept and kept[n] is left[at]]
+        return [at for n, at in self._numbers.items() if n in kept and kept[n] is left[at]]
 
     def close(self) -> None:
         self._watches.clear()
