@@ -2,7 +2,8 @@
 
 Each program has a process, and runs three times: eagerly to fill the libraries' caches, eagerly
 again, and wrapped. The first runs share the machine, and the timed ones take turns.
-PEER=reduce_overhead scores torch.compile instead.
+PEER=reduce_overhead scores torch.compile instead. It may compile for minutes, so --precompile gives
+it a run among the first ones, and the timed run then finds its caches filled.
 
     later   eager's time over the wrapper's, in the second half of the turns
     whole   the same for the whole run, with building the model, warm-ups, captures and compiling
@@ -15,6 +16,7 @@ calls must replay instead.
 """
 
 import argparse
+import contextlib
 import faulthandler
 import fcntl
 import gc
@@ -48,6 +50,7 @@ def parse_options():
     add("--together", action="store_true", help="time all at once: quick, and rough")
     add("--same-bits", action="store_true", help="other bits are a miss")
     add("--seconds", type=float, default=40, help="cut a wrapped run short after this long")
+    add("--precompile", type=float, default=0, help="seconds for an untimed wrapped run")
     add("--jobs", type=int, default=24 if os.cpu_count() > 8 else 1)
     add("--lock", help=argparse.SUPPRESS)  # given to the process of one program
     return parser.parse_args()
@@ -84,6 +87,16 @@ def run(program, wrap, limit=math.inf):
     return results, times, torch.cuda.max_memory_reserved() if has_gpu else 1
 
 
+def precompile(program, wrapper, limit):
+    """Make a wrapped run that is not scored. The process ends if one turn outlasts the limit."""
+    faulthandler.dump_traceback_later(limit + 30, exit=True)
+    start = time.perf_counter()
+    with contextlib.suppress(Exception):  # the timed run raises it again
+        run(program, wrapper, limit)
+    faulthandler.cancel_dump_traceback_later()
+    return {"first_run_s": time.perf_counter() - start}
+
+
 def measure(options, lock):
     """Score one program in this process."""
     fcntl.flock(lock, fcntl.LOCK_SH)
@@ -107,10 +120,11 @@ def measure(options, lock):
         traceback.print_exc()
         status = "missing" if isinstance(error, ImportError) else "broken"
         return {"status": status, "note": harness.short(repr(error))}
+    faulthandler.enable()
+    compiling = precompile(program, wrapper, options.precompile) if options.precompile else {}
     torch.cuda.empty_cache()
     if not options.together:
         fcntl.flock(lock, fcntl.LOCK_EX)
-    faulthandler.enable()
     faulthandler.dump_traceback_later(options.seconds + 60, exit=True)
     expected, eager, eager_bytes = run(program, lambda fn: fn)
     try:
@@ -127,6 +141,7 @@ def measure(options, lock):
         "lost": max(sum(times) - 1.15 * sum(eager[:done]), 0.0),
         "eager_s": sum(eager),
         "memory": used_bytes / eager_bytes,
+        **compiling,
     }
     if not peer:
         stats = sys.modules["unigraph"].Graphed.stats(wrapped[0])
@@ -145,6 +160,7 @@ def measure(options, lock):
 def in_a_process(options, lock, name):
     command = [sys.executable, __file__, options.file, name]
     command += [f"--lock={lock}", f"--seconds={options.seconds}"]
+    command += [f"--precompile={options.precompile}"]
     command += ["--together"] * options.together
     done = subprocess.run(command, capture_output=True, text=True)
     rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"status"')]

@@ -54,6 +54,7 @@ PRODUCTS = {
         "cublasSetStream_v2",
         {
             "gemmEx": ("cublasGemmEx", _GEMM),
+            **{f"{e}geam": (f"cublas{e.upper()}geam", "piiiippippipi") for e in "sd"},  # transposes
             "gemmStridedBatchedEx": ("cublasGemmStridedBatchedEx", _STRIDED_GEMM),
             **{
                 f"{e}gemmBatched": (f"cublas{e.upper()}gemmBatched", "piiiiippipippii")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import numbers
 import re
@@ -17,7 +16,6 @@ from typing import Any
 import cupy
 import numpy as np
 
-from unigraph import eager
 from unigraph.backend import (
     Backend,
     Cell,
@@ -31,7 +29,7 @@ from unigraph.backend import (
 )
 from unigraph.fusion import reading
 from unigraph.fusion.operation import Operation
-from unigraph_cupy import draws, launches, plans, private, reads, self_test, tracers
+from unigraph_cupy import draws, launches, plans, private, reads, self_test, solvers, tracers
 
 _LARGEST_UPLOAD = 16 << 20
 _REFUSED_LIBRARY = re.compile(r"calling (cu[A-Z]+) API during stream capture")
@@ -98,8 +96,7 @@ class CupySemantics(Semantics):
     def in_place_of(self, callee: Any) -> Callable[..., Any] | None:
         if isinstance(callee, cupy.RawKernel):
             return partial(tracers.launch, callee) if tracers.has_weak_scalars() else None
-        package = str(getattr(callee, "__module__", "")).partition(".")[0]
-        return eager(callee) if package in ("cupy", "cupyx") and inspect.isroutine(callee) else None
+        return solvers.between_segments(callee)
 
     def tracer_members(self, host: Host) -> Mapping[str, object]:
         return tracers.members(host) if tracers.has_weak_scalars() else {}

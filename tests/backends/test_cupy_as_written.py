@@ -229,9 +229,7 @@ def test_a_product_is_captured_in_a_loop():
     a = array(16, 16) / 16
 
     def program(wrap):
-        step = wrap(
-            lambda x: ug.while_loop(lambda x: abs(x).max() > 1e-3, lambda x: (a @ x,), (x,))
-        )
+        step = wrap(lambda x: ug.while_loop(lambda x: abs(x).max() > 1e-3, lambda x: a @ x, x))
         yield from (step(array(16, 4)) for _ in range(4))
 
     as_eager(program, replays=3)
@@ -276,20 +274,37 @@ def test_a_solver_is_an_eager_break(name):
     as_eager(program, replays=8)
 
 
-def test_an_iterative_solver_is_an_eager_break():
+def test_an_iterative_solver_replays_and_so_does_a_branch_on_its_outcome():
     from cupyx.scipy.sparse.linalg import cg
 
     def program(wrap):
-        matrix = laplacian()
+        matrix, total = laplacian(), cupy.zeros(64)
 
         @wrap
-        def step(b):
-            x, _ = cg(matrix, b * 2)
-            return x + 1
+        def step(b, rounds):
+            cupy.add(total, 1, out=total)
+            x, info = cg(matrix, b, maxiter=rounds)
+            x += total
+            return (x - 1 if info else x + 1), info
 
-        yield from (step(array(64, dtype="float64")) for _ in range(12))
+        for call in range(24):
+            b = array(64, dtype="float64") * (call != 12)
+            if call == 8:
+                matrix.data = matrix.data * 2
+            yield step(b, 2 if call > 16 else 200), b
 
-    as_eager(program, replays=8)
+    as_eager(program, replays=15)
+
+
+def test_a_solvers_callback_is_called_as_in_eager():
+    from cupyx.scipy.sparse.linalg import cg
+
+    def program(wrap):
+        matrix, seen = laplacian(), []
+        step = wrap(lambda b: cg(matrix, b * 2, callback=lambda x: seen.append(len(x)))[0])
+        yield from ((step(array(64, dtype="float64")), len(seen)) for _ in range(8))
+
+    as_eager(program, replays=0, fallback="silent")
 
 
 DRAWS = {
