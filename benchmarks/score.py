@@ -179,7 +179,7 @@ def in_a_process(options, lock, name):
 
 def meets_targets(options, rows):
     """Print the summary, and return whether the targets are met."""
-    is_timed = os.environ.get("UNIGRAPH_BACKEND") != "cpu"
+    is_timed = os.environ.get("UNIGRAPH_BACKEND") != "cpu" or "PEER" in os.environ
     timed = [row for row in rows if "later" in row]
     bad = [
         row

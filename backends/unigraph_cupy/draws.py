@@ -8,13 +8,14 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import cupy
 
 from unigraph.backend import StandIns
 from unigraph_cupy import private
+from unigraph_cupy.tracers import with_fixed_integers
 
 EagerCaller = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -35,9 +36,10 @@ def _draw(call: EagerCaller, method: Any, state: Any, /, *args: Any, **kwargs: A
     with stand_ins.bypassed():
         if private.is_making_random_state(caller):
             return method(state, *args, **kwargs)
-        if private.draws_from_default(caller, state):
-            return call(_on_default_state(method), args, kwargs)
-        return call(method, (state, *args), kwargs)
+        is_default = private.draws_from_default(caller, state)
+        # Bound, the state goes by its identity. As an argument it might be copied.
+        draw = _on_default_state(method) if is_default else MethodType(method, state)
+        return call(draw, with_fixed_integers(args), with_fixed_integers(kwargs))
 
 
 def _methods() -> Iterator[tuple[type, str, Callable[..., Any]]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from operator import attrgetter
 from types import FrameType
@@ -47,29 +48,27 @@ def draws_from_default(caller: FrameType, state: Any) -> bool:
 STATE_SETTERS = tuple(f"cupy.random._generator.{e}." for e in ("set_random_state", "reset_states"))
 """The functions that replace the default state. No public name tells where they are defined."""
 
-_GEMM = "piiiiippiipiippiiii"
-_STRIDED_GEMM = "piiiiippiiqpiiqppiiqiii"
 PRODUCTS = {
     "cupy_backends.cuda.libs.cublas": (
         "cublasSetStream_v2",
-        {
-            "gemmEx": ("cublasGemmEx", _GEMM),
-            **{f"{e}geam": (f"cublas{e.upper()}geam", "piiiippippipi") for e in "sd"},  # transposes
-            "gemmStridedBatchedEx": ("cublasGemmStridedBatchedEx", _STRIDED_GEMM),
-            **{
-                f"{e}gemmBatched": (f"cublas{e.upper()}gemmBatched", "piiiiippipippii")
-                for e in "sdcz"
-            },
-        },
+        ("gemmEx", "gemmStridedBatchedEx", "sgeam", "dgeam", *(f"{e}gemmBatched" for e in "sdcz")),
     ),
-    "cupy_backends.cuda.libs.cusparse": (
-        "cusparseSetStream",
-        {"spMV": ("cusparseSpMV", "pipppppiip"), "spMM": ("cusparseSpMM", "piipppppiip")},
-    ),
+    "cupy_backends.cuda.libs.cusparse": ("cusparseSetStream", ("spMV", "spMM")),
 }
 """By the module of CuPy's wrappers, which no switch lets into a capture: the C function that sets a
-handle's stream, and the one behind each product. A letter stands for each parameter: a pointer, an
-`int`, or a `long long`."""
+handle's stream, and the wrappers behind products and transposes."""
+
+
+def parameters_of(wrapper: Any) -> list[str]:
+    """Return the C types of a wrapper's parameters, which only its docstring shows."""
+    found = re.match(r"\w+\((.+?)\)", wrapper.__doc__ or "")
+    return [each.rpartition(" ")[0] for each in found[1].split(", ")] if found else []
+
+
+def is_fused(callee: object) -> bool:
+    """Return whether it is what `cupy.fuse` gives, whose class is private."""
+    return isinstance(callee, cupy._core.fusion.Fusion)
+
 
 GET_DEFAULTS = {"stream": None, "order": "C", "out": None, "blocking": True}
 """The parameters of `ndarray.get`, which is compiled without a signature. CuPy's compiled code

@@ -18,15 +18,21 @@ import cupy
 from unigraph.backend import StandIns
 from unigraph_cupy import private
 
-_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int, "q": ctypes.c_longlong}
+_WORD = ctypes.c_void_p
+_ENUMS = ("Operation", "DataType", "SpMVAlg", "SpMMAlg")
+_TYPES: dict[str, Any] = {"intptr_t": _WORD, "size_t": _WORD, "long long": ctypes.c_longlong}
+_TYPES |= dict.fromkeys(("int", *_ENUMS), ctypes.c_int)
 
 
-@functools.cache
-def _c_function(extension: str, symbol: str, parameters: str) -> Callable[..., int] | None:
-    """Return a function of the very library that an extension is linked to, if that has it."""
-    function = getattr(ctypes.CDLL(extension), symbol, None)
-    if function:
-        function.argtypes = [_TYPES[each] for each in parameters]
+def _c_function(module: Any, symbol: str, parameters: list[str]) -> Any:
+    """Return a function of the very library that a module is linked to.
+
+    Return None if it has no such function, or if a parameter's type is unknown.
+    """
+    function = getattr(ctypes.CDLL(module.__file__), symbol, None)
+    if not (function and parameters and _TYPES.keys() >= set(parameters)):
+        return None
+    function.argtypes = [_TYPES[each] for each in parameters]
     return function
 
 
@@ -41,22 +47,30 @@ def _call_directly(
     **kwargs: Any,
 ) -> Any:
     stream = cupy.cuda.get_current_stream()
-    if kwargs or len(args) != len(function.argtypes) or not stream.is_capturing():
+    if kwargs or not stream.is_capturing():
         return wrapper(*args, **kwargs)
     module.check_status(set_stream(args[0], stream.ptr))
     module.check_status(function(*args))
     return None
 
 
-def _wrappers() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
-    """Yield the products of those libraries that earlier calls have loaded."""
-    for name, (setter, products) in private.PRODUCTS.items():
-        module: Any = sys.modules.get(name)
-        set_stream = module and _c_function(module.__file__, setter, "pp")
-        for wrapper, (symbol, parameters) in products.items() if set_stream else ():
-            function = _c_function(module.__file__, symbol, parameters)
-            if function and hasattr(module, wrapper):
-                yield module, wrapper, partial(_call_directly, module, set_stream, function)
+@functools.cache
+def _places_in(module: Any) -> list[tuple[Any, str, Callable[..., Any]]]:
+    setter, names = private.PRODUCTS[module.__name__]
+    set_stream = _c_function(module, setter, ["intptr_t", "size_t"])
+    places: list[tuple[Any, str, Callable[..., Any]]] = []
+    for name in names:
+        symbol = f"{module.__name__.rpartition('.')[2]}{name[0].upper()}{name[1:]}"
+        parameters = private.parameters_of(getattr(module, name, None))
+        if set_stream and (function := _c_function(module, symbol, parameters)):
+            places.append((module, name, partial(_call_directly, module, set_stream, function)))
+    return places
 
 
-stand_ins: StandIns[object] = StandIns(_wrappers)
+def _places() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    """Yield the wrappers of those libraries that earlier calls have loaded."""
+    for module in filter(None, map(sys.modules.get, private.PRODUCTS)):
+        yield from _places_in(module)
+
+
+stand_ins: StandIns[object] = StandIns(_places)

@@ -6,6 +6,7 @@ import math
 import numbers
 import re
 import sys
+import traceback
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -69,7 +70,7 @@ class CupySemantics(Semantics):
     def classify(self, error: BaseException, has_gradients: bool) -> tuple[str, str, bool] | None:
         if not (refused := _REFUSED_LIBRARY.search(str(error))):
             return None
-        remedy = "Make that one call an eager break, as in ug.eager(cupy.linalg.solve)(a, b)"
+        remedy = "Move that call into a ug.eager function, whose results keep their shapes"
         if refused[1] == "cuRAND":
             remedy = "Draw from cupy.random.default_rng(), whose state is on the device"
         return f"CuPy refuses to call {refused[1]} in a capture", remedy, False
@@ -89,17 +90,17 @@ class CupySemantics(Semantics):
         return draws.stand_ins.in_place(call)
 
     def wants_call(self, error: BaseException) -> bool:
-        text = str(error)
-        is_tracer = type(error) is TypeError and "Unsupported type" in text and "Tracer" in text
-        return is_tracer or bool(_REFUSED_LIBRARY.search(text))
+        # A kernel that is given a tracer raises the first, and a fused function the second.
+        modules = (e.f_globals.get("__name__") for e, _ in traceback.walk_tb(error.__traceback__))
+        is_cupys = any(str(each).startswith("cupy.") for each in modules)
+        is_tracer = is_cupys and isinstance(error, TypeError | AssertionError)
+        return is_tracer or bool(_REFUSED_LIBRARY.search(str(error)))
 
     def in_place_of(self, callee: Any) -> Callable[..., Any] | None:
-        if isinstance(callee, cupy.RawKernel):
-            return partial(tracers.launch, callee) if tracers.has_weak_scalars() else None
-        return solvers.between_segments(callee)
+        return tracers.as_step(callee) or solvers.as_break(callee)
 
     def tracer_members(self, host: Host) -> Mapping[str, object]:
-        return tracers.members(host) if tracers.has_weak_scalars() else {}
+        return tracers.members(host) if tracers.pass_self_test() else {}
 
     def with_output(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
         return tracers.with_output(function)
@@ -108,7 +109,13 @@ class CupySemantics(Semantics):
         return function is reads.item
 
     def scalar_of(self, array: Any, function: Callable[..., Any]) -> Any:
-        if function is getitem or not reads.is_scalar(array):  # such an array is no index
+        if function is getitem or not reads.is_scalar(array):  # a list takes no CuPy array as index
+            return None
+        if array.dtype.kind != "f" and function not in (
+            int,
+            float,
+            format,
+        ):  # `math` would round it
             return None
         is_narrow_text = function is format and array.dtype.char in "ef"  # it has fewer digits
         return array.dtype.type(1) * array.item() if is_narrow_text else array.item()

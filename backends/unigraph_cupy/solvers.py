@@ -1,4 +1,4 @@
-"""Runs the calls that CuPy refuses in a capture, such as its solvers, between two segments."""
+"""Makes an eager break of each call of CuPy's solvers, which no capture can hold."""
 
 from __future__ import annotations
 
@@ -10,39 +10,35 @@ from typing import Any
 import cupy
 
 from unigraph import eager
-from unigraph.values import Traced, is_plain_type
-from unigraph_cupy import reads
+from unigraph_cupy.tracers import with_fixed_integers
 
+_PACKAGES = ("cupy.linalg.", "cupyx.lapack.", "cupyx.linalg.", "cupyx.scipy.linalg.")
+_SPARSE = "cupyx.scipy.sparse.linalg."
 _ITERATIVE = frozenset(("cg", "cgs", "gmres", "minres", "bicgstab"))  # each gives `x, info`
+# The data decide their results' shapes or types, and a replay could not go on if those changed.
+_UNSTEADY = frozenset(("lstsq", "eig", "eigvals"))
 
 
-def between_segments(callee: Any) -> Callable[..., Any] | None:
-    """Return a form of one of CuPy's functions that each replay calls. None for any other."""
-    module = str(getattr(callee, "__module__", ""))
-    if not (module.startswith(("cupy.", "cupyx.")) and inspect.isroutine(callee)):
+def as_break(callee: Any) -> Callable[..., Any] | None:
+    """Return a form of a solver that each replay calls. Return None for any other callee."""
+    module = f"{getattr(callee, '__module__', '')}."
+    if not (module.startswith((*_PACKAGES, _SPARSE)) and inspect.isroutine(callee)):
         return None
-    if module.startswith("cupyx.scipy.sparse.linalg.") and callee.__name__ in _ITERATIVE:
+    if module.startswith(_SPARSE) and callee.__name__ in _ITERATIVE:
         return partial(_iterate, callee)
-    return eager(callee)
+    return None if callee.__name__ in _UNSTEADY else partial(_call, callee)
 
 
-def _iterate(solver: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Solve as a read of the device, which a replay can undo if `info` leads elsewhere."""
-    observer = reads.stand_ins.context()
-    if not (observer and observer.host and all(map(_is_data, (*args, *kwargs.values())))):
-        return eager(solver)(*args, **kwargs)
-    with reads.stand_ins.bypassed():
-        solution, info = observer.host.read(solver.__name__, partial(_solve, solver), args, kwargs)
+def _call(solver: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return eager(solver)(*with_fixed_integers(args), **with_fixed_integers(kwargs))
+
+
+def _iterate(solver: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    """Call an iterative solver. Its `info` may change, so it comes in an array, and is read."""
+    solution, info = _call(partial(_with_info_on_device, solver), *args, **kwargs)
     return solution, info.item()
 
 
-def _solve(solver: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+def _with_info_on_device(solver: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
     solution, info = solver(*args, **kwargs)
     return solution, cupy.full((), info)
-
-
-def _is_data(value: Any) -> bool:
-    """Return whether an argument brings no code of the user's, as a callback would."""
-    kind: type = type(value)
-    is_sparse = kind.__module__.startswith("cupyx.scipy.sparse.") and not callable(value)
-    return is_sparse or kind is cupy.ndarray or is_plain_type(kind) or issubclass(kind, Traced)

@@ -18,18 +18,45 @@ import numpy as np
 
 from unigraph.backend import Host, Observer, StandIns
 from unigraph.values import Traced, is_number
+from unigraph_cupy import private
 
 _BASIC_INDICES = (int, slice, NoneType, EllipsisType)
 
 
+class _Probe:
+    def __cupy_override_elementwise_kernel__(self, *_: Any, **kwargs: Any) -> Any:
+        return kwargs
+
+
 @functools.cache
-def has_weak_scalars() -> bool:
-    """Return whether a number's value has no bearing on a result's type, as from CuPy 14 on."""
-    return int(cupy.__version__.partition(".")[0]) >= 14
+def pass_self_test() -> bool:
+    """Return whether this release's ufuncs hand a tracer their whole call.
+
+    It also has to be 14 or later, where a number's value has no bearing on a result's type.
+    """
+    try:
+        is_handed = cupy.add(_Probe(), 1, dtype="f") == {"dtype": "f"}
+    except Exception:  # a release that differs may raise anything
+        return False
+    return is_handed and int(cupy.__version__.partition(".")[0]) >= 14
 
 
 def _is_traced(value: object) -> bool:
     return issubclass(type(value), Traced)
+
+
+def with_fixed_integers(value: Any) -> Any:
+    """Return an eager break's arguments with each traced integer specialized. It may be a size."""
+    if type(value) in (tuple, list):
+        return type(value)(map(with_fixed_integers, value)) if _has_tracers(value) else value
+    if type(value) is dict:
+        return {key: with_fixed_integers(each) for key, each in value.items()}
+    is_integer = _is_traced(value) and isinstance(value.example, int | np.integer)
+    return type(value.example)(operator.index(value)) if is_integer else value
+
+
+def _has_tracers(value: Any) -> bool:
+    return any(map(_has_tracers, value)) if type(value) in (tuple, list) else _is_traced(value)
 
 
 def _feed(host: Host, name: str, function: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -53,6 +80,8 @@ def members(host: Host) -> dict[str, object]:
     """Return the methods through which CuPy's and NumPy's ufuncs hand a tracer their calls."""
 
     def on_kernel(_: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(kernel, cupy.ufunc):  # it has dropped `block_size=` and the like by now
+            raise TypeError(f"{kernel.name} is given a number that changes from call to call")
         return _feed(host, kernel.name.removeprefix("cupy_"), kernel, args, kwargs)
 
     def on_ufunc(tracer: Any, ufunc: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -73,8 +102,14 @@ def _into(ufunc: Any, out: Any, /, *args: Any, **kwargs: Any) -> None:
     ufunc(*args[: ufunc.nin], **kwargs | {"out": out})
 
 
-def launch(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a `RawKernel`, which has no hook through which it would hand a tracer its call."""
+def as_step(callee: Any) -> Callable[..., Any] | None:
+    """Return a form of a user's kernel that takes tracers. Return None for any other callee."""
+    kinds = cupy.RawKernel | cupy.ElementwiseKernel | cupy.ReductionKernel
+    is_kernel = isinstance(callee, kinds) or private.is_fused(callee)
+    return partial(_launch, callee) if is_kernel and pass_self_test() else None
+
+
+def _launch(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     observer = stand_ins.context()
     if not (observer and observer.host):
         return kernel(*args, **kwargs)
@@ -92,11 +127,10 @@ def _on_method(
     function: Any, observer: Observer, original: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Feed a method that would look at its number before any ufunc does."""
-    is_fed = observer.host and not kwargs and _is_traced(args[-1])
-    if is_fed and function is operator.setitem:
-        indices = args[1] if type(args[1]) is tuple else (args[1],)
-        is_fed = all(type(each) in _BASIC_INDICES for each in indices)  # a mask would be read
-    if not (is_fed and observer.host):
+    indices = args[1] if function is operator.setitem else ()
+    indices = indices if type(indices) is tuple else (indices,)
+    is_basic = all(type(each) in _BASIC_INDICES for each in indices)  # a mask would be read
+    if not (observer.host and is_basic and not kwargs and _is_traced(args[-1])):
         return original(*args, **kwargs)
     args = (*observer.host.specialized(args[:-1]), args[-1])
     return _feed(observer.host, function.__name__.strip("_"), function, args, {})
@@ -107,4 +141,4 @@ def _methods() -> Iterator[tuple[type, str, Callable[..., Any]]]:
     return ((cupy.ndarray, name, partial(_on_method, each)) for name, each in forms.items())
 
 
-stand_ins: StandIns[Observer] = StandIns(lambda: _methods() if has_weak_scalars() else ())
+stand_ins: StandIns[Observer] = StandIns(lambda: _methods() if pass_self_test() else ())

@@ -12,12 +12,10 @@ eager paths are wrong in a graph.
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
 
-from unigraph.backend import Observer
+from unigraph.backend import Observer, StandIns
 from unigraph_torch import private
 
 _TOLD_THE_TRUTH = ("torch.", "unigraph_torch.")
@@ -25,15 +23,19 @@ _TOLD_THE_TRUTH = ("torch.", "unigraph_torch.")
 
 def answering(observer: Observer, is_rehearsal: bool) -> AbstractContextManager[object]:
     """Surround a capture with the stand-in, which changes nothing for other threads."""
-    thread = threading.get_ident()
-    return private.in_place_of_capture_query(partial(_answer, observer, is_rehearsal, thread))
+    return _stand_ins.in_place((observer, is_rehearsal))
 
 
-def _answer(observer: Observer, is_rehearsal: bool, thread: int, usual: Callable[[], bool]) -> bool:
-    caller = sys._getframe(2).f_globals.get("__name__")  # of the public function
-    is_ours = threading.get_ident() == thread and observer.capturing
-    if not is_ours or f"{caller}.".startswith(_TOLD_THE_TRUTH):
+def _answer(context: tuple[Observer, bool], usual: Callable[[], bool]) -> bool:
+    observer, is_rehearsal = context
+    caller = sys._getframe(3).f_globals.get("__name__")  # of the public function
+    if not observer.capturing or f"{caller}.".startswith(_TOLD_THE_TRUTH):
         return usual()
     if is_rehearsal:  # where the usual answer is always eager's
         return observer.reveals_capture or usual()
     return observer.reveals_capture and usual()
+
+
+_stand_ins: StandIns[tuple[Observer, bool]] = StandIns(
+    lambda: [(*place, _answer) for place in private.capture_query()]
+)

@@ -748,26 +748,14 @@ def module_of(kernel: Any) -> object:
     return getattr(kernel, "module", None)
 
 
-_CAPTURE_QUERY = "_cuda_isCurrentStreamCapturing"
+def capture_query() -> Iterator[tuple[Any, str]]:
+    """Yield where `is_current_stream_capturing` finds its C function, if it still does so by name.
 
-
-@contextmanager
-def in_place_of_capture_query(answer: Callable[[Callable[[], bool]], bool]) -> Iterator[None]:
-    """Have `answer` stand in for the C function behind `is_current_stream_capturing`.
-
-    It is given that function. Replacing the public one would miss callers that imported it. In a
-    release whose public function no longer calls it by this name, nothing is replaced.
+    Replacing the public function would miss the callers that have imported it.
     """
-    graphs = torch.cuda.graphs
-    if _CAPTURE_QUERY not in graphs.is_current_stream_capturing.__code__.co_names:
-        yield
-        return
-    usual = getattr(graphs, _CAPTURE_QUERY)
-    setattr(graphs, _CAPTURE_QUERY, partial(answer, usual))
-    try:
-        yield
-    finally:
-        setattr(graphs, _CAPTURE_QUERY, usual)
+    graphs, name = torch.cuda.graphs, "_cuda_isCurrentStreamCapturing"
+    if name in graphs.is_current_stream_capturing.__code__.co_names:
+        yield graphs, name
 
 
 def on_out_of_memory(observer: Callable[[int, int, int, int], None]) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Generator
 
 from unigraph.backend import Observer
-from unigraph_torch import casts, fusion, higher_order, private, seeds, wrappers
+from unigraph_torch import casts, fusion, higher_order, joins, private, seeds, wrappers
 from unigraph_torch.autograd import is_tape_hook
 from unigraph_torch.dispatch import (
     DispatchMode,
@@ -153,6 +153,10 @@ class Watcher(DispatchMode):
                 return self._traffic.rehearse_upload(host, func, args[0])
             observer.is_blind |= func.overloadpacket is aten.resize_
             return func(*args, **kwargs)
+        if traits.name in joins.CHUNK_CATS:
+            with self:
+                joined = joins.chunk_cat(*args, **kwargs)
+            return joined if traits.is_builtin else None
         on_device = list(filter(self.is_on_device, given))
         target = kwargs.get("device")
         if on_device and self._before_capturing:

@@ -1,5 +1,6 @@
 """CuPy programs with changing numbers, host reads, products, solvers and draws replay unedited."""
 
+import gc
 import math
 import threading
 import warnings
@@ -56,7 +57,8 @@ AXPY = cupy.RawKernel(
     }""",
     "axpy",
 )
-SCALED = cupy.ElementwiseKernel("T x, T a", "T y", "y = a * x + 1", "scaled")
+SCALED = cupy.ElementwiseKernel("T x, T a", "T y", "y = a * x + T(float(blockDim.x))", "scaled")
+FUSED = cupy.fuse(lambda x, a: a * x + 1)
 
 
 def raw(x, dt):
@@ -88,7 +90,8 @@ FED = {
     "where": lambda x, dt: cupy.where(x > 0, dt, x).clip(-dt, dt),
     "numpy's ufunc": lambda x, dt: np.multiply(x, dt) * np.exp(dt),
     "transposed": lambda x, dt: (x.reshape(2, 4).T * dt, x[::-2] * dt),
-    "elementwise kernel": lambda x, dt: SCALED(x.astype("float64"), dt),
+    "elementwise kernel": lambda x, dt: SCALED(x.astype("float64"), dt, block_size=4),
+    "fused": lambda x, dt: FUSED(x, dt),
     "raw kernel": raw,
     "stores": stored,
     "in place": in_place,
@@ -225,6 +228,16 @@ def test_a_product_is_captured_by_hand():
     assert bits(product) == bits(expected)
 
 
+def test_a_long_product_outlives_the_thread_that_captured_it():
+    a, b, fast = array(16, 65536), array(65536, 16), ug.graphed(lambda a, b: a @ b)
+    (thread := threading.Thread(target=lambda: [fast(a, b) for _ in range(2)])).start()
+    thread.join()
+    gc.collect()
+    canaries = [cupy.ones(1 << 20) for _ in range(8)]
+    assert [bits(fast(a * n, b)) for n in (1, 2)] == [bits(a * n @ b) for n in (1, 2)]
+    assert fast.stats().replays == 3 and all(each.all() for each in canaries)
+
+
 def test_a_product_is_captured_in_a_loop():
     a = array(16, 16) / 16
 
@@ -274,35 +287,64 @@ def test_a_solver_is_an_eager_break(name):
     as_eager(program, replays=8)
 
 
-def test_an_iterative_solver_replays_and_so_does_a_branch_on_its_outcome():
+def test_an_iterative_solver_is_an_eager_break():
     from cupyx.scipy.sparse.linalg import cg
 
     def program(wrap):
-        matrix, total = laplacian(), cupy.zeros(64)
+        matrix = laplacian()
 
         @wrap
-        def step(b, rounds):
-            cupy.add(total, 1, out=total)
-            x, info = cg(matrix, b, maxiter=rounds)
-            x += total
-            return (x - 1 if info else x + 1), info
+        def step(b):
+            x, info = cg(matrix, b * 2, maxiter=3)
+            return x + 1, info
 
-        for call in range(24):
-            b = array(64, dtype="float64") * (call != 12)
+        for call in range(16):
             if call == 8:
                 matrix.data = matrix.data * 2
-            yield step(b, 2 if call > 16 else 200), b
+            yield step(array(64, dtype="float64") * (call != 12))
+
+    as_eager(program, replays=11)
+
+
+def test_a_solver_gets_the_matrix_that_the_call_has_assembled():
+    from cupyx.scipy.sparse.linalg import cg
+
+    def program(wrap):
+        matrix, values = laplacian(), laplacian().data
+
+        @wrap
+        def step(b):
+            matrix.data = values * (2 + abs(b[0]))
+            return cg(matrix, b + 1)[0]
+
+        yield from (step(array(64, dtype="float64")) for _ in range(10))
+
+    as_eager(program, replays=0, fallback="silent")
+
+
+def test_a_solver_whose_shapes_follow_the_data_runs_eagerly():
+    def program(wrap):
+        step = wrap(lambda a, b: cupy.linalg.lstsq(a, b, rcond=1e-6)[:2])
+        for call in range(10):
+            a = array(8, 3, dtype="float64")
+            a[:, 0] *= call != 8
+            yield step(a, array(8, dtype="float64"))
+
+    as_eager(program, replays=0, fallback="silent")
+
+
+def test_a_draw_whose_size_changes_has_a_graph_for_each_size():
+    def program(wrap):
+        step = wrap(lambda x, n: x[:1] + cupy.random.rand(n))
+        yield from (step(array(8), n) for _ in range(8) for n in range(2, 7))
 
     as_eager(program, replays=15)
 
 
-def test_a_solvers_callback_is_called_as_in_eager():
-    from cupyx.scipy.sparse.linalg import cg
-
+def test_a_random_state_that_each_call_makes_runs_eagerly():
     def program(wrap):
-        matrix, seen = laplacian(), []
-        step = wrap(lambda b: cg(matrix, b * 2, callback=lambda x: seen.append(len(x)))[0])
-        yield from ((step(array(64, dtype="float64")), len(seen)) for _ in range(8))
+        step = wrap(lambda x: x + cupy.random.RandomState(0).rand(8))
+        yield from (step(array(8)) for _ in range(8))
 
     as_eager(program, replays=0, fallback="silent")
 

@@ -501,3 +501,10 @@ def test_threads_get_their_own_values(paddle):
         list(map(step, threads))
     assert results == {at: [function(x, n + at) for x, n in rows] for at in range(4)}
     assert fast.stats().replays >= 12
+
+
+def test_an_eager_break_replays_beside_a_tensor_in_the_state(paddle):
+    total, halved = paddle.ones([2]), ug.eager(lambda x: x / 2)
+    fast = ug.graphed(lambda x: halved(x + total) * 3, fallback="raise")
+    assert [fast(paddle.ones([2])).tolist() for _ in range(5)] == [[3, 3]] * 5
+    assert fast.stats().replays == 4

@@ -60,7 +60,8 @@ class Diverter:
         return routes_in_use().get(id(module))
 
     def _install(self, is_wanted: bool) -> None:
-        self._call.__code__ = self._code if is_wanted else self._original
+        if self._call.__code__ is not (code := self._code if is_wanted else self._original):
+            self._call.__code__ = code
 
 
 def _filled(template: CodeType, diverter: Diverter, original: CodeType) -> CodeType:

@@ -86,10 +86,11 @@ class Index(Generic[T]):
 
 def without_broadcast(layout: Layout) -> Layout:
     """The layout of a copy: each element once, as plain bytes where they are packed."""
-    steps = zip(layout.shape, layout.strides, strict=True)
-    layout = layout._replace(
-        shape=tuple(size if stride else min(size, 1) for size, stride in steps)
-    )
+    if 0 in layout.strides:
+        steps = zip(layout.shape, layout.strides, strict=True)
+        layout = layout._replace(
+            shape=tuple(size if step else min(size, 1) for size, step in steps)
+        )
     if layout.is_dense:
         return Layout.of_bytes(layout.extent, layout.device)
     return layout

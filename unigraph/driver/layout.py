@@ -104,7 +104,7 @@ class Layout(NamedTuple):
     @property
     def is_dense(self) -> bool:
         """Whether the elements fill their extent exactly, in any order of the axes."""
-        return 0 in self.shape or self._is_packed(sorted(self._axes()))
+        return _is_dense(self.shape, self.strides, self.dtype)
 
     @property
     def repeats_elements(self) -> bool:
@@ -117,7 +117,7 @@ class Layout(NamedTuple):
         return False
 
     def steps_like(self, other: Layout) -> bool:
-        return self._axes() == other._axes()
+        return self[1:3] == other[1:3] or self._axes() == other._axes()
 
     def host_view(self, owner: object = None) -> np.ndarray[Any, Any]:
         """A NumPy view of the addresses, which only host memory may be read through."""
@@ -136,6 +136,12 @@ class Layout(NamedTuple):
 
 
 _NOWHERE = ctypes.c_longdouble()  # NumPy takes a null address to mean "look for a buffer"
+
+
+@functools.lru_cache(maxsize=1024)  # each copy asks
+def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> bool:
+    layout = Layout(0, shape, strides, dtype, 0)
+    return 0 in shape or layout._is_packed(sorted(layout._axes()))
 
 
 class _Interface:

@@ -191,7 +191,7 @@ class Attempts(FunctionState):
         counts = request.review(done)
         if isinstance(counts, Fallback):
             done = done._replace(fallback=done.fallback or counts)
-        if objection := self._admission.objection(done):  # which holds for all paths
+        if objection := self._admission.objection(subject.call, done):  # which holds for all paths
             done, side_exit = done._replace(fallback=done.fallback or objection), None
         builder.missing.gradients += subject.missing_gradients(done.guards)
         if builder.missing.gradients and not (

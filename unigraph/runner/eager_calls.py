@@ -33,7 +33,9 @@ class EagerCalls(FunctionState):
         if fallback and fallback.code is Code.LIMIT and fallback.may_pass:
             self.report.count(fallback.summary)
         elif fallback:
-            if self.parts.needs_reach and fallback.code is not Code.PLACEMENT:
+            if fallback.code is Code.PLACEMENT:
+                self.keying.forget_place()
+            elif self.parts.needs_reach:
                 self._find_modules(request.arguments)
             self.parts.note_fallback(fallback)
             request.is_given_up = True

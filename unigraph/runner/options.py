@@ -28,6 +28,8 @@ class Sharing(NamedTuple):
     """The one on each device, for as long as a graph uses it."""
     is_first_free: bool = False
     """Whether this part's first graph is tried for at any cost."""
+    place: Any = None
+    """The `Placement` of the call that this part is in."""
 
 
 @dataclass(kw_only=True)

@@ -12,6 +12,7 @@ from twins import as_eager
 from unigraph.runner import attempts, dispatch, replays
 from unigraph.runner.cache import judge
 from unigraph.runner.policy import Attempt, policy, thresholds
+from unigraph.runner.record import subject
 
 pytestmark = pytest.mark.paths("native")
 
@@ -299,3 +300,25 @@ def test_a_call_whose_sizes_follow_its_data_is_given_up_after_two_warm_ups(rand,
     with pytest.warns(ug.UnigraphWarning, match="other sizes at each call"):
         as_eager(program, replays=0)
     assert len(warm_ups) == 2
+
+
+def test_signatures_with_other_shapes_are_not_taken_for_moving_data(rand):
+    def program(wrap):
+        x = rand(8, 500)
+        fast = wrap(lambda x, least: [row[row > least].sum() for row in x])
+        yield [fast(x, least) for _ in range(10) for least in (0.25, 0.5)]
+
+    as_eager(program, replays=18)
+
+
+def test_calls_that_have_only_new_objects_are_not_each_surveyed(rand, monkeypatch):
+    class Batch:
+        __slots__ = ("__weakref__", "get")
+
+        def __init__(self, x):
+            self.get = lambda: x
+
+    surveys, x = count_calls(monkeypatch, subject, "survey"), rand(4)
+    fast = ug.graphed(lambda batch: batch.get() * 2, fallback="silent")
+    assert all(torch.equal(fast(Batch(x)), x * 2) for _ in range(40))
+    assert len(surveys) == 2

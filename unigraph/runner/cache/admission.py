@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, deque
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from unigraph.runner.fallback import Code, Fallback
 from unigraph.runner.host.script import SideExit, Site
 from unigraph.runner.policy import Delay, Policy, thresholds
 from unigraph.runner.record.warmup import WarmUp
-from unigraph.runner.signature.arguments import REBOUND
+from unigraph.runner.signature.arguments import CARRIED, REBOUND
 from unigraph.runner.signature.call import Call, CallKey
 from unigraph.runner.stats import Report
 
@@ -49,9 +49,10 @@ class Admission:
         self._changes = _SignatureChanges()
         self._unused: list[tuple[weakref.ref[Ready], int]] = []  # each with the replays before it
         self._objects: dict[Hashable, list[weakref.ref[object]]] = {}
-        self._dead: deque[object] = deque(maxlen=thresholds.DEAD_OBJECTS)  # of those
+        self._dead: deque[object] = deque(maxlen=thresholds.DEAD_OBJECTS)
+        """The references to the latest objects in signatures that have died."""
         self._failure: Fallback | None = None
-        self._shapes: Mapping[tuple[Site, int], object] = {}  # that the latest warm-up has read
+        self._shapes: dict[int, dict[tuple[Site, int], object]] = {}  # of the latest warm-up
         self._is_loop = False  # whether the latest warm-up was of a loop such as `generate`
         self._faults = self._waits = self._replays = self._insisting = 0
 
@@ -172,13 +173,16 @@ class Admission:
         self._policy.note_failure(case)
         self._failure, self._faults = fallback, 0
 
-    def objection(self, done: WarmUp) -> Fallback | None:
-        """Return why no graph would be used again, if a warm-up and the one before it show that.
+    def objection(self, call: Call, done: WarmUp) -> Fallback | None:
+        """Return why no graph would be used again, if two warm-ups of one signature show that.
 
-        A replay checks each shape that depends on data. Many that move hardly ever all hold.
+        A replay checks each shape that depends on data. If several have changed from one call to
+        the next, hardly any call would pass all of those checks.
         """
-        shapes, earlier = done.findings.host.shapes(), self._shapes
-        self._shapes = shapes
+        pairs = zip(call.tokens, call.arguments.owners, strict=True)
+        signature = hash(tuple(each for each, owner in pairs if owner not in CARRIED))
+        shapes = done.findings.host.shapes()
+        earlier, self._shapes = self._shapes.get(signature, {}), {signature: shapes}
         moved = [key for key, each in shapes.items() if earlier.get(key, each) != each]
         if self._is_raising or self._report.hits > 0 or len(moved) <= thresholds.MOST_MOVING_SHAPES:
             return None

@@ -44,7 +44,7 @@ class Siblings:
         entries = [each for each in self._cache.entries() if each[0].family == family]
         failed: set[GuardSet] = set()
         for line, entry in sorted(entries, key=lambda each: distance(each[0])):
-            findings, guards = _proven_findings(line, entry), entry.guards
+            findings, guards = _findings_of(line, entry), entry.guards
             if guards not in failed and findings and _suits_any_size(findings):
                 # Compiled code is not held to known ground, and no iterator could be put back.
                 is_safe = not guards.usage.assumes_all and guards.caches is not None
@@ -71,7 +71,7 @@ class Siblings:
         self._own_captures = 0
 
 
-def _proven_findings(line: CacheLine, entry: CacheEntry) -> Findings | None:
+def _findings_of(line: CacheLine, entry: CacheEntry) -> Findings | None:
     """Return the findings of an entry that has a graph, or that is due for its first."""
     match entry.settled:
         case Ready(warming=warming):

@@ -80,7 +80,8 @@ class Watch:
 
     def moved(self) -> Change | None:
         """What the call has done to the host's state."""
-        return self.walk.change() or next(self.draws(), None)
+        with self.walk.semantics.unwatched():  # which takes the backend's stand-ins out of sight
+            return self.walk.change() or next(self.draws(), None)
 
     def draws(self) -> Iterator[Change]:
         """Its random numbers from the host, and its items from iterators."""

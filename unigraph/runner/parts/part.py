@@ -47,7 +47,7 @@ class Part:
     def __init__(self, path: str, module: Any, place: Placement) -> None:
         diverter = diverter_of(module)
         assert diverter
-        self.path, self.module, self._place = path, weakref.ref(module), place
+        self.path, self.module, self.place = path, weakref.ref(module), place
         self.plain = diverter.plain
         """Makes an eager call of a module, which it takes first."""
         self.runner: PartRunner | None = None
@@ -74,9 +74,9 @@ class Part:
         result = self.plain(*args, **kwargs)
         seconds = clock() - start
         self.seconds = min(seconds, self.seconds or seconds)
-        if not self._place.has_modelled_costs:
+        if not self.place.has_modelled_costs:
             self.is_dropped = seconds < thresholds.LEAST_PART_SECONDS
-        elif self._place.backend.semantics.is_distributed():  # ranks have to decide alike
+        elif self.place.backend.semantics.is_distributed():  # ranks have to decide alike
             self.is_dropped = not children_of(self.module())
         return result
 
@@ -109,7 +109,7 @@ class Part:
         return self._is_on_trial
 
     def _finished(self, call: Callable[[], Any]) -> Any:
-        result, (backend, device) = call(), self._place
+        result, (backend, device) = call(), self.place
         backend.device(device).synchronize(backend.stream_handle(device))
         return result
 

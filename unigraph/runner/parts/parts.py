@@ -167,8 +167,11 @@ class Parts:
         payer, elapsed = self._sharing.payer, now - part.first_called
         may_lead = not (self._options.sharing or payer.is_modelled)
         leads = may_lead and seconds >= thresholds.LEADING_SHARE * elapsed
-        is_admitted = leads or payer.can_afford_part(seconds)
-        return self._sharing._replace(is_first_free=leads) if is_admitted else None
+        has_gradients = part.place.backend.semantics.gradients_enabled()
+        is_admitted = leads or payer.can_afford_part(seconds, has_gradients)
+        return (
+            self._sharing._replace(is_first_free=leads, place=part.place) if is_admitted else None
+        )
 
     def _name_of(self, part: Part) -> str:
         return modules.joined(self._report.name if self._options.sharing else "", part.path)

@@ -176,13 +176,14 @@ class Policy:
         """Return whether the budget has room for one more capture, which needs no warm-up."""
         return self._can_afford(0, is_start=False)
 
-    def can_afford_part(self, eager_seconds: float) -> bool:
+    def can_afford_part(self, eager_seconds: float, has_gradients: bool) -> bool:
         """Return whether the budget has room for the first graph of a part that takes this long.
 
-        A brief part could save so little that it does not get the grace.
+        The grace is not for a part that is brief or has a backward, since those seldom repay it.
         """
         measured = eager_seconds * thresholds.EAGER_CALLS_A_FIRST_GRAPH
-        measured += thresholds.GRACE * (eager_seconds < thresholds.BRIEF_PART_SECONDS)
+        if has_gradients or eager_seconds < thresholds.BRIEF_PART_SECONDS:
+            measured += thresholds.GRACE
         return (sum(_MODELLED.values()) if self.is_modelled else measured) <= self._left()
 
     def seconds_to_optimize(self, kinds: int) -> float | None:
@@ -295,7 +296,8 @@ class Policy:
     def note_setback(self, is_hopeless: bool = False) -> None:
         """End the free attempts at a first graph. Further ones have to fit into the budget.
 
-        The very first stays free, unless it has shown that the next `is_hopeless` too.
+        The free attempts are now charged, all but the first. If another `is_hopeless`, the first is
+        charged too, which puts that one off.
         """
         if not self._has_tried:
             self._has_tried = True

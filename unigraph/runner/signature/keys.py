@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -13,6 +14,7 @@ from unigraph.backend.wrappers import is_wrapper, unwrap
 from unigraph.errors import BackendUnavailableError
 from unigraph.runner.fallback import Code, Refusal, refusal
 from unigraph.runner.options import Options, Parameters
+from unigraph.runner.policy import thresholds
 from unigraph.runner.signature import placement
 from unigraph.runner.signature.arguments import Arguments
 from unigraph.runner.signature.call import Call
@@ -32,6 +34,10 @@ class Keying:
         self._options, self._parameters = options, parameters
         self._arrays_in_reach = arrays_in_reach
         self._home: Placement | None = None
+        # A survey takes far longer than a call, so calls with new objects do not each get one.
+        self._surveyed: deque[Placement] = deque(maxlen=thresholds.AGREEING_SURVEYS)
+        if options.sharing and options.sharing.place:
+            self._surveyed += [options.sharing.place] * thresholds.AGREEING_SURVEYS
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         names, static = self._parameters.names(len(args)), self._options.static
@@ -67,14 +73,24 @@ class Keying:
         return arguments if self.varying.note_new_key(call) else None
 
     def _place_of_state(self, call: Call, needs_arrays: bool = False) -> Placement:
-        place = self._home or _place_of_objects(call)
+        place = self._home or _place_of_objects(call) or (None if needs_arrays else self._usual())
         if place is None:
             arrays = self._arrays_in_reach(call)
             if needs_arrays and not arrays:
                 raise refusal(Code.PLACEMENT, "it has no arrays of its own")
             place = placement.of_state(arrays, self._options.backend)
             self._home = None if call.objects else place
+            self._surveyed.append(place)
         return place
+
+    def _usual(self) -> Placement | None:
+        """Return the placement that the latest surveys have found, if they agree."""
+        found = self._surveyed.copy()
+        return found[0] if len(found) == found.maxlen and len(set(found)) == 1 else None
+
+    def forget_place(self) -> None:
+        """Have the next calls surveyed, since one was not on the device that it was taken for."""
+        self._surveyed.clear()
 
 
 def _place_of_objects(call: Call) -> Placement | None:
