@@ -111,12 +111,8 @@ class CupySemantics(Semantics):
     def scalar_of(self, array: Any, function: Callable[..., Any]) -> Any:
         if function is getitem or not reads.is_scalar(array):  # a list takes no CuPy array as index
             return None
-        if array.dtype.kind != "f" and function not in (
-            int,
-            float,
-            format,
-        ):  # `math` would round it
-            return None
+        if array.dtype.kind != "f" and function not in (int, float, format):
+            return None  # `math` takes such an array for a float, which rounds a large integer
         is_narrow_text = function is format and array.dtype.char in "ef"  # it has fewer digits
         return array.dtype.type(1) * array.item() if is_narrow_text else array.item()
 

@@ -108,7 +108,8 @@ class Steps:
         """Capture an operator only for the sake of its results, and have each replay call it."""
         observer, tensors = self._observer, tensors_in((args, kwargs))
         # The function may reshape a tensor in place later on, which must not reach the step.
-        aliases = {id(each): alias_of(each) for each in tensors}
+        with observer.unmonitored():  # Paddle 2 makes a view through another package's decorator
+            aliases = {id(each): alias_of(each) for each in tensors}
         originals = {id(aliases[id(each)]): each for each in tensors}
         layouts = list(map(layout_of, aliases.values()))
         is_total = name in _TOTAL and all("float" in dtype_name(each.dtype) for each in tensors)

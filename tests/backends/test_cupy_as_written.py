@@ -58,7 +58,7 @@ AXPY = cupy.RawKernel(
     "axpy",
 )
 SCALED = cupy.ElementwiseKernel("T x, T a", "T y", "y = a * x + T(float(blockDim.x))", "scaled")
-FUSED = cupy.fuse(lambda x, a: a * x + 1)
+FUSED = cupy.fuse(kernel_name="fused")(lambda x, a: a * x + 1)
 
 
 def raw(x, dt):

@@ -88,9 +88,8 @@ def without_broadcast(layout: Layout) -> Layout:
     """The layout of a copy: each element once, as plain bytes where they are packed."""
     if 0 in layout.strides:
         steps = zip(layout.shape, layout.strides, strict=True)
-        layout = layout._replace(
-            shape=tuple(size if step else min(size, 1) for size, step in steps)
-        )
+        shape = tuple(size if stride else min(size, 1) for size, stride in steps)
+        layout = layout._replace(shape=shape)
     if layout.is_dense:
         return Layout.of_bytes(layout.extent, layout.device)
     return layout

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,12 @@ _Position = tuple[str, int]
 """An argument's name, and a leaf's place within that argument."""
 
 
+def _are_many(tokens: set[Any]) -> bool:
+    """Return whether an argument has had so many values that more are likely to come."""
+    floats = sum(issubclass(kind, float | np.floating) for kind, _ in tokens)
+    return len(tokens) >= thresholds.VALUES_IN_ALL or floats >= thresholds.FLOATS_IN_ALL
+
+
 class Varying:
     """A number is traced once it has had a few values. If that fails, it is keyed by value."""
 
@@ -27,7 +34,7 @@ class Varying:
         self._traced: set[_Position] = set()
         self._refused: dict[_Position, Fallback] = {}
         self._unsealed: set[type] = set()
-        self._values: dict[_Position, set[object]] = {}
+        self._values: dict[_Position, set[Any]] = {}
         self._recent: dict[tuple[_Position, type], set[object]] = {}
 
     def _numbers(self, arguments: Arguments) -> Iterator[tuple[int, _Position]]:
@@ -61,9 +68,7 @@ class Varying:
             recent = last.get((position, type(leaf)), set()) | {token(leaf)}
             self._recent[position, type(leaf)] = recent
             self._values.setdefault(position, set()).add(token(leaf))
-            is_float = isinstance(leaf, float | np.floating)
-            most = thresholds.FLOATS_IN_ALL if is_float else thresholds.VALUES_IN_ALL
-            if len(recent) >= thresholds.VALUES_IN_A_ROW or len(self._values[position]) >= most:
+            if len(recent) >= thresholds.VALUES_IN_A_ROW or _are_many(self._values[position]):
                 self._traced.add(position)
         return len(self._traced) > count
 
