@@ -307,7 +307,12 @@ def module_call() -> Any:
 
 def diverted_call(self: Any, *args: Any, **kwargs: Any) -> Any:
     # It makes a plain call itself, so that a compiler can follow it and warnings name their line.
-    diverter: Any = None if torch.compiler.is_dynamo_compiling() else "the diverter"
+    # Within a compiled function, the frames ahead are the compiler's. Any of ours would be too.
+    is_compiled = (
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+    )
+    diverter: Any = None if is_compiled else "the diverter"
     if diverter and (route := diverter.route_of(self)):
         return route(self, *args, **kwargs)
     call = self._call_impl if self._compiled_call_impl is None else self._compiled_call_impl
@@ -316,7 +321,8 @@ def diverted_call(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 def is_usual_module_call(call: Any) -> bool:
     """Return whether `module_call()` does no more than `diverted_call` does in its place."""
-    return set(call.__code__.co_names) == {"_compiled_call_impl", "_call_impl"}
+    can_ask = hasattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback")
+    return can_ask and set(call.__code__.co_names) == {"_compiled_call_impl", "_call_impl"}
 
 
 def is_compiled_in_place(module: Any) -> bool:

@@ -252,6 +252,39 @@ def test_a_method_may_call_a_module_that_is_compiled_whole(rand):
     assert fast.stats().replays >= 4
 
 
+def shifted(graph, _):
+    """A compiler whose results can be told from those of the code that it is given."""
+    return lambda *args: [each + 1 for each in graph(*args)]
+
+
+class Interrupted(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        torch._dynamo.graph_break()
+        return y.tanh()
+
+    def run(self, x, others):
+        return self(sparsely(x)), [each(x) for each in others]
+
+
+@pytest.mark.parametrize("inner", ["module", "function"])
+@pytest.mark.parametrize("outer", ["method", "parts"])
+def test_a_compiled_call_of_a_diverted_module_stays_compiled(rand, outer, inner):
+    def program(wrap):
+        torch.compiler.reset()
+        model, others = Interrupted(4, 4).to(rand(1).device), []
+        fast = wrap(model).run if outer == "method" else wrap(lambda x, _: model.run(x, others))
+        given = others if outer == "method" else None
+        with torch.no_grad():
+            yield [fast(rand(5, 4), given) for _ in range(8)]
+            target = model if inner == "module" else lambda x: model(x) * 2
+            others.append(torch.compile(target, backend=shifted))
+            yield [fast(rand(5, 4), given) for _ in range(4)]
+
+    stats = as_eager(program, replays=None, fallback="silent")
+    assert stats.replays if outer == "method" else replaying(stats)
+
+
 def test_another_threads_calls_are_plain(rand):
     model, x, results = block().to(rand(1).device).eval(), rand(5, 4), []
 
