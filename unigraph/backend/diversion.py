@@ -7,6 +7,7 @@ No module is touched. Nor is any class, since that would void the interpreter's 
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType, MethodType
@@ -107,3 +108,14 @@ def set_routes(routes: Mapping[int, Route]) -> None:
             _routes.pop(threading.get_ident(), None)
         for each in _diverters.values():
             each._install(bool(_routes))
+
+
+def _forget_in_child() -> None:
+    """End every diversion in a forked child, which has no device and none of the other threads."""
+    global _lock
+    _lock = threading.RLock()
+    _routes.clear()
+    set_routes({})
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import gc
+import os
 import pickle
+import signal
 import sys
 import threading
 import warnings
@@ -16,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import unigraph as ug
 from twins import as_eager, freeze
+from unigraph.backend import diversion
 from unigraph.runner.cache.judge import Judge
 from unigraph.runner.parts import part
 from unigraph.runner.policy import thresholds
@@ -454,7 +457,9 @@ def test_a_short_run_does_not_lose_its_warning(rand, end):
     assert len(caught) == 1
 
 
-def test_an_interrupt_at_any_line_ends_the_diversion(rand):
+def test_an_interrupt_at_any_line_ends_the_diversion(rand, monkeypatch):
+    # Unlike a signal, a tracer can raise as a `with` ends, and so leave its lock taken for good.
+    monkeypatch.setattr(diversion, "_lock", threading.RLock())
     model, x = detector(rand).eval(), rand(5, 4)
     before, fast = nn.Module.__call__.__code__, ug.graphed(model, fallback="silent")
     for _ in range(17):
@@ -521,3 +526,35 @@ def test_calls_that_raise_do_not_hold_the_warning_back(rand):
         for divisor[0] in [1] * 3 + [0] * 16:
             with contextlib.suppress(ZeroDivisionError):
                 fast(rand(5, 4))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_childs_calls_are_plain(rand):
+    class Model(nn.Identity):
+        def run(self, x, then):
+            return self(x) * 2, then()
+
+    def begin_diversion():  # as a thread that the fork meets midway
+        with diversion._lock:
+            has_begun.set()
+            has_forked.wait(30)
+
+    def fork():
+        (thread := threading.Thread(target=begin_diversion)).start()
+        has_begun.wait(30)
+        if not (child := os.fork()):
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL), signal.alarm(5)
+                calls = fast.stats().calls
+                os._exit(0 if model(3) == 3 and fast.stats().calls == calls else 1)
+            finally:
+                os._exit(2)
+        has_forked.set(), thread.join()
+        return os.waitpid(child, 0)[1]
+
+    has_begun, has_forked = threading.Event(), threading.Event()
+    fast, x = ug.graphed(model := Model()), rand(4)
+    for then in (int, int, int, fork):
+        doubled, status = fast.run(x, then)
+        assert torch.equal(doubled, x * 2) and status == 0
+    assert fast.stats().replays >= 2
