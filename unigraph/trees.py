@@ -89,7 +89,8 @@ def is_rebuildable(kind: type) -> bool:
     """Whether an instance is nothing more than its attributes."""
     in_python = all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1])
     members = dir(kind)
-    is_inert = "__del__" not in members and "__call__" not in members
+    # One with `__index__` stands for a number, as a symbolic size does for that of some array.
+    is_inert = {"__del__", "__call__", "__index__"}.isdisjoint(members)
     is_array = looks_like_array(kind)
     return in_python and kind.__new__ is object.__new__ and is_inert and not is_array  # type: ignore[comparison-overlap]
 

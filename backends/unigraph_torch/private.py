@@ -6,7 +6,7 @@ import ctypes
 import enum
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from types import CodeType, FrameType, FunctionType
@@ -570,6 +570,12 @@ FSDP_EVENTS = "_last_post_reduce_events"
 def is_fsdp_context(value: object) -> bool:
     """Return whether it is the object with FSDP's streams and events, whose class is private."""
     return type(value).__name__ == "FSDPCommContext"
+
+
+def ragged_ids(values: Iterable[Any]) -> set[int]:
+    """Return what identifies each ragged size among some values. Nothing public tells."""
+    nodes = [each.node for each in values if type(each) is torch.SymInt]
+    return {each.nested_int() for each in nodes if each.is_nested_int()}
 
 
 def is_faking() -> bool:

@@ -94,6 +94,7 @@ class TorchSemantics(Semantics):
     fill = staticmethod(Tensor.copy_)  # type: ignore[assignment]
     is_wrapper = staticmethod(wrappers.is_wrapper)
     unwrap = staticmethod(wrappers.unwrap)
+    has_loose_size = staticmethod(wrappers.has_loose_size)
     class_cells = staticmethod(wrappers.class_cells)
     have_same_bits = staticmethod(public_calls.have_same_bits)
 

@@ -7,7 +7,7 @@ a wrapper's form has its attributes too, and the core checks that a rebuilt one 
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from functools import partial
 from typing import Any
 
@@ -87,6 +87,15 @@ def _describe(names: dict[int, str], value: Any) -> Hashable:
     if id(value) not in names:
         raise TypeError("holds a tensor that its __tensor_flatten__ leaves out")
     return names[id(value)]
+
+
+def has_loose_size(values: Collection[Any]) -> bool:
+    """Return whether a value is a ragged size that no nested tensor among them has."""
+    if not (sizes := private.ragged_ids(values)):
+        return False
+    with private.without_functions():
+        nested = [each for each in values if issubclass(type(each), Tensor) and is_wrapper(each)]
+        return bool(sizes - private.ragged_ids([size for each in nested for size in each.shape]))
 
 
 def _plain(sizes: Any) -> tuple[int, ...]:

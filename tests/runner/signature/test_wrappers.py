@@ -468,3 +468,32 @@ def test_a_nested_argument_needs_gradients(wrap, rand):
         given = jagged(rand, split).detach().requires_grad_()
         fast(given).values().sum().backward()
         yield given.grad.values()
+
+
+@pytest.mark.parametrize("ask", [torch.Tensor.size, torch.Tensor.stride, lambda x: x.size(1)])
+def test_a_ragged_size_is_a_result(rand, ask):
+    def program(wrap):
+        fast = wrap(lambda x: (x * 2, ask(x)))
+        for split in SPLITS:
+            doubled, answer = fast(given := jagged(rand, split))
+            yield doubled.values(), answer == ask(given)
+
+    with pytest.warns(ug.UnigraphWarning, match="is a SymInt"):
+        as_eager(program, replays=0)
+
+
+@pytest.mark.parametrize("place", ["state", "argument", "new argument"])
+def test_a_ragged_size_is_compared_with_an_arguments(rand, place):
+    def program(wrap):
+        first = jagged(rand, SPLITS[0])
+        kept = first.shape
+        if place == "state":
+            fast = wrap(lambda x, _: x * (2 if x.shape == kept else 3))
+        else:
+            fast = wrap(lambda x, shape: x * (2 if x.shape == shape else 3))
+        for at, split in enumerate(SPLITS * 3):
+            given = jagged(rand, split) if at % 5 > 2 else first * 2
+            shape = {"state": None, "argument": kept, "new argument": given.shape}[place]
+            yield fast(given, shape).values()
+
+    as_eager(program, replays=0, fallback="silent")

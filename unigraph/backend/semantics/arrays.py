@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -51,6 +51,13 @@ class Arrays:
     def unwrap(self, wrapper: Any) -> Unwrapped:
         """Take a wrapper apart. A `TypeError` says why not, as in "needs gradients"."""
         raise NotImplementedError
+
+    def has_loose_size(self, values: Collection[object]) -> bool:
+        """Return whether one of the values is a ragged size, and its array is not among them.
+
+        Such a size equals only that of the very same array, and so tells it from a copy.
+        """
+        return False
 
     def mode_for(self, array: Any) -> Callable[[], AbstractContextManager[object]] | None:
         """Return the mode in which new arrays are of this one's kind. None for the present one."""

@@ -286,6 +286,9 @@ class Recorder:
         fusion = self._plan.fusion
         if self._is_plain or (fusion.fused_feeds and not fusion.kernels):
             raise refusal(Code.CAPTURE, "only its outline was wanted")
+        if capture.backend.semantics.has_loose_size([*guards.ids.values(), *given.leaves()]):
+            reason = "it has a ragged size apart from its array, and no copy's would equal that"
+            raise refusal(Code.STATE, reason, "Keep or pass the array's offsets instead")
         outputs = Outputs(carried, capture, given, guards)
         if findings.is_differentiable:
             older = {*guards.ids, *map(id, given.arguments.parts)}
