@@ -244,6 +244,28 @@ OPAQUE = (
 """These do work that is not one operator on their arguments."""
 
 
+def diverted_call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """The code that a layer's `__call__` has during a diversion, with that function's globals.
+
+    `to_static` simulates it, or else translates each frame that it starts, and can follow none of
+    unigraph's. Nothing public tells either.
+    """
+    if paddle.base.dygraph.base.in_sot_simulation_mode():
+        return self._dygraph_call_func(*args, **kwargs)
+    translator = core.set_eval_frame(None)
+    core.set_eval_frame(translator)
+    diverter: Any = "the diverter"
+    route = diverter.route_of(self) if translator is None else None
+    return (route or diverter.plain)(self, *args, **kwargs)
+
+
+def is_simulated_layer_call(call: Any) -> bool:
+    """Return whether a layer's `__call__` has all that `diverted_call` needs, as Paddle 3's has."""
+    has_names = {"in_sot_simulation_mode", "_dygraph_call_func"} <= set(call.__code__.co_names)
+    has_globals = call.__globals__.get("core") is core and call.__globals__.get("paddle") is paddle
+    return has_names and has_globals and hasattr(core, "set_eval_frame")
+
+
 def operator_functions() -> dict[str, list[Any]]:
     """Return the C functions that run operators, by name. Several modules may have one each."""
     found: dict[str, list[Any]] = {}

@@ -269,3 +269,20 @@ def test_one_capture_records_pytorch_and_paddle(paddle):
     fast = ug.graphed(lambda x: (theirs.add_(1), x + ours)[1])
     assert [fast(paddle.full([2], n)).tolist() for n in range(4)] == [[n + 2] * 2 for n in range(4)]
     assert (theirs.tolist(), fast.stats().replays) == ([6, 6], 3)
+
+
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_a_method_may_call_its_layer_through_to_static(paddle, full_graph):
+    class Model(paddle.nn.Linear):
+        def run(self, x):
+            return self(x), static(x)
+
+    def doubled(x):
+        return model(x) * 2
+
+    model = Model(4, 4)
+    static = paddle.jit.to_static(doubled, full_graph=full_graph, backend=None)
+    fast, batches = ug.graphed(model), [random_tensor(paddle, 2, 4) for _ in range(5)]
+    results = [list(map(bits_of, fast.run(x))) for x in batches]
+    assert results == [list(map(bits_of, model.run(x))) for x in batches]
+    assert fast.stats().replays >= 3
