@@ -286,3 +286,10 @@ def test_a_method_may_call_its_layer_through_to_static(paddle, full_graph):
     results = [list(map(bits_of, fast.run(x))) for x in batches]
     assert results == [list(map(bits_of, model.run(x))) for x in batches]
     assert fast.stats().replays >= 3
+
+
+def test_a_call_with_no_tensor_follows_those_with_one(paddle):
+    fast, x = ug.graphed(lambda x: x * 2, fallback="silent"), random_tensor(paddle, 2, 4)
+    assert all(bits_of(fast(x)) == bits_of(x * 2) for _ in range(3))
+    assert (fast(1.5), fast(()), bits_of(fast(x))) == (3.0, (), bits_of(x * 2))
+    assert fast.stats().replays >= 3

@@ -235,4 +235,4 @@ class _SignatureChanges:
 
 
 def _kind_of(token: object) -> object:
-    return token[0] if type(token) is tuple and type(token[0]) is type else None
+    return token[0] if type(token) is tuple and token and type(token[0]) is type else None
