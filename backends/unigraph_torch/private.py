@@ -6,7 +6,7 @@ import ctypes
 import enum
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from types import CodeType, FrameType, FunctionType
@@ -307,7 +307,12 @@ def module_call() -> Any:
 
 def diverted_call(self: Any, *args: Any, **kwargs: Any) -> Any:
     # It makes a plain call itself, so that a compiler can follow it and warnings name their line.
-    diverter: Any = None if torch.compiler.is_dynamo_compiling() else "the diverter"
+    # Within a compiled function, the frames ahead are the compiler's. Any of ours would be too.
+    is_compiled = (
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+    )
+    diverter: Any = None if is_compiled else "the diverter"
     if diverter and (route := diverter.route_of(self)):
         return route(self, *args, **kwargs)
     call = self._call_impl if self._compiled_call_impl is None else self._compiled_call_impl
@@ -316,7 +321,8 @@ def diverted_call(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 def is_usual_module_call(call: Any) -> bool:
     """Return whether `module_call()` does no more than `diverted_call` does in its place."""
-    return set(call.__code__.co_names) == {"_compiled_call_impl", "_call_impl"}
+    can_ask = hasattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback")
+    return can_ask and set(call.__code__.co_names) == {"_compiled_call_impl", "_call_impl"}
 
 
 def is_compiled_in_place(module: Any) -> bool:
@@ -564,6 +570,12 @@ FSDP_EVENTS = "_last_post_reduce_events"
 def is_fsdp_context(value: object) -> bool:
     """Return whether it is the object with FSDP's streams and events, whose class is private."""
     return type(value).__name__ == "FSDPCommContext"
+
+
+def ragged_ids(values: Iterable[Any]) -> set[int]:
+    """Return what identifies each ragged size among some values. Nothing public tells."""
+    nodes = [each.node for each in values if type(each) is torch.SymInt]
+    return {each.nested_int() for each in nodes if each.is_nested_int()}
 
 
 def is_faking() -> bool:
