@@ -45,6 +45,21 @@ def test_parametrized_module_dies_with_its_wrapper(rand):
 
 
 @replays(7)
+def test_asking_whether_setattr_is_overridden_reads_no_attribute(wrap, rand):
+    layer, log = nn.Tanh(), SimpleNamespace(calls=0, gain=2.0)
+
+    inherited = type(layer).__setattr__
+
+    def function(x):
+        return layer(x) * log.gain if inherited is nn.Module.__setattr__ else x
+
+    fast = wrap(function)
+    for call in range(8):
+        log.calls = str(call)
+        yield fast(rand(4))
+
+
+@replays(7)
 def test_users_method_is_called_set_state(wrap, rand):
     class Cell:
         def __init__(self):

@@ -162,7 +162,7 @@ def _analyse(code: CodeType) -> Reads:
                 names.add(QUEUE_INSIDES)
             if name == "__dict__" and not _has_constant_key(steps, at):
                 opened.append(_variable_before(steps, at))
-            elif name in _OWN_LOOKUPS:
+            elif name in _OWN_LOOKUPS and steps[at + 1].opname != "IS_OP":  # or it is not called
                 opened.append(_subject_of_lookup(code, steps, at))
     is_opaque = not _OPAQUE_READERS.isdisjoint(code.co_names)
     if code in _COPIERS:  # they read all of their first argument, and fill a new object
