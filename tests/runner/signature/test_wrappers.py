@@ -130,7 +130,7 @@ def test_autocast_is_off_inside_a_subclass(rand):
 
 @replays(9)
 def test_arguments_and_results(wrap, rand):
-    fast = wrap(lambda q, x: (-q, q.t(), x @ q, q))
+    fast = wrap(lambda q, x: (-q, (-q).t(), x @ q, q))
     for shift in (0.0, 1.0, 0.0):
         for _ in range(4):
             given = quantised(rand, shift=shift)
@@ -139,6 +139,25 @@ def test_arguments_and_results(wrap, rand):
             given.format.shift = 0.0 + shift
             yield negated.plain(), turned.plain(), product, same is given
             yield type(negated) is Quantised, negated.codes is given.codes, turned.stride()
+
+
+@pytest.mark.parametrize("base", ["argument", "state", "result"])
+def test_a_result_that_views_a_wrapper_counts_its_writes(rand, base):
+    def program(wrap):
+        weight = quantised(rand)
+
+        def function(q):
+            viewed = {"argument": q, "state": weight, "result": -q}[base]
+            return viewed, viewed.t()
+
+        fast = wrap(function)
+        for _ in range(4):
+            viewed, view = fast(quantised(rand))
+            view.mul_(2)
+            yield viewed.plain(), viewed._version, view._base is viewed
+
+    with pytest.warns(ug.UnigraphWarning, match="is a view that ties an array subclass"):
+        as_eager(program, replays=0)
 
 
 @replays(3)
