@@ -148,9 +148,18 @@ def parts_of_an_eager_call(wrap):
     yield from [fast(common(3, 4).to_sparse()) for _ in range(10)]
 
 
+@scenario(replays=0, reason="is a view")
+def a_view_of_an_argument(wrap):
+    fast = wrap(lambda x: x.t())
+    for _ in range(4):
+        result = fast(given := spread(Shard(0), 4, 4))
+        result.mul_(2)
+        yield given, given._version
+
+
 @scenario(replays=9)
 def other_placements(wrap):
-    fast = wrap(lambda x: (x.redistribute(placements=[Replicate()]).tanh(), x.sum(0), x.t(), x))
+    fast = wrap(lambda x: (x.redistribute(placements=[Replicate()]).tanh(), x.sum(0), (-x).t(), x))
     for _ in range(4):
         for placement in (Shard(0), Shard(1), Partial()):
             result = fast(given := spread(placement, 4, 4))

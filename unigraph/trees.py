@@ -26,6 +26,8 @@ class Wrapping:
     """Makes such a wrapper around some arrays."""
     objects: tuple[int, ...] = dataclasses.field(default=(), compare=False)
     """The ids of the objects in its metadata of which such a wrapper gets copies."""
+    mutable: tuple[int, ...] = dataclasses.field(default=(), compare=False)
+    """The ids of the containers and objects in its metadata that a program may change."""
 
 
 Unwrapped = tuple[Wrapping, dict[str, Any]]

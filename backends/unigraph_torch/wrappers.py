@@ -53,7 +53,8 @@ def _unwrap(wrapper: Any) -> tuple[Wrapping, dict[str, Tensor]]:
     shape, strides = _plain(wrapper.shape), _plain(wrapper.stride())
     outside = torch.Size(shape), strides, wrapper.is_inference()
     wrap = partial(_wrap, type(wrapper), tuple(inner), metadata.copy, *outside)
-    return Wrapping(form, wrap, attributes.objects), inner
+    is_private = type(wrapper).__module__.startswith("torch.")  # PyTorch's classes hide theirs
+    return Wrapping(form, wrap, attributes.objects, () if is_private else attributes.mutable), inner
 
 
 def _wrap(

@@ -6,6 +6,7 @@ container of its inner arrays, and its metadata is part of the tree's spec.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Hashable
 from functools import partial
 from types import BuiltinFunctionType, FunctionType
@@ -65,6 +66,8 @@ class Frozen(NamedTuple):
     copy: Callable[[], Any]
     objects: tuple[int, ...]
     """As `Wrapping.objects`."""
+    mutable: tuple[int, ...]
+    """As `Wrapping.mutable`."""
 
 
 def frozen(value: Any, describe: Callable[[Any], Hashable]) -> Frozen:
@@ -77,7 +80,14 @@ def frozen(value: Any, describe: Callable[[Any], Hashable]) -> Frozen:
     spec = flattener.add(value)
     keys = tuple([_key_of(each, describe) for each in flattener.leaves])
     objects = tuple([id(each) for each in flattener.containers if type(each) not in (dict, list)])
-    return Frozen((spec, keys), partial(trees.rebuild, spec, flattener.leaves), objects)
+    mutable = [id(e) for e in flattener.containers if e is not value and not _is_frozen(type(e))]
+    copy = partial(trees.rebuild, spec, flattener.leaves)
+    return Frozen((spec, keys), copy, objects, tuple(mutable))
+
+
+@per_class
+def _is_frozen(kind: Any) -> bool:
+    return dataclasses.is_dataclass(kind) and bool(kind.__dataclass_params__.frozen)  # type: ignore[union-attr]
 
 
 @per_class

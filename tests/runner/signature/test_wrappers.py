@@ -1,6 +1,7 @@
 """Tensor subclasses that flatten, as state, as arguments and as results."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,10 @@ aten = torch.ops.aten
 @dataclasses.dataclass
 class Format:
     shift: float = 0.0
+
+
+class Settings(dict):
+    shift = property(lambda self: self["shift"])
 
 
 class Opaque(torch.Tensor):
@@ -42,7 +47,7 @@ class Opaque(torch.Tensor):
             made = cls(func(first.codes), first.scale, first.format)
             return return_and_correct_aliasing(func, args, kwargs, made)
         if func is aten.neg.default:
-            return cls(first.codes, -first.scale, first.format)
+            return cls(first.codes, -first.scale, dataclasses.replace(first.format))
         if func is aten.mul_.Tensor:
             first.scale.mul_(args[1])
             return first
@@ -158,6 +163,36 @@ def test_a_result_that_views_a_wrapper_counts_its_writes(rand, base):
 
     with pytest.warns(ug.UnigraphWarning, match="is a view that ties an array subclass"):
         as_eager(program, replays=0)
+
+
+@pytest.mark.parametrize("owner", ["argument", "state", "result"])
+@pytest.mark.parametrize("new", [Format, SimpleNamespace, Settings])
+def test_a_result_that_shares_metadata_sees_it_change(rand, owner, new):
+    def program(wrap):
+        weight = Quantised(rand(4, 4), rand(1), new(shift=0.0))
+
+        def function(q):
+            other = {"argument": q, "state": weight}.get(owner)
+            format = new(shift=0.0) if other is None else other.format
+            other = Quantised(q.codes + 1, q.scale, format) if other is None else other
+            return other, Quantised(q.codes * 2, q.scale, format)
+
+        fast = wrap(function)
+        for _ in range(4):
+            other, result = fast(Quantised(rand(4, 4), rand(1), new(shift=0.0)))
+            other.format.__init__(shift=1.0)
+            yield result.plain()
+            other.format.__init__(shift=0.0)
+
+    with pytest.warns(ug.UnigraphWarning, match="shares metadata that can change"):
+        as_eager(program, replays=0)
+
+
+@replays(3)
+def test_a_result_shares_frozen_metadata(wrap, rand):
+    format = dataclasses.make_dataclass("Fixed", ["shift"], frozen=True)(1.0)
+    fast = wrap(lambda q: Quantised(q.codes * 2, q.scale, q.format))
+    yield [fast(Quantised(rand(4, 4), rand(1), format)).plain() for _ in range(4)]
 
 
 @replays(3)

@@ -109,7 +109,9 @@ class Outputs:
                 )
         made = [each for each in _outermost(flattener) if id(each) not in older]
         state = (*guards.wrappers, *(each.array for each in guards.arrays))
-        self._require_no_wrapped_views(made, (*leaves, *state))
+        if flattener.wrappers or guards.wrappers or any(map(wrappers.is_wrapper, leaves)):
+            self._require_no_wrapped_views(made, (*leaves, *state))
+            _require_own_metadata(flattener, leaves, older)
         namespaces = {id(namespace_of(each)) for each in leaves if trees.is_rebuildable(type(each))}
         if not namespaces.isdisjoint(map(id, flattener.containers)):
             raise refusal(Code.RESULT, "it hands on an argument's __dict__", "Hand on the argument")
@@ -319,6 +321,21 @@ class Outputs:
                     layout = layout._replace(address=address)
                     leaves[position] = _view(backend, arguments[leaf], layout, family, bases)
         return leaves
+
+
+def _require_own_metadata(result: trees.Flattener, given: list[Any], older: set[int]) -> None:
+    """A wrapper is made again with a copy of its metadata, which nothing else could change."""
+    taken = {*older, *map(id, result.containers)}
+    for wrapping, _ in filter(None, map(wrappers.unwrap, given)):
+        taken.update(wrapping.mutable)
+    for wrapping, _ in result.unwrapped:
+        if not taken.isdisjoint(wrapping.mutable):
+            raise refusal(
+                Code.RESULT,
+                "a result of an array subclass shares metadata that can change",
+                "Give it a copy, or keep the metadata in a frozen dataclass",
+            )
+        taken.update(wrapping.mutable)
 
 
 def _outermost(flattener: trees.Flattener) -> list[Any]:
