@@ -15,6 +15,7 @@ from unigraph.testing.breaks import BreakTests  # noqa: E402
 from unigraph.testing.control import ControlFlowTests  # noqa: E402
 from unigraph.testing.dumps import DumpTests  # noqa: E402
 from unigraph.testing.failures import FailureTests  # noqa: E402
+from unigraph.testing.features import FeatureTests  # noqa: E402
 from unigraph.testing.graphed import GraphedTests  # noqa: E402
 from unigraph.testing.lifecycle import LifecycleTests  # noqa: E402
 from unigraph.testing.machine import StateMachineTests  # noqa: E402
@@ -37,6 +38,7 @@ class ConformanceSuite(
     PointerTests,
     StateMachineTests,
     GraphedTests,
+    FeatureTests,
     BreakTests,
     ControlFlowTests,
     PaddleLayerTests,
