@@ -1,6 +1,5 @@
 """`optimize=True` beside a hand-written graph: python benchmarks/fusion.py [--peer] [WORK ...]
 
-With the peer and all works, it draws the README's chart as build/speed.svg.
 With --proofs, it measures what proving Llama's rules costs, and a release that it has never seen.
 """
 
@@ -12,12 +11,10 @@ import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import torch
 import transformers
 
-import chart
 import models
 import unigraph as ug
 from peers import by_hand, ours
@@ -121,7 +118,7 @@ def until_fast(way, sample):
 
 
 def measure(name, with_peer):
-    _, build, target = WORKS[name]
+    title, build, target = WORKS[name]
     torch.manual_seed(0)
     function, sample = build()
     # The results stay where the graph leaves them, as they do by hand.
@@ -139,7 +136,7 @@ def measure(name, with_peer):
     ratio, stats = times["ours"] / times["hand"], fast.stats()
     goal = f", target {target}: {verdict(ratio <= target)}" if target else ""
     print(
-        f"{name}: by hand {times['hand']:.0f} us; optimize {times['ours']:.1f} us, "
+        f"{title}: by hand {times['hand']:.0f} us; optimize {times['ours']:.1f} us, "
         f"{ratio:.3f}{goal}; same bits: {is_equal['ours']}; ready in {ready['ours']:.1f} s; "
         f"{len(ug.describe(fast).nodes)} nodes, {sum(stats.fused.values())} fused; "
         f"{stats.parallel_bytes >> 20} MiB more"
@@ -149,7 +146,6 @@ def measure(name, with_peer):
             f"  reduce-overhead {times['peer']:.1f} us, {times['peer'] / times['hand']:.3f}; "
             f"same bits: {is_equal['peer']}; ready in {ready['peer']:.1f} s"
         )
-    return times
 
 
 @torch.no_grad()
@@ -202,7 +198,5 @@ if __name__ == "__main__":
     if arguments.proofs:
         raise SystemExit(measure_proofs())
     with torch.no_grad():
-        works = {WORKS[each][0]: measure(each, arguments.peer) for each in arguments.works or WORKS}
-    if arguments.peer and not arguments.works:
-        Path("build").mkdir(exist_ok=True)
-        Path("build/speed.svg").write_text(chart.draw(torch.cuda.get_device_name(), works))
+        for each in arguments.works or WORKS:
+            measure(each, arguments.peer)

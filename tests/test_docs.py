@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,12 @@ def test_the_architecture_page_quotes_its_trace(tmp_path):
     page = ROOT / "docs" / "architecture.md"
     (script := tmp_path / "step.py").write_text(*blocks(page, "python"))
     assert [python(script, **NO_GPU, UNIGRAPH_BACKEND="cpu").stdout] == blocks(page, "text")
+
+
+def test_the_chart_has_the_performance_pages_figures():
+    chart = runpy.run_path(str(ROOT / "benchmarks" / "chart.py"))
+    assert len(workloads := chart["workloads"]()) == 16
+    assert chart["draw"](workloads) == (ROOT / "docs" / "speed.svg").read_text()
 
 
 def test_the_formats_example_opens(tmp_path):
