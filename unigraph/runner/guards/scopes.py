@@ -11,7 +11,7 @@ from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, Module
 from typing import TYPE_CHECKING, Any
 
 from unigraph.backend.diversion import undiverted
-from unigraph.location import is_library, is_standard
+from unigraph.location import is_framework, is_library, is_standard
 from unigraph.runner.guards import cells, origin
 from unigraph.runner.guards.bytecode import Import, reads_of, with_nested
 from unigraph.runner.guards.guard import MISSING, FunctionGuard, NamespaceGuard, namespace_of
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from unigraph.runner.guards.walk import Walk
 
 _SET_BY_WRAPS = {"__wrapped__", "__signature__"}
+# The frameworks never compute with these. To reach one would count as a call of it, and so would
+# make their models run eagerly in any process that has imported it.
+_PROBED = frozenset(("jax",))
 
 
 class Scopes:
@@ -158,7 +161,8 @@ class Scopes:
             if not self._is_far_afield(namespace, value):
                 walk.follow(path, value)
         for each in reads.imports:
-            self.add_import(each, namespace)
+            if not _is_probe(each, namespace):
+                self.add_import(each, namespace)
 
     def _guard_of(self, namespace: dict[str, Any], prefix: str) -> NamespaceGuard:
         if id(namespace) not in self.globals:
@@ -209,6 +213,12 @@ class Scopes:
             self._guards.needs_warm_up |= module is None and not origin.is_installed(namespace)
             if module is not None and not self._is_far_afield(namespace, module):
                 self._walk.follow(each, module)
+
+
+def _is_probe(wanted: Import, namespace: dict[str, Any]) -> bool:
+    """Return whether a framework's function imports a library only to recognise its arrays."""
+    is_probed = not wanted.level and origin.package_of(wanted.module) in _PROBED
+    return is_probed and is_framework(namespace.get("__name__"))
 
 
 def is_method(code: CodeType) -> bool:
