@@ -56,7 +56,7 @@ def _full(library: Any, value: float, size: int = SIZE) -> Any:
 
 
 def _host_reads(wrap: Wrap, library: Any) -> Iterator[object]:
-    fast = wrap(lambda x: x * 2 if x.sum().item() > 0 else x - 1)
+    fast = wrap(lambda x: x * 2 if float(x.sum()) > 0 else x - 1)
     yield from (fast(_full(library, call + 1)) for call in range(_CALLS))
 
 

@@ -1,10 +1,13 @@
 """Models inside the libraries that people wrap them in."""
 
+import sys
+from types import ModuleType
+
 import pytest
 import torch
 
 import unigraph as ug
-from twins import around, as_eager, mlp, replays
+from twins import Project, around, as_eager, mlp, replays
 
 pytestmark = pytest.mark.paths("native")
 
@@ -71,3 +74,29 @@ def test_inside_a_lightning_fit(device, rand, tmp_path, what):
         yield task.state_dict()
 
     assert as_eager(program, replays=7).captures == 1
+
+
+@pytest.mark.parametrize("module", ["transformers.utils.probes", "program"])
+def test_only_the_programs_own_import_reaches_jax(rand, monkeypatch, module):
+    jax, holder = ModuleType("jax"), ModuleType(module)
+    monkeypatch.setitem(sys.modules, "jax", jax)
+    monkeypatch.setitem(sys.modules, module, holder)
+    source = "def is_traced(x):\n if hasattr(x, 'jax'):\n  import jax\n  return jax.level"
+    exec(source, vars(holder))
+    fast = ug.graphed(lambda x: x if holder.is_traced(x) else x * 2)
+    for call in range(8):
+        jax.level = str(call // 4)
+        assert torch.equal(fast(x := rand(4)), x * 2)
+    assert fast.stats().captures == (2 if module == "program" else 1) and fast.stats().replays >= 5
+
+
+def test_an_installed_package_reads_with_float(rand, tmp_path):
+    source = "def step(u):\n    return u * (0.5 / float(u.abs().max()))\n"
+    (folder := tmp_path / "site-packages").mkdir()
+
+    def program(wrap):
+        with Project(folder, {"solver.py": source}) as load:
+            fast = wrap(load("solver").step)
+            yield [fast(rand(4)) for _ in range(10)]
+
+    assert as_eager(program, replays=6).captures == 1

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from unigraph.backend.memory import Ranges
@@ -198,7 +199,7 @@ class CapturedCall:
         """Give the capture up if the user's code asks for a value that hooks could follow."""
         hooks, frame = self.subject.ground.hooks, users_frame()
         generation = hooks.generation
-        if frame and not is_installed(frame.f_globals) and not self.rewriting.is_planned:
+        if frame and not self.rewriting.is_planned and _may_hook(frame):
             with self.watch.monitor.paused():
                 hooks.hook_value(Place.of(frame), self.guards.reached_functions())
         if hooks.generation != generation:
@@ -281,3 +282,12 @@ def _stop_at_gradients(observer: CallObserver, capture: Capture) -> None:
     """Before the operator runs: the history that it might give to state could not be undone."""
     observer.fallback = observer.fallback or failures.needs_warm_up("it needs gradients")
     raise capture.fail("it needs gradients, and has had no warm-up")
+
+
+def _may_hook(frame: FrameType) -> bool:
+    """Return whether a frame's uses of changing values are worth a hook, which costs a warm-up.
+
+    Installed packages mostly take sizes and indices, which a graph has to fix anyway. `float(x)`
+    is the exception, as the usual form of a host read.
+    """
+    return not is_installed(frame.f_globals) or "float" in frame.f_code.co_names
