@@ -254,7 +254,7 @@ class TestGuests(BackendTests):
 
         ours, fast = results(lambda each: ug.graphed(each, backend=backend.name, optimize=True))
         np.testing.assert_equal(ours, results(lambda each: each)[0])
-        leads = backend.name == "torch" and effect != "cupy draws"
+        leads = backend.name == ("cupy" if effect == "cupy draws" else "torch")
         assert bool(fast.stats().replays) == (effect == "generator" or leads), fast.stats()
 
     @pytest.mark.filterwarnings("ignore::unigraph.UnigraphWarning")
@@ -393,7 +393,7 @@ class TestUnderPytorch(BackendTests):
         assert fast.stats().replays >= 4 and fast.stats().backward_replays
 
 
-class TestCupysRefusedLibraries(BackendTests):
+class TestCupysLibraries(BackendTests):
     backends = ("cupy",)
 
     @pytest.fixture(params=["cuBLAS", "cuSPARSE", "cuSOLVER"])
@@ -403,15 +403,13 @@ class TestCupysRefusedLibraries(BackendTests):
         dense = noise(cupy, 7) + 8 * cupy.eye(64, dtype="f")
         matrix = sparse.csr_matrix(dense * (dense > 0.9)) if request.param == "cuSPARSE" else dense
         solves = request.param == "cuSOLVER"
-        return request.param, lambda x: cupy.linalg.solve(matrix, x) if solves else matrix @ x
+        return lambda x: cupy.linalg.solve(matrix, x) if solves else matrix @ x
 
-    def test_the_remedy_names_the_routes(self, cupy, product):
-        name, call = product
-        with pytest.warns(ug.UnigraphWarning, match=rf"({name}|cuBLAS).*ug\.eager.*PyTorch"):
-            check_replays(lambda x: call(x[0] * 2) + 1, lambda n: [noise(cupy, n)], replays=0)
+    def test_it_replays_as_written(self, cupy, product):
+        check_replays(lambda x: product(x[0] * 2) + 1, lambda n: [noise(cupy, n)], 10, replays=4)
 
     def test_an_eager_break_keeps_the_rest_in_the_graph(self, cupy, product):
-        call = ug.eager(product[1])
+        call = ug.eager(product)
         check_replays(lambda x: call(x[0] * 2) + 1, lambda n: [noise(cupy, n)], replays=4)
 
     def test_pytorch_multiplies_in_the_graph(self, torch, cupy):
