@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -27,6 +26,7 @@ from unigraph.runner.guards.guard import namespace_of
 from unigraph.runner.guards.guard_set import GuardSet
 from unigraph.runner.host.script import Frame
 from unigraph.runner.host.tracers import Tracer
+from unigraph.runner.replay.wrapped_results import require_rebuildable
 from unigraph.runner.state import gradients
 from unigraph.values import is_plain_type
 
@@ -102,16 +102,7 @@ class Outputs:
         older = {*guards.ids, *self._arguments}
         flattener = trees.Flattener(older, objects=True, unwrap=wrappers.unwrap)
         self.spec = flattener.add(result)
-        for each in (*flattener.wrappers, *filter(wrappers.is_wrapper, flattener.leaves)):
-            if id(each) not in older and (obstacle := wrappers.obstacle(each)):
-                raise refusal(
-                    Code.RESULT, f"a result {obstacle}", "Return plain arrays, or detach it"
-                )
-        made = [each for each in _outermost(flattener) if id(each) not in older]
-        state = (*guards.wrappers, *(each.array for each in guards.arrays))
-        if flattener.wrappers or guards.wrappers or any(map(wrappers.is_wrapper, leaves)):
-            self._require_no_wrapped_views(made, (*leaves, *state))
-            _require_own_metadata(flattener, leaves, older)
+        require_rebuildable(self._leader, flattener, leaves, guards, older)
         namespaces = {id(namespace_of(each)) for each in leaves if trees.is_rebuildable(type(each))}
         if not namespaces.isdisjoint(map(id, flattener.containers)):
             raise refusal(Code.RESULT, "it hands on an argument's __dict__", "Hand on the argument")
@@ -157,21 +148,6 @@ class Outputs:
             first: imitation.backend.semantics.mode_for(self.arrays[first])
             for (first, *_), imitation in self.groups
         }
-
-    def _require_no_wrapped_views(self, made: list[Any], older: Iterable[Any]) -> None:
-        """A wrapper is made again from its inner arrays, so autograd would know no views of it."""
-        families: dict[int, dict[int, Any]] = {}
-        for each in filter(self._leader.owns, made):
-            families.setdefault(family_of(self._leader, each), {})[id(each)] = each
-        for each in filter(self._leader.owns, older):
-            families.get(family_of(self._leader, each), {})[id(each)] = each
-        for members in families.values() if self._leader.semantics.autograd else ():
-            if len(members) > 1 and any(map(wrappers.is_wrapper, members.values())):
-                raise refusal(
-                    Code.RESULT,
-                    "a result is a view that ties an array subclass to another array",
-                    "Take the view outside the call",
-                )
 
     def _owner(self, value: Any) -> Backend | None:
         return next((each for each in self._libraries if each.owns(value)), None)
@@ -321,28 +297,6 @@ class Outputs:
                     layout = layout._replace(address=address)
                     leaves[position] = _view(backend, arguments[leaf], layout, family, bases)
         return leaves
-
-
-def _require_own_metadata(result: trees.Flattener, given: list[Any], older: set[int]) -> None:
-    """A wrapper is made again with a copy of its metadata, which nothing else could change."""
-    taken = {*older, *map(id, result.containers)}
-    for wrapping, _ in filter(None, map(wrappers.unwrap, given)):
-        taken.update(wrapping.mutable)
-    for wrapping, _ in result.unwrapped:
-        if not taken.isdisjoint(wrapping.mutable):
-            raise refusal(
-                Code.RESULT,
-                "a result of an array subclass shares metadata that can change",
-                "Give it a copy, or keep the metadata in a frozen dataclass",
-            )
-        taken.update(wrapping.mutable)
-
-
-def _outermost(flattener: trees.Flattener) -> list[Any]:
-    """Return the wrappers, and the leaves that stand somewhere outside them."""
-    times = Counter(map(id, flattener.leaves))
-    times.subtract(id(each) for _, inner in flattener.unwrapped for each in inner.values())
-    return flattener.wrappers + [each for each in flattener.leaves if times[id(each)] > 0]
 
 
 def _within(mode: Callable[[], AbstractContextManager[object]], allocate: Callable[[], T]) -> T:
