@@ -1,4 +1,4 @@
-"""What `graphed` can replay on a backend. Where it cannot, results are eager's all the same."""
+"""Tests which features `graphed` replays on a backend, and that the others give eager's results."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _eager_breaks(wrap: Wrap, _: Any) -> Iterator[object]:
 
 
 def _full(library: Any, value: float, size: int = SIZE) -> Any:
-    """As `full`, but an array of the library's own on the `cpu` backend too."""
+    """Return a library's own array of one value. On `cpu`, `full` would give unigraph's."""
     array = full(value, size)
     return library.as_tensor(ug.to_numpy(array)) if isinstance(array, Array) else array
 
@@ -114,6 +114,8 @@ def _mostly_replays(stats: ug.Stats) -> bool:
 
 
 class Feature(NamedTuple):
+    """A program that needs one feature, and how to tell from its stats that the feature worked."""
+
     program: Callable[[Wrap, Any], Iterator[object]]
     """Takes a stand-in for `graphed` and the arrays' library, and yields what must be eager's."""
     libraries: tuple[str, ...] = ()
