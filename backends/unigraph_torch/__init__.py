@@ -1,4 +1,14 @@
-"""unigraph on PyTorch."""
+"""unigraph on PyTorch.
+
+Its uses of private API are in `private`, `dispatch`, `private_switches` and `footprint`.
+
+Three things in PyTorch would change eager's bits. `formulas` handles operators that take another
+formula under a dispatch mode, `capture_query` libraries that take another path in a capture, and
+`seeds` the dropout seed of a captured attention.
+
+A graph's pool cannot be released between replays to make room for eager code. Any thread could then
+free it, also between a replay's check and its launch, and nothing could be captured into it again.
+"""
 
 from unigraph_torch import dynamo
 from unigraph_torch.backend import TorchBackend

@@ -12,5 +12,6 @@ eager's kernels, and no shape is ever inferred. Where most lines change, as for 
 size that comes again gets a graph, captured from the listing and with none of the user's Python.
 
 A listed call draws no random numbers and has no effects, and its writes to older arrays can be made
-again or taken back. So when a check fails midway, the call simply runs eagerly.
+again or taken back. So when a check fails midway, the call simply runs eagerly. Operators
+run again then, and to make a listing, so an operator's own warning may come twice.
 """

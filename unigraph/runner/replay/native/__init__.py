@@ -1,4 +1,13 @@
-"""The native path: a replay in one call. The Python path is its reference, and its fallback."""
+"""The native path: a replay in one call. The Python path is its reference, and its fallback.
+
+The extension links to nothing: it reads tensors through DLPack, and is handed the driver's entry
+points. A call that it does not recognise is a miss that has done nothing. It leaves to Python the
+padded and verified calls, arguments in dict subclasses or slots, tensor subclasses as arguments or
+gradients, arrays that overlap or have gaps, and calls on a new or raw stream.
+
+Short graphs get patched gather and scatter nodes. Longer ones get separate launches for their
+copies, so that outputs are allocated while they run.
+"""
 
 from __future__ import annotations
 
