@@ -31,6 +31,17 @@ def _on_default_state(method: Callable[..., Any]) -> Callable[..., Any]:
     return draw
 
 
+def is_draw(function: Callable[..., Any]) -> bool:
+    """Return whether an eager function is a draw whose state has no code of the user's."""
+    method: object
+    if type(function) is MethodType:
+        method, is_plain = function.__func__, type(function.__self__) is cupy.random.RandomState
+    else:
+        method = getattr(function, "__wrapped__", None)
+        is_plain = getattr(function, "__globals__", None) is globals()
+    return is_plain and getattr(method, "__module__", None) == cupy.random.RandomState.__module__
+
+
 def _draw(call: EagerCaller, method: Any, state: Any, /, *args: Any, **kwargs: Any) -> Any:
     caller = sys._getframe(2)  # past the stand-in
     with stand_ins.bypassed():

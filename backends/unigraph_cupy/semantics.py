@@ -89,6 +89,9 @@ class CupySemantics(Semantics):
     ) -> AbstractContextManager[object]:
         return draws.stand_ins.in_place(call)
 
+    def uses_only_arguments(self, function: Callable[..., Any]) -> bool:
+        return draws.is_draw(function)
+
     def wants_call(self, error: BaseException) -> bool:
         # A kernel that is given a tracer raises the first, and a fused function the second.
         modules = (e.f_globals.get("__name__") for e, _ in traceback.walk_tb(error.__traceback__))

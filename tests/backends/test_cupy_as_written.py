@@ -374,6 +374,20 @@ def test_a_draw_is_an_eager_break(name, is_default):
     as_eager(program, replays=9)
 
 
+def test_a_draw_may_shuffle_an_argument_that_the_graph_has_written():
+    def program(wrap):
+        @wrap
+        def step(x):
+            x += 1
+            cupy.random.shuffle(x)
+            return x * cupy.random.rand(8)
+
+        for _ in range(12):
+            yield step(x := array(8)), x
+
+    as_eager(program, replays=9)
+
+
 def test_draws_follow_a_default_state_that_is_replaced():
     def program(wrap):
         first = cupy.random.get_random_state()

@@ -73,6 +73,13 @@ class Breaks(State):
         """Whether it stands for an operator whose kernel may be anyone's code, with any state."""
         return False
 
+    def uses_only_arguments(self, function: Callable[..., Any]) -> bool:
+        """Return whether an eager function is the library's, and reaches no array but its own.
+
+        The caller's arrays then need no copying around it.
+        """
+        return False
+
     def splitting(
         self, names: Collection[Any], call: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
     ) -> AbstractContextManager[object]:

@@ -65,6 +65,8 @@ def _runs_users_code(
 ) -> bool:
     """Return whether a step is more than a library's own operators, method or effect."""
     semantics = program.backend.semantics
+    if step.uses_only_arguments:
+        return False
     if semantics.is_custom_operator(step.function):  # its kernel may be in C++
         return True
     if not (is_method or step.host_call or semantics.is_operator(step.function)):

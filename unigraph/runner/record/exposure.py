@@ -101,7 +101,7 @@ class Exposure:
         self, step: CheckedBreak, buffers: Mapping[int, Any], executable: Executable
     ) -> frozenset[int]:
         gradients, outlived = self._given.grad_buffers.buffers, executable.outlived
-        if step.is_listed:
+        if step.uses_only_arguments:
             return frozenset()
         if not step.runs_users_code:
             return frozenset(buffers).difference(gradients)

@@ -128,6 +128,10 @@ class CheckedBreak(SwappingBreak):
         """The positions in its result of the new arrays that the graph goes on to write."""
         self.runs_users_code = True
         """Whether it is more than a library's own operator, method or effect."""
+        self.uses_only_arguments = self.is_listed or self._backend.semantics.uses_only_arguments(
+            self.function
+        )
+        """Whether it can reach the graphed function's arguments only by being given them."""
         self._least_holders: int | None = None
         self.listener: BreakListener | None = None
         self.allocations_after = self.allocations
