@@ -27,6 +27,7 @@ from unigraph_cupy.semantics import CupySemantics
 __all__ = ["CupyBackend"]
 
 _HEADROOM = 2  # the free memory that a capture should find, as a multiple of the cache
+_SMALL_CACHE = 64 << 20  # bytes, too few to be worth asking the driver how many are free
 
 
 class CupyBackend(GpuBackend):
@@ -62,8 +63,11 @@ class CupyBackend(GpuBackend):
         with cupy.cuda.Device(device) as current:
             pool = cupy.get_default_memory_pool()
             cached = pool.free_bytes()
-            if cached and not (only_if_short and current.mem_info[0] > _HEADROOM * cached):
-                pool.free_all_blocks()
+            if only_if_short and (
+                cached < _SMALL_CACHE or current.mem_info[0] > _HEADROOM * cached
+            ):
+                return
+            pool.free_all_blocks()
 
     def owns(self, value: object) -> bool:
         return isinstance(value, cupy.ndarray)
@@ -75,9 +79,16 @@ class CupyBackend(GpuBackend):
     def storage(self, array: Any) -> Storage:
         memory = array.data.mem
         # CuPy rounds a block up, so the array that it was made for gives the true size.
-        base = array if array.base is None else array.base
-        stop = max(self.layout(each).extent.stop for each in (array, base))
+        stop = self._stop_of(array)
+        if array.base is not None:
+            stop = max(stop, self._stop_of(array.base))
         return Storage(Extent(memory.ptr, stop), memory)
+
+    def _stop_of(self, array: Any) -> int:
+        """Return the address at which an array's elements end."""
+        if array.flags.c_contiguous:
+            return int(array.data.ptr + array.nbytes)
+        return self.layout(array).extent.stop
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: int, like: Any = None) -> Any:
         with cupy.cuda.Device(device):

@@ -29,15 +29,18 @@ class OwnStream(torch.cuda.ExternalStream):
         return set()
 
 
+@functools.lru_cache(maxsize=64)  # a wrapper holds only the handle, so it suits any later stream
+def _wrapped(handle: int, device: int) -> torch.cuda.Stream:
+    if not handle:
+        return torch.cuda.default_stream(device)
+    return torch.cuda.ExternalStream(handle, device)
+
+
 @contextmanager
 def on_stream(stream: Stream, device: int) -> Iterator[None]:
     native = stream.owner
     if not isinstance(native, torch.cuda.Stream):
-        native = (
-            torch.cuda.ExternalStream(stream.handle, device)
-            if stream.handle
-            else torch.cuda.default_stream(device)
-        )
+        native = _wrapped(stream.handle, device)
     previous_device = current_device()
     previous, set_stream = stream_switcher(native.device_index)
     set_stream(native.stream_id, native.device_index, native.device_type)  # and the device

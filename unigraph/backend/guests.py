@@ -6,7 +6,7 @@ import functools
 import pkgutil
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Protocol
 
@@ -152,9 +152,14 @@ def other_streams(guests: Sequence[Guest], device: int, stream: int) -> set[int]
 
 
 @contextmanager
-def ordered_with(guests: Sequence[Guest], device: Device, stream: Stream) -> Iterator[None]:
-    """The block's work on `stream` comes after the guests' earlier work, and before their later."""
-    others = other_streams(guests, device.index, stream.handle)
+def ordered_with(
+    guests: Sequence[Guest], device: Device, stream: Stream, also: Iterable[int] = ()
+) -> Iterator[None]:
+    """Put the block's work on `stream` after the guests' earlier work, and before their later.
+
+    The streams in `also` are ordered in the same way.
+    """
+    others = other_streams(guests, device.index, stream.handle).union(also)
     for other in others:
         device.order(other, stream.handle)
     try:

@@ -13,7 +13,7 @@ from itertools import compress
 
 from unigraph.backend import Backend, CaptureStatus, GpuDevice, Observer, Recording, Stream
 from unigraph.backend.capture_lock import capture_lock
-from unigraph.backend.guests import all_on, guests_of
+from unigraph.backend.guests import guests_of, ordered_with
 from unigraph.capture import failure
 from unigraph.capture.default_stream import DefaultStreamWatch
 from unigraph.capture.flow_recorder import FlowRecorder
@@ -98,14 +98,14 @@ class Capture:
                     "The stream is being captured by code outside unigraph. End that capture first."
                 )
             self.backend.release_cache(index, only_if_short=True)
-            # Frameworks queue a little real work as they begin; keep it in the caller's order.
-            self.device.order(caller.handle, self.stream.handle)
-            scope.callback(self.device.order, self.stream.handle, caller.handle)
-            scope.enter_context(self.backend.use_stream(self.stream, index))
             self.guests = guests_of(self.backend, self.device)
-            if self.guests:
-                scope.enter_context(all_on(list(self.guests.values()), self.device, self.stream))
-            self._guest_memory = list(map(resources.memory_of, self.guests.values()))
+            guests = list(self.guests.values())
+            # Frameworks queue a little real work as they begin; keep it in the caller's order.
+            scope.enter_context(ordered_with(guests, self.device, self.stream, [caller.handle]))
+            scope.enter_context(self.backend.use_stream(self.stream, index))
+            for guest in guests:
+                scope.enter_context(guest.use_stream(self.stream, index))
+            self._guest_memory = list(map(resources.memory_of, guests))
             scope.enter_context(self.backend.capturing())
             self.memory_tracker = MemoryTracker(self.program, self.stream.handle)
             self.flow = FlowRecorder(partial(self.device.captured_nodes, self.stream.handle))

@@ -96,18 +96,22 @@ def _opened(node: Node, handle: Any, conditionals: Callable[[], dict[int, Condit
 
 def launches(graph: int) -> Iterator[Any]:
     """Each kernel node's parameters."""
-    kernels = (node for node in handles(graph) if kind_of(node) == "kernel")
-    return (call("cuGraphKernelNodeGetParams", node) for node in kernels)
+    return (each for each in map(_launch_of, handles(graph)) if each is not None)
+
+
+def _launch_of(node: Any) -> Any:
+    """Return a kernel node's parameters, or None for a node of another kind."""
+    has_failed, parameters = bindings().cuGraphKernelNodeGetParams(node)  # most nodes are kernels
+    if not has_failed:
+        return parameters
+    return call("cuGraphKernelNodeGetParams", node) if kind_of(node) == "kernel" else None  # raises
 
 
 def identity_of(node: Any) -> str | tuple[int, ...]:
     """Return a kernel node's function and the dimensions of its cluster, or another's kind."""
     driver = bindings()
-    has_failed, parameters = driver.cuGraphKernelNodeGetParams(node)  # most nodes are kernels
-    if has_failed:
-        if (kind := kind_of(node)) != "kernel":
-            return kind
-        parameters = call("cuGraphKernelNodeGetParams", node)  # which raises the error
+    if (parameters := _launch_of(node)) is None:
+        return kind_of(node)
     attribute = driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     has_none, value = driver.cuGraphKernelNodeGetAttribute(node, attribute)
     cluster = () if has_none else ((size := value.clusterDim).x, size.y, size.z)
