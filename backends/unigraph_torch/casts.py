@@ -116,6 +116,36 @@ def cached(tensors: Iterable[Tensor], device_type: str) -> list[tuple[Tensor, Te
         ]
 
 
+def first_stale(tensors: Iterable[Tensor], device_type: str) -> Tensor | None:
+    """Return a tensor that has changed since its cached cast was made. It may synchronize."""
+    if not (in_block() and torch.is_autocast_cache_enabled()):
+        return None
+    with torch.no_grad(), private.with_modes_set_aside():
+        for leaf, cast in cached(tensors, device_type):
+            if not torch.equal(leaf.to(cast.dtype).view(torch.int16), cast.view(torch.int16)):
+                return leaf
+    return None
+
+
+def hazard_of(tensors: Iterable[Tensor], device_type: str) -> Callable[[], str | None] | None:
+    """Return a check for a stale cast, if any of the tensors has a cached one now.
+
+    The check ends at the first update that leaves none stale. The program then updates its weights
+    between blocks, and to compare their values at each step would stall it.
+    """
+    leaves = [leaf for leaf, _ in cached(tensors, device_type)] if in_block() else []
+    versions = private.versions_of(leaves)
+
+    def hazard() -> str | None:
+        if leaves and private.versions_of(leaves) != versions:
+            if first_stale(leaves, device_type) is not None:
+                return "a weight was updated inside an autocast block"
+            leaves.clear()
+        return None
+
+    return hazard if leaves else None
+
+
 @contextmanager
 def kept(device_type: str) -> Iterator[None]:
     """Surround a capture, which empties the cache, so that later uses join the earlier ones."""

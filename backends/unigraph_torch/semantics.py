@@ -116,8 +116,9 @@ class TorchSemantics(Semantics):
             if observer.capturing:
                 stack.enter_context(self.capturing_calls())
                 # Cached casts would hold the pool's memory. But under gradients the cache decides
-                # how a weight's are summed, and Dynamo compiles again if it is switched.
-                is_needed = torch.is_grad_enabled() or observer.has_compiled
+                # how a weight's are summed, it hides a weight's update until the block ends, and
+                # Dynamo compiles again if it is switched.
+                is_needed = torch.is_grad_enabled() or observer.needs_casts
                 torch.set_autocast_cache_enabled(cached and is_needed)
                 answers = capture_query.answering(observer, self._type == "cpu")
             with torch.autograd.set_multithreading_enabled(False), uploads, answers, watcher:
@@ -482,6 +483,12 @@ class TorchSemantics(Semantics):
 
     def keeping_sums(self) -> AbstractContextManager[object]:
         return shared_casts.kept(self._type)
+
+    def with_stale_cast(self, weights: Sequence[Any]) -> Any:
+        return casts.first_stale(weights, self._type)
+
+    def cast_hazard(self, weights: Sequence[Any]) -> Callable[[], str | None] | None:
+        return casts.hazard_of(weights, self._type)
 
     def has_hooks(self, array: Any) -> bool:
         return leaves.has_hooks(array)

@@ -138,7 +138,7 @@ class Watcher(DispatchMode):
             if traits.operator is not aten._to_copy.default:  # autocast turns gradients on for it
                 observer.refuse_in_body("autograd records an operator", _NO_GRAD)
             elif casts.in_block() and torch.is_autocast_cache_enabled():
-                observer.shares_casts = True
+                observer.cast.add(private.storage_id(given[0]))
             observer.tracks_gradients = True
         is_spending = node not in (None, self._outer_node) and not private.backward_keeps_graph()
         if is_spending and node.next_functions:  # a leaf's node is never used up

@@ -24,10 +24,11 @@ class OperatorLog:
     def __init__(self, capture: Capture | None = None) -> None:
         self.capturing = capture is not None
         self.uses_libraries = self.uses_collectives = self.tracks_gradients = self.is_blind = False
-        self.shares_casts = self.uses_extensions = self.uses_wrappers = self.has_compiled = False
+        self.uses_extensions = self.uses_wrappers = self.needs_casts = False
         self.spent: set[Hashable] = set()
         self.dispatched = 0
         self.written: set[int] = set()
+        self.cast: set[int] = set()
         self.audit: Callable[[Audit], None] | None = None
         self.host: Host | None = None
         self.fusion: Any = None

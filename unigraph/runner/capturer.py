@@ -26,6 +26,7 @@ from unigraph.runner.options import Options
 from unigraph.runner.passes.allowance import Allowance
 from unigraph.runner.passes.optimize import Optimizer
 from unigraph.runner.policy import thresholds
+from unigraph.runner.record import cached_casts
 from unigraph.runner.record.capture import Captured, Recorder
 from unigraph.runner.record.confirm import objection_to_tracers
 from unigraph.runner.record.findings import Findings
@@ -117,6 +118,10 @@ class Capturer:
             findings = replace(findings, host=findings.host._replace(may_be_traced=False))
         lease = lending.borrowed() if is_taped else nullcontext(True)
         semantics = subject.place.backend.semantics
+        if stale := cached_casts.objection(semantics, known):
+            return Try(stale, known)
+        # The capture empties the cache, so this cannot wait.
+        hazard = semantics.cast_hazard(cached_casts.weights_of(semantics, known))
         # A whole step cannot be captured while an older history holds its parameters.
         is_step = findings and findings.tracks_gradients and semantics.gradients_enabled()
         sums = nullcontext() if is_step and not is_taped else semantics.keeping_sums()
@@ -145,7 +150,10 @@ class Capturer:
                 return attempt
             objection = outcome.holdings and outcome.holdings.release()
             objection = objection or objection_to_tracers(subject, pool, findings, known, outcome)
-            return attempt._replace(outcome=objection or self._finish(subject, outcome, allowance))
+            finished = objection or self._finish(subject, outcome, allowance)
+            if hazard and isinstance(finished, Captured):
+                finished.executable.program.hazards.append(hazard)
+            return attempt._replace(outcome=finished)
 
     def _finish(
         self, subject: Subject, captured: Captured, allowance: Allowance | None

@@ -440,3 +440,65 @@ def test_autocast_as_a_decorator_without_gradients(rand, device, rows, in_block)
             yield torch.is_autocast_cache_enabled()
 
     as_eager(program, replays=6)
+
+
+def _updating(rand, wrap, is_step):
+    """Return a function that trains a model once, with the whole step or only the model wrapped."""
+    model = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)).to(rand(1).device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    forward = model if is_step else wrap(model)
+
+    def step(x):
+        optimizer.zero_grad()
+        (loss := forward(x).float().square().mean()).backward()
+        optimizer.step()
+        return loss.detach()
+
+    return wrap(step) if is_step else step
+
+
+@pytest.mark.parametrize("is_step", [False, True])
+@pytest.mark.parametrize("steps_a_block", [1, 2, 3, 12])
+def test_an_update_inside_a_block_stays_unseen_until_its_end(rand, is_step, steps_a_block):
+    def program(wrap):
+        step = _updating(rand, wrap, is_step)
+        for _ in range(12 // steps_a_block):
+            with torch.enable_grad(), autocast(rand):
+                yield [step(rand(16, 32)) for _ in range(steps_a_block)]
+
+    if steps_a_block == 1:
+        as_eager(program, replays=8)
+    else:
+        with pytest.warns(ug.UnigraphWarning, match="updated inside an autocast block"):
+            as_eager(program, replays=0)
+
+
+def test_weights_that_a_server_loads_inside_its_one_block(rand):
+    def program(wrap):
+        model = Attention().to(rand(1).device)
+        fast = wrap(model)
+        with autocast(rand):
+            for call in range(16):
+                if call == 10:
+                    model.load_state_dict(Attention().state_dict())
+                yield fast(rand(16, 32))
+
+    with pytest.warns(ug.UnigraphWarning, match="updated inside an autocast block"):
+        as_eager(program, replays=6)
+
+
+def test_a_call_without_gradients_that_updates_a_weight_between_two_uses(rand):
+    def program(wrap):
+        layer = nn.Linear(32, 32).to(rand(1).device)
+
+        def probe(x):
+            with autocast(rand):
+                before = layer(x)
+                layer.weight.add_(0.1)
+                return layer(x) - before
+
+        fast = wrap(probe)
+        for _ in range(8):
+            yield fast(rand(16, 32))
+
+    as_eager(program, replays=5)

@@ -41,6 +41,14 @@ class Gradients:
         """Surround captures, so that they do not change how other code's gradients are summed."""
         return nullcontext()
 
+    def with_stale_cast(self, weights: Sequence[Any]) -> Any:
+        """Return a weight that has changed since autocast cached its cast, or None."""
+        return None
+
+    def cast_hazard(self, weights: Sequence[Any]) -> Callable[[], str | None] | None:
+        """Return a cheap check that no cached cast has become stale, if any of these has one."""
+        return None
+
     def has_hooks(self, array: Any) -> bool:
         """Whether anything is to happen when the array's gradient is computed."""
         return False

@@ -19,8 +19,8 @@ class Observer(Protocol):
     """The core's side of watching a call's operators."""
 
     capturing: bool
-    has_compiled: bool
-    """Whether the call may run compiled code, which needs the modes that it was compiled in."""
+    needs_casts: bool
+    """Whether autocast's cache has to stay on: the call may run compiled code, or write weights."""
     uses_libraries: bool
     """Set it for an operator that a library's switches, such as TF32, might affect."""
 
@@ -29,8 +29,8 @@ class Observer(Protocol):
     """Set it for an operator whose kernel may be anyone's, also in a warm-up."""
     uses_wrappers: bool
     """Set it for an operator that is given a wrapper array. Report those that it runs in turn."""
-    shares_casts: bool
-    """Whether an array that needs gradients was cast where the cast of a leaf would be reused."""
+    cast: set[int]
+    """The memory of arrays that need gradients, and were cast where autocast would cache it."""
     tracks_gradients: bool
     """Set it for an operator that autograd records."""
     spent: set[Hashable]

@@ -49,6 +49,8 @@ class Usage:
     assumes_all: bool = False
     """Whether the user's code counts once it is reached, since a compiler may have inlined it."""
     reads_gradients: bool = False
+    writes_weights: bool = False
+    """Whether it writes in place to state that needs gradients."""
     compares_identity: bool = False
     """Whether the user's code has an `is` or an `id`."""
     compares_variables: bool = False
@@ -61,6 +63,11 @@ class Usage:
     """The names among the backends' `array_questions` that the code may ask."""
     tells_tracers: bool = False
     """Whether the user's own code may, by `type` or `is`. A second capture checks a library's."""
+
+    @property
+    def needs_casts(self) -> bool:
+        """Whether a capture has to use autocast's cache. See `Observer.needs_casts`."""
+        return self.assumes_all or self.writes_weights
 
     def copy(self) -> Usage:
         copies = {name: type(value)(value) for name, value in vars(self).items()}

@@ -77,7 +77,7 @@ def assemble(call: CapturedCall, pool: Pool, outputs: Outputs | None) -> Executa
         outlived=call.given.grad_buffers.outlived if breaks else {},
         playback=playback,
         retained=call.given.retained(),
-        kinds=subject.call.kinds() if asks_kinds or observer.shares_casts else (),
+        kinds=subject.call.kinds() if asks_kinds or observer.cast else (),
     )
     if breaks:
         executable.caller_arrays = call.breaks.finish(

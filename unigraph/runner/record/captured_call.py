@@ -67,8 +67,11 @@ class CapturedCall:
         self.has_stopped = False
         """Whether the function was stopped, before an effect or an unknown instruction."""
         self._walk, self._is_plain, self._began_alone = walk, is_plain, not walk.had_other_threads
-        has_compiled = self.guards.usage.assumes_all
-        self.observer = observer = CallObserver(capture, rewriting.branches, detector, has_compiled)
+        self._has_compiled, needs_casts = (
+            self.guards.usage.assumes_all,
+            self.guards.usage.needs_casts,
+        )
+        self.observer = observer = CallObserver(capture, rewriting.branches, detector, needs_casts)
         observer.fusion = rewriting.fuser
         observer.is_blind = bool(self.guards.vacant)  # no operator allocates their memory
         self.host = HostCapture(capture, observer, findings, is_plain)
@@ -98,7 +101,7 @@ class CapturedCall:
             observer.outline = Outline(kept if is_watched else frozenset(kept))
             observer.outline.add_blocks(capture.memory_tracker.allocations)
         capture.memory_tracker.allocations.clear()
-        semantics, has_compiled = capture.backend.semantics, observer.has_compiled
+        semantics, has_compiled = capture.backend.semantics, self._has_compiled
         self._footing = Following(subject.ground, semantics, id(subject), is_warm, has_compiled)
         if self._walk.had_other_threads:
             is_bound = is_warm and not has_compiled

@@ -25,12 +25,12 @@ class CallObserver(OperatorLog):
         capture: Capture | None = None,
         branches: Branches | None = None,
         detector: Detector | None = None,
-        has_compiled: bool = False,
+        needs_casts: bool = False,
     ) -> None:
         self.on_gradients: Callable[[], None] = lambda: None
         """Called before an operator that autograd records. It may raise."""
         super().__init__(capture)
-        self.reveals_capture, self.has_compiled = False, has_compiled
+        self.reveals_capture, self.needs_casts = False, needs_casts
         self.fallback: Fallback | None = None
         self.has_own_streams = self.has_untrusted = False
         self.operators = 0

@@ -201,8 +201,8 @@ class _CatchUp:
         real: list[Any],
         on_done: Callable[[], None],
     ) -> None:
-        # The rerun has to cast as the graph did, which depends on `has_compiled`.
-        self.observer = CallObserver(capture, has_compiled=guards.usage.assumes_all)
+        # The rerun has to cast as the graph did.
+        self.observer = CallObserver(capture, needs_casts=guards.usage.needs_casts)
         self.host = HostCapture(capture, self.observer, _trace_of(stop), is_plain=True)
         self.host.before_read = self._before_read
         self.is_done = False

@@ -18,7 +18,7 @@ from unigraph.runner.guards.watch import Watch
 from unigraph.runner.host.script import Reads
 from unigraph.runner.nesting import watched
 from unigraph.runner.policy import thresholds
-from unigraph.runner.record import failures, uploads
+from unigraph.runner.record import cached_casts, failures, uploads
 from unigraph.runner.record.failures import moving_state, with_advice
 from unigraph.runner.record.findings import Findings
 from unigraph.runner.record.host_call_log import HostCallLog
@@ -133,6 +133,10 @@ class WarmupTracer:
         fallback = fallback or self._history_fallback([*in_place, *walk.versions], bool(passed))
         fallback = fallback or self._argument_fallback(guards)
         fallback = fallback or self._wrapper_fallback(guards, observer, is_differentiable)
+        fallback = fallback or cached_casts.objection(semantics, guards, observer.cast)
+        guards.usage.writes_weights |= cached_casts.writes_weights(
+            semantics, guards, observer.written
+        )
         operands = call.copied | call.in_place if arguments is call.arguments else {}
         # A padded call has copies of the containers, and an eager function may read the real ones.
         may_edit = not subject.options.buckets and all(each.is_method for each in breaks.results)
