@@ -5,6 +5,8 @@ python tests/stress.py [--scale 0.1] [BACKEND ...]
 
 import argparse
 import gc
+import io
+import logging
 import multiprocessing
 import os
 import random
@@ -14,6 +16,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -79,6 +82,71 @@ def replays(count):
     for call in range(count):
         graph.replay() if call % 16 else fast(x)
     assert value_of(x) == count
+
+
+def effects(count):
+    """Each call prints, logs and takes a lock. Every 200 calls, the function is wrapped anew."""
+    x, lock, text = full(1), threading.Lock(), io.StringIO()
+    log = logging.Logger("stress")
+    log.addHandler(logging.StreamHandler(text))
+
+    def report(x, number):
+        with lock:
+            print("call", number, file=text)
+        log.warning("after %d", number)
+        return twice(x)
+
+    for first in range(0, count, 200):
+        fast = ug.graphed(report, fallback="raise")
+        for number in range(first, first + 200):
+            assert value_of(fast(x, number)) == 2
+            assert text.getvalue() == f"call {number}\nafter {number}\n"
+            text.seek(0), text.truncate()
+        assert fast.stats().replays > 180
+
+
+def layers(count):
+    """Return a stack of PyTorch's layers, on the device of the backend's arrays."""
+    nn = sys.modules["torch"].nn
+    stack = nn.Sequential(*(e for _ in range(count) for e in (nn.Linear(32, 32), nn.Tanh())))
+    return stack.to("cpu" if ug.get_backend().name == "cpu" else "cuda").requires_grad_(False)
+
+
+def sizes(count):
+    """A cache grows at each call. Every 100 calls it starts again, under a new wrapper."""
+    import torch
+
+    model = layers(24)
+
+    def step(token, cache):
+        cache = torch.cat([cache, model(token)])
+        return model(cache.mean(0, keepdim=True)), cache
+
+    for _ in range(0, count, 100):
+        fast, token = ug.graphed(step), torch.ones(1, 32, device=model[0].weight.device)
+        ours = theirs = token, token.repeat(2, 1)
+        with torch.no_grad():
+            for _ in range(100):
+                ours, theirs = fast(*ours), step(*theirs)
+                assert all(map(torch.equal, ours, theirs))
+        assert fast.stats().replays > 50
+
+
+def parts(count):
+    """No graph holds the call, and its module replays. Every 100 calls, both are new."""
+    import torch
+
+    for _ in range(0, count, 100):
+        model = layers(24)
+
+        def select(x, model=model):
+            return model(x).to_sparse().to_dense()
+
+        fast = ug.graphed(select, fallback="silent")
+        for _ in range(100):
+            x = torch.randn(4, 32, device=model[0].weight.device)
+            assert torch.equal(fast(x), select(x))
+        assert sum(each.replays for each in fast.stats().parts.values()) > 50
 
 
 def failures(count):
@@ -188,12 +256,16 @@ SCENARIOS = {
     stray_checks: 100,
     loops: 500,
     replays: 1_000_000,
+    effects: 4_000,
+    sizes: 1_000,
+    parts: 1_000,
     failures: 1_000,
     threads: 1_600,
     out_of_memory: 10,
     interrupts: 400,
     forks: 4,
 }
+NEEDS_TORCH = {sizes, parts}
 
 EXITS = {
     "exit with a capture open": "g = ug.CUDAGraph(); g.capture_begin(); increment(x)",
@@ -219,6 +291,8 @@ def run_backend(name, scale):
     sys.setswitchinterval(1e-4)
     is_sound = True
     for scenario, full_count in SCENARIOS.items():
+        if scenario in NEEDS_TORCH and not (name in ("torch", "cpu") and find_spec("torch")):
+            continue
         count = max(int(full_count * scale), min(full_count, 8))
         scenario(min(count, 1_000 if scenario is replays else 160))
         before, start = memory(), time.perf_counter()
