@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Container, Hashable, Iterator
 from functools import partial
@@ -14,6 +15,7 @@ from unigraph.class_cache import per_class
 from unigraph.values import is_plain_type, token
 
 _HEAP_TYPE = 1 << 9
+_UNSET = object()
 _DEEPEST = 64  # below that, as in a linked list, a container counts as an object
 
 
@@ -66,9 +68,14 @@ def is_data(kind: type) -> bool:
     """Whether instances are containers, as opposed to objects with a life of their own."""
     if kind in (tuple, list, dict, slice, SimpleNamespace):
         return True
-    if "__call__" in dir(kind):
+    # The death of a copy would run `__del__`.
+    if not {"__call__", "__del__"}.isdisjoint(dir(kind)) or issubclass(kind, enum.Enum):
         return False
-    return dataclasses.is_dataclass(kind) or issubclass(kind, tuple | list | dict | UserDict)
+    if issubclass(kind, tuple | list | dict):
+        return True
+    # Any other base in C, such as a deque, has contents that are no attributes.
+    has_fields = dataclasses.is_dataclass(kind) or issubclass(kind, UserDict)
+    return has_fields and _allocator(kind) is object.__new__
 
 
 def looks_like_array(kind: type) -> bool:
@@ -138,7 +145,7 @@ class Flattener:
         kind: type = type(value)
         opens = is_data(kind) or kind in self._kinds or (self._objects and is_record(kind))
         opens = opens and depth < _DEEPEST and not (self._is_atom and self._is_atom(kind))
-        keys = tuple(value) if opens and isinstance(value, dict) else None
+        keys = _stored_keys(value) if opens and isinstance(value, dict) else None
         if not opens or id(value) in self._closed or not all(map(_is_plain_key, keys or ())):
             if self._unwrap and may_wrap(kind) and (spec := self._add_wrapper(value)) is not None:
                 return spec
@@ -147,15 +154,15 @@ class Flattener:
         if kind is slice:
             items: Any = (value.start, value.stop, value.step)
         elif isinstance(value, tuple):
-            items = value
-            self.tuples += [value] * bool(len(value))
+            items = tuple.__iter__(value)
+            self.tuples += [value] * bool(tuple.__len__(value))
         elif id(value) in self._met:
             return self._met[id(value)]
         else:
             self._met[id(value)] = len(self._met)
             self.containers.append(value)
             items = (
-                value
+                list.copy(value)
                 if isinstance(value, list)
                 else [dict.__getitem__(value, key) for key in keys or ()]
             )
@@ -176,6 +183,12 @@ class Flattener:
         return Branch(type(value), None, (), tuple(inner), children, wrapping)
 
 
+def _stored_keys(mapping: dict[Any, Any]) -> tuple[Any, ...]:
+    """Return a dict's keys, whatever its subclass shows. `_rebuild` goes past the subclass too."""
+    base: Any = OrderedDict if isinstance(mapping, OrderedDict) else dict
+    return tuple(base.__iter__(mapping))
+
+
 def _is_plain_key(key: Any) -> bool:
     kind: type = type(key)
     return all(map(_is_plain_key, key)) if kind is tuple else is_plain_type(kind)
@@ -188,10 +201,18 @@ def _key_token(key: Any) -> object:
 def _attributes(value: Any) -> dict[str, Any]:
     kind: type = type(value)
     names = (*slot_names(kind), *(["default_factory"] if isinstance(value, defaultdict) else ()))
-    slots = {name: getattr(value, name) for name in names if hasattr(value, name)}
-    namespace = getattr(value, "__dict__", {})
+    slots = {name: each for name in names if (each := _stored(value, name, _UNSET)) is not _UNSET}
+    namespace: dict[str, Any] = _stored(value, "__dict__", {})
     # A dict may be its own namespace, so that its items read as attributes.
     return slots | ({"__dict__": value} if namespace is value else namespace)
+
+
+def _stored(value: Any, name: str, default: Any) -> Any:
+    """Return an attribute without asking `__getattr__`, which may answer to any name."""
+    try:
+        return object.__getattribute__(value, name)
+    except AttributeError:
+        return default
 
 
 def rebuild(spec: TreeSpec, leaves: list[Any]) -> Any:
@@ -300,9 +321,9 @@ def keys_in(spec: TreeSpec) -> Iterator[Any]:
 
 def contents(container: Any) -> tuple[Any, dict[str, Any]]:
     """A mutable container's items, in a plain list or dict, and its attributes."""
-    items: Any = list(container) if isinstance(container, list) else []
+    items: Any = list.copy(container) if isinstance(container, list) else []
     if isinstance(container, dict):
-        items = {key: dict.__getitem__(container, key) for key in container}
+        items = {key: dict.__getitem__(container, key) for key in _stored_keys(container)}
     return items, {} if type(container) in (list, dict) else dict(_attributes(container))
 
 
@@ -323,8 +344,9 @@ def set_contents(container: Any, items: Any, attributes: dict[str, Any]) -> None
 
 
 def _set_attribute(value: Any, name: str, attribute: Any) -> None:
-    if hasattr(value, "__dict__") and name not in (*slot_names(type(value)), "__dict__"):
-        value.__dict__[name] = attribute
+    namespace = _stored(value, "__dict__", None)
+    if namespace is not None and name not in (*slot_names(type(value)), "__dict__"):
+        namespace[name] = attribute
     else:
         object.__setattr__(value, name, attribute)
 

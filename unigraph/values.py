@@ -60,6 +60,8 @@ def token(value: Any) -> object:
         return kind, value
     if kind is float or kind is complex or kind.__name__ == "CUdeviceptr":
         return kind, repr(value)
+    if isinstance(value, enum.Enum) and kind.__hash__ is None:  # as with a dataclass mixed in
+        return kind, value.name
     return kind, value.tobytes() if isinstance(value, np.generic) else value
 
 

@@ -41,11 +41,10 @@ _AUTOGRAD_LAYERS = (
     "AutogradNestedTensor",
     "ADInplaceOrView",
 )
-_EXPAND = torch.ops.aten.expand.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _SNAPSHOT = torch._C.DispatchKey.PythonTLSSnapshot
-_PASSED: dict[int, tuple[Any, bool]] = {}
-"""`_layers_passed` and `is_custom` by id, which is quicker. Their caches hold the operators."""
+_PASSED: dict[int, tuple[Any, bool, tuple[int, ...]]] = {}
+"""What a mode has to know of each operator, by its id. The cache of `is_custom` holds them."""
 
 
 def is_operator(func: object) -> bool:
@@ -214,8 +213,22 @@ def is_autocast_pending(keys: Any) -> bool:
     return any(keys.has(getattr(torch._C.DispatchKey, each)) for each in _AUTOCAST_LAYERS.values())
 
 
+_NUMBERS = frozenset((bool, int, float, complex))
+
+
+def _tensor_positions(operator: Any) -> tuple[int, ...]:
+    """Return where an operator needs a tensor, and takes no number for one. No public call says."""
+    if torch._C._should_allow_numbers_as_tensors(operator.overloadpacket.__name__):
+        return ()
+    kinds = (each.type for each in operator._schema.arguments if not each.kwarg_only)
+    return tuple(at for at, kind in enumerate(kinds) if isinstance(kind, torch.TensorType))
+
+
 def _as_tensor(number: Any) -> torch.Tensor:
-    """A sum with one of autograd's zeros expands the other operand, which a mode gets unwrapped."""
+    """Return the tensor that a mode has been given as a number.
+
+    PyTorch unwraps any tensor that it has made of a number, such as a constant of TorchScript's.
+    """
     widest = {float: torch.float64, complex: torch.complex128}.get(type(number))
     return torch.full((), number, dtype=widest, device="cpu")
 
@@ -258,10 +271,15 @@ class DispatchMode(TorchDispatchMode):
         if not (known := _PASSED.get(id(func))):
             if not is_operator(func):
                 return self.dispatch(func, args, kwargs or {})
-            known = _PASSED[id(func)] = _layers_passed(func), is_custom(func)
-        passed, may_be_enclosed = known
-        if func is _EXPAND and not isinstance(args[0], torch.Tensor):
-            args = _as_tensor(args[0]), *args[1:]
+            known = _PASSED[id(func)] = (
+                _layers_passed(func),
+                is_custom(func),
+                _tensor_positions(func),
+            )
+        passed, may_be_enclosed, positions = known
+        for at in positions:
+            if at < len(args) and type(args[at]) in _NUMBERS:
+                args = *args[:at], _as_tensor(args[at]), *args[at + 1 :]
         # PyTorch turns autocast, autograd and lazy conjugation off inside a mode, which changes
         # what a kernel computes. The way back also restores the key that turns them off. Its
         # public wrapper, `enable_reentrant_dispatch`, takes a tenth of a warm-up to watch.

@@ -120,16 +120,18 @@ def _run(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
         wanted = wanted._replace(joined=joined_sums.joined(node))
     if starts := handover.take(node):
         wanted = wanted._replace(starts=starts)
-    written = node.originals.reread()
-    if written and isinstance(section, Further):  # which has no hooks to tell what it reads
+    written, rebound = node.originals.reread(), node.originals.rebound()
+    if (written or rebound) and isinstance(
+        section, Further
+    ):  # which has no hooks to tell what it reads
         raise RuntimeError(MODIFIED)
-    if not (reason := _WRITTEN if written else _obstacle(node, wanted)):
+    if not (reason := _WRITTEN if written or rebound else _obstacle(node, wanted)):
         found = _replay(node, gradients, wanted)
         if section.doubtful and wanted.leaves and not section.outside.is_known:
             _look_outside(node, found)
         return found
     wanted = wanted._replace(skipped=_unwanted(node))
-    with node.link.eagerly(reason), section.saved.without(written):
+    with node.link.eagerly(reason), section.saved.after(written, rebound):
         for each in section.contexts:
             each.put_changes()
         if torch.is_grad_enabled():

@@ -3,7 +3,8 @@
 A tape reads parameters in place, and arguments and results from memory of its own. Eager reads the
 caller's tensors. So before each backward, the tape's memory is given their present values, which a
 write through `.data` may have changed. Any other write raises a tensor's version, and then is an
-error for the node that reads that tensor.
+error for the node that reads that tensor. A parameter whose `.data` has been rebound is read from
+its new memory, by a backward that runs eagerly.
 """
 
 from __future__ import annotations
@@ -48,15 +49,22 @@ class Saved:
         """The nodes of the stand-ins' casts in autocast's cache, while the tape is recorded."""
         self._addresses: set[int] = set()
         self._written: Sequence[Extent] = ()
+        self._sources: dict[int, int] = {}  # the id of each saved tensor, by that of its alias
+        self._rebound: dict[int, Tensor] = {}
 
     def pack(self, tensor: Tensor) -> Tensor:
         self.note(tensor)
         self.is_empty = False
-        return tensor.detach()
+        alias = tensor.detach()
+        self._sources[id(alias)] = id(tensor)
+        return alias
 
     def unpack(self, tensor: Tensor) -> Tensor:
         if self._written and tensor in self and any(map(_extent(tensor).overlaps, self._written)):
             raise RuntimeError(MODIFIED)
+        # A node that has saved a view of a parameter keeps the old memory in eager too.
+        if self._rebound and (source := self._sources.get(id(tensor))) in self._rebound:
+            tensor = self._rebound[source].detach()
         return for_backward(tensor)
 
     def note(self, tensor: Tensor) -> None:
@@ -68,19 +76,19 @@ class Saved:
         return isinstance(value, Tensor) and _address(value) in self._addresses
 
     @contextmanager
-    def without(self, written: Sequence[Tensor]) -> Iterator[None]:
-        """Make it an error for a node to read the memory of these tensors."""
-        self._written = list(map(_extent, written))
+    def after(self, written: Sequence[Tensor], rebound: Sequence[Tensor]) -> Iterator[None]:
+        """Make it an error to read the `written` tensors, and read the `rebound` as they are."""
+        self._written, self._rebound = list(map(_extent, written)), {id(e): e for e in rebound}
         try:
             yield
         finally:
-            self._written = ()
+            self._written, self._rebound = (), {}
 
 
 class Originals:
     """The caller's tensors that the backward of one replay depends on."""
 
-    __slots__ = ("_copies", "_in_place", "_versions")
+    __slots__ = ("_addresses", "_copies", "_in_place", "_versions")
 
     def __init__(self, in_place: Sequence[Tensor], copies: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Each of the `copies` is one of the tape's tensors, and the caller's with its values."""
@@ -88,6 +96,7 @@ class Originals:
             copies = [each for each in copies if each[1].untyped_storage() not in _borrowed]
         self._in_place, self._copies = in_place, copies
         self._versions = self._present_versions()
+        self._addresses = list(map(Tensor.data_ptr, in_place))
 
     def _present_versions(self) -> list[int]:
         return private.versions_of([*self._in_place, *[theirs for _, theirs in self._copies]])
@@ -100,6 +109,12 @@ class Originals:
             return []
         read = *self._in_place, *(own for own, _ in self._copies)
         return list(compress(read, map(ne, versions, self._versions)))
+
+    def rebound(self) -> list[Tensor]:
+        """Return the tensors that the tape reads in place, and that have other memory by now."""
+        if (addresses := list(map(Tensor.data_ptr, self._in_place))) == self._addresses:
+            return []
+        return list(compress(self._in_place, map(ne, addresses, self._addresses)))
 
 
 def _once(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -187,7 +188,11 @@ class TorchSemantics(Semantics):
 
     def scalar_of(self, array: Any, function: Callable[..., Any]) -> Any:
         is_scalar = type(array) is Tensor and not (array.ndim or array.is_complex())
-        return array.item() if is_scalar else None
+        if not is_scalar:
+            return None
+        # `math` takes a tensor for a float, which rounds a large integer.
+        is_rounded = function in (math.floor, math.ceil) and not array.is_floating_point()
+        return (array.double() if is_rounded else array).item()
 
     def copier(self, array: Any) -> Callable[[Any], Any] | None:
         return copies.copier(array) if type(array) is Tensor and self.can_copy(array) else None

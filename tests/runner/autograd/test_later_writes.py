@@ -90,3 +90,25 @@ def test_a_borrowed_argument_may_expire_before_the_backward(rand):
                 yield grad(y.sum(), layer.weight)
 
     as_eager(program, replays=5)
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Conv1d(4, 4, 1), lambda: nn.Linear(4, 4)])
+def test_a_parameter_that_gets_other_data_before_the_backward(rand, make):
+    """A convolution saves its weight, and so reads the new data. A linear layer saves a view."""
+
+    def program(wrap):
+        model = nn.Sequential(make(), nn.LayerNorm(4), make()).to(rand(1).device)
+        fast = wrap(model)
+        for call in range(14):
+            model.zero_grad()
+            with torch.enable_grad():
+                loss = fast(rand(4, 4)).square().sum()
+            if call == 6:
+                for each in model.parameters():
+                    each.data = each.data.clamp(-0.1, 0.1)
+            loss.backward()
+            yield [each.grad for each in model.parameters()]
+
+    expected = pytest.warns(ug.UnigraphWarning, match="has been written since")
+    with expected, torch.backends.cudnn.flags(enabled=False):
+        as_eager(program, replays=8)

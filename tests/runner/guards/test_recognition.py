@@ -1,6 +1,7 @@
 """A function that could tell an argument from a copy gets the caller's own."""
 
 import dataclasses
+import weakref
 
 import pytest
 import torch
@@ -230,3 +231,18 @@ def test_new_arrays_share_a_graph_if_arithmetic_cannot_tell_them_apart(rand):
         yield from (fast(x, "train") for x in list(batches(rand)))
 
     assert as_eager(program, replays=7).captures == 1
+
+
+def test_a_dataclass_that_the_state_knows_only_weakly(rand):
+    @dataclasses.dataclass(eq=False)
+    class Request:
+        x: torch.Tensor
+
+    def program(wrap):
+        special = Request(rand(4))
+        temperatures = weakref.WeakKeyDictionary({special: 2.0})
+        fast = wrap(lambda request: request.x / temperatures.get(request, 1.0))
+        for request in [*(Request(rand(4)) for _ in range(6)), special, special]:
+            yield fast(request)
+
+    as_eager(program, replays=4)

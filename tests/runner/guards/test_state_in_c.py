@@ -262,3 +262,40 @@ def test_sizes_that_take_turns_in_an_unbounded_cache(wrap, rand):
     table = functools.cache(rand)
     fast = wrap(lambda x: x * table(len(x)))
     yield from (fast(rand(size)) for size in (3, 4) * 9)
+
+
+@pytest.mark.filterwarnings("ignore::unigraph.UnigraphWarning")
+@pytest.mark.parametrize("maxsize", [None, 8])
+@pytest.mark.parametrize(
+    ("key_of", "least"),
+    [(int, 1), (torch.Tensor.item, 1), (lambda x: x, 0)],
+    ids=["int", "item", "x"],
+)
+def test_a_miss_that_only_a_capture_makes_loses_no_entry(rand, maxsize, key_of, least):
+    """A tracer or an argument's copy is another key than eager's."""
+
+    def program(wrap):
+        total = functools.lru_cache(maxsize)(lambda session: rand(4))
+        fast = wrap(lambda x, session: total(key_of(session)).add_(x).clone())
+        sessions = list(torch.arange(3, device=rand(1).device))
+        for at in (0, 0, 0, 0, 1, 2, 0, 1, 1, 2, 0, 0) * 3:
+            yield fast(rand(4), sessions[at]), total.cache_info().currsize
+
+    as_eager(program, replays=least)
+
+
+@needs_script
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_first_call_that_traces_a_script(rand):
+    def program(wrap):
+        scripts = []
+
+        def function(x):
+            if not scripts:
+                scripts.append(torch.jit.trace(lambda x: x.tanh() * 2.0, x))
+            return scripts[0](x)
+
+        fast = wrap(function)
+        yield from (fast(rand(4)) for _ in range(8))
+
+    as_eager(program, replays=4)

@@ -1,5 +1,6 @@
 """Calls that read the device: to branch, for a shape, or for a result."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -339,3 +340,12 @@ def test_labels_that_are_missing_or_edited(wrap, rand):
         if at == 20:
             labels.update({0: "z", 3: "d"})
         yield exactly(fast(rand(4)))
+
+
+def test_math_takes_a_large_integer_for_a_float(rand):
+    def program(wrap):
+        fast = wrap(lambda count: (math.floor(count + 1), math.ceil(count - 1)))
+        for low in (5, 900, 3, 700, 1, 300, 9, 500, 2, 800, 4, 600):
+            yield str(fast(torch.tensor(2**60 + low, device=rand(1).device)))
+
+    as_eager(program, replays=4)

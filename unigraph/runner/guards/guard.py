@@ -198,7 +198,7 @@ def table_of(cache: Any) -> dict[Any, Any]:
 
 
 class CacheGuard(NamespaceGuard):
-    """The table of an `lru_cache`. Its links are also in a C list, so none may be put back."""
+    """The table of an `lru_cache`, whose results may be state, such as a session's buffer."""
 
     __slots__ = ("_cache",)
 
@@ -207,7 +207,19 @@ class CacheGuard(NamespaceGuard):
         self.expected, self._cache = dict(table), cache
 
     def restore(self, keys: Container[Any] | None = None) -> None:
-        self._cache.cache_clear()
+        """Take out what a discarded capture has added, and keep the rest if that can be done.
+
+        A bounded cache also has its links in a C list, and can only be emptied. So a capture stops
+        as the cached function starts, before there is anything to add.
+        """
+        table, expected = self.namespace, self.expected
+        if len(table) == len(expected) and not self.change():
+            return
+        if self._cache.cache_info().maxsize:
+            self._cache.cache_clear()
+        else:
+            table.clear()
+            table.update(expected)
 
 
 class FunctionGuard(NamedTuple):

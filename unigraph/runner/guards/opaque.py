@@ -180,13 +180,11 @@ class OpaqueState:
         if origin.is_machinery(cache.__module__, self._semantics.machinery):
             return
         walk = self._walk
-        misses = Cell(
-            f"{path}'s cache", lambda: cache.cache_info()[1], lambda _: cache.cache_clear()
-        )
-        walk.caches.append(ValueGuard(misses, misses.get()))
         held = [each for each in gc.get_referents(cache) if each is not vars(cache)]
         table = table_of(cache)
-        self._guards.namespaces.append(CacheGuard(f"{path}'s cache.", table, cache))
+        self._guards.namespaces.append(guard := CacheGuard(f"{path}'s cache.", table, cache))
+        misses = Cell(f"{path}'s cache", lambda: cache.cache_info()[1], lambda _: guard.restore())
+        walk.caches.append(ValueGuard(misses, misses.get()))
         if cache.cache_info().maxsize:
             # A framework's function would compute the same again, whichever result has gone.
             is_order_seen = not is_library(cache.__module__) and _takes_arguments(cache.__wrapped__)

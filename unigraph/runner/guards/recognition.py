@@ -7,6 +7,7 @@ itself. Any other `mode` is still keyed by its contents. Addresses, offsets and 
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator
 from functools import partial
@@ -161,8 +162,17 @@ def lookalikes(call: Call, guards: GuardSet) -> list[Any]:
     carried = {id(arguments.kwargs.get(name)) for name in CARRIED}
     given = [each for each in (*arguments.containers, *arguments.tuples) if id(each) not in carried]
     kinds = {kind for kind in map(type, given) if _goes_by_identity(kind, guards)}
-    known = (each for each in guards.ids.values() if type(each) in kinds) if kinds else ()
+    known = (
+        (each for each in map(_referent, guards.ids.values()) if type(each) in kinds)
+        if kinds
+        else ()
+    )
     return [each for each in known if any(_may_fit(each, e, bool(call.traced)) for e in given)]
+
+
+def _referent(value: Any) -> Any:
+    """Return what a weak reference stands for, as among a `WeakSet`'s keys; or else the value."""
+    return weakref.ref.__call__(value) if issubclass(type(value), weakref.ref) else value
 
 
 def _may_fit(known: Any, given: Any, has_traced: bool) -> bool:

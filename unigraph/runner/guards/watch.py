@@ -29,8 +29,9 @@ from unigraph.runner.guards.bytecode import (
 from unigraph.runner.guards.eager_methods import EagerMethods
 from unigraph.runner.guards.effects import EffectFinder, is_asking_first
 from unigraph.runner.guards.escapes import SOURCES, Escapes
-from unigraph.runner.guards.ground import Exploring, Footing
+from unigraph.runner.guards.ground import Exploring, Following, Footing
 from unigraph.runner.guards.guard import MISSING, Change, Guard, ValueGuard
+from unigraph.runner.guards.guard_set import first_change
 from unigraph.runner.guards.indirect import indirect_print, indirect_use
 from unigraph.runner.guards.loads import effectful_loads
 from unigraph.runner.guards.monitor import monitor_for
@@ -134,8 +135,13 @@ class Watch:
                 self._follow(frame, role)
         except Exception as error:
             self._give_up(frame, error)
-        if self.walk.is_outgrown and id(frame.f_code) in self._followed:
+        is_followed = id(frame.f_code) in self._followed
+        if is_followed and (self.walk.is_outgrown or self._has_missed_a_cache()):
             self._footing.on_unguarded(frame)
+
+    def _has_missed_a_cache(self) -> bool:
+        """Return whether a capture is about to add to an `lru_cache`, which cannot be undone."""
+        return type(self._footing) is Following and bool(first_change(self.walk.caches))
 
     def calling(self, frame: FrameType, offset: int, function: Any, first: Any) -> None:
         try:
