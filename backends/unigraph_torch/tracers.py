@@ -285,7 +285,8 @@ class HostValues(TorchFunctionMode):
         if func is Tensor.numpy:
             return self._type == "cpu" and not (options or tensor.requires_grad)
         is_tracked = tensor.requires_grad and torch.is_grad_enabled()
-        to_host = [str(each) for each in options] == ["cpu"] * (func is Tensor.to)
+        devices = [str(each) if type(each) in (str, torch.device) else None for each in options]
+        to_host = devices == ["cpu"] * (func is Tensor.to)
         return self._type != "cpu" and to_host and not is_tracked
 
     def _read(self, func: Any, tensor: Tensor) -> Any:

@@ -83,6 +83,7 @@ def run(name: str | None, dot: str) -> int:
     print(f"Program  a wave on {_POINTS} points, {3 * _STEPS} kernels a call")
     print(f"Check    {_ROUNDS} replays equal {_ROUNDS} eager calls, bit for bit")
     print(f"Eager    {eager_time:.0f} us a call")
-    print(f"Replay   {graph_time:.0f} us a call ({eager_time / graph_time:.1f}x)")
+    gain = "" if device.is_host else f" ({eager_time / graph_time:.1f}x)"
+    print(f"Replay   {graph_time:.0f} us a call{gain}")
     print(f"Dump     {graph.debug_dump(dot)}")
     return 0

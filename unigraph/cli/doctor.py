@@ -140,6 +140,8 @@ def _text(report: dict[str, Any]) -> str:
         lines.append(f"Error    {chosen['error']}")
     else:
         lines.append("Backend  {backend} ({setting}, from {source})".format(**chosen))
+        if (chosen["backend"], chosen["setting"]) == ("cpu", "auto"):
+            lines.append("         graphed runs eagerly. To rehearse it, set UNIGRAPH_BACKEND=cpu.")
         lines.append(f"Mode     {chosen['mode']}")
     return "\n".join(lines)
 

@@ -349,3 +349,12 @@ def test_math_takes_a_large_integer_for_a_float(rand):
             yield str(fast(torch.tensor(2**60 + low, device=rand(1).device)))
 
     as_eager(program, replays=4)
+
+
+def test_a_cast_to_the_type_of_another_tensor_is_no_read(rand):
+    def program(wrap):
+        like = rand(2).double()
+        fast = wrap(lambda x, scale: x.to(like) * scale)
+        yield from (fast(rand(4), call / 8) for call in range(12))
+
+    as_eager(program, replays=6)

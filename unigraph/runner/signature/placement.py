@@ -112,7 +112,7 @@ def require_chosen(place: Placement, given: str | Backend | None) -> None:
     raise refusal(
         Code.PLACEMENT,
         cause,
-        f"{remedy}; or, to rehearse on the host, choose the cpu backend by name",
+        f"{remedy}; or, to rehearse on the host, set UNIGRAPH_BACKEND=cpu",
     )
 
 
