@@ -1,6 +1,7 @@
 """unigraph on PyTorch.
 
-Its uses of private API are in `private`, `dispatch`, `private_switches` and `footprint`.
+The backend's uses of private API are in `private`, `private_switches`, `private_wrappers`,
+`dispatch` and `footprint`.
 
 Three things in PyTorch would change eager's bits. `formulas` handles operators that take another
 formula under a dispatch mode, `capture_query` libraries that take another path in a capture, and

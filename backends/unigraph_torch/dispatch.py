@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import (
 )
 
 from unigraph.errors import UnsupportedError
-from unigraph_torch import private
+from unigraph_torch import private, private_wrappers
 from unigraph_torch.operators import tensors_in
 from unigraph_torch.wrappers import flattens, is_wrapper
 
@@ -292,7 +292,7 @@ class DispatchMode(TorchDispatchMode):
 
     def _inside_wrapper(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Handle a wrapper's own operator. In eager too, autocast and autograd are off for it."""
-        if private.is_faking():
+        if private_wrappers.is_faking():
             return func(*args, **kwargs)
         with torch._C._SetExcludeDispatchKeyGuard(_SNAPSHOT, False):
             return self.dispatch(func, args, kwargs)

@@ -36,6 +36,7 @@ from unigraph_torch import (
     libraries,
     memory,
     private,
+    private_wrappers,
     public_calls,
     scripted,
     shared_casts,
@@ -400,7 +401,7 @@ class TorchSemantics(Semantics):
             return True
         if type(array) is not Tensor:
             return False
-        return not (names := vars(array)) or all(map(private.is_note, names))
+        return not (names := vars(array)) or all(map(private_wrappers.is_note, names))
 
     def mode_for(self, array: Any) -> Callable[[], AbstractContextManager[object]] | None:
         if isinstance(array, Tensor) and array.is_inference() != torch.is_inference_mode_enabled():

@@ -10,7 +10,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from unigraph.backend import Needs
-from unigraph_torch import private
+from unigraph_torch import private, private_wrappers
 
 # It rebuilds its buckets at the second step, and times the first ten with events.
 _DDP_CALLS = 11
@@ -18,7 +18,7 @@ _READY = (torch.optim.SGD, torch.optim.Muon)
 _READY_ON_HOST = (*_READY, torch.optim.Adadelta, torch.optim.RMSprop, torch.optim.Rprop)
 
 # Dynamo marks weights whenever it compiles, and `torch.cond` may compile again in a capture.
-_TENSOR = Needs(scratch=private.SIZE_CACHES | {private.STATIC_MARK})
+_TENSOR = Needs(scratch=private_wrappers.SIZE_CACHES | {private.STATIC_MARK})
 _TENSOR_RATE = "a tensor rate, as in lr=torch.tensor(0.001, device=...)"
 _OUTSIDE = "{name}'s zero_grad and step outside the function, and graph the rest"
 
@@ -34,8 +34,8 @@ def needs_of(value: object, device_type: str) -> Needs | None:
         return Needs(scratch=frozenset([private.SCALER_STEPS]))
     if isinstance(value, torch.autocast):  # a capture may switch the cache off, and this notes that
         return Needs(scratch=frozenset(["prev_cache_enabled"]))
-    if private.is_fsdp_context(value):
-        return Needs(scratch=frozenset([private.FSDP_EVENTS]))
+    if private_wrappers.is_fsdp_context(value):
+        return Needs(scratch=frozenset([private_wrappers.FSDP_EVENTS]))
     if not isinstance(value, DistributedDataParallel):
         return None
     searches = value.find_unused_parameters and not value.static_graph

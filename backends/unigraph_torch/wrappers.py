@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from unigraph.backend import Cell, Wrapping, frozen
-from unigraph_torch import private
+from unigraph_torch import private, private_wrappers
 
 Tensor = torch.Tensor
 
@@ -25,7 +25,11 @@ def flattens(kind: type) -> bool:
 
 def is_wrapper(value: object) -> bool:
     """Return whether a value is a tensor that flattens, and has no memory of its own."""
-    return flattens(type(value)) and isinstance(value, Tensor) and not private.has_memory(value)
+    return (
+        flattens(type(value))
+        and isinstance(value, Tensor)
+        and not private_wrappers.has_memory(value)
+    )
 
 
 def unwrap(wrapper: Any) -> tuple[Wrapping, dict[str, Tensor]]:
@@ -37,18 +41,18 @@ def unwrap(wrapper: Any) -> tuple[Wrapping, dict[str, Tensor]]:
 def _unwrap(wrapper: Any) -> tuple[Wrapping, dict[str, Tensor]]:
     if wrapper.requires_grad or wrapper.grad is not None:
         raise TypeError("needs gradients, or has one")
-    private.await_collective(wrapper)
+    private_wrappers.await_collective(wrapper)
     names, context = wrapper.__tensor_flatten__()
     parts = {name: getattr(wrapper, name) for name in names}
     inner = {name: each for name, each in parts.items() if _is_data(each)}
-    if private.has_pending_mask(wrapper):
+    if private_wrappers.has_pending_mask(wrapper):
         raise TypeError("awaits a masked reduction")
     if any(each.device != wrapper.device for each in inner.values()):
         raise TypeError("holds tensors on several devices")
     fixed = {name: each for name, each in parts.items() if name not in inner}
     describe = partial(_describe, {id(each): name for name, each in inner.items()})
     metadata = frozen((context, fixed), describe)
-    attributes = frozen(private.attributes_of(wrapper), describe)
+    attributes = frozen(private_wrappers.attributes_of(wrapper), describe)
     form = metadata.key, attributes.key, _outside_of(wrapper), wrapper.is_inference()
     shape, strides = _plain(wrapper.shape), _plain(wrapper.stride())
     outside = torch.Size(shape), strides, wrapper.is_inference()
@@ -92,11 +96,13 @@ def _describe(names: dict[int, str], value: Any) -> Hashable:
 
 def has_loose_size(values: Collection[Any]) -> bool:
     """Return whether a value is a ragged size that no nested tensor among them has."""
-    if not (sizes := private.ragged_ids(values)):
+    if not (sizes := private_wrappers.ragged_ids(values)):
         return False
     with private.without_functions():
         nested = [each for each in values if issubclass(type(each), Tensor) and is_wrapper(each)]
-        return bool(sizes - private.ragged_ids([size for each in nested for size in each.shape]))
+        return bool(
+            sizes - private_wrappers.ragged_ids([size for each in nested for size in each.shape])
+        )
 
 
 def _plain(sizes: Any) -> tuple[int, ...]:
@@ -126,7 +132,10 @@ def class_cells(kind: type) -> list[Cell]:
     """Return the switches that a class's operators read where no walk sees it."""
     if kind is not _dtensor_class():
         return []
-    return [Cell(f"DTensor's {name}", get) for name, get in private.dtensor_switches(kind).items()]
+    return [
+        Cell(f"DTensor's {name}", get)
+        for name, get in private_wrappers.dtensor_switches(kind).items()
+    ]
 
 
 def has_own_seeds(wrapper: Tensor) -> bool:
