@@ -122,9 +122,6 @@ class CupySemantics(Semantics):
     def host_view(self, value: object) -> np.ndarray[Any, Any] | None:
         return value if type(value) is np.ndarray else None
 
-    def compact(self, array: Any) -> Any:
-        return array.copy(order="K") if type(array) is np.ndarray else None
-
     def fingerprint(self, array: Any) -> Hashable:
         return array.data.ptr, array.shape, array.strides, array.dtype
 

@@ -64,9 +64,6 @@ class PaddleSemantics(Semantics):
     def scalar_of(self, array: Any, function: Callable[..., Any]) -> Any:
         return array.item() if reads.takes_item(function, array) else None
 
-    def compact(self, array: Any) -> Any:
-        return array.copy(order="K") if type(array) is np.ndarray else None
-
     def modes(self) -> Hashable:
         return self.local_modes(), self.fixed_modes()
 

@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from unigraph.driver.layout import Layout
 from unigraph.trees import Unwrapped
 
@@ -74,8 +76,11 @@ class Arrays:
         return None
 
     def compact(self, array: Any) -> Any:
-        """A copy without gaps, with its axes in the same order; None to let the core make one."""
-        return None
+        """Return a copy without gaps, with its axes in the same order; or None, for the core's.
+
+        The array may be NumPy's, as the result of a host read is.
+        """
+        return array.copy(order="K") if type(array) is np.ndarray else None
 
     def row_major_copy(self, array: Any) -> Any:
         """One that gradients pass through; None to let the core make one that they do not."""
