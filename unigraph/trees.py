@@ -327,13 +327,3 @@ def _set_attribute(value: Any, name: str, attribute: Any) -> None:
         value.__dict__[name] = attribute
     else:
         object.__setattr__(value, name, attribute)
-
-
-def overwrite(target: Any, source: Any, convert: Callable[[Any], Any]) -> None:
-    """Give a mutable container the items and attributes of another of its kind."""
-    items, attributes = contents(source)
-    if isinstance(items, dict):
-        items = dict(zip(items, map(convert, items.values()), strict=True))
-    else:
-        items = list(map(convert, items))
-    set_contents(target, items, {name: convert(each) for name, each in attributes.items()})
