@@ -33,7 +33,7 @@ from unigraph_torch.operators import (
 )
 from unigraph_torch.private import alias_of, storage_id, wait_for, without_modes
 from unigraph_torch.semantics import TorchSemantics, under_modes
-from unigraph_torch.tensors import layout_of, storage_of, torch_dtype
+from unigraph_torch.tensors import is_strided, layout_of, storage_of, torch_dtype
 
 if TYPE_CHECKING:
     from unigraph_cpu.backend import CpuBackend
@@ -108,7 +108,7 @@ class _Recorder(DispatchMode):
         given = tensors_in((args, kwargs))
         if not given and str(kwargs.get("device")) == "meta":  # its result has no memory to fill
             return func(*args, **kwargs)
-        if not all(each.is_cpu and _is_dense(each) for each in given):
+        if not all(each.is_cpu and is_strided(each) for each in given):
             self.refuse(f"{func} was given a sparse, nested or non-CPU tensor")
         if func.namespace == "c10d":
             work = partial(collectives.replay, func, with_stand_ins(self._fixed, args, kwargs))
@@ -130,7 +130,7 @@ class _Recorder(DispatchMode):
     def _results_of(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
         """Tensors shaped as the operator's results, and which are new. Nothing is changed."""
         trial, originals = try_out(func, args, kwargs, self._in_pool)
-        if not all(map(_is_dense, tensors_in(trial))):
+        if not all(map(is_strided, tensors_in(trial))):
             self.refuse(f"{func} gives a sparse or nested tensor")
         fresh: list[Any] = []
 
@@ -172,10 +172,6 @@ class _Recorder(DispatchMode):
                 if size and not alias.untyped_storage().nbytes():
                     spare = spares.setdefault(storage_id(alias), torch.UntypedStorage(0))
                     alias.data = alias_of(alias, spare.resize_(max(size, spare.nbytes())))
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _storage_at(start: int, stop: int, owner: object = None) -> torch.UntypedStorage:

@@ -63,7 +63,11 @@ def view_of(base: Any, layout: Layout) -> Any:
 
 
 def leaves_in(value: Any) -> list[Any]:
-    """Return all that an operator's arguments hold, outside their containers and slices."""
+    """Return all that an operator's arguments hold, outside their containers and slices.
+
+    Unlike `tensors_in`, this opens no subclass of a container, where the core could not replace a
+    tracer.
+    """
     kind = type(value)
     if kind is slice:
         return leaves_in((value.start, value.stop, value.step))
@@ -87,6 +91,7 @@ def map_tensors(function: Callable[[Any], Any], value: Any, kind: type = paddle.
 
 
 def tensors_in(value: Any) -> list[Any]:
+    """Return the tensors that `map_tensors` would be given."""
     found: list[Any] = []
     map_tensors(found.append, value)
     return found

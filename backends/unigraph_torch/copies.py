@@ -10,18 +10,14 @@ import torch
 
 from unigraph.errors import UnsupportedError
 from unigraph_torch.private import apply
+from unigraph_torch.tensors import holds_own_values
 
 Tensor = torch.Tensor
 
 
 def copier(tensor: Tensor) -> Callable[[Tensor], Tensor] | None:
     """Return what copies the tensor's values. A leaf that needs gradients can have no copy."""
-    if (
-        tensor.layout is not torch.strided
-        or tensor.is_nested
-        or tensor.is_conj()
-        or tensor.is_neg()
-    ):
+    if not holds_own_values(tensor):
         return None
     if not tensor.requires_grad:
         return _plain

@@ -25,6 +25,7 @@ from unigraph_torch.further import End, Older, end_at, nodes_before
 from unigraph_torch.history import add_hook
 from unigraph_torch.inner import Gradients
 from unigraph_torch.shares import Edge, end_of
+from unigraph_torch.tensors import is_strided
 from unigraph_torch.turns import Place, Run
 
 Tensor = torch.Tensor
@@ -104,13 +105,13 @@ class Taps:
         for at, output in enumerate(outputs):
             own = by_share[id(output)]
             # The caller may ask for the gradient of a sum's only share, so that has to arrive.
-            if (len(own) == 1 or id(output) not in totals) and _is_dense(output):
+            if (len(own) == 1 or id(output) not in totals) and is_strided(output):
                 others = (
                     by_kind[private.kind_at(end_at(output)), False] if id(output) in begun else []
                 )
                 yield at, output, [*dict.fromkeys(begun[id(output)] + others)], own
         for key, end in {
-            outer[end]: end for end in used if end in outer and _is_dense(older.real[end])
+            outer[end]: end for end in used if end in outer and is_strided(older.real[end])
         }.items():
             shape, dtype = kind = private.kind_at(end)
             kinds = dict.fromkeys([kind, (shape[1:], dtype)])  # it may hold a batch of gradients
@@ -130,7 +131,3 @@ class Taps:
             ahead = sum(e in operands and operands[e] in ends[:slot] for e in span.numbers)
             rank = self._run.ranks[node] if self._run else 0
             self.moments[node, slot] = rank, span.numbers.start + ahead - 0.5, turn, slot
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested

@@ -12,13 +12,18 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+def is_strided(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is neither sparse nor nested."""
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def holds_own_values(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is strided, and its memory has its values as they are."""
+    return is_strided(tensor) and not (tensor.is_conj() or tensor.is_neg())
+
+
 def layout_of(tensor: torch.Tensor) -> Layout:
-    if (
-        tensor.layout is not torch.strided
-        or tensor.is_nested
-        or tensor.is_conj()
-        or tensor.is_neg()
-    ):
+    if not holds_own_values(tensor):
         raise TypeError(
             "The tensor is sparse, nested or lazily conjugated, so its memory does not hold its "
             "values as they are. Use to_dense() or resolve_conj() first. For a gradient, build "
