@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from unigraph.trees import slot_names
 from unigraph_torch.private import unwatched, wait_for, without_functions
 
 
@@ -49,8 +50,7 @@ def attributes_of(wrapper: Any) -> dict[str, Any]:
     """Return a wrapper's attributes, but for PyTorch's own notes, and that of a wait."""
     if _is_pending_result(wrapper):
         return dict(vars(wrapper))
-    slots = (name for base in type(wrapper).__mro__ for name in vars(base).get("__slots__", ()))
-    found = {name: getattr(wrapper, name, None) for name in slots if name[:2] != "__"}
+    found = {name: getattr(wrapper, name, None) for name in slot_names(type(wrapper))}
     return {k: each for k, each in sorted((found | vars(wrapper)).items()) if not is_note(k)}
 
 

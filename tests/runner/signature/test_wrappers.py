@@ -551,3 +551,30 @@ def test_a_ragged_size_is_compared_with_an_arguments(rand, place):
             yield fast(given, shape).values()
 
     as_eager(program, replays=0, fallback="silent")
+
+
+@pytest.mark.parametrize(
+    "slots", ["gain", ("gain",), ("__gain",)], ids=["text", "tuple", "private"]
+)
+@pytest.mark.paths("native")
+def test_an_argument_with_a_slot_that_flattening_leaves_out(rand, slots):
+    name = "_Scaled__gain" if "__gain" in slots else "gain"
+
+    class Scaled(Quantised):
+        __slots__ = slots
+
+        def plain(self):
+            return super().plain() * getattr(self, name, 1.0)
+
+        @staticmethod
+        def __tensor_unflatten__(inner, format, shape, strides):
+            return Scaled(inner["codes"], inner["scale"], format)
+
+    def program(wrap):
+        fast = wrap(lambda x: x + 1)
+        for _ in range(4):
+            setattr(given := quantised(rand, Scaled), name, 2.0)
+            yield fast(given)
+
+    with pytest.warns(ug.UnigraphWarning, match="attributes that a rebuilt one would lack"):
+        as_eager(program, replays=0)
