@@ -55,7 +55,7 @@ class CpuBackend(BareBackend):
     def owns(self, value: Any) -> bool:
         torch = sys.modules.get("torch")
         return super().owns(value) or bool(
-            torch and isinstance(value, torch.Tensor) and value.is_cpu
+            torch and issubclass(type(value), torch.Tensor) and value.is_cpu
         )
 
     def layout(self, array: Any) -> Layout:

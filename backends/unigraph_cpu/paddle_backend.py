@@ -165,7 +165,7 @@ class PaddleRehearsal(BareBackend):
             self._recorder = outer
 
     def owns(self, value: Any) -> bool:
-        return isinstance(value, paddle.Tensor) and bool(place_of(value).is_cpu_place())
+        return issubclass(type(value), paddle.Tensor) and bool(place_of(value).is_cpu_place())
 
     def layout(self, array: Any) -> Layout:
         return layout_of(array)

@@ -69,8 +69,8 @@ class CupyBackend(GpuBackend):
                 return
             pool.free_all_blocks()
 
-    def owns(self, value: object) -> bool:
-        return isinstance(value, cupy.ndarray)
+    def owns(self, value: Any) -> bool:
+        return issubclass(type(value), cupy.ndarray)
 
     def layout(self, array: Any) -> Layout:
         data = array.data

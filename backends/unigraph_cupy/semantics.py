@@ -128,10 +128,11 @@ class CupySemantics(Semantics):
     def global_cells(self, device: int) -> list[Cell]:
         return [_seed("cupy.random's state", partial(private.default_random_state, device))]
 
-    def cells_of(self, value: object) -> list[Cell]:
-        if isinstance(value, cupy.random.Generator):  # in reach, its draws can be undone
+    def cells_of(self, value: Any) -> list[Cell]:
+        kind: type = type(value)
+        if issubclass(kind, cupy.random.Generator):  # in reach, its draws can be undone
             return [Cell("'s state", partial(private.generator_state, value))]
-        return [_seed("", lambda: value)] if isinstance(value, cupy.random.RandomState) else []
+        return [_seed("", lambda: value)] if issubclass(kind, cupy.random.RandomState) else []
 
     def layout_getter(self) -> Callable[[Any], tuple[Any, ...]]:
         return attrgetter("data.ptr", "shape", "strides", "dtype", "data.device_id")

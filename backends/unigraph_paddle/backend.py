@@ -132,7 +132,7 @@ class PaddleBackend(GpuBackend):
         return PaddlePool(self.device(device.index), self._begin, self._first_stream(device.index))
 
     def owns(self, value: Any) -> bool:
-        return isinstance(value, paddle.Tensor) and bool(place_of(value).is_gpu_place())
+        return issubclass(type(value), paddle.Tensor) and bool(place_of(value).is_gpu_place())
 
     def layout(self, array: Any) -> Layout:
         return layout_of(array)

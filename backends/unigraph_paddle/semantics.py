@@ -87,14 +87,14 @@ class PaddleSemantics(Semantics):
         return [*self.generators(device).cells(), seed]
 
     def cells_of(self, value: Any) -> list[Cell]:
-        if isinstance(value, paddle.Tensor) and not value.stop_gradient and value.is_leaf:
+        if issubclass(type(value), paddle.Tensor) and not value.stop_gradient and value.is_leaf:
             return [Cell(".grad", partial(_gradient_layout, value), None, "gradient")]
         return []
 
     def host_view(self, value: Any) -> np.ndarray[Any, Any] | None:
         if type(value) is np.ndarray:  # as `numpy()` gives
             return value
-        return layout_of(value).host_view(value) if isinstance(value, paddle.Tensor) else None
+        return layout_of(value).host_view(value) if issubclass(type(value), paddle.Tensor) else None
 
     def is_parameter(self, array: Any) -> bool:
         return bool(array.persistable and hasattr(array, "trainable"))
@@ -109,7 +109,7 @@ class PaddleSemantics(Semantics):
         return not array.stop_gradient
 
     def uses_gradients(self, value: object) -> bool:
-        return isinstance(value, paddle.optimizer.Optimizer)
+        return issubclass(type(value), paddle.optimizer.Optimizer)
 
 
 def _program_seed() -> object:

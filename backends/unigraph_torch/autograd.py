@@ -49,7 +49,11 @@ class TorchAutograd:
 
     def has_history(self, array: Any) -> bool:
         try:
-            return isinstance(array, Tensor) and array.requires_grad and array.grad_fn is not None
+            return (
+                issubclass(type(array), Tensor)
+                and array.requires_grad
+                and array.grad_fn is not None
+            )
         except RuntimeError:  # a view that was made and then written without gradients
             return False
 

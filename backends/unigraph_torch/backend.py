@@ -79,8 +79,8 @@ class TorchBackend(GpuBackend):
     def capturing(self) -> AbstractContextManager[object]:
         return casts.emptied()
 
-    def owns(self, value: object) -> bool:
-        return isinstance(value, torch.Tensor) and value.is_cuda
+    def owns(self, value: Any) -> bool:
+        return issubclass(type(value), torch.Tensor) and value.is_cuda
 
     def layout(self, array: torch.Tensor) -> Layout:
         return layout_of(array)

@@ -50,7 +50,7 @@ _PASSED: dict[int, tuple[Any, bool]] = {}
 
 def is_operator(func: object) -> bool:
     """Dispatch modes also get higher-order operators, which have no schema."""
-    return isinstance(func, torch._ops.OpOverload)
+    return issubclass(type(func), torch._ops.OpOverload)
 
 
 @cache

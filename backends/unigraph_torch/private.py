@@ -263,9 +263,10 @@ def impl_address(wrapper: Any) -> int:
 
 def script_module_of(value: Any) -> Any:
     """Return the C++ module behind a scripted module or method, which has no public name."""
-    if isinstance(value, getattr(torch, "ScriptMethod", ())):
-        return value.owner  # type: ignore[union-attr]
-    return value._c if isinstance(value, torch.jit.ScriptModule) else None
+    kind: type = type(value)
+    if issubclass(kind, getattr(torch, "ScriptMethod", ())):
+        return value.owner
+    return value._c if issubclass(kind, torch.jit.ScriptModule) else None
 
 
 def script_attributes(module: Any) -> list[tuple[str, Any]]:

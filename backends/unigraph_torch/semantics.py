@@ -310,8 +310,8 @@ class TorchSemantics(Semantics):
     ) -> AbstractContextManager[object]:
         return splitting(names, self._type, call)
 
-    def is_split(self, value: object, names: Collection[Any]) -> bool:
-        is_candidate = isinstance(value, private.CustomOpDef) or is_operator(value)
+    def is_split(self, value: Any, names: Collection[Any]) -> bool:
+        is_candidate = issubclass(type(value), private.CustomOpDef) or is_operator(value)
         return is_candidate and value in SplitOperators(names)
 
     def needs_of(self, value: object) -> Needs | None:
@@ -346,19 +346,20 @@ class TorchSemantics(Semantics):
         ]
 
     def cells_of(self, value: Any) -> list[Cell]:
-        if isinstance(value, Tensor):
+        kind: type = type(value)
+        if issubclass(kind, Tensor):
             own = [wrappers.cell_of(value)] if wrappers.is_wrapper(value) else []
             return own + leaves.gradient_cells(value)
-        if isinstance(value, torch.amp.GradScaler):
+        if issubclass(kind, torch.amp.GradScaler):
             steps = partial(getattr, value, private.SCALER_STEPS, {})
             return [Cell("'s progress", lambda: len(steps()), lambda _: steps().clear())]
-        if isinstance(value, torch.optim.Optimizer):  # a hook widens what an eager step can reach
+        if issubclass(kind, torch.optim.Optimizer):  # a hook widens what an eager step can reach
             return [Cell("'s hooks", partial(private.step_hook_count, value))]
-        if isinstance(value, torch.Generator):
+        if issubclass(kind, torch.Generator):
             return [self._random("", value)]
         if (module := private.script_module_of(value)) is not None:
             return list(scripted.attribute_cells(module))
-        if isinstance(value, torch.fx.Graph):
+        if issubclass(kind, torch.fx.Graph):
             return [Cell("'s nodes", partial(_graph_state, value), needs_name="nodes")]
         return []
 
@@ -370,8 +371,8 @@ class TorchSemantics(Semantics):
             "device_random" if generator.device.type == self._type else "host_random",
         )
 
-    def host_view(self, value: object) -> np.ndarray[Any, Any] | None:
-        if isinstance(value, Tensor) and value.is_cpu:
+    def host_view(self, value: Any) -> np.ndarray[Any, Any] | None:
+        if issubclass(type(value), Tensor) and value.is_cpu:
             return layout_of(value).host_view(value.untyped_storage())
         return None
 
@@ -477,7 +478,7 @@ class TorchSemantics(Semantics):
         return isinstance(array, Tensor) and array.requires_grad
 
     def uses_gradients(self, value: object) -> bool:
-        return isinstance(value, torch.optim.Optimizer)
+        return issubclass(type(value), torch.optim.Optimizer)
 
     def exchanged(self, pairs: Sequence[tuple[Any, Any]]) -> AbstractContextManager[object] | None:
         return leaves.exchanged(pairs)

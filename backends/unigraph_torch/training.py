@@ -23,20 +23,21 @@ _TENSOR_RATE = "a tensor rate, as in lr=torch.tensor(0.001, device=...)"
 _OUTSIDE = "{name}'s zero_grad and step outside the function, and graph the rest"
 
 
-def needs_of(value: object, device_type: str) -> Needs | None:
-    if isinstance(value, torch.Tensor):
+def needs_of(value: Any, device_type: str) -> Needs | None:
+    kind: type = type(value)
+    if issubclass(kind, torch.Tensor):
         return _TENSOR
-    if isinstance(value, torch.optim.Optimizer):
+    if issubclass(kind, torch.optim.Optimizer):
         return _optimizer(value, device_type)
-    if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+    if issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
         return Needs(eager_methods=("step",), moves=_moved_by(value))
-    if isinstance(value, torch.amp.GradScaler):
+    if issubclass(kind, torch.amp.GradScaler):
         return Needs(scratch=frozenset([private.SCALER_STEPS]))
-    if isinstance(value, torch.autocast):  # a capture may switch the cache off, and this notes that
+    if issubclass(kind, torch.autocast):  # a capture may switch the cache off, and this notes that
         return Needs(scratch=frozenset(["prev_cache_enabled"]))
     if private_wrappers.is_fsdp_context(value):
         return Needs(scratch=frozenset([private_wrappers.FSDP_EVENTS]))
-    if not isinstance(value, DistributedDataParallel):
+    if not issubclass(kind, DistributedDataParallel):
         return None
     searches = value.find_unused_parameters and not value.static_graph
     return Needs(

@@ -100,3 +100,13 @@ def test_flags_that_choose_kernels_are_among_the_modes():
 
 def test_the_stand_ins_pass_their_self_test():
     assert stand_ins.pass_self_test()
+
+
+def test_questions_about_an_object_run_none_of_its_code():
+    class Untouchable:
+        def __getattribute__(self, name):
+            raise AssertionError(name)
+
+    value = Untouchable()
+    assert semantics.cells_of(value) == [] and semantics.host_view(value) is None
+    assert not semantics.uses_gradients(value)

@@ -106,8 +106,8 @@ class BareBackend(Backend):
         finally:
             self._recording = None
 
-    def owns(self, value: object) -> bool:
-        return isinstance(value, Array) and value.backend is self
+    def owns(self, value: Any) -> bool:
+        return issubclass(type(value), Array) and value.backend is self
 
     def layout(self, array: Array) -> Layout:
         return array.layout

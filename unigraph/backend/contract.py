@@ -174,7 +174,10 @@ class Backend(ABC):
 
     @abstractmethod
     def owns(self, value: object) -> bool:
-        """Whether the value is one of this backend's device arrays."""
+        """Whether the value is one of this backend's device arrays.
+
+        Guards ask this of any object, so test `type(value)`: `isinstance` may run its code.
+        """
 
     @abstractmethod
     def layout(self, array: Any) -> Layout: ...

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import pkgutil
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unigraph import config
 from unigraph.backend.array import Array
@@ -120,11 +120,11 @@ def _built_in_candidates(kind: type) -> tuple[Backend, ...]:
     return tuple(filter(None, found))
 
 
-def find_owner(value: object) -> Backend | None:
+def find_owner(value: Any) -> Backend | None:
     """The backend whose device array the value is, if any. It imports no framework."""
-    if isinstance(value, Array):
-        return value.backend
     kind: type = type(value)
+    if issubclass(kind, Array):
+        return value.backend  # type: ignore[no-any-return]
     for backend in _built_in_candidates(kind):
         if backend.owns(value):
             return backend

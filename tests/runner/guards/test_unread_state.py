@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import itertools
 import threading
+import warnings
 import weakref
 from types import SimpleNamespace
 
@@ -148,3 +149,35 @@ def test_a_training_step_reaches_little_besides_its_model(rand):
             fast(rand(4))
     ((_, entry, _),) = dispatcher_of(fast).builder.cache.graphs()
     assert not (entry.guards.foreign or entry.guards.usage.opens_all)
+
+
+# Objects that notice being looked at
+
+
+@replays(3)
+def test_no_code_runs_of_an_object_that_is_only_reached(wrap, rand):
+    asked = []
+
+    class Noting:
+        def __getattribute__(self, name):
+            asked.append(name)
+            return object.__getattribute__(self, name)
+
+        def __call__(self):
+            pass
+
+    held = [Noting()]
+    fast = wrap(lambda x: x * len(held))
+    yield [fast(rand(4)) for _ in range(4)]
+    assert asked == []
+
+
+@replays(3)
+def test_a_deprecated_object_that_is_only_reached_gives_no_warning(wrap, rand):
+    options = SimpleNamespace(reduce_op=2)  # the name also leads to torch.distributed.reduce_op
+    fast = wrap(lambda x: x * options.reduce_op * torch.distributed.is_available())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = [fast(rand(4)) for _ in range(4)]
+    assert [str(each.message) for each in caught] == []
+    yield results

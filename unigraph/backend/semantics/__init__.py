@@ -8,6 +8,10 @@ switch needs only this, for a call under another precision to get a graph of its
             return my_framework.get_precision()
 
 Each file here holds the methods for one concern.
+
+Guards pass every object that a call can reach to methods such as `cells_of` and `host_view`. Those
+have to test `type(value)`. `isinstance` reads `__class__`, and so runs an object's own
+`__getattribute__`, which eager code would not.
 """
 
 from __future__ import annotations
