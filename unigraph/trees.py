@@ -108,7 +108,9 @@ class AnyOf:
 
 
 class Flattener:
-    """`objects` also opens ordinary objects: all, or those of some `kinds`.
+    """Takes nested containers apart into their leaves and a spec.
+
+    `objects` also opens ordinary objects: all, or those of some `kinds`.
 
     Whatever is in `closed`, by id, stays a leaf, and so do objects of a class that `is_atom`.
     Wrapper arrays are opened only with `unwrap`, which gives None for any other value.
@@ -124,9 +126,9 @@ class Flattener:
     ) -> None:
         self.leaves: list[Any] = []
         self.containers: list[Any] = []
-        """The mutable ones, in order of meeting."""
+        """The mutable containers, in order of meeting."""
         self.tuples: list[Any] = []
-        """Those that are not empty."""
+        """The tuples that are not empty."""
         self.wrappers: list[Any] = []
         self.unwrapped: list[Unwrapped] = []
         """What each of the `wrappers` was made of."""
@@ -195,17 +197,20 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def rebuild(spec: TreeSpec, leaves: list[Any]) -> Any:
-    """No constructor runs, so none can repeat an effect or reject a value."""
+    """Return the value that a spec and its leaves describe.
+
+    No constructor runs, so none can repeat an effect or reject a value.
+    """
     return _rebuild(spec, iter(leaves).__next__, [])
 
 
 def builder(spec: TreeSpec) -> Callable[[list[Any]], Any]:
-    """As `rebuild`, and quicker for a spec that is used again and again."""
+    """Return a function that does as `rebuild`, and is quicker for a spec that is used often."""
     return partial(rebuild, spec) if list(repeats_in(spec)) else _builder(spec, 0)[0]
 
 
 def _builder(spec: TreeSpec, start: int) -> tuple[Callable[[list[Any]], Any], int]:
-    """Also gives where its leaves end."""
+    """Return a builder for the leaves from `start` on, and where its leaves end."""
     if not isinstance(spec, Branch):
         return itemgetter(start), start + 1
     kind, keys, stop, parts = spec.kind, spec.keys or (), start, []

@@ -181,7 +181,10 @@ def _storage_at(start: int, stop: int, owner: object = None) -> torch.UntypedSto
 
 
 def _modes_of(func: Any) -> tuple[Any, ...]:
-    """PyTorch's own kernels ask only for gradients, as an RNN does before it gives a workspace."""
+    """Return the modes on which an operator's kernel may depend.
+
+    PyTorch's own kernels ask only for gradients, as an RNN does before it gives a workspace.
+    """
     is_inference = torch.is_inference_mode_enabled() or not is_custom(func)
     autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
     return torch.is_grad_enabled(), is_inference, *autocast

@@ -156,7 +156,7 @@ class CupySemantics(Semantics):
 
 
 def _host_bytes(data: Any) -> float:
-    """Infinite unless all of it is on the host."""
+    """Return the size of some data in bytes; infinity unless all of it is on the host."""
     if type(data) is np.ndarray:
         return math.inf if data.dtype.hasobject else data.nbytes
     if type(data) in (list, tuple, range):

@@ -49,7 +49,7 @@ _PASSED: dict[int, tuple[Any, bool]] = {}
 
 
 def is_operator(func: object) -> bool:
-    """Dispatch modes also get higher-order operators, which have no schema."""
+    """Return whether a value is an operator with a schema, which higher-order ones lack."""
     return issubclass(type(func), torch._ops.OpOverload)
 
 
@@ -62,19 +62,19 @@ def is_composite(operator: Any, device_type: str) -> bool:
 
 @cache
 def is_custom(operator: Any) -> bool:
-    """Whether its kernel may be anyone's code, which calls further operators."""
+    """Return whether an operator's kernel may be anyone's code, which calls further operators."""
     return is_operator(operator) and operator.namespace not in _PYTORCHS_NAMESPACES
 
 
 def is_custom_call(function: object) -> bool:
-    """The same for what a function mode is given, which may be all of an operator's overloads."""
+    """Return whether a function mode is given a custom operator, or all overloads of one."""
     if isinstance(function, torch._ops.OpOverloadPacket):
         function = getattr(function, function.overloads()[0])
     return is_operator(function) and is_custom(function)
 
 
 def has_python_kernel(operator: Any, device_type: str = "cuda") -> bool:
-    """For a custom operator. Only this private set lists what Python has registered."""
+    """Return whether a custom operator's kernel is in Python. Only a private set lists those."""
     name = operator.name().replace("::", "/")
     for key in (device_type.upper(), "CompositeExplicitAutograd", _COMPOSITE.name):
         if _has_kernel(operator, key):
@@ -89,16 +89,19 @@ def _has_kernel(operator: Any, *keys: str) -> bool:
 
 
 def has_backward(operator: Any) -> bool:
-    """If not, autograd records the operators that its kernel calls. No public call says."""
+    """Return whether an operator has a backward of its own.
+
+    No public call says. If not, autograd records the operators that its kernel calls.
+    """
     return _has_kernel(operator, *_AUTOGRAD_KERNELS, _COMPOSITE.name)
 
 
 @cache
 def _layers_passed(operator: Any) -> Any:
-    """The dispatcher's layers that are off, for good reason, by the time its kernel runs.
+    """Return the dispatcher's layers that are rightly off by the time an operator's kernel runs.
 
-    A mode cannot tell whether an enclosing operator has turned autocast off, as PyTorch's often
-    do. So for them it comes back only if they arrive whole, which means that nothing encloses them.
+    A mode cannot tell whether an enclosing operator has turned autocast off, as PyTorch's often do.
+    So for them it comes back only if they arrive whole, which means that nothing encloses them.
     """
     names: list[str] = []
     if not is_custom(operator) or _has_kernel(operator, *_AUTOGRAD_KERNELS):
@@ -126,7 +129,10 @@ def autocast_depth() -> int:
 
 
 def _layers_passed_by_callers(operator: Any) -> Any:
-    """PyTorch recalls only the state at the outermost operator, which may be a composite one."""
+    """Return the autocast layers that the composite operators around this one have passed.
+
+    PyTorch recalls only the state at the outermost operator, which may be a composite one.
+    """
     blocks = autocast_depth()
     if not blocks or torch.is_inference_mode_enabled():  # there, a composite arrives whole
         return _key_set()
@@ -146,7 +152,7 @@ def _layers_passed_by_callers(operator: Any) -> Any:
 
 
 def _frames_outside() -> Iterator[FrameType]:
-    """Up to any outer mode of this kind, which has set the state right."""
+    """Yield the callers' frames, up to any outer mode of ours, which has set the state right."""
     stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return next(islice(groupby(stack, lambda frame: frame.f_globals is globals()), 1, None))[1]
 
@@ -160,7 +166,7 @@ def _custom_composites_in(frame: FrameType) -> list[Any]:
 
 
 def at_kernel(operator: Any) -> Any:
-    """For a call that repeats one which a mode has met, and must not pass those layers again."""
+    """Surround a call that repeats one which a mode has met, so that it passes no layer twice."""
     return torch._C._ExcludeDispatchKeyGuard(_layers_passed(operator))
 
 
@@ -177,7 +183,7 @@ class AsDispatched:
 
 
 def are_modes_skipped() -> bool:
-    """As inside a constructor that is given a list of tensors."""
+    """Return whether dispatch modes are off, as in a constructor that is given tensors."""
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
 
 
@@ -215,7 +221,10 @@ def is_autocast_pending(keys: Any) -> bool:
 
 
 def _as_tensor(number: Any) -> torch.Tensor:
-    """A sum with one of autograd's zeros expands the other operand, which a mode gets unwrapped."""
+    """Return a number as a host tensor of the widest type.
+
+    A sum with one of autograd's zeros expands the other operand, which a mode gets unwrapped.
+    """
     widest = {float: torch.float64, complex: torch.complex128}.get(type(number))
     return torch.full((), number, dtype=widest, device="cpu")
 

@@ -26,22 +26,34 @@ CustomOpDef: Any = torch.library.CustomOpDef  # type: ignore[attr-defined]
 
 
 def raw_stream_getter() -> Callable[[int], int]:
-    """The public getter builds a Stream object, which costs as much as a small replay."""
+    """Return the getter of a device's current stream handle.
+
+    The public getter builds a Stream object, which costs as much as a small replay.
+    """
     return torch._C._cuda_getCurrentRawStream
 
 
 def current_device() -> int:
-    """The public getter first checks, in Python, that CUDA has been initialised."""
+    """Return the current GPU's index.
+
+    The public getter first checks, in Python, that CUDA has been initialised.
+    """
     return torch._C._cuda_getDevice()
 
 
 def global_graph_hooks(event: str) -> dict[int, Callable[[Any], None]]:
-    """They can be added in public, from 2.14 on, but not listed."""
+    """Return the global hooks of graphs for an event.
+
+    They can be added in public, from 2.14 on, but not listed.
+    """
     return getattr(torch.cuda.graphs, f"_global_{event}_hooks", {})
 
 
 class UnhookedGraph(torch.cuda.graphs.CUDAGraph):
-    """A graph that those hooks do not see. Only the C++ base class has calls that skip them."""
+    """A graph that the global graph hooks do not see.
+
+    Only the C++ base class has calls that skip them.
+    """
 
     _is_instantiated = False
 
@@ -67,12 +79,12 @@ class UnhookedGraph(torch.cuda.graphs.CUDAGraph):
 
 
 def schema_of(operator: Any) -> Any:
-    """Nothing public says which of an operator's arguments it writes."""
+    """Return an operator's schema. Nothing public says which of its arguments it writes."""
     return operator._schema
 
 
 def alias_of(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
-    """The same elements in `storage`, with no autograd history."""
+    """Return a tensor laid out like this one over `storage`, with no autograd history."""
     alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
     alias = alias.conj() if tensor.is_conj() else alias
@@ -80,7 +92,7 @@ def alias_of(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
 
 
 def negated(tensor: torch.Tensor) -> torch.Tensor:
-    """The negation bit has no public setter."""
+    """Return a view with the negation bit flipped, which has no public setter."""
     return torch._neg_view(tensor)
 
 
@@ -90,7 +102,7 @@ def dispatches_in_python(tensor: torch.Tensor) -> bool:
 
 
 def dispatch_keys(tensor: torch.Tensor) -> int:
-    """The word that holds that bit, which nothing public shows."""
+    """Return a tensor's dispatch keys as one word, which nothing public shows."""
     return torch._C._dispatch_keys(tensor).raw_repr()
 
 
@@ -98,9 +110,10 @@ _add_reference = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.
 
 
 def memory_snapshot(pool: tuple[int, int] | None) -> list[dict[str, Any]]:
-    """The public call, made safe: its binding drops a reference to each item it is given.
+    """Return the allocator's snapshot of a pool.
 
-    That frees a pool's id while it is in use, and crashes from the 257th pool on.
+    The public call's binding drops a reference to each item that it is given. That frees a pool's
+    id while it is in use, and crashes from the 257th pool on.
     """
     for item in (*(pool or (0, 0)), False):
         _add_reference(item)
@@ -113,7 +126,7 @@ def stream_switcher(device: int) -> tuple[Any, Callable[..., None]]:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """The counter can be raised in public, but not read."""
+    """Return a tensor's version counter, which can be raised in public, but not read."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -133,7 +146,7 @@ inference_mode: Callable[[bool], AbstractContextManager[object]] = torch._C._Inf
 
 @contextmanager
 def without_modes() -> Iterator[None]:
-    """Nothing public suspends the modes that are active."""
+    """Suspend the modes that are active, which nothing public does."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
@@ -158,7 +171,7 @@ def function_modes() -> list[Any]:
 
 @contextmanager
 def uploads_dispatched() -> Iterator[None]:
-    """`torch.tensor(..., device=...)` otherwise hides its copy from dispatch modes."""
+    """Show dispatch modes the copy that `torch.tensor(..., device=...)` otherwise hides."""
     core: Any = torch._C
     previous = core._only_lift_cpu_tensors()
     core._set_only_lift_cpu_tensors(True)
@@ -169,7 +182,10 @@ def uploads_dispatched() -> Iterator[None]:
 
 
 def is_compiled(function: Any) -> bool:
-    """Only these marks tell `torch.compile`'s wrappers, and those of `disable`, from others."""
+    """Return whether a function is a wrapper of `torch.compile`'s, and not of `disable`'s.
+
+    Only these private marks tell.
+    """
     marks = vars(function)
     return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
 
@@ -189,7 +205,7 @@ def is_any_weakly_held(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def global_hook_getters() -> list[Callable[[], object]]:
-    """They can be added in public, but not listed."""
+    """Return getters for the global module hooks. They can be added in public, but not listed."""
     namespace = vars(torch.nn.modules.module)
     return [partial(namespace.get, f"_global_forward{kind}_hooks") for kind in ("", "_pre")]
 
@@ -207,7 +223,10 @@ dual_level: Callable[[], int] = partial(
 
 
 def unowned_storage(storage: Any) -> Any:
-    """The same memory, not kept allocated. Only DLPack is public, and it loses the offset."""
+    """Return a storage over the same memory, which does not keep that allocated.
+
+    Only DLPack is public, and it loses the offset.
+    """
     return storage_at(storage.data_ptr(), storage.nbytes(), storage.device)
 
 
@@ -216,7 +235,7 @@ def storage_at(address: int, nbytes: int, device: torch.device) -> Any:
 
 
 def storage_holders(tensor: torch.Tensor) -> int:
-    """The tensors that share the storage, this one's own base apart. Nothing public counts."""
+    """Count the holders of a tensor's storage, its own base apart. Nothing public does."""
     count: int = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
     if tensor._base is None:
         return count
@@ -246,7 +265,10 @@ def _base_references(view: torch.Tensor) -> int:
 
 
 def _unheld_base() -> int:
-    """The count for a base that only its view holds. It varies with Python and PyTorch."""
+    """Return the reference count of a base that only its view holds.
+
+    It varies with Python and PyTorch.
+    """
     core: Any = torch._C
     with core.DisableTorchFunction(), core._DisableTorchDispatch(), torch.inference_mode(False):
         view = torch.empty(2, device="cpu")[:1]
@@ -287,17 +309,20 @@ VIEW_PROBE: Callable[[torch.Tensor], bool] = torch.Tensor._is_view
 
 
 def is_view(tensor: torch.Tensor) -> bool:
-    """A view needs gradients whenever its base does. Nothing public tells that it is one."""
+    """Return whether a tensor is a view, which nothing public tells.
+
+    A view needs gradients whenever its base does.
+    """
     return tensor._base is not None
 
 
 def family_of(tensor: torch.Tensor) -> int:
-    """The same for a tensor and all that autograd knows as its views. Nothing public tells."""
+    """Return an id that a tensor shares with all its views in autograd. Nothing public tells."""
     return int((tensor if tensor._base is None else tensor._base)._cdata)
 
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:
-    """The public getters cost twenty times as much as a look into this."""
+    """Return a module's table of children. The public getters cost twenty times as much."""
     return module._modules
 
 
@@ -310,7 +335,8 @@ def module_call() -> Any:
 
 
 def diverted_call(self: Any, *args: Any, **kwargs: Any) -> Any:
-    # It makes a plain call itself, so that a compiler can follow it and warnings name their line.
+    # A module's `__call__` has this code during a diversion. It makes a plain call itself, so that
+    # a compiler can follow it and warnings name their line.
     # Within a compiled function, the frames ahead are the compiler's. Any of ours would be too.
     is_compiled = (
         torch.compiler.is_dynamo_compiling()
@@ -339,7 +365,7 @@ MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "
 
 
 def storage_counter(tensors: Sequence[torch.Tensor]) -> tuple[Callable[[int], int], list[int]]:
-    """The same count as a builtin, and its argument for each tensor."""
+    """Return a builtin that counts a storage's holders, and its argument for each tensor."""
     return torch._C._storage_Use_Count, [each.untyped_storage()._cdata for each in tensors]
 
 
@@ -423,7 +449,10 @@ def batched_like(gradient: Any, tensor: Any) -> Any:
 
 
 def _without_batches(gradient: Any) -> tuple[Any, list[int]]:
-    """Also return the levels. Nothing lists them, but one that it lacks gives an empty batch."""
+    """Return a gradient's `unbatched` tensor, and its batch levels.
+
+    Nothing lists the levels, but one that it lacks gives an empty batch.
+    """
     functorch: Any = torch._C._functorch
     levels: list[int] = []
     for level in reversed(range(1, 64)):
@@ -469,7 +498,10 @@ def set_node_number(node: Any, number: int) -> None:
 
 
 def donates_buffers() -> bool:
-    """A compiled backward then cannot run twice. The switch has no public name."""
+    """Return whether a compiled backward reuses its saved buffers, and so cannot run twice.
+
+    The switch has no public name.
+    """
     return bool(sys.modules["torch._functorch.config"].donated_buffer)
 
 
@@ -510,12 +542,15 @@ WAIT = "_c10d_functional::wait_tensor"
 
 
 def forbid_inlining(function: FunctionType) -> None:
-    """The mark of `torch.compiler.disable`, whose wrapper would slow every call down."""
+    """Keep Dynamo from inlining a function.
+
+    This sets the mark of `torch.compiler.disable`, whose wrapper would slow every call down.
+    """
     vars(function)["_torchdynamo_disable"] = True
 
 
 def skip_frames(code: CodeType) -> None:
-    """The rest of what that wrapper does: Dynamo ignores this code, and all that it calls."""
+    """Have Dynamo ignore some code and all that it calls, as `torch.compiler.disable` does."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
@@ -525,7 +560,7 @@ STATIC_MARK = "_dynamo_static_input_type"
 
 
 def is_marked_static(placeholder: Any) -> bool:
-    """Dynamo marks the parameters and buffers that it turns into inputs."""
+    """Return whether Dynamo has marked an input as a parameter or a buffer."""
     return bool(placeholder.meta.get("tensor_dict", {}).get(STATIC_MARK))
 
 
@@ -571,7 +606,7 @@ def is_multi_grad_hook(hook: object) -> bool:
 
 
 def step_hook_count(optimizer: Any) -> int:
-    """An optimizer's hooks can be added in public, but not listed."""
+    """Count an optimizer's step hooks, which can be added in public, but not listed."""
     kinds = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
     return sum(len(vars(optimizer).get(each, ())) for each in kinds)
 
@@ -581,7 +616,7 @@ SCALER_STEPS = "_per_optimizer_states"
 
 
 def empty_host_cache() -> None:
-    """Each capture also makes a pool of pinned memory. 2.11 has no public way to free those."""
+    """Free the pools of pinned memory that captures make. 2.11 has no public way to."""
     torch._C._host_emptyCache()
 
 
@@ -591,8 +626,9 @@ def unwatched() -> AbstractContextManager[object]:
 
 
 def hold_pool(device: int, pool: Any) -> Callable[[], None]:
-    """Makes a private pool, and gives its release. `torch.cuda.MemPool` would do, but its
-    destructor ends the process if any capture is open.
+    """Make a private pool, and return what releases it.
+
+    `torch.cuda.MemPool` would do, but its destructor ends the process if any capture is open.
     """
     core: Any = torch._C
     core._cuda_beginAllocateCurrentThreadToPool(device, pool)
@@ -602,7 +638,7 @@ def hold_pool(device: int, pool: Any) -> Callable[[], None]:
 
 @contextmanager
 def allocating_to(device: int, pool: Any) -> Iterator[None]:
-    """What `torch.cuda.use_mem_pool` does, for such a pool."""
+    """Route allocations to a pool from `hold_pool`, as `torch.cuda.use_mem_pool` would."""
     core: Any = torch._C
     core._cuda_beginAllocateCurrentThreadToPool(device, pool)
     try:
@@ -617,7 +653,7 @@ EIGH, SVD, DET = (getattr(torch.ops.aten, f"_linalg_{e}").default for e in ("eig
 
 
 def is_fft(operator: Any) -> bool:
-    """The operators that look up a plan are private."""
+    """Return whether an operator is one of the private ones that look up an FFT plan."""
     return bool(operator.name().startswith("aten::_fft_"))
 
 
@@ -635,7 +671,7 @@ def holder_count_getter(tensor: torch.Tensor) -> Callable[[], int]:
 
 
 def is_same_generator(first: Any, second: Any) -> bool:
-    """An operator gets a new Python object for its generator."""
+    """Return whether two objects are one generator. An operator gets a new object for its own."""
     return bool(first._cdata == second._cdata)
 
 
@@ -656,7 +692,10 @@ def rnn_reseed_getter(generator: Any) -> Callable[[], bool | None]:
 
 @cache
 def _rnn_flag_offset(device: torch.device) -> int | None:
-    """The flag follows the pointer to the state: the word that changes as a state is shared."""
+    """Return where a generator keeps the flag for reseeding an RNN, if that can be found.
+
+    The flag follows the pointer to the state: the word that changes as a state is shared.
+    """
     generator: Any = torch.Generator(device)
     spare: Any = torch.Generator(device)
     words = ctypes.c_size_t * _MOST_GENERATOR_WORDS
@@ -682,7 +721,7 @@ def kernels_that_unload() -> list[type]:
 
 
 def module_of(kernel: Any) -> object:
-    """The handle of such a kernel's module, once it is loaded."""
+    """Return the handle of a compiled kernel's module, once it is loaded."""
     return getattr(kernel, "module", None)
 
 

@@ -65,7 +65,10 @@ Semantics.worker_tests.append(threads.is_worker)
 
 
 class TorchSemantics(Semantics):
-    """In rehearsal the backend also has arrays that are not tensors; those get the defaults."""
+    """What `graphed` has to know about PyTorch.
+
+    In rehearsal the backend also has arrays that are not tensors; those get the defaults.
+    """
 
     autograd = TorchAutograd()
     machinery = (
@@ -145,7 +148,10 @@ class TorchSemantics(Semantics):
         return bool(array.device.type == self._type and array.numel())
 
     def _expect_workspaces(self) -> None:
-        """`graphed` also runs eager work on a pool's stream, and adds branches on others."""
+        """Mark the current stream, if it is ours, as one that may get libraries' workspaces.
+
+        `graphed` also runs eager work on a pool's stream, and adds branches on others.
+        """
         backend = self.backend
         if stream := OwnStream.all.get(backend.stream_handle(backend.current_device())):
             stream.is_suspect = True

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from unigraph.backend import Needs
 from unigraph_torch import private, private_wrappers
 
-# It rebuilds its buckets at the second step, and times the first ten with events.
+# DDP rebuilds its buckets at the second step, and times the first ten with events.
 _DDP_CALLS = 11
 _READY = (torch.optim.SGD, torch.optim.Muon)
 _READY_ON_HOST = (*_READY, torch.optim.Adadelta, torch.optim.RMSprop, torch.optim.Rprop)
@@ -61,7 +61,7 @@ def _optimizer(optimizer: torch.optim.Optimizer, device_type: str) -> Needs:
 
 
 def _steps_on_host(optimizer: torch.optim.Optimizer, device_type: str) -> bool:
-    """For one with PyTorch's own `step`, which may keep its count there."""
+    """Return whether an optimizer has PyTorch's own `step`, and keeps its count on the host."""
     owner = next(each for each in type(optimizer).__mro__ if "step" in vars(each))
     if not owner.__module__.startswith("torch.optim"):
         return False
@@ -74,7 +74,10 @@ def _steps_on_host(optimizer: torch.optim.Optimizer, device_type: str) -> bool:
 
 
 def _moved_by(scheduler: Any) -> tuple[tuple[dict[str, Any], str], ...]:
-    """Its own counts move at every step, and so are seen to. The rates may rest for long."""
+    """Return the entries of parameter groups that a scheduler may change.
+
+    Its own counts move at every step, and so are seen to. The rates may rest for long.
+    """
     groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
     is_torchs = type(scheduler).__module__.startswith("torch.optim")
     cycled = ("lr", "momentum", "betas") if getattr(scheduler, "cycle_momentum", False) else ("lr",)
@@ -88,7 +91,10 @@ def _moved_by(scheduler: Any) -> tuple[tuple[dict[str, Any], str], ...]:
 
 
 def _advice(optimizer: torch.optim.Optimizer, device_type: str) -> str:
-    """Only options that the class has, and that work on this device with these parameters."""
+    """Return advice on the options that would let an optimizer be captured.
+
+    It names only those that the class has, and that work on this device with these parameters.
+    """
     if isinstance(optimizer, torch.optim.LBFGS):
         return "Graph only the closure, and call {name}'s step outside it"
     if isinstance(optimizer, torch.optim.SparseAdam):
@@ -96,7 +102,7 @@ def _advice(optimizer: torch.optim.Optimizer, device_type: str) -> str:
     groups = optimizer.param_groups
     rates = [group.get("lr") for group in groups]
     is_tensor = [isinstance(rate, torch.Tensor) for rate in rates]
-    # These read nothing on the host while their rate is a number.
+    # These optimizers read nothing on the host while their rate is a number.
     is_ready = isinstance(optimizer, _READY_ON_HOST if device_type == "cpu" else _READY)
     is_ready = is_ready and not any(is_tensor)
     option = _option(optimizer, device_type)
@@ -118,7 +124,7 @@ def _advice(optimizer: torch.optim.Optimizer, device_type: str) -> str:
 
 
 def _option(optimizer: torch.optim.Optimizer, device_type: str) -> str | None:
-    """The one that keeps its step count and its rate on the device."""
+    """Return the option that keeps an optimizer's step count and rate on the device, if any."""
     parameters = inspect.signature(type(optimizer)).parameters
     passes_on = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     options = set(optimizer.defaults) if passes_on else set(parameters)

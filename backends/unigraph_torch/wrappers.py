@@ -77,7 +77,10 @@ def _wrap(
 
 
 def _is_data(part: object) -> bool:
-    """A nested tensor keeps its cached lengths as the shapes of empty host tensors."""
+    """Return whether a wrapper's part is a tensor with data.
+
+    A nested tensor keeps its cached lengths as the shapes of empty host tensors.
+    """
     return isinstance(part, Tensor) and not (part.is_cpu and not part.numel())
 
 
@@ -139,7 +142,7 @@ def class_cells(kind: type) -> list[Cell]:
 
 
 def has_own_seeds(wrapper: Tensor) -> bool:
-    """Return whether its random operators set the generator's state, which a replay would not."""
+    """Return whether a wrapper's draws set the generator's state, which a replay would not."""
     kind = _dtensor_class()
     return kind is not None and isinstance(wrapper, kind)
 

@@ -47,7 +47,7 @@ class Arrays:
         return True
 
     def is_wrapper(self, value: object) -> bool:
-        """Whether it is an array with no memory, whose operators work on the arrays it holds."""
+        """Whether a value is an array with no memory, whose operators work on those it holds."""
         return False
 
     def unwrap(self, wrapper: Any) -> Unwrapped:
@@ -83,5 +83,8 @@ class Arrays:
         return array.copy(order="K") if type(array) is np.ndarray else None
 
     def row_major_copy(self, array: Any) -> Any:
-        """One that gradients pass through; None to let the core make one that they do not."""
+        """Return a row-major copy that gradients pass through.
+
+        With None, the core makes one that they do not.
+        """
         return None
