@@ -67,10 +67,8 @@ class CapturedCall:
         self.has_stopped = False
         """Whether the function was stopped, before an effect or an unknown instruction."""
         self._walk, self._is_plain, self._began_alone = walk, is_plain, not walk.had_other_threads
-        self._has_compiled, needs_casts = (
-            self.guards.usage.assumes_all,
-            self.guards.usage.needs_casts,
-        )
+        self._has_compiled = self.guards.usage.assumes_all
+        needs_casts = self.guards.usage.needs_casts
         self.observer = observer = CallObserver(capture, rewriting.branches, detector, needs_casts)
         observer.fusion = rewriting.fuser
         observer.is_blind = bool(self.guards.vacant)  # no operator allocates their memory
