@@ -10,7 +10,7 @@ import weakref
 from types import SimpleNamespace
 
 import torch
-from torch import nn
+from torch import distributed, nn
 from torch.nn.utils import parametrizations
 
 import unigraph as ug
@@ -174,8 +174,7 @@ def test_no_code_runs_of_an_object_that_is_only_reached(wrap, rand):
 
 @replays(3)
 def test_a_deprecated_object_that_is_only_reached_gives_no_warning(wrap, rand):
-    options = SimpleNamespace(reduce_op=2)  # the name also leads to torch.distributed.reduce_op
-    fast = wrap(lambda x: x * options.reduce_op * torch.distributed.is_available())
+    fast = wrap(lambda x: x * hasattr(distributed, "reduce_op"))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         results = [fast(rand(4)) for _ in range(4)]
