@@ -33,7 +33,7 @@ from unigraph_torch.operators import (
 )
 from unigraph_torch.private import alias_of, storage_id, wait_for, without_modes
 from unigraph_torch.semantics import TorchSemantics, under_modes
-from unigraph_torch.tensors import layout_of, storage_of, torch_dtype
+from unigraph_torch.tensors import is_strided, layout_of, storage_of, torch_dtype
 
 if TYPE_CHECKING:
     from unigraph_cpu.backend import CpuBackend
@@ -108,7 +108,7 @@ class _Recorder(DispatchMode):
         given = tensors_in((args, kwargs))
         if not given and str(kwargs.get("device")) == "meta":  # its result has no memory to fill
             return func(*args, **kwargs)
-        if not all(each.is_cpu and _is_dense(each) for each in given):
+        if not all(each.is_cpu and is_strided(each) for each in given):
             self.refuse(f"{func} was given a sparse, nested or non-CPU tensor")
         if func.namespace == "c10d":
             work = partial(collectives.replay, func, with_stand_ins(self._fixed, args, kwargs))
@@ -130,7 +130,7 @@ class _Recorder(DispatchMode):
     def _results_of(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
         """Tensors shaped as the operator's results, and which are new. Nothing is changed."""
         trial, originals = try_out(func, args, kwargs, self._in_pool)
-        if not all(map(_is_dense, tensors_in(trial))):
+        if not all(map(is_strided, tensors_in(trial))):
             self.refuse(f"{func} gives a sparse or nested tensor")
         fresh: list[Any] = []
 
@@ -174,10 +174,6 @@ class _Recorder(DispatchMode):
                     alias.data = alias_of(alias, spare.resize_(max(size, spare.nbytes())))
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
-
-
 def _storage_at(start: int, stop: int, owner: object = None) -> torch.UntypedStorage:
     buffer: Any = (ctypes.c_char * (stop - start)).from_address(start)
     buffer.owner = owner
@@ -185,7 +181,10 @@ def _storage_at(start: int, stop: int, owner: object = None) -> torch.UntypedSto
 
 
 def _modes_of(func: Any) -> tuple[Any, ...]:
-    """PyTorch's own kernels ask only for gradients, as an RNN does before it gives a workspace."""
+    """Return the modes on which an operator's kernel may depend.
+
+    PyTorch's own kernels ask only for gradients, as an RNN does before it gives a workspace.
+    """
     is_inference = torch.is_inference_mode_enabled() or not is_custom(func)
     autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
     return torch.is_grad_enabled(), is_inference, *autocast

@@ -122,19 +122,17 @@ class CupySemantics(Semantics):
     def host_view(self, value: object) -> np.ndarray[Any, Any] | None:
         return value if type(value) is np.ndarray else None
 
-    def compact(self, array: Any) -> Any:
-        return array.copy(order="K") if type(array) is np.ndarray else None
-
     def fingerprint(self, array: Any) -> Hashable:
         return array.data.ptr, array.shape, array.strides, array.dtype
 
     def global_cells(self, device: int) -> list[Cell]:
         return [_seed("cupy.random's state", partial(private.default_random_state, device))]
 
-    def cells_of(self, value: object) -> list[Cell]:
-        if isinstance(value, cupy.random.Generator):  # in reach, its draws can be undone
+    def cells_of(self, value: Any) -> list[Cell]:
+        kind: type = type(value)
+        if issubclass(kind, cupy.random.Generator):  # in reach, its draws can be undone
             return [Cell("'s state", partial(private.generator_state, value))]
-        return [_seed("", lambda: value)] if isinstance(value, cupy.random.RandomState) else []
+        return [_seed("", lambda: value)] if issubclass(kind, cupy.random.RandomState) else []
 
     def layout_getter(self) -> Callable[[Any], tuple[Any, ...]]:
         return attrgetter("data.ptr", "shape", "strides", "dtype", "data.device_id")
@@ -158,7 +156,7 @@ class CupySemantics(Semantics):
 
 
 def _host_bytes(data: Any) -> float:
-    """Infinite unless all of it is on the host."""
+    """Return the size of some data in bytes; infinity unless all of it is on the host."""
     if type(data) is np.ndarray:
         return math.inf if data.dtype.hasobject else data.nbytes
     if type(data) in (list, tuple, range):

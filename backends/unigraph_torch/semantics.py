@@ -37,6 +37,7 @@ from unigraph_torch import (
     libraries,
     memory,
     private,
+    private_wrappers,
     public_calls,
     scripted,
     shared_casts,
@@ -65,7 +66,10 @@ Semantics.worker_tests.append(threads.is_worker)
 
 
 class TorchSemantics(Semantics):
-    """In rehearsal the backend also has arrays that are not tensors; those get the defaults."""
+    """What `graphed` has to know about PyTorch.
+
+    In rehearsal the backend also has arrays that are not tensors; those get the defaults.
+    """
 
     autograd = TorchAutograd()
     machinery = (
@@ -145,7 +149,10 @@ class TorchSemantics(Semantics):
         return bool(array.device.type == self._type and array.numel())
 
     def _expect_workspaces(self) -> None:
-        """`graphed` also runs eager work on a pool's stream, and adds branches on others."""
+        """Mark the current stream, if it is ours, as one that may get libraries' workspaces.
+
+        `graphed` also runs eager work on a pool's stream, and adds branches on others.
+        """
         backend = self.backend
         if stream := OwnStream.all.get(backend.stream_handle(backend.current_device())):
             stream.is_suspect = True
@@ -314,8 +321,8 @@ class TorchSemantics(Semantics):
     ) -> AbstractContextManager[object]:
         return splitting(names, self._type, call)
 
-    def is_split(self, value: object, names: Collection[Any]) -> bool:
-        is_candidate = isinstance(value, private.CustomOpDef) or is_operator(value)
+    def is_split(self, value: Any, names: Collection[Any]) -> bool:
+        is_candidate = issubclass(type(value), private.CustomOpDef) or is_operator(value)
         return is_candidate and value in SplitOperators(names)
 
     def needs_of(self, value: object) -> Needs | None:
@@ -350,19 +357,20 @@ class TorchSemantics(Semantics):
         ]
 
     def cells_of(self, value: Any) -> list[Cell]:
-        if isinstance(value, Tensor):
+        kind: type = type(value)
+        if issubclass(kind, Tensor):
             own = [wrappers.cell_of(value)] if wrappers.is_wrapper(value) else []
             return own + leaves.gradient_cells(value)
-        if isinstance(value, torch.amp.GradScaler):
+        if issubclass(kind, torch.amp.GradScaler):
             steps = partial(getattr, value, private.SCALER_STEPS, {})
             return [Cell("'s progress", lambda: len(steps()), lambda _: steps().clear())]
-        if isinstance(value, torch.optim.Optimizer):  # a hook widens what an eager step can reach
+        if issubclass(kind, torch.optim.Optimizer):  # a hook widens what an eager step can reach
             return [Cell("'s hooks", partial(private.step_hook_count, value))]
-        if isinstance(value, torch.Generator):
+        if issubclass(kind, torch.Generator):
             return [self._random("", value)]
         if (module := private.script_module_of(value)) is not None:
             return list(scripted.attribute_cells(module))
-        if isinstance(value, torch.fx.Graph):
+        if issubclass(kind, torch.fx.Graph):
             return [Cell("'s nodes", partial(_graph_state, value), needs_name="nodes")]
         return []
 
@@ -374,8 +382,8 @@ class TorchSemantics(Semantics):
             "device_random" if generator.device.type == self._type else "host_random",
         )
 
-    def host_view(self, value: object) -> np.ndarray[Any, Any] | None:
-        if isinstance(value, Tensor) and value.is_cpu:
+    def host_view(self, value: Any) -> np.ndarray[Any, Any] | None:
+        if issubclass(type(value), Tensor) and value.is_cpu:
             return layout_of(value).host_view(value.untyped_storage())
         return None
 
@@ -405,7 +413,7 @@ class TorchSemantics(Semantics):
             return True
         if type(array) is not Tensor:
             return False
-        return not (names := vars(array)) or all(map(private.is_note, names))
+        return not (names := vars(array)) or all(map(private_wrappers.is_note, names))
 
     def mode_for(self, array: Any) -> Callable[[], AbstractContextManager[object]] | None:
         if isinstance(array, Tensor) and array.is_inference() != torch.is_inference_mode_enabled():
@@ -481,7 +489,7 @@ class TorchSemantics(Semantics):
         return isinstance(array, Tensor) and array.requires_grad
 
     def uses_gradients(self, value: object) -> bool:
-        return isinstance(value, torch.optim.Optimizer)
+        return issubclass(type(value), torch.optim.Optimizer)
 
     def exchanged(self, pairs: Sequence[tuple[Any, Any]]) -> AbstractContextManager[object] | None:
         return leaves.exchanged(pairs)

@@ -10,33 +10,34 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from unigraph.backend import Needs
-from unigraph_torch import private
+from unigraph_torch import private, private_wrappers
 
-# It rebuilds its buckets at the second step, and times the first ten with events.
+# DDP rebuilds its buckets at the second step, and times the first ten with events.
 _DDP_CALLS = 11
 _READY = (torch.optim.SGD, torch.optim.Muon)
 _READY_ON_HOST = (*_READY, torch.optim.Adadelta, torch.optim.RMSprop, torch.optim.Rprop)
 
 # Dynamo marks weights whenever it compiles, and `torch.cond` may compile again in a capture.
-_TENSOR = Needs(scratch=private.SIZE_CACHES | {private.STATIC_MARK})
+_TENSOR = Needs(scratch=private_wrappers.SIZE_CACHES | {private.STATIC_MARK})
 _TENSOR_RATE = "a tensor rate, as in lr=torch.tensor(0.001, device=...)"
 _OUTSIDE = "{name}'s zero_grad and step outside the function, and graph the rest"
 
 
-def needs_of(value: object, device_type: str) -> Needs | None:
-    if isinstance(value, torch.Tensor):
+def needs_of(value: Any, device_type: str) -> Needs | None:
+    kind: type = type(value)
+    if issubclass(kind, torch.Tensor):
         return _TENSOR
-    if isinstance(value, torch.optim.Optimizer):
+    if issubclass(kind, torch.optim.Optimizer):
         return _optimizer(value, device_type)
-    if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+    if issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
         return Needs(eager_methods=("step",), moves=_moved_by(value))
-    if isinstance(value, torch.amp.GradScaler):
+    if issubclass(kind, torch.amp.GradScaler):
         return Needs(scratch=frozenset([private.SCALER_STEPS]))
-    if isinstance(value, torch.autocast):  # a capture may switch the cache off, and this notes that
+    if issubclass(kind, torch.autocast):  # a capture may switch the cache off, and this notes that
         return Needs(scratch=frozenset(["prev_cache_enabled"]))
-    if private.is_fsdp_context(value):
-        return Needs(scratch=frozenset([private.FSDP_EVENTS]))
-    if not isinstance(value, DistributedDataParallel):
+    if private_wrappers.is_fsdp_context(value):
+        return Needs(scratch=frozenset([private_wrappers.FSDP_EVENTS]))
+    if not issubclass(kind, DistributedDataParallel):
         return None
     searches = value.find_unused_parameters and not value.static_graph
     return Needs(
@@ -60,7 +61,7 @@ def _optimizer(optimizer: torch.optim.Optimizer, device_type: str) -> Needs:
 
 
 def _steps_on_host(optimizer: torch.optim.Optimizer, device_type: str) -> bool:
-    """For one with PyTorch's own `step`, which may keep its count there."""
+    """Return whether an optimizer has PyTorch's own `step`, and keeps its count on the host."""
     owner = next(each for each in type(optimizer).__mro__ if "step" in vars(each))
     if not owner.__module__.startswith("torch.optim"):
         return False
@@ -73,7 +74,10 @@ def _steps_on_host(optimizer: torch.optim.Optimizer, device_type: str) -> bool:
 
 
 def _moved_by(scheduler: Any) -> tuple[tuple[dict[str, Any], str], ...]:
-    """Its own counts move at every step, and so are seen to. The rates may rest for long."""
+    """Return the entries of parameter groups that a scheduler may change.
+
+    Its own counts move at every step, and so are seen to. The rates may rest for long.
+    """
     groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
     is_torchs = type(scheduler).__module__.startswith("torch.optim")
     cycled = ("lr", "momentum", "betas") if getattr(scheduler, "cycle_momentum", False) else ("lr",)
@@ -87,7 +91,10 @@ def _moved_by(scheduler: Any) -> tuple[tuple[dict[str, Any], str], ...]:
 
 
 def _advice(optimizer: torch.optim.Optimizer, device_type: str) -> str:
-    """Only options that the class has, and that work on this device with these parameters."""
+    """Return advice on the options that would let an optimizer be captured.
+
+    It names only those that the class has, and that work on this device with these parameters.
+    """
     if isinstance(optimizer, torch.optim.LBFGS):
         return "Graph only the closure, and call {name}'s step outside it"
     if isinstance(optimizer, torch.optim.SparseAdam):
@@ -95,7 +102,7 @@ def _advice(optimizer: torch.optim.Optimizer, device_type: str) -> str:
     groups = optimizer.param_groups
     rates = [group.get("lr") for group in groups]
     is_tensor = [isinstance(rate, torch.Tensor) for rate in rates]
-    # These read nothing on the host while their rate is a number.
+    # These optimizers read nothing on the host while their rate is a number.
     is_ready = isinstance(optimizer, _READY_ON_HOST if device_type == "cpu" else _READY)
     is_ready = is_ready and not any(is_tensor)
     option = _option(optimizer, device_type)
@@ -117,7 +124,7 @@ def _advice(optimizer: torch.optim.Optimizer, device_type: str) -> str:
 
 
 def _option(optimizer: torch.optim.Optimizer, device_type: str) -> str | None:
-    """The one that keeps its step count and its rate on the device."""
+    """Return the option that keeps an optimizer's step count and rate on the device, if any."""
     parameters = inspect.signature(type(optimizer)).parameters
     passes_on = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     options = set(optimizer.defaults) if passes_on else set(parameters)

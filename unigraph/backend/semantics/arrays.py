@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from unigraph.driver.layout import Layout
 from unigraph.trees import Unwrapped
 
@@ -45,7 +47,7 @@ class Arrays:
         return True
 
     def is_wrapper(self, value: object) -> bool:
-        """Whether it is an array with no memory, whose operators work on the arrays it holds."""
+        """Whether a value is an array with no memory, whose operators work on those it holds."""
         return False
 
     def unwrap(self, wrapper: Any) -> Unwrapped:
@@ -74,9 +76,15 @@ class Arrays:
         return None
 
     def compact(self, array: Any) -> Any:
-        """A copy without gaps, with its axes in the same order; None to let the core make one."""
-        return None
+        """Return a copy without gaps, with its axes in the same order; or None, for the core's.
+
+        The array may be NumPy's, as the result of a host read is.
+        """
+        return array.copy(order="K") if type(array) is np.ndarray else None
 
     def row_major_copy(self, array: Any) -> Any:
-        """One that gradients pass through; None to let the core make one that they do not."""
+        """Return a row-major copy that gradients pass through.
+
+        With None, the core makes one that they do not.
+        """
         return None
