@@ -41,6 +41,8 @@ class Outcome:
         self.sources = [self._source(leaf, given) for leaf in leaves]
         self._modes = {at: backend.semantics.mode_for(e) for at, e in enumerate(leaves)}
         layouts = {at: each.layout for at, each in enumerate(self.sources) if type(each) is New}
+        lone = self.sources[0] if self.spec is None else None
+        self._is_one_array = type(lone) is New and lone.layout.is_dense and not lone.needs_gradient
         self._groups = [
             (group, Imitation(backend, extent, [leaves[at] for at in group]))
             for extent, group in overlapping({at: each.extent for at, each in layouts.items()})
@@ -142,6 +144,11 @@ class Outcome:
         self, result: Any, given: Sequence[Any], buffers: dict[int, Layout]
     ) -> list[tuple[Layout, Layout]] | str:
         """The copies that bring a later result into the buffers; or how it differs."""
+        if self._is_one_array and not given and self._backend.owns(result):
+            # Most replays come here, so the usual case is told without a walk.
+            layout, semantics = self._backend.layout(result), self._backend.semantics
+            if layout[1:] == buffers[0][1:] and not semantics.requires_gradient(result):
+                return [(buffers[0], layout)]
         spec, leaves = self.flatten(result)
         if spec != self.spec:
             return "its result has another structure"

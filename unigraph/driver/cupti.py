@@ -8,9 +8,10 @@ later ones leave that until some replays have passed with no other: twice as man
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 LAST_CALL = "cuCtxGetApiVersion"
@@ -41,12 +42,14 @@ class Cupti:
         self._subscriber, self._watch.thread = subscriber, threading.get_ident()
         return None
 
-    def calls(self) -> Iterator[tuple[int, str]]:
-        """Each driver call's id and name, which may end in a version such as _v2 or _ptsz."""
-        name = ctypes.c_char_p()
+    @functools.cached_property
+    def calls(self) -> dict[int, str]:
+        """Each driver call's name by its id. A name may end in a version such as _v2 or _ptsz."""
+        name, found = ctypes.c_char_p(), {}
         for number in range(1, MOST_CALLS):
             if not self._library.cuptiGetCallbackName(_DRIVER_CALLS, number, ctypes.byref(name)):
-                yield number, (name.value or b"").decode()
+                found[number] = (name.value or b"").decode()
+        return found
 
     def enable(self, calls: Iterable[int]) -> None:
         for number in calls:
@@ -69,7 +72,7 @@ class Cupti:
 
     def _detach(self) -> None:
         self._detaches += 1
-        self.enable(number for number, name in self.calls() if name == LAST_CALL)
+        self.enable(number for number, name in self.calls.items() if name == LAST_CALL)
         getattr(self._driver, LAST_CALL)(None, ctypes.byref(ctypes.c_uint()))
 
 

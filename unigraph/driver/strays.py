@@ -243,7 +243,7 @@ class _Tracer:
         self._cupti = Cupti(library, driver, callback, self._watch)
 
     def _find_ids(self) -> None:
-        for number, name in self._cupti.calls():
+        for number, name in self._cupti.calls.items():
             if rule := rule_for(name):
                 self._table[number][:] = list(rule)
                 self._ids += [number] * (name != LAST_CALL)
