@@ -49,11 +49,8 @@ class TorchAutograd:
 
     def has_history(self, array: Any) -> bool:
         try:
-            return (
-                issubclass(type(array), Tensor)
-                and array.requires_grad
-                and array.grad_fn is not None
-            )
+            is_tracked = issubclass(type(array), Tensor) and array.requires_grad
+            return is_tracked and array.grad_fn is not None
         except RuntimeError:  # a view that was made and then written without gradients
             return False
 

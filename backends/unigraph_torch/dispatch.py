@@ -277,11 +277,8 @@ class DispatchMode(TorchDispatchMode):
         if not (known := _PASSED.get(id(func))):
             if not is_operator(func):
                 return self.dispatch(func, args, kwargs or {})
-            known = _PASSED[id(func)] = (
-                _layers_passed(func),
-                is_custom(func),
-                _tensor_positions(func),
-            )
+            known = _layers_passed(func), is_custom(func), _tensor_positions(func)
+            _PASSED[id(func)] = known
         passed, may_be_enclosed, positions = known
         for at in positions:
             if at < len(args) and type(args[at]) in _NUMBERS:

@@ -121,11 +121,10 @@ def _run(node: Any, gradients: Gradients, wanted: Wanted) -> Gradients:
     if starts := handover.take(node):
         wanted = wanted._replace(starts=starts)
     written, rebound = node.originals.reread(), node.originals.rebound()
-    if (written or rebound) and isinstance(
-        section, Further
-    ):  # which has no hooks to tell what it reads
+    has_changed = bool(written or rebound)
+    if has_changed and isinstance(section, Further):  # which has no hooks to tell what it reads
         raise RuntimeError(MODIFIED)
-    if not (reason := _WRITTEN if written or rebound else _obstacle(node, wanted)):
+    if not (reason := _WRITTEN if has_changed else _obstacle(node, wanted)):
         found = _replay(node, gradients, wanted)
         if section.doubtful and wanted.leaves and not section.outside.is_known:
             _look_outside(node, found)
