@@ -19,6 +19,7 @@ from unigraph.location import raising_instruction, users_frame
 from unigraph.runner.fallback import Code, Fallback, Refusal, refusal
 from unigraph.runner.guards.effects import Effect
 from unigraph.runner.guards.ground import Following
+from unigraph.runner.guards.guard_set import first_change
 from unigraph.runner.guards.journal import Journal
 from unigraph.runner.guards.monitor import Stop
 from unigraph.runner.guards.origin import is_installed
@@ -226,6 +227,8 @@ class CapturedCall:
             hooks.note_effects(filter(None, [cause.site]))
             hooks.hook_effects(self.guards.reached_functions())
             failures.with_cause(cause, hooks)
+        elif miss := first_change(self._walk.caches):
+            return Refusal(failures.changed_state(miss))
         return Refusal(failures.stopped(cause))
 
     def close(self) -> None:
