@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from twins import as_eager
+from twins import as_eager, is_cupti_taken
 from unigraph import UnigraphWarning
 
 pytestmark = pytest.mark.paths("native")
@@ -42,8 +42,10 @@ def test_trainer(train):
     as_eager(lambda wrap: train(wrap).bert.state_dict().values(), replays=6)
 
 
-def test_sentence_transformers(run, train):
+def test_sentence_transformers(run, train, torch_device):
     pytest.importorskip("sentence_transformers")
+    if torch_device.type == "cuda" and is_cupti_taken():  # the tokenizer cannot then be checked
+        pytest.skip("A profiler has taken CUPTI in this process.")
     train(lambda model: model)
     as_eager(lambda wrap: [run("Sentence Transformers", wrap).embeddings], replays=6)
 

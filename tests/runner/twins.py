@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import unigraph as ug
+from unigraph.driver import strays
 
 
 def as_eager(program, *, replays=1, **options):
@@ -75,6 +76,11 @@ def falls_back(reason):
 def unseen(function):
     """A wrapper whose effects `graphed` cannot see, as it cannot those of an extension."""
     return eval("lambda *args: function(*args)", {"__name__": "_pytest.own", "function": function})
+
+
+def is_cupti_taken():
+    with strays.detector(ug.get_backend().device(0)) as detector:
+        return isinstance(detector, str | strays.Sentinel)
 
 
 def mlp(rand):

@@ -14,6 +14,7 @@ import pytest
 import unigraph as ug
 from unigraph.backend import Array, Backend
 from unigraph.backend.registry import find_owner
+from unigraph.runner.policy import thresholds
 from unigraph.testing.base import BackendTests
 from unigraph.testing.paddle_layers import paddle_for
 from unigraph.testing.programs import SIZE, affine, full, value_of
@@ -142,7 +143,11 @@ class FeatureTests(BackendTests):
     """Whether each feature is to work, by the package of the backend's arrays. It may have gaps."""
 
     @pytest.mark.parametrize("name", FEATURES)
-    def test_a_feature_works_where_it_is_declared(self, backend: Backend, name: str) -> None:
+    def test_a_feature_works_where_it_is_declared(
+        self, backend: Backend, name: str, monkeypatch: pytest.MonkeyPatch
+    ) -> None:
+        # Fusion is kept only if it is timed as faster, which a shared GPU leaves to chance.
+        monkeypatch.setattr(thresholds, "FUSED_RATIO", float("inf"))
         program, libraries, works = FEATURES[name]
         package = type(full(0)).__module__.partition(".")[0]
         if libraries and backend.name == "cpu":

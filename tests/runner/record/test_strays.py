@@ -13,7 +13,7 @@ import torch
 
 import unigraph as ug
 from processes import output
-from twins import as_eager
+from twins import as_eager, is_cupti_taken
 from unigraph.driver import cupti, strays
 from unigraph.testing import require_backend
 
@@ -75,11 +75,6 @@ def company(request, gpu):
             pytest.skip("A profiler has taken CUPTI, and an earlier test has left a thread.")
     with busy_thread() if request.param == "busy" else contextlib.nullcontext():
         yield
-
-
-def is_cupti_taken():
-    with strays.detector(ug.get_backend().device(0)) as detector:
-        return isinstance(detector, str | strays.Sentinel)
 
 
 def accumulates(launch):
