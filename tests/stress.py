@@ -23,7 +23,7 @@ import pytest
 
 import unigraph as ug
 from processes import TESTS
-from unigraph.driver import strays
+from unigraph.driver import cupti, strays
 from unigraph.testing.programs import (
     MIB,
     affine,
@@ -278,6 +278,10 @@ begun = threading.Event(); threading.Thread(target=capture, daemon=True).start()
 
 
 def memory():
+    """CUPTI holds 12 MiB of the device's while it is attached, so each reading detaches it."""
+    if cupti.lingering:
+        cupti.lingering._replays_left = 0
+        cupti.lingering.count_replay()
     gc.collect()
     ug.synchronize()
     if ug.get_backend().name == "torch":
